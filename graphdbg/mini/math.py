@@ -120,7 +120,6 @@ square = unary("Square", np.square, lambda g, out, x: multiply(g, multiply(x, 2)
 floor = unary("Floor", np.floor, no_gradient)
 ceil = unary("Ceil", np.ceil, no_gradient)
 round = unary("Round", np.round, no_gradient, NUMBERS)
-reciprocal = unary("Reciprocal", np.reciprocal, lambda g, out, x: -g * square(out))
 exp = unary("Exp", np.exp, lambda g, out, x: g * out)
 log = unary("Log", np.log, lambda g, out, x: g * reciprocal(x))
 log1p = unary("Log1p", np.log1p, lambda g, out, x: g * reciprocal(1 + x))
@@ -130,12 +129,26 @@ tan = unary("Tan", np.tan, lambda g, out, x: g * square(reciprocal(cos(x))))
 asin = unary("Asin", np.arcsin, lambda g, out, x: g * reciprocal(sqrt(1 - square(x))))
 acos = unary("Acos", np.arccos, lambda g, out, x: -g * reciprocal(sqrt(1 - square(x))))
 atan = unary("Atan", np.arctan, lambda g, out, x: g * reciprocal(1 + square(x)))
-rsqrt = unary("Rsqrt", lambda x: 1 / np.sqrt(x), lambda g, out, x: -0.5 * g * out * square(out))
 
 # These derivatives are single nodes that take the forward output and the upstream gradient.
+# As in TensorFlow, the first three turn an upstream zero into zero even at a pole.
+reciprocal: Unary = unary("Reciprocal", np.reciprocal, lambda g, out, x: _reciprocal_grad(out, g))
+_reciprocal_grad: Binary = binary(
+    "ReciprocalGrad",
+    lambda y, dy: np.where(dy == 0, 0, -dy * y * y),
+    lambda g, out, y, dy: (-2 * g * dy * y, _reciprocal_grad(y, g)),
+)
 sqrt: Unary = unary("Sqrt", np.sqrt, lambda g, out, x: _sqrt_grad(out, g))
 _sqrt_grad: Binary = binary(
-    "SqrtGrad", lambda y, dy: 0.5 * dy / y, lambda g, out, y, dy: (-g * out / y, _sqrt_grad(y, g))
+    "SqrtGrad",
+    lambda y, dy: np.where(dy == 0, 0, 0.5 * dy / y),
+    lambda g, out, y, dy: (-g * out / y, _sqrt_grad(y, g)),
+)
+rsqrt = unary("Rsqrt", lambda x: 1 / np.sqrt(x), lambda g, out, x: _rsqrt_grad(out, g))
+_rsqrt_grad: Binary = binary(
+    "RsqrtGrad",
+    lambda y, dy: np.where(dy == 0, 0, -0.5 * dy * y**3),
+    lambda g, out, y, dy: (-1.5 * g * dy * square(y), _rsqrt_grad(y, g)),
 )
 tanh = unary("Tanh", np.tanh, lambda g, out, x: _tanh_grad(out, g))
 _tanh_grad: Binary = binary(

@@ -1,0 +1,130 @@
+"""Variables, optimizers and random numbers."""
+
+import numpy as np
+import pytest
+
+import graphdbg.mini as tf
+
+
+def test_an_uninitialized_variable_is_named(sess):
+    w = tf.Variable(1.0, name="w")
+    for fetch in (w * 2, w.assign_add(1)):
+        with pytest.raises(tf.errors.FailedPreconditionError, match="uninitialized w") as failure:
+            sess.run(fetch)
+        assert failure.value.op is w.op
+
+
+def test_an_initial_value_may_use_another_variable(sess):
+    first = tf.Variable(2.0)
+    second = tf.Variable(first * 3)
+    sess.run(tf.global_variables_initializer())
+    assert sess.run(second) == 6
+
+
+def test_a_run_reads_the_old_value_and_its_updates_add_up(sess):
+    w = tf.Variable([1.0], name="w")
+    sess.run(w.initializer)
+    old = sess.variables["w"]
+    fetches = [w.assign_add([2]), w.assign_sub([10]), w, w * 1]
+    assert np.ravel(sess.run(fetches)).tolist() == [3, -7, 1, 1]
+    assert (old.tolist(), sess.variables["w"].tolist()) == ([1], [-7])
+
+
+def test_a_read_that_waits_for_an_update_sees_it(sess):
+    count = tf.Variable(0)
+    with tf.control_dependencies([tf.group(count.assign_add(1))]):
+        after = tf.identity(count)
+    sess.run(count.initializer)
+    assert [sess.run(after) for _ in range(2)] == [1, 2]
+
+
+def test_an_update_cannot_change_the_shape(sess):
+    w, x = tf.Variable([1.0, 2.0]), tf.placeholder(tf.float32)
+    sess.run(w.initializer)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"has shape \(2,\), not \(3,\)"):
+        sess.run(w.assign(x), {x: [1, 2, 3]})
+    assert w.eval().tolist() == [1, 2]
+
+
+def test_sessions_keep_their_own_variables(sess):
+    w = tf.Variable(1.0, name="w")
+    scratch = tf.Session()
+    sess.run(w.initializer)
+    scratch.variables["w"] = np.array(5, np.float32)
+    assert (sess.run(w + 1), scratch.run(w + 1), sess.run(w + 1, {w: 7})) == (2, 6, 8)
+
+
+def test_get_variable_shares_only_when_told_to(graph):
+    with tf.variable_scope("net") as scope:
+        w = tf.get_variable("w", [2])
+        with pytest.raises(ValueError, match="net/w already exists"):
+            tf.get_variable("w", [2])
+        scope.reuse_variables()
+        assert tf.get_variable("w") is w
+        with pytest.raises(ValueError, match=r"has shape \(2,\), not \(3,\)"):
+            tf.get_variable("w", [3])
+        with pytest.raises(ValueError, match="net/b does not exist"):
+            tf.get_variable("b", [2])
+    fixed = tf.get_variable("fixed", initializer=np.ones(2), trainable=False)
+    assert (tf.global_variables(), tf.trainable_variables()) == ([w, fixed], [w])
+
+
+@pytest.mark.parametrize(
+    ("initializer", "mean", "stddev"),
+    [
+        (None, 0, 0.1),
+        (tf.glorot_normal_initializer(), 0, 0.1),
+        (tf.ones_initializer, 1, 0),
+        (tf.zeros_initializer(), 0, 0),
+        (tf.constant_initializer(3), 3, 0),
+        (tf.random_normal_initializer(1, 2), 1, 2),
+        (tf.truncated_normal_initializer(stddev=2), 0, 1.76),
+        (tf.random_uniform_initializer(1, 4), 2.5, 0.866),
+    ],
+)
+def test_initializers_have_the_right_spread(sess, initializer, mean, stddev):
+    tf.set_random_seed(0)
+    w = tf.get_variable("w", [50, 150], initializer=initializer)
+    sess.run(w.initializer)
+    assert w.eval().dtype == np.float32
+    assert w.eval().mean() == pytest.approx(mean, abs=0.05 * stddev)
+    assert w.eval().std() == pytest.approx(stddev, rel=0.05)
+
+
+def test_a_seed_repeats_across_sessions_but_not_across_runs_or_ops(graph):
+    unseeded = tf.random.normal([])
+    tf.set_random_seed(1)
+    draws = [tf.random.uniform([]), tf.random.uniform([]), tf.truncated_normal([])]
+    first, second = tf.Session(), tf.Session()
+    values = first.run(draws)
+    assert values == second.run(draws)
+    assert len({*values, *first.run(draws)}) == 6
+    assert first.run(unseeded) != second.run(unseeded)
+
+
+def test_random_values_stay_in_range(sess):
+    assert set(tf.random_uniform([500], 2, 5, tf.int64, seed=0).eval()) == {2, 3, 4}
+    assert tf.random_uniform([50_000], dtype=tf.float16, seed=0).eval().max() < 1
+    assert np.abs(tf.truncated_normal([5000], seed=0).eval()).max() <= 2
+
+
+def test_dropout_scales_what_it_keeps_and_so_does_its_gradient(sess):
+    x, keep = tf.ones([4000]), tf.placeholder(tf.float32)
+    dropped = tf.nn.dropout(x, keep, seed=0)
+    value, grad = sess.run([dropped, *tf.gradients(dropped, x)], {keep: 0.25})
+    assert set(value) == {0, 4}
+    assert value.mean() == pytest.approx(1, abs=0.1)
+    np.testing.assert_array_equal(grad, value)
+
+
+def test_gradients_can_be_changed_before_they_are_applied(sess):
+    w, unused = tf.Variable(3.0), tf.Variable(0.0)
+    optimizer = tf.train.GradientDescentOptimizer(0.5)
+    (grad, _), no_step = optimizer.compute_gradients(w * w)
+    assert no_step == (None, unused)
+    step = optimizer.apply_gradients([(tf.clip_by_value(grad, -1, 1), w), no_step])
+    sess.run(tf.global_variables_initializer())
+    assert sess.run([step, grad]) == [None, 6]
+    assert w.eval() == 2.5
+    with pytest.raises(ValueError, match="no gradient reaches"):
+        optimizer.apply_gradients([no_step])

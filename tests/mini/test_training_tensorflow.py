@@ -1,0 +1,119 @@
+"""Whole programs, run in both engines with only the import changed."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as real
+
+import graphdbg.mini as mini
+
+
+def variable(tf, value, **options):
+    # TensorFlow 2 would otherwise make resource variables, whose nodes have other names.
+    return tf.Variable(value, **options, **({"use_resource": False} if tf is real else {}))
+
+
+def nodes(tf, build):
+    with tf.Graph().as_default() as graph:
+        build(tf)
+        return {op.name: (op.type, [x.name for x in op.inputs]) for op in graph.get_operations()}
+
+
+def discriminator(tf):
+    x = tf.placeholder(tf.float32, [None, 2])
+    with tf.name_scope("Discrim"):
+        for name in ("w", "w", None):
+            w = variable(tf, tf.ones([2, 2]), name=name)
+            x = tf.matmul(tf.nn.relu(x), w) + variable(tf, [0.0, 0.0], name="b")
+    with tf.name_scope("d_loss"):
+        return -tf.reduce_mean(tf.log(x))
+
+
+def assorted_ops(tf):
+    x = tf.placeholder(tf.float32, [None, 2], name="x")
+    [x + 1, tf.add(x, 1), 1 + x, tf.add(x, x, name="add_5"), x + x, x + x, x + x, x - 1]
+    [2 * x, x / 2, x**2, x // 2, x % 2, x @ x, -x, abs(x), x < 1, x >= 1, tf.divide(x, x)]
+    [tf.multiply(x, x), tf.subtract(x, x), tf.pow(x, 2), tf.clip_by_value(x, 0, 1)]
+    [tf.reduce_sum(x, 0), tf.reduce_max(x), tf.constant(1), tf.argmax(x, 1), tf.shape(x)]
+    [tf.reshape(x, [4]), tf.expand_dims(x, 0), tf.concat([x, x], 0), tf.cast(x, tf.int32)]
+    [tf.sigmoid(x), tf.nn.softmax(x), tf.identity(x), tf.stop_gradient(x), tf.zeros([2])]
+    with tf.name_scope("outer") as outer, tf.name_scope("inner"):
+        tf.exp(x)
+    with tf.name_scope("outer"):
+        tf.exp(x)
+        with tf.name_scope(outer):
+            tf.exp(x)
+        with tf.name_scope(None):
+            tf.exp(x)
+    w = variable(tf, 1.0, name="w")
+    tf.group(tf.assign(w, 2), tf.assign_add(w, 1), w.assign_sub(1))
+    tf.global_variables_initializer()
+
+
+@pytest.mark.parametrize("build", [discriminator, assorted_ops])
+def test_forward_graphs_have_the_same_names_types_and_inputs(build):
+    assert nodes(mini, build) == nodes(real, build)
+
+
+@pytest.mark.parametrize("optimizer", ["GradientDescentOptimizer", "AdamOptimizer"])
+def test_gradient_and_update_nodes_have_the_same_names(optimizer):
+    def build(tf):
+        getattr(tf.train, optimizer)(0.1).minimize(discriminator(tf))
+
+    ours, theirs = nodes(mini, build), nodes(real, build)
+    for name in (
+        "d_loss/Log_grad/Reciprocal",
+        "d_loss/Log_grad/mul",
+        "Discrim/Relu_1_grad/ReluGrad",
+    ):
+        assert ours[f"gradients/{name}"][0] == theirs[f"gradients/{name}"][0]
+
+    def updates(graph):
+        return {
+            name: (op_type, inputs[:-1])
+            for name, (op_type, inputs) in graph.items()
+            if op_type.startswith("Apply")
+        }
+
+    assert len(updates(ours)) == 6
+    assert updates(ours) == updates(theirs)
+
+
+def test_shared_variables_have_the_same_names():
+    def names(tf):
+        with tf.Graph().as_default():
+            made = []
+            for _ in range(2):
+                with tf.name_scope("tower"), tf.variable_scope("net", reuse=tf.AUTO_REUSE) as net:
+                    with tf.variable_scope("layer"):
+                        w = tf.get_variable("w", [2], initializer=tf.zeros_initializer)
+                    made += [w, tf.square(w)]
+            with tf.variable_scope(net, reuse=True):
+                made += [tf.get_variable("layer/w"), tf.square(w)]
+            return [item.name for item in made + tf.trainable_variables("net")]
+
+    assert names(mini) == names(real)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("optimizer", ["GradientDescentOptimizer", "AdamOptimizer"])
+def test_a_classifier_trains_to_the_same_weights(optimizer, dtype):
+    def train(tf):
+        rng = np.random.default_rng(0)
+        with tf.Graph().as_default(), tf.Session() as sess:
+            x, labels = tf.placeholder(dtype, [None, 4]), tf.placeholder(dtype, [None, 3])
+            rate = tf.placeholder_with_default(0.1, [])
+            w1, w2 = (tf.Variable(rng.normal(size=s), dtype=dtype) for s in [(4, 5), (5, 3)])
+            b, frozen = tf.Variable(tf.zeros([3], dtype)), tf.Variable(tf.ones([5], dtype))
+            logits = tf.matmul(tf.tanh(tf.matmul(x, w1) + frozen), w2) + b
+            losses = tf.nn.softmax_cross_entropy_with_logits(labels=labels, logits=logits)
+            count = tf.train.get_or_create_global_step()
+            chosen = getattr(tf.train, optimizer)(rate)
+            step = chosen.minimize(tf.reduce_mean(losses), count, var_list=[w1, w2, b])
+            tf.global_variables_initializer().run()
+            for _ in range(10):
+                step.run({x: rng.normal(size=(8, 4)), labels: np.eye(3)[rng.integers(3, size=8)]})
+            return sess.run(tf.global_variables())
+
+    for ours, theirs in zip(train(mini), train(real), strict=True):
+        assert ours.dtype == theirs.dtype
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
