@@ -1,0 +1,71 @@
+"""The cost of a training step under graphdbg, beside the bare session and tfdbg.
+
+python benchmarks/tensorflow_steps.py [mlp] [deep] [cnn] [--no-peers]
+"""
+
+import contextlib
+import io
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python import debug as tfdbg
+from tensorflow_models import MODELS, build
+from timing import print_table, ratios
+
+import graphdbg
+
+
+def tfdbg_filter_step(session, fetches, feeds, folder):
+    """What tfdbg's `run -f` does for each run: dump, load, filter, delete."""
+    options = tf.RunOptions()
+    tfdbg.watch_graph(
+        options, session.graph, debug_urls=f"file://{folder}", reset_disk_byte_usage=True
+    )
+
+    def step():
+        session.run(fetches, feeds, options=options)
+        assert not tfdbg.DebugDumpDir(str(folder), validate=False).find(tfdbg.has_inf_or_nan)
+        shutil.rmtree(folder)
+
+    return step
+
+
+def measure(name, folder, peers):
+    loss, train, feeds = build(name)
+    fetches = [loss, train]
+    session = tf.Session()
+    session.run(tf.global_variables_initializer())
+
+    def stepping(target):
+        return lambda: target.run(fetches, feeds)
+
+    variants = {
+        "bare": stepping(session),
+        "a skipped run": stepping(graphdbg.wrap(session, commands=["run -t 1000000000"])),
+        "`run -f has_inf_or_nan`": stepping(
+            graphdbg.wrap(session, commands=["r -f has_inf_or_nan"])
+        ),
+        "`record`": stepping(graphdbg.record(session, folder / "record")),
+    }
+    if peers:
+        variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
+    return ratios(variants)
+
+
+def main():
+    columns = {}
+    for name in [each for each in sys.argv[1:] if each in MODELS] or MODELS:
+        with (
+            tf.Graph().as_default(),
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            columns[name] = measure(name, Path(folder), "--no-peers" not in sys.argv)
+    print_table(columns)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Interleaved timing: the variants take turns, so that a busy machine slows them alike."""
+
+import statistics
+import time
+
+
+def ratios(variants, rounds=15, seconds_per_turn=0.1):
+    """Each variant's median time against the first's in the same round, and the first's time."""
+    repeats = {}
+    for name, step in variants.items():
+        for _ in range(3):
+            started = time.perf_counter()
+            step()
+        repeats[name] = max(1, round(seconds_per_turn / (time.perf_counter() - started)))
+    times = {name: [] for name in variants}
+    for _ in range(rounds):
+        for name, step in variants.items():
+            started = time.perf_counter()
+            for _ in range(repeats[name]):
+                step()
+            times[name].append((time.perf_counter() - started) / repeats[name])
+    bare, *others = times
+    against = {
+        name: statistics.median(t / b for t, b in zip(times[name], times[bare], strict=True))
+        for name in others
+    }
+    return statistics.median(times[bare]), against
+
+
+def print_table(columns):
+    """`columns` maps a model's name to what `ratios` returned for it."""
+    print("| Time against the bare step | " + " | ".join(columns) + " |")
+    print("|---" * (len(columns) + 1) + "|")
+    print("| bare step | " + " | ".join(f"{c[0] * 1e3:.1f} ms" for c in columns.values()) + " |")
+    for name in next(iter(columns.values()))[1]:
+        print(f"| {name} | " + " | ".join(f"{c[1][name]:.2f}" for c in columns.values()) + " |")

@@ -1,0 +1,135 @@
+"""Tensor filters: functions `f(datum, tensor) -> bool`, as in tfdbg."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphdbg.model.errors import GraphdbgError, describe, unknown_name
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Array, is_finite
+
+
+class Datum:
+    """What a filter is told about a tensor."""
+
+    __slots__ = ("_record", "_run")
+    debug_op = "DebugIdentity"
+
+    def __init__(self, run: Run, record: TensorRecord) -> None:
+        self._run = run
+        self._record = record
+
+    def __repr__(self) -> str:
+        return f"<Datum {self.tensor_name} of run #{self._run.number}>"
+
+    def get_tensor(self) -> Array:
+        return self._run.value(self._record)
+
+    @property
+    def node_name(self) -> str:
+        return self._record.node_name
+
+    @property
+    def output_slot(self) -> int:
+        return self._record.output_slot
+
+    @property
+    def tensor_name(self) -> str:
+        return self._record.tensor_name
+
+    @property
+    def watch_key(self) -> str:
+        return f"{self.tensor_name}:{self.debug_op}"
+
+    @property
+    def iteration(self) -> int:
+        return self._record.iteration
+
+    @property
+    def op_type(self) -> str:
+        return self._run.graph.nodes[self.node_name].op_type
+
+    @property
+    def device_name(self) -> str:
+        return self._run.graph.nodes[self.node_name].device
+
+    @property
+    def timestamp(self) -> int:
+        """Microseconds since the epoch. Where ops are not timed it only gives their order."""
+        offset = self._record.microseconds
+        return int(self._run.started * 1e6) + (self._record.order if offset is None else offset)
+
+    @property
+    def extended_timestamp(self) -> str:
+        return str(self.timestamp)
+
+    @property
+    def dump_size_bytes(self) -> int:
+        return self._record.size_bytes
+
+
+TensorFilter = Callable[[Datum, Array], Any]
+
+
+def has_inf_or_nan(datum: object, tensor: object) -> bool:
+    """Whether the tensor holds a NaN or an infinity. False for what has no numbers."""
+    return tensor is not None and not is_finite(np.asarray(tensor))
+
+
+class FilterError(GraphdbgError):
+    """A user's filter raised."""
+
+
+class Filters:
+    """The filters that `run -f` and `lt -f` know, by name."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, TensorFilter] = {
+            "has_inf_or_nan": has_inf_or_nan,
+            "has_nan_or_inf": has_inf_or_nan,
+        }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_name)
+
+    def add(self, name: str, tensor_filter: TensorFilter) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A filter's name must be a non-empty string, not {name!r}.")
+        if not callable(tensor_filter):
+            raise TypeError(f"The filter {name!r} must be a function f(datum, tensor) -> bool.")
+        self._by_name[name] = tensor_filter
+
+    def __getitem__(self, name: str) -> TensorFilter:
+        if name not in self._by_name:
+            hint = f"There are {', '.join(self)}; add your own with add_tensor_filter."
+            raise unknown_name("filter", name, self, hint)
+        return self._by_name[name]
+
+
+def needs_non_finite(tensor_filter: TensorFilter) -> bool:
+    """Whether the filter passes nothing in a run that is all finite."""
+    return tensor_filter is has_inf_or_nan
+
+
+def matches(
+    run: Run, tensor_filter: TensorFilter, exclude: re.Pattern[str] | None = None
+) -> Iterator[TensorRecord]:
+    """The records that pass. A filter is never handed a handle or a missing value."""
+    known = tensor_filter is has_inf_or_nan
+    for record in map(run.records.__getitem__, run.non_finite) if known else run.with_values():
+        if exclude and exclude.match(record.node_name):
+            continue
+        if known or _passes(tensor_filter, run, record):
+            yield record
+
+
+def _passes(tensor_filter: TensorFilter, run: Run, record: TensorRecord) -> bool:
+    value = run.value(record)
+    try:
+        return bool(tensor_filter(Datum(run, record), value))
+    except Exception as error:
+        raise FilterError(
+            f"The filter raised on {record.tensor_name}: {describe(error)}"
+        ) from error

@@ -1,0 +1,106 @@
+"""What an adapter and the session layer promise each other."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from graphdbg.model.run import EVERYTHING, Run, Selection
+from graphdbg.model.values import Array
+
+
+class Mode(Enum):
+    SKIP = auto()
+    """Run as the bare session does; only an error is looked into."""
+    CAPTURE = auto()
+    """Keep the selected tensors."""
+
+
+@dataclass(frozen=True)
+class Request:
+    mode: Mode
+    selection: Selection = EVERYTHING
+    thorough: bool = False
+    """The user waits for this one run, so completeness matters more than speed."""
+
+
+SKIP = Request(Mode.SKIP)
+
+
+class Outcome(ABC):
+    """A finished call. Its methods are valid until the program's next call."""
+
+    result: Any = None
+    error: BaseException | None = None
+    """What the bare call would have raised."""
+    routine_error: bool = False
+    """The error is no fault, as at the end of a dataset."""
+    trouble: Exception | None = None
+    """The debugger's own failure, for which the call was made without capture."""
+
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Around work of the debugger's that must never fail the program's call."""
+        try:
+            yield
+        except Exception as error:
+            self.trouble = error
+
+    @abstractmethod
+    def all_finite(self) -> bool:
+        """A quick look at the captured tensors. False may be a false alarm; True is final."""
+
+    @abstractmethod
+    def to_run(self, with_state: bool) -> Run:
+        """`with_state` asks for the variables' new values even where they cost a read."""
+
+
+class Call(Protocol):
+    """One call of the program's, not yet made."""
+
+    @property
+    def arguments(self) -> tuple[Any, Any]:
+        """What is asked for and what is fed, as the caller passed them."""
+
+    def fetch_names(self) -> Sequence[str]: ...
+
+    def feeds(self) -> Mapping[str, Array]: ...
+
+    def run_bare(self) -> Any: ...
+
+    def execute(self, request: Request) -> Outcome:
+        """Makes the call, once. The program's own error is held in the outcome, not raised."""
+
+
+class Observer(Protocol):
+    """Decides what to capture, and acts on it."""
+
+    def begin(self, call: Call) -> Request | None:
+        """None leaves the call alone; otherwise `end` follows on the same thread."""
+
+    def end(self, outcome: Outcome | None) -> None:
+        """The outcome is None if the call was interrupted."""
+
+    def close(self) -> None: ...
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None: ...
+
+    @property
+    def run_count(self) -> int: ...
+
+
+def observe(observer: Observer, call: Call) -> Any:
+    """Makes a call under an observer, and gives the program what the bare call would."""
+    request = observer.begin(call)
+    if request is None:
+        return call.run_bare()
+    outcome = None
+    try:
+        outcome = call.execute(request)
+    finally:
+        observer.end(outcome)
+    if outcome.error is not None:
+        raise outcome.error
+    return outcome.result

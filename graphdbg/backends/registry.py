@@ -1,0 +1,28 @@
+"""Finds the adapter for a target, without importing a framework that the program has not."""
+
+import importlib
+import sys
+
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.stand_in import StandIn
+
+_ADAPTERS = {
+    "graphdbg.mini": "graphdbg.backends.mini",
+    "tensorflow": "graphdbg.backends.tensorflow.adapter",
+}
+
+
+def stand_in_for(target: object, observer: Observer) -> StandIn:
+    while isinstance(target, StandIn):  # the newer debugger takes the place of the older
+        target = target._graphdbg_target
+    for framework, adapter in _ADAPTERS.items():
+        if framework in sys.modules:
+            stand_in: StandIn | None = importlib.import_module(adapter).stand_in_for(
+                target, observer
+            )
+            if stand_in is not None:
+                return stand_in
+    raise TypeError(
+        f"graphdbg cannot debug a {type(target).__name__}. Give it a TensorFlow Session or "
+        "MonitoredSession, or a graphdbg.mini Session."
+    )

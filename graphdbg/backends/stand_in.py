@@ -1,0 +1,113 @@
+"""The common part of the objects that stand in for a session."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Self
+
+from graphdbg.backends.protocol import Observer
+
+
+class Proxy:
+    """Passes every attribute on to its target, and passes for it in `isinstance`.
+
+    It is no subclass of the target's type, so dropping it never runs the target's finalizer.
+    """
+
+    _graphdbg_target: Any
+
+    def __init__(self, target: Any) -> None:
+        vars(self)["_graphdbg_target"] = target
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._graphdbg_target.__class__  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_graphdbg_"):
+            raise AttributeError(name)
+        return getattr(self._graphdbg_target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._graphdbg_target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._graphdbg_target, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(type(self)), *dir(self._graphdbg_target)})
+
+    def __repr__(self) -> str:
+        return f"<graphdbg stand-in for {self._graphdbg_target!r}>"
+
+
+class StandIn(Proxy):
+    """A proxy whose runs are shown to an observer."""
+
+    _graphdbg_observer: Observer
+
+    def __init__(self, target: Any, observer: Observer) -> None:
+        vars(self).update(_graphdbg_target=target, _graphdbg_observer=observer)
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None:
+        """Offers `tensor_filter(datum, tensor) -> bool` to `run -f` and `lt -f`."""
+        self._graphdbg_observer.add_tensor_filter(filter_name, tensor_filter)
+
+    @property
+    def run_call_count(self) -> int:
+        return self._graphdbg_observer.run_count
+
+
+class SessionStandIn(StandIn):
+    """A stand-in for a session that is a context manager and can be closed."""
+
+    @property
+    def session(self) -> Any:
+        """The bare session."""
+        return self._graphdbg_target
+
+    def close(self) -> None:
+        try:
+            self._graphdbg_observer.close()
+        finally:
+            self._graphdbg_target.close()
+
+    def as_default(self) -> Any:
+        return self.__class__.as_default(self)  # type: ignore[attr-defined]
+
+    def make_callable(
+        self, fetches: Any, feed_list: Any = None, accept_options: bool = False
+    ) -> Callable[..., Any]:
+        self._graphdbg_target.make_callable(fetches, feed_list)  # raises for bad arguments
+        keys = list(feed_list or ())
+
+        def call(*values: Any, **options: Any) -> Any:
+            return self.run(fetches, dict(zip(keys, values, strict=False)), **options)
+
+        return call
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self._graphdbg_owns_target():
+                stack.enter_context(self._graphdbg_target)
+            else:
+                stack.enter_context(self._graphdbg_target.graph.as_default())
+            stack.enter_context(self.as_default())
+            vars(self).setdefault("_graphdbg_blocks", []).append(stack.pop_all())
+        return self
+
+    def __exit__(self, *exception: Any) -> Any:
+        try:
+            if exception[0] is None:
+                self._graphdbg_observer.close()
+        finally:
+            handled = self._graphdbg_blocks.pop().__exit__(*exception)
+        return handled
+
+    def _graphdbg_owns_target(self) -> bool:
+        """Whether the end of a `with` block closes the session."""
+        return not vars(self).get("_graphdbg_borrowed")
+
+
+def leave_open(stand_in: StandIn) -> None:
+    """Makes the end of a `with` block leave the session open, as tfdbg's wrappers do."""
+    vars(stand_in)["_graphdbg_borrowed"] = True

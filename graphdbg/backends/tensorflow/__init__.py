@@ -1,0 +1,1 @@
+"""The adapter for TensorFlow's graph sessions. docs/architecture.md explains how it captures."""

@@ -1,0 +1,157 @@
+"""One call on a TensorFlow session, and what came of it."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graphdbg.backends.protocol import Mode, Outcome, Request
+from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.plan import Kept, Plan
+from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.runner import Runner, Wanted
+from graphdbg.backends.tensorflow.steps import Role
+from graphdbg.backends.tensorflow.tape import step_for
+from graphdbg.model.run import Failure, Run
+from graphdbg.model.values import Array, all_finite
+
+_FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
+_WORDY_PARTS = re.compile(
+    r"Graph execution error:\s*|Detected at node .*?\nNode: '[^\n]*'\n"
+    r"|\s*Original stack trace for .*",
+    re.DOTALL,
+)
+
+
+class SessionCall:
+    def __init__(
+        self,
+        runner: Runner,
+        wanted: Wanted,
+        arguments: tuple[Any, Any],
+        run_bare: Callable[[], list[Any]],
+    ) -> None:
+        self.runner = runner
+        self.wanted = wanted
+        self.arguments = arguments
+        self.run_bare = run_bare
+
+    def fetch_names(self) -> Sequence[str]:
+        return [each.name for each in (*self.wanted.fetches, *self.wanted.targets)]
+
+    def feeds(self) -> Mapping[str, Array]:
+        pairs = zip(self.wanted.fed, self.wanted.values, strict=True)
+        return {tensor.name: to_array(value) for tensor, value in pairs}
+
+    def execute(self, request: Request) -> Outcome:
+        outcome = SessionOutcome(self, request)
+        run = self.run_bare
+        if request.mode is not Mode.SKIP:
+            with outcome.preparing():
+                run = outcome.prepare()
+        try:
+            outcome.result = run()
+        except tf.errors.OpError as error:
+            outcome.error = error
+            outcome.routine_error = isinstance(error, tf.errors.OutOfRangeError)
+        return outcome
+
+
+class SessionOutcome(Outcome):
+    def __init__(self, call: SessionCall, request: Request) -> None:
+        self._call = call
+        self._request = request
+        self._runner = call.runner
+        self._evidence = Evidence()
+        self._kept: Kept | None = None
+        self._names: Sequence[str] = ()
+        self._values: Sequence[Any] = ()
+        self._replay: Replay | None = None
+
+    @property
+    def _plan(self) -> Plan:
+        return self._runner.plan(self._call.wanted)
+
+    def prepare(self) -> Callable[[], list[Any]]:
+        """Does all that comes before the run, and returns the function that makes it."""
+        runner, wanted, plan, evidence = self._runner, self._call.wanted, self._plan, self._evidence
+        kept = plan.for_capture(self._request.selection, self._request.thorough)
+        tape = runner.tape(plan, wanted, kept.fetched, kept.taped)
+        prepared = runner.prepared(plan, wanted, kept.fetched, tape)
+        evidence.before, evidence.uninitialized = runner.read(plan, kept.read_before)
+        self._kept = kept
+
+        def run() -> list[Any]:
+            try:
+                values = prepared.call(wanted.values, wanted.run_metadata)
+            finally:
+                if tape:
+                    with self.preparing():
+                        evidence.tape = tape.take()
+            self._names, self._values = prepared.names, values
+            return prepared.own_results(values)
+
+        return run
+
+    def all_finite(self) -> bool:
+        plan = self._plan
+        if plan.has_bodies or not plan.constants_are_finite:
+            return False
+        names = self._names
+        places = self._runner.cached(
+            (plan, "floats", id(names)),
+            lambda: (names, [k for k, name in enumerate(names) if name in plan.float_tensors]),
+        )[1]
+        given = [*self._call.feeds().values(), *self._evidence.before.values()]
+        return all_finite([*map(self._values.__getitem__, places), *given])
+
+    def to_run(self, with_state: bool) -> Run:
+        plan, evidence, kept = self._plan, self._evidence, self._kept
+        notes = []
+        feeds = self._call.feeds()
+        if not evidence.known:
+            evidence.known = dict(zip(self._names, map(to_array, self._values), strict=True))
+            evidence.known.update(feeds)
+        if self.error is not None:
+            notes = self._gather_after_failure()
+        elif kept:
+            for name, read in kept.seen_in_reads.items():
+                evidence.before[name] = evidence.known[read]
+            if (with_state or plan.state_is_small) and not evidence.after:
+                evidence.after = self._runner.read(plan, plan.written)[0]
+        if self._replay is None:
+            compute = evidence.failed or kept is None or kept.compute
+            self._replay = Replay(plan.steps, evidence, compute).run()
+        replay = self._replay
+        replay.fill_state()
+        if replay.redrawn:
+            names = ", ".join(dict.fromkeys(replay.redrawn))
+            notes.append(f"The random numbers of {names} were not kept, and were drawn anew.")
+        failure = self._failure(replay)
+        run = replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
+        return run if failure else run.selected(self._request.selection)
+
+    def _gather_after_failure(self) -> list[str]:
+        plan, evidence = self._plan, self._evidence
+        evidence.failed = True
+        unread = tuple(name for name in plan.variables if name not in evidence.before)
+        values, uninitialized = self._runner.read(plan, unread)
+        evidence.before = values | evidence.before
+        evidence.uninitialized |= uninitialized
+        notes = ["A failed run returns nothing, so these values were recomputed from its inputs."]
+        if values.keys() & set(plan.written):
+            notes.append("Variables were read after the failure, and may be partly updated.")
+        return notes
+
+    def _failure(self, replay: Replay) -> Failure | None:
+        if self.error is None:
+            return None
+        message = getattr(self.error, "message", str(self.error))
+        by_runtime_name = {step.runtime_name: step for step in self._plan.steps}
+        named = (step_for(name, by_runtime_name) for name in _FAILED_NODE.findall(message))
+        step = next(filter(None, named), None)
+        if replay.failures and (step is None or step.bodies or step.role is Role.ROUTE):
+            step = replay.failures[0]
+        brief = _WORDY_PARTS.sub("", message).strip()
+        return Failure(type(self.error).__name__, brief, step.name if step else None)

@@ -1,0 +1,74 @@
+"""What is known of TensorFlow's op types."""
+
+import re
+from typing import Any
+
+VARIABLES = frozenset(["VarHandleOp", "VariableV2", "Variable"])
+PLACEHOLDERS = frozenset(["Placeholder", "PlaceholderV2"])
+CALLS = frozenset(["PartitionedCall", "StatefulPartitionedCall"])
+BRANCHES = frozenset(["If", "StatelessIf", "Case", "StatelessCase"])
+LOOPS = frozenset(["While", "StatelessWhile"])
+
+ROUTES = frozenset(["Identity", "Enter", "Exit", "NextIteration", "LoopCond", "Switch", "Merge"])
+"""Ops that hand their input on. Their `Ref` forms go by the same names here."""
+
+READS = frozenset(
+    [
+        "ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape",
+        "VarIsInitializedOp", "IsVariableInitialized",
+    ]
+)  # fmt: skip
+INITIALIZED_CHECKS = frozenset(["VarIsInitializedOp", "IsVariableInitialized"])
+OVERWRITES = frozenset(["Assign", "AssignVariableOp"])
+WRITES = re.compile(
+    r"Assign|(Resource)?(Sparse)?Apply|(Resource)?Scatter(?!Nd$|NdNonAliasing)|(Resource)?CountUpTo"
+    r"|(Resource)?StridedSliceAssign|Rng(ReadAnd)?Skip|Stateful(Uniform|Standard|Truncated)"
+)
+
+HARMLESS_STATEFUL = re.compile(r"TensorArray.*V3|Stack.*V2|Assert$|CheckNumerics|Empty$")
+"""Marked stateful, yet safe to run again: their state ends with the run."""
+
+CALLS_OUT = re.compile(r"PyFuncStateless|EagerPyFunc|.*Dataset|TemporaryVariable")
+"""Not marked stateful, yet not safe to run again."""
+
+RANDOM = re.compile(r"Random(?!Shuffle.*Queue)|(Parameterized)?TruncatedNormal|Multinomial")
+
+VIEWS = frozenset(
+    [
+        "AddN", "Bitcast", "BroadcastTo", "Cast", "CheckNumerics", "ConcatV2", "EnsureShape",
+        "ExpandDims", "IdentityN", "Max", "Mean", "Min", "Pack", "Pad", "PlaceholderWithDefault",
+        "PreventGradient", "Print", "Prod", "Reshape", "Slice", "Split", "SplitV", "Squeeze",
+        "StopGradient", "StridedSlice", "Sum", "Tile", "Transpose", "Unpack",
+    ]
+)  # fmt: skip
+"""Ops whose output can share the memory of an input."""
+
+_READABLE_DTYPE = re.compile(r"bool|string|q?u?int(8|16|32|64)|b?float(16|32|64)|complex(64|128)")
+_SCRATCH_OUTPUTS = {
+    "FusedBatchNormV3": (5,),
+    "FusedBatchNormGrad": (3, 4),
+    "FusedBatchNormGradV2": (3, 4),
+    "FusedBatchNormGradV3": (3, 4),
+    "Empty": (0,),
+}
+_FLOW_CARRIERS = ROUTES | {"AddN", "Add", "AddV2", "ZerosLike", "StackPushV2"}
+
+
+def plain_type(op_type: str) -> str:
+    return op_type[3:] if op_type.startswith("Ref") and op_type[3:] in ROUTES else op_type
+
+
+def is_opaque(op: Any, slot: int, dtype: str, takes_flow: bool) -> bool:
+    """Whether an output has no value that means anything: a handle, or uninitialized memory."""
+    return (
+        not _READABLE_DTYPE.fullmatch(dtype)
+        or slot in _SCRATCH_OUTPUTS.get(op.type, ())
+        or is_flow(op, slot, takes_flow)
+    )
+
+
+def is_flow(op: Any, slot: int, takes_flow: bool) -> bool:
+    """A tensor array's flow is a float that only orders its reads and writes."""
+    if op.type.startswith("TensorArray"):
+        return bool(op.op_def.output_arg[slot].name.startswith("flow"))
+    return takes_flow and op.type in _FLOW_CARRIERS and not (op.type == "Merge" and slot)

@@ -1,0 +1,200 @@
+"""What to fetch and what to read beforehand, worked out once for each kind of call."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from graphdbg.backends.ordering import reachable
+from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.describe import describe
+from graphdbg.backends.tensorflow.steps import Role, Step, Steps
+from graphdbg.model.graph import Graph, node_of
+from graphdbg.model.run import Selection
+from graphdbg.model.values import all_finite
+
+_SMALL_STATE_BYTES = 1 << 18
+_SMALL_STATE_COUNT = 48
+_LARGE_TABLE_BYTES = 1 << 24
+
+
+class Kept(NamedTuple):
+    """How one way of capturing gets its values."""
+
+    fetched: tuple[str, ...]
+    read_before: tuple[str, ...]
+    """Variables."""
+    seen_in_reads: dict[str, str]
+    """Variables whose value a fetched read gives at no further cost."""
+    taped: tuple[Step, ...]
+    compute: bool
+    """Whether some wanted values must be recomputed."""
+
+
+class Plan:
+    def __init__(self, steps: Steps, fetch_names: Iterable[str]) -> None:
+        self.steps = steps
+        self.fetch_names = tuple(fetch_names)
+        self.has_bodies = any(step.inner for step in steps)
+        self.variables = {step.name: step for step in steps if step.role is Role.VARIABLE}
+        writers = [step for step in steps if step.role is Role.WRITE]
+        self._write_counts = Counter(name for each in writers for name in each.variables.values())
+        self.written = tuple(self._write_counts)
+        self._kept: dict[object, Kept] = {}
+
+    @cached_property
+    def graph(self) -> Graph:
+        return describe(self.steps)
+
+    @cached_property
+    def state_is_small(self) -> bool:
+        return self.is_small(self.variables)
+
+    def is_small(self, variables: Iterable[str]) -> bool:
+        """Whether reading these variables on every run costs next to nothing."""
+        sizes = [self.variable_bytes(name) for name in variables]
+        return len(sizes) <= _SMALL_STATE_COUNT and sum(sizes) <= _SMALL_STATE_BYTES
+
+    def variable_bytes(self, name: str) -> int:
+        op = self.variables[name].op
+        count = tf.TensorShape(op.get_attr("shape")).num_elements() or 0
+        return int(count * op.get_attr("dtype").size)
+
+    @cached_property
+    def constants_are_finite(self) -> bool:
+        values = (self.steps.constant(step) for step in self.steps if step.role is Role.CONSTANT)
+        return all_finite(value for value in values if isinstance(value, np.ndarray))
+
+    @cached_property
+    def float_tensors(self) -> set[str]:
+        return {
+            name
+            for step in self.steps
+            for name, dtype in zip(step.outputs, step.dtypes, strict=True)
+            if "float" in dtype or "complex" in dtype
+        }
+
+    def for_capture(self, selection: Selection, thorough: bool) -> Kept:
+        key = (selection, thorough)
+        if key not in self._kept:
+            self._kept[key] = self._decide(
+                lambda step, slot: selection.keeps(step.name, step.op.type, step.dtypes[slot]),
+                every_variable=thorough or self.state_is_small,
+                tape=lambda step: step.inner or thorough,
+            )
+        return self._kept[key]
+
+    def _decide(
+        self,
+        wanted: Callable[[Step, int], bool],
+        every_variable: bool,
+        tape: Callable[[Step], bool],
+    ) -> Kept:
+        needed = self._variables_in_use if every_variable else self._variables_to_replay
+        unrepeatable = self._unrepeatable(needed)
+        at_hand: set[str] = set()
+        fetched = []
+        compute = self.has_bodies or any(count > 1 for count in self._write_counts.values())
+        for step in self.steps:
+            for slot, name in enumerate(step.outputs):
+                if step.role in (Role.FED, Role.CONSTANT) or name in self.steps.fed:
+                    at_hand.add(name)
+                elif step.inner or name in self.steps.opaque or step.role is Role.VARIABLE:
+                    continue
+                elif name in self._overwritten_later:
+                    compute |= step.role is not Role.ROUTE and wanted(step, slot)
+                elif step.type == "Identity" and step.inputs[0] in at_hand:
+                    at_hand.add(name)
+                elif wanted(step, slot) or step in unrepeatable:
+                    fetched.append(name)
+                    at_hand.add(name)
+        seen = {name: read for name, read in self._first_reads.items() if read in at_hand}
+        taped = [step for step in self.steps if step.role is Role.EXTERNAL and tape(step)]
+        return Kept(
+            fetched=tuple(fetched),
+            read_before=tuple(name for name in self.variables if name in needed - seen.keys()),
+            seen_in_reads=seen,
+            taped=tuple(step for step in taped if set(step.outputs) - self.steps.opaque),
+            compute=compute,
+        )
+
+    def _uses(self) -> Iterable[tuple[Step, int, str]]:
+        """Each place where the value of a variable is used."""
+        variable_of = self.steps.variable_of
+        for step in self.steps:
+            hands_on = step.role is Role.ROUTE and step.outputs[0] in variable_of
+            if hands_on or step.bodies or step.role is Role.CARRIED:
+                continue
+            for position, name in enumerate(step.inputs):
+                overwrites = step.type in op_types.OVERWRITES and position == 0
+                if name in variable_of and not overwrites:
+                    yield step, position, variable_of[name]
+
+    @cached_property
+    def _variables_in_use(self) -> set[str]:
+        fetched = {self.steps.variable_of.get(name, "") for name in self.fetch_names} - {""}
+        checks = op_types.INITIALIZED_CHECKS
+        return fetched | {name for step, _, name in self._uses() if step.type not in checks}
+
+    @cached_property
+    def _variables_to_replay(self) -> set[str]:
+        """All but an optimizer's own state, and large tables of which only rows are used."""
+        needed = set()
+        for step, position, name in self._uses():
+            if step.role is Role.WRITE and position > 0 and position in step.variables:
+                continue
+            rows_only = any(word in step.type for word in ("Gather", "Scatter", "Sparse", "Shape"))
+            if rows_only and not step.inner and self.variable_bytes(name) > _LARGE_TABLE_BYTES:
+                continue
+            needed.add(name)
+        return needed & self._variables_in_use
+
+    @cached_property
+    def _first_reads(self) -> dict[str, str]:
+        reads: dict[str, str] = {}
+        written: set[str] = set()
+        for step in self.steps:
+            if step.role is Role.WRITE:
+                written.update(step.variables.values())
+            elif step.type == "ReadVariableOp" and step.variables and not step.inner:
+                fed = step.outputs[0] in self.steps.fed
+                if step.variables[0] not in written and not fed:
+                    reads.setdefault(step.variables[0], step.outputs[0])
+        return reads
+
+    @cached_property
+    def _overwritten_later(self) -> set[str]:
+        """Tensors that share a ref variable's memory. A fetch would show the value after it."""
+        shared = set()
+        variable_of = self.steps.variable_of
+        for step in self.steps:
+            if step.role is Role.VARIABLE:
+                if step.name in self._write_counts and step.type != "VarHandleOp":
+                    shared.add(step.outputs[0])
+            elif step.role is Role.WRITE:
+                if self._write_counts[step.variables[0]] > 1:
+                    shared.update(name for name in step.outputs if name in variable_of)
+            elif step.role is Role.ROUTE or step.type in op_types.VIEWS:
+                shared.update(() if shared.isdisjoint(step.inputs) else step.outputs)
+        return shared
+
+    def _unrepeatable(self, snapshot: set[str]) -> set[Step]:
+        """Steps that a replay cannot recompute, given the variables in `snapshot`."""
+        steps = self.steps
+        found = {
+            step
+            for step in steps
+            if (step.role is Role.EXTERNAL and step.outputs)
+            or (step.role is Role.READ and step.variables[0] not in snapshot)
+        }
+        consumers: dict[Step, list[Step]] = {}
+        for step in steps:
+            results = [name for body in step.bodies.values() for name in body.results]
+            for name in [*step.inputs, *results]:
+                producer = steps.by_name[node_of(name)]
+                if producer.inner or name in steps.opaque:  # else its value is fetched
+                    consumers.setdefault(producer, []).append(step)
+        return reachable(found, lambda step: consumers.get(step, ()))

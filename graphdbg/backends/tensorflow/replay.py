@@ -1,0 +1,374 @@
+"""Walks a run's steps in order and records each tensor: as it was kept, or else recomputed.
+
+Nothing here touches the session. Variables are copies, and an external op never runs again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphdbg.backends.tensorflow import op_types, private
+from graphdbg.backends.tensorflow.containers import Source, is_container_op, run_container_op
+from graphdbg.backends.tensorflow.kernels import Kernels, to_array
+from graphdbg.backends.tensorflow.steps import Role, Schedule, Step, Steps, V1Loop, steps_in
+from graphdbg.model.run import Missing, RunBuilder
+from graphdbg.model.values import Array
+
+MAX_ITERATIONS = 1_000_000
+
+
+@dataclass
+class Evidence:
+    """What was kept of a run."""
+
+    known: dict[str, Any] = field(default_factory=dict)
+    """Tensors outside every loop and branch."""
+    before: dict[str, Array] = field(default_factory=dict)
+    after: dict[str, Array] = field(default_factory=dict)
+    uninitialized: set[str] = field(default_factory=set)
+    tape: dict[str, list[Array]] = field(default_factory=dict)
+    """Each execution of the outputs of external ops that could not be fetched."""
+    failed: bool = False
+
+
+class _Absent(NamedTuple):
+    reason: str
+    stops: bool = False
+    """Whether the ops that depend on it do not run at all."""
+
+
+class _Variable(NamedTuple):
+    name: str
+
+
+_DEAD = _Absent(Missing.UNTAKEN, stops=True)
+_UNDECIDED = _Absent("its condition was not kept", stops=True)
+_FAILED = _Absent("the op failed", stops=True)
+_NOT_RUN = _Absent("did not run", stops=True)
+_UNINITIALIZED = _Absent(Missing.UNINITIALIZED)
+
+
+class _Unwind(Exception):
+    """Leaves the loops and branches around an op that failed."""
+
+
+class Replay:
+    def __init__(
+        self,
+        steps: Steps,
+        evidence: Evidence,
+        compute: bool,
+        replaced: Mapping[str, Array] | None = None,
+    ) -> None:
+        self.builder = RunBuilder()
+        self.failures: list[Step] = []
+        self.redrawn: list[str] = []
+        """Random ops whose real draws were not kept."""
+        self._steps = steps
+        self._evidence = evidence
+        self._compute = compute
+        self._replaced = replaced or {}
+        self._unknown = _Absent(Missing.LOST if evidence.failed else Missing.NOT_KEPT)
+        self._kernels = Kernels()
+        self._values: dict[str, Any] = {}
+        self._state: dict[str, Any] = {}
+        self._skipped: dict[str, _Absent] = {}
+        self._latest: dict[str, int] = {}
+        self._tape: dict[str, Iterator[Array]] = {k: iter(v) for k, v in evidence.tape.items()}
+        self._last_writes: dict[str, int] = {}
+
+    def run(self) -> "Replay":
+        with private.eager_execution() if self._compute else nullcontext():
+            for item in self._steps.schedule:
+                try:
+                    self._schedule([item])
+                except _Unwind:
+                    for step in steps_in([item]):
+                        self._skip(step, _NOT_RUN)
+        if not self._evidence.failed:
+            self._list_untaken()
+        return self
+
+    def fill_state(self) -> None:
+        """Shows the values that the variables were found with after the run."""
+        for variable, order in self._last_writes.items():
+            if variable in self._evidence.after:
+                self.builder.fill(order, self._evidence.after[variable])
+
+    def _list_untaken(self) -> None:
+        for step in self._steps:
+            if step.inner:
+                reason = self._skipped.get(step.name, _DEAD).reason
+                for slot, name in enumerate(step.outputs):
+                    if name not in self._latest:
+                        self.builder.add(
+                            step.name, slot, None, dtype=step.dtypes[slot], missing=reason
+                        )
+
+    def _schedule(self, schedule: Schedule, back_edges: Mapping[str, Any] | None = None) -> None:
+        for item in schedule:
+            if isinstance(item, V1Loop):
+                self._v1_loop(item)
+            elif item.type == "Merge":
+                self._merge(item, back_edges or {})
+            elif not (back_edges and item.type == "Enter"):
+                self._step(item)
+
+    def _step(self, step: Step) -> None:
+        inputs = [self._values.get(name, _DEAD) for name in step.inputs]
+        for marker in (*inputs, *map(self._skipped.get, step.after)):
+            if isinstance(marker, _Absent) and marker.stops and step.type != "ControlTrigger":
+                return self._skip(step, _NOT_RUN if marker is _FAILED else marker)
+        self._skipped.pop(step.name, None)
+        if step.bodies:
+            return self._with_bodies(step, inputs)
+        new_values: Sequence[Any] = ()
+        sources: list[Source] = []
+        try:
+            if step.role is Role.WRITE:
+                outputs, new_values = self._write(step, inputs)
+            elif self._compute and step.role is Role.PURE and is_container_op(step.type):
+                outputs, sources = self._container(step, inputs)
+            else:
+                outputs = self._outputs(step, inputs)
+        except Exception as error:
+            return self._fail(step, error)
+        if step.role is Role.WRITE:
+            return self._emit_write(step, outputs, new_values)
+        return self._emit(step, outputs, sources)
+
+    def _fail(self, step: Step, error: Exception) -> None:
+        if not self._evidence.failed:
+            reason = _Absent(f"could not be recomputed ({type(error).__name__})")
+            return self._emit(step, [reason] * len(step.outputs))
+        self.failures.append(step)
+        self._emit(step, [_FAILED] * len(step.outputs))
+        self._skipped[step.name] = _NOT_RUN
+        if step.inner:
+            raise _Unwind
+        return None
+
+    def _skip(self, step: Step, marker: _Absent) -> None:
+        if not step.inner and not self._evidence.failed and marker is _UNDECIDED:
+            return self._emit(step, [self._unknown] * len(step.outputs))
+        self._skipped[step.name] = marker
+        self._values.update(dict.fromkeys(step.outputs, marker))
+        return None
+
+    def _outputs(self, step: Step, inputs: list[Any]) -> list[Any]:
+        unknown = [self._unknown] * len(step.outputs)
+        if step.role is Role.VARIABLE:
+            return [self._declare(step)]
+        if step.role is Role.CONSTANT:
+            return [self._steps.constant(step)]
+        if step.type == "Switch":
+            return self._switch(inputs)
+        if step.role is Role.ROUTE or step.type == "Print":
+            keeps_handle = step.outputs[0] in self._steps.variable_of
+            return [inputs[0] if keeps_handle else self._read(inputs[0])]
+        known = self._evidence.known
+        if step.outputs and not self._replaced and all(name in known for name in step.outputs):
+            return unknown  # the kept values take their place
+        if step.role is Role.EXTERNAL:
+            return self._external(step, inputs)
+        values = list(map(self._read, inputs))
+        if step.type in op_types.INITIALIZED_CHECKS:
+            return [np.array(values[0] is not _UNINITIALIZED)]
+        if step.type == "ReadVariableOp":
+            return values[:1]
+        runnable = self._compute and step.role in (Role.PURE, Role.READ) and step.type != "NoOp"
+        if not runnable or _any_absent(values):
+            return unknown
+        if step.role is Role.READ:
+            return self._kernels.run_on_variables(step, values)[0]
+        return self._kernels.run(step, values)
+
+    def _declare(self, step: Step) -> _Variable:
+        if step.name not in self._state:
+            never_set = step.name in self._evidence.uninitialized
+            value = self._evidence.before.get(
+                step.name, _UNINITIALIZED if never_set else self._unknown
+            )
+            self._state[step.name] = self._replaced.get(step.outputs[0], value)
+        return _Variable(step.name)
+
+    def _read(self, value: Any) -> Any:
+        return self._state[value.name] if isinstance(value, _Variable) else value
+
+    def _external(self, step: Step, inputs: list[Any]) -> list[Any]:
+        if step.outputs and step.outputs[0] in self._tape:
+            return [next(self._tape.get(name, iter(())), self._unknown) for name in step.outputs]
+        values = list(map(self._read, inputs))
+        redraw = step.inner and op_types.RANDOM.match(step.type) and not self._evidence.failed
+        if redraw and self._compute and not _any_absent(values):
+            self.redrawn.append(step.name)
+            return self._kernels.run(step, values)
+        return [self._unknown] * len(step.outputs)
+
+    def _write(self, step: Step, inputs: list[Any]) -> tuple[list[Any], Sequence[Any]]:
+        values = list(map(self._read, inputs))
+        outputs = [self._unknown] * len(step.outputs)
+        if step.type in op_types.OVERWRITES:
+            return outputs, values[1:]
+        if self._compute and not _any_absent(values):
+            computed, new_values = self._kernels.run_on_variables(step, values)
+            return computed or outputs, new_values
+        return outputs, [self._unknown] * len(step.variables)
+
+    def _container(self, step: Step, inputs: list[Any]) -> tuple[list[Any], list[Source]]:
+        values = list(map(self._read, inputs))
+        if _any_absent(values):
+            return [self._unknown] * len(step.outputs), []
+        outputs, source = run_container_op(step.op, values, list(map(self._source, step.inputs)))
+        return outputs, [source]
+
+    def _switch(self, inputs: list[Any]) -> list[Any]:
+        data, condition = inputs[0], self._read(inputs[1])
+        if isinstance(condition, _Absent):
+            return [_UNDECIDED, _UNDECIDED]
+        return [_DEAD, data] if to_array(condition) else [data, _DEAD]
+
+    def _merge(self, step: Step, back_edges: Mapping[str, Any]) -> None:
+        looping = [name for name in step.inputs if name in back_edges]
+        markers = []
+        for position, name in enumerate(step.inputs):
+            if looping and name not in looping:
+                continue
+            value = back_edges[name] if looping else self._values.get(name, _DEAD)
+            if _stops(value):
+                markers.append(value)
+                continue
+            self._skipped.pop(step.name, None)
+            return self._emit(step, [value, np.array(position, np.int32)], [self._source(name)])
+        return self._skip(step, next((each for each in markers if each is not _DEAD), _DEAD))
+
+    def _v1_loop(self, loop: V1Loop) -> None:
+        own = [item for item in loop.schedule if isinstance(item, Step)]
+        returns = [step.outputs[0] for step in own if step.type == "NextIteration"]
+        exits = [step for step in own if step.type == "Exit"]
+        body = [item for item in loop.schedule if item not in exits]
+        self._values.update(dict.fromkeys(returns, _DEAD))
+        back_edges: dict[str, Any] = {}
+        for _ in range(MAX_ITERATIONS):
+            self._schedule(body, back_edges)
+            back_edges = {name: self._values[name] for name in returns}
+            if all(name.rpartition(":")[0] in self._skipped for name in returns):
+                break
+        self._schedule(list(exits))
+
+    def _with_bodies(self, step: Step, inputs: list[Any]) -> None:
+        results: Sequence[str] | None = None
+        if step.role is Role.LOOP:
+            results = self._v2_loop(step)
+        elif (key := self._branch(step, inputs)) is not None:
+            self._schedule(step.bodies[key].schedule)
+            results = step.bodies[key].results
+        if results is None:
+            for inner in steps_in([step]):
+                self._skipped[inner.name] = _UNDECIDED
+                if inner.role is Role.WRITE:
+                    self._state.update(dict.fromkeys(inner.variables.values(), self._unknown))
+            del self._skipped[step.name]
+            return self._emit(step, [self._unknown] * len(step.outputs))
+        outputs = [self._values[name] for name in results]
+        return self._emit(step, outputs, list(map(self._source, results)))
+
+    def _branch(self, step: Step, inputs: list[Any]) -> str | None:
+        if step.role is Role.CALL:
+            return ""
+        if isinstance(choice := self._read(inputs[0]), _Absent):
+            return None
+        choice = to_array(choice)
+        if "then" in step.bodies:
+            return "then" if _truth(choice) else "else"
+        last = len(step.bodies) - 1
+        return f"branch{int(choice) if 0 <= choice <= last else last}"
+
+    def _v2_loop(self, step: Step) -> Sequence[str] | None:
+        condition, body = step.bodies["cond"], step.bodies["body"]
+        names = step.inputs
+        for _ in range(MAX_ITERATIONS):
+            given = [(self._read(self._values[name]), self._source(name)) for name in names]
+            for position, carried in step.carried.items():
+                self._emit(carried, [given[position][0]], [given[position][1]])
+            self._schedule(condition.schedule)
+            go_on = self._values[condition.results[0]]
+            if isinstance(go_on, _Absent):
+                return None
+            if not _truth(to_array(go_on)):
+                return [
+                    step.carried[position].outputs[0] if position in step.carried else name
+                    for position, name in enumerate(step.inputs)
+                ]
+            self._schedule(body.schedule)
+            names = body.results
+        return None
+
+    def _source(self, name: str) -> Source:
+        return (name, self._latest[name]) if name in self._latest else None
+
+    def _emit(self, step: Step, outputs: Sequence[Any], sources: Sequence[Source] = ()) -> None:
+        known, replaced = self._evidence.known, self._replaced
+        for slot, (name, value) in enumerate(zip(step.outputs, outputs, strict=True)):
+            source = sources[slot] if slot < len(sources) else None
+            if step.role is not Role.VARIABLE:
+                if name in replaced:
+                    value, source = replaced[name], None
+                elif name in known and (not replaced or isinstance(value, _Absent)):
+                    value = known[name]
+            self._values[name] = value
+            if value is not _DEAD and value is not _UNDECIDED:
+                self._record(step, slot, value, source)
+
+    def _emit_write(self, step: Step, outputs: list[Any], new_values: Sequence[Any]) -> None:
+        """Each variable's new value is shown as an output of the op, after its real ones."""
+        by_reference = bool(step.outputs) and step.outputs[0] in self._steps.variable_of
+        if not by_reference:
+            self._emit(step, outputs)
+        first_slot = 0 if by_reference else len(step.outputs)
+        pairs = zip(step.variables.values(), new_values, strict=True)
+        for slot, (variable, value) in enumerate(pairs, first_slot):
+            name = f"{step.name}:{slot}"
+            if not self._replaced:
+                value = self._evidence.known.get(name, value)
+            self._state[variable] = value
+            if step.inner or not self._evidence.failed:
+                self._last_writes[variable] = len(self.builder.records)
+                self._record(step, slot, value, variable=variable)
+        if by_reference:
+            self._values[step.outputs[0]] = _Variable(step.variables[0])
+
+    def _record(
+        self, step: Step, slot: int, value: Any, source: Source = None, variable: str | None = None
+    ) -> None:
+        name = f"{step.name}:{slot}"
+        owner = self._steps.by_name[variable] if variable else step
+        dtype = (
+            owner.op.get_attr("dtype").base_dtype.name
+            if owner.role is Role.VARIABLE
+            else step.dtypes[slot]
+        )
+        value = _Absent(Missing.HANDLE) if name in self._steps.opaque else self._read(value)
+        array, missing = (
+            (None, value.reason) if isinstance(value, _Absent) else (to_array(value), None)
+        )
+        record = self.builder.add(
+            step.name, slot, array, dtype=dtype, missing=missing, source=source, variable=variable
+        )
+        self._latest[name] = record.iteration
+
+
+def _stops(value: Any) -> bool:
+    return isinstance(value, _Absent) and value.stops
+
+
+def _any_absent(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, _Absent) for value in values)
+
+
+def _truth(condition: Array) -> bool:
+    """As TensorFlow has it: a scalar by its value, anything else by having elements."""
+    return bool(condition.size if condition.ndim else condition[()])

@@ -1,0 +1,177 @@
+"""Makes calls on one session, with extra fetches, and reads its variables."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.plan import Plan
+from graphdbg.backends.tensorflow.steps import Step, Steps
+from graphdbg.backends.tensorflow.tape import Tape
+from graphdbg.model.values import Array
+
+_CACHE_SIZE = 128
+_Value = TypeVar("_Value")
+
+
+@dataclass
+class Wanted:
+    """A call, flattened: ops to run, tensors to fetch, and arrays for the fed tensors."""
+
+    targets: Sequence[Any]
+    fetches: Sequence[Any]
+    fed: Sequence[Any]
+    values: Sequence[Any]
+    options: Any = None
+    run_metadata: Any = None
+    connections: tuple[tuple[str, str], ...] = ()
+    """Pairs of a tensor and the one whose value it takes."""
+
+
+class Prepared:
+    """A call with its extra fetches, ready to be made again and again."""
+
+    def __init__(self, session: Any, wanted: Wanted, extra: Sequence[str], options: Any) -> None:
+        own = [tensor.name for tensor in wanted.fetches]
+        self.names = list(dict.fromkeys([*extra, *own]))
+        place = {name: position for position, name in enumerate(self.names)}
+        self._own_places = [place[name] for name in own]
+        self._session = session
+        self._options = options
+        self._fed = [tensor.name for tensor in wanted.fed]
+        self._targets = [op.name for op in wanted.targets]
+        self.call: Callable[..., list[Any]]
+        try:
+            self.call = private.make_callable(
+                session, self._fed, self.names, self._targets, options, wanted.connections
+            )
+        except (AttributeError, tf.errors.OpError):
+            if wanted.connections:
+                raise
+            self.call = self._through_run  # slower; it also raises in the bare session's words
+
+    def own_results(self, values: Sequence[Any]) -> list[Any]:
+        """Copies, since a callable's arrays share memory with variables and constants."""
+        own = [values[place] for place in self._own_places]
+        return [value.copy() if isinstance(value, np.ndarray) else value for value in own]
+
+    def _through_run(self, values: Sequence[Any], run_metadata: Any = None) -> list[Any]:
+        feeds = dict(zip(self._fed, values, strict=True))
+        fetches = (self.names, self._targets)
+        return list(
+            private.run_public(self._session, fetches, feeds, self._options, run_metadata)[0]
+        )
+
+
+class Runner:
+    def __init__(self, session: Any) -> None:
+        self.session = session
+        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        with self._lock:
+            if key in self._cache:
+                self._cache.move_to_end(key)
+            else:
+                self._cache[key] = make()
+                if len(self._cache) > _CACHE_SIZE:
+                    self._cache.popitem(last=False)
+            return self._cache[key]  # type: ignore[no-any-return]
+
+    def plan(self, wanted: Wanted) -> Plan:
+        def make() -> Plan:
+            steps = Steps(
+                self.session.graph, wanted.fetches, wanted.targets, wanted.fed,
+                dict(wanted.connections),
+            )  # fmt: skip
+            return Plan(steps, (each.name for each in (*wanted.fetches, *wanted.targets)))
+
+        # A graph keeps its ops and tensors alive, so their ids are as good as their names.
+        parts = (wanted.targets, wanted.fetches, wanted.fed)
+        key = (*(tuple(map(id, part)) for part in parts), wanted.connections)
+        return self.cached(key, make)
+
+    def tape(
+        self, plan: Plan, wanted: Wanted, extra: Sequence[str], taped: tuple[Step, ...]
+    ) -> Tape | None:
+        """None where no tape is needed or none can be had, as on another machine's runtime."""
+        if not taped or self.session.sess_str:
+            return None
+
+        def make() -> Tape | None:
+            try:
+                return Tape(
+                    plan.steps,
+                    taped,
+                    lambda options: Prepared(self.session, wanted, extra, options),
+                )
+            except OSError:
+                return None
+
+        tape = self.cached((plan, id(extra), threading.get_ident()), make)
+        return tape if tape and tape.has_room() else None
+
+    def prepared(
+        self, plan: Plan, wanted: Wanted, extra: Sequence[str], tape: Tape | None = None
+    ) -> Prepared:
+        """`extra` must live as long as the plan."""
+        options = wanted.options
+
+        def make() -> Prepared:
+            return Prepared(
+                self.session, wanted, extra, tape.added_to(options) if tape else options
+            )
+
+        return self.cached((plan, id(extra), tape, options and options.SerializeToString()), make)
+
+    def read(self, plan: Plan, names: tuple[str, ...]) -> tuple[dict[str, Array], set[str]]:
+        """The variables' present values, and the names of those that have none yet."""
+        if not names:
+            return {}, set()
+        readable, prepared = self.cached(("read", names), lambda: self._reader(plan, names))
+        try:
+            values = prepared.call(()) if readable else []
+        except tf.errors.OpError:
+            if len(names) == 1:
+                return {}, set(names)
+            halves = [
+                self.read(plan, half)
+                for half in (names[: len(names) // 2], names[len(names) // 2 :])
+            ]
+            return halves[0][0] | halves[1][0], halves[0][1] | halves[1][1]
+        arrays = dict(zip(readable, map(to_array, values), strict=True))
+        for name in readable:
+            # A resource variable is copied on write while we hold it. A ref variable is not.
+            if plan.variables[name].type != "VarHandleOp":
+                arrays[name] = arrays[name].copy()
+        return arrays, set()
+
+    def _reader(self, plan: Plan, names: tuple[str, ...]) -> tuple[list[str], Prepared]:
+        tensors = {name: _value_tensor(plan.variables[name]) for name in names}
+        reads = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        wanted = Wanted((), list(reads.values()), (), ())
+        return list(reads), Prepared(self.session, wanted, (), None)
+
+
+def _value_tensor(variable: Step) -> Any:
+    """A tensor of the graph that gives the variable's value and runs nothing else."""
+    op = variable.op
+    if variable.inner or op.control_inputs or op.get_attr("dtype").name in ("variant", "resource"):
+        return None
+    if op.type != "VarHandleOp":
+        return op.outputs[0]
+    for read in op.outputs[0].consumers():
+        if (
+            read.type == "ReadVariableOp"
+            and not read.control_inputs
+            and op.graph.is_fetchable(read)
+        ):
+            return read.outputs[0]
+    return None

@@ -1,0 +1,1 @@
+"""The shell commands. Each module has `add_arguments(parser)` and `run(arguments) -> status`."""

@@ -1,0 +1,39 @@
+"""Hunt a real NaN in a small GAN, on the built-in session."""
+
+import argparse
+from contextlib import suppress
+from typing import Any
+
+from graphdbg.backends.registry import stand_in_for
+from graphdbg.cli.prompting import add_prompt_arguments
+from graphdbg.commands.context import Stop
+from graphdbg.session.debugger import Debugger
+
+_GUIDE = {
+    Stop.START: (
+        "This GAN's loss turns NaN after some training. To find out why, type:\n"
+        "    run -f has_inf_or_nan"
+    ),
+    Stop.HIT: (
+        "The first tensor listed is where the NaN began. Follow it to the source:\n"
+        "    pt d_loss/Log:0 -a    ni d_loss/Log:0    pt Discrim/add_2    ni -t Discrim/add_2"
+    ),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_prompt_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from graphdbg.cli.gan_demo import train
+
+    debugger = Debugger(None, arguments.ui, arguments.commands, None)
+    debugger.guide = _GUIDE
+
+    def debug(session: Any) -> Any:
+        return stand_in_for(session, debugger)
+
+    with suppress(SystemExit):  # leaving the demo is no failure
+        train(debug)
+    return 0

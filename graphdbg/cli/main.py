@@ -1,0 +1,41 @@
+"""The `graphdbg` program."""
+
+import argparse
+from collections.abc import Sequence
+
+from graphdbg._version import __version__
+from graphdbg.cli import demo, opening
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.ui.terminal import notify
+
+_SUBCOMMANDS = {"demo": demo, "open": opening}
+_TROUBLE = 2
+_INTERRUPTED = 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="graphdbg", description="A terminal debugger for graph sessions. Try `graphdbg demo`."
+    )
+    parser.add_argument("--version", action="version", version=f"graphdbg {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, module in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(subcommand=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    arguments = parser.parse_args(argv)
+    if "subcommand" not in arguments:
+        parser.print_help()
+        return 0
+    try:
+        return int(arguments.subcommand(arguments))
+    except GraphdbgError as error:
+        notify(str(error))
+        return _TROUBLE
+    except KeyboardInterrupt:
+        return _INTERRUPTED

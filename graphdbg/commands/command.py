@@ -1,0 +1,119 @@
+"""What a command is. Parsing, help, completion and the manual all come from this description."""
+
+import argparse
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+from graphdbg.commands.context import Context, Resume
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.text.page import Page
+
+Arguments = argparse.Namespace
+Candidates = Callable[[Context], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A switch, or with `value` an option. The last name is the attribute's."""
+
+    names: str
+    help: str
+    value: str = ""
+    convert: Callable[[str], Any] = str
+    default: Any = None
+    choices: Sequence[str] = ()
+    candidates: Candidates | None = None
+
+    @property
+    def spellings(self) -> list[str]:
+        return self.names.split()
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    help: str
+    count: str | None = None
+    """As argparse's `nargs`."""
+    convert: Callable[[str], Any] = str
+    candidates: Candidates | None = None
+    free_text: bool = False
+    """Takes every remaining word that is not one of the command's flags."""
+
+    @property
+    def usage(self) -> str:
+        name = self.name.upper()
+        return {"?": f"[{name}]", "*": f"[{name}...]", "+": f"{name}..."}.get(
+            self.count or "", name
+        )
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise GraphdbgError(f"{self.prog}: {message}. `help {self.prog}` shows how to use it.")
+
+
+@dataclass(frozen=True)
+class Command:
+    names: str
+    """The full name, then the aliases."""
+    summary: str
+    handler: Callable[[Context, Arguments], Page | Resume]
+    operands: Sequence[Operand] = ()
+    flags: Sequence[Flag] = ()
+    examples: Sequence[str] = ()
+    details: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.names.split()[0]
+
+    @property
+    def aliases(self) -> list[str]:
+        return self.names.split()[1:]
+
+    @property
+    def usage(self) -> str:
+        words = [self.name, *(operand.usage for operand in self.operands)]
+        return " ".join(words + ["[FLAGS]"] * bool(self.flags))
+
+    def flag(self, spelling: str) -> Flag | None:
+        return next((flag for flag in self.flags if spelling in flag.spellings), None)
+
+    def parse(self, words: Sequence[str]) -> Arguments:
+        flags: list[str] = []
+        operands: list[str] = []
+        free_text = any(operand.free_text for operand in self.operands)
+        remaining = iter(words)
+        for word in remaining:
+            flag = self.flag(word)
+            if word == "--":
+                operands += remaining
+            elif flag and flag.value and (value := next(remaining, None)) is not None:
+                # Joined, so that a value may start with a minus sign.
+                flags.append(f"{flag.spellings[-1]}={value}")
+            elif flag or (word.startswith("-") and not free_text and not word[1:].isdigit()):
+                flags.append(word)
+            else:
+                operands.append(word)
+        if free_text and len(operands) > (last := len(self.operands) - 1):
+            operands[last:] = [" ".join(operands[last:])]
+        if operands and not self.operands:
+            self._parser.error(f"it takes no {operands[0]!r}")
+        return self._parser.parse_args([*flags, "--", *operands] if operands else flags)
+
+    @cached_property
+    def _parser(self) -> _Parser:
+        parser = _Parser(prog=self.name, add_help=False)
+        for operand in self.operands:
+            settings: dict[str, Any] = {"nargs": operand.count, "metavar": operand.name.upper()}
+            parser.add_argument(operand.name, type=operand.convert, **settings)
+        for flag in self.flags:
+            settings = {"dest": flag.spellings[-1].lstrip("-"), "action": "store_true"}
+            if flag.value:
+                settings.update(action="store", type=flag.convert, default=flag.default)
+                settings.update(choices=flag.choices or None, metavar=flag.value)
+            parser.add_argument(*flag.spellings, **settings)
+        return parser

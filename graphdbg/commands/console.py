@@ -1,0 +1,56 @@
+"""What a front end talks to: it turns lines into pages."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphdbg.commands import completion, opening, syntax
+from graphdbg.commands.context import Context, Resume
+from graphdbg.commands.helping import command_help, find_command
+from graphdbg.commands.registry import COMMANDS
+from graphdbg.model.errors import GraphdbgError, describe
+from graphdbg.text.page import Page, chained, error_page
+
+PROMPT = "graphdbg> "
+
+
+class Console:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        context.commands = COMMANDS
+
+    @property
+    def title(self) -> str:
+        return opening.title(self.context)
+
+    def first_page(self) -> Page:
+        preface, rest = opening.opening(self.context)
+        page = rest if isinstance(rest, Page) else self.follow(rest)
+        assert isinstance(page, Page)
+        if not preface:
+            return page
+        if page.heading:
+            return replace(page, heading=[*preface, *page.heading])
+        return replace(page, lines=chained(preface, page.lines))
+
+    def execute(self, typed: str) -> Page | Resume:
+        """Carries out a typed line. Nothing that goes wrong in it reaches the program."""
+        try:
+            words = [word.text for word in syntax.split(syntax.cleaned(typed))]
+        except GraphdbgError as error:
+            return error_page(str(error))
+        return self.follow(words) if words else Page()
+
+    def follow(self, words: Sequence[str]) -> Page | Resume:
+        """Carries out a link."""
+        try:
+            command = find_command(self.context, words[0])
+            if list(words[1:]) in (["-h"], ["--help"]):
+                return command_help(command, self.context.width)
+            return command.handler(self.context, command.parse(words[1:]))
+        except (GraphdbgError, OSError, MemoryError) as error:
+            return error_page(describe(error))
+        except Exception as error:
+            return error_page(f"graphdbg itself failed on this command: {describe(error)}")
+
+    def complete(self, before_cursor: str) -> tuple[int, list[str]]:
+        return completion.complete(self.context, before_cursor)

@@ -1,0 +1,95 @@
+"""What commands act on, and the ways in which they let the program go on."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from graphdbg.analysis.filters import Filters
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.run import EVERYTHING, Run, Selection
+from graphdbg.model.values import Array
+from graphdbg.store.dump import Dump
+
+if TYPE_CHECKING:
+    from graphdbg.commands.command import Command
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Go on for `times` runs, or with a filter until it passes and at most that many."""
+
+    times: int | None = 1
+    capture: bool = True
+    filter_name: str | None = None
+    exclude: re.Pattern[str] | None = None
+    selection: Selection = EVERYTHING
+
+
+class Exit:
+    """End the program."""
+
+
+Resume = Advance | Exit
+
+
+class Stop(Enum):
+    """Why the prompt is open."""
+
+    START = "run-start"
+    END = "run-end"
+    HIT = "filter hit"
+    ERROR = "error"
+    DUMP = "dump"
+
+
+@dataclass
+class Upcoming:
+    """The run that the program is about to make."""
+
+    number: int
+    fetches: Sequence[str]
+    feeds: Mapping[str, Array]
+
+
+@dataclass
+class Context:
+    stop: Stop
+    current: Run | None = None
+    upcoming: Upcoming | None = None
+    dump: Dump | None = None
+    filters: Filters = field(default_factory=Filters)
+    advance: Advance | None = None
+    """What led to this stop."""
+    remarks: Sequence[str] = ()
+    """Shown first."""
+    width: int = 100
+    commands: Sequence["Command"] = ()
+
+    @property
+    def is_live(self) -> bool:
+        return self.stop is not Stop.DUMP
+
+    @property
+    def run(self) -> Run:
+        if self.current is None:
+            raise GraphdbgError("No run has been captured yet. Type `run` to make this one.")
+        return self.current
+
+    @property
+    def call(self) -> Run | Upcoming:
+        return self.upcoming or self.run
+
+
+def tensor_names(context: Context) -> list[str]:
+    run = context.current
+    return [*run.by_name, *run.graph.aliases] if run else []
+
+
+def node_names(context: Context) -> list[str]:
+    return list(context.current.graph.nodes) if context.current else []
+
+
+def filter_names(context: Context) -> list[str]:
+    return list(context.filters)

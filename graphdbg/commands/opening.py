@@ -1,0 +1,64 @@
+"""The first screen of a stop."""
+
+from graphdbg.commands.context import Context, Stop
+from graphdbg.commands.nodes import input_rows
+from graphdbg.commands.running import run_info
+from graphdbg.model.run import Failure, Run
+from graphdbg.text.page import Line, Link, Page, Span, line, paragraph
+from graphdbg.text.source import quoted_line
+from graphdbg.text.table import Cell, Column, small_table
+from graphdbg.text.words import command, node_link
+
+_WAYS_ON = {
+    "run": "make this run, and look at its tensors",
+    "run -t 10": "the same, ten runs on",
+    "run -f has_inf_or_nan": "go on until a tensor holds a NaN or an infinity",
+    "help": "all the commands",
+}
+
+
+def title(context: Context) -> str:
+    if context.current is None and context.upcoming is None:
+        return context.stop.value
+    call = context.call
+    text = f"{context.stop.value}: run #{call.number}"
+    if context.stop is Stop.HIT and context.advance:
+        return f"{text}: {context.advance.filter_name}"
+    if context.current and context.current.error:
+        return f"{text}: {context.current.error.type}"
+    more = f" and {len(call.fetches) - 2} more" if len(call.fetches) > 2 else ""
+    return f"{text}: {', '.join(call.fetches[:2])}{more}"
+
+
+def opening(context: Context) -> tuple[list[Line], Link | Page]:
+    """What must be said first, and the command or page that follows it."""
+    run = context.current
+    remarks = [*context.remarks, *(run.notes if run else ())]
+    preface = [each for remark in remarks for each in paragraph(remark, "warning")]
+    if run is None:
+        rows: list[list[Cell]] = [[command(text), meaning] for text, meaning in _WAYS_ON.items()]
+        ways = small_table([Column(""), Column("")], rows)
+        return preface, Page([*run_info(context).lines, [], *(line("  ", each) for each in ways)])
+    if run.error:
+        return preface, _error_page(run, run.error, context.is_live)
+    advance = context.advance
+    if context.stop is Stop.HIT and advance and advance.filter_name:
+        exclusion = ("-fenn", advance.exclude.pattern) if advance.exclude else ()
+        return preface, ("lt", "-f", advance.filter_name, *exclusion)
+    return preface, ("lt",)
+
+
+def _error_page(run: Run, error: Failure, is_live: bool) -> Page:
+    lines: list[Line] = [line(Span(f"Run #{run.number} raised {error.type}", "error"))]
+    lines += paragraph(error.message)
+    node = run.graph.nodes.get(error.node or "")
+    if node:
+        lines += [[], line(Span("Node    ", "strong"), node_link(node.name), f" ({node.op_type})")]
+        if source := quoted_line(run.graph, node):
+            lines.append(line(Span("Line    ", "strong"), source))
+        inputs = small_table([Column("")] * 3, input_rows(run, node))
+        lines += [line(Span("Input   ", "strong"), each) for each in inputs]
+    lines += [[], line(command("lt"), " lists what was computed before the error.")]
+    if is_live:
+        lines.append(line(command("run"), " raises the error in the program."))
+    return Page(lines, subject=error.node if node else None)

@@ -1,0 +1,212 @@
+"""Commands that show values: `print_tensor`, `print_feed` and `eval`."""
+
+import re
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphdbg.commands import syntax
+from graphdbg.commands.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.context import Context, tensor_names
+from graphdbg.commands.listing import tensor_table
+from graphdbg.model.errors import GraphdbgError, describe, unknown_name
+from graphdbg.model.graph import node_of
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Array, NonFinite, as_array, is_numeric, widened
+from graphdbg.text.page import Line, Page, Span, line, paragraph
+from graphdbg.text.tensor import faults_line, summary_lines, tensor_page
+from graphdbg.text.words import record_link, type_text
+
+_ALL = Flag("-a --all", "Show every element. Otherwise more than 2,000 are elided.")
+_WRITE = Flag("-w --write_path", "Also store the value as a NumPy .npy file.", "FILE")
+_VALUE_FLAGS = [
+    _ALL,
+    Flag(
+        "-n --number", "Which execution, from 0, of a tensor in a loop.", "K", syntax.whole_number
+    ),
+    Flag(
+        "-r --ranges", "Mark and count the elements in these ranges.", "RANGES", syntax.parse_ranges
+    ),
+    Flag("-s --numeric_summary", "Add counts by sign, min, max, mean and deviation."),
+    _WRITE,
+]
+_REFERENCE = re.compile(r"`([^`]*)`")
+_DEVICE = re.compile(r"^/job:[^/]+/replica:\d+/task:\d+/(?:device:)?\w+:\d+:")
+_DEBUG_OP = re.compile(r":DebugIdentity$")
+
+
+def _name_and_slice(text: str, *known: Container[str]) -> tuple[str, str]:
+    if any(text in names for names in known):  # a name may end in brackets of its own
+        return text, ""
+    return syntax.split_slice(text)
+
+
+def _sliced(array: Array, text: str) -> Array:
+    try:
+        return as_array(array[syntax.parse_index(text)]) if text else array
+    except (IndexError, ValueError, OverflowError) as error:
+        raise GraphdbgError(f"Cannot take {text} of the shape {array.shape}: {error}.") from None
+
+
+def _value_page(
+    context: Context,
+    arguments: Arguments,
+    title: Line,
+    array: Array,
+    counts: NonFinite | bool | None = False,
+) -> Page:
+    page = tensor_page(
+        title,
+        array,
+        context.width,
+        whole=arguments.all,
+        ranges=arguments.ranges or (),
+        statistics=arguments.numeric_summary,
+        counts=counts,
+    )
+    if arguments.write_path:
+        page.heading = [_write(array, arguments.write_path), *page.heading]
+    return page
+
+
+def _write(array: Array, name: str) -> Line:
+    path = Path(name).expanduser()
+    path = path if path.suffix == ".npy" else path.with_name(f"{path.name}.npy")
+    if array.dtype == object:  # NumPy would pickle these
+        array = np.array(array.tolist())
+    elif array.dtype.isbuiltin != 1:
+        array = widened(array)
+    np.save(path, array, allow_pickle=False)
+    return line(Span(f"Wrote {path} as {array.dtype}", "good"))
+
+
+def _print_tensor(context: Context, arguments: Arguments) -> Page:
+    run = context.run
+    name, index = _name_and_slice(arguments.tensor, run.by_name, run.graph.nodes, run.graph.aliases)
+    records = run.executions(name)
+    if len(records) > 1 and arguments.number is None:
+        page = tensor_table(run, records, context.width)
+        advice = f" ran {len(records):,} times. Choose one with -n K, from 0 to {len(records) - 1}."
+        page.heading = [line(Span(records[0].tensor_name, "strong"), advice), *page.heading]
+    elif (record := run.record(name, arguments.number)).missing:
+        page = _missing_page(run, record)
+    else:
+        shown, *rest = record_link(run, record)
+        title = line(Span(shown.text + index, "strong"), rest)
+        counts = False if index else run.non_finite.get(record.order)
+        page = _value_page(context, arguments, title, _sliced(run.value(record), index), counts)
+        others = [each for each in _outputs(run, record) if each != record.tensor_name]
+        if name == record.node_name and others:
+            note = Span(f"The node also has {', '.join(others)}", "dim")
+            page.heading = [page.heading[0], [note], *page.heading[1:]]
+    page.subject = records[0].tensor_name
+    return page
+
+
+def _outputs(run: Run, record: TensorRecord) -> list[str]:
+    near = run.records[record.order : record.order + 8]
+    return list(dict.fromkeys(r.tensor_name for r in near if r.node_name == record.node_name))
+
+
+def _missing_page(run: Run, record: TensorRecord) -> Page:
+    lines: list[Line] = [line(Span(record.tensor_name, "strong"), f"  {type_text(record)}")]
+    lines.append(line(Span(f"No value: {record.missing}.", "warning")))
+    counts = run.non_finite.get(record.order)
+    if counts and record.shape is not None:
+        lines.append(faults_line(counts, record.shape))
+    if record.order in run.summaries:
+        lines += summary_lines(run.summaries[record.order], counts)
+    return Page(lines)
+
+
+PRINT_TENSOR = Command(
+    "print_tensor pt",
+    "Show a tensor's values.",
+    _print_tensor,
+    [
+        Operand(
+            "tensor", "NODE or NODE:SLOT, then a NumPy slice if you like.", candidates=tensor_names
+        )
+    ],
+    _VALUE_FLAGS,
+    ["pt d_loss/Log:0 -a", "pt Discrim/add_2[-5:, ...] -s", "pt Discrim/add_2 -r [-inf,0]"],
+)
+
+
+def _print_feed(context: Context, arguments: Arguments) -> Page:
+    feeds = context.call.feeds
+    name, index = _name_and_slice(arguments.tensor, feeds, [node_of(each) for each in feeds])
+    if name not in feeds and f"{name}:0" not in feeds:
+        raise unknown_name("feed", name, feeds, f"This run is fed {', '.join(feeds) or 'nothing'}.")
+    name = name if name in feeds else f"{name}:0"
+    title = line(Span(name + index, "strong"), Span(" (fed)", "dim"))
+    return _value_page(context, arguments, title, _sliced(feeds[name], index))
+
+
+PRINT_FEED = Command(
+    "print_feed pf",
+    "Show a fed value, also before the run.",
+    _print_feed,
+    [
+        Operand(
+            "tensor", "A fed tensor, then a slice if you like.", candidates=lambda c: c.call.feeds
+        )
+    ],
+    _VALUE_FLAGS,
+    ["pf real[:3]"],
+)
+
+
+def evaluate(context: Context, expression: str) -> Any:
+    """The value of a Python expression in which tensors' names stand in backticks."""
+    scope: dict[str, Any] = {"np": np}
+
+    def bind(match: re.Match[str]) -> str:
+        variable = f"_tensor_{len(scope)}"
+        scope[variable] = _referenced(context, match[1])
+        return variable
+
+    code = _REFERENCE.sub(bind, expression)
+    try:
+        with np.errstate(all="ignore"):
+            return eval(code.strip(), scope)  # typed by the user; no link ever leads here
+    except Exception as error:
+        hint = isinstance(error, NameError | SyntaxError)
+        advice = " Put a tensor's name in backticks, as in np.max(`loss:0`)." if hint else ""
+        raise GraphdbgError(f"{describe(error)}.{advice}") from None
+
+
+def _referenced(context: Context, text: str) -> Array:
+    if context.upcoming:
+        for name in (text, f"{text}:0"):
+            if name in context.upcoming.feeds:
+                return context.upcoming.feeds[name].copy()  # the program's own array
+    run = context.run
+    name, execution = _name_and_slice(text, run.by_name, run.graph.nodes)
+    iteration = syntax.whole_number(execution[1:-1]) if execution else 0
+    return run.tensor(_DEBUG_OP.sub("", _DEVICE.sub("", name)), iteration)
+
+
+def _eval(context: Context, arguments: Arguments) -> Page:
+    value = evaluate(context, arguments.expression)
+    if not isinstance(value, np.ndarray | np.generic) and not arguments.write_path:
+        return Page(paragraph(repr(value)))
+    array = as_array(value)
+    arguments.ranges, arguments.numeric_summary = (), array.size > 1 and is_numeric(array.dtype)
+    return _value_page(context, arguments, [Span(arguments.expression, "strong")], array)
+
+
+EVAL = Command(
+    "eval ev",
+    "Work out a Python expression over the run's tensors.",
+    _eval,
+    [
+        Operand(
+            "expression", "NumPy is np. A tensor is `NAME`, or in a loop `NAME[K]`.", free_text=True
+        )
+    ],
+    [_ALL, _WRITE],
+    ["eval np.argmin(`Discrim/add_2`)", 'eval "(`Discrim/add_2` < 0).sum()"'],
+)

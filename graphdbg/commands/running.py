@@ -1,0 +1,128 @@
+"""Commands that move the program on, or say where it stands."""
+
+from collections.abc import Sequence
+
+from graphdbg.commands import syntax
+from graphdbg.commands.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.context import Advance, Context, Exit, filter_names
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.run import Selection
+from graphdbg.store.writer import DumpWriter
+from graphdbg.text.page import Line, Page, Span, joined, line
+from graphdbg.text.words import node_link
+
+EXCLUDE = Flag(
+    "-fenn --filter_exclude_node_names",
+    "Nodes that the filter passes over.",
+    "REGEX",
+    syntax.pattern,
+)
+
+
+def check_exclusion(filter_name: str | None, arguments: Arguments) -> None:
+    if arguments.filter_exclude_node_names and not filter_name:
+        raise GraphdbgError("-fenn narrows a filter, so it needs -f FILTER as well.")
+
+
+def _run(context: Context, arguments: Arguments) -> Advance:
+    if not context.is_live:
+        raise GraphdbgError("This is a dump, with no program to run.")
+    filter_name = arguments.till_filter_pass
+    check_exclusion(filter_name, arguments)
+    if filter_name is not None:
+        context.filters[filter_name]
+        if arguments.no_debug:
+            raise GraphdbgError("-n captures nothing for -f to look at. Leave out one of them.")
+    return Advance(
+        times=arguments.times or (None if filter_name else 1),
+        capture=not arguments.no_debug,
+        filter_name=filter_name,
+        exclude=arguments.filter_exclude_node_names,
+        selection=Selection(
+            arguments.node_name_filter, arguments.op_type_filter, arguments.tensor_dtype_filter
+        ),
+    )
+
+
+RUN = Command(
+    "run r",
+    "Make the next run with its tensors captured, then stop.",
+    _run,
+    flags=[
+        Flag(
+            "-t --times",
+            "Make N runs and capture the last; with -f, try at most N.",
+            "N",
+            syntax.positive,
+        ),
+        Flag("-n --no_debug", "Capture nothing, and stop before the run that follows."),
+        Flag(
+            "-f --till_filter_pass",
+            "Go on until a tensor passes the filter.",
+            "FILTER",
+            candidates=filter_names,
+        ),
+        EXCLUDE,
+        Flag(
+            "--node_name_filter", "Capture only nodes whose name matches.", "REGEX", syntax.pattern
+        ),
+        Flag("--op_type_filter", "Capture only ops whose type matches.", "REGEX", syntax.pattern),
+        Flag(
+            "--tensor_dtype_filter",
+            "Capture only tensors whose dtype matches.",
+            "REGEX",
+            syntax.pattern,
+        ),
+    ],
+    examples=["run -t 100", "run -f has_inf_or_nan"],
+    details="Ctrl-C on the way stops at the end of the run in progress.",
+)
+
+
+def _listed(label: str, spans: Sequence[Span]) -> list[Line]:
+    rows = spans or [Span("(none)", "dim")]
+    return [
+        line(Span((label if k == 0 else "").ljust(9), "strong"), row) for k, row in enumerate(rows)
+    ]
+
+
+def run_info(context: Context, arguments: object = None) -> Page:
+    call = context.call
+    fetches = [node_link(name) if context.current else Span(name) for name in call.fetches]
+    feeds = [Span(name, "name", ("pf", "--", name)) for name in call.feeds]
+    verb = "lt" if context.current else "run"
+    filters = [Span(name, "name", (verb, "-f", name)) for name in context.filters]
+    state = " is about to start" if context.upcoming else ""
+    return Page(
+        [
+            [Span(f"Run #{call.number}{state}", "strong")],
+            *_listed("Fetches", fetches),
+            *_listed("Feeds", feeds),
+            line(Span("Filters  ", "strong"), joined(filters)),
+        ]
+    )
+
+
+RUN_INFO = Command("run_info ri", "Show the run's number, fetches and feeds.", run_info)
+
+
+def _save(context: Context, arguments: Arguments) -> Page:
+    writer = DumpWriter(arguments.dir)
+    writer.write(context.run)
+    opening = syntax.unsplit(["graphdbg", "open", str(writer.root)])
+    return Page([line(f"Saved run #{context.run.number}. To look at it later: {opening}")])
+
+
+SAVE = Command(
+    "save",
+    "Keep this run in a dump folder.",
+    _save,
+    [Operand("dir", "A new folder, or a dump root to add the run to.")],
+    examples=["save nan-run"],
+)
+
+EXIT = Command(
+    "exit quit",
+    "Leave, and end the program with status 1 if there is one.",
+    lambda context, arguments: Exit(),
+)

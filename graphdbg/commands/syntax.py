@@ -1,0 +1,141 @@
+"""How a typed line is split into words, and the small languages inside them."""
+
+import re
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import NamedTuple
+
+from graphdbg.model.errors import GraphdbgError
+
+Index = tuple[int | slice | EllipsisType | None, ...]
+
+_PASTED_PROMPT = re.compile(r"\s*(?:(?:tfdbg|graphdbg)>\s*)*")
+_INTEGER = r"\s*([-+]?\d{1,30})?\s*"
+_SLICE = re.compile(f"{_INTEGER}:{_INTEGER}(?::{_INTEGER})?")
+_NEEDS_QUOTES = re.compile(r"""[\s"'`\[\]()>#]|^$""")
+
+
+class Word(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
+def cleaned(typed: str) -> str:
+    """The line without a byte order mark or a pasted prompt; empty if it is a comment."""
+    text = _PASTED_PROMPT.sub("", typed.lstrip("\ufeff"), count=1).strip()
+    return "" if text.startswith("#") else text
+
+
+def split(text: str, lenient: bool = False) -> list[Word]:
+    """Splits at whitespace, but not inside quotes, backticks or square brackets."""
+    words = []
+    position = 0
+    while position < len(text):
+        if text[position].isspace():
+            position += 1
+            continue
+        start = position
+        characters: list[str] = []
+        if text[position] in "\"'":
+            position = _read_quoted(text, position, characters, lenient)
+        depth, in_backticks = 0, False
+        while position < len(text) and (depth or in_backticks or not text[position].isspace()):
+            character = text[position]
+            if character == "`":
+                in_backticks = not in_backticks
+            elif not in_backticks:
+                depth = max(depth + (character == "[") - (character == "]"), 0)
+            characters.append(character)
+            position += 1
+        words.append(Word("".join(characters), start, position))
+    return words
+
+
+def _read_quoted(text: str, start: int, characters: list[str], lenient: bool) -> int:
+    mark = text[start]
+    position = start + 1
+    while position < len(text):
+        if text[position] == mark:
+            return position + 1
+        if mark == '"' and text[position : position + 2] in ('\\"', "\\\\"):
+            position += 1
+        characters.append(text[position])
+        position += 1
+    if not lenient:
+        raise GraphdbgError(f"The quote at column {start + 1} is not closed. Add a {mark}.")
+    return position
+
+
+def quoted(word: str) -> str:
+    """The word as it must be typed."""
+    if not _NEEDS_QUOTES.search(word):
+        return word
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def unsplit(words: Sequence[str]) -> str:
+    """A line that reads as these words."""
+    if "--" in words and not any(word.startswith("-") for word in words[words.index("--") + 1 :]):
+        words = [word for word in words if word != "--"]
+    return " ".join(map(quoted, words))
+
+
+def split_slice(text: str) -> tuple[str, str]:
+    """`a:0[1, :]` gives `a:0` and `[1, :]`."""
+    start = text.rfind("[")
+    if start > 0 and "]" not in text[start:]:
+        raise GraphdbgError(f"The slice in {text!r} lacks its closing bracket.")
+    if start <= 0 or not text.endswith("]"):
+        return text, ""
+    return text[:start].rstrip(), text[start:]
+
+
+def parse_index(text: str) -> Index:
+    """NumPy's basic indexing: integers, slices, `...` and `None`."""
+    inside = text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",")
+    return tuple(_index_item(item.strip(), text) for item in inside.split(",")) if inside else ()
+
+
+def _index_item(item: str, whole: str) -> int | slice | EllipsisType | None:
+    if item in ("...", "None"):
+        return Ellipsis if item == "..." else None
+    if match := _SLICE.fullmatch(item):
+        return slice(*(part and int(part) for part in match.groups()))
+    if item and re.fullmatch(_INTEGER, item):
+        return int(item)
+    raise GraphdbgError(f"Cannot read the slice {whole}. Write it like [0, 2:-1, ::2, ...].")
+
+
+def parse_ranges(text: str) -> list[tuple[float, float]]:
+    """`[lo, hi]`, `lo,hi` or `[[lo, hi], [lo, hi]]`."""
+    try:
+        ends = [float(each) for each in re.sub(r"[\[\]]", "", text).split(",")]
+        ranges = list(zip(ends[::2], ends[1::2], strict=True))
+        if all(low <= high for low, high in ranges):
+            return ranges
+    except ValueError:
+        pass
+    raise GraphdbgError(
+        f"Cannot read the ranges {text}. Write [low,high] or [[low,high],[low,high]], low first."
+    )
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise GraphdbgError(f"{text!r} is not a regular expression: {error}.") from None
+
+
+def whole_number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise GraphdbgError(f"{text[:40]!r} is not a whole number.") from None
+
+
+def positive(text: str) -> int:
+    if (value := whole_number(text)) < 1:
+        raise GraphdbgError(f"{text} is too small. Give 1 or more.")
+    return value

@@ -1,0 +1,1 @@
+"""tfdbg's names."""

@@ -1,0 +1,14 @@
+"""tfdbg's session wrappers."""
+
+from typing import Any
+
+from graphdbg.backends.stand_in import leave_open
+from graphdbg.session.api import wrap
+
+
+def LocalCLIDebugWrapperSession(
+    sess: Any, dump_root: str | None = None, thread_name_filter: str | None = None
+) -> Any:
+    wrapper = wrap(sess, dump_root=dump_root or None, thread_name_filter=thread_name_filter)
+    leave_open(wrapper)
+    return wrapper

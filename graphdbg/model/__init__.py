@@ -1,0 +1,1 @@
+"""Plain records: graphs, nodes, stack frames, runs and tensor records."""

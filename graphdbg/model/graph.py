@@ -1,0 +1,125 @@
+"""A graph of named nodes, and the Python stacks that built them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum, StrEnum
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from graphdbg.model.errors import unknown_name
+
+
+class Owner(IntEnum):
+    """Whose code a frame is in. The lowest is the most likely to be to blame."""
+
+    USER = 0
+    LIBRARY = 1
+    FRAMEWORK = 2
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    owner: Owner = Owner.USER
+
+
+Stack = tuple[Frame, ...]
+"""Outermost frame first."""
+
+
+def user_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code, or failing that of an installed library."""
+    for owner in (Owner.USER, Owner.LIBRARY):
+        for frame in reversed(stack):
+            if frame.owner == owner:
+                return frame
+    return None
+
+
+class Kind(StrEnum):
+    OP = "op"
+    FEED = "feed"
+    CONSTANT = "constant"
+    VARIABLE = "variable"
+
+
+class Forward(NamedTuple):
+    """The op that a gradient node differentiates. It need not be part of the run."""
+
+    name: str
+    op_type: str
+    stack: Stack
+
+
+class Node(NamedTuple):
+    name: str
+    op_type: str
+    inputs: tuple[str, ...] = ()
+    """Tensor names, `node:slot`."""
+    control_inputs: tuple[str, ...] = ()
+    kind: Kind = Kind.OP
+    device: str = ""
+    attrs: Mapping[str, Any] = MappingProxyType({})
+    stack: Stack = ()
+    forward: Forward | None = None
+    aliases: tuple[str, ...] = ()
+    """The outputs' own names, by slot, where a framework names values apart from nodes."""
+    writes: tuple[str, ...] = ()
+    """The variables that the node updates."""
+
+    @property
+    def location(self) -> Frame | None:
+        """The line to blame: for a gradient node, that of its forward op."""
+        return (self.forward and user_frame(self.forward.stack)) or user_frame(self.stack)
+
+
+def node_of(tensor_name: str) -> str:
+    return tensor_name.rpartition(":")[0]
+
+
+class Graph:
+    """The nodes that a run needed, inputs before their consumers, and their source files."""
+
+    def __init__(
+        self, nodes: Iterable[Node], sources: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
+        self.nodes: dict[str, Node] = {node.name: node for node in nodes}
+        self.sources: Mapping[str, Sequence[str]] = {} if sources is None else sources
+
+    def node(self, name: str) -> Node:
+        """The node of that name, or the one that makes the tensor of that name."""
+        if name in self.nodes:
+            return self.nodes[name]
+        producer, _, slot = self.aliases.get(name, name).rpartition(":")
+        if producer in self.nodes and slot.isdecimal():
+            return self.nodes[producer]
+        raise unknown_name("node", name, self.nodes, "A run holds only the nodes that it needed.")
+
+    def recipients(self, name: str, control: bool = False) -> Sequence[str]:
+        """The nodes that take an output of this one, or that wait for it."""
+        return self._recipients[control].get(name, ())
+
+    def source_line(self, frame: Frame) -> str:
+        lines = self.sources.get(frame.file, ())
+        return lines[frame.line - 1].strip() if 0 < frame.line <= len(lines) else ""
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        return {
+            alias: f"{node.name}:{slot}"
+            for node in self.nodes.values()
+            for slot, alias in enumerate(node.aliases)
+            if alias
+        }
+
+    @cached_property
+    def _recipients(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+        by_data: dict[str, list[str]] = {}
+        by_control: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            for producer in dict.fromkeys(map(node_of, node.inputs)):
+                by_data.setdefault(producer, []).append(node.name)
+            for producer in node.control_inputs:
+                by_control.setdefault(producer, []).append(node.name)
+        return by_data, by_control

@@ -1,0 +1,291 @@
+"""One run of a graph: what was fed and fetched, and each value that was made."""
+
+import math
+import re
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
+from graphdbg.model.graph import Graph, Kind, Node, node_of
+from graphdbg.model.values import (
+    Array,
+    NonFinite,
+    Summary,
+    count_non_finite,
+    dtype_name,
+    dtype_named,
+)
+
+
+class Missing:
+    """Why a tensor has no value."""
+
+    HANDLE = "opaque handle"
+    UNTAKEN = "untaken branch"
+    UNINITIALIZED = "uninitialized"
+    DROPPED = "dropped: over the size cap"
+    LOST = "lost with the failed run"
+    NOT_KEPT = "not kept"
+
+
+class TensorRecord(NamedTuple):
+    """One execution of one output of a node."""
+
+    order: int
+    """The record's place in the run, which is the order of execution."""
+    node_name: str
+    output_slot: int
+    iteration: int
+    dtype: str
+    shape: tuple[int, ...] | None
+    missing: str | None = None
+    source: tuple[str, int] | None = None
+    """The tensor and iteration whose value this one passes on, as a loop's result does."""
+    variable: str | None = None
+    """The variable whose new value this is."""
+    microseconds: int | None = None
+    """Since the start of the run, where the framework tells."""
+
+    @property
+    def tensor_name(self) -> str:
+        return f"{self.node_name}:{self.output_slot}"
+
+    @property
+    def size_bytes(self) -> int:
+        if self.shape is None:
+            return 0
+        try:
+            return math.prod(self.shape) * dtype_named(self.dtype).itemsize
+        except TypeError:
+            return math.prod(self.shape)
+
+
+class Failure(NamedTuple):
+    """The error that ended a run."""
+
+    type: str
+    message: str
+    node: str | None
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Which tensors to keep. Each pattern must match at the start; None matches all."""
+
+    node_name: re.Pattern[str] | None = None
+    op_type: re.Pattern[str] | None = None
+    dtype: re.Pattern[str] | None = None
+
+    def keeps(self, node_name: str, op_type: str, dtype: str) -> bool:
+        return bool(
+            (self.node_name is None or self.node_name.match(node_name))
+            and (self.op_type is None or self.op_type.match(op_type))
+            and (self.dtype is None or self.dtype.match(dtype))
+        )
+
+
+EVERYTHING = Selection()
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """A run's graph and tensors. Values are read-only, and a dump's are loaded on demand."""
+
+    graph: Graph
+    records: Sequence[TensorRecord]
+    load: Callable[[int], Array]
+    """Gives the value of the record at that place."""
+    fetches: tuple[str, ...] = ()
+    feeds: Mapping[str, Array] = field(default_factory=dict)
+    error: Failure | None = None
+    notes: tuple[str, ...] = ()
+    """What limits the trust that the values deserve."""
+    number: int = 0
+    started: float = 0.0
+    session: str = ""
+    """Tells apart the programs that wrote to one dump."""
+    counted: Mapping[int, NonFinite] | None = None
+    """`non_finite`, where it is known without a look at the values."""
+    summaries: Mapping[int, Summary] = field(default_factory=dict)
+    """The statistics of dropped values, by place."""
+
+    def __repr__(self) -> str:
+        return f"<Run #{self.number}: {len(self.records)} tensors>"
+
+    def node(self, name: str) -> Node:
+        return self.graph.node(name)
+
+    def tensor(self, name: str, iteration: int | None = None) -> Array:
+        """The value of `node:slot` or `node`; a tensor in a loop needs its iteration."""
+        return self.value(self.record(name, iteration))
+
+    def value(self, record: TensorRecord) -> Array:
+        if record.missing:
+            raise GraphdbgError(f"{record.tensor_name} has no value here: {record.missing}.")
+        view = self.load(record.order).view()
+        view.flags.writeable = False
+        return view
+
+    def record(self, name: str, iteration: int | None = None) -> TensorRecord:
+        records = self.executions(name)
+        count = len(records)
+        if iteration is None and count > 1:
+            raise GraphdbgError(f"{name} ran {count} times. Choose one, from 0 to {count - 1}.")
+        if not -count <= (iteration or 0) < count:
+            raise UnknownNameError(
+                f"{name} has no execution {iteration}. Choose one from 0 to {count - 1}."
+            )
+        return records[iteration or 0]
+
+    def executions(self, name: str) -> Sequence[TensorRecord]:
+        """Every execution of a tensor. A node's name stands for its first output."""
+        for candidate in (name, self.graph.aliases.get(name, ""), f"{name}:0"):
+            if candidate in self.by_name:
+                return self.by_name[candidate]
+        outputs = [each for each in self.by_name if node_of(each) == name]
+        if outputs:
+            return self.by_name[outputs[0]]
+        if name in self.graph.nodes or name in self.graph.aliases:
+            raise UnknownNameError(
+                f"{name} has no tensor in run #{self.number}: it has no output, did not run, "
+                "or was left out by a filter."
+            )
+        known = [*self.by_name, *self.graph.aliases]
+        raise unknown_name("tensor", name, known, "`lt` lists the tensors of the run.")
+
+    def seen_by(self, consumer: int, tensor_name: str) -> TensorRecord | None:
+        """The execution of a tensor that the record at that place took as its input."""
+        records = self.by_name.get(tensor_name, ())
+        node = self.graph.nodes.get(node_of(tensor_name))
+        if node and node.kind == Kind.VARIABLE:
+            records = [*records, *self.writes.get(node.name, ())]
+        position = bisect_left(records, consumer, key=lambda record: record.order)
+        return records[position - 1] if position else None
+
+    def inputs_of(self, record: TensorRecord) -> list[TensorRecord | None]:
+        """What the record was made from, in the node's order; None for what is not in the run."""
+        if record.source:
+            name, iteration = record.source
+            return list(self.by_name.get(name, [])[iteration : iteration + 1]) or [None]
+        node = self.graph.nodes[record.node_name]
+        first = record.order  # a node's earlier outputs are not its inputs
+        while first and self._same_execution(self.records[first - 1], self.records[first]):
+            first -= 1
+        return [self.seen_by(first, name) for name in node.inputs]
+
+    @staticmethod
+    def _same_execution(earlier: TensorRecord, later: TensorRecord) -> bool:
+        return earlier.node_name == later.node_name and earlier.output_slot < later.output_slot
+
+    def with_values(self) -> Iterator[TensorRecord]:
+        return (record for record in self.records if not record.missing)
+
+    def selected(self, selection: Selection) -> "Run":
+        if selection == EVERYTHING:
+            return self
+        nodes = self.graph.nodes
+        kept = [
+            record
+            for record in self.records
+            if selection.keeps(record.node_name, nodes[record.node_name].op_type, record.dtype)
+        ]
+        values = [None if record.missing else self.load(record.order) for record in kept]
+        records = [record._replace(order=order) for order, record in enumerate(kept)]
+        counted = None
+        if self.counted is not None:
+            places = enumerate(record.order for record in kept)
+            counted = {new: self.counted[old] for new, old in places if old in self.counted}
+        return replace(self, records=records, load=loader(values), counted=counted)
+
+    @cached_property
+    def by_name(self) -> dict[str, list[TensorRecord]]:
+        index: dict[str, list[TensorRecord]] = {}
+        for record in self.records:
+            index.setdefault(f"{record.node_name}:{record.output_slot}", []).append(record)
+        return index
+
+    @cached_property
+    def writes(self) -> dict[str, list[TensorRecord]]:
+        """The new values that the run gave to each variable, in order."""
+        index: dict[str, list[TensorRecord]] = {}
+        for record in self.records:
+            if record.variable:
+                index.setdefault(record.variable, []).append(record)
+        return index
+
+    @cached_property
+    def non_finite(self) -> Mapping[int, NonFinite]:
+        """The counts for each record that holds a NaN or an infinity, by place, in order."""
+        if self.counted is not None:
+            return self.counted
+        load = self.load
+        return {
+            record.order: counts
+            for record in self.records
+            if not record.missing and (counts := count_non_finite(load(record.order)))
+        }
+
+
+def loader(values: Sequence[Array | None]) -> Callable[[int], Array]:
+    def load(order: int) -> Array:
+        value = values[order]
+        assert value is not None
+        return value
+
+    return load
+
+
+class RunBuilder:
+    """Gathers a run's records in the order of execution."""
+
+    def __init__(self) -> None:
+        self.records: list[TensorRecord] = []
+        self.values: list[Array | None] = []
+        self._executions: Counter[tuple[str, int]] = Counter()
+
+    def add(
+        self,
+        node_name: str,
+        slot: int,
+        value: Array | None,
+        *,
+        dtype: str = "",
+        missing: str | None = None,
+        source: tuple[str, int] | None = None,
+        variable: str | None = None,
+        microseconds: int | None = None,
+    ) -> TensorRecord:
+        """Adds a value, or with None the dtype and the reason that there is none."""
+        key = (node_name, slot)
+        iteration = self._executions.get(key, 0)
+        self._executions[key] = iteration + 1
+        shape = None
+        if value is not None:
+            dtype, shape, missing = dtype_name(value.dtype), value.shape, None
+        record = TensorRecord(
+            len(self.records), node_name, slot, iteration, dtype, shape,
+            missing, source, variable, microseconds,
+        )  # fmt: skip
+        self.records.append(record)
+        self.values.append(value)
+        return record
+
+    def fill(self, order: int, value: Array) -> None:
+        """Gives a record the value that turned out to be its own."""
+        self.records[order] = self.records[order]._replace(shape=value.shape, missing=None)
+        self.values[order] = value
+
+    def build(
+        self,
+        graph: Graph,
+        fetches: Sequence[str],
+        feeds: Mapping[str, Array],
+        error: Failure | None = None,
+        notes: Sequence[str] = (),
+    ) -> Run:
+        load = loader(self.values)
+        return Run(graph, self.records, load, tuple(fetches), feeds, error, tuple(notes))

@@ -1,0 +1,189 @@
+"""Facts about arrays of any dtype, worked out in bounded memory."""
+
+import math
+import mmap
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+CHUNK_ELEMENTS = 1 << 20
+_BLAS_TYPES = frozenset(map(np.dtype, (np.float32, np.float64)))
+_HALF_INFINITY = {np.dtype(np.float16): 0x7C00, np.dtype(ml_dtypes.bfloat16): 0x7F80}
+
+
+class NonFinite(NamedTuple):
+    nan: int
+    negative_inf: int
+    positive_inf: int
+    first: int
+    """The flat index of the first non-finite element."""
+
+    @property
+    def inf(self) -> int:
+        return self.negative_inf + self.positive_inf
+
+    @property
+    def total(self) -> int:
+        return self.nan + self.inf
+
+    @property
+    def word(self) -> str:
+        if self.nan:
+            return "nan"
+        return "inf" if self.positive_inf else "-inf"
+
+
+class Summary(NamedTuple):
+    """Counts by sign, and moments, of the finite elements. Moments are None if there are none."""
+
+    negative: int
+    zero: int
+    positive: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+
+
+@cache
+def is_inexact(dtype: np.dtype[Any]) -> bool:
+    """Whether the dtype can hold a NaN or an infinity."""
+    return dtype.kind in "fc" or dtype.name.startswith(("bfloat", "float"))
+
+
+@cache
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    return is_inexact(dtype) or dtype.kind in "biu" or dtype.name.startswith(("int", "uint"))
+
+
+@cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "string" if dtype.kind in "OSUT" else dtype.name
+
+
+@cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    """Raises TypeError for a name that is no numeric dtype."""
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name) if name.isidentifier() else "?!")
+    if not is_numeric(dtype):
+        raise TypeError(f"{name} is not a numeric dtype")
+    return dtype
+
+
+def as_array(value: object) -> Array:
+    """Like np.asarray, but a bytes scalar keeps its trailing zeros."""
+    if isinstance(value, bytes | str):
+        return np.array(value, dtype=object)
+    return np.asarray(value)
+
+
+def widened(array: Array) -> Array:
+    """The array in a dtype that all of NumPy's functions take."""
+    if array.dtype.isbuiltin == 1 and array.dtype != np.float16:
+        return array
+    if not is_numeric(array.dtype):
+        return array
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.float32 if is_inexact(array.dtype) else np.int64)
+
+
+def chunks(array: Array, start: int = 0) -> Iterator[tuple[int, Array]]:
+    """Flat pieces with their offsets. A mapped file's pages are let go of on the way."""
+    flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
+    for offset in range(start, array.size, CHUNK_ELEMENTS):
+        yield offset, widened(flat[offset : offset + CHUNK_ELEMENTS])
+        if array.size > CHUNK_ELEMENTS:
+            _release_pages(array)
+
+
+def _release_pages(array: Array) -> None:
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        with memoryview(owner) as view:
+            if view.readonly:  # dropping a private mapping's pages would lose its changes
+                owner.madvise(mmap.MADV_DONTNEED)
+
+
+def is_finite(array: Array) -> bool:
+    dtype = array.dtype
+    if dtype in _BLAS_TYPES:
+        # One BLAS pass. Large finite values overflow it, so only a finite answer is final.
+        if math.isfinite(np.vdot(array, array)):
+            return True
+    elif not is_inexact(dtype) or not array.size:
+        return True
+    elif dtype in _HALF_INFINITY:
+        return bool((array.view(np.uint16) & 0x7FFF).max() < _HALF_INFINITY[dtype])
+    return all(np.isfinite(piece).all() for _, piece in chunks(array))
+
+
+def all_finite(arrays: Iterable[Array]) -> bool:
+    """Like `is_finite` on each, with less cost per array."""
+    others: list[Array] = []
+    floats: list[Array] = []
+    for array in arrays:
+        (floats if array.dtype in _BLAS_TYPES else others).append(array)
+    if not math.isfinite(sum(map(float, map(np.vdot, floats, floats)))):
+        others += floats
+    return all(map(is_finite, others))
+
+
+def count_non_finite(array: Array) -> NonFinite | None:
+    """None if every element is finite."""
+    if not is_inexact(array.dtype) or (array.size <= CHUNK_ELEMENTS and is_finite(array)):
+        return None
+    nan = negative = positive = 0
+    first = -1
+    for offset, piece in chunks(array):
+        if is_finite(piece):
+            continue
+        bad = ~np.isfinite(piece)
+        if first < 0:
+            first = offset + int(bad.argmax())
+        found = piece[bad]
+        infinite = found[~np.isnan(found)]
+        below = int(np.count_nonzero(infinite.real < 0))
+        nan += found.size - infinite.size
+        negative += below
+        positive += infinite.size - below
+    return NonFinite(nan, negative, positive, first) if first >= 0 else None
+
+
+def summarize(array: Array) -> Summary:
+    """A complex array is summarized by magnitude."""
+    count = negative = zero = 0
+    low, high, mean, deviation = math.inf, -math.inf, 0.0, 0.0
+    for _, piece in chunks(array):
+        numbers = (np.abs(piece) if piece.dtype.kind == "c" else piece).astype(np.float64)
+        numbers = numbers[np.isfinite(numbers)]
+        if not numbers.size:
+            continue
+        negative += int(np.count_nonzero(numbers < 0))
+        zero += int(np.count_nonzero(numbers == 0))
+        low, high = min(low, float(numbers.min())), max(high, float(numbers.max()))
+        scale = max(-low, high) or 1.0  # keeps squares of huge values from overflowing
+        numbers /= scale
+        piece_mean, piece_deviation = float(numbers.mean()) * scale, float(numbers.std()) * scale
+        count += numbers.size
+        share = numbers.size / count
+        deviation = math.hypot(
+            deviation * math.sqrt(1 - share),
+            piece_deviation * math.sqrt(share),
+            (piece_mean - mean) * math.sqrt(share * (1 - share)),
+        )
+        mean = mean * (1 - share) + piece_mean * share
+    if not count:
+        return Summary(0, 0, 0, None, None, None, None)
+    return Summary(negative, zero, count - negative - zero, low, high, mean, deviation)
+
+
+def index_of(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(flat_index, shape))) if shape else ()

@@ -1,0 +1,1 @@
+"""`wrap` and `record`: when to capture, and when to stop."""

@@ -1,0 +1,67 @@
+"""The functions that put a debugger around a session."""
+
+from collections.abc import Container, Iterable
+from typing import TypeVar, cast
+
+from graphdbg.backends.protocol import Call
+from graphdbg.backends.registry import stand_in_for
+from graphdbg.model.run import Selection
+from graphdbg.session.base import Folder, compiled
+from graphdbg.session.debugger import Debugger
+from graphdbg.session.recorder import Recorder
+
+Target = TypeVar("Target")
+
+
+def wrap(
+    target: Target,
+    *,
+    dump_root: Folder | None = None,
+    ui: str = "auto",
+    commands: Iterable[str] | None = None,
+    thread_name_filter: str | None = None,
+) -> Target:
+    """Returns a stand-in for `target` that stops at a prompt around its runs.
+
+    Each captured run is written to `dump_root`, by default a temporary folder that is removed on
+    exit. `commands` takes the place of typed lines. `thread_name_filter` is a regular expression
+    for the name of the thread to debug.
+    """
+    return cast(Target, stand_in_for(target, Debugger(dump_root, ui, commands, thread_name_filter)))
+
+
+def record(
+    target: Target,
+    dump_root: Folder,
+    *,
+    every: int = 1,
+    runs: Container[int] | None = None,
+    node_name_filter: str | None = None,
+    op_type_filter: str | None = None,
+    tensor_dtype_filter: str | None = None,
+    thread_name_filter: str | None = None,
+) -> Target:
+    """Returns a stand-in for `target` that writes its runs to `dump_root`, and never stops.
+
+    Runs are numbered from 1. Of those in `runs`, such as `range(100, 200)`, the first and then
+    one in `every` are kept, and so is any run that raises. The filters are regular expressions.
+    """
+    if not isinstance(every, int) or every < 1:
+        raise ValueError(f"every must be a whole number of 1 or more, not {every!r}.")
+    if runs is not None and (not isinstance(runs, Container) or isinstance(runs, str)):
+        raise TypeError(f"runs must hold run numbers, as range(100, 200) does, not {runs!r}.")
+    selection = Selection(
+        compiled("node_name_filter", node_name_filter),
+        compiled("op_type_filter", op_type_filter),
+        compiled("tensor_dtype_filter", tensor_dtype_filter),
+    )
+    seen = -1
+
+    def choose(number: int, call: Call) -> Selection | None:
+        nonlocal seen
+        if runs is not None and number not in runs:
+            return None
+        seen += 1
+        return None if seen % every else selection
+
+    return cast(Target, stand_in_for(target, Recorder(dump_root, choose, thread_name_filter)))

@@ -1,0 +1,121 @@
+"""What every way of observing a session has in common."""
+
+import os
+import re
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from graphdbg.analysis.filters import Filters, TensorFilter
+from graphdbg.backends.protocol import Call, Outcome, Request
+from graphdbg.model.errors import describe
+from graphdbg.model.run import Run
+from graphdbg.store.temporary import temporary_folder
+from graphdbg.store.writer import DumpWriter
+from graphdbg.ui.terminal import notify
+
+Folder = str | os.PathLike[str]
+
+
+def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
+    try:
+        return re.compile(pattern) if pattern else None
+    except (re.error, TypeError) as error:
+        raise ValueError(
+            f"{name} must be a regular expression; {pattern!r} is not: {error}."
+        ) from None
+
+
+class Turn:
+    """One observed call."""
+
+    __slots__ = ("number", "request", "started")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.started = time.time()
+        self.request: Request | None = None
+
+
+class BaseObserver:
+    """Numbers the runs, keeps threads apart, and keeps its own failures from the program."""
+
+    def __init__(self, dump_root: Folder | None, thread_name_filter: str | None = None) -> None:
+        self.filters = Filters()
+        self.run_count = 0
+        self._thread_names = compiled("thread_name_filter", thread_name_filter)
+        self._session_id = uuid.uuid4().hex[:12]
+        self._turns: dict[int, Turn] = {}
+        self._lock = threading.Lock()
+        self._reported: set[str] = set()
+        self._writer = None if dump_root is None else DumpWriter(dump_root)
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
+        self.filters.add(filter_name, tensor_filter)
+
+    def begin(self, call: Call) -> Request | None:
+        thread = threading.get_ident()
+        with self._lock:
+            if thread in self._turns or not self._observes(threading.current_thread()):
+                return None
+            self.run_count += 1
+            turn = self._turns[thread] = Turn(self.run_count)
+        try:
+            turn.request = self._before(turn, call)
+            return turn.request
+        finally:
+            if turn.request is None:
+                del self._turns[thread]
+
+    def end(self, outcome: Outcome | None) -> None:
+        thread = threading.get_ident()
+        try:
+            if outcome is not None and outcome.trouble is not None:
+                self.report("capture", f"A run could not be captured: {describe(outcome.trouble)}")
+            if outcome is not None and not outcome.routine_error:
+                self._after(self._turns[thread], outcome)
+        finally:
+            del self._turns[thread]
+
+    def close(self) -> None:
+        """The program is done with the session."""
+
+    def _observes(self, thread: threading.Thread) -> bool:
+        if self._thread_names:
+            return bool(self._thread_names.match(thread.name))
+        return not thread.name.startswith("QueueRunnerThread")
+
+    def _before(self, turn: Turn, call: Call) -> Request | None:
+        raise NotImplementedError
+
+    def _after(self, turn: Turn, outcome: Outcome) -> None:
+        raise NotImplementedError
+
+    def report(self, kind: str, message: str) -> None:
+        """Says it once for each kind of trouble, since it is likely to recur on every run."""
+        if kind not in self._reported:
+            self._reported.add(kind)
+            notify(f"{message} The program goes on.")
+
+    def _collect(self, turn: Turn, make: Callable[[], Run]) -> Run | None:
+        try:
+            run = make()
+        except Exception as error:
+            self.report("capture", f"Run #{turn.number} could not be captured: {describe(error)}")
+            return None
+        run.number, run.started, run.session = turn.number, turn.started, self._session_id
+        return run
+
+    def _write(self, run: Run, fault: bool = False) -> Path | None:
+        try:
+            if self._writer is None:
+                self._writer = DumpWriter(self._default_root())
+            return self._writer.write(run, fault)
+        except Exception as error:
+            self.report("write", describe(error))
+            return None
+
+    def _default_root(self) -> Path:
+        return temporary_folder(self)

@@ -1,0 +1,155 @@
+"""Stops at a prompt around runs."""
+
+import atexit
+import threading
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from graphdbg.analysis.filters import FilterError, matches, needs_non_finite
+from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
+from graphdbg.commands.console import Console
+from graphdbg.commands.context import Advance, Context, Exit, Stop, Upcoming
+from graphdbg.model.errors import describe
+from graphdbg.model.run import Run
+from graphdbg.session.base import BaseObserver, Folder, Turn
+from graphdbg.session.interrupts import Interrupts
+from graphdbg.text.words import counted
+from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
+from graphdbg.ui.terminal import Progress, notify
+
+_ONE_PROMPT = threading.RLock()
+
+
+class Debugger(BaseObserver):
+    def __init__(
+        self,
+        dump_root: Folder | None,
+        ui: str,
+        commands: Iterable[str] | None,
+        thread_name_filter: str | None,
+    ) -> None:
+        super().__init__(dump_root, thread_name_filter)
+        check_ui(ui)
+        self._ui = ui
+        self._commands = commands.splitlines() if isinstance(commands, str) else commands
+        self._creator = threading.current_thread()
+        self._owner: threading.Thread | None = None
+        self._detached = False
+        self._advance: Advance | None = None
+        """None stops before the next run."""
+        self._runs_made = 0
+        self._interrupts = Interrupts()
+        self._progress = Progress()
+        self.guide: Mapping[Stop, str] = {}
+        """Advice to show at each kind of stop."""
+
+    def _observes(self, thread: threading.Thread) -> bool:
+        """One thread is debugged: the one that wrapped the session, or else the first to run."""
+        if self._detached or self._turns or not super()._observes(thread):
+            return False
+        if thread is self._creator or self._owner is None or not self._owner.is_alive():
+            self._owner = thread
+        return thread is self._owner
+
+    def _before(self, turn: Turn, call: Call) -> Request | None:
+        if self._advance is None:
+            upcoming = Upcoming(turn.number, call.fetch_names(), call.feeds())
+            self._prompt(Context(Stop.START, upcoming=upcoming))
+        advance = self._advance
+        if advance is None:
+            return None
+        if advance.times != 1:
+            goal = f"until {advance.filter_name}" if advance.filter_name else "on the way"
+            self._progress.update(f"run #{turn.number}, {goal} (Ctrl-C stops)")
+        if advance.filter_name:
+            return Request(Mode.CAPTURE, advance.selection)
+        is_last = self._runs_made + 1 == advance.times
+        if self._interrupts.requested or (is_last and advance.capture):
+            return Request(Mode.CAPTURE, advance.selection, thorough=True)
+        return SKIP
+
+    def _after(self, turn: Turn, outcome: Outcome) -> None:
+        advance = self._advance
+        assert advance is not None
+        self._runs_made += 1
+        is_last = self._runs_made == advance.times
+        if outcome.error is None and (turn.request is SKIP or outcome.trouble):
+            if is_last:
+                self._settle(None)
+            return
+        stop, remarks = Stop.END, []
+        if outcome.error is not None:
+            stop = Stop.ERROR
+        elif advance.filter_name:
+            try:
+                if self._passes(turn, outcome, advance, advance.filter_name):
+                    stop = Stop.HIT
+                elif is_last:
+                    remarks.append(self._no_hit(advance))
+                elif not self._interrupts.requested:
+                    return
+            except FilterError as error:
+                remarks.append(str(error))
+        if self._interrupts.requested and stop is Stop.END:
+            remarks.append("Stopped by Ctrl-C.")
+        self._settle(None)
+        if run := self._collect(turn, lambda: outcome.to_run(with_state=True)):
+            self._write(run, fault=stop is not Stop.END)
+            self._prompt(Context(stop, run, advance=advance, remarks=remarks))
+
+    def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
+        tensor_filter = self.filters[filter_name]
+        if needs_non_finite(tensor_filter) and outcome.all_finite():
+            return False
+        run: Run | None = self._collect(turn, lambda: outcome.to_run(with_state=False))
+        if run is None:
+            raise FilterError("The filter could not be applied.")
+        return next(matches(run, tensor_filter, advance.exclude), None) is not None
+
+    def _no_hit(self, advance: Advance) -> str:
+        return f"No tensor passed {advance.filter_name} in {counted(self._runs_made, 'run')}."
+
+    @cached_property
+    def _front_end(self) -> FrontEnd:
+        return choose_front_end(self._ui, self._commands)
+
+    def _prompt(self, context: Context) -> None:
+        context.filters = self.filters
+        if context.stop in self.guide:
+            context.remarks = [self.guide[context.stop], *context.remarks]
+        try:
+            with _ONE_PROMPT:
+                resume = self._front_end.interact(Console(context))
+            reason = "No more commands"
+        except Exception as error:
+            resume, reason = None, f"The prompt failed ({describe(error)})"
+        if isinstance(resume, Exit):
+            self._detached = True  # so that the program's clean-up can use the session
+            raise SystemExit(1)
+        if resume is None:
+            self._detached = True
+            notify(f"{reason}; the program goes on undebugged.")
+        self._settle(resume)
+
+    def _settle(self, advance: Advance | None) -> None:
+        """Sets how to go on."""
+        self._advance, self._runs_made = advance, 0
+        self._progress.hide()
+        self._interrupts.stop()
+        self._interrupts.requested = False
+        atexit.unregister(self.close)
+        if advance is not None and advance.times != 1:
+            self._progress = Progress()
+            self._interrupts.listen()
+            atexit.register(self.close)
+
+    def close(self) -> None:
+        advance = self._advance
+        if advance is None or advance.times == 1:
+            return
+        self._progress.hide()
+        if advance.filter_name:
+            notify(f"{self._no_hit(advance)} The session has ended.")
+        else:
+            notify(f"The session ended after {self._runs_made} of {advance.times} runs.")
+        self._settle(None)

@@ -1,0 +1,1 @@
+"""Writes and reads dumps. docs/dump-format.md describes the files."""

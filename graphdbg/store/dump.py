@@ -1,0 +1,117 @@
+"""Opens dumps."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple, overload
+
+from graphdbg.model.errors import DumpError, UnknownNameError
+from graphdbg.model.run import Run
+from graphdbg.store import layout
+from graphdbg.store.graphs import read_graph
+from graphdbg.store.runs import read_run
+
+
+class RunEntry(NamedTuple):
+    """A run that is known to be there and has not been read."""
+
+    number: int
+    path: Path
+    read: Callable[[], Run]
+    fault: bool = False
+
+
+class Runs(Sequence[Run]):
+    """Runs, oldest first, each read when it is asked for."""
+
+    def __init__(self, entries: Sequence[RunEntry]) -> None:
+        self._entries = entries
+
+    @overload
+    def __getitem__(self, position: int) -> Run: ...
+    @overload
+    def __getitem__(self, position: slice) -> "Runs": ...
+    def __getitem__(self, position: int | slice) -> "Run | Runs":
+        if isinstance(position, slice):
+            return Runs(self._entries[position])
+        return self._entries[position].read()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+class Dump:
+    """The runs under one folder, as they were when it was opened."""
+
+    def __init__(self, root: Path, entries: Sequence[RunEntry], chosen: Path | None = None) -> None:
+        self.root = root
+        self.entries = entries
+        self.chosen = next((entry for entry in entries if entry.path == chosen), None)
+        """The run whose own folder was opened, if one was."""
+
+    def __repr__(self) -> str:
+        return f"<Dump of {len(self.entries)} runs at {self.root}>"
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self.entries)
+
+    @property
+    def latest(self) -> Run:
+        """The newest run, or the one whose folder was opened."""
+        if not self.entries:
+            raise DumpError(f"{self.root} holds no finished run.")
+        return (self.chosen or self.entries[-1]).read()
+
+    def run(self, number: int) -> Run:
+        """The run of that number; the newest, if several programs wrote one."""
+        for entry in reversed(self.entries):
+            if entry.number == number:
+                return entry.read()
+        numbers = [entry.number for entry in self.entries]
+        held = f"Its runs go from #{min(numbers)} to #{max(numbers)}." if numbers else ""
+        raise UnknownNameError(f"The dump has no run #{number}. {held}".strip())
+
+    def readable_runs(
+        self, report: Callable[[str], None], newest_first: bool = False
+    ) -> Iterator[Run]:
+        """The runs that can be read. Each that cannot is reported."""
+        for entry in reversed(self.entries) if newest_first else self.entries:
+            try:
+                yield entry.read()
+            except DumpError as error:
+                report(str(error))
+
+
+def open_dump(path: str | os.PathLike[str]) -> Dump:
+    """Opens a dump root, or one run's folder in it."""
+    folder = Path(path).expanduser().resolve()
+    if not folder.is_dir():
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        raise DumpError(f"{path} {problem}. Give the folder that `record` or `save` wrote.")
+    if (folder / layout.MARKER).exists():
+        return _open_root(folder)
+    if folder.parent.name == layout.RUNS and (folder.parents[1] / layout.MARKER).exists():
+        return _open_root(folder.parents[1], folder)
+    if (folder / layout.INDEX).exists():
+        raise DumpError(
+            f"{path} is a run without its dump root, which holds its graph. Copy the whole root."
+        )
+    raise DumpError(
+        f"{path} is not a dump: it has no {layout.MARKER}. "
+        "Give the folder that `record` or `save` wrote."
+    )
+
+
+def _open_root(root: Path, chosen: Path | None = None) -> Dump:
+    layout.check_version(root)
+    graph_for = lru_cache(8)(partial(read_graph, root))
+    read = lru_cache(2)(partial(read_run, root, graph_for=graph_for))
+    runs = root / layout.RUNS
+    entries = []
+    with layout.reading(runs):
+        for each in layout.run_folders(root):
+            folder = runs / each.name
+            entries.append(RunEntry(each.number, folder, partial(read, folder), each.fault))
+    return Dump(root, entries, chosen)

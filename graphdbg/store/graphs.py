@@ -1,0 +1,127 @@
+"""A graph and its source files, to and from JSON."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from graphdbg.model.errors import DumpError
+from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner
+from graphdbg.store import layout
+from graphdbg.store.layout import checked
+
+_Item = TypeVar("_Item", bound=Hashable)
+
+
+class Table(Generic[_Item]):
+    """Numbers distinct items in the order in which they are first seen."""
+
+    def __init__(self) -> None:
+        self.items: dict[_Item, int] = {}
+
+    def __call__(self, item: _Item) -> int:
+        return self.items.setdefault(item, len(self.items))
+
+
+def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, Any]:
+    frame_number: Table[Frame] = Table()
+    stack_number: Table[tuple[Frame, ...]] = Table()
+    nodes = list(graph.nodes.values())
+    columns = {
+        "name": [node.name for node in nodes],
+        "op_type": [node.op_type for node in nodes],
+        "inputs": [node.inputs for node in nodes],
+        "control_inputs": [node.control_inputs for node in nodes],
+        "kind": [node.kind for node in nodes],
+        "device": [node.device for node in nodes],
+        "attrs": [dict(node.attrs) for node in nodes],
+        "stack": [stack_number(node.stack) for node in nodes],
+        "forward": [
+            node.forward and [*node.forward[:2], stack_number(node.forward.stack)] for node in nodes
+        ],
+        "aliases": [node.aliases for node in nodes],
+        "writes": [node.writes for node in nodes],
+    }
+    stacks = [list(map(frame_number, stack)) for stack in stack_number.items]
+    return {
+        "nodes": columns,
+        "stacks": stacks,
+        "frames": list(frame_number.items),
+        "sources": source_digests,
+    }
+
+
+def read_graph(root: Path, digest: str) -> Graph:
+    path = layout.content_path(root, layout.GRAPHS, digest)
+    content = layout.read_json(root, path)
+    with layout.reading(path):
+        frames = [
+            Frame(str(file), int(line), str(function), Owner(owner))
+            for file, line, function, owner in content["frames"]
+        ]
+        stacks = [tuple(map(frames.__getitem__, stack)) for stack in content["stacks"]]
+        columns = content["nodes"]
+        kinds = {kind.value: kind for kind in Kind}
+        rows = zip(
+            checked(str, columns["name"]),
+            checked(str, columns["op_type"]),
+            _name_lists(columns["inputs"]),
+            _name_lists(columns["control_inputs"]),
+            map(kinds.__getitem__, columns["kind"]),
+            checked(str, columns["device"]),
+            checked(dict, columns["attrs"]),
+            map(stacks.__getitem__, columns["stack"]),
+            (
+                Forward(str(each[0]), str(each[1]), stacks[each[2]]) if each else None
+                for each in columns["forward"]
+            ),
+            _name_lists(columns["aliases"]),
+            _name_lists(columns["writes"]),
+            strict=True,
+        )
+        paths = {
+            file: layout.content_path(root, layout.SOURCES, digest)
+            for file, digest in content["sources"].items()
+        }
+        return Graph(map(Node._make, rows), _StoredSources(root, paths))
+
+
+def _name_lists(column: Any) -> Iterator[tuple[str, ...]]:
+    checked(str, list(chain.from_iterable(checked(list, column))))
+    return map(tuple, column)
+
+
+class _StoredSources(Mapping[str, Sequence[str]]):
+    """Source files, read from the dump when first asked for."""
+
+    def __init__(self, root: Path, paths: Mapping[str, Path]) -> None:
+        self._root = root
+        self._paths = paths
+        self._loaded: dict[str, Sequence[str]] = {}
+
+    def __getitem__(self, file: str) -> Sequence[str]:
+        if file not in self._loaded:
+            path = self._paths[file]
+            try:
+                with layout.reading(path):
+                    self._loaded[file] = checked(str, layout.read_json(self._root, path))
+            except DumpError as error:
+                return UnreadableSource(str(error))
+        return self._loaded[file]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+
+class UnreadableSource(tuple[str, ...]):
+    """No lines, and the reason. Views that only quote a line go on without it."""
+
+    reason: str
+
+    def __new__(cls, reason: str) -> "UnreadableSource":
+        self = super().__new__(cls)
+        self.reason = reason
+        return self

@@ -1,0 +1,129 @@
+"""The names of a dump's files, and the careful reading and writing of them."""
+
+import json
+import os
+import re
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from graphdbg.model.errors import DumpError
+
+FORMAT_VERSION = 1
+MARKER = "graphdbg.json"
+GRAPHS = "graphs"
+SOURCES = "sources"
+RUNS = "runs"
+INDEX = "index.json"
+UNFINISHED = ".unfinished-"
+MAX_JSON_BYTES = 1 << 30
+
+_RUN_FOLDER = re.compile(r"(\d{1,18})-run(\d{1,18})(-fault)?")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+_SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+
+
+class RunFolder(NamedTuple):
+    sequence: int
+    number: int
+    fault: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.sequence:06d}-run{self.number}{'-fault' if self.fault else ''}"
+
+
+def run_folders(root: Path) -> list[RunFolder]:
+    """The finished runs, oldest first."""
+    try:
+        names = os.listdir(root / RUNS)
+    except FileNotFoundError:
+        return []
+    matches = filter(None, map(_RUN_FOLDER.fullmatch, names))
+    return sorted(RunFolder(int(match[1]), int(match[2]), bool(match[3])) for match in matches)
+
+
+def shard_name(shard: int) -> str:
+    return f"tensors-{shard:d}.safetensors"
+
+
+def content_path(root: Path, folder: str, digest: str) -> Path:
+    if not _DIGEST.fullmatch(digest):
+        raise ValueError(f"{digest[:40]!r} is not a digest")
+    return root / folder / f"{digest}.json"
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged file makes the reader raise into a message that names it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise DumpError(f"{path} is missing. Copy the whole dump folder.") from None
+    except OSError as error:
+        raise DumpError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except RecursionError:
+        raise DumpError(f"{path} is damaged: it is nested too deeply.") from None
+    except _SHAPE_ERRORS as error:
+        raise DumpError(f"{path} is damaged or cut short ({str(error)[:120]}).") from None
+
+
+def open_inside(root: Path, path: Path) -> BinaryIO:
+    """Opens a regular file of the dump. A link that leads out of the dump is refused."""
+    if not path.resolve().is_relative_to(root.resolve()):
+        raise DumpError(f"{path} is a link to a place outside the dump, so it is not read.")
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise DumpError(f"{path} is not a regular file, so it is not read.")
+    return path.open("rb")
+
+
+def read_json(root: Path, path: Path) -> Any:
+    with reading(path), open_inside(root, path) as file:
+        if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
+            raise DumpError(f"{path} is over the limit of 1 GiB for a JSON file.")
+        return json.loads(file.read())
+
+
+def encode_json(content: object) -> bytes:
+    return json.dumps(content, separators=(",", ":"), check_circular=False).encode()
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """Creates a file that only the user can read."""
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(data)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    unfinished = path.with_name(UNFINISHED + uuid.uuid4().hex)
+    try:
+        write_private(unfinished, data)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def check_version(root: Path) -> None:
+    path = root / MARKER
+    with reading(path):
+        version = read_json(root, path)["format"]
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{root} has dump format {version}, and this graphdbg reads up to "
+                f"{FORMAT_VERSION}. Upgrade graphdbg to open it."
+            )
+
+
+class NewerFormatError(DumpError):
+    """The dump was written by a later release."""
+
+
+def checked(kind: type, values: Any, optional: bool = False) -> Any:
+    """Returns `values`, a list from a file, once each is known to be of the kind."""
+    allowed = {kind, type(None)} if optional else {kind}
+    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
+        raise TypeError(f"expected a list of {kind.__name__}")
+    return values

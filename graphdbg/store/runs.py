@@ -1,0 +1,144 @@
+"""One run's folder: its index and its shards."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from graphdbg.model.graph import Graph
+from graphdbg.model.run import Failure, Run, TensorRecord
+from graphdbg.model.values import Array, NonFinite, Summary, dtype_name
+from graphdbg.store import layout
+from graphdbg.store.graphs import Table
+from graphdbg.store.layout import checked
+from graphdbg.store.shards import ShardReader, write_values
+
+_MAX_RANK = 64
+_SPARSE_COLUMNS = ("missing", "source", "variable")
+
+
+def write_run(folder: Path, run: Run, graph_digest: str) -> None:
+    records = run.records
+    values = [run.load(record.order) for record in records if not record.missing]
+    feeds = dict(run.feeds)
+    places = write_values(folder, [*values, *feeds.values()])
+    type_number: Table[tuple[str, tuple[int, ...] | None]] = Table()
+    columns: dict[str, Any] = {
+        "node": [record.node_name for record in records],
+        "slot": [record.output_slot for record in records],
+        "iteration": [record.iteration for record in records],
+        "type": [type_number((record.dtype, record.shape)) for record in records],
+        "microseconds": [record.microseconds for record in records],
+        "place": places[: len(values)],
+        "missing": {record.order: record.missing for record in records if record.missing},
+        "source": {record.order: record.source for record in records if record.source},
+        "variable": {record.order: record.variable for record in records if record.variable},
+        "non_finite": dict(run.non_finite),
+        "summary": dict(run.summaries),
+    }
+    index = {
+        "number": run.number,
+        "started": run.started,
+        "session": run.session,
+        "graph": graph_digest,
+        "fetches": run.fetches,
+        "feeds": {
+            name: [dtype_name(value.dtype), value.shape, place]
+            for (name, value), place in zip(feeds.items(), places[len(values) :], strict=True)
+        },
+        "error": run.error,
+        "notes": run.notes,
+        "types": list(type_number.items),
+        "tensors": columns,
+    }
+    layout.write_private(folder / layout.INDEX, layout.encode_json(index))
+
+
+def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run:
+    path = folder / layout.INDEX
+    index = layout.read_json(root, path)
+    shards = ShardReader(root, folder)
+    with layout.reading(path):
+        graph = graph_for(index["graph"])
+        columns = index["tensors"]
+        records = _records(columns, index["types"])
+        if not graph.nodes.keys() >= set(columns["node"]):
+            raise ValueError("it names a node that its graph lacks")
+        stored = (record.order for record in records if not record.missing)
+        places = dict(zip(stored, columns["place"], strict=True))
+
+        def load(order: int) -> Array:
+            record = records[order]
+            return shards.read(places[order], record.dtype, record.shape or ())
+
+        error = index["error"]
+        return Run(
+            graph,
+            records,
+            load,
+            fetches=tuple(checked(str, index["fetches"])),
+            feeds=_StoredFeeds(shards, index["feeds"]),
+            error=error and Failure(str(error[0]), str(error[1]), error[2] and str(error[2])),
+            notes=tuple(checked(str, index["notes"])),
+            number=int(index["number"]),
+            started=float(index["started"]),
+            session=str(index["session"]),
+            counted={
+                records[int(order)].order: NonFinite(*map(int, counts))
+                for order, counts in columns["non_finite"].items()
+            },
+            summaries={int(order): _summary(each) for order, each in columns["summary"].items()},
+        )
+
+
+def _summary(fields: list[Any]) -> Summary:
+    moments = (None if field is None else float(field) for field in fields[3:])
+    return Summary._make([*map(int, fields[:3]), *moments])
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    if len(checked(int, shape)) > _MAX_RANK or not all(0 <= size < 1 << 62 for size in shape):
+        raise ValueError(f"a shape has a bad size or over {_MAX_RANK} dimensions")
+    return tuple(shape)
+
+
+def _records(columns: Any, types: Any) -> list[TensorRecord]:
+    dtypes = [str(dtype) for dtype, _ in types]
+    shapes = [None if shape is None else _shape(shape) for _, shape in types]
+    size = len(columns["node"])
+    sparse: dict[str, list[Any]] = {name: [None] * size for name in _SPARSE_COLUMNS}
+    for name, column in sparse.items():
+        for order, item in columns[name].items():
+            column[int(order)] = (str(item[0]), int(item[1])) if name == "source" else str(item)
+    rows = zip(
+        checked(str, columns["node"]),
+        checked(int, columns["slot"]),
+        checked(int, columns["iteration"]),
+        map(dtypes.__getitem__, columns["type"]),
+        map(shapes.__getitem__, columns["type"]),
+        *sparse.values(),
+        checked(int, columns["microseconds"], optional=True),
+        strict=True,
+    )
+    return [TensorRecord(order, *row) for order, row in zip(count(), rows)]
+
+
+class _StoredFeeds(Mapping[str, Array]):
+    def __init__(self, shards: ShardReader, entries: Any) -> None:
+        self._shards = shards
+        self._entries = {
+            name: (place, str(dtype), _shape(shape))
+            for name, (dtype, shape, place) in entries.items()
+        }
+
+    def __getitem__(self, name: str) -> Array:
+        return self._shards.read(*self._entries[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)

@@ -1,0 +1,1 @@
+"""Styled lines with links, which every front end can show."""

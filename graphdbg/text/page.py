@@ -1,0 +1,132 @@
+"""Spans, lines and pages."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol, overload
+
+from wcwidth import wcswidth
+
+Link = tuple[str, ...]
+"""A command as its words. It is never parsed, so a name in it cannot become another command."""
+
+# Controls, and the invisible characters that reorder text or cannot be encoded.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Span(NamedTuple):
+    text: str
+    style: str = ""
+    """A key of `graphdbg.text.styles.STYLES`."""
+    link: Link | None = None
+
+
+Line = Sequence[Span]
+
+
+def line(*parts: "Span | str | Iterable[Span]") -> list[Span]:
+    spans: list[Span] = []
+    for part in parts:
+        if isinstance(part, str):
+            spans.append(Span(part))
+        elif isinstance(part, Span):
+            spans.append(part)
+        else:
+            spans.extend(part)
+    return spans
+
+
+def paragraph(text: str, style: str = "") -> list[Line]:
+    return [[Span(each.expandtabs(4), style)] for each in text.split("\n")]
+
+
+def joined(spans: Iterable[Span], separator: str = ", ") -> list[Span]:
+    return [part for span in spans for part in (Span(separator), span)][1:]
+
+
+def escaped(text: str) -> str:
+    """The text with nothing in it that a terminal would act on."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def width_of(text: str) -> int:
+    """In terminal cells, once escaped."""
+    if text.isascii() and text.isprintable():
+        return len(text)
+    return max(int(wcswidth(escaped(text))), 0)
+
+
+def line_width(spans: Line) -> int:
+    return sum(width_of(span.text) for span in spans)
+
+
+def plain(spans: Line) -> str:
+    return escaped("".join(span.text for span in spans)).rstrip()
+
+
+class Lazy(Sequence[Line]):
+    """Lines that are made when they are asked for."""
+
+    def __init__(self, count: int, make: Callable[[int], Line]) -> None:
+        self._count = count
+        self._make = make
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, row: int) -> Line: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[Line]: ...
+    def __getitem__(self, row: int | slice) -> Line | list[Line]:
+        rows = range(self._count)[row]
+        return self._make(rows) if isinstance(rows, int) else list(map(self._make, rows))
+
+
+def chained(*parts: Sequence[Line]) -> Lazy:
+    starts = [0, *accumulate(map(len, parts))]
+
+    def make(row: int) -> Line:
+        part = bisect_right(starts, row) - 1
+        return parts[part][row - starts[part]]
+
+    return Lazy(starts[-1], make)
+
+
+class Grid(Protocol):
+    """Lets a front end move about in a printed tensor."""
+
+    def row_of(self, index: Sequence[int]) -> int: ...
+
+    def next_bad(self, after: int) -> tuple[int, tuple[int, ...]] | None:
+        """The flat position and index of the next non-finite element, going round at the end."""
+
+
+@dataclass
+class Page:
+    """The output of a command."""
+
+    lines: Sequence[Line] = ()
+    heading: Sequence[Line] = ()
+    """Comes first, and stays in view while the lines scroll."""
+    failed: bool = False
+    subject: str | None = None
+    """The tensor or node in view."""
+    start: int = 0
+    """The line to show first, where there is scrolling."""
+    grid: Grid | None = None
+    detail: Callable[[int, int], tuple[str, Sequence[Line]] | None] | None = None
+    """Given a line's number and a width: what the line is about, and more on it."""
+
+    def __iter__(self) -> Iterator[Line]:
+        yield from self.heading
+        yield from self.lines
+
+    def text(self) -> str:
+        return "".join(plain(each) + "\n" for each in self)
+
+
+def error_page(message: str) -> Page:
+    return Page(paragraph(f"Error: {message}", "error"), failed=True)

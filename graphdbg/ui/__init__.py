@@ -1,0 +1,1 @@
+"""Thin front ends. Each shows a console's pages, and a toolkit is imported only when it opens."""

@@ -1,0 +1,73 @@
+"""Plain text, for pipes and prepared commands."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from graphdbg.commands import syntax
+from graphdbg.commands.console import PROMPT, Console
+from graphdbg.commands.context import Resume
+from graphdbg.text.page import Page, escaped, plain
+
+
+def write(texts: Iterable[str]) -> None:
+    """Writes to standard output, whatever its encoding, and even if its reader has left."""
+    stream = sys.stdout
+    if stream is None:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        for text in texts:
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except BrokenPipeError:
+        # Otherwise Python complains again when it flushes at exit.
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def show(page: Page) -> None:
+    write(plain(each) + "\n" for each in page)
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((100, 24)).columns
+
+
+def standard_input() -> Iterator[str]:
+    """One line at a time, so that the program can read the rest."""
+    while sys.stdin is not None:
+        try:
+            typed = sys.stdin.readline()
+        except (OSError, ValueError):
+            return
+        if not typed:
+            return
+        if not typed.isascii():  # UTF-8 that was read under another locale
+            with suppress(UnicodeError):
+                typed = typed.encode(sys.stdin.encoding or "utf-8", "surrogateescape").decode()
+        yield typed
+
+
+class PlainFrontEnd:
+    def __init__(self, commands: Iterable[str], echo: bool = True) -> None:
+        """Without `echo`, whatever gives the commands also shows the prompt."""
+        self._commands = iter(commands)
+        self._echo = echo
+
+    def interact(self, console: Console) -> Resume | None:
+        console.context.width = terminal_width()
+        write([f"--- {escaped(console.title)} ---\n"])
+        show(console.first_page())
+        for typed in self._commands:
+            if not (text := syntax.cleaned(typed)):
+                continue
+            if self._echo:
+                write([f"{PROMPT}{escaped(text)}\n"])
+            answer = console.execute(text)
+            if not isinstance(answer, Page):
+                return answer
+            show(answer)
+        return None

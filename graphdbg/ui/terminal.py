@@ -1,0 +1,68 @@
+"""What the terminal can do, and messages beside the program's own output."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import TextIO
+
+from graphdbg.text.page import escaped
+
+_REDRAW_SECONDS = 0.2
+_LOG_SECONDS = 10.0
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    try:
+        return stream is not None and stream.isatty() and os.isatty(stream.fileno())
+    except (OSError, ValueError):  # an IDE's console may claim to be one, and have no descriptor
+        return False
+
+
+def is_dumb() -> bool:
+    return os.name != "nt" and os.environ.get("TERM", "dumb") in ("", "dumb", "unknown")
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))
+
+
+def wants_colour() -> bool:
+    return not os.environ.get("NO_COLOR")
+
+
+def _to_standard_error(text: str) -> None:
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+def notify(message: str) -> None:
+    _to_standard_error("graphdbg: " + "\n".join(map(escaped, message.split("\n"))) + "\n")
+
+
+class Progress:
+    """A line that is rewritten in place on a terminal, and now and then repeated in a log."""
+
+    def __init__(self) -> None:
+        self._in_place = is_terminal(sys.stderr) and not is_dumb()
+        self._interval = _REDRAW_SECONDS if self._in_place else _LOG_SECONDS
+        self._due = time.monotonic() + self._interval
+        self._visible = False
+
+    def update(self, message: str) -> None:
+        if time.monotonic() < self._due:
+            return None
+        self._due = time.monotonic() + self._interval
+        if not self._in_place:
+            return notify(message)
+        width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        self._visible = True
+        return _to_standard_error(f"\x1b[K{escaped(f'graphdbg: {message}')[: width - 1]}\r")
+
+    def hide(self) -> None:
+        """Clears the line, which otherwise would mix with what the program prints next."""
+        if self._visible:
+            self._visible = False
+            _to_standard_error("\x1b[K")

@@ -1,0 +1,58 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_home(tmp_path_factory, monkeypatch):
+    """Keeps history, settings and temporary dumps out of the real home."""
+    home = tmp_path_factory.mktemp("home")
+    for variable in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "TMPDIR"):
+        (home / variable).mkdir()
+        monkeypatch.setenv(variable, str(home / variable))
+    monkeypatch.setattr(tempfile, "tempdir", str(home / "TMPDIR"))
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    return home
+
+
+@pytest.fixture
+def mini():
+    import graphdbg.mini
+
+    with graphdbg.mini.Graph().as_default():
+        yield graphdbg.mini
+
+
+@pytest.fixture
+def tf():
+    import tensorflow.compat.v1 as tensorflow
+
+    with tensorflow.Graph().as_default():
+        yield tensorflow
+
+
+@pytest.fixture(params=["mini", pytest.param("tf", id="tensorflow")])
+def engine(request):
+    """Each engine with TensorFlow 1's interface, in a fresh graph."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["v1", "v2"])
+def control_flow(request, tf):
+    (tf.disable_control_flow_v2 if request.param == "v1" else tf.enable_control_flow_v2)()
+    yield request.param
+    tf.enable_control_flow_v2()

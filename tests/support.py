@@ -1,0 +1,143 @@
+"""Helpers that many tests share."""
+
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pexpect
+import pyte
+
+import graphdbg
+from graphdbg.commands.console import Console
+from graphdbg.commands.context import Context, Stop
+from graphdbg.model.graph import Graph, Node
+from graphdbg.model.run import RunBuilder
+
+ROOT = Path(__file__).parents[1]
+
+
+def started(engine):
+    session = engine.Session()
+    session.run(engine.global_variables_initializer())
+    return session
+
+
+def recorded(session, root, *arguments, **options):
+    """Makes one run under `record`. Returns its result, and the run as read back from disk."""
+    result = graphdbg.record(session, root, **options).run(*arguments)
+    return result, graphdbg.open_dump(root).latest
+
+
+def run_of(values, **fields):
+    """A run of unconnected nodes with these values."""
+    builder = RunBuilder()
+    for name, value in values.items():
+        builder.add(name, 0, np.asarray(value))
+    run = builder.build(Graph(Node(name, "Op") for name in values), (), {})
+    vars(run).update({"number": 1, **fields})
+    return run
+
+
+def console_on(run, **fields):
+    return Console(Context(Stop.DUMP, run, **fields))
+
+
+def ask(run, typed, **fields):
+    return console_on(run, **fields).execute(typed).text()
+
+
+def rows(text):
+    """The lines with their runs of spaces squeezed, so that tests do not depend on padding."""
+    return [" ".join(line.split()) for line in text.splitlines()]
+
+
+def next_line():
+    return inspect.currentframe().f_back.f_lineno + 1
+
+
+def script(folder, source, name="program.py"):
+    path = folder / name
+    path.write_text(textwrap.dedent(source), encoding="utf-8")
+    return path
+
+
+def python(*arguments, typed="", **options):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        input=typed,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=240,
+        **options,
+    )
+
+
+def shell(*arguments, **options):
+    return python("-m", "graphdbg", *arguments, **options)
+
+
+class Terminal:
+    """A Python program in a pseudo-terminal, and the screen that it draws."""
+
+    def __init__(self, *arguments, columns=100, lines=30, program=sys.executable, **variables):
+        environment = {**os.environ, "TERM": "xterm-256color", "LC_ALL": "C.UTF-8", **variables}
+        environment.pop("COLUMNS", None)
+        self.screen = pyte.Screen(columns, lines)
+        self.raw = b""
+        self._stream = pyte.ByteStream(self.screen)
+        self.child = pexpect.spawn(
+            program, list(map(str, arguments)), env=environment, dimensions=(lines, columns)
+        )
+        self.child.delaybeforesend = None
+        self.screen.write_process_input = self.child.send
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.child.close(force=True)
+
+    @property
+    def text(self):
+        return "\n".join(line.rstrip() for line in self.screen.display)
+
+    def _read(self):
+        try:
+            data = self.child.read_nonblocking(65536, timeout=0.05)
+        except pexpect.TIMEOUT:
+            return True
+        except pexpect.EOF:
+            return False
+        self.raw += data
+        self._stream.feed(data)
+        return True
+
+    def wait_until(self, condition, what="the condition"):
+        deadline = time.monotonic() + 120
+        while not condition():
+            alive = self._read()
+            assert condition() or (alive and time.monotonic() < deadline), f"{what}?\n{self.text}"
+
+    def expect(self, text):
+        self.wait_until(lambda: text in self.text, repr(text))
+
+    def press(self, keys):
+        self.child.send(keys)
+
+    def enter(self, typed, expected):
+        self.press(typed + "\r")
+        self.expect(expected)
+
+    def exit_status(self):
+        deadline = time.monotonic() + 120
+        while self._read():
+            assert time.monotonic() < deadline, self.text
+        self.child.close()
+        return (
+            self.child.exitstatus if self.child.signalstatus is None else -self.child.signalstatus
+        )
