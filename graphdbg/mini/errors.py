@@ -1,25 +1,12 @@
 """What a run raises when an op fails."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from graphdbg.mini.graph import Operation
-
-__all__ = ["FailedPreconditionError", "InvalidArgumentError", "OpError"]
+from graphdbg.mini.graph import Operation
 
 
 class OpError(Exception):
-    """The failure of `op` during a run."""
-
     def __init__(self, op: Operation, message: str) -> None:
-        super().__init__(op, message)
-        self.op = op
-        self.message = message
-
-    def __str__(self) -> str:
-        return f"{self.op.name} ({self.op.type}): {self.message}"
+        super().__init__(f"{op.name} ({op.type}): {message}")
+        self.op, self.message = op, message
 
 
 class InvalidArgumentError(OpError):

@@ -1,47 +1,35 @@
 """Running a graph."""
 
 import copy
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Self
 
 import numpy as np
 
-from graphdbg.mini.dtypes import Array, to_array
+from graphdbg.mini import graph as graphs
 from graphdbg.mini.errors import InvalidArgumentError
-from graphdbg.mini.graph import (
-    Graph,
-    Operation,
-    Tensor,
-    ancestors,
-    defaults,
-    get_default_graph,
-    pushed,
-)
+from graphdbg.mini.graph import Graph, Operation
+from graphdbg.mini.op_type import KERNEL_ERRORS
+from graphdbg.mini.tensor import Array, Tensor, flatten, to_array
 
-_MAX_CACHED_PLANS = 256  # a program that adds ops in its loop must not also hoard their plans
+flatten_fetches = flatten
 
 
 @dataclass
 class RunOptions:
-    """`on_op(op, value)` is called for each fed tensor, then after each op that executes.
-
-    The value is None for an op with no output. It is the run's own array: do not change it.
-    """
+    """`on_op(op, value)` sees each feed, then each op that executes. It must not change `value`."""
 
     on_op: Callable[[Operation, Array | None], object] | None = None
 
 
 @dataclass
 class RunState:
-    """What a stateful op can reach. All but `before` outlives the run."""
-
-    before: dict[str, Array]
+    before: dict[str, Array]  # the variables as the run found them
     variables: dict[str, Array]
-    generators: dict[Operation, np.random.Generator]
-    print_counts: Counter[Operation]
+    memory: dict[Operation, Any]  # what an op keeps between runs, such as its random generator
 
 
 class Session:
@@ -50,52 +38,37 @@ class Session:
     def __init__(self, target: str = "", graph: Graph | None = None, config: Any = None) -> None:
         if not isinstance(target, str):
             raise TypeError("the first argument of Session is a target; pass graph=... by name")
-        self.graph = get_default_graph() if graph is None else graph
+        self.graph = graph or graphs.get_default_graph()
         self.variables: dict[str, Array] = {}
-        self._generators: dict[Operation, np.random.Generator] = {}
-        self._print_counts: Counter[Operation] = Counter()
-        self._plans: dict[tuple[frozenset[Operation], ...], list[Operation]] = {}
+        self._memory: dict[Operation, Any] = {}
+        self._plan = lru_cache(256)(graphs.ancestors)
+        self._installed = ExitStack()
         self._closed = False
 
     def run(
-        self,
-        fetches: Any,
-        feed_dict: Mapping[Any, Any] | None = None,
-        options: RunOptions | None = None,
-        run_metadata: Any = None,
+        self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
     ) -> Any:
         """The values of `fetches`, nested as they are; None for each operation."""
         if self._closed:
             raise RuntimeError("attempted to use a closed Session")
-        targets: list[Operation] = []
-        _map_nested(lambda fetch: targets.append(self.graph.as_operation(fetch)), fetches)
-        values: dict[Operation, Any] = dict(map(self._feed, (feed_dict or {}).items()))
-        plan = self._plan(frozenset(targets), frozenset(values))
-        on_op = None if options is None else options.on_op
-        state = RunState(dict(self.variables), self.variables, self._generators, self._print_counts)
+        targets = frozenset(map(self.graph.as_operation, flatten(fetches)))
+        values: dict[Operation, Any] = dict(self._feed(*item) for item in (feed_dict or {}).items())
+        on_op = (options and options.on_op) or (lambda op, value: None)
+        state = RunState(dict(self.variables), self.variables, self._memory)
         with np.errstate(all="ignore"):
-            if on_op is not None:
-                for op, value in values.items():
-                    on_op(op, value)
-            for op in plan:
-                values[op] = value = _execute(op, [values[x.op] for x in op.reads], state)
-                if on_op is not None:
-                    on_op(op, value)
-
-        def result(fetch: Any) -> Any:
-            element = self.graph.as_graph_element(fetch)
-            if not isinstance(element, Tensor):
-                return None
-            array = values[element.op]
-            return array.copy() if array.ndim else array[()]
-
-        return _map_nested(result, fetches)
+            for op, value in values.items():
+                on_op(op, value)
+            for op in self._plan(targets, frozenset(values)):
+                values[op] = _execute(op, [values[x.op] for x in op.reads], state)
+                on_op(op, values[op])
+        return self._results(fetches, values)
 
     def make_callable(
-        self, fetches: Any, feed_list: Sequence[Any] | None = None, accept_options: bool = False
+        self, fetches: Any, feed_list: Any = None, accept_options: bool = False
     ) -> Callable[..., Any]:
         """A function that runs `fetches`, and takes one argument for each of `feed_list`."""
-        _map_nested(self.graph.as_graph_element, fetches)
+        for fetch in flatten(fetches):
+            self.graph.as_graph_element(fetch)
         keys = [self.graph.as_graph_element(key) for key in feed_list or ()]
 
         def call(*values: Any, **run_arguments: Any) -> Any:
@@ -108,9 +81,10 @@ class Session:
         return call
 
     def as_default(self) -> AbstractContextManager["Session"]:
-        return pushed(defaults.sessions, self)
+        return graphs.pushed(graphs.defaults.sessions, self)
 
     def close(self) -> None:
+        self._installed.close()
         self._closed = True
 
     def __enter__(self) -> Self:
@@ -123,29 +97,29 @@ class Session:
         self._with_block.close()
         self.close()
 
-    def _feed(self, item: tuple[Any, Any]) -> tuple[Operation, Array]:
-        tensor = self.graph.as_graph_element(item[0])
+    def _feed(self, key: Any, value: Any) -> tuple[Operation, Array]:
+        tensor = self.graph.as_graph_element(key)
         if not isinstance(tensor, Tensor):
             raise TypeError(f"cannot feed the operation {tensor.name}; feed a tensor")
         try:
-            array = to_array(item[1], tensor.dtype, lossy=True)
+            array = to_array(value, tensor.dtype, lossy=True)
         except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"cannot feed {tensor.name}: {error}") from None
-        if not tensor.shape.is_compatible_with(array.shape):
-            raise ValueError(
-                f"cannot feed a value of shape {array.shape} to {tensor.name}, "
-                f"which has shape {tensor.shape}"
-            )
+            raise type(error)(f"cannot feed {tensor.name}: {error}") from None
+        # The shapes of computed tensors rest on guesses, so only declared ones are enforced.
+        if not tensor.op.inputs and not tensor.fits(array.shape):
+            raise ValueError(f"cannot feed shape {array.shape} to {tensor.name} {tensor.shape}")
         return tensor.op, array
 
-    def _plan(self, targets: frozenset[Operation], fed: frozenset[Operation]) -> list[Operation]:
-        plan = self._plans.get((targets, fed))
-        if plan is None:
-            if len(self._plans) >= _MAX_CACHED_PLANS:
-                self._plans.clear()
-            plan = self._plans[targets, fed] = ancestors(targets, cut=fed)
-        return plan
+    def _results(self, nest: Any, values: dict[Operation, Any]) -> Any:
+        if isinstance(nest, Mapping):
+            rebuilt = copy.copy(nest) if isinstance(nest, dict) else {}  # keeps a dict's subclass
+            rebuilt.update({key: self._results(item, values) for key, item in nest.items()})
+            return rebuilt
+        if isinstance(nest, list | tuple):
+            items = [self._results(item, values) for item in nest]
+            return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+        element = self.graph.as_graph_element(nest)
+        return values[element.op].copy()[()] if isinstance(element, Tensor) else None
 
 
 class InteractiveSession(Session):
@@ -153,39 +127,15 @@ class InteractiveSession(Session):
 
     def __init__(self, target: str = "", graph: Graph | None = None, config: Any = None) -> None:
         super().__init__(target, graph, config)
-        self._installed = ExitStack()
         self._installed.enter_context(self.as_default())
         if graph is not None:
             self._installed.enter_context(graph.as_default())
 
-    def close(self) -> None:
-        self._installed.close()
-        super().close()
-
 
 def _execute(op: Operation, inputs: list[Array], state: RunState) -> Array | None:
-    compute = op.op_type.compute
     try:
-        if op.stateful:
-            result = compute(state, op, *inputs, **op.attrs)
-        else:
-            result = compute(*inputs, **op.attrs)
+        result = op.op_type.compute(*((state, op) if op.stateful else ()), *inputs, **op.attrs)
         return np.asarray(result, op.outputs[0].dtype.numpy) if op.outputs else None
-    except (ArithmeticError, IndexError, TypeError, ValueError) as error:
-        shapes = ", ".join(str(array.shape) for array in inputs)
-        message = str(error).strip() + (f"; input shapes: {shapes}" if inputs else "")
-        raise InvalidArgumentError(op, message) from None
-
-
-def _map_nested(function: Callable[[Any], Any], nest: Any) -> Any:
-    if isinstance(nest, Mapping):
-        mapped = {key: _map_nested(function, value) for key, value in nest.items()}
-        if not isinstance(nest, dict):
-            return mapped
-        rebuilt = copy.copy(nest)  # keeps the subclass, and a defaultdict's factory
-        rebuilt.update(mapped)
-        return rebuilt
-    if isinstance(nest, list | tuple):
-        items = [_map_nested(function, item) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    return function(nest)
+    except KERNEL_ERRORS as error:
+        shapes = f"; input shapes: {[array.shape for array in inputs]}" if inputs else ""
+        raise InvalidArgumentError(op, str(error).strip() + shapes) from None

@@ -1,90 +1,48 @@
-"""Optimizers: `tf.train`."""
+"""Gradients as named nodes, and the optimizers that apply them: `tf.train`."""
 
-import functools
-from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from graphdbg.mini.arrays import Name, cast, zeros
-from graphdbg.mini.autodiff import gradients
-from graphdbg.mini.dtypes import Array, int64
-from graphdbg.mini.effects import group
-from graphdbg.mini.graph import GraphKeys, Operation, Tensor, flatten, get_default_graph, graph_of
+from graphdbg.mini.graph import Operation, ancestors, control_dependencies, name_scope
 from graphdbg.mini.op_type import convert_to_tensor
-from graphdbg.mini.variables import Variable, assign, assign_add, reference, update_type
-
-__all__ = ["AdamOptimizer", "GradientDescentOptimizer", "Optimizer", "get_or_create_global_step"]
-
-Step = tuple[Tensor | None, Variable]
+from graphdbg.mini.ops import Name, add_n, cast, ones_like, zeros
+from graphdbg.mini.stateful import Variable, assign, group, trainable_variables, updater
+from graphdbg.mini.tensor import Array, Tensor, flatten
 
 
-class Optimizer:
-    """Turns gradients into an op that updates variables."""
-
-    def __init__(self, name: str, **settings: Any) -> None:
-        self._name, self._settings = name, settings
-
-    def minimize(
-        self, loss: Tensor, global_step: Any = None, var_list: Any = None, *, name: Name = None
-    ) -> Operation:
-        return self.apply_gradients(self.compute_gradients(loss, var_list), global_step, name)
-
-    def compute_gradients(self, loss: Tensor, var_list: Any = None) -> list[Step]:
-        if var_list is None:
-            var_list = graph_of([loss]).get_collection(GraphKeys.TRAINABLE_VARIABLES)
-        variables = list(flatten([var_list]))
-        if not variables:
-            raise ValueError("there are no variables to optimize")
-        return list(zip(gradients(loss, variables), variables, strict=True))
-
-    def apply_gradients(
-        self, grads_and_vars: Iterable[Step], global_step: Any = None, name: Name = None
-    ) -> Operation:
-        given = list(grads_and_vars)
-        steps = [(grad, variable) for grad, variable in given if grad is not None]
-        if not steps:
-            names = ", ".join(variable.name for _, variable in given)
-            raise ValueError(f"no gradient reaches any of the variables [{names}]")
-        with graph_of(steps).as_default() as graph:
-            self._prepare([variable for _, variable in steps])
-            with graph.name_scope(name or self._name) as scope:
-                settings = [convert_to_tensor(v, name=key) for key, v in self._settings.items()]
-                updates = []
-                for grad, variable in steps:
-                    with graph.name_scope(f"update_{variable.op.name}"):
-                        typed = [cast(setting, variable.dtype) for setting in settings]
-                        updates.append(self._update(variable, grad, *typed))
-                updates += self._finish(updates, *settings)
-                if global_step is None:
-                    return group(updates, name=scope)
-                with graph.control_dependencies([group(updates, name="update")]):
-                    return assign_add(global_step, 1, name=scope).op
-
-    def _prepare(self, variables: list[Variable]) -> None:
-        """Make the state that the optimizer keeps for `variables`."""
-
-    def _update(self, variable: Variable, grad: Tensor, *settings: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _finish(self, updates: list[Tensor], *settings: Tensor) -> list[Tensor]:
-        """The updates that follow those of the variables."""
-        return []
+def gradients(ys: Any, xs: Any, *, name: str = "gradients") -> list[Any]:
+    """The derivative of the sum of `ys` by each of `xs`; None where `ys` do not depend on one."""
+    ys, xs = flatten(ys), flatten(xs)
+    if not all(isinstance(item, Tensor) for item in ys + xs):
+        raise TypeError(f"gradients are taken of and by tensors, not {ys + xs!r:.200}")
+    order = ancestors(y.op for y in ys)
+    varying = {x.op for x in xs if x.dtype.is_floating}
+    for op in order:
+        if any(x.op in varying for x in op.inputs) and any(y.dtype.is_floating for y in op.outputs):
+            varying.add(op)
+    terms: dict[Operation, list[Tensor]] = {op: [] for op in varying}
+    totals: dict[Operation, Tensor] = {}
+    with name_scope(name, values=ys + xs):
+        for op in filter(varying.__contains__, reversed(order)):
+            with op.graph.scope.override(forward_op=op):
+                seeds = [ones_like(y, name=f"grad_ys_{i}") for i, y in enumerate(ys) if y.op is op]
+                terms[op] += seeds
+                if terms[op]:
+                    totals[op] = terms[op][0] if len(terms[op]) == 1 else add_n(terms[op])
+                if terms[op] and any(x.op in varying for x in op.inputs):
+                    for x, term in zip(op.inputs, _backward(op, totals[op]), strict=False):
+                        if term is not None and x.op in varying:
+                            terms[x.op].append(term)
+    return [totals.get(x.op) for x in xs]
 
 
-_APPLY_GRADIENT_DESCENT = update_type(
-    "ApplyGradientDescent", "var alpha delta", lambda value, rate, grad: [value - rate * grad]
-)
-
-
-class GradientDescentOptimizer(Optimizer):
-    """Moves each variable against its gradient, by `learning_rate` times its size."""
-
-    def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
-        super().__init__(name, learning_rate=learning_rate)
-
-    def _update(self, variable: Variable, grad: Tensor, *settings: Tensor) -> Tensor:
-        return _APPLY_GRADIENT_DESCENT(reference(variable), *settings, grad)
+def _backward(op: Operation, grad: Tensor) -> list[Tensor | None]:
+    if op.op_type.gradient is None:
+        raise LookupError(f"{op.name} ({op.type}) has no gradient; wrap it in stop_gradient()")
+    with name_scope(f"{op.name}_grad"):
+        return flatten(op.op_type.gradient(grad, op.outputs[0], *op.inputs, **op.attrs))
 
 
 def _adam_step(value: Array, mean: Array, square: Array, *inputs: Array) -> list[Array]:
@@ -96,60 +54,54 @@ def _adam_step(value: Array, mean: Array, square: Array, *inputs: Array) -> list
     return [value - unbiased_rate * mean / (np.sqrt(square) + epsilon), mean, square]
 
 
-_APPLY_ADAM = update_type(
-    "ApplyAdam", "var m v beta1_power beta2_power lr beta1 beta2 epsilon grad", _adam_step, writes=3
-)
+_descend = updater("ApplyGradientDescent", "var alpha delta", lambda x, rate, g: [x - rate * g])
+_BETAS = ("beta1", "beta2")
+_ADAM_INPUTS = "var m v beta1_power beta2_power lr beta1 beta2 epsilon grad"
+_adam = updater("ApplyAdam", _ADAM_INPUTS, _adam_step, writes=3)
 
 
-class AdamOptimizer(Optimizer):
-    """Adam. It adds variables, so make the initializer after calling `minimize`."""
+class GradientDescentOptimizer:
+    def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
+        self._name, self._settings = name, {"learning_rate": learning_rate}
+
+    def minimize(self, loss: Tensor, *, var_list: Any = None, name: Name = None) -> Operation:
+        with convert_to_tensor(loss).graph.as_default():
+            variables = trainable_variables() if var_list is None else flatten(var_list)
+            pairs = zip(variables, gradients(loss, variables), strict=True)
+            grads = {variable: grad for variable, grad in pairs if grad is not None}
+            if not grads:
+                raise ValueError(f"no variables to optimize: no gradient reaches {variables}")
+            with name_scope(name, self._name) as scope:
+                settings = [convert_to_tensor(v, name=key) for key, v in self._settings.items()]
+                return group(self._updates(grads, settings), name=scope)
+
+    def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
+        updates = []
+        for variable, grad in grads.items():
+            with name_scope(f"update_{variable.op.name}"):
+                updates.append(_descend(variable, cast(settings[0], variable.dtype), grad))
+        return updates
+
+
+class AdamOptimizer(GradientDescentOptimizer):
+    """Each `minimize` adds variables of its own, so make the initializer afterwards."""
 
     def __init__(
-        self,
-        learning_rate: Any = 0.001,
-        beta1: Any = 0.9,
-        beta2: Any = 0.999,
-        epsilon: Any = 1e-8,
-        *,
-        name: str = "Adam",
+        self, learning_rate: Any = 1e-3, beta1: Any = 0.9, beta2: Any = 0.999, epsilon: Any = 1e-8
     ) -> None:
-        super().__init__(
-            name, learning_rate=learning_rate, beta1=beta1, beta2=beta2, epsilon=epsilon
-        )
-        self._powers: list[Variable] = []
-        self._moments: dict[Variable, list[Variable]] = {}
+        super().__init__(learning_rate, name="Adam")
+        self._settings |= {"beta1": beta1, "beta2": beta2, "epsilon": epsilon}
 
-    def _prepare(self, variables: list[Variable]) -> None:
-        graph = get_default_graph()
-        if not self._powers or self._powers[0].graph is not graph:
-            self._powers = [
-                Variable(self._settings[beta], False, name=f"{beta}_power")
-                for beta in ("beta1", "beta2")
-            ]
-        with graph.name_scope(None):
-            for variable in variables:
-                if variable not in self._moments:
-                    start = functools.partial(zeros, variable.shape, variable.dtype)
-                    name = f"{variable.op.name}/{self._name}"
-                    self._moments[variable] = [Variable(start, False, name=name) for _ in range(2)]
-
-    def _update(self, variable: Variable, grad: Tensor, *settings: Tensor) -> Tensor:
-        written = map(reference, [variable, *self._moments[variable]])
-        powers = [cast(power, variable.dtype) for power in self._powers]
-        return _APPLY_ADAM(*written, *powers, *settings, grad)
-
-    def _finish(self, updates: list[Tensor], *settings: Tensor) -> list[Tensor]:
-        with get_default_graph().control_dependencies(updates):
-            pairs = zip(self._powers, settings[1:3], strict=True)
-            return [assign(power, power * beta) for power, beta in pairs]
-
-
-def get_or_create_global_step() -> Variable:
-    """The graph's counter of training steps."""
-    graph = get_default_graph()
-    if not graph.get_collection(GraphKeys.GLOBAL_STEP):
-        with graph.name_scope(None):
-            step = Variable(0, False, name="global_step", dtype=int64)
-        graph.add_to_collection(GraphKeys.GLOBAL_STEP, step)
-    found: Variable = graph.get_collection(GraphKeys.GLOBAL_STEP)[0]
-    return found
+    def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
+        with name_scope(None):
+            powers = [Variable(self._settings[b], False, name=f"{b}_power") for b in _BETAS]
+        updates = []
+        for variable, grad in grads.items():
+            start, name = partial(zeros, variable.shape, variable.dtype), variable.op.name
+            with name_scope(None):
+                moments = [Variable(start, False, name=f"{name}/{self._name}") for _ in range(2)]
+            with name_scope(f"update_{name}"):
+                scalars = [cast(scalar, variable.dtype) for scalar in [*powers, *settings]]
+                updates.append(_adam(variable, *moments, *scalars, grad))
+        with control_dependencies(updates):
+            return updates + [assign(p, p * b) for p, b in zip(powers, settings[1:3], strict=True)]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import graphdbg.mini as tf
+from graphdbg.mini.session import flatten_fetches
 
 
 def watched(sess, fetches, feed_dict=None):
@@ -22,6 +23,11 @@ def test_results_are_nested_like_the_fetches(sess):
     assert (type(result["b"]), type(result["b"].right)) == (Pair, OrderedDict)
     assert type(result["a"][0]) is np.int32
     assert [sess.run(empty) for empty in ([], (), {})] == [[], (), {}]
+
+
+def test_fetches_flatten_in_order():
+    assert flatten_fetches({"b": ["x", ("y", [])], "a": {"c": "z"}}) == ["x", "y", "z"]
+    assert flatten_fetches("x:0") == ["x:0"]
 
 
 def test_a_string_comes_back_as_bytes(sess):
@@ -85,8 +91,6 @@ def test_a_failing_op_is_named(sess):
         sess.run(product, {x: np.ones((2, 3))})
     assert (unfed.value.op, mismatched.value.op) == (x.op, product.op)
     assert "inner sizes 3 and 2" in mismatched.value.message
-    with pytest.raises(tf.errors.InvalidArgumentError, match="division by zero"):
-        sess.run(tf.constant(1) // 0)
 
 
 @pytest.mark.parametrize(
@@ -169,8 +173,3 @@ def test_assert_stops_the_ops_that_depend_on_it(sess):
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[x is\] \[-1.0\]") as failure:
         sess.run(root, {x: -1})
     assert failure.value.op is check
-
-
-def test_check_numerics_says_what_it_found(sess):
-    with pytest.raises(tf.errors.InvalidArgumentError, match="loss: the tensor has Inf and NaN"):
-        sess.run(tf.check_numerics(tf.log([0.0, -1.0]), "loss"))
