@@ -12,5 +12,8 @@ from graphdbg.mini.tensor import float64, int64, string
 from graphdbg.mini.train import gradients
 
 
-def disable_v2_behavior() -> None:
+def disable_eager_execution() -> None:
     """Does nothing: this engine only builds graphs."""
+
+
+disable_v2_behavior = disable_eager_execution

@@ -108,8 +108,7 @@ def _read(state: RunState, op: Operation) -> Array:
     # A variable first set in this run is readable, so that an initial value may use another.
     value = state.before.get(op.name, state.variables.get(op.name))
     if value is None:
-        hint = "run global_variables_initializer() first"
-        raise FailedPreconditionError(op, f"attempting to use uninitialized {op.name}; {hint}")
+        raise FailedPreconditionError(op, f"uninitialized {op.name}; run its initializer first")
     return value
 
 

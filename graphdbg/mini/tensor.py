@@ -92,8 +92,7 @@ class Tensor:
     __or__, __ror__ = _operator("logical_or", "or")
     __lt__, __le__ = _operator("less")[0], _operator("less_equal")[0]
     __gt__, __ge__ = _operator("greater")[0], _operator("greater_equal")[0]
-    __neg__, __abs__ = _operator("negative")[0], _operator("abs")[0]
-    __invert__ = _operator("logical_not")[0]
+    __neg__, __abs__, __invert__ = (_operator(f)[0] for f in ("negative", "abs", "logical_not"))
     __iter__ = None  # or Python would iterate through __getitem__ without end
 
     def __init__(self, op: mini.Operation, dtype: DType, shape: Shape | None) -> None:
