@@ -52,7 +52,12 @@ def measure(name, folder, peers):
     }
     if peers:
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
-    return ratios(variants)
+
+    def remove_recorded_runs():
+        for run in (folder / "record" / "runs").iterdir():
+            shutil.rmtree(run)
+
+    return ratios(variants, rounds=25, between_rounds=remove_recorded_runs)
 
 
 def main():

@@ -4,7 +4,7 @@ import statistics
 import time
 
 
-def ratios(variants, rounds=15, seconds_per_turn=0.1):
+def ratios(variants, rounds=15, seconds_per_turn=0.1, between_rounds=lambda: None):
     """Each variant's median time against the first's in the same round, and the first's time."""
     repeats = {}
     for name, step in variants.items():
@@ -14,6 +14,7 @@ def ratios(variants, rounds=15, seconds_per_turn=0.1):
         repeats[name] = max(1, round(seconds_per_turn / (time.perf_counter() - started)))
     times = {name: [] for name in variants}
     for _ in range(rounds):
+        between_rounds()
         for name, step in variants.items():
             started = time.perf_counter()
             for _ in range(repeats[name]):

@@ -1,7 +1,7 @@
 """The adapter for the built-in session."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from graphdbg.backends.ordering import reachable
 from graphdbg.backends.protocol import Observer, Outcome, Request, observe
 from graphdbg.backends.stacks import graph_with_sources, stack_of
 from graphdbg.backends.stand_in import SessionStandIn, StandIn
+from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Forward, Graph, Kind, Node
 from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array, all_finite
@@ -37,14 +38,6 @@ class MiniSession(SessionStandIn):
         return observe(self._graphdbg_observer, call)
 
 
-def _leaves(fetches: Any) -> Iterator[Any]:
-    if isinstance(fetches, Mapping | list | tuple):
-        for item in fetches.values() if isinstance(fetches, Mapping) else fetches:
-            yield from _leaves(item)
-    else:
-        yield fetches
-
-
 class _Call:
     def __init__(
         self, stand_in: MiniSession, fetches: Any, feed_dict: Any, options: Any, metadata: Any
@@ -55,7 +48,7 @@ class _Call:
         self.options = options
         self._metadata = metadata
         find = self.session.graph.as_graph_element
-        self.elements = tuple(map(find, _leaves(fetches)))
+        self.elements = tuple(map(find, flatten_fetches(fetches)))
         self.fed = {find(key): value for key, value in (feed_dict or {}).items()}
 
     def fetch_names(self) -> Sequence[str]:

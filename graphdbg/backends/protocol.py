@@ -16,6 +16,8 @@ class Mode(Enum):
     """Run as the bare session does; only an error is looked into."""
     CAPTURE = auto()
     """Keep the selected tensors."""
+    SCREEN = auto()
+    """Like CAPTURE, where the run is likely to be all finite, and is then of no interest."""
 
 
 @dataclass(frozen=True)

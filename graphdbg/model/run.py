@@ -28,6 +28,7 @@ class Missing:
     UNTAKEN = "untaken branch"
     UNINITIALIZED = "uninitialized"
     DROPPED = "dropped: over the size cap"
+    UNUSED = "unused, so not computed"
     LOST = "lost with the failed run"
     NOT_KEPT = "not kept"
 

@@ -85,12 +85,12 @@ def as_array(value: object) -> Array:
 
 def widened(array: Array) -> Array:
     """The array in a dtype that all of NumPy's functions take."""
-    if array.dtype.isbuiltin == 1 and array.dtype != np.float16:
-        return array
-    if not is_numeric(array.dtype):
+    dtype = array.dtype
+    is_native = issubclass(dtype.type, np.number | np.bool_) and dtype.type is not np.float16
+    if is_native or not is_numeric(dtype):
         return array
     with np.errstate(invalid="ignore"):
-        return array.astype(np.float32 if is_inexact(array.dtype) else np.int64)
+        return array.astype(np.float32 if is_inexact(dtype) else np.int64)
 
 
 def chunks(array: Array, start: int = 0) -> Iterator[tuple[int, Array]]:

@@ -62,7 +62,8 @@ class Debugger(BaseObserver):
             goal = f"until {advance.filter_name}" if advance.filter_name else "on the way"
             self._progress.update(f"run #{turn.number}, {goal} (Ctrl-C stops)")
         if advance.filter_name:
-            return Request(Mode.CAPTURE, advance.selection)
+            screens = needs_non_finite(self.filters[advance.filter_name])
+            return Request(Mode.SCREEN if screens else Mode.CAPTURE, advance.selection)
         is_last = self._runs_made + 1 == advance.times
         if self._interrupts.requested or (is_last and advance.capture):
             return Request(Mode.CAPTURE, advance.selection, thorough=True)

@@ -1,6 +1,6 @@
 """One run's folder: its index and its shards."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,41 +17,53 @@ _MAX_RANK = 64
 _SPARSE_COLUMNS = ("missing", "source", "variable")
 
 
-def write_run(folder: Path, run: Run, graph_digest: str) -> None:
-    records = run.records
-    values = [run.load(record.order) for record in records if not record.missing]
-    feeds = dict(run.feeds)
-    places = write_values(folder, [*values, *feeds.values()])
+class RunEncoder:
+    """Writes runs. A loop's runs often share one list of records, which is then encoded once."""
+
+    def __init__(self) -> None:
+        self._records: Sequence[TensorRecord] | None = None
+        self._encoded_records = b""
+        self._stored: list[int] = []
+
+    def write(self, folder: Path, run: Run, graph_digest: str) -> None:
+        if run.records is not self._records:
+            self._encoded_records = layout.encode_json(_columns(run.records))
+            self._stored = [record.order for record in run.with_values()]
+            self._records = run.records
+        values = list(map(run.load, self._stored))
+        feeds = dict(run.feeds)
+        places = write_values(folder, [*values, *feeds.values()])
+        fed = zip(feeds.items(), places[len(values) :], strict=True)
+        index = {
+            "number": run.number,
+            "started": run.started,
+            "session": run.session,
+            "graph": graph_digest,
+            "fetches": run.fetches,
+            "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
+            "error": run.error,
+            "notes": run.notes,
+            "places": places[: len(values)],
+            "non_finite": dict(run.non_finite),
+            "summaries": dict(run.summaries),
+        }
+        text = b'%s,"tensors":%s}' % (layout.encode_json(index)[:-1], self._encoded_records)
+        layout.write_private(folder / layout.INDEX, text)
+
+
+def _columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
     type_number: Table[tuple[str, tuple[int, ...] | None]] = Table()
-    columns: dict[str, Any] = {
+    return {
         "node": [record.node_name for record in records],
         "slot": [record.output_slot for record in records],
         "iteration": [record.iteration for record in records],
         "type": [type_number((record.dtype, record.shape)) for record in records],
+        "types": list(type_number.items),
         "microseconds": [record.microseconds for record in records],
-        "place": places[: len(values)],
         "missing": {record.order: record.missing for record in records if record.missing},
         "source": {record.order: record.source for record in records if record.source},
         "variable": {record.order: record.variable for record in records if record.variable},
-        "non_finite": dict(run.non_finite),
-        "summary": dict(run.summaries),
     }
-    index = {
-        "number": run.number,
-        "started": run.started,
-        "session": run.session,
-        "graph": graph_digest,
-        "fetches": run.fetches,
-        "feeds": {
-            name: [dtype_name(value.dtype), value.shape, place]
-            for (name, value), place in zip(feeds.items(), places[len(values) :], strict=True)
-        },
-        "error": run.error,
-        "notes": run.notes,
-        "types": list(type_number.items),
-        "tensors": columns,
-    }
-    layout.write_private(folder / layout.INDEX, layout.encode_json(index))
 
 
 def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run:
@@ -61,11 +73,11 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
     with layout.reading(path):
         graph = graph_for(index["graph"])
         columns = index["tensors"]
-        records = _records(columns, index["types"])
+        records = _records(columns, columns["types"])
         if not graph.nodes.keys() >= set(columns["node"]):
             raise ValueError("it names a node that its graph lacks")
         stored = (record.order for record in records if not record.missing)
-        places = dict(zip(stored, columns["place"], strict=True))
+        places = dict(zip(stored, index["places"], strict=True))
 
         def load(order: int) -> Array:
             record = records[order]
@@ -85,9 +97,9 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             session=str(index["session"]),
             counted={
                 records[int(order)].order: NonFinite(*map(int, counts))
-                for order, counts in columns["non_finite"].items()
+                for order, counts in index["non_finite"].items()
             },
-            summaries={int(order): _summary(each) for order, each in columns["summary"].items()},
+            summaries={int(order): _summary(each) for order, each in index["summaries"].items()},
         )
 
 

@@ -39,6 +39,7 @@ def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
     pack_bytes: dict[np.dtype[Any], int] = {}
     pack_names = {dtype: f"small-{dtype.name}" for dtype in _NATIVE}
     places: dict[int, Place] = {}
+    large: dict[object, Place] = {}
     for value in values:
         if id(value) in places:
             continue
@@ -51,14 +52,19 @@ def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
             packs.setdefault(dtype, []).append(array)
             places[id(value)] = (0, pack_names[dtype], offset, size)
             continue
+        # safetensors ignores strides, and would store a transposed array wrong.
+        array = np.ascontiguousarray(array)
+        memory = (array.ctypes.data, size, array.dtype)
+        if memory in large:  # a reshaped view of an array that is already stored
+            places[id(value)] = large[memory]
+            continue
         if filled and filled + size > _SHARD_BYTES:
             shards.append({})
             filled = 0
         filled += size
         entry = str(len(places))
-        # safetensors ignores strides, and would store a transposed array wrong.
-        shards[-1][entry] = np.ascontiguousarray(array)
-        places[id(value)] = (len(shards) - 1, entry, 0, size)
+        shards[-1][entry] = array
+        places[id(value)] = large[memory] = (len(shards) - 1, entry, 0, size)
     for dtype, arrays in packs.items():
         shards[0][pack_names[dtype]] = np.concatenate(arrays, axis=None)
     for number, entries in enumerate(shards):

@@ -14,7 +14,7 @@ from graphdbg.model.graph import Graph
 from graphdbg.model.run import Run
 from graphdbg.store import layout
 from graphdbg.store.graphs import encode_graph
-from graphdbg.store.runs import write_run
+from graphdbg.store.runs import RunEncoder
 
 
 class DumpWriter:
@@ -26,6 +26,7 @@ class DumpWriter:
         self._lock = threading.Lock()
         self._graph_digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
         self._sequence = 0
+        self._encoder = RunEncoder()
 
     def prepare(self) -> None:
         """Makes the root, or checks that an existing one can take this format."""
@@ -42,7 +43,7 @@ class DumpWriter:
                     self._prepare()
                 digest = self._write_graph(run.graph)
                 unfinished.mkdir(0o700)
-                write_run(unfinished, run, digest)
+                self._encoder.write(unfinished, run, digest)
                 return self._publish(unfinished, run.number, fault)
             except BaseException as error:
                 shutil.rmtree(unfinished, ignore_errors=True)

@@ -2,18 +2,20 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
 from graphdbg.backends.protocol import Mode, Outcome, Request
 from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.layout import Layout
 from graphdbg.backends.tensorflow.plan import Kept, Plan
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.runner import Runner, Wanted
 from graphdbg.backends.tensorflow.steps import Role
 from graphdbg.backends.tensorflow.tape import step_for
-from graphdbg.model.run import Failure, Run
+from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array, all_finite
 
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
@@ -69,14 +71,14 @@ class SessionOutcome(Outcome):
         self._values: Sequence[Any] = ()
         self._replay: Replay | None = None
 
-    @property
+    @cached_property
     def _plan(self) -> Plan:
         return self._runner.plan(self._call.wanted)
 
     def prepare(self) -> Callable[[], list[Any]]:
         """Does all that comes before the run, and returns the function that makes it."""
         runner, wanted, plan, evidence = self._runner, self._call.wanted, self._plan, self._evidence
-        kept = plan.for_capture(self._request.selection, self._request.thorough)
+        kept = plan.for_request(self._request)
         tape = runner.tape(plan, wanted, kept.fetched, kept.taped)
         prepared = runner.prepared(plan, wanted, kept.fetched, tape)
         evidence.before, evidence.uninitialized = runner.read(plan, kept.read_before)
@@ -95,42 +97,58 @@ class SessionOutcome(Outcome):
         return run
 
     def all_finite(self) -> bool:
-        plan = self._plan
-        if plan.has_bodies or not plan.constants_are_finite:
+        plan, kept, values = self._plan, self._kept, self._values
+        if kept is None or plan.has_bodies or not plan.constants_are_finite:
             return False
-        names = self._names
-        places = self._runner.cached(
-            (plan, "floats", id(names)),
-            lambda: (names, [k for k, name in enumerate(names) if name in plan.float_tensors]),
-        )[1]
+        # An empty tensor passes no fault on.
+        places = kept.telling if all(values[k].size for k in kept.floats) else kept.floats
         given = [*self._call.feeds().values(), *self._evidence.before.values()]
-        return all_finite([*map(self._values.__getitem__, places), *given])
+        return all_finite([*map(values.__getitem__, places), *given])
 
     def to_run(self, with_state: bool) -> Run:
         plan, evidence, kept = self._plan, self._evidence, self._kept
-        notes = []
         feeds = self._call.feeds()
+        finite = self.error is None and self.all_finite()
         if not evidence.known:
             evidence.known = dict(zip(self._names, map(to_array, self._values), strict=True))
             evidence.known.update(feeds)
-        if self.error is not None:
+        if self.error is not None or kept is None:
             notes = self._gather_after_failure()
-        elif kept:
-            for name, read in kept.seen_in_reads.items():
-                evidence.before[name] = evidence.known[read]
-            if (with_state or plan.state_is_small) and not evidence.after:
-                evidence.after = self._runner.read(plan, plan.written)[0]
+            replay = Replay(plan.steps, evidence, compute=True).run()
+            failure = self._failure(replay)
+            return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
+        for name, read in kept.seen_in_reads.items():
+            evidence.before[name] = evidence.known[read]
+        if (with_state or plan.state_is_small) and not evidence.after:
+            evidence.after = self._runner.read(plan, plan.written)[0]
+        builder = self._recomputed() if kept.compute else self._laid_out(kept)
+        run = builder.build(plan.graph, plan.fetch_names, feeds, notes=self._notes())
+        if finite and all_finite(evidence.after.values()):
+            run.counted = {}
+        return run.selected(self._request.selection)
+
+    def _recomputed(self) -> RunBuilder:
         if self._replay is None:
-            compute = evidence.failed or kept is None or kept.compute
-            self._replay = Replay(plan.steps, evidence, compute).run()
-        replay = self._replay
-        replay.fill_state()
-        if replay.redrawn:
-            names = ", ".join(dict.fromkeys(replay.redrawn))
-            notes.append(f"The random numbers of {names} were not kept, and were drawn anew.")
-        failure = self._failure(replay)
-        run = replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
-        return run if failure else run.selected(self._request.selection)
+            self._replay = Replay(self._plan.steps, self._evidence, compute=True).run()
+        return self._replay.with_state()
+
+    def _laid_out(self, kept: Kept) -> RunBuilder:
+        evidence = self._evidence
+        arrays = [*evidence.known.values(), *evidence.before.values(), *evidence.after.values()]
+        reusable = not evidence.uninitialized
+        builder = kept.layout.filled(arrays) if kept.layout and reusable else None
+        if builder is None:
+            builder = Replay(self._plan.steps, evidence, compute=False).run().with_state()
+            # One array under two names, such as a value fed twice, would hide which is which.
+            distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)
+            kept.layout = Layout(builder, arrays) if reusable and distinct else None
+        return builder
+
+    def _notes(self) -> list[str]:
+        if self._replay is None or not self._replay.redrawn:
+            return []
+        names = ", ".join(dict.fromkeys(self._replay.redrawn))
+        return [f"The random numbers of {names} were not kept, and were drawn anew."]
 
     def _gather_after_failure(self) -> list[str]:
         plan, evidence = self._plan, self._evidence

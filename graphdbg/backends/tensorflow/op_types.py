@@ -43,6 +43,23 @@ VIEWS = frozenset(
 )  # fmt: skip
 """Ops whose output can share the memory of an input."""
 
+EXACT = frozenset(
+    [
+        "BroadcastGradientArgs", "BroadcastTo", "ConcatV2", "ExpandDims", "Fill", "Identity",
+        "MaxPool", "Neg", "Pack", "Rank", "Relu", "ReluGrad", "Reshape", "Shape", "ShapeN", "Size",
+        "Squeeze", "StridedSlice", "Tile", "Transpose",
+    ]
+)  # fmt: skip
+"""Ops that make no new NaN and do no rounding, so that recomputing them gives the same bits."""
+
+SPREADING = frozenset(
+    [
+        "Add", "AddN", "AddV2", "BiasAdd", "BiasAddGrad", "ConcatV2", "ExpandDims", "Identity",
+        "MatMul", "Mean", "Neg", "Reshape", "Square", "Squeeze", "Sub", "Sum", "Transpose",
+    ]
+)  # fmt: skip
+"""Ops whose output, unless empty, is non-finite if an input is. Not Mul: x * 0 is rewritten to 0."""
+
 _READABLE_DTYPE = re.compile(r"bool|string|q?u?int(8|16|32|64)|b?float(16|32|64)|complex(64|128)")
 _SCRATCH_OUTPUTS = {
     "FusedBatchNormV3": (5,),

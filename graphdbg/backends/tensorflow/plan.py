@@ -1,19 +1,21 @@
 """What to fetch and what to read beforehand, worked out once for each kind of call."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.ordering import reachable
+from graphdbg.backends.protocol import Mode, Request
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.describe import describe
+from graphdbg.backends.tensorflow.layout import Layout
 from graphdbg.backends.tensorflow.steps import Role, Step, Steps
 from graphdbg.model.graph import Graph, node_of
-from graphdbg.model.run import Selection
+from graphdbg.model.run import EVERYTHING
 from graphdbg.model.values import all_finite
 
 _SMALL_STATE_BYTES = 1 << 18
@@ -21,7 +23,8 @@ _SMALL_STATE_COUNT = 48
 _LARGE_TABLE_BYTES = 1 << 24
 
 
-class Kept(NamedTuple):
+@dataclass(eq=False)
+class Kept:
     """How one way of capturing gets its values."""
 
     fetched: tuple[str, ...]
@@ -32,6 +35,11 @@ class Kept(NamedTuple):
     taped: tuple[Step, ...]
     compute: bool
     """Whether some wanted values must be recomputed."""
+    floats: list[int]
+    """Places in `fetched`."""
+    telling: list[int]
+    """Those of `floats` of which one is non-finite if any is."""
+    layout: Layout | None = None
 
 
 class Plan:
@@ -77,22 +85,30 @@ class Plan:
             if "float" in dtype or "complex" in dtype
         }
 
-    def for_capture(self, selection: Selection, thorough: bool) -> Kept:
-        key = (selection, thorough)
-        if key not in self._kept:
-            self._kept[key] = self._decide(
-                lambda step, slot: selection.keeps(step.name, step.op.type, step.dtypes[slot]),
-                every_variable=thorough or self.state_is_small,
-                tape=lambda step: step.inner or thorough,
+    def for_request(self, request: Request) -> Kept:
+        if request not in self._kept:
+
+            def wanted(step: Step, slot: int) -> bool:
+                return request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
+
+            self._kept[request] = self._decide(
+                wanted,
+                every_variable=request.thorough or self.state_is_small,
+                tape=lambda step: step.inner or request.thorough,
+                lean=request.mode is Mode.SCREEN and request.selection == EVERYTHING,
+                skip_unused=not request.thorough and not self.state_is_small,
             )
-        return self._kept[key]
+        return self._kept[request]
 
     def _decide(
         self,
         wanted: Callable[[Step, int], bool],
         every_variable: bool,
         tape: Callable[[Step], bool],
+        lean: bool,
+        skip_unused: bool,
     ) -> Kept:
+        """`lean` leaves out what can be recomputed exactly, should the run prove of interest."""
         needed = self._variables_in_use if every_variable else self._variables_to_replay
         unrepeatable = self._unrepeatable(needed)
         at_hand: set[str] = set()
@@ -108,18 +124,57 @@ class Plan:
                     compute |= step.role is not Role.ROUTE and wanted(step, slot)
                 elif step.type == "Identity" and step.inputs[0] in at_hand:
                     at_hand.add(name)
+                elif skip_unused and step in self.unused_gradients:
+                    continue
+                elif lean and step not in unrepeatable and self._is_derivable(step):
+                    compute = True
                 elif wanted(step, slot) or step in unrepeatable:
                     fetched.append(name)
                     at_hand.add(name)
         seen = {name: read for name, read in self._first_reads.items() if read in at_hand}
         taped = [step for step in self.steps if step.role is Role.EXTERNAL and tape(step)]
+        floats = {name: k for k, name in enumerate(fetched) if name in self.float_tensors}
         return Kept(
             fetched=tuple(fetched),
             read_before=tuple(name for name in self.variables if name in needed - seen.keys()),
             seen_in_reads=seen,
             taped=tuple(step for step in taped if set(step.outputs) - self.steps.opaque),
             compute=compute,
+            floats=list(floats.values()),
+            telling=[floats[name] for name in self._telling(floats.keys())],
         )
+
+    @cached_property
+    def unused_gradients(self) -> set[Step]:
+        """Gradients that are only waited for, such as a feed's. The runtime prunes them."""
+        steps = self.steps
+        asked_for = {name.partition(":")[0] for name in self.fetch_names}
+        roots = [
+            step
+            for step in steps
+            if step.role is not Role.PURE or not step.forward or step.name in asked_for
+        ]
+        used = reachable(roots, lambda step: [steps.by_name[node_of(n)] for n in step.inputs])
+        return {step for step in steps if step not in used}
+
+    def _is_derivable(self, step: Step) -> bool:
+        if step.type == "ReadVariableOp" and step.variables:
+            variable = step.variables[0]
+            is_repeat = self._first_reads.get(variable, step.outputs[0]) != step.outputs[0]
+            return is_repeat and step.name in self._early_reads
+        return step.type in op_types.EXACT
+
+    def _telling(self, fetched: Set[str]) -> list[str]:
+        """The fetched tensors whose faults would not show in another one further on."""
+        shown_later: set[str] = set()
+        for step in reversed(list(self.steps)):
+            if step.type not in op_types.SPREADING or step.outputs[0] in self.steps.fed:
+                continue
+            if step.outputs[0] in fetched or step.outputs[0] in shown_later:
+                producers = (self.steps.by_name[node_of(name)].type for name in step.inputs)
+                if step.type != "MatMul" or {"Const", "Fill", "ZerosLike"}.isdisjoint(producers):
+                    shown_later.update(step.inputs)
+        return [name for name in fetched if name not in shown_later]
 
     def _uses(self) -> Iterable[tuple[Step, int, str]]:
         """Each place where the value of a variable is used."""
@@ -153,17 +208,21 @@ class Plan:
         return needed & self._variables_in_use
 
     @cached_property
-    def _first_reads(self) -> dict[str, str]:
-        reads: dict[str, str] = {}
+    def _early_reads(self) -> dict[str, Step]:
+        """The reads that wait for no update of their variable."""
+        reads: dict[str, Step] = {}
         written: set[str] = set()
         for step in self.steps:
             if step.role is Role.WRITE:
                 written.update(step.variables.values())
             elif step.type == "ReadVariableOp" and step.variables and not step.inner:
-                fed = step.outputs[0] in self.steps.fed
-                if step.variables[0] not in written and not fed:
-                    reads.setdefault(step.variables[0], step.outputs[0])
+                if step.variables[0] not in written and step.outputs[0] not in self.steps.fed:
+                    reads[step.name] = step
         return reads
+
+    @cached_property
+    def _first_reads(self) -> dict[str, str]:
+        return {step.variables[0]: step.outputs[0] for step in reversed(self._early_reads.values())}
 
     @cached_property
     def _overwritten_later(self) -> set[str]:

@@ -92,11 +92,12 @@ class Replay:
             self._list_untaken()
         return self
 
-    def fill_state(self) -> None:
-        """Shows the values that the variables were found with after the run."""
+    def with_state(self) -> RunBuilder:
+        """The records, with the values that the variables were found with after the run."""
         for variable, order in self._last_writes.items():
             if variable in self._evidence.after:
                 self.builder.fill(order, self._evidence.after[variable])
+        return self.builder
 
     def _list_untaken(self) -> None:
         for step in self._steps:
@@ -180,6 +181,8 @@ class Replay:
         if step.type == "ReadVariableOp":
             return values[:1]
         runnable = self._compute and step.role in (Role.PURE, Role.READ) and step.type != "NoOp"
+        if not self._compute and step.role is Role.PURE:
+            return [_Absent(Missing.UNUSED)] * len(step.outputs)
         if not runnable or _any_absent(values):
             return unknown
         if step.role is Role.READ:
@@ -345,16 +348,15 @@ class Replay:
         self, step: Step, slot: int, value: Any, source: Source = None, variable: str | None = None
     ) -> None:
         name = f"{step.name}:{slot}"
-        owner = self._steps.by_name[variable] if variable else step
-        dtype = (
-            owner.op.get_attr("dtype").base_dtype.name
-            if owner.role is Role.VARIABLE
-            else step.dtypes[slot]
-        )
         value = _Absent(Missing.HANDLE) if name in self._steps.opaque else self._read(value)
-        array, missing = (
-            (None, value.reason) if isinstance(value, _Absent) else (to_array(value), None)
-        )
+        array, dtype, missing = None, "", None
+        if not isinstance(value, _Absent):
+            array = to_array(value)
+        elif variable or step.role is Role.VARIABLE:
+            declaration = self._steps.by_name[variable or step.name].op
+            dtype, missing = declaration.get_attr("dtype").base_dtype.name, value.reason
+        else:
+            dtype, missing = step.dtypes[slot], value.reason
         record = self.builder.add(
             step.name, slot, array, dtype=dtype, missing=missing, source=source, variable=variable
         )

@@ -1,0 +1,47 @@
+import re
+
+import pytest
+
+from tests.support import ROOT, python, rows
+
+HUNT = [
+    "r -f has_inf_or_nan",
+    "pt d_loss/Log:0 -a",
+    "ni d_loss/Log:0",
+    "pt Discrim/add_2",
+    "ni -t Discrim/add_2",
+    "exit",
+]
+ENGINES = [pytest.param([], id="tensorflow"), pytest.param(["--mini"], id="mini")]
+
+
+def answers(arguments, commands):
+    done = python(*arguments, typed="".join(f"{each}\n" for each in commands))
+    assert "Traceback (most" not in done.stderr
+    return done.stdout.split("graphdbg> ")[1:]
+
+
+def check_hunt(arguments):
+    stop, log, node, score, traceback, _ = answers(arguments, HUNT)
+    assert re.search(r"Tensor\n.* d_loss/Log:0\n", stop) and " nan" in log
+    assert "[AddV2] Discrim/add_2:0 float32 (64, 1)" in rows(node)
+    assert re.search(r"\] +-\d", score)
+    assert re.search(r"> .*gan_\w+\.py:\d+ .*\n +score = tf.matmul\(hidden, w3\) \+ b3", traceback)
+
+
+@pytest.mark.parametrize("flags", ENGINES)
+def test_gan_hunt(flags):
+    check_hunt([ROOT / "examples/gan_hunt.py", *flags])
+
+
+def test_demo():
+    check_hunt(["-m", "graphdbg", "demo"])
+
+
+@pytest.mark.parametrize("flags", ENGINES)
+def test_linear_fit(flags):
+    commands = ["run", "pt w", "pt b", "run -t 100", "pt w", "pt b"]
+    printed = "".join(answers([ROOT / "examples/linear_fit.py", *flags], commands))
+    values = [float(each) for each in re.findall(r"\[\] +(\S+)", printed)]
+    assert values == pytest.approx([0.5, 0, 3, 2], abs=1e-3)
+    assert printed.endswith("w = 3.000, b = 2.000\n")
