@@ -54,7 +54,7 @@ def measure(name, folder, peers):
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
 
     def remove_recorded_runs():
-        for run in (folder / "record" / "runs").iterdir():
+        for run in (folder / "record").glob("run_*"):
             shutil.rmtree(run)
 
     return ratios(variants, rounds=25, between_rounds=remove_recorded_runs)

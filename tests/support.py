@@ -118,7 +118,7 @@ class Terminal:
         return True
 
     def wait_until(self, condition, what="the condition"):
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 60
         while not condition():
             alive = self._read()
             assert condition() or (alive and time.monotonic() < deadline), f"{what}?\n{self.text}"
@@ -134,7 +134,7 @@ class Terminal:
         self.expect(expected)
 
     def exit_status(self):
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 60
         while self._read():
             assert time.monotonic() < deadline, self.text
         self.child.close()

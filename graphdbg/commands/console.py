@@ -1,14 +1,14 @@
 """What a front end talks to: it turns lines into pages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from graphdbg.commands import completion, opening, syntax
+from graphdbg.commands import browsing, completion, opening, syntax
 from graphdbg.commands.context import Context, Resume
 from graphdbg.commands.helping import command_help, find_command
 from graphdbg.commands.registry import COMMANDS
 from graphdbg.model.errors import GraphdbgError, describe
-from graphdbg.text.page import Page, chained, error_page
+from graphdbg.text.page import Link, Page, chained, error_page
 
 PROMPT = "graphdbg> "
 
@@ -34,23 +34,35 @@ class Console:
 
     def execute(self, typed: str) -> Page | Resume:
         """Carries out a typed line. Nothing that goes wrong in it reaches the program."""
-        try:
-            words = [word.text for word in syntax.split(syntax.cleaned(typed))]
-        except GraphdbgError as error:
-            return error_page(str(error))
-        return self.follow(words) if words else Page()
+        return _safely(lambda: self._execute(syntax.cleaned(typed)))
 
     def follow(self, words: Sequence[str]) -> Page | Resume:
         """Carries out a link."""
-        try:
-            command = find_command(self.context, words[0])
-            if list(words[1:]) in (["-h"], ["--help"]):
-                return command_help(command, self.context.width)
-            return command.handler(self.context, command.parse(words[1:]))
-        except (GraphdbgError, OSError, MemoryError) as error:
-            return error_page(describe(error))
-        except Exception as error:
-            return error_page(f"graphdbg itself failed on this command: {describe(error)}")
+        return _safely(lambda: self._dispatch(words))
+
+    def _execute(self, text: str) -> Page | Resume:
+        if text.startswith(("/", "@")):
+            return browsing.shortcut(self.context, text)
+        words = [word.text for word in syntax.split(text)]
+        return self._dispatch(words) if words else Page()
+
+    def _dispatch(self, words: Sequence[str]) -> Page | Resume:
+        command = find_command(self.context, words[0])
+        if list(words[1:]) in (["-h"], ["--help"]):
+            return command_help(command, self.context.width)
+        return command.handler(self.context, command.parse(words[1:]))
+
+    def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
+        return browsing.menu(self.context, subject)
 
     def complete(self, before_cursor: str) -> tuple[int, list[str]]:
         return completion.complete(self.context, before_cursor)
+
+
+def _safely(answer: Callable[[], Page | Resume]) -> Page | Resume:
+    try:
+        return answer()
+    except (GraphdbgError, OSError, MemoryError) as error:
+        return error_page(describe(error))
+    except Exception as error:
+        return error_page(f"graphdbg itself failed on this command: {describe(error)}")

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from graphdbg.analysis.filters import Filters
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import EVERYTHING, Run, Selection
 from graphdbg.model.values import Array
 from graphdbg.store.dump import Dump
+from graphdbg.store.settings import Settings
 
 if TYPE_CHECKING:
     from graphdbg.commands.command import Command
@@ -53,6 +54,18 @@ class Upcoming:
     feeds: Mapping[str, Array]
 
 
+class Screen(Protocol):
+    """What commands can ask of the full-screen UI."""
+
+    def walk(self, steps: int) -> None: ...
+
+    def search(self, pattern: re.Pattern[str] | None) -> None: ...
+
+    def go_to(self, index: Sequence[int]) -> None: ...
+
+    def set_mouse(self, on: bool | None) -> None: ...
+
+
 @dataclass
 class Context:
     stop: Stop
@@ -65,6 +78,8 @@ class Context:
     remarks: Sequence[str] = ()
     """Shown first."""
     width: int = 100
+    screen: Screen | None = None
+    settings: Settings = field(default_factory=Settings)
     commands: Sequence["Command"] = ()
 
     @property

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from graphdbg.commands.browsing import SHORTCUTS
 from graphdbg.commands.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.context import Context
 from graphdbg.model.errors import unknown_name
@@ -58,6 +59,7 @@ def _overview(commands: Sequence[Command], width: int) -> Page:
         (Span(", ".join(each.names.split()), "command", ("help", each.name)), each.summary)
         for each in commands
     ]
+    rows += [(Span(text, "strong"), meaning) for text, meaning in SHORTCUTS.items()]
     footer = "`help COMMAND` gives the flags. A REGEX must match at the start of a name."
     return Page([*_two_columns(rows, 22, width), [], line(Span(footer, "dim"))])
 

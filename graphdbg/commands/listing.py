@@ -7,9 +7,10 @@ from graphdbg.analysis.filters import matches
 from graphdbg.commands import syntax
 from graphdbg.commands.command import Arguments, Command, Flag
 from graphdbg.commands.context import Context, filter_names
+from graphdbg.commands.preview import preview
 from graphdbg.commands.running import EXCLUDE, check_exclusion
 from graphdbg.model.run import Run, Selection, TensorRecord
-from graphdbg.text.page import Line, Link, Page, Span, line
+from graphdbg.text.page import Details, Line, Link, Page, Span, line
 from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.words import counted, record_link, size_text
 
@@ -19,7 +20,7 @@ _SORT_KEYS: dict[str, Callable[[Run, TensorRecord], Any]] = {
     "op_type": lambda run, record: run.graph.nodes[record.node_name].op_type,
     "tensor_name": lambda run, record: (record.node_name, record.output_slot),
 }
-_ROOM_FOR_ALL_COLUMNS = 100
+_ROOMY = 100
 
 
 def _list_tensors(context: Context, arguments: Arguments) -> Page:
@@ -72,7 +73,7 @@ def tensor_table(
     if not records:
         return Page()
     timed = records[0].microseconds is not None
-    roomy = width >= _ROOM_FOR_ALL_COLUMNS
+    roomy = width >= _ROOMY
     several_devices = len({node.device for node in run.graph.nodes.values()} - {""}) > 1
     columns = [
         Column("t (ms)" if timed else "#", True, sorting("timestamp")),
@@ -107,8 +108,13 @@ def tensor_table(
             line(name, Span(f"  [{record.missing}]", "dim") if record.missing else ()),
         ]
 
-    heading, rows = table(columns, len(records), cells)
-    return Page(rows, [heading])
+    heading, rows = table(columns, len(records), cells, gap=2 if roomy else 1)
+    details = Details(
+        lambda row: records[row].tensor_name,
+        lambda row, room: preview(run, records[row], room),
+        lambda: [row for row, record in enumerate(records) if record.order in faults],
+    )
+    return Page(rows, [heading], details=details)
 
 
 LIST_TENSORS = Command(

@@ -34,6 +34,7 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
     """What must be said first, and the command or page that follows it."""
     run = context.current
     remarks = [*context.remarks, *(run.notes if run else ())]
+    remarks += filter(None, [context.settings.problem])
     preface = [each for remark in remarks for each in paragraph(remark, "warning")]
     if run is None:
         rows: list[list[Cell]] = [[command(text), meaning] for text, meaning in _WAYS_ON.items()]

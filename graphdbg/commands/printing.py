@@ -1,7 +1,7 @@
 """Commands that show values: `print_tensor`, `print_feed` and `eval`."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +56,11 @@ def _value_page(
     title: Line,
     array: Array,
     counts: NonFinite | bool | None = False,
+    remarks: Sequence[Line] = (),
 ) -> Page:
-    page = tensor_page(
-        title,
+    written = [_write(array, arguments.write_path)] if arguments.write_path else []
+    return tensor_page(
+        [title, *remarks, *written],
         array,
         context.width,
         whole=arguments.all,
@@ -66,9 +68,6 @@ def _value_page(
         statistics=arguments.numeric_summary,
         counts=counts,
     )
-    if arguments.write_path:
-        page.heading = [_write(array, arguments.write_path), *page.heading]
-    return page
 
 
 def _write(array: Array, name: str) -> Line:
@@ -96,11 +95,12 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
         shown, *rest = record_link(run, record)
         title = line(Span(shown.text + index, "strong"), rest)
         counts = False if index else run.non_finite.get(record.order)
-        page = _value_page(context, arguments, title, _sliced(run.value(record), index), counts)
         others = [each for each in _outputs(run, record) if each != record.tensor_name]
+        remarks = []
         if name == record.node_name and others:
-            note = Span(f"The node also has {', '.join(others)}", "dim")
-            page.heading = [page.heading[0], [note], *page.heading[1:]]
+            remarks.append([Span(f"The node also has {', '.join(others)}", "dim")])
+        value = _sliced(run.value(record), index)
+        page = _value_page(context, arguments, title, value, counts, remarks)
     page.subject = records[0].tensor_name
     return page
 

@@ -1,6 +1,6 @@
 """Every command, in the order in which `help` lists them."""
 
-from graphdbg.commands import helping, listing, nodes, printing, running
+from graphdbg.commands import browsing, helping, listing, nodes, printing, running
 
 COMMANDS = (
     running.RUN,
@@ -11,6 +11,9 @@ COMMANDS = (
     printing.EVAL,
     nodes.NODE_INFO,
     running.SAVE,
+    browsing.PREV,
+    browsing.NEXT,
+    browsing.MOUSE,
     helping.HELP,
     running.EXIT,
 )

@@ -1,15 +1,31 @@
 """A small graph engine on NumPy, shaped like TensorFlow 1: `import graphdbg.mini as tf`."""
 
 # mypy: implicit-reexport
-# ruff: noqa: F401, F403
+# ruff: noqa: F401, I001
+# fmt: off
 from graphdbg.mini import errors, nn, train
-from graphdbg.mini.graph import *
-from graphdbg.mini.ops import *
+from graphdbg.mini.graph import (
+    Graph, Operation, control_dependencies, get_default_graph, get_default_session, name_scope,
+    reset_default_graph,
+)
+from graphdbg.mini.op_type import constant, convert_to_tensor
+from graphdbg.mini.ops import (
+    abs, add, add_n, argmax, cast, clip_by_value, concat, divide, equal, exp, expand_dims, greater,
+    greater_equal, identity, is_inf, is_nan, less, less_equal, log, log1p, logical_and, logical_not,
+    logical_or, matmul, maximum, minimum, multiply, negative, not_equal, ones, ones_like,
+    placeholder, pow, reciprocal, reduce_all, reduce_max, reduce_mean, reduce_min, reduce_sum,
+    reshape, shape, sigmoid, sign, size, sqrt, square, squeeze, stop_gradient, subtract, tanh,
+    transpose, where, zeros, zeros_like,
+)
 from graphdbg.mini.session import InteractiveSession, RunOptions, Session
-from graphdbg.mini.stateful import *
-from graphdbg.mini.tensor import bool_ as bool
-from graphdbg.mini.tensor import float64, int64, string
+from graphdbg.mini.stateful import (
+    AUTO_REUSE, Assert, Print, Variable, assign, assign_add, constant_initializer, get_variable,
+    global_variables, global_variables_initializer, group, no_op, random_normal, random_uniform,
+    set_random_seed, trainable_variables, truncated_normal, variable_scope, zeros_initializer,
+)
+from graphdbg.mini.tensor import Tensor, bool_ as bool, float32, float64, int32, int64, string
 from graphdbg.mini.train import gradients
+# fmt: on
 
 
 def disable_eager_execution() -> None:

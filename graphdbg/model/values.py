@@ -162,8 +162,7 @@ def summarize(array: Array) -> Summary:
     count = negative = zero = 0
     low, high, mean, deviation = math.inf, -math.inf, 0.0, 0.0
     for _, piece in chunks(array):
-        numbers = (np.abs(piece) if piece.dtype.kind == "c" else piece).astype(np.float64)
-        numbers = numbers[np.isfinite(numbers)]
+        numbers = _finite_numbers(piece)
         if not numbers.size:
             continue
         negative += int(np.count_nonzero(numbers < 0))
@@ -187,3 +186,20 @@ def summarize(array: Array) -> Summary:
 
 def index_of(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(flat_index, shape))) if shape else ()
+
+
+def histogram(array: Array, low: float, high: float, bins: int) -> list[int]:
+    """Counts of the finite elements in equal bins from `low` to `high`, their extremes."""
+    counts = np.zeros(bins, np.int64)
+    for _, piece in chunks(array):
+        # Halved, so that a range as wide as the dtype's does not overflow.
+        span = high / 2 - low / 2
+        numbers = _finite_numbers(piece)
+        shares = (numbers / 2 - low / 2) / span if span else np.full(numbers.shape, 0.5)
+        counts += np.bincount((shares * bins).astype(np.int64).clip(0, bins - 1), minlength=bins)
+    return list(map(int, counts))
+
+
+def _finite_numbers(piece: Array) -> Array:
+    numbers = (np.abs(piece) if piece.dtype.kind == "c" else piece).astype(np.float64)
+    return numbers[np.isfinite(numbers)]

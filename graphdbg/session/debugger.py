@@ -1,6 +1,7 @@
 """Stops at a prompt around runs."""
 
 import atexit
+import sys
 import threading
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -14,8 +15,9 @@ from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver, Folder, Turn
 from graphdbg.session.interrupts import Interrupts
 from graphdbg.text.words import counted
+from graphdbg.ui import termination
 from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
-from graphdbg.ui.terminal import Progress, notify
+from graphdbg.ui.terminal import Progress, is_terminal, notify
 
 _ONE_PROMPT = threading.RLock()
 
@@ -30,6 +32,8 @@ class Debugger(BaseObserver):
     ) -> None:
         super().__init__(dump_root, thread_name_filter)
         check_ui(ui)
+        if commands is None and is_terminal(sys.stdin):
+            termination.listen()
         self._ui = ui
         self._commands = commands.splitlines() if isinstance(commands, str) else commands
         self._creator = threading.current_thread()
@@ -119,7 +123,7 @@ class Debugger(BaseObserver):
         if context.stop in self.guide:
             context.remarks = [self.guide[context.stop], *context.remarks]
         try:
-            with _ONE_PROMPT:
+            with _ONE_PROMPT, termination.before_ending():
                 resume = self._front_end.interact(Console(context))
             reason = "No more commands"
         except Exception as error:

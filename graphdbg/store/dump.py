@@ -92,8 +92,8 @@ def open_dump(path: str | os.PathLike[str]) -> Dump:
         raise DumpError(f"{path} {problem}. Give the folder that `record` or `save` wrote.")
     if (folder / layout.MARKER).exists():
         return _open_root(folder)
-    if folder.parent.name == layout.RUNS and (folder.parents[1] / layout.MARKER).exists():
-        return _open_root(folder.parents[1], folder)
+    if folder.name.startswith("run_") and (folder.parent / layout.MARKER).exists():
+        return _open_root(folder.parent, folder)
     if (folder / layout.INDEX).exists():
         raise DumpError(
             f"{path} is a run without its dump root, which holds its graph. Copy the whole root."
@@ -108,10 +108,9 @@ def _open_root(root: Path, chosen: Path | None = None) -> Dump:
     layout.check_version(root)
     graph_for = lru_cache(8)(partial(read_graph, root))
     read = lru_cache(2)(partial(read_run, root, graph_for=graph_for))
-    runs = root / layout.RUNS
     entries = []
-    with layout.reading(runs):
+    with layout.reading(root):
         for each in layout.run_folders(root):
-            folder = runs / each.name
+            folder = root / each.name
             entries.append(RunEntry(each.number, folder, partial(read, folder), each.fault))
     return Dump(root, entries, chosen)

@@ -16,30 +16,31 @@ FORMAT_VERSION = 1
 MARKER = "graphdbg.json"
 GRAPHS = "graphs"
 SOURCES = "sources"
-RUNS = "runs"
 INDEX = "index.json"
 UNFINISHED = ".unfinished-"
 MAX_JSON_BYTES = 1 << 30
 
-_RUN_FOLDER = re.compile(r"(\d{1,18})-run(\d{1,18})(-fault)?")
+_RUN_FOLDER = re.compile(r"run_([1-9]\d{0,17})_(0|[1-9]\d{0,17})(_fault)?")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class RunFolder(NamedTuple):
-    sequence: int
+    """Named as tfdbg's are, so that scripts which glob for `run_*` keep working."""
+
+    microseconds: int
     number: int
     fault: bool
 
     @property
     def name(self) -> str:
-        return f"{self.sequence:06d}-run{self.number}{'-fault' if self.fault else ''}"
+        return f"run_{self.microseconds}_{self.number}{'_fault' if self.fault else ''}"
 
 
 def run_folders(root: Path) -> list[RunFolder]:
     """The finished runs, oldest first."""
     try:
-        names = os.listdir(root / RUNS)
+        names = os.listdir(root)
     except FileNotFoundError:
         return []
     matches = filter(None, map(_RUN_FOLDER.fullmatch, names))

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import threading
+import time
 import uuid
 import weakref
 from pathlib import Path
@@ -25,7 +26,8 @@ class DumpWriter:
         self.root = Path(root).expanduser().absolute()
         self._lock = threading.Lock()
         self._graph_digests: weakref.WeakKeyDictionary[Graph, str] = weakref.WeakKeyDictionary()
-        self._sequence = 0
+        self._prepared = False
+        self._clock = 0
         self._encoder = RunEncoder()
 
     def prepare(self) -> None:
@@ -37,9 +39,9 @@ class DumpWriter:
 
     def write(self, run: Run, fault: bool = False) -> Path:
         with self._lock:
-            unfinished = self.root / layout.RUNS / (layout.UNFINISHED + uuid.uuid4().hex)
+            unfinished = self.root / (layout.UNFINISHED + uuid.uuid4().hex)
             try:
-                if not self._sequence or not (self.root / layout.MARKER).exists():
+                if not self._prepared or not (self.root / layout.MARKER).exists():
                     self._prepare()
                 digest = self._write_graph(run.graph)
                 unfinished.mkdir(0o700)
@@ -61,18 +63,19 @@ class DumpWriter:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         if (self.root / layout.MARKER).exists():
             layout.check_version(self.root)
-        for folder in (layout.GRAPHS, layout.SOURCES, layout.RUNS):
+        for folder in (layout.GRAPHS, layout.SOURCES):
             (self.root / folder).mkdir(0o700, exist_ok=True)
         if not (self.root / layout.MARKER).exists():
             marker = layout.encode_json({"format": layout.FORMAT_VERSION})
             layout.write_atomically(self.root / layout.MARKER, marker)
         self._graph_digests.clear()
-        self._sequence = 1 + max((run.sequence for run in layout.run_folders(self.root)), default=0)
+        self._prepared = True
+        self._clock = max((run.microseconds for run in layout.run_folders(self.root)), default=0)
 
     def _publish(self, unfinished: Path, number: int, fault: bool) -> Path:
         while True:
-            target = unfinished.with_name(layout.RunFolder(self._sequence, number, fault).name)
-            self._sequence += 1
+            self._clock = max(self._clock + 1, time.time_ns() // 1000)  # the clock may step back
+            target = unfinished.with_name(layout.RunFolder(self._clock, number, fault).name)
             try:
                 return unfinished.rename(target)
             except OSError as error:

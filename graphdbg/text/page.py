@@ -100,8 +100,19 @@ class Grid(Protocol):
 
     def row_of(self, index: Sequence[int]) -> int: ...
 
+    def index_at(self, row: int) -> tuple[int, ...]: ...
+
     def next_bad(self, after: int) -> tuple[int, tuple[int, ...]] | None:
         """The flat position and index of the next non-finite element, going round at the end."""
+
+
+class Details(NamedTuple):
+    """What each line of a listing is about."""
+
+    subject: Callable[[int], str]
+    lines: Callable[[int, int], Sequence[Line]]
+    """Takes the line's number and a width."""
+    bad_lines: Callable[[], list[int]]
 
 
 @dataclass
@@ -117,8 +128,9 @@ class Page:
     start: int = 0
     """The line to show first, where there is scrolling."""
     grid: Grid | None = None
-    detail: Callable[[int, int], tuple[str, Sequence[Line]] | None] | None = None
-    """Given a line's number and a width: what the line is about, and more on it."""
+    details: Details | None = None
+    redo: "Callable[[int, bool], Page] | None" = None
+    """Lays the page out again for a width; with True, eliding nothing."""
 
     def __iter__(self) -> Iterator[Line]:
         yield from self.heading

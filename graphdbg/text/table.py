@@ -17,7 +17,7 @@ class Column(NamedTuple):
 
 
 def table(
-    columns: Sequence[Column], count: int, cells: Callable[[int], Sequence[Cell]]
+    columns: Sequence[Column], count: int, cells: Callable[[int], Sequence[Cell]], gap: int = 2
 ) -> tuple[Line, Sequence[Line]]:
     """The heading and the rows. Of a long table, only a spread of rows is measured."""
     widths = [width_of(column.title) for column in columns]
@@ -34,7 +34,7 @@ def table(
             debt = max(-room, 0)
             padding = " " * room
             spans += [Span(padding), *content] if column.right else [*content, Span(padding)]
-            spans.append(Span("  "))
+            spans.append(Span(" " * gap))
         while spans and not spans[-1].text.strip():
             spans.pop()
         return spans

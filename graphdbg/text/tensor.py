@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from graphdbg.model.values import (
     count_non_finite,
     dtype_name,
     index_of,
+    is_finite,
     is_inexact,
     is_numeric,
     summarize,
@@ -143,13 +145,16 @@ class TensorGrid:
         row, column = divmod(flat, self._columns)
         return int(row * self._lines_per_row + column // self._per_line)
 
+    def index_at(self, row: int) -> tuple[int, ...]:
+        leading, part = divmod(row, self._lines_per_row)
+        return (*index_of(leading, self._shape[:-1]), part * self._per_line)
+
     def next_bad(self, after: int) -> tuple[int, tuple[int, ...]] | None:
         if is_inexact(self._array.dtype):
             for start in dict.fromkeys((after + 1, 0)):
                 for offset, piece in chunks(self._array, start):
-                    finite = np.isfinite(piece)
-                    if not finite.all():
-                        flat = offset + int(finite.argmin())
+                    if not is_finite(piece):
+                        flat = offset + int(np.isfinite(piece).argmin())
                         return flat, index_of(flat, self._array.shape)
         return None
 
@@ -168,7 +173,7 @@ def _ends(count: int, extra: int | None) -> list[int | None]:
 
 
 def tensor_page(
-    title: Line,
+    title: Sequence[Line],
     array: Array,
     width: int,
     *,
@@ -179,7 +184,7 @@ def tensor_page(
 ) -> Page:
     """`counts` saves a pass over the elements where they are already known."""
     faults = count_non_finite(array) if isinstance(counts, bool) else counts
-    heading: list[Line] = [line(title, f"  {dtype_name(array.dtype)} {array.shape}")]
+    heading: list[Line] = [line(title[0], f"  {dtype_name(array.dtype)} {array.shape}"), *title[1:]]
     if faults:
         heading.append(faults_line(faults, array.shape, element_text(array.flat[faults.first])))
     if ranges:
@@ -188,12 +193,26 @@ def tensor_page(
         heading += statistics_lines(array, faults)
     if not array.size:
         return Page([[Span("(no elements)", "dim")]], heading)
+    return _elements(heading, array, ranges, faults, whole, width, False)
+
+
+def _elements(
+    heading: list[Line],
+    array: Array,
+    ranges: Ranges,
+    faults: NonFinite | None,
+    whole: bool,
+    width: int,
+    expand: bool,
+) -> Page:
+    whole |= expand
+    redo = partial(_elements, heading, array, ranges, faults, whole)
     grid = TensorGrid(array, width, ranges, whole)
     if whole or array.size <= ELIDED_ABOVE:
-        return Page(grid.lines(), heading + grid.ruler(), grid=grid)
+        return Page(grid.lines(), heading + grid.ruler(), grid=grid, redo=redo)
     ruler, lines = grid.corners(faults.first if faults else None)
     lines.append([Span(f"Add -a to see all {array.size:,} elements, or a slice.", "dim")])
-    return Page(lines, heading + ruler)
+    return Page(lines, heading + ruler, redo=redo)
 
 
 def faults_line(faults: NonFinite, shape: tuple[int, ...], first: str = "") -> Line:

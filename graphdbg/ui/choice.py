@@ -1,5 +1,6 @@
 """Picks the front end that suits the place where the program runs."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Protocol
@@ -9,7 +10,7 @@ from graphdbg.commands.context import Resume
 from graphdbg.ui.plain import PlainFrontEnd, standard_input
 from graphdbg.ui.terminal import in_notebook, is_dumb, is_terminal
 
-UI_NAMES = ("auto", "line", "plain")
+UI_NAMES = ("auto", "screen", "line", "plain")
 
 
 class FrontEnd(Protocol):
@@ -30,6 +31,10 @@ def choose_front_end(ui: str, commands: Iterable[str] | None = None) -> FrontEnd
         return PlainFrontEnd(standard_input())
     if ui == "plain" or in_notebook() or is_dumb() or not is_terminal(sys.stdout):
         return PlainFrontEnd(_asked(), echo=False)
+    if ui != "line" and os.name == "posix":
+        from graphdbg.ui.screen.front_end import ScreenFrontEnd
+
+        return ScreenFrontEnd()
     from graphdbg.ui.line import LineFrontEnd
 
     return LineFrontEnd()

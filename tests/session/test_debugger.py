@@ -94,7 +94,7 @@ def test_the_temporary_dump_is_there_while_needed_and_gone_on_exit(tmp_path, pri
         import glob, os, graphdbg, graphdbg.mini as tf
         session = graphdbg.wrap(tf.Session())
         session.run(tf.constant(1.0))
-        print("shards:", len(glob.glob(os.environ["TMPDIR"] + "/*/runs/*/*.safetensors")))
+        print("shards:", len(glob.glob(os.environ["TMPDIR"] + "/*/run_*/*.safetensors")))
         {ending}
     """
     assert "shards: 1" in python(script(tmp_path, program), typed="run\n").stdout

@@ -58,7 +58,7 @@ SPREADING = frozenset(
         "MatMul", "Mean", "Neg", "Reshape", "Square", "Squeeze", "Sub", "Sum", "Transpose",
     ]
 )  # fmt: skip
-"""Ops whose output, unless empty, is non-finite if an input is. Not Mul: x * 0 is rewritten to 0."""
+"""Ops whose output, unless empty, is non-finite if an input is. Not Mul: x * 0 becomes 0."""
 
 _READABLE_DTYPE = re.compile(r"bool|string|q?u?int(8|16|32|64)|b?float(16|32|64)|complex(64|128)")
 _SCRATCH_OUTPUTS = {

@@ -216,7 +216,8 @@ class Plan:
             if step.role is Role.WRITE:
                 written.update(step.variables.values())
             elif step.type == "ReadVariableOp" and step.variables and not step.inner:
-                if step.variables[0] not in written and step.outputs[0] not in self.steps.fed:
+                is_early = step.variables[0] not in written
+                if is_early and step.outputs[0] not in self.steps.fed:
                     reads[step.name] = step
         return reads
 

@@ -1,0 +1,68 @@
+"""A tensor at a glance, for the side pane."""
+
+import math
+
+import numpy as np
+
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import node_of
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Array, histogram, is_numeric, summarize
+from graphdbg.text.bars import histogram_bars
+from graphdbg.text.page import Line, Span, line
+from graphdbg.text.source import highlighted, place_link
+from graphdbg.text.tensor import element_text, faults_line
+from graphdbg.text.words import faults_text, number, record_link, type_text
+
+_MOST_ELEMENTS = 200_000  # keeps a key press quick
+_SAMPLE_BLOCKS = 50
+_MOST_INPUTS = 6
+
+
+def preview(run: Run, record: TensorRecord, width: int) -> list[Line]:
+    node = run.graph.nodes[record.node_name]
+    name, *rest = record_link(run, record)
+    lines: list[Line] = [
+        line(Span(name.text, "strong"), rest),
+        line(f"{node.op_type}  {type_text(record)}"),
+    ]
+    if (counts := run.non_finite.get(record.order)) and record.shape is not None:
+        lines.append(faults_line(counts, record.shape))
+    try:
+        lines += [[], *_values(run.value(record), width)]
+    except GraphdbgError as error:
+        lines += [[], line(Span(record.missing or str(error), "dim"))]
+    inputs = list(zip(node.inputs, run.inputs_of(record._replace(source=None)), strict=True))
+    if inputs:
+        lines += [[], line(Span("Inputs", "strong"))]
+    for tensor_name, seen in inputs[:_MOST_INPUTS]:
+        faults = seen and run.non_finite.get(seen.order)
+        producer = run.graph.nodes.get(node_of(tensor_name))
+        note = (
+            Span(faults_text(faults), "bad")
+            if faults
+            else Span(producer.op_type if producer else "", "dim")
+        )
+        lines.append(line(Span(tensor_name, "name"), "  ", note))
+    if frame := node.location:
+        lines += [[], line(place_link(frame)._replace(link=None))]
+        lines.append(highlighted(run.graph.source_line(frame)))
+    return lines
+
+
+def _values(array: Array, width: int) -> list[Line]:
+    if array.size <= 1 or not is_numeric(array.dtype):
+        return [line(element_text(each)[:200]) for each in array.flat[:4]]
+    lines: list[Line] = []
+    if array.size > _MOST_ELEMENTS:
+        length = _MOST_ELEMENTS // _SAMPLE_BLOCKS
+        starts = range(0, array.size, math.ceil(array.size / _SAMPLE_BLOCKS))
+        array = np.concatenate([array.flat[start : start + length] for start in starts])
+        lines.append(line(Span(f"From a sample of {array.size:,}:", "dim")))
+    summary = summarize(array)
+    if summary.min is None or summary.max is None:
+        return lines
+    lines.append(line(f"min  {number(summary.min):<13} max {number(summary.max)}"))
+    lines.append(line(f"mean {number(summary.mean):<13} std {number(summary.std)}"))
+    counts = histogram(array, summary.min, summary.max, min(width - 2, 40))
+    return lines + histogram_bars(counts, summary.min, summary.max, height=4)

@@ -1,0 +1,127 @@
+"""Fits styled lines to the cells of a screen, and paints them."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import urwid
+
+from graphdbg.text.page import Line, Link, escaped
+from graphdbg.text.styles import STYLES
+
+_COLOURS = {
+    "": "default", "red": "dark red", "green": "dark green", "yellow": "brown",
+    "blue": "light blue", "magenta": "dark magenta", "cyan": "dark cyan", "gray": "dark gray",
+}  # fmt: skip
+_BARS = {
+    "bar": ("default,standout", "default"),
+    "bar-start": ("white,bold", "dark blue"),
+    "bar-end": ("black", "dark cyan"),
+    "bar-alarm": ("white,bold", "dark red"),
+}
+
+
+class Piece(NamedTuple):
+    """A span, or part of one, that is safe to draw."""
+
+    text: str
+    attribute: str = ""
+    link: Link | None = None
+
+
+def palette(colour: bool) -> list[Any]:
+    """The last item of an entry is for terminals that urwid treats as monochrome."""
+    entries: list[Any] = []
+    for name, style in STYLES.items():
+        bold, reverse = ["bold"] * style.bold, ["standout"] * style.reverse
+        variants = {
+            name: bold + reverse,
+            f"{name} link": [*bold, *reverse, "underline"],
+            f"{name} chosen": [*bold, "standout", "underline"],
+        }
+        for key, settings in variants.items():
+            foreground = ",".join([_COLOURS[style.colour if colour else ""], *settings])
+            entries.append((key, foreground, "default", ",".join(settings) or None))
+    for name, colours in _BARS.items():
+        entries.append((name, *(colours if colour else _BARS["bar"]), "standout"))
+    return entries
+
+
+def pieces(
+    spans: Line, chosen: int | None = None, marked: re.Pattern[str] | None = None
+) -> list[Piece]:
+    """`chosen` counts among the line's links."""
+    result = []
+    links = 0
+    for span in spans:
+        attribute = span.style
+        if span.link:
+            attribute += " chosen" if links == chosen else " link"
+            links += 1
+        result.append(Piece(escaped(span.text), attribute, span.link))
+    return list(_with_matches(result, marked)) if marked else result
+
+
+def _with_matches(whole: Sequence[Piece], pattern: re.Pattern[str]) -> Iterator[Piece]:
+    text = "".join(piece.text for piece in whole)
+    edges = [edge for match in pattern.finditer(text) if match[0] for edge in match.span()]
+    start = passed = 0
+    for piece in whole:
+        end = start + len(piece.text)
+        while start < end:
+            while passed < len(edges) and edges[passed] <= start:
+                passed += 1
+            stop = min(edges[passed], end) if passed < len(edges) else end
+            attribute = "marked" if passed % 2 else piece.attribute
+            yield Piece(text[start:stop], attribute, piece.link)
+            start = stop
+
+
+def width_of(text: str) -> int:
+    return len(text) if text.isascii() else int(urwid.str_util.calc_width(text, 0, len(text)))
+
+
+def wrapped(whole: Iterable[Piece], width: int) -> list[list[Piece]]:
+    """Breaks at a space where there is one in reach, and never inside a wide character."""
+    rows: list[list[Piece]] = [[]]
+    width = room = max(width, 2)
+    for piece in whole:
+        text = piece.text
+        while width_of(text[: room + 1]) > room:
+            end = urwid.str_util.calc_text_pos(text, 0, len(text), room)[0]
+            space = text.rfind(" ", max(end - 20, 0), end) + 1
+            fits_alone = room < width and width_of(text) <= min(width, 20)
+            end = space or (0 if fits_alone else end)
+            rows[-1].append(piece._replace(text=text[:end]))
+            rows.append([])
+            text, room = text[end:], width
+        rows[-1].append(piece._replace(text=text))
+        room -= width_of(text)
+    return rows
+
+
+def fitted(row: Iterable[Piece], width: int, fill: str = "") -> list[Piece]:
+    """Cut or padded to exactly that width."""
+    result = []
+    for piece in row:
+        end, used = urwid.str_util.calc_text_pos(piece.text, 0, len(piece.text), width)
+        result.append(piece._replace(text=piece.text[:end]))
+        width -= used
+        if end < len(piece.text):
+            break
+    return [*result, Piece(" " * width, fill)]
+
+
+def link_at(row: Iterable[Piece], column: int) -> Link | None:
+    for piece in row:
+        column -= width_of(piece.text)
+        if column < 0:
+            return piece.link
+    return None
+
+
+def painted(rows: Sequence[Sequence[Piece]], width: int) -> urwid.Canvas:
+    markup: list[Any] = []
+    for row in rows:
+        markup += [(piece.attribute, piece.text) for piece in row if piece.text] + ["\n"]
+    return urwid.Text(markup[:-1] or "", wrap="clip").render((width,))

@@ -1,0 +1,217 @@
+"""A page in a window: its scroll position, cursor and search. Only visible rows are ever made."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.text.page import Line, Link, Page, chained, plain
+from graphdbg.text.words import index_text
+from graphdbg.ui.screen.cells import Piece, pieces, wrapped
+
+_SCAN_SECONDS = 1.0
+Position = tuple[int, int]
+"""A line, and which of the screen rows that it is wrapped to."""
+
+
+class View:
+    """Lines are numbered through the heading and the body alike."""
+
+    def __init__(self, label: str, page: Page, laid_out_for: int) -> None:
+        self.label = label
+        self.link = 0
+        """Which of the cursor line's links is chosen."""
+        self.pattern: re.Pattern[str] | None = None
+        self.clip = False
+        self._width, self._height = laid_out_for, 24
+        self._fixed, self._room = 0, 24
+        self._last_bad = -1
+        self._show(page)
+
+    def _show(self, page: Page) -> None:
+        self.page = page
+        self.lines = chained(page.heading, page.lines)
+        self._body = len(page.heading)
+        self.cursor = min(self._body + page.start, len(self.lines) - 1)
+        self._top: Position = (self._body + page.start if page.start else 0, 0)
+
+    def resize(self, width: int, height: int) -> None:
+        if width != self._width and self.page.redo:
+            share = max(self._top[0] - self._body, 0) / max(len(self.page.lines), 1)
+            self._show(self.page.redo(width, False))
+            if share:
+                self.reveal(self._body + int(share * len(self.page.lines)), at_top=True)
+        self._width, self._height = width, max(height, 1)
+        heading_rows = sum(len(self._rows_of(line)) for line in range(self._body))
+        # A heading that would crowd out the body scrolls with it.
+        self._fixed = self._body if heading_rows <= height * 0.6 else 0
+        self._room = max(self._height - (heading_rows if self._fixed else 0), 1)
+        self._top = max(min(self._top, self._last_top()), (self._fixed, 0))
+
+    def _rows_of(self, line: int, chosen: int | None = None) -> list[list[Piece]]:
+        whole = pieces(self.lines[line], chosen, self.pattern)
+        return [whole] if self.clip and line >= self._body else wrapped(whole, self._width)
+
+    def _moved(self, position: Position, rows: int) -> Position:
+        line, row = position
+        row += rows
+        while row < 0 and line > self._fixed:
+            line -= 1
+            row += len(self._rows_of(line))
+        while line < len(self.lines) and row >= (height := len(self._rows_of(line))):
+            line, row = line + 1, row - height
+        return line, max(row, 0)
+
+    def _last_top(self) -> Position:
+        return self._moved((len(self.lines), 0), -self._room)
+
+    def visible(self, focused: bool = False) -> list[tuple[int, list[Piece]]]:
+        """Each screen row, with the number of its line."""
+
+        def rows_of(line: int) -> list[tuple[int, list[Piece]]]:
+            chosen = self.link if focused and line == self.cursor else None
+            return [(line, row) for row in self._rows_of(line, chosen)]
+
+        shown = [row for line in range(self._fixed) for row in rows_of(line)]
+        line, skipped = self._top
+        while len(shown) < self._height and line < len(self.lines):
+            shown += rows_of(line)[skipped:]
+            line, skipped = line + 1, 0
+        return shown[: self._height]
+
+    def span(self) -> tuple[int, int]:
+        """The first and the last scrolling line in view."""
+        return self._top[0], max(self._top[0], self._moved(self._top, self._room - 1)[0])
+
+    def thumb(self) -> range:
+        """The rows that the scroll bar's thumb covers; none if everything is in view."""
+        last_top = self._last_top()
+        if last_top <= (self._fixed, 0):
+            return range(0)
+        length = max(min(self._height**2 // len(self.lines), self._height - 1), 1)
+        share = (self._top[0] - self._fixed) / max(last_top[0] - self._fixed, 1)
+        start = round(share * (self._height - length))
+        return range(start, start + length)
+
+    def position_text(self) -> str:
+        first, last = (min(max(n - self._body, 0), len(self.page.lines) - 1) for n in self.span())
+        if not self.thumb():
+            return ""
+        share = f"{(last + 1) / max(len(self.page.lines), 1):.0%}"
+        if grid := self.page.grid:
+            return (
+                f"{index_text(grid.index_at(first))} to {index_text(grid.index_at(last))}  {share}"
+            )
+        return f"{first + 1:,}-{last + 1:,} of {len(self.page.lines):,}  {share}"
+
+    def scroll(self, rows: int) -> None:
+        self._top = min(self._moved(self._top, rows), self._last_top())
+        first, last = self.span()
+        self._put_cursor(min(max(self.cursor, first), last))
+
+    def scroll_pages(self, pages: float) -> None:
+        self.scroll(round(pages * max(self._room - 1, 1)))
+
+    def _put_cursor(self, line: int) -> None:
+        line = max(min(line, len(self.lines) - 1), 0)
+        if line != self.cursor:
+            self.cursor, self.link = line, 0
+
+    def reveal(self, line: int, at_top: bool = False) -> None:
+        """Puts the cursor on a line, and scrolls no more than it takes to show it."""
+        self._put_cursor(line)
+        if self.cursor < self._fixed:
+            return
+        if at_top or (self.cursor, 0) < self._top:
+            self._top = (self.cursor, 0)
+        else:
+            lowest = self._moved((self.cursor + 1, 0), -self._room)
+            self._top = max(self._top, min(lowest, (self.cursor, 0)))
+        self._top = min(self._top, self._last_top())
+
+    def home(self) -> None:
+        self._top = (self._fixed, 0)
+        self._put_cursor(self._body if self._fixed else 0)
+
+    def links(self, line: int | None = None) -> list[Link]:
+        spans = self.lines[self.cursor if line is None else line] if self.lines else ()
+        return [span.link for span in spans if span.link]
+
+    def step_link(self, direction: int) -> None:
+        """Chooses the next or the previous link, on this line or another."""
+        if 0 <= self.link + direction < len(self.links()):
+            self.link += direction
+        elif not self.page.grid:
+            line = self._scan(
+                self.cursor + direction, lambda spans: any(s.link for s in spans), direction
+            )
+            if line is not None:
+                self.reveal(line)
+                self.link = 0 if direction > 0 else len(self.links()) - 1
+
+    def _scan(self, start: int, test: Callable[[Line], bool], direction: int = 1) -> int | None:
+        """The next line that passes, going round at the end."""
+        deadline = time.monotonic() + _SCAN_SECONDS
+        for offset in range(len(self.lines)):
+            line = (start + offset * direction) % len(self.lines)
+            if test(self.lines[line]):
+                return line
+            if time.monotonic() > deadline:
+                self.reveal(line, at_top=True)
+                raise GraphdbgError(f"Nothing up to line {line:,}. Ask again to go on from here.")
+        return None
+
+    def search(self, pattern: re.Pattern[str] | None) -> None:
+        """With None, goes to the next match of the last pattern."""
+        start = 0 if pattern else self.cursor + 1
+        self.pattern = wanted = pattern or self.pattern
+        if wanted is None:
+            raise GraphdbgError("Type a regular expression after the /.")
+        line = self._scan(start, lambda spans: bool(wanted.search(plain(spans))))
+        if line is None:
+            raise GraphdbgError(f"Nothing here matches {wanted.pattern}.")
+        self.reveal(line)
+
+    def _expand(self) -> None:
+        if self.page.grid is None and self.page.redo:
+            self._show(self.page.redo(self._width, True))
+            self.resize(self._width, self._height)
+
+    def go_to(self, index: Sequence[int]) -> None:
+        self._expand()
+        if self.page.grid is None:
+            raise GraphdbgError("@ goes to an element of a tensor. Print one first, with pt.")
+        line = self._body + self.page.grid.row_of(index)
+        first, last = self.span()
+        self.reveal(line, at_top=not first <= line <= last)
+
+    def next_bad(self) -> str:
+        """Goes to the next NaN or infinity, and says where it is."""
+        self._expand()
+        if self.page.grid:
+            if found := self.page.grid.next_bad(self._last_bad):
+                self._last_bad, index = found
+                self.go_to(index)
+                return f"Not finite: {index_text(index)}"
+        elif self.page.details:
+            if bad := [self._body + row for row in self.page.details.bad_lines()]:
+                self.reveal(next((line for line in bad if line > self.cursor), bad[0]))
+                return ""
+        else:
+            line = self._scan(self.cursor + 1, lambda spans: any(s.style == "bad" for s in spans))
+            if line is not None:
+                self.reveal(line)
+                return ""
+        return "There is no NaN or infinity here."
+
+    def subject(self) -> str | None:
+        """The tensor or node that the menu acts on."""
+        row = self.cursor - self._body
+        if self.page.subject is None and self.page.details and 0 <= row < len(self.page.lines):
+            return self.page.details.subject(row)
+        return self.page.subject
+
+    def details(self, width: int) -> Sequence[Line]:
+        if not self.page.details or not self.page.lines:
+            return ()
+        return self.page.details.lines(max(self.cursor - self._body, 0), width)
