@@ -8,9 +8,11 @@ from typing import NamedTuple, overload
 
 from graphdbg.model.errors import DumpError, UnknownNameError
 from graphdbg.model.run import Run
-from graphdbg.store import layout
+from graphdbg.store import layout, protos
 from graphdbg.store.graphs import read_graph
 from graphdbg.store.runs import read_run
+from graphdbg.store.tfdbg import files as tfdbg_files
+from graphdbg.store.tfdbg import runs as tfdbg_runs
 
 
 class RunEntry(NamedTuple):
@@ -85,7 +87,7 @@ class Dump:
 
 
 def open_dump(path: str | os.PathLike[str]) -> Dump:
-    """Opens a dump root, or one run's folder in it."""
+    """Opens a dump root, or one run's folder in it, whether graphdbg or tfdbg wrote it."""
     folder = Path(path).expanduser().resolve()
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
@@ -94,6 +96,8 @@ def open_dump(path: str | os.PathLike[str]) -> Dump:
         return _open_root(folder)
     if folder.name.startswith("run_") and (folder.parent / layout.MARKER).exists():
         return _open_root(folder.parent, folder)
+    if tfdbg_files.is_run(folder) or tfdbg_files.is_root(folder):
+        return _open_tfdbg(folder)
     if (folder / layout.INDEX).exists():
         raise DumpError(
             f"{path} is a run without its dump root, which holds its graph. Copy the whole root."
@@ -114,3 +118,16 @@ def _open_root(root: Path, chosen: Path | None = None) -> Dump:
             folder = root / each.name
             entries.append(RunEntry(each.number, folder, partial(read, folder), each.fault))
     return Dump(root, entries, chosen)
+
+
+def _open_tfdbg(folder: Path) -> Dump:
+    protos.message_class("Event")  # a missing extra is reported once, not for each run
+    is_run = tfdbg_files.is_run(folder)
+    is_alone = is_run and not tfdbg_files.run_stamp(folder)
+    root = folder.parent if is_run and not is_alone else folder
+    read = lru_cache(2)(partial(tfdbg_runs.read_run, root))
+    entries = [
+        RunEntry(count + 1, path, partial(read, path, count + 1))
+        for count, path in ([(0, folder)] if is_alone else tfdbg_files.run_folders(root))
+    ]
+    return Dump(root, entries, folder)

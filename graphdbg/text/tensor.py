@@ -215,7 +215,10 @@ def _elements(
     return Page(lines, heading + ruler, redo=redo)
 
 
-def faults_line(faults: NonFinite, shape: tuple[int, ...], first: str = "") -> Line:
+def faults_line(faults: NonFinite, shape: tuple[int, ...] | None, first: str = "") -> Line:
+    if faults.first < 0 or shape is None:  # only the counts are known
+        size = "" if shape is None else f" of {math.prod(shape):,}"
+        return line(Span(faults_text(faults), "bad"), size)
     where = f"; first at {index_text(index_of(faults.first, shape))}" if shape else ""
     value = f" = {first}" if first and shape else ""
     return line(Span(faults_text(faults), "bad"), f" of {math.prod(shape):,}{where}{value}")

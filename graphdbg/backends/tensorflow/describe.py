@@ -1,16 +1,13 @@
 """Steps as the nodes of a framework-free graph."""
 
-import math
 from typing import Any
-
-import tensorflow as tf
 
 from graphdbg.backends.stacks import graph_with_sources, stack_of
 from graphdbg.backends.tensorflow.steps import Role, Step, Steps
 from graphdbg.model.graph import Forward, Graph, Kind, Node, Stack
+from graphdbg.store.protos import attributes_of
 
 _KINDS = {Role.FED: Kind.FEED, Role.CONSTANT: Kind.CONSTANT, Role.VARIABLE: Kind.VARIABLE}
-_LONGEST_ATTRIBUTE = 200
 
 
 def describe(steps: Steps) -> Graph:
@@ -40,7 +37,7 @@ def describe(steps: Steps) -> Graph:
                 control_inputs=tuple(step.after),
                 kind=_KINDS.get(step.role, Kind.OP),
                 device=step.op.device,
-                attrs={} if carried else _attributes(step.op),
+                attrs={} if carried else attributes_of(step.op.node_def),
                 stack=stack(step.op),
                 forward=forward,
                 writes=tuple(step.variables.values()) if step.role is Role.WRITE else (),
@@ -55,40 +52,3 @@ def _inputs(step: Step) -> tuple[str, ...]:
         f"{step.variables[position]}:0" if position in step.variables else name
         for position, name in enumerate(step.inputs)
     )
-
-
-def _attributes(op: Any) -> dict[str, Any]:
-    return attributes_of(op.node_def)
-
-
-def attributes_of(node_def: Any) -> dict[str, Any]:
-    return {
-        key: _attribute(value)
-        for key, value in sorted(node_def.attr.items())
-        if not key.startswith("_") and key != "config_proto"
-    }
-
-
-def _attribute(value: Any) -> Any:
-    kind = value.WhichOneof("value")
-    if kind == "list":
-        fields = value.list.ListFields()
-        return [_item(field.name, item) for field, items in fields for item in items]
-    return _item(kind, getattr(value, kind)) if kind else None
-
-
-def _item(kind: str, item: Any) -> Any:
-    match kind:
-        case "s":
-            return item[:_LONGEST_ATTRIBUTE].decode("utf-8", "backslashreplace")
-        case "f":
-            return item if math.isfinite(item) else str(item)
-        case "type":
-            return tf.as_dtype(item).name
-        case "shape":
-            return str(tf.TensorShape(item))
-        case "tensor":
-            return f"{tf.as_dtype(item.dtype).name} {tf.TensorShape(item.tensor_shape)}"
-        case "func":
-            return item.name
-    return item

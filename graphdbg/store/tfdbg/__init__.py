@@ -1,0 +1,1 @@
+"""Reads the dump folders that TensorFlow's own tfdbg writes."""
