@@ -1,8 +1,10 @@
 """An interactive terminal debugger for graph sessions: from a NaN to the line to blame."""
 
+from typing import Any
+
+from graphdbg import compat
 from graphdbg._version import __version__
 from graphdbg.analysis.filters import has_inf_or_nan
-from graphdbg.compat.wrappers import LocalCLIDebugWrapperSession
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.api import record, wrap
 from graphdbg.store.dump import open_dump
@@ -11,7 +13,6 @@ has_nan_or_inf = has_inf_or_nan
 
 __all__ = [
     "GraphdbgError",
-    "LocalCLIDebugWrapperSession",
     "__version__",
     "has_inf_or_nan",
     "has_nan_or_inf",
@@ -19,3 +20,13 @@ __all__ = [
     "record",
     "wrap",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in compat.MODULE_OF:
+        raise AttributeError(f"module 'graphdbg' has no attribute {name!r}")
+    return compat.load(name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, *compat.MODULE_OF])

@@ -9,12 +9,12 @@ import numpy as np
 
 from graphdbg import mini
 from graphdbg.backends.ordering import reachable
-from graphdbg.backends.protocol import Observer, Outcome, Request, observe
+from graphdbg.backends.protocol import Mode, Observer, Outcome, Request, observe
 from graphdbg.backends.stacks import graph_with_sources, stack_of
 from graphdbg.backends.stand_in import SessionStandIn, StandIn
 from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Forward, Graph, Kind, Node
-from graphdbg.model.run import Failure, Run, RunBuilder
+from graphdbg.model.run import Failure, Run, RunBuilder, Timing
 from graphdbg.model.values import Array, all_finite
 
 _KINDS = {"Placeholder": Kind.FEED, "Const": Kind.CONSTANT, "VariableV2": Kind.VARIABLE}
@@ -116,8 +116,21 @@ class _Outcome(Outcome):
         }
         error: Any = self.error
         failure = error and Failure(type(error).__name__, error.message, error.op and error.op.name)
-        run = builder.build(graph, call.fetch_names(), feeds, failure)
-        return run if failure else run.selected(self._request.selection)
+        if self._request.mode is Mode.PROFILE and not failure:
+            run = RunBuilder().build(graph, call.fetch_names(), feeds)
+            run.timings = self._timings()
+            return run
+        return builder.build(graph, call.fetch_names(), feeds, failure)
+
+    def _timings(self) -> list[Timing]:
+        """An op's time runs from the end of the one before, so it includes the overhead."""
+        ends = [self._started, *(finished for _, _, finished in self._executed)]
+        times = [round((end - self._started) * 1e6) for end in ends]
+        return [
+            Timing(op.name, op.type, "cpu", start, end - start, end - start)
+            for (op, _, _), start, end in zip(self._executed, times, times[1:], strict=False)
+            if op.type != "Placeholder"
+        ]
 
 
 def _describe(targets: frozenset[Any], fed: frozenset[Any]) -> Graph:

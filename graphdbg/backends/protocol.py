@@ -16,6 +16,8 @@ class Mode(Enum):
     """Run as the bare session does; only an error is looked into."""
     CAPTURE = auto()
     """Keep the selected tensors."""
+    PROFILE = auto()
+    """Time each op, and keep no tensor."""
     SCREEN = auto()
     """Like CAPTURE, where the run is likely to be all finite, and is then of no interest."""
 
@@ -56,7 +58,10 @@ class Outcome(ABC):
 
     @abstractmethod
     def to_run(self, with_state: bool) -> Run:
-        """`with_state` asks for the variables' new values even where they cost a read."""
+        """`with_state` asks for the variables' new values even where they cost a read.
+
+        The run may hold more than the request selected.
+        """
 
 
 class Call(Protocol):
@@ -79,6 +84,8 @@ class Call(Protocol):
 class Observer(Protocol):
     """Decides what to capture, and acts on it."""
 
+    run_count: int
+
     def begin(self, call: Call) -> Request | None:
         """None leaves the call alone; otherwise `end` follows on the same thread."""
 
@@ -88,9 +95,6 @@ class Observer(Protocol):
     def close(self) -> None: ...
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None: ...
-
-    @property
-    def run_count(self) -> int: ...
 
 
 def observe(observer: Observer, call: Call) -> Any:

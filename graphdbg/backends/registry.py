@@ -5,6 +5,7 @@ import sys
 
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.stand_in import StandIn
+from graphdbg.backends.together import Together
 
 _ADAPTERS = {
     "graphdbg.mini": "graphdbg.backends.mini",
@@ -13,7 +14,10 @@ _ADAPTERS = {
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn:
-    while isinstance(target, StandIn):  # the newer debugger takes the place of the older
+    if isinstance(target, StandIn):
+        # One of the same kind takes the older one's place, so that there is one prompt.
+        if type(target._graphdbg_observer) is not type(observer):
+            observer = Together(target._graphdbg_observer, observer)
         target = target._graphdbg_target
     for framework, adapter in _ADAPTERS.items():
         if framework in sys.modules:

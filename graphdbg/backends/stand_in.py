@@ -52,6 +52,9 @@ class StandIn(Proxy):
         """Offers `tensor_filter(datum, tensor) -> bool` to `run -f` and `lt -f`."""
         self._graphdbg_observer.add_tensor_filter(filter_name, tensor_filter)
 
+    def increment_run_call_count(self) -> None:
+        self._graphdbg_observer.run_count += 1
+
     @property
     def run_call_count(self) -> int:
         return self._graphdbg_observer.run_count

@@ -6,7 +6,7 @@ from graphdbg.commands.console import Console
 from graphdbg.commands.context import Context
 from graphdbg.text.page import Page
 from graphdbg.ui.choice import UI_NAMES, choose_front_end
-from graphdbg.ui.plain import show, terminal_width
+from graphdbg.ui.plain import execute, show
 from graphdbg.ui.terminal import notify
 
 
@@ -27,12 +27,11 @@ def serve(context: Context, arguments: argparse.Namespace) -> int:
     if arguments.commands is None:
         choose_front_end(arguments.ui).interact(console)
         return 0
-    context.width = terminal_width()
     for remark in context.remarks:
         notify(remark)
     status = 0
     for typed in arguments.commands:
-        answer = console.execute(typed)
+        answer = execute(console, typed)
         if not isinstance(answer, Page):
             break
         if answer.failed:

@@ -16,6 +16,8 @@ _MENU: list[tuple[str, Link, bool]] = [
     ("list_tensors", ("lt",), False),
     ("node_info", ("ni", "-a", "-d", "-t"), True),
     ("print_tensor", ("pt",), True),
+    ("list_inputs", ("li", "-c", "-r"), True),
+    ("list_outputs", ("lo", "-c", "-r"), True),
     ("run_info", ("ri",), False),
 ]
 

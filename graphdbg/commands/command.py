@@ -1,14 +1,14 @@
 """What a command is. Parsing, help, completion and the manual all come from this description."""
 
 import argparse
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
 from graphdbg.commands.context import Context, Resume
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.text.page import Page
+from graphdbg.text.page import Link, Page
 
 Arguments = argparse.Namespace
 Candidates = Callable[[Context], Iterable[str]]
@@ -29,6 +29,10 @@ class Flag:
     @property
     def spellings(self) -> list[str]:
         return self.names.split()
+
+    @property
+    def attribute(self) -> str:
+        return self.spellings[-1].lstrip("-")
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,8 @@ class Command:
     flags: Sequence[Flag] = ()
     examples: Sequence[str] = ()
     details: str = ""
+    respell: Callable[[Context], Mapping[str, str]] = lambda context: {}
+    """For a short flag that tfdbg gives another meaning at another prompt."""
 
     @property
     def name(self) -> str:
@@ -81,6 +87,16 @@ class Command:
 
     def flag(self, spelling: str) -> Flag | None:
         return next((flag for flag in self.flags if spelling in flag.spellings), None)
+
+    def words(self, arguments: Arguments, **changes: Any) -> Link:
+        """The command that has these flags, with some changed."""
+        words = [self.names.split()[-1]]
+        for flag in self.flags:
+            value = changes.get(flag.attribute, getattr(arguments, flag.attribute))
+            if value and value != flag.default:
+                text = getattr(value, "pattern", getattr(value, "text", value))
+                words += [flag.spellings[0], *[str(text)] * bool(flag.value)]
+        return tuple(words)
 
     def parse(self, words: Sequence[str]) -> Arguments:
         flags: list[str] = []
@@ -111,7 +127,7 @@ class Command:
             settings: dict[str, Any] = {"nargs": operand.count, "metavar": operand.name.upper()}
             parser.add_argument(operand.name, type=operand.convert, **settings)
         for flag in self.flags:
-            settings = {"dest": flag.spellings[-1].lstrip("-"), "action": "store_true"}
+            settings = {"dest": flag.attribute, "action": "store_true"}
             if flag.value:
                 settings.update(action="store", type=flag.convert, default=flag.default)
                 settings.update(choices=flag.choices or None, metavar=flag.value)

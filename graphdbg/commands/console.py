@@ -6,6 +6,7 @@ from dataclasses import replace
 from graphdbg.commands import browsing, completion, opening, syntax
 from graphdbg.commands.context import Context, Resume
 from graphdbg.commands.helping import command_help, find_command
+from graphdbg.commands.redirection import split_redirection, written_to
 from graphdbg.commands.registry import COMMANDS
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Link, Page, chained, error_page
@@ -43,14 +44,20 @@ class Console:
     def _execute(self, text: str) -> Page | Resume:
         if text.startswith(("/", "@")):
             return browsing.shortcut(self.context, text)
+        text, file = split_redirection(text)
         words = [word.text for word in syntax.split(text)]
-        return self._dispatch(words) if words else Page()
+        answer = self._dispatch(words) if words else Page()
+        if file is not None and words and isinstance(answer, Page):
+            return written_to(file, answer)
+        return answer
 
     def _dispatch(self, words: Sequence[str]) -> Page | Resume:
         command = find_command(self.context, words[0])
         if list(words[1:]) in (["-h"], ["--help"]):
             return command_help(command, self.context.width)
-        return command.handler(self.context, command.parse(words[1:]))
+        respelled = command.respell(self.context)
+        arguments = command.parse([respelled.get(word, word) for word in words[1:]])
+        return command.handler(self.context, arguments)
 
     def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
         return browsing.menu(self.context, subject)

@@ -1,16 +1,17 @@
 """What commands act on, and the ways in which they let the program go on."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from graphdbg.analysis.filters import Filters
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import EVERYTHING, Run, Selection
 from graphdbg.model.values import Array
-from graphdbg.store.dump import Dump
+from graphdbg.store.dump import Dump, open_dump
 from graphdbg.store.settings import Settings
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class Advance:
 
     times: int | None = 1
     capture: bool = True
+    profile: bool = False
     filter_name: str | None = None
     exclude: re.Pattern[str] | None = None
     selection: Selection = EVERYTHING
@@ -42,6 +44,7 @@ class Stop(Enum):
     END = "run-end"
     HIT = "filter hit"
     ERROR = "error"
+    PROFILE = "profile"
     DUMP = "dump"
 
 
@@ -72,12 +75,15 @@ class Context:
     current: Run | None = None
     upcoming: Upcoming | None = None
     dump: Dump | None = None
+    dump_root: Path | None = None
+    """Of a live session, whose dump is opened only if a command needs it."""
     filters: Filters = field(default_factory=Filters)
     advance: Advance | None = None
     """What led to this stop."""
     remarks: Sequence[str] = ()
     """Shown first."""
     width: int = 100
+    progress: Callable[[str], None] = lambda message: None
     screen: Screen | None = None
     settings: Settings = field(default_factory=Settings)
     commands: Sequence["Command"] = ()
@@ -91,6 +97,13 @@ class Context:
         if self.current is None:
             raise GraphdbgError("No run has been captured yet. Type `run` to make this one.")
         return self.current
+
+    def open_dump(self) -> Dump:
+        if self.dump is None:
+            if self.dump_root is None:
+                raise GraphdbgError("No run has been written to a dump yet.")
+            self.dump = open_dump(self.dump_root)
+        return self.dump
 
     @property
     def call(self) -> Run | Upcoming:

@@ -6,8 +6,15 @@ from collections.abc import Iterable, Sequence
 from graphdbg.commands.browsing import SHORTCUTS
 from graphdbg.commands.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.context import Context
-from graphdbg.model.errors import unknown_name
+from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.text.page import Line, Page, Span, line, paragraph
+
+_STEPPER = frozenset(
+    [
+        "invoke_stepper", "s", "list_sorted_nodes", "lsn", "step", "st", "cont", "ct", "c",
+        "inject_value", "override_value", "override",
+    ]
+)  # fmt: skip
 
 
 def command_names(context: Context) -> list[str]:
@@ -18,6 +25,11 @@ def find_command(context: Context, name: str) -> Command:
     for command in context.commands:
         if name in command.names.split():
             return command
+    if name in _STEPPER:
+        raise GraphdbgError(
+            "tfdbg's stepper is not offered. `run` captures every tensor of a run, and "
+            "`inject TENSOR EXPRESSION` replays it with one replaced."
+        )
     raise unknown_name("command", name, command_names(context), "`help` lists them.")
 
 
@@ -60,6 +72,7 @@ def _overview(commands: Sequence[Command], width: int) -> Page:
         for each in commands
     ]
     rows += [(Span(text, "strong"), meaning) for text, meaning in SHORTCUTS.items()]
+    rows.append((Span("COMMAND > FILE", "strong"), "Also write the output to a file."))
     footer = "`help COMMAND` gives the flags. A REGEX must match at the start of a name."
     return Page([*_two_columns(rows, 22, width), [], line(Span(footer, "dim"))])
 

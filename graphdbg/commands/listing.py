@@ -52,16 +52,8 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
 
 def _sorting(arguments: Arguments, key: str) -> Link:
     """The same listing, sorted by a column: the other way round if it already is."""
-    words = ["lt", "-s", key] + ["-r"] * (arguments.sort_by == key and not arguments.reverse)
-    for name in (
-        "tensor_filter",
-        "filter_exclude_node_names",
-        "node_name_filter",
-        "op_type_filter",
-    ):
-        if value := getattr(arguments, name):
-            words += [f"--{name}", getattr(value, "pattern", value)]
-    return tuple(words)
+    again = arguments.sort_by == key and not arguments.reverse
+    return LIST_TENSORS.words(arguments, sort_by=key, reverse=again)
 
 
 def tensor_table(

@@ -42,6 +42,8 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
         return preface, Page([*run_info(context).lines, [], *(line("  ", each) for each in ways)])
     if run.error:
         return preface, _error_page(run, run.error, context.is_live)
+    if run.timings:
+        return preface, ("lp",)
     advance = context.advance
     if context.stop is Stop.HIT and advance and advance.filter_name:
         exclusion = ("-fenn", advance.exclude.pattern) if advance.exclude else ()

@@ -33,7 +33,12 @@ def _run(context: Context, arguments: Arguments) -> Advance:
         context.filters[filter_name]
         if arguments.no_debug:
             raise GraphdbgError("-n captures nothing for -f to look at. Leave out one of them.")
+    if arguments.profile and (filter_name or arguments.no_debug):
+        raise GraphdbgError(
+            "-p times a run in place of capturing it, so it takes neither -f nor -n."
+        )
     return Advance(
+        profile=arguments.profile,
         times=arguments.times or (None if filter_name else 1),
         capture=not arguments.no_debug,
         filter_name=filter_name,
@@ -63,6 +68,7 @@ RUN = Command(
             candidates=filter_names,
         ),
         EXCLUDE,
+        Flag("-p --profile", "Time the run's ops in place of capturing it."),
         Flag(
             "--node_name_filter", "Capture only nodes whose name matches.", "REGEX", syntax.pattern
         ),

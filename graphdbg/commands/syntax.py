@@ -28,7 +28,7 @@ def cleaned(typed: str) -> str:
 
 
 def split(text: str, lenient: bool = False) -> list[Word]:
-    """Splits at whitespace, but not inside quotes, backticks or square brackets."""
+    """Splits at whitespace, but not inside quotes, backticks or brackets."""
     words = []
     position = 0
     while position < len(text):
@@ -45,7 +45,7 @@ def split(text: str, lenient: bool = False) -> list[Word]:
             if character == "`":
                 in_backticks = not in_backticks
             elif not in_backticks:
-                depth = max(depth + (character == "[") - (character == "]"), 0)
+                depth = max(depth + (character in "[(") - (character in "])"), 0)
             characters.append(character)
             position += 1
         words.append(Word("".join(characters), start, position))

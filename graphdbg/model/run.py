@@ -73,6 +73,17 @@ class Failure(NamedTuple):
     node: str | None
 
 
+class Timing(NamedTuple):
+    """One execution of an op, in microseconds."""
+
+    node: str
+    op_type: str
+    device: str
+    start: float
+    op_time: float
+    exec_time: float
+
+
 @dataclass(frozen=True)
 class Selection:
     """Which tensors to keep. Each pattern must match at the start; None matches all."""
@@ -113,6 +124,9 @@ class Run:
     """`non_finite`, where it is known without a look at the values."""
     summaries: Mapping[int, Summary] = field(default_factory=dict)
     """The statistics of dropped values, by place."""
+
+    timings: Sequence[Timing] = ()
+    """Of a run that was timed in place of being captured."""
 
     def __repr__(self) -> str:
         return f"<Run #{self.number}: {len(self.records)} tensors>"

@@ -102,6 +102,8 @@ class BaseObserver:
     def _collect(self, turn: Turn, make: Callable[[], Run]) -> Run | None:
         try:
             run = make()
+            if turn.request and not run.error:
+                run = run.selected(turn.request.selection)
         except Exception as error:
             self.report("capture", f"Run #{turn.number} could not be captured: {describe(error)}")
             return None

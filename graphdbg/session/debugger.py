@@ -14,6 +14,7 @@ from graphdbg.model.errors import describe
 from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver, Folder, Turn
 from graphdbg.session.interrupts import Interrupts
+from graphdbg.store.settings import Settings
 from graphdbg.text.words import counted
 from graphdbg.ui import termination
 from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
@@ -44,6 +45,7 @@ class Debugger(BaseObserver):
         self._runs_made = 0
         self._interrupts = Interrupts()
         self._progress = Progress()
+        self.settings_path: str | None = None
         self.guide: Mapping[Stop, str] = {}
         """Advice to show at each kind of stop."""
 
@@ -69,6 +71,8 @@ class Debugger(BaseObserver):
             screens = needs_non_finite(self.filters[advance.filter_name])
             return Request(Mode.SCREEN if screens else Mode.CAPTURE, advance.selection)
         is_last = self._runs_made + 1 == advance.times
+        if is_last and advance.profile:
+            return Request(Mode.PROFILE)
         if self._interrupts.requested or (is_last and advance.capture):
             return Request(Mode.CAPTURE, advance.selection, thorough=True)
         return SKIP
@@ -82,7 +86,7 @@ class Debugger(BaseObserver):
             if is_last:
                 self._settle(None)
             return
-        stop, remarks = Stop.END, []
+        stop, remarks = Stop.PROFILE if is_last and advance.profile else Stop.END, []
         if outcome.error is not None:
             stop = Stop.ERROR
         elif advance.filter_name:
@@ -99,7 +103,7 @@ class Debugger(BaseObserver):
             remarks.append("Stopped by Ctrl-C.")
         self._settle(None)
         if run := self._collect(turn, lambda: outcome.to_run(with_state=True)):
-            self._write(run, fault=stop is not Stop.END)
+            self._write(run, fault=stop in (Stop.HIT, Stop.ERROR))
             self._prompt(Context(stop, run, advance=advance, remarks=remarks))
 
     def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
@@ -118,8 +122,13 @@ class Debugger(BaseObserver):
     def _front_end(self) -> FrontEnd:
         return choose_front_end(self._ui, self._commands)
 
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(self.settings_path)
+
     def _prompt(self, context: Context) -> None:
-        context.filters = self.filters
+        context.filters, context.settings = self.filters, self._settings
+        context.dump_root = self._writer.root if self._writer else None
         if context.stop in self.guide:
             context.remarks = [self.guide[context.stop], *context.remarks]
         try:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphdbg.model.graph import Graph
-from graphdbg.model.run import Failure, Run, TensorRecord
+from graphdbg.model.run import Failure, Run, TensorRecord, Timing
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name
 from graphdbg.store import layout
 from graphdbg.store.graphs import Table
@@ -43,6 +43,7 @@ class RunEncoder:
             "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
             "error": run.error,
             "notes": run.notes,
+            "timings": run.timings,
             "places": places[: len(values)],
             "non_finite": dict(run.non_finite),
             "summaries": dict(run.summaries),
@@ -95,6 +96,10 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),
+            timings=[
+                Timing._make([*map(str, each[:3]), *map(float, each[3:])])
+                for each in index["timings"]
+            ],
             counted={
                 records[int(order)].order: NonFinite(*map(int, counts))
                 for order, counts in index["non_finite"].items()

@@ -43,7 +43,11 @@ def highlighted(text: str) -> list[Span]:
 
 def place_link(frame: Frame, full: bool = False) -> Span:
     file = frame.file if full else os.path.basename(frame.file)
-    return Span(f"{file}:{frame.line}", "name")
+    return Span(f"{file}:{frame.line}", "name", ("ps", "-b", str(frame.line), "--", frame.file))
+
+
+def numbered_line(number: int, text: str) -> list[Span]:
+    return line(Span(f"{number:>6}  ", "dim"), highlighted(text))
 
 
 def quoted_line(graph: Graph, node: Node) -> list[Span]:

@@ -15,7 +15,7 @@ from graphdbg.commands.context import Resume
 from graphdbg.text.page import Line, Page, Span, escaped
 from graphdbg.text.styles import STYLES
 from graphdbg.ui.history import CommandHistory
-from graphdbg.ui.plain import terminal_width, write
+from graphdbg.ui.plain import execute, terminal_width, write
 from graphdbg.ui.terminal import wants_colour
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36, "gray": 90}
@@ -87,9 +87,8 @@ class LineFrontEnd:
                 if session.default_buffer.text:
                     continue
                 raise
-            console.context.width = terminal_width()
             try:
-                answer = console.execute(typed)
+                answer = execute(console, typed)
                 if not isinstance(answer, Page):
                     return answer
                 self._show(answer)

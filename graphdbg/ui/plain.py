@@ -10,6 +10,7 @@ from graphdbg.commands import syntax
 from graphdbg.commands.console import PROMPT, Console
 from graphdbg.commands.context import Resume
 from graphdbg.text.page import Page, escaped, plain
+from graphdbg.ui.terminal import Progress
 
 
 def write(texts: Iterable[str]) -> None:
@@ -51,6 +52,13 @@ def standard_input() -> Iterator[str]:
         yield typed
 
 
+def execute(console: Console, typed: str) -> Page | Resume:
+    """For the front ends that print: at the terminal's present width, showing progress."""
+    console.context.width = terminal_width()
+    with Progress() as console.context.progress:
+        return console.execute(typed)
+
+
 class PlainFrontEnd:
     def __init__(self, commands: Iterable[str], echo: bool = True) -> None:
         """Without `echo`, whatever gives the commands also shows the prompt."""
@@ -66,7 +74,7 @@ class PlainFrontEnd:
                 continue
             if self._echo:
                 write([f"{PROMPT}{escaped(text)}\n"])
-            answer = console.execute(text)
+            answer = execute(console, text)
             if not isinstance(answer, Page):
                 return answer
             show(answer)

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TextIO
 
@@ -60,6 +61,12 @@ class Progress:
         width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
         self._visible = True
         return _to_standard_error(f"\x1b[K{escaped(f'graphdbg: {message}')[: width - 1]}\r")
+
+    def __enter__(self) -> Callable[[str], None]:
+        return self.update
+
+    def __exit__(self, *exception: object) -> None:
+        self.hide()
 
     def hide(self) -> None:
         """Clears the line, which otherwise would mix with what the program prints next."""

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from graphdbg.backends.protocol import Observer, observe
 from graphdbg.backends.stand_in import SessionStandIn, StandIn
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.together import Together
 from graphdbg.backends.tensorflow.call import SessionCall
 from graphdbg.backends.tensorflow.runner import Runner, Wanted
 
@@ -100,12 +102,18 @@ def attach_to_steps(
     raw_session: Any, observer: Observer, active: Callable[[], bool] = lambda: True
 ) -> None:
     """Observes the runs that a monitored session makes for its caller, but not its hooks' own."""
-    stand_in = TensorFlowSession(raw_session, observer)
+    if (attached := getattr(raw_session, "_graphdbg_attached", None)) is not None:
+        attached.append((observer, active))
+        return
+    attached = raw_session._graphdbg_attached = [(observer, active)]
     otherwise = raw_session.run
+    stand_in = cache(lambda observers: TensorFlowSession(raw_session, reduce(Together, observers)))
 
     def run(fetches: Any, *arguments: Any, **keywords: Any) -> Any:
-        ours = private.caller_fetches(fetches) is not None and active()
-        return (stand_in.run if ours else otherwise)(fetches, *arguments, **keywords)
+        observers = tuple(each for each, is_active in attached if is_active())
+        if observers and private.caller_fetches(fetches):
+            return stand_in(observers).run(fetches, *arguments, **keywords)
+        return otherwise(fetches, *arguments, **keywords)
 
     raw_session.run = run
 

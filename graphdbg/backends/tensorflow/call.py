@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.protocol import Mode, Outcome, Request
+from graphdbg.backends.tensorflow import profile
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.layout import Layout
 from graphdbg.backends.tensorflow.plan import Kept, Plan
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
-from graphdbg.backends.tensorflow.runner import Runner, Wanted
+from graphdbg.backends.tensorflow.runner import Prepared, Runner, Wanted
 from graphdbg.backends.tensorflow.steps import Role
 from graphdbg.backends.tensorflow.tape import step_for
 from graphdbg.model.run import Failure, Run, RunBuilder
@@ -70,6 +71,7 @@ class SessionOutcome(Outcome):
         self._names: Sequence[str] = ()
         self._values: Sequence[Any] = ()
         self._replay: Replay | None = None
+        self._trace: Any = None
 
     @cached_property
     def _plan(self) -> Plan:
@@ -78,6 +80,8 @@ class SessionOutcome(Outcome):
     def prepare(self) -> Callable[[], list[Any]]:
         """Does all that comes before the run, and returns the function that makes it."""
         runner, wanted, plan, evidence = self._runner, self._call.wanted, self._plan, self._evidence
+        if self._request.mode is Mode.PROFILE:
+            return self._prepare_profile()
         kept = plan.for_request(self._request)
         tape = runner.tape(plan, wanted, kept.fetched, kept.taped)
         prepared = runner.prepared(plan, wanted, kept.fetched, tape)
@@ -96,6 +100,14 @@ class SessionOutcome(Outcome):
 
         return run
 
+    def _prepare_profile(self) -> Callable[[], list[Any]]:
+        wanted = self._call.wanted
+        prepared = Prepared(self._runner.session, wanted, (), profile.tracing(wanted.options))
+        self._trace = (
+            tf.compat.v1.RunMetadata() if wanted.run_metadata is None else wanted.run_metadata
+        )
+        return lambda: prepared.own_results(prepared.call(wanted.values, self._trace))
+
     def all_finite(self) -> bool:
         plan, kept, values = self._plan, self._kept, self._values
         if kept is None or plan.has_bodies or not plan.constants_are_finite:
@@ -108,6 +120,10 @@ class SessionOutcome(Outcome):
     def to_run(self, with_state: bool) -> Run:
         plan, evidence, kept = self._plan, self._evidence, self._kept
         feeds = self._call.feeds()
+        if self._trace is not None and self.error is None:
+            run = RunBuilder().build(plan.graph, plan.fetch_names, feeds)
+            run.timings = profile.timings(plan.steps, self._trace)
+            return run
         finite = self.error is None and self.all_finite()
         if not evidence.known:
             evidence.known = dict(zip(self._names, map(to_array, self._values), strict=True))
@@ -125,7 +141,7 @@ class SessionOutcome(Outcome):
         run = builder.build(plan.graph, plan.fetch_names, feeds, notes=self._notes())
         if finite and all_finite(evidence.after.values()):
             run.counted = {}
-        return run.selected(self._request.selection)
+        return run
 
     def _recomputed(self) -> RunBuilder:
         if self._replay is None:

@@ -51,14 +51,17 @@ def pieces(
     spans: Line, chosen: int | None = None, marked: re.Pattern[str] | None = None
 ) -> list[Piece]:
     """`chosen` counts among the line's links."""
-    result = []
+    result: list[Piece] = []
     links = 0
     for span in spans:
         attribute = span.style
         if span.link:
             attribute += " chosen" if links == chosen else " link"
             links += 1
-        result.append(Piece(escaped(span.text), attribute, span.link))
+        text = escaped(span.text)
+        if result and not attribute and not result[-1].attribute:  # fewer pieces paint faster
+            text = result.pop().text + text
+        result.append(Piece(text, attribute, span.link))
     return list(_with_matches(result, marked)) if marked else result
 
 
@@ -104,6 +107,10 @@ def fitted(row: Iterable[Piece], width: int, fill: str = "") -> list[Piece]:
     """Cut or padded to exactly that width."""
     result = []
     for piece in row:
+        if len(piece.text) <= width and piece.text.isascii():
+            result.append(piece)
+            width -= len(piece.text)
+            continue
         end, used = urwid.str_util.calc_text_pos(piece.text, 0, len(piece.text), width)
         result.append(piece._replace(text=piece.text[:end]))
         width -= used

@@ -6,6 +6,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
@@ -54,6 +55,8 @@ class _Stop:
         self.window = Window(
             console, history, self._size, self._finish, self._screen.set_mouse_tracking, mouse
         )
+        console.context.progress = self._show_progress
+        self._progress_due = 0.0
         self._loop = urwid.MainLoop(
             self.window, palette(wants_colour()), self._screen, mouse, input_filter=self._filter
         )
@@ -90,6 +93,13 @@ class _Stop:
         self._resume = resume
         self._loop.set_alarm_in(0, _leave)
         self._loop.input_filter = lambda keys, raw: []  # type: ignore[method-assign]
+
+    def _show_progress(self, message: str) -> None:
+        if time.monotonic() > self._progress_due and self._screen.started:
+            self._progress_due = time.monotonic() + _SIZE_POLL_SECONDS
+            self.window.say(f"{message} (Ctrl-C stops)")
+            self._loop.draw_screen()
+            self.window.say("")
 
     def _take_signal_keys(self) -> None:
         """Only the main thread gets signals, so elsewhere Ctrl-C and Ctrl-Z must come as keys."""

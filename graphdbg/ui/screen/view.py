@@ -10,6 +10,7 @@ from graphdbg.text.words import index_text
 from graphdbg.ui.screen.cells import Piece, pieces, wrapped
 
 _SCAN_SECONDS = 1.0
+_KEPT_LINES = 500
 Position = tuple[int, int]
 """A line, and which of the screen rows that it is wrapped to."""
 
@@ -30,6 +31,7 @@ class View:
 
     def _show(self, page: Page) -> None:
         self.page = page
+        self._made: dict[object, list[list[Piece]]] = {}
         self.lines = chained(page.heading, page.lines)
         self._body = len(page.heading)
         self.cursor = min(self._body + page.start, len(self.lines) - 1)
@@ -49,8 +51,14 @@ class View:
         self._top = max(min(self._top, self._last_top()), (self._fixed, 0))
 
     def _rows_of(self, line: int, chosen: int | None = None) -> list[list[Piece]]:
-        whole = pieces(self.lines[line], chosen, self.pattern)
-        return [whole] if self.clip and line >= self._body else wrapped(whole, self._width)
+        key = (line, chosen, self.pattern, self.clip, self._width)
+        if key not in self._made:
+            if len(self._made) > _KEPT_LINES:
+                self._made.clear()
+            whole = pieces(self.lines[line], chosen, self.pattern)
+            is_clipped = self.clip and line >= self._body
+            self._made[key] = [whole] if is_clipped else wrapped(whole, self._width)
+        return self._made[key]
 
     def _moved(self, position: Position, rows: int) -> Position:
         line, row = position

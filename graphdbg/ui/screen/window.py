@@ -87,7 +87,7 @@ class Window(urwid.Widget):
         if on is not None:
             self.mouse = on
             self._track_mouse(on)
-        self._message = [line(f"The mouse is {'on' if self.mouse else 'off'}.")]
+        self.say(f"The mouse is {'on' if self.mouse else 'off'}.")
 
     # Drawing.
 
@@ -192,6 +192,10 @@ class Window(urwid.Widget):
             self._message = [line(Span(describe(error), "error"))]
         self._invalidate()
 
+    def say(self, message: str) -> None:
+        self._message = [line(message)] if message else ()
+        self._invalidate()
+
     def interrupt(self) -> bool:
         """Ctrl-C clears what is typed. Returns False if there was nothing to clear."""
         had_text = bool(self._input.edit_text)
@@ -210,7 +214,7 @@ class Window(urwid.Widget):
         elif key == "end" and (is_empty or self._browsing):
             view.reveal(len(view.lines) - 1)
         elif key == "ctrl n":
-            self._message = [line(text)] if (text := view.next_bad()) else ()
+            self.say(view.next_bad())
         elif key in ("meta left", "meta right"):
             self.walk(-1 if key == "meta left" else 1)
         elif re.fullmatch(r"f\d+", key):

@@ -167,7 +167,7 @@ def test_history_by_prefix_and_completion():
     user.press(*"pt", "up", "up")
     assert user.screen[-2] == "graphdbg> pt log"
     user.press("ctrl u", *"print_", "tab")
-    assert "print_feed  print_tensor" in user.text
+    assert "print_feed  print_source  print_tensor" in user.text
     user.press("t", "tab", "l", "tab")
     assert user.screen[-2] == "graphdbg> print_tensor log:0"
 

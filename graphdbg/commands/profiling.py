@@ -1,0 +1,197 @@
+"""`list_profile`, and the costs beside source lines."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from graphdbg.commands import syntax
+from graphdbg.commands.command import Arguments, Command, Flag
+from graphdbg.commands.context import Context
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import Frame
+from graphdbg.model.run import Run, Selection, Timing
+from graphdbg.text.page import Lazy, Line, Link, Page, Span, chained, line
+from graphdbg.text.source import numbered_line, place_link
+from graphdbg.text.table import Cell, Column, table
+from graphdbg.text.words import counted, node_link
+
+_MICROSECONDS = {"us": 1, "ms": 1000, "s": 1_000_000}
+_TIME = r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(us|ms|s)?\s*"
+_ONE_SIDED = re.compile(f"([<>])(=?){_TIME}")
+_TWO_SIDED = re.compile(rf"([\[(]){_TIME},{_TIME}([\])])")
+_BAR_WIDTH = 10
+
+
+class Interval:
+    """Of microseconds: `>1ms`, `<=20`, `[5us, 1s)`."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        if match := _ONE_SIDED.fullmatch(text):
+            bound = _microseconds(match[3], match[4])
+            low, high = (bound, math.inf) if match[1] == ">" else (-math.inf, bound)
+            self._closed = (bool(match[2]),) * 2
+        elif match := _TWO_SIDED.fullmatch(text):
+            low, high = _microseconds(match[2], match[3]), _microseconds(match[4], match[5])
+            self._closed = (match[1] == "[", match[6] == "]")
+        else:
+            raise GraphdbgError(f"Cannot read the interval {text}. Write >5ms, <=20us or [1ms,2s).")
+        self._ends = (low, high)
+
+    def __contains__(self, time: float) -> bool:
+        on_closed_end = any(
+            time == end and c for end, c in zip(self._ends, self._closed, strict=True)
+        )
+        return on_closed_end or self._ends[0] < time < self._ends[1]
+
+
+def _microseconds(amount: str, unit: str | None) -> float:
+    return float(amount) * _MICROSECONDS[unit or "us"]
+
+
+def _time_text(microseconds: float, unit: str) -> str:
+    return f"{microseconds / _MICROSECONDS[unit]:.{ {'us': 0, 'ms': 3, 's': 6}[unit] }f}{unit}"
+
+
+def _frame(run: Run, timing: Timing) -> Frame | None:
+    node = run.graph.nodes.get(timing.node)
+    return node.location if node else None
+
+
+def _on_chosen_device(timing: Timing, arguments: Arguments) -> bool:
+    return not arguments.device_name_filter or bool(
+        arguments.device_name_filter.match(timing.device)
+    )
+
+
+def _is_chosen(run: Run, timing: Timing, arguments: Arguments) -> bool:
+    frame = _frame(run, timing) or Frame("", -1, "")
+    selection = Selection(arguments.node_name_filter, arguments.op_type_filter)
+    return (
+        _on_chosen_device(timing, arguments)
+        and selection.keeps(timing.node, timing.op_type, "")
+        and (not arguments.file_path_filter or bool(arguments.file_path_filter.match(frame.file)))
+        and (arguments.min_lineno < 0 or frame.line >= arguments.min_lineno)
+        and (arguments.max_lineno < 0 or 0 <= frame.line < arguments.max_lineno)
+        and (not arguments.execution_time or timing.exec_time in arguments.execution_time)
+        and (not arguments.op_time or timing.op_time in arguments.op_time)
+    )
+
+
+_SORT_KEYS: dict[str, Callable[[Run, Timing], Any]] = {
+    "node": lambda run, timing: timing.node,
+    "op_type": lambda run, timing: timing.op_type,
+    "start_time": lambda run, timing: timing.start,
+    "op_time": lambda run, timing: timing.op_time,
+    "exec_time": lambda run, timing: timing.exec_time,
+    "line": lambda run, timing: (_frame(run, timing) or ())[:2],
+}
+
+
+def _list_profile(context: Context, arguments: Arguments) -> Page:
+    run = context.run
+    if not run.timings:
+        raise GraphdbgError("This run was not timed. `run -p` times the next one.")
+    key = _SORT_KEYS[arguments.sort_by]
+    chosen = [timing for timing in run.timings if _is_chosen(run, timing, arguments)]
+    chosen.sort(key=lambda timing: key(run, timing), reverse=arguments.reverse)
+    parts = [
+        _device_table(run, device, [each for each in chosen if each.device == device], arguments)
+        for device in sorted({timing.device for timing in chosen})
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    sections = [section for page in parts for section in (page.heading, page.lines, [[]])]
+    return Page(chained(*sections) if parts else [line("No op matches.")])
+
+
+def _device_table(run: Run, device: str, timings: Sequence[Timing], arguments: Arguments) -> Page:
+    unit = arguments.time_unit
+
+    def sorting(key: str) -> Link:
+        again = arguments.sort_by == key and not arguments.reverse
+        return LIST_PROFILE.words(arguments, sort_by=key, reverse=again)
+
+    def cells(row: int) -> list[Cell]:
+        timing = timings[row]
+        frame = _frame(run, timing)
+        return [
+            *(_time_text(each, unit) for each in (timing.start, timing.op_time, timing.exec_time)),
+            timing.op_type,
+            node_link(timing.node) if timing.node in run.graph.nodes else timing.node,
+            line(place_link(frame), f"({frame.function})") if frame else "",
+        ]
+
+    titles = {"Start": "start_time", "Op time": "op_time", "Exec time": "exec_time"}
+    titles |= {"Op type": "op_type", "Node": "node", "Line": "line"}
+    columns = [Column(title, key.endswith("time"), sorting(key)) for title, key in titles.items()]
+    heading, rows = table(columns, len(timings), cells)
+    totals = (
+        f": {counted(len(timings), 'execution')}, "
+        f"total op time {_time_text(sum(each.op_time for each in timings), unit)}, "
+        f"total exec time {_time_text(sum(each.exec_time for each in timings), unit)}"
+    )
+    return Page(rows, [line(Span(f"Device {device}", "strong"), totals), heading])
+
+
+def source_with_costs(
+    run: Run, source: Sequence[str], by_line: Mapping[int, Sequence[str]], arguments: Arguments
+) -> Page:
+    times: dict[str, list[float]] = {}
+    for timing in run.timings:
+        if _on_chosen_device(timing, arguments):
+            times.setdefault(timing.node, []).append(getattr(timing, arguments.cost_type))
+    timed = {n: [times[name] for name in names if name in times] for n, names in by_line.items()}
+    costs = {number: sum(map(sum, nodes)) for number, nodes in timed.items() if nodes}
+    highest = max(costs.values(), default=0) or 1
+
+    def make(row: int) -> Line:
+        number = row + 1
+        text = numbered_line(number, source[row])
+        if number not in costs:
+            return line(" " * 34, text)
+        bar = "#" * math.ceil(_BAR_WIDTH * costs[number] / highest)
+        counts = f"{len(timed[number])}({sum(map(len, timed[number]))})"
+        names = "|".join(map(re.escape, by_line[number]))
+        link = ("lp", "-s", arguments.cost_type, "-r", "-n", f"({names})$")
+        time = _time_text(costs[number], arguments.time_unit)
+        cost = [Span(f"{bar:<10}", "warning"), Span(f"{time:>11}{'':{max(13 - len(counts), 1)}}")]
+        return line(cost, Span(counts, "name", link), text)
+
+    heading = f"{'Cost':<10}{arguments.cost_type:>11}{'Nodes(runs)':>13}"
+    return Page(Lazy(len(source), make), [line(Span(heading, "strong"))])
+
+
+NODE_NAME = Flag("-n --node_name_filter", "Only nodes whose name matches.", "REGEX", syntax.pattern)
+DEVICE = Flag("-d --device_name_filter", "Only devices that match.", "REGEX", syntax.pattern)
+TIME_UNIT = Flag(
+    "--time_unit", "The unit of times.", "UNIT", default="us", choices=list(_MICROSECONDS)
+)
+
+LIST_PROFILE = Command(
+    "list_profile lp",
+    "After run -p: list each op's time, by device.",
+    _list_profile,
+    flags=[
+        DEVICE,
+        NODE_NAME,
+        Flag("-t --op_type_filter", "Only ops whose type matches.", "REGEX", syntax.pattern),
+        Flag("-f --file_path_filter", "Only ops from files that match.", "REGEX", syntax.pattern),
+        Flag("--min_lineno", "Only ops from this line on.", "N", syntax.whole_number, -1),
+        Flag("--max_lineno", "Only ops from before this line.", "N", syntax.whole_number, -1),
+        Flag("-e --execution_time", "Only ops whose exec time is in it.", "INTERVAL", Interval),
+        Flag("-o --op_time", "Only ops whose op time is in it.", "INTERVAL", Interval),
+        Flag(
+            "-s --sort_by",
+            "The column to sort by.",
+            "KEY",
+            default="start_time",
+            choices=list(_SORT_KEYS),
+        ),
+        Flag("-r --reverse", "Sort the other way round."),
+        TIME_UNIT,
+    ],
+    examples=["lp -s exec_time -r", "lp -e >50us --time_unit ms"],
+    details="Op time is the computation; exec time adds the runtime's overhead.",
+)

@@ -1,0 +1,105 @@
+"""`runs`: the other runs of the dump."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+
+from graphdbg.analysis.filters import matches
+from graphdbg.commands.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.context import Context, filter_names
+from graphdbg.commands.running import EXCLUDE, check_exclusion, run_info
+from graphdbg.model.errors import DumpError
+from graphdbg.model.run import Run
+from graphdbg.store.dump import Dump, RunEntry
+from graphdbg.text.page import Line, Page, Span, chained, line
+from graphdbg.text.table import Cell, Column, table
+from graphdbg.text.words import counted
+
+_MOST_DESCRIBED = 100
+_WRITTEN = re.compile(r"run_(\d{16})_")
+
+
+def find_run(dump: Dump, name: str) -> Run:
+    """By its number, or by its folder where several programs used that number."""
+    if name.removeprefix("#").isdecimal() and len(name) < 20:
+        return dump.run(int(name.removeprefix("#")))
+    for entry in dump.entries:
+        if entry.path.name == name:
+            return entry.read()
+    raise DumpError(f"The dump has no run {name}. `runs` lists them.")
+
+
+def _runs(context: Context, arguments: Arguments) -> Page:
+    dump = context.open_dump()
+    check_exclusion(arguments.tensor_filter, arguments)
+    if arguments.run is not None:
+        context.current = find_run(dump, arguments.run)
+        return run_info(context)
+    if arguments.tensor_filter is not None:
+        return _search(context, dump, arguments)
+    entries = dump.entries
+    notes = [_described(entry) if len(entries) <= _MOST_DESCRIBED else [] for entry in entries]
+    return _listing(f"{counted(len(entries), 'run')} in {dump.root}", entries, notes)
+
+
+def _described(entry: RunEntry) -> list[Span]:
+    try:
+        run = entry.read()
+    except DumpError as error:
+        return [Span(str(error), "error")]
+    spans = [Span(f"{counted(len(run.records), 'tensor')}  {', '.join(run.fetches[:3])}  ")]
+    return spans + ([Span(run.error.type, "error")] if run.error else [])
+
+
+def _search(context: Context, dump: Dump, arguments: Arguments) -> Page:
+    tensor_filter = context.filters[arguments.tensor_filter]
+    hits, notes = [], []
+    problems: list[Line] = []
+    for position, entry in enumerate(dump.entries):
+        context.progress(f"Searching run {position + 1:,} of {len(dump.entries):,}")
+        try:
+            found = list(matches(entry.read(), tensor_filter, arguments.filter_exclude_node_names))
+        except DumpError as error:
+            problems.append(line(Span(str(error), "error")))
+            continue
+        if found:
+            hits.append(entry)
+            notes.append([Span(f"{counted(len(found), 'tensor')}, first {found[0].tensor_name}")])
+    title = f"{len(hits):,} of {counted(len(dump.entries), 'run')} pass {arguments.tensor_filter}"
+    page = _listing(title, hits, notes)
+    page.lines = chained(page.lines, problems)
+    return page
+
+
+def _listing(title: str, entries: Sequence[RunEntry], notes: Sequence[list[Span]]) -> Page:
+    def cells(row: int) -> list[Cell]:
+        entry = entries[row]
+        stamp = _WRITTEN.match(entry.path.name)
+        return [
+            Span(f"#{entry.number}", "name", ("runs", "--", entry.path.name)),
+            f"{datetime.fromtimestamp(int(stamp[1]) / 1e6):%Y-%m-%d %H:%M:%S}" if stamp else "",
+            Span("fault", "bad") if entry.fault else "",
+            notes[row],
+        ]
+
+    columns = [Column("Run", True), Column("Written"), Column(""), Column("")]
+    heading, rows = table(columns, len(entries), cells)
+    return Page(rows, [line(Span(title, "strong")), *[heading] * bool(entries)])
+
+
+RUNS = Command(
+    "runs",
+    "List the runs in the dump, search them, or turn to one.",
+    _runs,
+    [Operand("run", "The number of the run to turn to.", "?")],
+    [
+        Flag(
+            "-f --tensor_filter",
+            "Only runs in which a tensor passes.",
+            "FILTER",
+            candidates=filter_names,
+        ),
+        EXCLUDE,
+    ],
+    ["runs -f has_inf_or_nan"],
+)

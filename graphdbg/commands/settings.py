@@ -1,0 +1,59 @@
+"""`config` and `version`."""
+
+import platform
+import sys
+
+import numpy as np
+
+from graphdbg._version import __version__
+from graphdbg.commands.command import Arguments, Command, Operand
+from graphdbg.commands.context import Context
+from graphdbg.model.errors import GraphdbgError, describe
+from graphdbg.store.settings import DEFAULTS
+from graphdbg.text.page import Line, Page, Span, line
+
+_FRAMEWORKS = {"tensorflow": "TensorFlow", "onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
+
+
+def _config(context: Context, arguments: Arguments) -> Page:
+    settings = context.settings
+    remarks = [settings.problem] if settings.problem else []
+    if arguments.action == "set" and arguments.value is not None:
+        try:
+            settings.set(arguments.key, arguments.value)
+            remarks = []
+        except OSError as error:
+            remarks = [f"This holds only until the program ends: {describe(error)}"]
+        if arguments.key == "mouse_mode" and context.screen:
+            context.screen.set_mouse(settings["mouse_mode"])
+    elif arguments.action not in (None, "show") or arguments.key:
+        raise GraphdbgError("Write `config show` or `config set KEY VALUE`.")
+    lines: list[Line] = [line(f"{key}: ", Span(str(settings[key]), "strong")) for key in DEFAULTS]
+    lines.append(line(Span(f"Kept in {settings.path}", "dim")))
+    return Page(lines + [line(Span(remark, "warning")) for remark in remarks])
+
+
+def _version(context: Context, arguments: Arguments) -> Page:
+    versions = {
+        "graphdbg": __version__,
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+    }
+    for module, name in _FRAMEWORKS.items():
+        if module in sys.modules:
+            versions[name] = getattr(sys.modules[module], "__version__", "?")
+    return Page([line(f"{name} {version}") for name, version in versions.items()])
+
+
+CONFIG = Command(
+    "config cfg",
+    "Show or change the saved settings.",
+    _config,
+    [
+        Operand("action", "show or set.", "?", candidates=lambda _: ["show", "set"]),
+        Operand("key", f"{' or '.join(DEFAULTS)}.", "?", candidates=lambda _: DEFAULTS),
+        Operand("value", "A number, or on or off.", "?"),
+    ],
+    examples=["config set graph_recursion_depth 50"],
+)
+VERSION = Command("version ver", "Show the versions of graphdbg and what it runs on.", _version)

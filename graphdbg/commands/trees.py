@@ -1,0 +1,131 @@
+"""`list_inputs` and `list_outputs`."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+from graphdbg.commands import syntax
+from graphdbg.commands.command import Arguments, Command, Flag
+from graphdbg.commands.context import Context
+from graphdbg.commands.nodes import NODE
+from graphdbg.model.graph import Graph, node_of
+from graphdbg.text.page import Lazy, Line, Page, Span, line
+from graphdbg.text.words import node_link
+
+_DEEPEST_INDENT = 24  # beyond it the depth is a number, so that output stays linear in size
+
+
+class _Edge(NamedTuple):
+    node: str
+    label: str
+    control: bool
+
+
+class _Row(NamedTuple):
+    edge: _Edge
+    depth: int
+    rails: str
+    note: str
+
+
+def _inputs(graph: Graph, control: bool, name: str) -> list[_Edge]:
+    node = graph.nodes.get(name)
+    if node is None:
+        return []
+    edges = [_Edge(node_of(each), each.removesuffix(":0"), False) for each in node.inputs]
+    return edges + [_Edge(each, each, True) for each in node.control_inputs if control]
+
+
+def _outputs(graph: Graph, control: bool, name: str) -> list[_Edge]:
+    edges = [_Edge(each, each, False) for each in graph.recipients(name)]
+    return edges + [_Edge(each, each, True) for each in graph.recipients(name, True) if control]
+
+
+def _rows(root: str, edges: Callable[[str], list[_Edge]], limit: int) -> list[_Row]:
+    """Each node's subtree appears once: where the node is nearest to the root."""
+    nearest = {root: 0}
+    queue = [root]
+    for name in queue:
+        for edge in edges(name) if nearest[name] < limit else ():
+            if edge.node not in nearest:
+                nearest[edge.node] = nearest[name] + 1
+                queue.append(edge.node)
+
+    def children(name: str, depth: int, rails: str) -> list[tuple[_Edge, int, str, bool]]:
+        return [(edge, depth, rails, k == 0) for k, edge in enumerate(reversed(edges(name)))]
+
+    rows = []
+    expanded = {root}
+    pending = children(root, 1, "") if limit else []
+    while pending:
+        edge, depth, rails, is_last = pending.pop()
+        note = ""
+        if not edges(edge.node):
+            pass
+        elif edge.node in expanded or depth > nearest[edge.node]:
+            note = "(see above)" if edge.node in expanded else "(see below)"
+        elif depth >= limit:
+            note = "..." if limit > 1 else ""
+        else:
+            expanded.add(edge.node)
+            deeper = rails + ("   " if is_last else "|  ") * (depth < _DEEPEST_INDENT)
+            pending += children(edge.node, depth + 1, deeper)
+        rows.append(_Row(edge, depth, rails + ("`- " if is_last else "|- "), note))
+    return rows
+
+
+def _tree(
+    title: str,
+    neighbours: Callable[[Graph, bool, str], list[_Edge]],
+    context: Context,
+    arguments: Arguments,
+) -> Page:
+    run = context.run
+    graph = run.graph
+    root = graph.node(arguments.node).name
+    limit = arguments.depth or (
+        context.settings["graph_recursion_depth"] if arguments.recursive else 1
+    )
+    rows = _rows(root, cache(partial(neighbours, graph, arguments.control)), limit)
+    faulty = {run.records[order].node_name for order in run.non_finite}
+
+    def make(number: int) -> Line:
+        edge, depth, rails, note = rows[number]
+        node = graph.nodes.get(edge.node)
+        before = f"({depth}) " * (depth >= _DEEPEST_INDENT) + "(control) " * edge.control
+        before += f"[{node.op_type}] " if arguments.op_type and node else ""
+        flag = line(" ", Span("nan/inf", "bad")) if edge.node in faulty else []
+        return line(
+            Span(rails + before, "dim"),
+            node_link(edge.node, edge.label),
+            flag,
+            Span(f" {note}", "dim"),
+        )
+
+    heading = line(Span(f"{title} {root}", "strong"), f" (to depth {limit})" * (limit > 1))
+    return Page(Lazy(len(rows), make) if rows else [line("(none)")], [heading], subject=root)
+
+
+_FLAGS = [
+    Flag("-r --recursive", "Go as deep as the setting graph_recursion_depth."),
+    Flag("-d --depth", "Go this many levels deep.", "N", syntax.positive),
+    Flag("-c --control", "Follow control edges too."),
+    Flag("-t --op_type", "Show each node's op type."),
+]
+
+LIST_INPUTS = Command(
+    "list_inputs li",
+    "Show the tree of nodes that a node is made from.",
+    partial(_tree, "Inputs of", _inputs),
+    [NODE],
+    _FLAGS,
+    ["li -r -t d_loss/Log"],
+)
+LIST_OUTPUTS = Command(
+    "list_outputs lo",
+    "Show the tree of nodes that use a node.",
+    partial(_tree, "Recipients of", _outputs),
+    [NODE],
+    _FLAGS,
+    ["lo -d 3 Discrim/add_2"],
+)
