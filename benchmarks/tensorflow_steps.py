@@ -49,8 +49,11 @@ def measure(name, folder, peers):
             graphdbg.wrap(session, commands=["r -f has_inf_or_nan"])
         ),
         "`record`": stepping(graphdbg.record(session, folder / "record")),
+        "`guard`": stepping(graphdbg.guard(session)),
     }
     if peers:
+        checks = tf.add_check_numerics_ops()
+        variants["`check_numerics` on each tensor"] = lambda: session.run([*fetches, checks], feeds)
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
 
     def remove_recorded_runs():

@@ -21,7 +21,7 @@ INTRODUCTION = """\
 | Slices | NumPy's, right after the name: `a/b:0[-1, ::2, ...]`. |
 | `REGEX` | Must match at the start of the name, as with Python's `re.match`. |
 | `RANGES` | `[lo,hi]` or `[[lo,hi],[lo,hi]]`, ends included; `inf` and `-inf` are allowed. |
-| `INTERVAL` | `>X`, `>=X`, `<X`, `<=X`, `[X,Y]` or, with open ends, `(X,Y)`; in `us`, `ms` or `s`. |
+| `INTERVAL` | `>X`, `>=X`, `<X`, `<=X`, `[X,Y]` or open-ended `(X,Y)`; in `us`, `ms` or `s`. |
 | `> FILE` | Also writes the output to the file. Not inside quotes or before a number. |
 """
 

@@ -4,16 +4,20 @@ from typing import Any
 
 from graphdbg import compat
 from graphdbg._version import __version__
-from graphdbg.analysis.filters import has_inf_or_nan
+from graphdbg.analysis.filters import harmful_inf_or_nan, has_inf_or_nan
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.session.api import record, wrap
+from graphdbg.session.api import guard, record, wrap
+from graphdbg.session.guard import NumericsError
 from graphdbg.store.dump import open_dump
 
 has_nan_or_inf = has_inf_or_nan
 
 __all__ = [
     "GraphdbgError",
+    "NumericsError",
     "__version__",
+    "guard",
+    "harmful_inf_or_nan",
     "has_inf_or_nan",
     "has_nan_or_inf",
     "open_dump",

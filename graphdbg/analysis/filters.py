@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdbg.analysis.origin import harmful_places
 from graphdbg.model.errors import GraphdbgError, describe, unknown_name
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_finite
@@ -78,6 +79,13 @@ def has_inf_or_nan(datum: object, tensor: object) -> bool:
     return tensor is not None and not is_finite(np.asarray(tensor))
 
 
+def harmful_inf_or_nan(datum: object, tensor: object) -> bool:
+    """Whether the tensor holds a NaN or an infinity that reaches a result or a variable."""
+    if not isinstance(datum, Datum):  # with no graph to follow, any might
+        return has_inf_or_nan(datum, tensor)
+    return datum._record.order in harmful_places(datum._run)
+
+
 class FilterError(GraphdbgError):
     """A user's filter raised."""
 
@@ -89,6 +97,7 @@ class Filters:
         self._by_name: dict[str, TensorFilter] = {
             "has_inf_or_nan": has_inf_or_nan,
             "has_nan_or_inf": has_inf_or_nan,
+            "harmful_inf_or_nan": harmful_inf_or_nan,
         }
 
     def __iter__(self) -> Iterator[str]:
@@ -110,15 +119,20 @@ class Filters:
 
 def needs_non_finite(tensor_filter: TensorFilter) -> bool:
     """Whether the filter passes nothing in a run that is all finite."""
-    return tensor_filter is has_inf_or_nan
+    return tensor_filter in (has_inf_or_nan, harmful_inf_or_nan)
 
 
 def matches(
     run: Run, tensor_filter: TensorFilter, exclude: re.Pattern[str] | None = None
 ) -> Iterator[TensorRecord]:
     """The records that pass. A filter is never handed a handle or a missing value."""
-    known = tensor_filter is has_inf_or_nan
-    for record in map(run.records.__getitem__, run.non_finite) if known else run.with_values():
+    known = needs_non_finite(tensor_filter)
+    candidates = run.with_values()
+    if known:
+        is_strict = tensor_filter is harmful_inf_or_nan
+        places = sorted(harmful_places(run) if is_strict else run.non_finite)
+        candidates = (run.records[order] for order in places)
+    for record in candidates:
         if exclude and exclude.match(record.node_name):
             continue
         if known or _passes(tensor_filter, run, record):

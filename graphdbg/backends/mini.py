@@ -1,7 +1,9 @@
 """The adapter for the built-in session."""
 
+import io
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from functools import lru_cache
 from typing import Any
 
@@ -11,17 +13,21 @@ from graphdbg import mini
 from graphdbg.backends.ordering import reachable
 from graphdbg.backends.protocol import Mode, Observer, Outcome, Request, observe
 from graphdbg.backends.stacks import graph_with_sources, stack_of
-from graphdbg.backends.stand_in import SessionStandIn, StandIn
+from graphdbg.backends.stand_in import SessionStandIn, StandIn, observe_instances
 from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Forward, Graph, Kind, Node
 from graphdbg.model.run import Failure, Run, RunBuilder, Timing
-from graphdbg.model.values import Array, all_finite
+from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
 
 _KINDS = {"Placeholder": Kind.FEED, "Const": Kind.CONSTANT, "VariableV2": Kind.VARIABLE}
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn | None:
     return MiniSession(target, observer) if isinstance(target, mini.Session) else None
+
+
+def observe_new_sessions(observer: Observer) -> None:
+    observe_instances(mini.Session, lambda each: MiniSession(each, observer), ["run"])
 
 
 class MiniSession(SessionStandIn):
@@ -32,7 +38,9 @@ class MiniSession(SessionStandIn):
     def run(
         self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
     ) -> Any:
-        call = _Call(self, fetches, feed_dict, options, run_metadata)
+        call = _Call(
+            self.session, self._graphdbg_describe, fetches, feed_dict, options, run_metadata
+        )
         if not call.elements:
             return call.run_bare()
         return observe(self._graphdbg_observer, call)
@@ -40,16 +48,17 @@ class MiniSession(SessionStandIn):
 
 class _Call:
     def __init__(
-        self, stand_in: MiniSession, fetches: Any, feed_dict: Any, options: Any, metadata: Any
+        self, session: Any, describe: Any, fetches: Any, feed_dict: Any, options: Any, metadata: Any
     ) -> None:
-        self.session = stand_in.session
-        self.describe = stand_in._graphdbg_describe
+        self.session = session
+        self.describe = describe
         self.arguments = (fetches, feed_dict)
         self.options = options
         self._metadata = metadata
         find = self.session.graph.as_graph_element
         self.elements = tuple(map(find, flatten_fetches(fetches)))
         self.fed = {find(key): value for key, value in (feed_dict or {}).items()}
+        self.fed_ops = frozenset(tensor.op for tensor in self.fed)
 
     def fetch_names(self) -> Sequence[str]:
         return list(dict.fromkeys(element.name for element in self.elements))
@@ -79,6 +88,7 @@ class _Outcome(Outcome):
     def __init__(self, call: _Call, request: Request) -> None:
         self._call = call
         self._request = request
+        self._state_before = dict(call.session.variables)
         self._started = time.perf_counter()
         self._executed: list[tuple[Any, Array | None, float]] = []
         self._new_state: dict[Any, list[Array]] = {}
@@ -96,9 +106,35 @@ class _Outcome(Outcome):
         values = [value for _, value, _ in self._executed if value is not None]
         return all_finite(values + [each for new in self._new_state.values() for each in new])
 
+    def suspects(self) -> Mapping[str, NonFinite]:
+        values = {op: value for op, value, _ in self._executed}
+        tensors = (each for each in self._call.elements if isinstance(each, mini.Tensor))
+        results: dict[str, Any] = {tensor.name: values[tensor.op] for tensor in tensors}
+        variables = self._call.session.variables
+        written = {each.name: variables[each.name] for op in self._new_state for each in op.updates}
+        return faults_in(results | written)
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        call, graph = self._call, self._call.session.graph
+        scratch = mini.Session(graph=graph)
+        scratch.variables.update(self._state_before)
+        kept = {
+            op: value for op, value, _ in self._executed if op in call.fed_ops or _is_random(op)
+        }
+        feeds = {op.outputs[0]: value for op, value in kept.items()}
+        for name, value in replaced.items():
+            tensor = graph.get_tensor_by_name(name)
+            if tensor.op.type == "VariableV2":
+                scratch.variables[tensor.op.name] = value
+            else:
+                feeds[tensor] = value
+        again = _Call(scratch, call.describe, list(call.elements), feeds, None, None)
+        with redirect_stderr(io.StringIO()):  # Print has already had its say
+            return again.execute(Request(Mode.CAPTURE)).to_run(with_state=True)
+
     def to_run(self, with_state: bool) -> Run:
         call = self._call
-        fed = frozenset(tensor.op for tensor in call.fed)
+        fed = call.fed_ops
         graph = call.describe(frozenset(getattr(each, "op", each) for each in call.elements), fed)
         builder = RunBuilder()
         for op, value, finished in self._executed:
@@ -131,6 +167,10 @@ class _Outcome(Outcome):
             for (op, _, _), start, end in zip(self._executed, times, times[1:], strict=False)
             if op.type != "Placeholder"
         ]
+
+
+def _is_random(op: Any) -> bool:
+    return bool(op.type.startswith(("Random", "TruncatedNormal")))
 
 
 def _describe(targets: frozenset[Any], fed: frozenset[Any]) -> Graph:
@@ -166,6 +206,10 @@ def _describe(targets: frozenset[Any], fed: frozenset[Any]) -> Graph:
 def _attribute(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return f"{value.dtype} {value.shape}"
+    if isinstance(value, slice):
+        return [_attribute(each) for each in (value.start, value.stop, value.step)]
+    if value is ... or isinstance(value, np.integer):
+        return "..." if value is ... else int(value)
     if isinstance(value, tuple | list):
         return [_attribute(each) for each in value]
     return value if value is None or isinstance(value, bool | int | str) else str(value)

@@ -1,14 +1,15 @@
 """What an adapter and the session layer promise each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
 
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import EVERYTHING, Run, Selection
-from graphdbg.model.values import Array
+from graphdbg.model.values import Array, NonFinite
 
 
 class Mode(Enum):
@@ -16,6 +17,8 @@ class Mode(Enum):
     """Run as the bare session does; only an error is looked into."""
     CAPTURE = auto()
     """Keep the selected tensors."""
+    GUARD = auto()
+    """Give the bare results to the bit, and keep only what a replay needs."""
     PROFILE = auto()
     """Time each op, and keep no tensor."""
     SCREEN = auto()
@@ -55,6 +58,18 @@ class Outcome(ABC):
     @abstractmethod
     def all_finite(self) -> bool:
         """A quick look at the captured tensors. False may be a false alarm; True is final."""
+
+    @abstractmethod
+    def suspects(self) -> Mapping[str, NonFinite]:
+        """The results, and the variables written, that are not finite."""
+
+    def unchecked_state(self) -> Callable[[], Mapping[str, NonFinite]] | None:
+        """Checks, at any later time, state that `suspects` looks at only now and then."""
+        return None
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        """The run made again with some tensors replaced, touching no state."""
+        raise GraphdbgError("This framework has no graph to replay, so inject cannot be used.")
 
     @abstractmethod
     def to_run(self, with_state: bool) -> Run:

@@ -2,7 +2,9 @@
 
 import importlib
 import sys
+from functools import partial
 
+from graphdbg.backends.imports import when_imported
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.stand_in import StandIn
 from graphdbg.backends.together import Together
@@ -30,3 +32,13 @@ def stand_in_for(target: object, observer: Observer) -> StandIn:
         f"graphdbg cannot debug a {type(target).__name__}. Give it a TensorFlow Session or "
         "MonitoredSession, or a graphdbg.mini Session."
     )
+
+
+def observe_new_sessions(observer: Observer) -> None:
+    """From now on, for each framework from when the program imports it."""
+    for framework, adapter in _ADAPTERS.items():
+        when_imported(framework, partial(_observe_new_sessions, adapter, observer))
+
+
+def _observe_new_sessions(adapter: str, observer: Observer) -> None:
+    importlib.import_module(adapter).observe_new_sessions(observer)

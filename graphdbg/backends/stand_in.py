@@ -1,7 +1,8 @@
 """The common part of the objects that stand in for a session."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import wraps
 from typing import Any, Self
 
 from graphdbg.backends.protocol import Observer
@@ -80,7 +81,8 @@ class SessionStandIn(StandIn):
     def make_callable(
         self, fetches: Any, feed_list: Any = None, accept_options: bool = False
     ) -> Callable[..., Any]:
-        self._graphdbg_target.make_callable(fetches, feed_list)  # raises for bad arguments
+        session = self._graphdbg_target
+        session.__class__.make_callable(session, fetches, feed_list)  # raises for bad arguments
         keys = list(feed_list or ())
 
         def call(*values: Any, **options: Any) -> Any:
@@ -114,3 +116,18 @@ class SessionStandIn(StandIn):
 def leave_open(stand_in: StandIn) -> None:
     """Makes the end of a `with` block leave the session open, as tfdbg's wrappers do."""
     vars(stand_in)["_graphdbg_borrowed"] = True
+
+
+def observe_instances(
+    session_class: type, stand_in_for: Callable[[Any], StandIn], methods: Sequence[str]
+) -> None:
+    """Routes these methods of each new instance through a stand-in. The instance keeps its type."""
+    initialize = session_class.__init__  # type: ignore[misc]
+
+    @wraps(initialize)
+    def initialize_and_observe(session: Any, *arguments: Any, **keywords: Any) -> None:
+        initialize(session, *arguments, **keywords)
+        stand_in = stand_in_for(session)
+        vars(session).update({name: getattr(stand_in, name) for name in methods})
+
+    session_class.__init__ = initialize_and_observe  # type: ignore[misc]

@@ -8,6 +8,7 @@ from graphdbg.backends.registry import stand_in_for
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.commands.context import Stop
 from graphdbg.session.debugger import Debugger
+from graphdbg.session.prompting import Prompt
 
 _GUIDE = {
     Stop.START: (
@@ -15,8 +16,8 @@ _GUIDE = {
         "    run -f has_inf_or_nan"
     ),
     Stop.HIT: (
-        "The first tensor listed is where the NaN began. Follow it to the source:\n"
-        "    pt d_loss/Log:0 -a    ni d_loss/Log:0    pt Discrim/add_2    ni -t Discrim/add_2"
+        "Type why, or hunt by hand:\n"
+        "    pt d_loss/Log -a   ni d_loss/Log   pt Discrim/add_2   ni -t Discrim/add_2"
     ),
 }
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from graphdbg.cli.gan_demo import train
 
-    debugger = Debugger(None, arguments.ui, arguments.commands, None)
+    debugger = Debugger(None, Prompt(arguments.ui, arguments.commands))
     debugger.guide = _GUIDE
 
     def debug(session: Any) -> Any:

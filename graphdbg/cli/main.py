@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from graphdbg._version import __version__
-from graphdbg.cli import demo, opening
+from graphdbg.cli import demo, opening, run, why
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.ui.terminal import notify
 
-_SUBCOMMANDS = {"demo": demo, "open": opening}
+_SUBCOMMANDS = {"demo": demo, "open": opening, "why": why, "run": run}
 _TROUBLE = 2
 _INTERRUPTED = 130
 

@@ -19,6 +19,7 @@ _MENU: list[tuple[str, Link, bool]] = [
     ("list_inputs", ("li", "-c", "-r"), True),
     ("list_outputs", ("lo", "-c", "-r"), True),
     ("run_info", ("ri",), False),
+    ("why", ("why",), False),
 ]
 
 

@@ -24,7 +24,10 @@ class Console:
         return opening.title(self.context)
 
     def first_page(self) -> Page:
-        preface, rest = opening.opening(self.context)
+        try:
+            preface, rest = opening.opening(self.context)
+        except Exception as error:
+            return error_page(describe(error))
         page = rest if isinstance(rest, Page) else self.follow(rest)
         assert isinstance(page, Page)
         if not preface:

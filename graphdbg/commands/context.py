@@ -43,6 +43,7 @@ class Stop(Enum):
     START = "run-start"
     END = "run-end"
     HIT = "filter hit"
+    FAULT = "guard"
     ERROR = "error"
     PROFILE = "profile"
     DUMP = "dump"
@@ -80,6 +81,10 @@ class Context:
     filters: Filters = field(default_factory=Filters)
     advance: Advance | None = None
     """What led to this stop."""
+    stopped_at: Run | None = None
+    replay: Callable[[Mapping[str, Array]], Run] | None = None
+    """Makes the run `stopped_at` again, with some tensors replaced."""
+    ignored: Callable[[str], bool] = lambda name: False
     remarks: Sequence[str] = ()
     """Shown first."""
     width: int = 100

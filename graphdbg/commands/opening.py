@@ -1,10 +1,13 @@
 """The first screen of a stop."""
 
+from graphdbg.analysis.filters import needs_non_finite
 from graphdbg.commands.context import Context, Stop
+from graphdbg.commands.explaining import report_on
 from graphdbg.commands.nodes import input_rows
 from graphdbg.commands.running import run_info
 from graphdbg.model.run import Failure, Run
 from graphdbg.text.page import Line, Link, Page, Span, line, paragraph
+from graphdbg.text.report import short_report
 from graphdbg.text.source import quoted_line
 from graphdbg.text.table import Cell, Column, small_table
 from graphdbg.text.words import command, node_link
@@ -42,11 +45,15 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
         return preface, Page([*run_info(context).lines, [], *(line("  ", each) for each in ways)])
     if run.error:
         return preface, _error_page(run, run.error, context.is_live)
+    if context.stop is Stop.FAULT:
+        return preface[: len(context.remarks)], ("why",)
     if run.timings:
         return preface, ("lp",)
     advance = context.advance
     if context.stop is Stop.HIT and advance and advance.filter_name:
         exclusion = ("-fenn", advance.exclude.pattern) if advance.exclude else ()
+        if needs_non_finite(context.filters[advance.filter_name]):
+            preface += short_report(report_on(context))
         return preface, ("lt", "-f", advance.filter_name, *exclusion)
     return preface, ("lt",)
 

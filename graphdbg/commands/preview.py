@@ -26,7 +26,7 @@ def preview(run: Run, record: TensorRecord, width: int) -> list[Line]:
         line(Span(name.text, "strong"), rest),
         line(f"{node.op_type}  {type_text(record)}"),
     ]
-    if (counts := run.non_finite.get(record.order)) and record.shape is not None:
+    if counts := run.non_finite.get(record.order):
         lines.append(faults_line(counts, record.shape))
     try:
         lines += [[], *_values(run.value(record), width)]

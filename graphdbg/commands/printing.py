@@ -114,7 +114,7 @@ def _missing_page(run: Run, record: TensorRecord) -> Page:
     lines: list[Line] = [line(Span(record.tensor_name, "strong"), f"  {type_text(record)}")]
     lines.append(line(Span(f"No value: {record.missing}.", "warning")))
     counts = run.non_finite.get(record.order)
-    if counts and record.shape is not None:
+    if counts:
         lines.append(faults_line(counts, record.shape))
     if record.order in run.summaries:
         lines += summary_lines(run.summaries[record.order], counts)

@@ -2,6 +2,7 @@
 
 from graphdbg.commands import (
     browsing,
+    explaining,
     helping,
     listing,
     nodes,
@@ -17,10 +18,12 @@ from graphdbg.commands import (
 COMMANDS = (
     running.RUN,
     running.RUN_INFO,
+    explaining.WHY,
     listing.LIST_TENSORS,
     printing.PRINT_TENSOR,
     printing.PRINT_FEED,
     printing.EVAL,
+    explaining.INJECT,
     nodes.NODE_INFO,
     trees.LIST_INPUTS,
     trees.LIST_OUTPUTS,

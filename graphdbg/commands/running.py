@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from graphdbg.commands import syntax
 from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Advance, Context, Exit, filter_names
+from graphdbg.commands.context import Advance, Context, Exit, Stop, filter_names
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Selection
 from graphdbg.store.writer import DumpWriter
@@ -27,6 +27,8 @@ def check_exclusion(filter_name: str | None, arguments: Arguments) -> None:
 def _run(context: Context, arguments: Arguments) -> Advance:
     if not context.is_live:
         raise GraphdbgError("This is a dump, with no program to run.")
+    if context.stop is Stop.FAULT and RUN.words(arguments)[1:]:
+        raise GraphdbgError("Under guard, `run` takes no flags: it goes on until the next fault.")
     filter_name = arguments.till_filter_pass
     check_exclusion(filter_name, arguments)
     if filter_name is not None:

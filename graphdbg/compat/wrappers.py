@@ -9,6 +9,7 @@ from graphdbg.backends.stand_in import leave_open
 from graphdbg.model.run import EVERYTHING, Selection
 from graphdbg.session.base import compiled
 from graphdbg.session.debugger import Debugger
+from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 
 _UI_TYPES = {"curses": "screen", "readline": "line"}
@@ -60,11 +61,9 @@ def local_debugger(
 ) -> Debugger:
     if ui_type is not None and ui_type not in _UI_TYPES:
         raise ValueError(f"ui_type must be 'curses' or 'readline', not {ui_type!r}.")
-    debugger = Debugger(
-        dump_root or None, _UI_TYPES.get(ui_type or "", "auto"), None, thread_name_filter
-    )
-    debugger.settings_path = str(config_file_path) if config_file_path else None
-    return debugger
+    settings_path = str(config_file_path) if config_file_path else None
+    prompt = Prompt(_UI_TYPES.get(ui_type or "", "auto"), None, settings_path)
+    return Debugger(dump_root or None, prompt, thread_name_filter)
 
 
 def dumping_recorder(

@@ -114,6 +114,15 @@ class Graph:
         }
 
     @cached_property
+    def writers(self) -> dict[str, list[Node]]:
+        """The nodes that update each variable."""
+        index: dict[str, list[Node]] = {}
+        for node in self.nodes.values():
+            for variable in node.writes:
+                index.setdefault(variable, []).append(node)
+        return index
+
+    @cached_property
     def _recipients(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
         by_data: dict[str, list[str]] = {}
         by_control: dict[str, list[str]] = {}

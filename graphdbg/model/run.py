@@ -125,6 +125,8 @@ class Run:
     summaries: Mapping[int, Summary] = field(default_factory=dict)
     """The statistics of dropped values, by place."""
 
+    unreproduced: tuple[str, ...] = ()
+    """Tensors that were non-finite in the real run, though not in the replay that gave the rest."""
     timings: Sequence[Timing] = ()
     """Of a run that was timed in place of being captured."""
 

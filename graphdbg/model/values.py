@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -74,6 +74,11 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if not is_numeric(dtype):
         raise TypeError(f"{name} is not a numeric dtype")
     return dtype
+
+
+def largest_finite(dtype: str) -> float:
+    limits: Any = ml_dtypes.finfo
+    return float(limits(dtype_named(dtype)).max)
 
 
 def as_array(value: object) -> Array:
@@ -203,3 +208,10 @@ def histogram(array: Array, low: float, high: float, bins: int) -> list[int]:
 def _finite_numbers(piece: Array) -> Array:
     numbers = (np.abs(piece) if piece.dtype.kind == "c" else piece).astype(np.float64)
     return numbers[np.isfinite(numbers)]
+
+
+def faults_in(arrays: Mapping[str, Array]) -> dict[str, NonFinite]:
+    """The counts of those that are not finite."""
+    if all_finite(arrays.values()):
+        return {}
+    return {name: counts for name, each in arrays.items() if (counts := count_non_finite(each))}

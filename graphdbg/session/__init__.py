@@ -1,1 +1,1 @@
-"""`wrap` and `record`: when to capture, and when to stop."""
+"""`wrap`, `guard` and `record`: when to capture, and when to stop."""

@@ -8,6 +8,8 @@ from graphdbg.backends.registry import stand_in_for
 from graphdbg.model.run import Selection
 from graphdbg.session.base import Folder, compiled
 from graphdbg.session.debugger import Debugger
+from graphdbg.session.guard import Guard
+from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 
 Target = TypeVar("Target")
@@ -27,7 +29,29 @@ def wrap(
     exit. `commands` takes the place of typed lines. `thread_name_filter` is a regular expression
     for the name of the thread to debug.
     """
-    return cast(Target, stand_in_for(target, Debugger(dump_root, ui, commands, thread_name_filter)))
+    return cast(
+        Target, stand_in_for(target, Debugger(dump_root, Prompt(ui, commands), thread_name_filter))
+    )
+
+
+def guard(
+    target: Target,
+    *,
+    dump_root: Folder | None = None,
+    ignore: Iterable[str] = (),
+    prompt: bool = False,
+    ui: str = "auto",
+    commands: Iterable[str] | None = None,
+    thread_name_filter: str | None = None,
+) -> Target:
+    """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
+
+    That run is written to `dump_root`, by default a new folder among the temporary files, which
+    is kept. `ignore` exempts nodes, variables and scopes, by name or regular expression. With
+    `prompt`, or `commands`, the prompt opens in place of the error.
+    """
+    opened = Prompt(ui, commands) if prompt or commands is not None else None
+    return cast(Target, stand_in_for(target, Guard(dump_root, ignore, opened, thread_name_filter)))
 
 
 def record(

@@ -7,9 +7,12 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from graphdbg.analysis.filters import Filters, TensorFilter
+from graphdbg.analysis.origin import harmful_places
 from graphdbg.backends.protocol import Call, Outcome, Request
+from graphdbg.commands.context import Context, Stop
 from graphdbg.model.errors import describe
 from graphdbg.model.run import Run
 from graphdbg.store.temporary import temporary_folder
@@ -17,6 +20,7 @@ from graphdbg.store.writer import DumpWriter
 from graphdbg.ui.terminal import notify
 
 Folder = str | os.PathLike[str]
+_Result = TypeVar("_Result")
 
 
 def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
@@ -42,6 +46,8 @@ class Turn:
 class BaseObserver:
     """Numbers the runs, keeps threads apart, and keeps its own failures from the program."""
 
+    any_run_seen = False
+
     def __init__(self, dump_root: Folder | None, thread_name_filter: str | None = None) -> None:
         self.filters = Filters()
         self.run_count = 0
@@ -60,6 +66,7 @@ class BaseObserver:
         with self._lock:
             if thread in self._turns or not self._observes(threading.current_thread()):
                 return None
+            BaseObserver.any_run_seen = True
             self.run_count += 1
             turn = self._turns[thread] = Turn(self.run_count)
         try:
@@ -73,7 +80,9 @@ class BaseObserver:
         thread = threading.get_ident()
         try:
             if outcome is not None and outcome.trouble is not None:
-                self.report("capture", f"A run could not be captured: {describe(outcome.trouble)}")
+                self.report(
+                    "capture", f"A run could not be captured ({describe(outcome.trouble)})."
+                )
             if outcome is not None and not outcome.routine_error:
                 self._after(self._turns[thread], outcome)
         finally:
@@ -99,25 +108,34 @@ class BaseObserver:
             self._reported.add(kind)
             notify(f"{message} The program goes on.")
 
-    def _collect(self, turn: Turn, make: Callable[[], Run]) -> Run | None:
+    def _attempt(self, turn: Turn, work: Callable[[], _Result]) -> _Result | None:
         try:
-            run = make()
-            if turn.request and not run.error:
-                run = run.selected(turn.request.selection)
+            return work()
         except Exception as error:
-            self.report("capture", f"Run #{turn.number} could not be captured: {describe(error)}")
+            self.report("capture", f"Run #{turn.number} could not be examined ({describe(error)}).")
+            return None
+
+    def _collect(self, turn: Turn, outcome: Outcome, with_state: bool) -> Run | None:
+        run = self._attempt(turn, lambda: outcome.to_run(with_state))
+        if run is None:
             return None
         run.number, run.started, run.session = turn.number, turn.started, self._session_id
-        return run
+        return run.selected(turn.request.selection) if turn.request and not run.error else run
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:
         try:
             if self._writer is None:
                 self._writer = DumpWriter(self._default_root())
-            return self._writer.write(run, fault)
+            return self._writer.write(run, fault or bool(run.error or harmful_places(run)))
         except Exception as error:
             self.report("write", describe(error))
             return None
+
+    def _context(self, stop: Stop, run: Run, outcome: Outcome) -> Context:
+        root = self._writer.root if self._writer else None
+        return Context(
+            stop, run, dump_root=root, filters=self.filters, stopped_at=run, replay=outcome.replay
+        )
 
     def _default_root(self) -> Path:
         return temporary_folder(self)

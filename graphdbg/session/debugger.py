@@ -1,57 +1,39 @@
 """Stops at a prompt around runs."""
 
 import atexit
-import sys
 import threading
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 
-from graphdbg.analysis.filters import FilterError, matches, needs_non_finite
+from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
 from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Advance, Context, Exit, Stop, Upcoming
-from graphdbg.model.errors import describe
+from graphdbg.commands.context import Advance, Context, Stop, Upcoming
 from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver, Folder, Turn
 from graphdbg.session.interrupts import Interrupts
-from graphdbg.store.settings import Settings
+from graphdbg.session.prompting import Prompt
 from graphdbg.text.words import counted
-from graphdbg.ui import termination
-from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
-from graphdbg.ui.terminal import Progress, is_terminal, notify
-
-_ONE_PROMPT = threading.RLock()
+from graphdbg.ui.terminal import Progress, notify
 
 
 class Debugger(BaseObserver):
     def __init__(
-        self,
-        dump_root: Folder | None,
-        ui: str,
-        commands: Iterable[str] | None,
-        thread_name_filter: str | None,
+        self, dump_root: Folder | None, prompt: Prompt, thread_name_filter: str | None = None
     ) -> None:
         super().__init__(dump_root, thread_name_filter)
-        check_ui(ui)
-        if commands is None and is_terminal(sys.stdin):
-            termination.listen()
-        self._ui = ui
-        self._commands = commands.splitlines() if isinstance(commands, str) else commands
+        self._prompt = prompt
         self._creator = threading.current_thread()
         self._owner: threading.Thread | None = None
-        self._detached = False
         self._advance: Advance | None = None
         """None stops before the next run."""
         self._runs_made = 0
         self._interrupts = Interrupts()
         self._progress = Progress()
-        self.settings_path: str | None = None
         self.guide: Mapping[Stop, str] = {}
         """Advice to show at each kind of stop."""
 
     def _observes(self, thread: threading.Thread) -> bool:
         """One thread is debugged: the one that wrapped the session, or else the first to run."""
-        if self._detached or self._turns or not super()._observes(thread):
+        if self._prompt.is_over or self._turns or not super()._observes(thread):
             return False
         if thread is self._creator or self._owner is None or not self._owner.is_alive():
             self._owner = thread
@@ -60,7 +42,7 @@ class Debugger(BaseObserver):
     def _before(self, turn: Turn, call: Call) -> Request | None:
         if self._advance is None:
             upcoming = Upcoming(turn.number, call.fetch_names(), call.feeds())
-            self._prompt(Context(Stop.START, upcoming=upcoming))
+            self._stop(Context(Stop.START, upcoming=upcoming, filters=self.filters))
         advance = self._advance
         if advance is None:
             return None
@@ -102,15 +84,19 @@ class Debugger(BaseObserver):
         if self._interrupts.requested and stop is Stop.END:
             remarks.append("Stopped by Ctrl-C.")
         self._settle(None)
-        if run := self._collect(turn, lambda: outcome.to_run(with_state=True)):
-            self._write(run, fault=stop in (Stop.HIT, Stop.ERROR))
-            self._prompt(Context(stop, run, advance=advance, remarks=remarks))
+        if run := self._collect(turn, outcome, with_state=True):
+            self._write(run, fault=stop is Stop.HIT)
+            context = self._context(stop, run, outcome)
+            context.advance, context.remarks = advance, remarks
+            self._stop(context)
 
     def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
         tensor_filter = self.filters[filter_name]
-        if needs_non_finite(tensor_filter) and outcome.all_finite():
+        if tensor_filter is harmful_inf_or_nan and not self._attempt(turn, outcome.suspects):
             return False
-        run: Run | None = self._collect(turn, lambda: outcome.to_run(with_state=False))
+        if needs_non_finite(tensor_filter) and self._attempt(turn, outcome.all_finite):
+            return False
+        run: Run | None = self._collect(turn, outcome, with_state=False)
         if run is None:
             raise FilterError("The filter could not be applied.")
         return next(matches(run, tensor_filter, advance.exclude), None) is not None
@@ -118,32 +104,10 @@ class Debugger(BaseObserver):
     def _no_hit(self, advance: Advance) -> str:
         return f"No tensor passed {advance.filter_name} in {counted(self._runs_made, 'run')}."
 
-    @cached_property
-    def _front_end(self) -> FrontEnd:
-        return choose_front_end(self._ui, self._commands)
-
-    @cached_property
-    def _settings(self) -> Settings:
-        return Settings(self.settings_path)
-
-    def _prompt(self, context: Context) -> None:
-        context.filters, context.settings = self.filters, self._settings
-        context.dump_root = self._writer.root if self._writer else None
+    def _stop(self, context: Context) -> None:
         if context.stop in self.guide:
             context.remarks = [self.guide[context.stop], *context.remarks]
-        try:
-            with _ONE_PROMPT, termination.before_ending():
-                resume = self._front_end.interact(Console(context))
-            reason = "No more commands"
-        except Exception as error:
-            resume, reason = None, f"The prompt failed ({describe(error)})"
-        if isinstance(resume, Exit):
-            self._detached = True  # so that the program's clean-up can use the session
-            raise SystemExit(1)
-        if resume is None:
-            self._detached = True
-            notify(f"{reason}; the program goes on undebugged.")
-        self._settle(resume)
+        self._settle(self._prompt.serve(context))
 
     def _settle(self, advance: Advance | None) -> None:
         """Sets how to go on."""

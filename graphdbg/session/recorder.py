@@ -27,5 +27,5 @@ class Recorder(BaseObserver):
     def _after(self, turn: Turn, outcome: Outcome) -> None:
         if (turn.request is SKIP or outcome.trouble) and outcome.error is None:
             return
-        if run := self._collect(turn, lambda: outcome.to_run(with_state=False)):
-            self._write(run, fault=run.error is not None)
+        if run := self._collect(turn, outcome, with_state=False):
+            self._write(run)

@@ -43,6 +43,7 @@ class RunEncoder:
             "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
             "error": run.error,
             "notes": run.notes,
+            "unreproduced": run.unreproduced,
             "timings": run.timings,
             "places": places[: len(values)],
             "non_finite": dict(run.non_finite),
@@ -96,6 +97,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),
+            unreproduced=tuple(checked(str, index["unreproduced"])),
             timings=[
                 Timing._make([*map(str, each[:3]), *map(float, each[3:])])
                 for each in index["timings"]

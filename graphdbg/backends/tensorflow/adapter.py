@@ -8,17 +8,22 @@ from typing import Any
 import numpy as np
 
 from graphdbg.backends.protocol import Observer, observe
-from graphdbg.backends.stand_in import SessionStandIn, StandIn
+from graphdbg.backends.stand_in import SessionStandIn, StandIn, observe_instances
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.together import Together
 from graphdbg.backends.tensorflow.call import SessionCall
 from graphdbg.backends.tensorflow.runner import Runner, Wanted
+from graphdbg.backends.together import Together
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn | None:
     if private.is_session(target):
         return TensorFlowSession(target, observer)
     return MonitoredSession(target, observer) if private.is_monitored(target) else None
+
+
+def observe_new_sessions(observer: Observer) -> None:
+    methods = ["run", "make_callable", "_make_callable_from_options"]
+    observe_instances(private.BaseSession, lambda each: TensorFlowSession(each, observer), methods)
 
 
 class TensorFlowSession(SessionStandIn):

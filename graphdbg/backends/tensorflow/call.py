@@ -8,17 +8,22 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.protocol import Mode, Outcome, Request
-from graphdbg.backends.tensorflow import profile
+from graphdbg.backends.tensorflow import private, profile
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.layout import Layout
-from graphdbg.backends.tensorflow.plan import Kept, Plan
+from graphdbg.backends.tensorflow.plan import FULL_CHECK_EVERY, Kept, Plan
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.runner import Prepared, Runner, Wanted
 from graphdbg.backends.tensorflow.steps import Role
-from graphdbg.backends.tensorflow.tape import step_for
+from graphdbg.backends.tensorflow.tape import Tape, step_for
 from graphdbg.model.run import Failure, Run, RunBuilder
-from graphdbg.model.values import Array, all_finite
+from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
 
+_MOST_DRAWS = 20  # of random numbers that were not kept, in search of some that show the fault
+_LATE = (
+    f"The optimizer's own state and large tables are checked every {FULL_CHECK_EVERY} runs, so a "
+    "fault that shows only there may be a few runs older."
+)
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
 _WORDY_PARTS = re.compile(
     r"Graph execution error:\s*|Detected at node .*?\nNode: '[^\n]*'\n"
@@ -72,6 +77,7 @@ class SessionOutcome(Outcome):
         self._values: Sequence[Any] = ()
         self._replay: Replay | None = None
         self._trace: Any = None
+        self._tape: Tape | None = None
 
     @cached_property
     def _plan(self) -> Plan:
@@ -86,15 +92,12 @@ class SessionOutcome(Outcome):
         tape = runner.tape(plan, wanted, kept.fetched, kept.taped)
         prepared = runner.prepared(plan, wanted, kept.fetched, tape)
         evidence.before, evidence.uninitialized = runner.read(plan, kept.read_before)
-        self._kept = kept
+        if tape:
+            tape.clear()
+        self._kept, self._tape = kept, tape
 
         def run() -> list[Any]:
-            try:
-                values = prepared.call(wanted.values, wanted.run_metadata)
-            finally:
-                if tape:
-                    with self.preparing():
-                        evidence.tape = tape.take()
+            values = prepared.call(wanted.values, wanted.run_metadata)
             self._names, self._values = prepared.names, values
             return prepared.own_results(values)
 
@@ -115,7 +118,36 @@ class SessionOutcome(Outcome):
         # An empty tensor passes no fault on.
         places = kept.telling if all(values[k].size for k in kept.floats) else kept.floats
         given = [*self._call.feeds().values(), *self._evidence.before.values()]
-        return all_finite([*map(values.__getitem__, places), *given])
+        return all_finite([*map(values.__getitem__, places), *given]) and not self._state_faults
+
+    @cached_property
+    def _state_faults(self) -> dict[str, NonFinite]:
+        return self._faults_of(self._plan.variables_to_check())
+
+    def _faults_of(self, variables: tuple[str, ...]) -> dict[str, NonFinite]:
+        return faults_in(self._runner.read(self._plan, variables, lasting=False)[0])
+
+    def suspects(self) -> Mapping[str, NonFinite]:
+        pairs = zip(self._call.wanted.fetches, self.result, strict=True)
+        faults = faults_in({tensor.name: to_array(value) for tensor, value in pairs})
+        self._evidence.suspects = set(faults)
+        return faults | self._state_faults
+
+    def unchecked_state(self) -> Callable[[], Mapping[str, NonFinite]] | None:
+        def check() -> Mapping[str, NonFinite]:
+            is_open = not private.is_closed(self._runner.session)
+            return self._faults_of(self._plan.written_floats) if is_open else {}
+
+        return None if self._plan.always_checks_all else check
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        plan = self._plan
+        replay = Replay(plan.steps, self._evidence, compute=True, replaced=replaced).run()
+        failure = None
+        if replay.failures:
+            failure = Failure("OpError", "the op fails again", replay.failures[0].name)
+        feeds = self._call.feeds()
+        return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, _notes(replay))
 
     def to_run(self, with_state: bool) -> Run:
         plan, evidence, kept = self._plan, self._evidence, self._kept
@@ -128,6 +160,7 @@ class SessionOutcome(Outcome):
         if not evidence.known:
             evidence.known = dict(zip(self._names, map(to_array, self._values), strict=True))
             evidence.known.update(feeds)
+            evidence.tape = self._tape.read() if self._tape else {}
         if self.error is not None or kept is None:
             notes = self._gather_after_failure()
             replay = Replay(plan.steps, evidence, compute=True).run()
@@ -135,18 +168,26 @@ class SessionOutcome(Outcome):
             return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
         for name, read in kept.seen_in_reads.items():
             evidence.before[name] = evidence.known[read]
-        if (with_state or plan.state_is_small) and not evidence.after:
+        if (with_state or plan.state_is_small or self._state_faults) and not evidence.after:
             evidence.after = self._runner.read(plan, plan.written)[0]
         builder = self._recomputed() if kept.compute else self._laid_out(kept)
-        run = builder.build(plan.graph, plan.fetch_names, feeds, notes=self._notes())
-        if finite and all_finite(evidence.after.values()):
+        run = builder.build(plan.graph, plan.fetch_names, feeds, notes=_notes(self._replay))
+        run.unreproduced = tuple(dict.fromkeys(self._replay.unreproduced)) if self._replay else ()
+        if not plan.always_checks_all and faults_in(evidence.after).keys() - evidence.before.keys():
+            run.notes += (_LATE,)
+        if finite and self._request.mode is not Mode.GUARD and all_finite(evidence.after.values()):
             run.counted = {}
         return run
 
     def _recomputed(self) -> RunBuilder:
-        if self._replay is None:
-            self._replay = Replay(self._plan.steps, self._evidence, compute=True).run()
-        return self._replay.with_state()
+        if self._replay is not None:
+            return self._replay.with_state()
+        for _ in range(_MOST_DRAWS):
+            replay = self._replay = Replay(self._plan.steps, self._evidence, compute=True).run()
+            builder = replay.with_state()
+            if not (replay.redrawn and replay.unreproduced):
+                break
+        return builder
 
     def _laid_out(self, kept: Kept) -> RunBuilder:
         evidence = self._evidence
@@ -159,12 +200,6 @@ class SessionOutcome(Outcome):
             distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)
             kept.layout = Layout(builder, arrays) if reusable and distinct else None
         return builder
-
-    def _notes(self) -> list[str]:
-        if self._replay is None or not self._replay.redrawn:
-            return []
-        names = ", ".join(dict.fromkeys(self._replay.redrawn))
-        return [f"The random numbers of {names} were not kept, and were drawn anew."]
 
     def _gather_after_failure(self) -> list[str]:
         plan, evidence = self._plan, self._evidence
@@ -189,3 +224,10 @@ class SessionOutcome(Outcome):
             step = replay.failures[0]
         brief = _WORDY_PARTS.sub("", message).strip()
         return Failure(type(self.error).__name__, brief, step.name if step else None)
+
+
+def _notes(replay: Replay | None) -> list[str]:
+    if replay is None or not replay.redrawn:
+        return []
+    names = ", ".join(dict.fromkeys(replay.redrawn))
+    return [f"The random numbers of {names} were not kept, and were drawn anew."]

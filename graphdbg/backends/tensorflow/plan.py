@@ -18,6 +18,7 @@ from graphdbg.model.graph import Graph, node_of
 from graphdbg.model.run import EVERYTHING
 from graphdbg.model.values import all_finite
 
+FULL_CHECK_EVERY = 16
 _SMALL_STATE_BYTES = 1 << 18
 _SMALL_STATE_COUNT = 48
 _LARGE_TABLE_BYTES = 1 << 24
@@ -48,9 +49,11 @@ class Plan:
         self.fetch_names = tuple(fetch_names)
         self.has_bodies = any(step.inner for step in steps)
         self.variables = {step.name: step for step in steps if step.role is Role.VARIABLE}
+        self.has_ref_variables = any(s.type != "VarHandleOp" for s in self.variables.values())
         writers = [step for step in steps if step.role is Role.WRITE]
         self._write_counts = Counter(name for each in writers for name in each.variables.values())
         self.written = tuple(self._write_counts)
+        self._checks = 0
         self._kept: dict[object, Kept] = {}
 
     @cached_property
@@ -65,6 +68,32 @@ class Plan:
         """Whether reading these variables on every run costs next to nothing."""
         sizes = [self.variable_bytes(name) for name in variables]
         return len(sizes) <= _SMALL_STATE_COUNT and sum(sizes) <= _SMALL_STATE_BYTES
+
+    @cached_property
+    def written_floats(self) -> tuple[str, ...]:
+        dtypes = {name: self.variables[name].op.get_attr("dtype") for name in self.written}
+        return tuple(
+            name for name, dtype in dtypes.items() if dtype.is_floating or dtype.is_complex
+        )
+
+    @cached_property
+    def _always_checked(self) -> tuple[str, ...]:
+        """An optimizer's own state and large tables are left out, where they would cost much."""
+        rest = set(self.written_floats) - self._variables_to_replay
+        rest &= self._variables_in_use
+        is_cheap = len(rest) <= _SMALL_STATE_COUNT
+        if is_cheap and sum(map(self.variable_bytes, rest)) <= _LARGE_TABLE_BYTES:
+            return self.written_floats
+        return tuple(name for name in self.written_floats if name not in rest)
+
+    def variables_to_check(self) -> tuple[str, ...]:
+        """For the run just made."""
+        self._checks += 1
+        return self._always_checked if self._checks % FULL_CHECK_EVERY else self.written_floats
+
+    @property
+    def always_checks_all(self) -> bool:
+        return self._always_checked is self.written_floats
 
     def variable_bytes(self, name: str) -> int:
         op = self.variables[name].op
@@ -89,7 +118,8 @@ class Plan:
         if request not in self._kept:
 
             def wanted(step: Step, slot: int) -> bool:
-                return request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
+                keeps = request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
+                return keeps and request.mode is not Mode.GUARD
 
             self._kept[request] = self._decide(
                 wanted,
@@ -98,6 +128,7 @@ class Plan:
                 lean=request.mode is Mode.SCREEN and request.selection == EVERYTHING,
                 skip_unused=not request.thorough and not self.state_is_small,
             )
+            self._kept[request].compute |= request.mode is Mode.GUARD
         return self._kept[request]
 
     def _decide(

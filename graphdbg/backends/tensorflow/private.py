@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.core.util import event_pb2
-from tensorflow.python.client.session import BaseSession
+from tensorflow.python.client.session import BaseSession as BaseSession
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
 from tensorflow.python.training import monitored_session

@@ -15,7 +15,7 @@ from graphdbg.backends.tensorflow.containers import Source, is_container_op, run
 from graphdbg.backends.tensorflow.kernels import Kernels, to_array
 from graphdbg.backends.tensorflow.steps import Role, Schedule, Step, Steps, V1Loop, steps_in
 from graphdbg.model.run import Missing, RunBuilder
-from graphdbg.model.values import Array
+from graphdbg.model.values import Array, is_finite
 
 MAX_ITERATIONS = 1_000_000
 
@@ -31,6 +31,8 @@ class Evidence:
     uninitialized: set[str] = field(default_factory=set)
     tape: dict[str, list[Array]] = field(default_factory=dict)
     """Each execution of the outputs of external ops that could not be fetched."""
+    suspects: set[str] = field(default_factory=set)
+    """Non-finite results, which are recomputed to see if the replay shows the fault."""
     failed: bool = False
 
 
@@ -63,6 +65,8 @@ class Replay:
         compute: bool,
         replaced: Mapping[str, Array] | None = None,
     ) -> None:
+        """With `replaced`, even if empty, kept values fill only what cannot be computed."""
+        self.unreproduced: list[str] = []
         self.builder = RunBuilder()
         self.failures: list[Step] = []
         self.redrawn: list[str] = []
@@ -71,6 +75,7 @@ class Replay:
         self._evidence = evidence
         self._compute = compute
         self._replaced = replaced or {}
+        self._afresh = replaced is not None
         self._unknown = _Absent(Missing.LOST if evidence.failed else Missing.NOT_KEPT)
         self._kernels = Kernels()
         self._values: dict[str, Any] = {}
@@ -96,7 +101,9 @@ class Replay:
         """The records, with the values that the variables were found with after the run."""
         for variable, order in self._last_writes.items():
             if variable in self._evidence.after:
-                self.builder.fill(order, self._evidence.after[variable])
+                real, record = self._evidence.after[variable], self.builder.records[order]
+                self._compare(record.tensor_name, self.builder.values[order], real)
+                self.builder.fill(order, real)
         return self.builder
 
     def _list_untaken(self) -> None:
@@ -171,7 +178,8 @@ class Replay:
             keeps_handle = step.outputs[0] in self._steps.variable_of
             return [inputs[0] if keeps_handle else self._read(inputs[0])]
         known = self._evidence.known
-        if step.outputs and not self._replaced and all(name in known for name in step.outputs):
+        is_kept = step.outputs and all(name in known for name in step.outputs)
+        if is_kept and not self._afresh and self._evidence.suspects.isdisjoint(step.outputs):
             return unknown  # the kept values take their place
         if step.role is Role.EXTERNAL:
             return self._external(step, inputs)
@@ -320,11 +328,23 @@ class Replay:
             if step.role is not Role.VARIABLE:
                 if name in replaced:
                     value, source = replaced[name], None
-                elif name in known and (not replaced or isinstance(value, _Absent)):
+                elif name in known and (not self._afresh or isinstance(value, _Absent)):
+                    if (
+                        step.bodies
+                        or step.type in ("Exit", "Merge")
+                        or name in self._evidence.suspects
+                    ):
+                        self._compare(name, self._read(value), known[name])
                     value = known[name]
             self._values[name] = value
             if value is not _DEAD and value is not _UNDECIDED:
                 self._record(step, slot, value, source)
+
+    def _compare(self, name: str, computed: Any, real: Array) -> None:
+        if name in self._steps.opaque or isinstance(computed, _Absent) or computed is None:
+            return
+        if not is_finite(real) and is_finite(to_array(computed)):
+            self.unreproduced.append(name)
 
     def _emit_write(self, step: Step, outputs: list[Any], new_values: Sequence[Any]) -> None:
         """Each variable's new value is shown as an output of the op, after its real ones."""
@@ -335,7 +355,7 @@ class Replay:
         pairs = zip(step.variables.values(), new_values, strict=True)
         for slot, (variable, value) in enumerate(pairs, first_slot):
             name = f"{step.name}:{slot}"
-            if not self._replaced:
+            if not self._afresh:
                 value = self._evidence.known.get(name, value)
             self._state[variable] = value
             if step.inner or not self._evidence.failed:

@@ -131,8 +131,13 @@ class Runner:
 
         return self.cached((plan, id(extra), tape, options and options.SerializeToString()), make)
 
-    def read(self, plan: Plan, names: tuple[str, ...]) -> tuple[dict[str, Array], set[str]]:
-        """The variables' present values, and the names of those that have none yet."""
+    def read(
+        self, plan: Plan, names: tuple[str, ...], lasting: bool = True
+    ) -> tuple[dict[str, Array], set[str]]:
+        """The variables' present values, and the names of those that have none yet.
+
+        Nothing is copied, unless the values must last through a run and that takes a copy.
+        """
         if not names:
             return {}, set()
         readable, prepared = self.cached(("read", names), lambda: self._reader(plan, names))
@@ -147,7 +152,7 @@ class Runner:
             ]
             return halves[0][0] | halves[1][0], halves[0][1] | halves[1][1]
         arrays = dict(zip(readable, map(to_array, values), strict=True))
-        for name in readable:
+        for name in readable if lasting and plan.has_ref_variables else ():
             # A resource variable is copied on write while we hold it. A ref variable is not.
             if plan.variables[name].type != "VarHandleOp":
                 arrays[name] = arrays[name].copy()

@@ -1,6 +1,5 @@
 """The ops that a call executes, with the bodies of loops, branches and functions spelled out."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -9,13 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.ordering import in_dependency_order, reachable
-from graphdbg.backends.tensorflow import op_types, private
+from graphdbg.backends.tensorflow import gradients, op_types, private
 from graphdbg.model.graph import node_of
-
-_BODY_ATTRIBUTES = {
-    "": "f", "cond": "cond", "body": "body", "then": "then_branch", "else": "else_branch",
-}  # fmt: skip
-_GRADIENT_SCOPE = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?(?:/|$)")
 
 
 class Role(Enum):
@@ -180,7 +174,7 @@ class Steps:
             dtypes=[tensor.dtype.base_dtype.name for tensor in op.outputs],
             runtime_name=scope.runtime_prefix + op.name,
             inner=bool(scope.prefix),
-            forward=_forward_of(op, scope),
+            forward=gradients.forward_of(op, scope.prefix, scope.forward),
         )
         self._mark_opaque(step)
         if f"{name}:0" in self._connections:
@@ -331,7 +325,7 @@ class Steps:
             prefix=step.name + "/",
             runtime_prefix="/".join(filter(None, [step.runtime_name, key])) + "/",
             tensors=given,
-            forward=_forward_body(step, key),
+            forward=step.forward and gradients.forward_body(*step.forward, key),
         )
         outputs = graph.outputs[: 1 if key == "cond" else len(step.outputs)]
         roots = [tensor.op for tensor in outputs] + list(graph.control_outputs)
@@ -344,36 +338,6 @@ def _own_name(op: Any) -> str:
     """In a saved function, an op that is named as one of the function's results gains `_0`."""
     base = op.name.removesuffix("_0")
     return base if not op.traceback and base.islower() else op.name  # type: ignore[no-any-return]
-
-
-def _forward_of(op: Any, scope: _Scope) -> tuple[str, Any] | None:
-    forward = private.forward_op(op)
-    if forward is not None:
-        return scope.prefix + forward.name, forward
-    # A gradient's body is a graph of its own, and only its ops' names lead back.
-    if scope.forward and (match := _GRADIENT_SCOPE.search(op.name)):
-        name, graph = scope.forward
-        try:
-            return f"{name}/{match[1]}", graph.get_operation_by_name(match[1])
-        except KeyError:
-            pass
-    return None
-
-
-def _forward_body(step: Step, key: str) -> tuple[str, Any] | None:
-    if step.forward is None:
-        return None
-    name, op = step.forward
-    try:
-        if key.startswith("branch"):
-            function = op.get_attr("branches")[int(key.removeprefix("branch"))]
-        else:
-            function = op.get_attr(_BODY_ATTRIBUTES[key])
-    except (ValueError, IndexError):
-        return None
-    count = len(op.inputs) - (op.type in op_types.BRANCHES)
-    graph = private.function_graph(op.graph, function.name, count)
-    return None if graph is None else (name, graph)
 
 
 def _grouped_by_loop(steps: Sequence[Step], depth: int) -> Schedule:

@@ -52,7 +52,7 @@ class Tape:
                     for slot, name in enumerate(step.outputs):
                         if name not in steps.opaque:
                             self._names[node.name, slot] = name
-        self.take()
+        self.clear()
 
     def has_room(self) -> bool:
         try:
@@ -78,16 +78,21 @@ class Tape:
             )
         return options
 
-    def take(self) -> dict[str, list[Array]]:
-        """The values written since the last call, in order."""
-        timed = []
-        for folder, _, files in os.walk(self._folder):
-            for file in files:
-                path = Path(folder, file)
-                if not file.startswith("_tfdbg_") and (stamp := _TIMESTAMP.search(file)):
-                    Tape.bytes_written += path.stat().st_size
-                    timed.append(((int(stamp[1]), int(stamp[2] or 0)), _event(path)))
-                path.unlink()
+    def _files(self) -> list[Path]:
+        return [Path(folder, file) for folder, _, files in os.walk(self._folder) for file in files]
+
+    def clear(self) -> None:
+        for path in self._files():
+            Tape.bytes_written += path.stat().st_size
+            path.unlink()
+
+    def read(self) -> dict[str, list[Array]]:
+        """The values written since the tape was cleared, in order."""
+        timed = [
+            ((int(stamp[1]), int(stamp[2] or 0)), _event(path))
+            for path in self._files()
+            if not path.name.startswith("_tfdbg_") and (stamp := _TIMESTAMP.search(path.name))
+        ]
         values: dict[str, list[Array]] = {}
         for _, event in sorted(timed, key=lambda pair: pair[0]):
             entry = event.summary.value[0]

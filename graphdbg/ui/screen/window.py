@@ -21,7 +21,9 @@ _WIDE = 120
 _PANE = 44
 _KEPT_VIEWS = 50
 _MARGINS = 2  # the cursor's mark and the scroll bar
-_TITLE_BARS = {Stop.START: "bar-start", Stop.HIT: "bar-alarm", Stop.ERROR: "bar-alarm"}
+_TITLE_BARS = {Stop.START: "bar-start"} | dict.fromkeys(
+    [Stop.HIT, Stop.FAULT, Stop.ERROR], "bar-alarm"
+)
 _TYPING_KEYS = {
     "Tab": "complete/browse", "PgUp/Dn": "scroll", "^N": "next NaN", "/": "search",
     "Alt-←": "back", "F1": "help", "↑↓": "history",

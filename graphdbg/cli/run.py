@@ -1,0 +1,98 @@
+"""Debug a script with no edit, by wrapping the sessions that it makes."""
+
+import argparse
+import atexit
+import builtins
+import os
+import runpy
+import sys
+import types
+from importlib.machinery import SourceFileLoader
+
+from graphdbg.backends.registry import observe_new_sessions
+from graphdbg.cli.prompting import add_prompt_arguments
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.session.base import BaseObserver
+from graphdbg.session.debugger import Debugger
+from graphdbg.session.guard import Guard
+from graphdbg.session.prompting import Prompt
+from graphdbg.ui.terminal import notify
+
+_NO_SESSION = (
+    "The script ran no session, so nothing was debugged. For TensorFlow 2 eager code, build the "
+    "model under tf.compat.v1.Session, or use tf.debugging.enable_check_numerics(). For PyTorch, "
+    "use graphdbg.wrap(step) or `for batch in graphdbg.steps(loader)`."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
+    parser.add_argument(
+        "--guard", action="store_true", help="run at full speed, and raise at a NaN"
+    )
+    parser.add_argument("--dump-root", metavar="DIR", help="where to keep the captured runs")
+    add_prompt_arguments(parser)
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    words = [*(arguments.module or ()), *arguments.script]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise GraphdbgError("Name the script to run, as in: graphdbg run train.py")
+    if arguments.module is None and not os.path.exists(words[0]):
+        raise GraphdbgError(f"There is no script {words[0]}.")
+    if arguments.guard:
+        observe_new_sessions(Guard(arguments.dump_root))
+    else:
+        observe_new_sessions(
+            Debugger(arguments.dump_root, Prompt(arguments.ui, arguments.commands))
+        )
+    sys.argv = words
+    try:
+        _run_script(words[0]) if arguments.module is None else _run_module(words[0])
+    except SystemExit as ending:
+        if not ending.code:
+            atexit.register(_say_if_no_session)
+        raise
+    except Exception as error:
+        _report_as_python_does(error)
+        return 1
+    atexit.register(_say_if_no_session)  # by then the script's threads have finished
+    return 0
+
+
+def _first_on_path(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+def _run_module(name: str) -> None:
+    _first_on_path(os.getcwd())
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def _run_script(name: str) -> None:
+    if os.path.isdir(name) or name.endswith((".zip", ".pyz", ".pyc")):
+        runpy.run_path(name, run_name="__main__")
+        return
+    # Not runpy, which would undo __main__ before exit handlers and threads are done with it.
+    path = os.path.abspath(name)
+    _first_on_path(os.path.dirname(os.path.realpath(path)))
+    loader = SourceFileLoader("__main__", path)
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
+    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
+
+
+def _report_as_python_does(error: Exception) -> None:
+    traceback = error.__traceback__
+    while traceback and traceback.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
+        traceback = traceback.tb_next
+    sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+
+
+def _say_if_no_session() -> None:
+    if not BaseObserver.any_run_seen:
+        notify(_NO_SESSION)

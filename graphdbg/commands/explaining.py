@@ -1,0 +1,149 @@
+"""`why` and `inject`."""
+
+import numpy as np
+
+from graphdbg.analysis.changes import Change, changes
+from graphdbg.analysis.origin import diagnose
+from graphdbg.analysis.report import Report, writers_in
+from graphdbg.commands import syntax
+from graphdbg.commands.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.context import Context, tensor_names
+from graphdbg.commands.printing import evaluate
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Array, as_array, dtype_named
+from graphdbg.text.page import Line, Page, Span, line, paragraph
+from graphdbg.text.report import full_report, short_report
+from graphdbg.text.table import Cell, Column, table
+from graphdbg.text.tensor import element_text
+from graphdbg.text.words import counted, faults_text, number, record_link
+
+
+def report_on(context: Context, start: TensorRecord | None = None) -> Report:
+    earlier = writers_in(context.open_dump) if context.dump or context.dump_root else None
+    return Report(diagnose(context.run, start, earlier, context.ignored))
+
+
+def _why(context: Context, arguments: Arguments) -> Page:
+    run, start = context.run, None
+    if arguments.tensor is not None:
+        records = run.executions(arguments.tensor)
+        if arguments.number is not None:
+            records = [run.record(arguments.tensor, arguments.number)]
+        start = next((record for record in records if record.order in run.non_finite), None)
+        if start is None:
+            state = records[0].missing and f"has no value here: {records[0].missing}"
+            return Page([line(f"{records[0].tensor_name} {state or 'is finite'}.")])
+    report = report_on(context, start)
+    if start:
+        report.diagnosis.harmful.update(run.non_finite)  # the others were not asked about
+    origins = report.diagnosis.origins
+    subject = origins[0].node.name if origins and origins[0].run is run else None
+    return Page(full_report(report), subject=subject)
+
+
+WHY = Command(
+    "why",
+    "Name the node that made the run's NaN or infinity, and the cause.",
+    _why,
+    [
+        Operand(
+            "tensor", "Start from this tensor, not from the results.", "?", candidates=tensor_names
+        )
+    ],
+    [
+        Flag(
+            "-n --number",
+            "Which execution; by default the first bad one.",
+            "K",
+            syntax.whole_number,
+        )
+    ],
+    ["why", "why g_loss/Neg"],
+)
+
+
+def _fitted(value: object, record: TensorRecord) -> Array:
+    try:
+        dtype = object if record.dtype == "string" else dtype_named(record.dtype)
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(as_array(value).astype(dtype), record.shape or ()).copy()
+    except (TypeError, ValueError):
+        raise GraphdbgError(
+            f"{record.tensor_name} is {record.dtype} {record.shape}, and the expression gives "
+            f"{type(value).__name__} of a shape or type that does not fit."
+        ) from None
+
+
+def _inject(context: Context, arguments: Arguments) -> Page:
+    if context.replay is None or context.current is not context.stopped_at:
+        raise GraphdbgError("inject replays the run at which a live session has stopped.")
+    run = context.run
+    record = run.executions(arguments.tensor)[0]
+    name = record.tensor_name
+    if record.variable:
+        raise GraphdbgError(
+            f"{name} is an update's result. Inject one of its inputs, or {record.variable}."
+        )
+    run.value(record)  # raises if there is none to replace
+    value = _fitted(evaluate(context, arguments.expression), record)
+    # Two replays are compared, so that rounding and rewrites in the real run show no change.
+    before, after = context.replay({}), context.replay({name: value})
+    after.number = run.number
+    found = list(changes(before, after))
+    results = {*run.fetches, *(run.graph.aliases.get(each) for each in run.fetches)}
+    found.sort(key=lambda change: change.after.tensor_name not in results)
+    every = " in every iteration" * (len(run.by_name[name]) > 1)
+    heading: list[Line] = [
+        line(
+            Span(f"With {name} replaced{every}, {counted(len(found), 'tensor')} changed.", "strong")
+        ),
+        *_verdict(run, after),
+        *(each for note in after.notes for each in paragraph(note, "warning")),
+        line(Span("This was a replay: the program's state is as it was.", "dim")),
+    ]
+    columns = [Column("Before"), Column("After"), Column("Largest change", True), Column("Tensor")]
+    titles, rows = table(columns, len(found), lambda row: _cells(before, after, found[row]))
+    return Page(rows, [*heading, *[titles] * bool(found)], subject=name)
+
+
+def _verdict(run: Run, after: Run) -> list[Line]:
+    if after.error:
+        return [
+            line(Span(f"The replay fails at {after.error.node}: {after.error.message}", "error"))
+        ]
+    report = Report(diagnose(after))
+    if report.findings:
+        return [
+            line(Span("A NaN or infinity reaches the results:", "error")),
+            *short_report(report)[:-1],
+        ]
+    was_bad = run.error or diagnose(run).origins
+    return (
+        [line(Span("Cured: every result that was replayed is finite.", "good"))] if was_bad else []
+    )
+
+
+def _cells(before: Run, after: Run, change: Change) -> list[Cell]:
+    def state(run: Run, record: TensorRecord) -> Span:
+        if counts := run.non_finite.get(record.order):
+            return Span(faults_text(counts) if record.shape else counts.word, "bad")
+        value = run.value(record)
+        return Span(element_text(value.flat[0])[:20] if value.size == 1 else str(value.shape))
+
+    name = [span._replace(link=None) for span in record_link(after, change.after)]
+    size = number(change.gap.largest) if change.gap else "shape"
+    return [state(before, change.before), state(after, change.after), size, name]
+
+
+INJECT = Command(
+    "inject",
+    "Replay the run with one tensor replaced, and show what changes.",
+    _inject,
+    [
+        Operand("tensor", "The tensor to replace.", candidates=tensor_names),
+        Operand("expression", "Its new value, written as for eval.", free_text=True),
+    ],
+    examples=["inject Discrim/add_2 1 / (1 + np.exp(-`Discrim/add_2`))"],
+    details="The program's variables, data and random numbers are not touched.",
+)

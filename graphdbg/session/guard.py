@@ -1,0 +1,126 @@
+"""Lets the program run at full speed until a NaN or infinity matters."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from graphdbg.analysis.origin import diagnose
+from graphdbg.analysis.report import Report
+from graphdbg.backends.protocol import Call, Mode, Outcome, Request
+from graphdbg.commands import syntax
+from graphdbg.commands.context import Stop
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.run import Run
+from graphdbg.model.values import NonFinite
+from graphdbg.session.base import BaseObserver, Folder, Turn
+from graphdbg.session.prompting import Prompt
+from graphdbg.text.page import Page
+from graphdbg.text.report import full_report
+
+_GUARD = Request(Mode.GUARD)
+_Check = Callable[[], Mapping[str, NonFinite]]
+
+
+class NumericsError(GraphdbgError, ArithmeticError):
+    """A run's result, or the state that it left, holds a NaN or an unintended infinity."""
+
+    def __init__(
+        self, report: str, dump_path: Path | None = None, details: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(report, dump_path, details)
+        self.report = report
+        """The text of `why`."""
+        self.dump_path = dump_path
+        """The run's folder, or None if it could not be written."""
+        self.details = details or {}
+        """What `graphdbg why --json` prints."""
+
+    def __str__(self) -> str:
+        if self.dump_path is None:
+            return self.report
+        opening = syntax.unsplit(["graphdbg", "open", str(self.dump_path)])
+        return f"{self.report}\nTo look around: {opening}"
+
+
+def name_matcher(patterns: Iterable[str] | str) -> re.Pattern[str]:
+    """Each stands for a node or variable, or for a scope, as it is or as a regular expression."""
+    choices = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        name = getattr(pattern, "name", pattern)
+        if not isinstance(name, str):
+            raise TypeError(f"ignore must hold names, not {pattern!r}.")
+        choices.append(re.escape(name.removesuffix(":0").rstrip("/")))
+        try:
+            choices.append(re.compile(f"(?:{name})").pattern)
+        except re.error:
+            continue  # then it is only a name
+    return re.compile(f"(?:{'|'.join(choices)})(?:/.*|:\\d+)?" if choices else "(?!)")
+
+
+class Guard(BaseObserver):
+    def __init__(
+        self,
+        dump_root: Folder | None,
+        ignore: Iterable[str] | str = (),
+        prompt: Prompt | None = None,
+        thread_name_filter: str | None = None,
+    ) -> None:
+        super().__init__(dump_root, thread_name_filter)
+        self._ignore = name_matcher(ignore)
+        self._prompt = prompt
+        self._unchecked: tuple[Turn, Outcome, _Check] | None = None
+        self._accepted: dict[str, NonFinite] = {}
+        """The most infinities that each name was found to hold on purpose."""
+
+    def _is_ignored(self, name: str) -> bool:
+        return bool(name and self._ignore.fullmatch(name))
+
+    def _before(self, turn: Turn, call: Call) -> Request | None:
+        return None if self._prompt and self._prompt.is_over else _GUARD
+
+    def _after(self, turn: Turn, outcome: Outcome) -> None:
+        if outcome.error is not None or outcome.trouble:
+            return
+        if check := outcome.unchecked_state():
+            self._unchecked = (turn, outcome, check)
+        self._judge(turn, outcome, outcome.suspects)
+
+    def close(self) -> None:
+        unchecked, self._unchecked = self._unchecked, None
+        if unchecked:
+            self._judge(*unchecked)
+
+    def _judge(self, turn: Turn, outcome: Outcome, check: _Check) -> None:
+        suspects = self._attempt(turn, check) or {}
+        if not any(map(self._is_news, suspects.keys(), suspects.values())):
+            return
+        self._unchecked = None
+        run = self._collect(turn, outcome, with_state=True)
+        error = self._attempt(turn, lambda: self._error_for(run)) if run else None
+        if run is None or error is None:
+            names = ", ".join(suspects)
+            raise NumericsError(f"Not finite in run #{turn.number}, for a cause not found: {names}")
+        if not error.details["symptom"]:
+            self._accepted |= suspects
+            return
+        path = self._write(run, fault=True)
+        if self._prompt is None:
+            raise NumericsError(error.report, path, error.details)
+        context = self._context(Stop.FAULT, run, outcome)
+        context.ignored = self._is_ignored
+        self._prompt.serve(context)
+
+    def _error_for(self, run: Run) -> NumericsError:
+        report = Report(diagnose(run, ignored=self._is_ignored))
+        return NumericsError(Page(full_report(report)).text(), None, report.as_json())
+
+    def _is_news(self, name: str, counts: NonFinite) -> bool:
+        """A replay is slow, so a mask that was once found harmless is not looked into again."""
+        known = self._accepted.get(name, NonFinite(0, 0, 0, 0))
+        more = counts.negative_inf > known.negative_inf or counts.positive_inf > known.positive_inf
+        return bool(counts.nan or more) and not self._is_ignored(name)
+
+    def _default_root(self) -> Path:
+        return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))  # must outlive the program

@@ -1,0 +1,54 @@
+"""Opens the prompt in a live program."""
+
+import sys
+import threading
+from collections.abc import Iterable
+from functools import cached_property
+
+from graphdbg.commands.console import Console
+from graphdbg.commands.context import Advance, Context, Exit
+from graphdbg.model.errors import describe
+from graphdbg.store.settings import Settings
+from graphdbg.ui import termination
+from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
+from graphdbg.ui.terminal import is_terminal, notify
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Prompt:
+    def __init__(
+        self, ui: str, commands: Iterable[str] | None, settings_path: str | None = None
+    ) -> None:
+        check_ui(ui)
+        self.is_over = False
+        """The user has left, or the input has run out."""
+        self._ui = ui
+        self._commands = commands.splitlines() if isinstance(commands, str) else commands
+        self._settings_path = settings_path
+        if commands is None and is_terminal(sys.stdin):
+            termination.listen()
+
+    @cached_property
+    def _front_end(self) -> FrontEnd:
+        return choose_front_end(self._ui, self._commands)
+
+    @cached_property
+    def _settings(self) -> Settings:
+        return Settings(self._settings_path)
+
+    def serve(self, context: Context) -> Advance | None:
+        """How to go on, or None for undebugged. Raises SystemExit if the user ends the program."""
+        context.settings = self._settings
+        try:
+            with _ONE_AT_A_TIME, termination.before_ending():
+                resume = self._front_end.interact(Console(context))
+            reason = "No more commands"
+        except Exception as error:
+            resume, reason = None, f"The prompt failed ({describe(error)})"
+        self.is_over = not isinstance(resume, Advance)
+        if isinstance(resume, Exit):
+            raise SystemExit(1)
+        if resume is None:
+            notify(f"{reason}; the program goes on undebugged.")
+        return resume

@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+import graphdbg
+from tests.support import ask, recorded, rows, started
+
+
+def test_the_report(run):
+    assert rows(ask(run, "why")) == [
+        "loss/Mean:0 is nan in run #1",
+        "",
+        "Origin loss/Log (Log)",
+        "log of a negative number: 1 of 2 elements, first at [1, 0]",
+        "conftest.py:14 loss = mini.reduce_mean(mini.log(score))",
+        "Input net/add:0 float32 (2, 1) [1, 0] = -1.5 min -1.5 max 2.5",
+        "conftest.py:12 score = mini.matmul(x, w) + 0.5",
+        "Path loss/Log > loss/Mean",
+        "Try keep the input positive (a sigmoid, a clip), or use a loss that takes logits",
+    ]
+    assert ask(run, "why net/add") == "net/add:0 is finite.\n"
+
+
+@pytest.fixture
+def masked(engine):
+    x = engine.placeholder(engine.float32, [], name="x")
+    logits = engine.add(
+        x, engine.constant([0, -np.inf], engine.float32, name="mask"), name="logits"
+    )
+    return x, engine.log(x * engine.reduce_sum(engine.nn.softmax(logits)), name="y")
+
+
+def test_a_harmless_value_is_called_so_but_can_be_asked_about(engine, masked, tmp_path):
+    x, y = masked
+    _, run = recorded(engine.Session(), tmp_path, y, {x: 1})
+    assert "Harmless (masks, or discarded on the way): mask:0, logits:0" in ask(run, "why")
+    assert "Origin mask (Const)" in rows(ask(run, "why logits"))
+
+
+def test_the_two_filters(engine, masked, capsys):
+    x, y = masked
+    commands = ["run -f has_inf_or_nan", "run -f harmful_inf_or_nan"]
+    session = graphdbg.wrap(engine.Session(), commands=commands)
+    for value in (2, 1, -1, -2):
+        session.run(y, {x: value})
+    _, harmless, harmful = capsys.readouterr().out.split("--- filter hit: ")
+    assert harmless.startswith("run #1") and "These values are harmless" in harmless
+    assert harmful.startswith("run #3") and "Origin  y (Log)" in harmful
+    assert "1 tensor passes harmful_inf_or_nan" in harmful
+
+
+@pytest.mark.parametrize("around", [graphdbg.wrap, graphdbg.guard])
+def test_inject_tries_a_fix_and_leaves_the_program_alone(engine, capsys, around):
+    w = engine.Variable(-1.0, name="w")
+    score = engine.add(w, engine.random_uniform([], 0, 0.5, seed=1), name="score")
+    loss = engine.log(score, name="loss")
+    step = engine.train.GradientDescentOptimizer(0.01).minimize(loss)
+    commands = ["run"] * (around is graphdbg.wrap)
+    commands += ["inject score np.exp(`score` * 0)", "inject w -5", "inject score np.ones(3)"]
+    bare, watched = started(engine), started(engine)
+    around(watched, commands=commands).run([loss, step])
+    cured, worse, wrong = capsys.readouterr().out.split("graphdbg> inject")[1:]
+    assert "Cured" in cured and "nan 0.0 inf loss:0" in rows(cured) and "-1.01" in cured
+    assert "reaches the results" in worse and "does not fit" in wrong
+    bare.run([loss, step])
+    assert watched.run([w, score]) == bare.run([w, score])
+
+
+def test_inject_needs_a_live_session(run):
+    assert "live session" in ask(run, "inject x 0")
