@@ -18,7 +18,9 @@ from graphdbg.store.writer import DumpWriter
 
 def measured(*arguments):
     started = time.perf_counter()
-    child = subprocess.Popen([sys.executable, "-m", "graphdbg", *arguments], stdout=subprocess.DEVNULL)
+    child = subprocess.Popen(
+        [sys.executable, "-m", "graphdbg", *arguments], stdout=subprocess.DEVNULL
+    )
     _, status, usage = os.wait4(child.pid, 0)
     assert status == 0
     return f"{time.perf_counter() - started:.2f} s, {usage.ru_maxrss / 1000:.0f} MB"

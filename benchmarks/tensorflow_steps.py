@@ -16,6 +16,7 @@ from tensorflow_models import MODELS, build
 from timing import print_table, ratios
 
 import graphdbg
+from graphdbg.backends.ordering import reachable
 
 
 def tfdbg_filter_step(session, fetches, feeds, folder):
@@ -31,6 +32,12 @@ def tfdbg_filter_step(session, fetches, feeds, folder):
         shutil.rmtree(folder)
 
     return step
+
+
+def check_numerics_on_what_runs(train):
+    ops = reachable([train], lambda op: [tensor.op for tensor in op.inputs] + op.control_inputs)
+    used = {tensor for op in ops for tensor in op.inputs if tensor.dtype.is_floating}
+    return tf.group([tf.check_numerics(tensor, tensor.name) for tensor in used])
 
 
 def measure(name, folder, peers):
@@ -52,7 +59,7 @@ def measure(name, folder, peers):
         "`guard`": stepping(graphdbg.guard(session)),
     }
     if peers:
-        checks = tf.add_check_numerics_ops()
+        checks = check_numerics_on_what_runs(train)
         variants["`check_numerics` on each tensor"] = lambda: session.run([*fetches, checks], feeds)
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from graphdbg.analysis import elements
 from graphdbg.analysis.op_names import common_name
+from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.run import Missing, Run, TensorRecord
@@ -83,6 +84,7 @@ def symptoms(run: Run) -> list[TensorRecord]:
     return [record for record in found if record.order in run.non_finite]
 
 
+@collector_paused()
 def diagnose(
     run: Run,
     start: TensorRecord | None = None,
@@ -130,6 +132,8 @@ class _Walk:
         self.run = run
         self.harmful: set[int] = set()
         self._ignored = ignored
+        names = (*run.feeds, *run.unreproduced)
+        self._given = {record.order for name in names for record in run.by_name.get(name, ())}
         self._roots = list(roots)
         self._masks = dict(roots)
         self._parents: dict[int, list[int]] = {}
@@ -158,32 +162,45 @@ class _Walk:
                     self._towards[parent] = ((rank, steps + 1), order)
 
     def _is_source(self, record: TensorRecord) -> bool:
-        kind = self.run.graph.nodes[record.node_name].kind
-        return kind is not Kind.OP or record.tensor_name in self.run.feeds
+        """Whether the walk ends here."""
+        return (
+            self.run.graph.nodes[record.node_name].kind is not Kind.OP
+            or record.order in self._given
+        )
 
     def _look_back(self, record: TensorRecord) -> list[tuple[int, Array | None]]:
         """The inputs to visit, with their elements. Notes the elements that none explains."""
         run, order = self.run, record.order
-        if self._is_source(record) or record.tensor_name in run.unreproduced:
+        if self._is_source(record):
             return []
         op = common_name(run.graph.nodes[record.node_name].op_type)
         inputs = run.inputs_of(record)
         if op in _OVERWRITES and len(inputs) > 1:
             inputs[0] = None
+        counts, mask = run.non_finite.get(order), self._masks[order]
+        if len(inputs) == 1 and inputs[0] and self._only_passes_on(op, inputs[0], record):
+            return [(inputs[0].order, mask)]
         present = [(k, each) for k, each in enumerate(inputs) if each and each.order < order]
         bad = [(k, each) for k, each in present if each.order in run.non_finite]
         hidden = [(each.order, None) for _, each in present if _hides_values(run, each)]
-        counts, mask = run.non_finite.get(order), self._masks[order]
         if counts is None:  # it is itself hidden, so all that went into it counts
             return [*((each.order, None) for _, each in bad), *hidden]
         if not bad:
             self._own[order] = mask
             return list(hidden)
-        only = bad[0][1]
-        unchanged = only.shape == record.shape and run.non_finite[only.order] == counts
-        if len(bad) == 1 and (record.source or (unchanged and op in elements.ELEMENTWISE)):
-            return [(only.order, mask)]
+        if len(bad) == 1 and self._only_passes_on(op, bad[0][1], record):
+            return [(bad[0][1].order, mask)]
         return self._follow_elements(record, op, inputs, bad) + hidden * (order in self._own)
+
+    def _only_passes_on(self, op: str, given: TensorRecord, made: TensorRecord) -> bool:
+        """Whether the counts alone show that the bad elements are the same, with no value read."""
+        faults = self.run.non_finite
+        if given.order >= made.order or given.shape != made.shape or given.order not in faults:
+            return False
+        is_elementwise = op in elements.ELEMENTWISE and faults[given.order] == faults.get(
+            made.order
+        )
+        return is_elementwise or made.source is not None
 
     def _follow_elements(
         self,
@@ -251,15 +268,18 @@ class _Walk:
         harmful: set[int] = set()
         for order in sorted(self._parents):
             record, parents = run.records[order], self._parents[order]
+            inherits = not harmful.isdisjoint(parents)
+            if inherits and order not in self._own and not self._ignored(record.node_name):
+                harmful.add(order)
+                continue
             literals = [self._literal[each] for each in parents if each in self._literal]
-            inherits = any(each in harmful for each in parents)
             if order in self._handed_over:
                 walk, there = self._handed_over[order]
                 if there in walk.harmful:
                     harmful.add(order)
                 elif there in walk._literal:
                     self._literal[order] = order
-            elif order in run.non_finite and self._ignored(record.tensor_name):
+            elif self._ignored(record.node_name) or self._ignored(record.tensor_name):
                 continue
             elif self._is_intended(record):
                 self._literal[order] = order
@@ -301,7 +321,7 @@ class _Walk:
         order = record.order
         if order not in self.run.non_finite:
             return False
-        if self._is_source(record) or record.tensor_name in self.run.unreproduced:
+        if self._is_source(record):
             return True
         if inherits or has_literal:
             through_hidden = any(each not in self.run.non_finite for each in self._parents[order])

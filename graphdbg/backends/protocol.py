@@ -1,7 +1,7 @@
 """What an adapter and the session layer promise each other."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -44,6 +44,8 @@ class Outcome(ABC):
     """What the bare call would have raised."""
     routine_error: bool = False
     """The error is no fault, as at the end of a dataset."""
+    leaves_state_unchecked: bool = False
+    """Set by `suspects`. The outcome then stays valid through the following call."""
     trouble: Exception | None = None
     """The debugger's own failure, for which the call was made without capture."""
 
@@ -63,9 +65,9 @@ class Outcome(ABC):
     def suspects(self) -> Mapping[str, NonFinite]:
         """The results, and the variables written, that are not finite."""
 
-    def unchecked_state(self) -> Callable[[], Mapping[str, NonFinite]] | None:
-        """Checks, at any later time, state that `suspects` looks at only now and then."""
-        return None
+    def late_suspects(self, following: "Outcome | None") -> Mapping[str, NonFinite]:
+        """What `suspects` left for later: after the following call, or with None on close."""
+        return {}
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
         """The run made again with some tensors replaced, touching no state."""

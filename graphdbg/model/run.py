@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
-from graphdbg.model.graph import Graph, Kind, Node, node_of
+from graphdbg.model.graph import Graph, Node, node_of
 from graphdbg.model.values import (
     Array,
     NonFinite,
@@ -59,6 +60,8 @@ class TensorRecord(NamedTuple):
     def size_bytes(self) -> int:
         if self.shape is None:
             return 0
+        if self.dtype == "string":
+            return math.prod(self.shape)
         try:
             return math.prod(self.shape) * dtype_named(self.dtype).itemsize
         except TypeError:
@@ -177,9 +180,10 @@ class Run:
     def seen_by(self, consumer: int, tensor_name: str) -> TensorRecord | None:
         """The execution of a tensor that the record at that place took as its input."""
         records = self.by_name.get(tensor_name, ())
-        node = self.graph.nodes.get(node_of(tensor_name))
-        if node and node.kind == Kind.VARIABLE:
-            records = [*records, *self.writes.get(node.name, ())]
+        if self.writes and (updates := self.writes.get(node_of(tensor_name))):
+            records = [*records, *updates]
+        elif len(records) == 1:
+            return records[0] if records[0].order < consumer else None
         position = bisect_left(records, consumer, key=lambda record: record.order)
         return records[position - 1] if position else None
 
@@ -190,7 +194,11 @@ class Run:
             return list(self.by_name.get(name, [])[iteration : iteration + 1]) or [None]
         node = self.graph.nodes[record.node_name]
         first = record.order  # a node's earlier outputs are not its inputs
-        while first and self._same_execution(self.records[first - 1], self.records[first]):
+        while (
+            record.output_slot
+            and first
+            and self._same_execution(self.records[first - 1], self.records[first])
+        ):
             first -= 1
         return [self.seen_by(first, name) for name in node.inputs]
 
@@ -219,6 +227,7 @@ class Run:
         return replace(self, records=records, load=loader(values), counted=counted)
 
     @cached_property
+    @collector_paused()
     def by_name(self) -> dict[str, list[TensorRecord]]:
         index: dict[str, list[TensorRecord]] = {}
         for record in self.records:

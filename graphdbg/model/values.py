@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +13,7 @@ Array = NDArray[Any]
 
 CHUNK_ELEMENTS = 1 << 20
 _BLAS_TYPES = frozenset(map(np.dtype, (np.float32, np.float64)))
-_HALF_INFINITY = {np.dtype(np.float16): 0x7C00, np.dtype(ml_dtypes.bfloat16): 0x7F80}
+_HALF_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
 class NonFinite(NamedTuple):
@@ -70,15 +69,23 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
     """Raises TypeError for a name that is no numeric dtype."""
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name) if name.isidentifier() else "?!")
+    known = name if name in np.sctypeDict else getattr(_ml_dtypes(), name, "no such dtype")
+    dtype: np.dtype[Any] = np.dtype(known)
     if not is_numeric(dtype):
         raise TypeError(f"{name} is not a numeric dtype")
     return dtype
 
 
 def largest_finite(dtype: str) -> float:
-    limits: Any = ml_dtypes.finfo
-    return float(limits(dtype_named(dtype)).max)
+    numpy_type = dtype_named(dtype)
+    limits: Any = np.finfo if issubclass(numpy_type.type, np.inexact) else _ml_dtypes().finfo
+    return float(limits(numpy_type).max)
+
+
+def _ml_dtypes() -> Any:
+    import ml_dtypes  # takes most of a second, and most runs have no such dtype
+
+    return ml_dtypes
 
 
 def as_array(value: object) -> Array:
@@ -125,8 +132,8 @@ def is_finite(array: Array) -> bool:
             return True
     elif not is_inexact(dtype) or not array.size:
         return True
-    elif dtype in _HALF_INFINITY:
-        return bool((array.view(np.uint16) & 0x7FFF).max() < _HALF_INFINITY[dtype])
+    elif dtype.isnative and (infinity := _HALF_INFINITY.get(dtype_name(dtype))):
+        return bool((array.view(np.uint16) & 0x7FFF).max() < infinity)
     return all(np.isfinite(piece).all() for _, piece in chunks(array))
 
 

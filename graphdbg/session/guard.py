@@ -2,7 +2,9 @@
 
 import re
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +72,8 @@ class Guard(BaseObserver):
         super().__init__(dump_root, thread_name_filter)
         self._ignore = name_matcher(ignore)
         self._prompt = prompt
-        self._unchecked: tuple[Turn, Outcome, _Check] | None = None
+        self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
+        """By thread, the last run that left some state to be checked later."""
         self._accepted: dict[str, NonFinite] = {}
         """The most infinities that each name was found to hold on purpose."""
 
@@ -81,22 +84,23 @@ class Guard(BaseObserver):
         return None if self._prompt and self._prompt.is_over else _GUARD
 
     def _after(self, turn: Turn, outcome: Outcome) -> None:
-        if outcome.error is not None or outcome.trouble:
-            return
-        if check := outcome.unchecked_state():
-            self._unchecked = (turn, outcome, check)
-        self._judge(turn, outcome, outcome.suspects)
+        thread = threading.get_ident()
+        if earlier := self._unchecked.get(thread):
+            self._judge(*earlier, partial(earlier[1].late_suspects, outcome))
+        if outcome.error is None and not outcome.trouble:
+            self._judge(turn, outcome, outcome.suspects)
+            if outcome.leaves_state_unchecked:
+                self._unchecked[thread] = (turn, outcome)
 
     def close(self) -> None:
-        unchecked, self._unchecked = self._unchecked, None
-        if unchecked:
-            self._judge(*unchecked)
+        while self._unchecked:
+            _, (turn, outcome) = self._unchecked.popitem()
+            self._judge(turn, outcome, partial(outcome.late_suspects, None))
 
     def _judge(self, turn: Turn, outcome: Outcome, check: _Check) -> None:
         suspects = self._attempt(turn, check) or {}
         if not any(map(self._is_news, suspects.keys(), suspects.values())):
             return
-        self._unchecked = None
         run = self._collect(turn, outcome, with_state=True)
         error = self._attempt(turn, lambda: self._error_for(run)) if run else None
         if run is None or error is None:
@@ -105,6 +109,7 @@ class Guard(BaseObserver):
         if not error.details["symptom"]:
             self._accepted |= suspects
             return
+        self._unchecked.clear()
         path = self._write(run, fault=True)
         if self._prompt is None:
             raise NumericsError(error.report, path, error.details)

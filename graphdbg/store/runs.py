@@ -1,10 +1,11 @@
 """One run's folder: its index and its shards."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from graphdbg.model.bulk import collector_paused
 from graphdbg.model.graph import Graph
 from graphdbg.model.run import Failure, Run, TensorRecord, Timing
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name
@@ -68,6 +69,7 @@ def _columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
     }
 
 
+@collector_paused()
 def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run:
     path = folder / layout.INDEX
     index = layout.read_json(root, path)
@@ -102,12 +104,17 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
                 Timing._make([*map(str, each[:3]), *map(float, each[3:])])
                 for each in index["timings"]
             ],
-            counted={
-                records[int(order)].order: NonFinite(*map(int, counts))
-                for order, counts in index["non_finite"].items()
-            },
+            counted=_counts(index["non_finite"], len(records)),
             summaries={int(order): _summary(each) for order, each in index["summaries"].items()},
         )
+
+
+def _counts(entries: Any, size: int) -> dict[int, NonFinite]:
+    places = list(map(int, entries))
+    checked(int, list(chain.from_iterable(entries.values())))
+    if places and not 0 <= min(places) <= max(places) < size:
+        raise ValueError("it counts the faults of a record that it lacks")
+    return dict(zip(places, map(NonFinite._make, entries.values()), strict=True))
 
 
 def _summary(fields: list[Any]) -> Summary:
@@ -130,6 +137,7 @@ def _records(columns: Any, types: Any) -> list[TensorRecord]:
         for order, item in columns[name].items():
             column[int(order)] = (str(item[0]), int(item[1])) if name == "source" else str(item)
     rows = zip(
+        range(size),
         checked(str, columns["node"]),
         checked(int, columns["slot"]),
         checked(int, columns["iteration"]),
@@ -139,7 +147,7 @@ def _records(columns: Any, types: Any) -> list[TensorRecord]:
         checked(int, columns["microseconds"], optional=True),
         strict=True,
     )
-    return [TensorRecord(order, *row) for order, row in zip(count(), rows)]
+    return list(map(TensorRecord._make, rows))
 
 
 class _StoredFeeds(Mapping[str, Array]):

@@ -92,3 +92,20 @@ def test_the_replay_repeats_no_side_effect(tf):
     with pytest.raises(graphdbg.NumericsError, match="negative"):
         graphdbg.guard(bare).run([tf.log(x), counter.assign_add(1)])
     assert (calls, bare.run(counter)) == ([1], 1)
+
+
+@pytest.mark.parametrize("then", ["step", "other fetch", "close"])
+def test_with_many_variables_the_next_run_blames_the_one_that_wrote(tf, then):
+    x = tf.placeholder(tf.float32, [1], name="x")
+    loss = tf.add_n([tf.sqrt(tf.Variable([1.0]) * x) for _ in range(50)])
+    step = tf.train.GradientDescentOptimizer(0.01).minimize(loss)
+    session, batch = graphdbg.guard(started(tf)), np.float32([1])
+    for value in (1, 0):
+        batch[0] = value
+        session.run(step, {x: batch})
+    batch[0] = 1
+    with pytest.raises(graphdbg.NumericsError, match="gradient of Sqrt is singular") as raised:
+        session.close() if then == "close" else session.run(
+            step if then == "step" else -x, {x: batch}
+        )
+    assert raised.value.details["run"] == 2

@@ -11,6 +11,7 @@ from graphdbg.backends.protocol import Observer, observe
 from graphdbg.backends.stand_in import SessionStandIn, StandIn, observe_instances
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.call import SessionCall
+from graphdbg.backends.tensorflow.repeats import Repeats
 from graphdbg.backends.tensorflow.runner import Runner, Wanted
 from graphdbg.backends.together import Together
 
@@ -29,7 +30,7 @@ def observe_new_sessions(observer: Observer) -> None:
 class TensorFlowSession(SessionStandIn):
     def __init__(self, target: Any, observer: Observer) -> None:
         super().__init__(target, observer)
-        vars(self)["_graphdbg_runner"] = Runner(target)
+        vars(self).update(_graphdbg_runner=Runner(target), _graphdbg_repeats=Repeats(target))
 
     def run(
         self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
@@ -56,7 +57,7 @@ class TensorFlowSession(SessionStandIn):
 
         if run_metadata is not None:
             run_metadata.Clear()
-        return private.run_through(session, fetches, feed_dict, flat_run)
+        return self._graphdbg_repeats.run(fetches, feed_dict, flat_run)
 
     def _make_callable_from_options(self, callable_options: Any) -> Callable[..., Any]:
         """Keras makes its training step with this."""

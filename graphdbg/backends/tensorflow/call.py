@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.protocol import Mode, Outcome, Request
@@ -77,6 +78,7 @@ class SessionOutcome(Outcome):
         self._values: Sequence[Any] = ()
         self._replay: Replay | None = None
         self._trace: Any = None
+        self._settled = False
         self._tape: Tape | None = None
 
     @cached_property
@@ -122,7 +124,15 @@ class SessionOutcome(Outcome):
 
     @cached_property
     def _state_faults(self) -> dict[str, NonFinite]:
-        return self._faults_of(self._plan.variables_to_check())
+        checks = self._plan.checks
+        if checks.is_full_check_due():
+            return self._faults_of(checks.every)
+        return {} if self._defers else self._faults_of(checks.main)
+
+    @cached_property
+    def _defers(self) -> bool:
+        # A tape lasts only until the next run.
+        return self._request.mode is Mode.GUARD and self._plan.checks.can_defer and not self._tape
 
     def _faults_of(self, variables: tuple[str, ...]) -> dict[str, NonFinite]:
         return faults_in(self._runner.read(self._plan, variables, lasting=False)[0])
@@ -131,14 +141,34 @@ class SessionOutcome(Outcome):
         pairs = zip(self._call.wanted.fetches, self.result, strict=True)
         faults = faults_in({tensor.name: to_array(value) for tensor, value in pairs})
         self._evidence.suspects = set(faults)
+        self.leaves_state_unchecked = (
+            self._defers or self._plan.checks.main is not self._plan.checks.every
+        )
+        if self._defers:  # the program may refill its arrays before the next run
+            self._call.wanted.values = [np.array(value) for value in self._call.wanted.values]
         return faults | self._state_faults
 
-    def unchecked_state(self) -> Callable[[], Mapping[str, NonFinite]] | None:
-        def check() -> Mapping[str, NonFinite]:
-            is_open = not private.is_closed(self._runner.session)
-            return self._faults_of(self._plan.written_floats) if is_open else {}
+    def late_suspects(self, following: Outcome | None) -> Mapping[str, NonFinite]:
+        checks = self._plan.checks
+        if following is None:
+            return {} if private.is_closed(self._runner.session) else self._faults_of(checks.every)
+        if not self._defers or self._settled:
+            return {}
+        self._settled = True
+        seen = following._entry_state() if isinstance(following, SessionOutcome) else {}
+        unseen = tuple(name for name in checks.main if name not in seen)
+        state = seen | self._runner.read(self._plan, unseen, lasting=False)[0]
+        faults = faults_in({name: state[name] for name in checks.main if name in state})
+        if faults:
+            self._evidence.after = {name: to_array(value) for name, value in state.items()}
+        return faults
 
-        return None if self._plan.always_checks_all else check
+    def _entry_state(self) -> dict[str, Any]:
+        """The variables as this run found them, as far as it read them."""
+        if self._kept is None or not self._values:
+            return {}
+        values = dict(zip(self._names, self._values, strict=True))
+        return {name: values[read] for name, read in self._kept.seen_in_reads.items()}
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
         plan = self._plan
@@ -173,7 +203,10 @@ class SessionOutcome(Outcome):
         builder = self._recomputed() if kept.compute else self._laid_out(kept)
         run = builder.build(plan.graph, plan.fetch_names, feeds, notes=_notes(self._replay))
         run.unreproduced = tuple(dict.fromkeys(self._replay.unreproduced)) if self._replay else ()
-        if not plan.always_checks_all and faults_in(evidence.after).keys() - evidence.before.keys():
+        if (
+            plan.checks.main is not plan.checks.every
+            and faults_in(evidence.after).keys() - evidence.before.keys()
+        ):
             run.notes += (_LATE,)
         if finite and self._request.mode is not Mode.GUARD and all_finite(evidence.after.values()):
             run.counted = {}

@@ -18,7 +18,7 @@ from graphdbg.model.graph import Graph, node_of
 from graphdbg.model.run import EVERYTHING
 from graphdbg.model.values import all_finite
 
-FULL_CHECK_EVERY = 16
+FULL_CHECK_EVERY = 64
 _SMALL_STATE_BYTES = 1 << 18
 _SMALL_STATE_COUNT = 48
 _LARGE_TABLE_BYTES = 1 << 24
@@ -43,6 +43,22 @@ class Kept:
     layout: Layout | None = None
 
 
+@dataclass
+class StateChecks:
+    """Which of the variables that a call writes are looked at, and when."""
+
+    every: tuple[str, ...]
+    main: tuple[str, ...]
+    """Looked at for each run. The others wait for a full check."""
+    can_defer: bool
+    """They are many, and the next run's own reads will show them at no cost."""
+    _runs: int = 0
+
+    def is_full_check_due(self) -> bool:
+        self._runs += 1
+        return not self._runs % FULL_CHECK_EVERY
+
+
 class Plan:
     def __init__(self, steps: Steps, fetch_names: Iterable[str]) -> None:
         self.steps = steps
@@ -53,7 +69,6 @@ class Plan:
         writers = [step for step in steps if step.role is Role.WRITE]
         self._write_counts = Counter(name for each in writers for name in each.variables.values())
         self.written = tuple(self._write_counts)
-        self._checks = 0
         self._kept: dict[object, Kept] = {}
 
     @cached_property
@@ -70,30 +85,16 @@ class Plan:
         return len(sizes) <= _SMALL_STATE_COUNT and sum(sizes) <= _SMALL_STATE_BYTES
 
     @cached_property
-    def written_floats(self) -> tuple[str, ...]:
+    def checks(self) -> StateChecks:
         dtypes = {name: self.variables[name].op.get_attr("dtype") for name in self.written}
-        return tuple(
+        floats = tuple(
             name for name, dtype in dtypes.items() if dtype.is_floating or dtype.is_complex
         )
-
-    @cached_property
-    def _always_checked(self) -> tuple[str, ...]:
-        """An optimizer's own state and large tables are left out, where they would cost much."""
-        rest = set(self.written_floats) - self._variables_to_replay
-        rest &= self._variables_in_use
-        is_cheap = len(rest) <= _SMALL_STATE_COUNT
-        if is_cheap and sum(map(self.variable_bytes, rest)) <= _LARGE_TABLE_BYTES:
-            return self.written_floats
-        return tuple(name for name in self.written_floats if name not in rest)
-
-    def variables_to_check(self) -> tuple[str, ...]:
-        """For the run just made."""
-        self._checks += 1
-        return self._always_checked if self._checks % FULL_CHECK_EVERY else self.written_floats
-
-    @property
-    def always_checks_all(self) -> bool:
-        return self._always_checked is self.written_floats
+        # An optimizer's own state, and large tables of which only rows are used.
+        rest = set(floats) & self._variables_in_use - self._variables_to_replay
+        main = floats if self.is_small(rest) else tuple(name for name in floats if name not in rest)
+        read_anyway = self._first_reads.keys() >= set(main)
+        return StateChecks(floats, main, can_defer=read_anyway and len(main) > _SMALL_STATE_COUNT)
 
     def variable_bytes(self, name: str) -> int:
         op = self.variables[name].op
@@ -118,8 +119,9 @@ class Plan:
         if request not in self._kept:
 
             def wanted(step: Step, slot: int) -> bool:
-                keeps = request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
-                return keeps and request.mode is not Mode.GUARD
+                if request.mode is Mode.GUARD:  # cheaper than a read of its own before the run
+                    return step.outputs[slot] == self._first_reads.get(step.variables.get(0, ""))
+                return request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
 
             self._kept[request] = self._decide(
                 wanted,

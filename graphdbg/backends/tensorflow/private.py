@@ -48,6 +48,10 @@ def is_closed(session: Any) -> bool:
     return bool(session._closed)
 
 
+def runs_as_usual(session: Any) -> bool:
+    return session.__class__.run is BaseSession.run and not session._closed
+
+
 class _Interceptor(Proxy):
     _run = BaseSession._run
 

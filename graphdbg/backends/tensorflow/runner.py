@@ -136,7 +136,7 @@ class Runner:
     ) -> tuple[dict[str, Array], set[str]]:
         """The variables' present values, and the names of those that have none yet.
 
-        Nothing is copied, unless the values must last through a run and that takes a copy.
+        Values that need not last are not copied or converted: they are only good for a check.
         """
         if not names:
             return {}, set()
@@ -151,7 +151,9 @@ class Runner:
                 for half in (names[: len(names) // 2], names[len(names) // 2 :])
             ]
             return halves[0][0] | halves[1][0], halves[0][1] | halves[1][1]
-        arrays = dict(zip(readable, map(to_array, values), strict=True))
+        arrays = dict(zip(readable, values, strict=True))
+        if lasting:
+            arrays = {name: to_array(value) for name, value in arrays.items()}
         for name in readable if lasting and plan.has_ref_variables else ():
             # A resource variable is copied on write while we hold it. A ref variable is not.
             if plan.variables[name].type != "VarHandleOp":
@@ -162,7 +164,9 @@ class Runner:
         tensors = {name: _value_tensor(plan.variables[name]) for name in names}
         reads = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         wanted = Wanted((), list(reads.values()), (), ())
-        return list(reads), Prepared(self.session, wanted, (), None)
+        # On the caller's thread: waking the pool would cost more than the reads.
+        inline = None if self.session.sess_str else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
+        return list(reads), Prepared(self.session, wanted, (), inline)
 
 
 def _value_tensor(variable: Step) -> Any:

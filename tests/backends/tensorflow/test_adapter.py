@@ -1,5 +1,6 @@
 import gc
 
+import numpy as np
 import pytest
 
 import graphdbg
@@ -95,3 +96,20 @@ def test_a_callable_made_from_options(tf, model, tmp_path):
     options.tensor_connection.add(from_tensor=source.name, to_tensor="x:0")
     assert graphdbg.record(started(tf), tmp_path)._make_callable_from_options(options)() == [17]
     assert squares(tmp_path) == [16]
+
+
+def test_a_repeated_call_is_still_converted_and_checked(tf, tmp_path):
+    x, rate = tf.placeholder(tf.float32, [2]), tf.placeholder(tf.float32)
+    y = x * rate
+    session = graphdbg.record(tf.Session(), tmp_path, every=2)
+    for k in range(3):
+        first, nothing, again = results = session.run(
+            (y, y.op, y), {x: np.arange(2) + k, rate: 0.5}
+        )
+        assert type(results) is tuple and nothing is None and first.dtype == np.float32
+        assert first.tolist() == again.tolist() == [k / 2, (k + 1) / 2]
+    with pytest.raises(ValueError, match="Cannot feed value of shape"):
+        session.run((y, y.op, y), {x: np.arange(3), rate: 0.5})
+    session.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        session.run((y, y.op, y), {x: np.arange(2), rate: 0.5})
