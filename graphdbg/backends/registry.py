@@ -12,6 +12,8 @@ from graphdbg.backends.together import Together
 _ADAPTERS = {
     "graphdbg.mini": "graphdbg.backends.mini",
     "tensorflow": "graphdbg.backends.tensorflow.adapter",
+    "onnxruntime": "graphdbg.backends.onnx.adapter",
+    "torch": "graphdbg.backends.torch.adapter",
 }
 
 
@@ -21,8 +23,11 @@ def stand_in_for(target: object, observer: Observer) -> StandIn:
         if type(target._graphdbg_observer) is not type(observer):
             observer = Together(target._graphdbg_observer, observer)
         target = target._graphdbg_target
+    packages = {each.__module__.partition(".")[0] for each in target.__class__.__mro__}
     for framework, adapter in _ADAPTERS.items():
-        if framework in sys.modules:
+        # A step function belongs to no framework, but only PyTorch has them.
+        is_step = framework == "torch" and callable(target)
+        if framework in sys.modules and (is_step or framework.partition(".")[0] in packages):
             stand_in: StandIn | None = importlib.import_module(adapter).stand_in_for(
                 target, observer
             )
@@ -30,7 +35,8 @@ def stand_in_for(target: object, observer: Observer) -> StandIn:
                 return stand_in
     raise TypeError(
         f"graphdbg cannot debug a {type(target).__name__}. Give it a TensorFlow Session or "
-        "MonitoredSession, or a graphdbg.mini Session."
+        "MonitoredSession, a graphdbg.mini Session, an ONNX Runtime InferenceSession, or, once "
+        "torch is imported, a module or a step function."
     )
 
 

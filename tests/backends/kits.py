@@ -1,5 +1,6 @@
 """sum(log(x * [2, 3])) on each framework, for the contract tests."""
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,4 +37,13 @@ def tensorflow_kit():
     return session_kit(tensorflow.compat.v1)
 
 
-KITS = {"mini": mini_kit, "tensorflow": tensorflow_kit}
+def kit_in(folder):
+    return lambda: importlib.import_module(f"tests.backends.{folder}.kit").kit()
+
+
+KITS = {
+    "mini": mini_kit,
+    "tensorflow": tensorflow_kit,
+    "onnx": kit_in("onnx"),
+    "torch": kit_in("torch"),
+}
