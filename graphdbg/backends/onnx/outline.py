@@ -1,0 +1,198 @@
+"""An ONNX graph as scopes of uniquely named steps, and as graphdbg's own graph."""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from graphdbg.backends.onnx.traces import Traces
+from graphdbg.backends.ordering import in_dependency_order
+from graphdbg.model.graph import Graph, Kind, Node
+
+_BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
+_LITERALS = frozenset(["Constant", "ConstantOfShape"])
+_AXIS_ZERO = frozenset(["Gather", "GatherElements", "Split", "ScatterElements"])
+_SOFTMAXES = frozenset(["Softmax", "LogSoftmax", "Hardmax"])
+
+
+@dataclass
+class Step:
+    name: str
+    proto: Any
+    inputs: list[str]
+    """Tensor names, with "" for an input that is left out."""
+    bodies: list["Scope"]
+
+    @property
+    def outputs(self) -> list[tuple[str, str]]:
+        """Each tensor's name, with its ONNX name."""
+        return [(f"{self.name}:{k}", each) for k, each in enumerate(self.proto.output) if each]
+
+    @property
+    def marker(self) -> str:
+        """Names the value that tells which branch ran, or how many iterations."""
+        return f"{self.name}:runs"
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        found = (each for each in self.proto.attribute if each.name == name)
+        return next(map(onnx.helper.get_attribute_value, found), default)
+
+
+@dataclass
+class Scope:
+    proto: Any
+    inputs: dict[str, str] = field(default_factory=dict)
+    """Node names, by ONNX name."""
+    weights: dict[str, Any] = field(default_factory=dict)
+    """Initializers, by node name."""
+    steps: list[Step] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+
+    def scopes(self) -> Iterator["Scope"]:
+        yield self
+        for step in self.steps:
+            for body in step.bodies:
+                yield from body.scopes()
+
+
+def subgraphs(node: Any) -> list[Any]:
+    return [each.g for each in node.attribute if each.HasField("g")]
+
+
+class Outline:
+    """Renames the model's nodes in place, so that the runtime's errors use the same names."""
+
+    def __init__(self, model: Any) -> None:
+        versions = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+        self._opset = next(versions, 0)
+        self._traces = Traces()
+        self._nodes: list[Node] = []
+        self._taken: set[str] = set()
+        self._aliased = {name for node in model.graph.node for name in node.output}
+        self.elements: dict[str, int] = {}
+        """The ONNX element type of each tensor for which the model states one."""
+        self.top = self._scope(model.graph, "", ChainMap(), None, [])
+        self.graph = Graph(self._nodes, self._traces.sources())
+
+    def _unique(self, wanted: str) -> str:
+        name, count = wanted, 0
+        while name in self._taken:
+            count += 1
+            name = f"{wanted}_{count}"
+        self._taken.add(name)
+        return name
+
+    def _aliases(self, prefix: str, names: Any) -> tuple[str, ...]:
+        """Bodies may reuse a name, which then stays with its first owner."""
+        aliases = tuple("" if prefix and name in self._aliased else name for name in names)
+        self._aliased.update(aliases)
+        return aliases
+
+    def _scope(
+        self, graph: Any, prefix: str, outer: ChainMap[str, str], owner: Any, given: list[str]
+    ) -> Scope:
+        scope, visible = Scope(graph), outer.new_child()
+        weights = {each.name: each for each in graph.initializer}
+        weights |= {each.values.name: None for each in graph.sparse_initializer}
+
+        def declare(value: str, op_type: str, kind: Kind, inputs: tuple[str, ...] = ()) -> str:
+            name = self._unique(prefix + value.removeprefix("/" if prefix else ""))
+            visible[value] = f"{name}:0"
+            aliases = self._aliases(prefix, [value])
+            self._nodes.append(Node(name, op_type, inputs, kind=kind, aliases=aliases))
+            return name
+
+        for k, value in enumerate(each.name for each in graph.input):
+            if value in weights:
+                continue
+            if owner is None:
+                scope.inputs[value] = declare(value, "Input", Kind.FEED)
+            else:
+                first = tuple(filter(None, given[k : k + 1]))
+                scope.inputs[value] = declare(value, f"{owner.op_type}Input", Kind.OP, first)
+        for value, tensor in weights.items():
+            scope.weights[declare(value, "Initializer", Kind.CONSTANT)] = tensor
+        for node in _in_order(list(graph.node)):
+            scope.steps.append(self._step(node, prefix, visible))
+        scope.outputs = [visible.get(each.name, "") for each in graph.output]
+        for info in (*graph.input, *graph.value_info, *graph.output):
+            if info.name in visible and info.type.tensor_type.elem_type:
+                self.elements[visible[info.name]] = info.type.tensor_type.elem_type
+        return scope
+
+    def _step(self, node: Any, prefix: str, visible: ChainMap[str, str]) -> Step:
+        own = node.name or next(filter(None, node.output), node.op_type)
+        name = node.name = self._unique(prefix + own.removeprefix("/" if prefix else ""))
+        step = Step(name, node, [visible.get(each, "") for each in node.input], [])
+        for key in _BODIES.get(node.op_type, ()) if node.domain in ("", "ai.onnx") else ():
+            inner = f"{name}/" if key == "body" else f"{name}/{key.removesuffix('_branch')}/"
+            step.bodies.append(self._scope(step.attribute(key), inner, visible, node, step.inputs))
+        visible.update({value: tensor for tensor, value in step.outputs})
+        metadata = {each.key: each.value for each in getattr(node, "metadata_props", ())}
+        attrs = self._defaults(node) | {each.name: _attribute(each) for each in node.attribute}
+        if metadata.get("namespace"):
+            attrs["scope"] = metadata["namespace"]
+        results = [each for body in step.bodies for each in body.outputs]
+        self._nodes.append(
+            Node(
+                name,
+                node.op_type,
+                tuple(filter(None, step.inputs + results)),
+                kind=Kind.CONSTANT if node.op_type in _LITERALS else Kind.OP,
+                attrs=attrs,
+                stack=self._traces.stack(metadata, node.doc_string),
+                aliases=self._aliases(prefix, node.output),
+            )
+        )
+        return step
+
+    def _defaults(self, node: Any) -> dict[str, Any]:
+        if node.op_type in _SOFTMAXES:
+            return {"axis": -1 if self._opset >= 13 else 1}
+        if node.op_type == "LayerNormalization":
+            return {"axis": -1, "epsilon": 1e-5}
+        return {"axis": 0} if node.op_type in _AXIS_ZERO else {}
+
+
+def _in_order(nodes: list[Any]) -> list[Any]:
+    """ONNX Runtime loads nodes in any order."""
+    makers = {name: k for k, node in enumerate(nodes) for name in node.output if name}
+
+    def needs(k: int) -> list[int]:
+        return [makers[name] for name in _read_by(nodes[k]) if name in makers]
+
+    return [nodes[k] for k in in_dependency_order(range(len(nodes)), needs)]
+
+
+def _read_by(node: Any) -> set[str]:
+    names = set(node.input)
+    for graph in subgraphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for each in graph.node for name in each.output)
+        names |= {each.name for each in graph.output}.union(*map(_read_by, graph.node)) - own
+    return names
+
+
+def _attribute(attribute: Any) -> Any:
+    return _plain(onnx.helper.get_attribute_value(attribute))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(each) for each in value] if len(value) <= 64 else f"{len(value)} values"
+    if isinstance(value, bytes):
+        return value[:200].decode(errors="replace")
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, onnx.TensorProto):
+        return f"{element_name(value.data_type)} {tuple(value.dims)}"
+    if isinstance(value, onnx.GraphProto):
+        return f"a graph of {len(value.node)} nodes"
+    return value if isinstance(value, int) else type(value).__name__
+
+
+def element_name(element_type: int) -> str:
+    return str(onnx.TensorProto.DataType.Name(element_type)).lower()

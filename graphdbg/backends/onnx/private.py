@@ -1,0 +1,19 @@
+"""Every use of ONNX Runtime's private attributes."""
+
+from typing import Any
+
+
+def model_of(session: Any) -> str | bytes | None:
+    """The path as it was given, or the serialized model."""
+    return getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
+
+
+def bound_inputs(binding: Any) -> dict[str, Any]:
+    """Arrays and OrtValues. An input bound by its address is None, or absent."""
+    arrays = getattr(binding, "_numpy_obj_references", {})
+    values = getattr(binding, "_bound_inputs", dict.fromkeys(arrays))
+    return {name: arrays.get(name) if value is None else value for name, value in values.items()}
+
+
+def bound_outputs(binding: Any) -> list[str]:
+    return list(getattr(binding, "_bound_outputs", ()))

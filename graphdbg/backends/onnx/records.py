@@ -1,0 +1,120 @@
+"""Puts captured values into the order of execution."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphdbg.backends.onnx.model import Model
+from graphdbg.backends.onnx.outline import Scope, Step
+from graphdbg.backends.onnx.twin import Capture
+from graphdbg.model.graph import node_of
+from graphdbg.model.run import Missing, RunBuilder, TensorRecord
+from graphdbg.model.values import Array, count_non_finite, dtype_name
+
+_UNKNOWN = object()
+
+
+class Records:
+    def __init__(self, model: Model, capture: Capture, given: Mapping[str, Any]) -> None:
+        """`given` has the values that were fed or injected, by tensor."""
+        self.builder = RunBuilder()
+        self.latest: dict[str, TensorRecord] = {}
+        self.items: dict[str, list[str]] = {}
+        """The tensors that hold the items of each ragged sequence."""
+        self._model, self._given = model, given
+        self._pending = {tensor: iter(each) for tensor, each in capture.executions.items()}
+        self._untaken: list[Scope] = []
+        top = model.outline.top
+        for name in top.inputs.values():
+            self.add(f"{name}:0", given.get(f"{name}:0"))
+        self._scope(top, capture.completed)
+        for scope in (each for body in self._untaken for each in body.scopes()):
+            for tensor in (each for step in scope.steps for each, _ in step.outputs):
+                if tensor not in self.latest:
+                    self._record(tensor, None, missing=Missing.UNTAKEN)
+
+    def add(self, tensor: str, value: Any, source: TensorRecord | None = None) -> None:
+        if isinstance(value, list) and len({each.shape for each in value}) == 1:
+            value = np.stack(value)
+        if isinstance(value, np.ndarray):
+            self._record(tensor, value, source)
+        elif isinstance(value, list):
+            dtype = dtype_name(value[0].dtype) if value else ""
+            self._record(tensor, None, source, dtype=dtype, missing=f"a sequence of {len(value)}")
+            self.items[tensor] = []
+            node = self._model.outline.graph.nodes[node_of(tensor)]
+            taken = [each for key, items in self.items.items() for each in items if key != tensor]
+            first = len(node.aliases) + sum(node_of(each) == node.name for each in taken)
+            for slot, item in enumerate(value, first):
+                self.items[tensor].append(f"{node.name}:{slot}")
+                self._record(f"{node.name}:{slot}", item, source)
+        else:
+            missing = Missing.NOT_KEPT if value is _UNKNOWN else "no tensor: empty or opaque"
+            self._record(tensor, None, source, missing=missing)
+
+    def overrule(self, tensor: str, value: Array | list[Array]) -> None:
+        """Gives a result the program's own value."""
+        record = self.latest.get(tensor)
+        if isinstance(value, list):
+            self.add(tensor, [each.copy() for each in value])
+        elif record:
+            self.builder.fill(record.order, value.copy())
+        else:
+            self.add(tensor, value.copy())
+
+    def _record(
+        self, tensor: str, value: Array | None, source: TensorRecord | None = None, **rest: Any
+    ) -> None:
+        node, _, slot = tensor.rpartition(":")
+        passed = (source.tensor_name, source.iteration) if source else None
+        self.latest[tensor] = self.builder.add(node, int(slot), value, source=passed, **rest)
+
+    def _next(self, tensor: str) -> Any:
+        return next(self._pending[tensor]) if tensor in self._pending else _UNKNOWN
+
+    def _scope(self, scope: Scope, stop: int | None = None) -> None:
+        for name in scope.weights:
+            if (tensor := f"{name}:0") not in self.latest:
+                self.add(tensor, self._given.get(tensor, self._model.weights.get(name, _UNKNOWN)))
+        for step in scope.steps[:stop]:
+            sources: list[TensorRecord | None] = []
+            if step.marker in self._pending:
+                count = int(self._next(step.marker).item())
+                sources = (self._branch if len(step.bodies) == 2 else self._loop)(step, count)
+            passed = {f"{step.name}:{slot}": each for slot, each in enumerate(sources)}
+            for tensor, _ in step.outputs:
+                self.add(tensor, self._next(tensor), passed.get(tensor))
+
+    def _branch(self, step: Step, condition: int) -> list[TensorRecord | None]:
+        taken, other = step.bodies if condition else step.bodies[::-1]
+        self._untaken.append(other)
+        self._scope(taken)
+        return [self.latest.get(each) for each in taken.outputs]
+
+    def _loop(self, step: Step, count: int) -> list[TensorRecord | None]:
+        (body,) = step.bodies
+        is_loop = step.proto.op_type == "Loop"
+        first = 2 * is_loop  # a Loop's first inputs are its count and its condition
+        initial = step.inputs[first : len(step.inputs) - step.attribute("num_scan_inputs", 0)]
+        carried = [self.latest.get(each) for each in initial]
+        outputs = body.outputs[is_loop:]
+        stacked: list[list[TensorRecord | None]] = [[] for _ in outputs[len(carried) :]]
+        if not count:
+            self._untaken.append(body)
+        for _ in range(count):
+            sources = dict(enumerate(carried, first))
+            for k, name in enumerate(body.inputs.values()):
+                self.add(f"{name}:0", self._next(f"{name}:0"), sources.get(k))
+            self._scope(body)
+            results = [self.latest.get(each) for each in outputs]
+            carried = results[: len(carried)]
+            for rows, row in zip(stacked, results[len(carried) :], strict=True):
+                rows.append(row)
+        return carried + [max(rows, key=self._badness, default=None) for rows in stacked]
+
+    def _badness(self, record: TensorRecord | None) -> int:
+        """A stacked result has one source: its first row with a NaN, or else with an infinity."""
+        value = self.builder.values[record.order] if record else None
+        counts = None if value is None else count_non_finite(value)
+        return 0 if counts is None else 1 + bool(counts.nan)

@@ -1,0 +1,223 @@
+"""A copy of a model that gives every value as an output.
+
+A value inside a body cannot be an output. Each execution is put on that value's tape, a sequence
+that is passed through the enclosing If and Loop nodes.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from graphdbg.backends.onnx.model import Model
+from graphdbg.backends.onnx.outline import Scope, Step, element_name
+from graphdbg.backends.onnx.values import is_native, is_small_float
+from graphdbg.model.values import Array
+
+_Tapes = dict[str, str]
+"""The ONNX name of each tensor's tape, as it stands."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    stop: int | None = None
+    """How many of the top-level steps to keep."""
+    with_bodies: bool = True
+    replaced: Mapping[str, Array] = field(default_factory=dict)
+
+
+class Rewrite:
+    def __init__(self, model: Model, plan: Plan, exotic: Mapping[str, str]) -> None:
+        """`exotic` has the element types of the top-level tensors that `run` cannot return."""
+        self._plan = plan
+        self._elements = dict(model.outline.elements)
+        self._numbers = itertools.count()
+        self.outputs: dict[str, str] = {}
+        """ONNX names, by tensor."""
+        self.taped: set[str] = set()
+        self.widened: dict[str, str] = {}
+        """The true element types of the tensors that come out as float."""
+        nodes: list[Any] = []
+        top = model.outline.top
+        for step in top.steps[: plan.stop]:
+            tapes = {
+                tensor: self._add(nodes, "SequenceEmpty", dtype=self._tape_type(tensor))
+                for body in step.bodies * plan.with_bodies
+                for tensor in self._tapeable(body)
+            }
+            if marker := self._emit(step, nodes, tapes):
+                self.outputs[step.marker] = marker
+            self.taped.update(tapes)
+            self.outputs |= tapes
+            for tensor, value in step.outputs:
+                if tensor not in exotic:
+                    self.outputs[tensor] = value
+                elif is_small_float(exotic[tensor]):
+                    self.widened[tensor] = exotic[tensor]
+                    self.outputs[tensor] = self._add(nodes, "Cast", value, to=TensorProto.FLOAT)
+        declared = {each.name: each for each in top.proto.output}
+        outputs = [declared.get(n) or onnx.ValueInfoProto(name=n) for n in self.outputs.values()]
+        self.proto = onnx.ModelProto(
+            ir_version=model.proto.ir_version,
+            opset_import=model.proto.opset_import,
+            functions=model.proto.functions,
+        )
+        self._fill(self.proto.graph, top, nodes, top.proto.input, outputs)
+
+    def _fresh(self) -> str:
+        return f"graphdbg.{next(self._numbers)}"
+
+    def _add(self, nodes: list[Any], op_type: str, *inputs: str, **attributes: Any) -> str:
+        output = self._fresh()
+        nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def _integer(self, nodes: list[Any], value: int) -> str:
+        tensor = numpy_helper.from_array(np.array(value, np.int64))
+        return self._add(nodes, "Constant", value=tensor)
+
+    def _fill(
+        self, graph: Any, scope: Scope, nodes: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+    ) -> Any:
+        graph.name = scope.proto.name or "graph"
+        graph.node.extend(nodes)
+        graph.input.extend(inputs)
+        graph.output.extend(outputs)
+        graph.sparse_initializer.extend(scope.proto.sparse_initializer)
+        made = {name for node in nodes for name in node.output} - {each.name for each in outputs}
+        graph.value_info.extend(each for each in scope.proto.value_info if each.name in made)
+        for name, tensor in scope.weights.items():
+            if (value := self._plan.replaced.get(f"{name}:0")) is not None:
+                graph.initializer.append(numpy_helper.from_array(value, tensor.name))
+            elif tensor is not None:
+                graph.initializer.append(tensor)
+        return graph
+
+    def _tapeable(self, body: Scope) -> list[str]:
+        tensors = []
+        for scope in body.scopes():
+            tensors += [f"{name}:0" for name in scope.inputs.values()]
+            for step in scope.steps:
+                tensors += [tensor for tensor, _ in step.outputs]
+                if step.bodies:
+                    self._elements[step.marker] = TensorProto.INT64
+                    tensors.append(step.marker)
+        names = {tensor: element_name(self._elements.get(tensor, 0)) for tensor in tensors}
+        self.widened |= {tensor: name for tensor, name in names.items() if is_small_float(name)}
+        return [each for each in tensors if is_native(names[each]) or each in self.widened]
+
+    def _tape_type(self, tensor: str) -> int:
+        return int(TensorProto.FLOAT) if tensor in self.widened else self._elements[tensor]
+
+    def _tape_infos(self, tapes: _Tapes) -> list[Any]:
+        return [
+            helper.make_tensor_sequence_value_info(name, self._tape_type(tensor), None)
+            for tensor, name in tapes.items()
+        ]
+
+    def _emit(self, step: Step, nodes: list[Any], tapes: _Tapes) -> str:
+        """Adds the step, moves its bodies' tapes on, and gives the name of its marker if any."""
+        node = onnx.NodeProto()
+        node.CopyFrom(step.proto)
+        for slot, value in enumerate(node.output):
+            if (new := self._plan.replaced.get(f"{step.name}:{slot}")) is not None:
+                node.output[slot] = self._fresh()
+                tensor = numpy_helper.from_array(new)
+                nodes.append(helper.make_node("Constant", [], [value], value=tensor))
+        marker = ""
+        if step.bodies and self._plan.with_bodies:
+            own = {each: tapes[each] for body in step.bodies for each in self._tapeable(body)}
+            after = {tensor: self._fresh() for tensor in own}
+            open_up = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op_type]
+            marker = open_up(step, node, nodes, own, after)
+            tapes.update(after)
+        nodes.append(node)
+        return marker
+
+    def _body(self, scope: Scope, nodes: list[Any], before: _Tapes) -> list[Any]:
+        """Adds the body's nodes, and gives the outputs that carry the tapes out."""
+        tapes = dict(before)
+
+        def note(tensor: str, value: str) -> None:
+            if tensor in tapes:
+                if tensor in self.widened:
+                    value = self._add(nodes, "Cast", value, to=TensorProto.FLOAT)
+                tapes[tensor] = self._add(nodes, "SequenceInsert", tapes[tensor], value)
+
+        for value, name in scope.inputs.items():
+            note(f"{name}:0", value)
+        for step in scope.steps:
+            marker = self._emit(step, nodes, tapes)
+            for tensor, value in [*step.outputs, (step.marker, marker)]:
+                note(tensor, value)
+        for tensor, name in before.items():
+            if tapes[tensor] == name:
+                tapes[tensor] = self._add(nodes, "Identity", name)
+        return self._tape_infos(tapes)
+
+    def _if(self, step: Step, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes) -> str:
+        del node.attribute[:]
+        for key, scope in zip(("then_branch", "else_branch"), step.bodies, strict=True):
+            inner: list[Any] = []
+            outputs = [*scope.proto.output, *self._body(scope, inner, tapes)]
+            branch = self._fill(onnx.GraphProto(), scope, inner, [], outputs)
+            node.attribute.append(helper.make_attribute(key, branch))
+        node.output.extend(after.values())
+        return self._add(nodes, "Cast", node.input[0], to=TensorProto.INT64)
+
+    def _loop(self, step: Step, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes) -> str:
+        (scope,) = step.bodies
+        carried = len(scope.proto.input) - 2
+        inner: list[Any] = []
+        entering = {tensor: self._fresh() for tensor in tapes}
+        count, total = self._fresh(), self._fresh()
+        counted = self._add(inner, "Add", count, self._integer(inner, 1))
+        inputs = [*scope.proto.input, _scalar(count), *self._tape_infos(entering)]
+        outputs = list(scope.proto.output)
+        outputs[carried + 1 : carried + 1] = [_scalar(counted), *self._body(scope, inner, entering)]
+        del node.attribute[:]
+        body = self._fill(onnx.GraphProto(), scope, inner, inputs, outputs)
+        node.attribute.append(helper.make_attribute("body", body))
+        node.input.extend([""] * (2 - len(node.input)))
+        node.input.extend([self._integer(nodes, 0), *tapes.values()])
+        results = list(node.output)
+        node.output[:] = [*results[:carried], total, *after.values(), *results[carried:]]
+        return total
+
+    def _scan(self, step: Step, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes) -> str:
+        """A Scan cannot carry a sequence, so a Loop beside it runs the body again."""
+        (scope,) = step.bodies
+        scanned = step.attribute("num_scan_inputs")
+        carried = len(node.input) - scanned
+        axes = step.attribute("scan_input_axes", [0] * scanned)
+        directions = step.attribute("scan_input_directions", [0] * scanned)
+        shape = self._add(nodes, "Shape", node.input[carried])
+        total = self._add(nodes, "Gather", shape, self._integer(nodes, axes[0]))
+        inner: list[Any] = []
+        index, going = self._fresh(), self._fresh()
+        backwards = self._add(inner, "Sub", self._integer(inner, -1), index)
+        for k, info in enumerate(scope.proto.input[carried:]):
+            operands = [node.input[carried + k], backwards if directions[k] else index]
+            inner.append(helper.make_node("Gather", operands, [info.name], axis=axes[k]))
+        entering = {tensor: self._fresh() for tensor in tapes}
+        inputs = [_scalar(index), _scalar(going, TensorProto.BOOL), *scope.proto.input[:carried]]
+        inputs += self._tape_infos(entering)
+        outputs = [_scalar(self._add(inner, "Identity", going), TensorProto.BOOL)]
+        outputs += [*scope.proto.output[:carried], *self._body(scope, inner, entering)]
+        nodes.append(
+            helper.make_node(
+                "Loop",
+                [total, "", *node.input[:carried], *tapes.values()],
+                [*(self._fresh() for _ in range(carried)), *after.values()],
+                body=self._fill(onnx.GraphProto(), scope, inner, inputs, outputs),
+            )
+        )
+        return total
+
+
+def _scalar(name: str, element_type: int = TensorProto.INT64) -> Any:
+    return helper.make_tensor_value_info(name, element_type, [])

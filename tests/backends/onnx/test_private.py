@@ -1,0 +1,21 @@
+import numpy as np
+import onnx
+import onnxruntime
+
+from graphdbg.backends.onnx import private
+from tests.backends.onnx.models import model, node, session
+
+
+def test_a_session_keeps_its_path_or_its_bytes(tmp_path):
+    proto, path = model([node("Neg", "x", "y")]), tmp_path / "model.onnx"
+    onnx.save(proto, path)
+    assert private.model_of(onnxruntime.InferenceSession(path)) == str(path)
+    data = proto.SerializeToString()
+    assert private.model_of(onnxruntime.InferenceSession(data)) == data
+
+
+def test_a_binding_keeps_what_is_bound():
+    binding, x = session([node("Neg", "x", "y")]).io_binding(), np.float32([1])
+    binding.bind_cpu_input("x", x)
+    binding.bind_output("y")
+    assert private.bound_inputs(binding)["x"] is x and private.bound_outputs(binding) == ["y"]
