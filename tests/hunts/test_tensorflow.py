@@ -125,6 +125,53 @@ def hunt_a_gradient_tape_inside_a_function(guard, tf):
     guard(started(tf)).run(step())
 
 
+def hunt_a_gradient_written_by_the_user(guard, tf):
+    @tf.custom_gradient
+    def straight_through(value):
+        def gradient(upstream):
+            return upstream / value  # origin: division by zero
+
+        return tf.round(value), gradient
+
+    train(guard, tf, straight_through(tf.Variable(0.0) * 2))
+
+
+def hunt_a_branch_in_a_loop_under_a_gradient(guard, tf):
+    def late():
+        return tf.sqrt(w)  # origin: gradient of Sqrt
+
+    def body(i, total):
+        return i + 1, total + tf.cond(i > 1, late, lambda: w * 2)
+
+    w = tf.Variable(0.0)
+    train(guard, tf, tf.while_loop(lambda i, _: i < 3, body, [0, 0.0])[1])
+
+
+def hunt_dropout_inside_a_function(guard, tf):
+    @tensorflow.function
+    def layer(value):
+        return tf.log(tf.nn.dropout(value, rate=0.5))  # origin: log of zero
+
+    x = tf.placeholder(tf.float32, [64])
+    run(guard, tf, tf.reduce_sum(layer(x * 2)), x, np.ones(64))
+
+
+def hunt_healthy_beam_search(guard, tf):
+    def body(i, scores):
+        return i + 1, tf.nn.top_k(tf.reshape(scores[:, None] + tf.nn.log_softmax(x), [6]), 2)[0]
+
+    x, start = tf.placeholder(tf.float32, [1, 3]), tf.one_hot(0, 2, 0.0, -np.inf)
+    run(guard, tf, [start, tf.while_loop(lambda i, _: i < 2, body, [0, start])], x, [[1, 2, 3]])
+
+
+def hunt_healthy_loss_scaling_that_skips_a_step(guard, tf):
+    half = tf.cast(tf.Variable([1.0, 2.0]), tf.float16)
+    scaled = tf.mixed_precision.MixedPrecisionLossScaleOptimizer(
+        tf.train.AdamOptimizer(), "dynamic"
+    )
+    train(guard, tf, tf.cast(tf.reduce_sum(half * half * 100), tf.float32), scaled)
+
+
 def hunt_a_nan_that_gather_leaves_behind(guard, tf):
     x = tf.placeholder(tf.float32, [2])
     innocent = tf.sqrt(-x)

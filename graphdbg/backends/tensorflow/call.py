@@ -175,9 +175,12 @@ class SessionOutcome(Outcome):
         replay = Replay(plan.steps, self._evidence, compute=True, replaced=replaced).run()
         failure = None
         if replay.failures:
-            failure = Failure("OpError", "the op fails again", replay.failures[0].name)
+            failure = Failure("OpError", "the op fails", replay.failures[0].name)
+        notes = _notes(replay)
+        if stale := ", ".join(step.name for step in plan.external_after(replaced.keys())):
+            notes.append(f"The change stops at {stale}, which must not run twice.")
         feeds = self._call.feeds()
-        return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, _notes(replay))
+        return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
 
     def to_run(self, with_state: bool) -> Run:
         plan, evidence, kept = self._plan, self._evidence, self._kept

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.model.values import Array
@@ -15,11 +16,13 @@ Source = tuple[str, int] | None
 """The tensor and iteration that a value was taken from."""
 
 _FLOW = np.zeros((), np.float32)
+_NO_LENGTHS = np.zeros(0, np.int64)
 
 
 @dataclass
 class _TensorArray:
     size: int
+    element_shape: Any
     items: dict[int, tuple[Array, Source]] = field(default_factory=dict)
     gradients: dict[bytes, "_TensorArray"] = field(default_factory=dict)
     primal: "_TensorArray | None" = None
@@ -46,7 +49,7 @@ def run_container_op(op: Any, inputs: list[Any], sources: list[Source]) -> tuple
     if op.type == "StackV2":
         return [[]], None
     if op.type == "TensorArrayV3":
-        return [_TensorArray(int(to_array(inputs[0]))), _FLOW], None
+        return [_TensorArray(int(to_array(inputs[0])), op.get_attr("element_shape")), _FLOW], None
     container, rest = inputs[0], list(map(to_array, inputs[1:]))
     match op.type[:-2]:
         case "StackPush":
@@ -58,6 +61,10 @@ def run_container_op(op: Any, inputs: list[Any], sources: list[Source]) -> tuple
         case "TensorArrayRead":
             value, source = container.read(int(rest[0]))
             return [value], source
+        case "TensorArrayGather" if not rest[0].size:
+            return [_no_elements(op, container.element_shape, op.get_attr("element_shape"))], None
+        case "TensorArrayConcat" if not container.size:
+            return [_no_elements(op, op.get_attr("element_shape_except0")), _NO_LENGTHS], None
         case "TensorArrayGather":
             return [np.stack([container.read(int(index))[0] for index in rest[0]])], None
         case "TensorArrayConcat":
@@ -66,7 +73,7 @@ def run_container_op(op: Any, inputs: list[Any], sources: list[Source]) -> tuple
         case "TensorArraySize":
             return [np.array(container.size, np.int32)], None
         case "TensorArrayGrad":
-            new = _TensorArray(container.size, primal=container)
+            new = _TensorArray(container.size, container.element_shape, primal=container)
             return [container.gradients.setdefault(op.get_attr("source"), new), _FLOW], None
         case "TensorArrayWrite":
             container.write(int(rest[0]), rest[1], sources[2])
@@ -81,3 +88,9 @@ def run_container_op(op: Any, inputs: list[Any], sources: list[Source]) -> tuple
         case _:
             raise NotImplementedError(op.type)
     return [_FLOW], None
+
+
+def _no_elements(op: Any, *element_shapes: Any) -> Array:
+    """What an array gives after a loop of no iterations."""
+    shape = next(each for each in map(tf.TensorShape, element_shapes) if each.is_fully_defined())
+    return np.zeros([0, *shape], op.get_attr("dtype").as_numpy_dtype)

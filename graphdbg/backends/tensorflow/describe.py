@@ -1,12 +1,14 @@
 """Steps as the nodes of a framework-free graph."""
 
+from itertools import dropwhile
 from typing import Any
 
 from graphdbg.backends.stacks import graph_with_sources, stack_of
 from graphdbg.backends.tensorflow.steps import Role, Step, Steps
-from graphdbg.model.graph import Forward, Graph, Kind, Node, Stack
+from graphdbg.model.graph import Forward, Graph, Kind, Node, Owner, Stack
 from graphdbg.store.protos import attributes_of
 
+_GRADIENT_BUILDERS = ("gradients_util.py", "imperative_grad.py")
 _KINDS = {Role.FED: Kind.FEED, Role.CONSTANT: Kind.CONSTANT, Role.VARIABLE: Kind.VARIABLE}
 
 
@@ -25,7 +27,7 @@ def describe(steps: Steps) -> Graph:
     nodes = []
     for step in steps:
         forward = None
-        if step.forward:
+        if step.forward and not _is_own_gradient(stack(step.op)):
             name, op = step.forward
             forward = Forward(name, op.type, stack(op))
         carried = step.role is Role.CARRIED
@@ -44,6 +46,12 @@ def describe(steps: Steps) -> Graph:
             )
         )
     return graph_with_sources(nodes)
+
+
+def _is_own_gradient(stack: Stack) -> bool:
+    """Whether the user wrote this gradient, so that its own line says more than the forward one."""
+    in_gradient = dropwhile(lambda frame: not frame.file.endswith(_GRADIENT_BUILDERS), stack)
+    return any(frame.owner is Owner.USER for frame in in_gradient)
 
 
 def _inputs(step: Step) -> tuple[str, ...]:

@@ -25,7 +25,9 @@ WRITES = re.compile(
     r"|(Resource)?StridedSliceAssign|Rng(ReadAnd)?Skip|Stateful(Uniform|Standard|Truncated)"
 )
 
-HARMLESS_STATEFUL = re.compile(r"TensorArray.*V3|Stack.*V2|Assert$|CheckNumerics|Empty$")
+HARMLESS_STATEFUL = re.compile(
+    r"TensorArray.*V3|Stack.*V2|Assert$|CheckNumerics|Empty$|GuaranteeConst"
+)
 """Marked stateful, yet safe to run again: their state ends with the run."""
 
 CALLS_OUT = re.compile(r"PyFuncStateless|EagerPyFunc|.*Dataset|TemporaryVariable")
@@ -35,13 +37,15 @@ RANDOM = re.compile(r"Random(?!Shuffle.*Queue)|(Parameterized)?TruncatedNormal|M
 
 VIEWS = frozenset(
     [
-        "AddN", "Bitcast", "BroadcastTo", "Cast", "CheckNumerics", "ConcatV2", "EnsureShape",
-        "ExpandDims", "IdentityN", "Max", "Mean", "Min", "Pack", "Pad", "PlaceholderWithDefault",
-        "PreventGradient", "Print", "Prod", "Reshape", "Slice", "Split", "SplitV", "Squeeze",
-        "StopGradient", "StridedSlice", "Sum", "Tile", "Transpose", "Unpack",
+        "AddN", "All", "Any", "Bitcast", "BroadcastTo", "Cast", "CheckNumerics", "Concat",
+        "ConcatV2", "ConjugateTranspose", "DebugGradientIdentity", "EnsureShape", "ExpandDims",
+        "GuaranteeConst", "IdentityN", "Max", "Mean", "Min", "MirrorPad", "Pack", "Pad", "PadV2",
+        "PlaceholderWithDefault", "Pow", "PreventGradient", "Print", "Prod", "Reshape", "Reverse",
+        "ReverseV2", "Select", "SelectV2", "Slice", "Split", "SplitV", "Squeeze", "StopGradient",
+        "StridedSlice", "Sum", "Tile", "Transpose", "Unpack",
     ]
 )  # fmt: skip
-"""Ops whose output can share the memory of an input."""
+"""Ops whose output can share the memory of an input, if only once rewritten: x ** 1 becomes x."""
 
 EXACT = frozenset(
     [

@@ -190,6 +190,27 @@ class Plan:
         used = reachable(roots, lambda step: [steps.by_name[node_of(n)] for n in step.inputs])
         return {step for step in steps if step not in used}
 
+    def external_after(self, tensors: Set[str]) -> list[Step]:
+        """The steps that depend on these tensors, and whose results a replay cannot renew."""
+        consumers: dict[str, list[Step]] = {}
+        for step in self.steps:
+            results = [name for body in step.bodies.values() for name in body.results]
+            for name in [*step.inputs, *results]:
+                consumers.setdefault(name, []).append(step)
+
+        def users(names: Iterable[str]) -> list[Step]:
+            return [step for name in names for step in consumers.get(name, ())]
+
+        after = reachable(users(tensors), lambda step: users(step.outputs))
+        return [
+            step
+            for step in self.steps
+            if step in after
+            and step.role is Role.EXTERNAL
+            and not op_types.RANDOM.match(step.type)  # these take only a shape
+            and self.float_tensors.intersection(step.outputs)
+        ]
+
     def _is_derivable(self, step: Step) -> bool:
         if step.type == "ReadVariableOp" and step.variables:
             variable = step.variables[0]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from graphdbg.backends.tensorflow import op_types, private
 from graphdbg.backends.tensorflow.containers import Source, is_container_op, run_container_op
@@ -149,7 +150,8 @@ class Replay:
         return self._emit(step, outputs, sources)
 
     def _fail(self, step: Step, error: Exception) -> None:
-        if not self._evidence.failed:
+        refuses_replacement = self._replaced and isinstance(error, tf.errors.InvalidArgumentError)
+        if not (self._evidence.failed or refuses_replacement):
             reason = _Absent(f"could not be recomputed ({type(error).__name__})")
             return self._emit(step, [reason] * len(step.outputs))
         self.failures.append(step)
@@ -328,7 +330,7 @@ class Replay:
             if step.role is not Role.VARIABLE:
                 if name in replaced:
                     value, source = replaced[name], None
-                elif name in known and (not self._afresh or isinstance(value, _Absent)):
+                elif name in known and self._prefers_kept(name, value):
                     if (
                         step.bodies
                         or step.type in ("Exit", "Merge")
@@ -339,6 +341,11 @@ class Replay:
             self._values[name] = value
             if value is not _DEAD and value is not _UNDECIDED:
                 self._record(step, slot, value, source)
+
+    def _prefers_kept(self, name: str, computed: Any) -> bool:
+        if not self._afresh or name in self._steps.fed:
+            return True
+        return isinstance(computed, _Absent) and computed is not _FAILED
 
     def _compare(self, name: str, computed: Any, real: Array) -> None:
         if name in self._steps.opaque or isinstance(computed, _Absent) or computed is None:

@@ -143,7 +143,9 @@ class Runner:
         readable, prepared = self.cached(("read", names), lambda: self._reader(plan, names))
         try:
             values = prepared.call(()) if readable else []
-        except tf.errors.OpError:
+        except tf.errors.OpError as error:
+            if not isinstance(error, tf.errors.FailedPreconditionError | tf.errors.NotFoundError):
+                return {}, set()  # the session's trouble, and no variable's
             if len(names) == 1:
                 return {}, set(names)
             halves = [
