@@ -62,6 +62,16 @@ def hunt_an_embedding_row(guard, tf):
     train(guard, tf, tf.reduce_sum(norms), tf.train.AdamOptimizer())
 
 
+def hunt_a_row_of_a_table_too_large_to_check_whole(guard, tf):
+    table, row = tf.Variable(tf.zeros([4200, 1000])), tf.placeholder(tf.int32, [1])
+    rows = tf.nn.embedding_lookup(table, row + 1) + tf.cast(row, tf.float32)
+    norms = tf.sqrt(rows)  # origin: gradient of Sqrt
+    step = tf.train.GradientDescentOptimizer(0.1).minimize(tf.reduce_sum(norms))
+    session = guard(started(tf))
+    for number in (1, 0, 2):
+        session.run(step, {row: [number]})
+
+
 def hunt_inside_a_branch(guard, tf):
     def shrink():
         return tf.sqrt(x * w)  # origin: square root of a negative number

@@ -146,7 +146,19 @@ class SessionOutcome(Outcome):
         )
         if self._defers:  # the program may refill its arrays before the next run
             self._call.wanted.values = [np.array(value) for value in self._call.wanted.values]
-        return faults | self._state_faults
+        return faults | self._state_faults | self._row_faults
+
+    @cached_property
+    def _row_faults(self) -> dict[str, NonFinite]:
+        lookups = self._plan.checks.lookups
+        if not lookups or self._request.mode is not Mode.GUARD:
+            return {}
+        known = {**dict(zip(self._names, self._values, strict=True)), **self._call.feeds()}
+        faults: dict[str, NonFinite] = {}
+        for lookup in lookups:
+            rows = self._runner.look_up(lookup, known[lookup.inputs[1]])
+            faults |= faults_in({lookup.variables[0]: to_array(rows)})
+        return faults
 
     def late_suspects(self, following: Outcome | None) -> Mapping[str, NonFinite]:
         checks = self._plan.checks
@@ -209,6 +221,7 @@ class SessionOutcome(Outcome):
         if (
             plan.checks.main is not plan.checks.every
             and faults_in(evidence.after).keys() - evidence.before.keys()
+            and not self._row_faults
         ):
             run.notes += (_LATE,)
         if finite and self._request.mode is not Mode.GUARD and all_finite(evidence.after.values()):

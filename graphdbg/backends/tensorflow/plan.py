@@ -52,6 +52,8 @@ class StateChecks:
     """Looked at for each run. The others wait for a full check."""
     can_defer: bool
     """They are many, and the next run's own reads will show them at no cost."""
+    lookups: tuple[Step, ...]
+    """The reads of the large tables among the others. Made again, they show the rows updated."""
     _runs: int = 0
 
     def is_full_check_due(self) -> bool:
@@ -94,7 +96,11 @@ class Plan:
         rest = set(floats) & self._variables_in_use - self._variables_to_replay
         main = floats if self.is_small(rest) else tuple(name for name in floats if name not in rest)
         read_anyway = self._first_reads.keys() >= set(main)
-        return StateChecks(floats, main, can_defer=read_anyway and len(main) > _SMALL_STATE_COUNT)
+        can_defer = read_anyway and len(main) > _SMALL_STATE_COUNT
+        lookups = tuple(
+            step for step in self.steps if _is_plain_lookup(step) and step.variables[0] in rest
+        )
+        return StateChecks(floats, main, can_defer, () if main is floats else lookups)
 
     def variable_bytes(self, name: str) -> int:
         op = self.variables[name].op
@@ -130,7 +136,11 @@ class Plan:
                 lean=request.mode is Mode.SCREEN and request.selection == EVERYTHING,
                 skip_unused=not request.thorough and not self.state_is_small,
             )
-            self._kept[request].compute |= request.mode is Mode.GUARD
+            if request.mode is Mode.GUARD:
+                kept = self._kept[request]
+                rows = dict.fromkeys(step.inputs[1] for step in self.checks.lookups)
+                kept.fetched += tuple(rows.keys() - self.steps.fed - set(kept.fetched))
+                kept.compute = True
         return self._kept[request]
 
     def _decide(
@@ -312,3 +322,12 @@ class Plan:
                 if producer.inner or name in steps.opaque:  # else its value is fetched
                     consumers.setdefault(producer, []).append(step)
         return reachable(found, lambda step: consumers.get(step, ()))
+
+
+def _is_plain_lookup(step: Step) -> bool:
+    """Whether it reads rows of a variable, and with the row numbers fed would run nothing else."""
+    if step.type != "ResourceGather" or step.role is not Role.READ or step.inner:
+        return False
+    op, handle = step.op, step.op.inputs[0].op
+    waits = op.control_inputs or handle.control_inputs
+    return handle.type == "VarHandleOp" and not waits and op.graph.is_feedable(op.inputs[1])

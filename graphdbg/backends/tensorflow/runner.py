@@ -165,10 +165,20 @@ class Runner:
     def _reader(self, plan: Plan, names: tuple[str, ...]) -> tuple[list[str], Prepared]:
         tensors = {name: _value_tensor(plan.variables[name]) for name in names}
         reads = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        wanted = Wanted((), list(reads.values()), (), ())
+        return list(reads), self._for_reading(Wanted((), list(reads.values()), (), ()))
+
+    def look_up(self, lookup: Step, rows: Any) -> Any:
+        """The present value of some rows. A read of the whole table would copy it."""
+        op = lookup.op
+        prepared = self.cached(
+            lookup, lambda: self._for_reading(Wanted((), op.outputs, op.inputs[1:], ()))
+        )
+        return prepared.call([np.asarray(rows, op.inputs[1].dtype.as_numpy_dtype)])[0]
+
+    def _for_reading(self, wanted: Wanted) -> Prepared:
         # On the caller's thread: waking the pool would cost more than the reads.
         inline = None if self.session.sess_str else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
-        return list(reads), Prepared(self.session, wanted, (), inline)
+        return Prepared(self.session, wanted, (), inline)
 
 
 def _value_tensor(variable: Step) -> Any:
