@@ -4,6 +4,7 @@ Needs the `benchmarks` extra, and downloads the model (90 MB). Exits with 1 if a
 """
 
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import onnxruntime
@@ -26,18 +27,19 @@ def sentence():
     return {"input_ids": tokens * mask, "attention_mask": mask, "token_type_ids": mask * 0}
 
 
+@contextmanager
 def polygraphy_step(path, feeds):
     G_LOGGER.module_severity = G_LOGGER.CRITICAL
     exposed = BytesFromOnnx(ModifyOutputs(OnnxFromPath(path), outputs=MARK_ALL))
     runner = OnnxrtRunner(SessionFromOnnx(exposed))
-    runner.activate()
 
     def step():
         results = RunResults()
         results.append((runner.name, [IterationResult(runner.infer(feeds))]))
         Comparator.validate(results, check_inf=True, check_nan=True)
 
-    return step
+    with runner, np.errstate(all="ignore"):
+        yield step
 
 
 def main():
@@ -47,9 +49,10 @@ def main():
     wrapped = graphdbg.wrap(bare, commands=["run -f has_inf_or_nan"])
     steps = {"bare": lambda: bare.run(None, feeds)}
     ours = {"guard": lambda: guarded.run(None, feeds), "run -f": lambda: wrapped.run(None, feeds)}
-    seconds, against = ratios(steps | ours)
+    seconds, against = ratios(steps | ours, rounds=21, seconds_per_turn=0.2)
     # Apart, since it takes seconds a step and its threads spin into the next variant's turn.
-    against |= ratios(steps | {"Polygraphy": polygraphy_step(path, feeds)}, rounds=3)[1]
+    with polygraphy_step(path, feeds) as peer:
+        against |= ratios(steps | {"Polygraphy": peer}, rounds=3)[1]
     print_table({"MiniLM, 1x128": (seconds, against)})
     return int(any(against[name] > limit for name, limit in LIMITS.items()))
 

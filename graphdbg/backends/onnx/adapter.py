@@ -16,7 +16,6 @@ from graphdbg.backends.onnx.values import arrays_in, joined, readable
 from graphdbg.backends.protocol import Mode, Observer, Outcome, Request, observe
 from graphdbg.backends.stand_in import StandIn, observe_instances
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, RunBuilder
 from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
 
@@ -24,10 +23,6 @@ if TYPE_CHECKING:
     from graphdbg.backends.onnx.twin import Capture, Twin
 
 _METHODS = ["run", "run_with_ort_values", "run_with_iobinding", "io_binding"]
-_ONLY_MOVES = frozenset(
-    ["Reshape", "Transpose", "Identity", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Expand"]
-)
-"""Ops whose output is finite if their input is."""
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn | None:
@@ -107,7 +102,7 @@ class _Subject:
             with suppress(RuntimeError):  # raised if the entry is not set
                 folder = self.session.get_session_options().get_session_config_entry(WEIGHTS_FOLDER)
         if self._modification_time() != self._modified:
-            self.notes = (f"{self._source} has changed, so it may not be the session's model.",)
+            self.notes = ("The model's file has changed, so it may not be what the session runs.",)
         return Twin(self.session, Model(self._source, folder))
 
 
@@ -154,11 +149,15 @@ class _Call:
         outcome = _Outcome(self, request)
         with outcome.preparing():
             self.prepare()
+            # Before the program's session, whose idle threads go on spinning after a run.
+            if request.mode is Mode.SCREEN and self.subject.twin.can_screen:
+                outcome.passed_screen = self.subject.twin.screen(self.given())
         try:
             outcome.result = self.run_bare()
         except Exception as error:
             outcome.error = error
-        if request.mode in (Mode.CAPTURE, Mode.SCREEN) and outcome.error is None:
+        is_wanted = request.mode in (Mode.CAPTURE, Mode.SCREEN) and not outcome.passed_screen
+        if is_wanted and outcome.error is None and not outcome.trouble:
             with outcome.preparing():
                 _ = outcome.capture
         return outcome
@@ -183,6 +182,8 @@ class _BoundCall(_Call):
 
 
 class _Outcome(Outcome):
+    passed_screen = False
+
     def __init__(self, call: _Call, request: Request) -> None:
         self._call = call
         self._request = request
@@ -204,14 +205,14 @@ class _Outcome(Outcome):
         return faults_in({name: joined(arrays) for name, arrays in results if arrays})
 
     def all_finite(self) -> bool:
-        model = self._call.subject.twin.model
-        if self.suspects() or self.capture.failure or not model.weights_are_finite:
+        twin = self._call.subject.twin
+        if self.suspects() or not twin.model.weights_are_finite:
             return False
-        nodes = model.outline.graph.nodes
         values = list(self._call.inputs.values())
-        for tensor, executions in self.capture.executions.items():
-            if nodes[node_of(tensor)].op_type not in _ONLY_MOVES:
-                values += executions
+        if not self.passed_screen:
+            if self.capture.failure:
+                return False
+            values += [value for each in self.capture.executions.values() for value in each]
         return all_finite(array for value in values for array in arrays_in(value))
 
     def to_run(self, with_state: bool) -> Run:

@@ -28,6 +28,8 @@ class Plan:
     """How many of the top-level steps to keep."""
     with_bodies: bool = True
     replaced: Mapping[str, Array] = field(default_factory=dict)
+    hidden: frozenset[str] = frozenset()
+    """Top-level tensors that are not wanted."""
 
 
 class Rewrite:
@@ -54,6 +56,8 @@ class Rewrite:
             self.taped.update(tapes)
             self.outputs |= tapes
             for tensor, value in step.outputs:
+                if tensor in plan.hidden:
+                    continue
                 if tensor not in exotic:
                     self.outputs[tensor] = value
                 elif is_small_float(exotic[tensor]):

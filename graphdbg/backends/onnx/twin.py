@@ -16,10 +16,18 @@ import onnxruntime
 
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.rewrite import Plan, Rewrite
-from graphdbg.backends.onnx.values import dtype_of, element_of, is_native, is_small_float, readable
+from graphdbg.backends.onnx.screening import vouched_for
+from graphdbg.backends.onnx.values import (
+    arrays_in,
+    dtype_of,
+    element_of,
+    is_native,
+    is_small_float,
+    readable,
+)
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Failure, Timing
-from graphdbg.model.values import Array
+from graphdbg.model.values import Array, all_finite, is_inexact
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _NODE_IN_ERROR = re.compile(r"Name:'(.*?)' Status Message")
@@ -42,7 +50,26 @@ class Twin:
         self.model = model
         self._original = session
         self._whole: _Exposed | None = None
+        self._sparse: _Exposed | None = None
         self._lock = threading.Lock()
+        self._vouched_for = vouched_for(model)
+
+    @property
+    def can_screen(self) -> bool:
+        return bool(self._vouched_for)
+
+    def screen(self, feeds: Mapping[str, Any]) -> bool:
+        """Whether every value made is sure to be finite. Quicker than a capture."""
+        with self._lock:
+            self._sparse = self._sparse or self._build(Plan(hidden=self._vouched_for))
+        try:
+            found = self._sparse.run({name: _feedable(value) for name, value in feeds.items()})
+        except Exception:
+            return False  # a capture will tell what failed
+        arrays = [array for each in found.values() for value in each for array in arrays_in(value)]
+        return all(each.size or not is_inexact(each.dtype) for each in arrays) and all_finite(
+            arrays
+        )
 
     def capture(self, feeds: Mapping[str, Any], replaced: Mapping[str, Array]) -> Capture:
         """A run that raises returns nothing, so it is made again, cut before the failing node."""
@@ -149,7 +176,7 @@ class _Exposed:
         names = list(self._outputs.values())
         # Through the class, since `graphdbg run` observes the method of every instance.
         values = onnxruntime.InferenceSession.run(self._session, names, feeds, self._quiet)
-        executions = {
+        executions: dict[str, list[Any]] = {
             tensor: value if tensor in self._taped else [readable(value)]
             for tensor, value in zip(self._outputs, values, strict=True)
         }

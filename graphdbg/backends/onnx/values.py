@@ -40,7 +40,7 @@ def dtype_of(element: str) -> np.dtype[Any]:
 def at_address(address: int, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
     """A copy of a tensor in host memory."""
     size = math.prod(shape) * dtype.itemsize
-    data = (ctypes.c_char * size).from_address(address) if size else b""
+    data: Any = (ctypes.c_char * size).from_address(address) if size else b""
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
 

@@ -102,3 +102,18 @@ def test_an_unedited_script(tmp_path):
 def test_the_example():
     done = python(ROOT / "examples/onnx_hunt.py", typed="run -f has_inf_or_nan\nwhy\npt count\n")
     assert "Origin  mean (Div)" in done.stdout and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    "ending, other",
+    [("Greater", 0), ("Div", 1), ("Mul", [])],
+    ids=["compared", "divisor", "broadcast to nothing"],
+)
+def test_run_until_finds_an_infinity_that_vanishes(ending, other, tmp_path):
+    nodes = [node("Exp", "x", "big"), node("Neg", "big", "low"), node(ending, "other low", "z")]
+    target = session([*nodes, node("Cast", "z", "y", to=FLOAT)], other=other)
+    wrapped = graphdbg.wrap(target, dump_root=tmp_path, commands=["run -f has_inf_or_nan"])
+    for x in (1, 2, 100):
+        wrapped.run(None, feed(x))
+    (run,) = graphdbg.open_dump(tmp_path).runs
+    assert run.number == 3 and run.tensor("big") == np.inf

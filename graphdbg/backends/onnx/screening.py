@@ -1,0 +1,33 @@
+"""Which tensors need no look, to tell that a whole run is finite."""
+
+from onnx import TensorProto
+
+from graphdbg.backends.onnx.model import Model
+
+_KEEP_FAULTS = dict.fromkeys(["Add", "Sub", "Mul"], 2) | dict.fromkeys(
+    ["Div", "Neg", "Abs", "Sqrt", "Log", "Identity", "Reshape", "Transpose", "Unsqueeze"], 1
+)
+"""How many of an op's first inputs are finite whenever its output is finite and not empty."""
+
+
+def vouched_for(model: Model) -> frozenset[str]:
+    """The tensors whose NaN or infinity would show in a later one."""
+    if model.random or _uses_float16(model):
+        # A random draw could not be shown again, and float16 overflows only where it is an output.
+        return frozenset()
+    steps = (step for step in model.outline.top.steps if not step.proto.domain)
+    return frozenset(
+        tensor
+        for step in steps
+        for tensor in step.inputs[: _KEEP_FAULTS.get(step.proto.op_type, 0)]
+    )
+
+
+def _uses_float16(model: Model) -> bool:
+    outline = model.outline
+    types = {*outline.elements.values()}
+    types.update(each.data_type for each in outline.top.weights.values() if each)
+    for step in outline.top.steps:
+        types.update((step.attribute("to"), step.attribute("dtype")))
+        types.update(each.t.data_type for each in step.proto.attribute)
+    return TensorProto.FLOAT16 in types
