@@ -6,7 +6,7 @@ import re
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -123,9 +123,9 @@ class Twin:
         given = self._original.get_provider_options()
         with _borrowed_options(self._original, settings) as options:
             if self.model.weights_folder:
-                options.add_session_config_entry(WEIGHTS_FOLDER, self.model.weights_folder)
+                _configure(options, WEIGHTS_FOLDER, self.model.weights_folder)
             # Idle threads that spin would take cores from the program's own session.
-            options.add_session_config_entry("session.force_spinning_stop", "1")
+            _configure(options, "session.intra_op.allow_spinning", "0")
             return onnxruntime.InferenceSession(
                 proto.SerializeToString(),
                 options,
@@ -205,6 +205,14 @@ def _borrowed_options(session: Any, settings: Mapping[str, Any]) -> Iterator[Any
         finally:
             for name, value in before.items():
                 setattr(options, name, value)
+
+
+def _configure(options: Any, key: str, value: str) -> None:
+    """An entry cannot be removed, but these are read only as a session is made."""
+    with suppress(RuntimeError):  # raised if the entry is not set
+        if options.get_session_config_entry(key) == value:
+            return  # setting it twice logs a warning
+    options.add_session_config_entry(key, value)
 
 
 def _feedable(value: Any) -> Any:
