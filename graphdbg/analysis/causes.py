@@ -109,6 +109,7 @@ Rule = Callable[[Facts], Cause | None]
 
 _KEEP_POSITIVE = "keep the input positive (a sigmoid, a clip), or use a loss that takes logits"
 _ADD_EPSILON = "add a small epsilon to the divisor, or handle the case in which it is zero"
+_ADD_JITTER = "add a small multiple of the identity matrix"
 _FINITE_MASK = "mask with a large finite number, or select with `where` in place of arithmetic"
 
 
@@ -257,6 +258,17 @@ def _product_with_mask(logits: Array) -> Cause | None:
     return Cause("zero times infinity (0 * inf)", _FINITE_MASK) if np.isinf(logits).any() else None
 
 
+def _saying(text: str, remedy: str) -> Rule:
+    """For an op that has one way to go wrong."""
+    return lambda facts: Cause(text, remedy)
+
+
+def _extreme(facts: Facts) -> Cause | None:
+    values = facts.whole(0)
+    is_empty = values is not None and not values.size
+    return Cause("maximum or minimum of no elements", "skip empty batches") if is_empty else None
+
+
 def _cast(facts: Facts) -> Cause | None:
     source = facts.operands[-1 if facts.origin.node.writes else 0].record
     if source is None or source.dtype == facts.dtype:
@@ -324,6 +336,11 @@ _RULES: dict[str, Rule] = {
         ],
         _overflow,
     ),
+    **dict.fromkeys(["max", "min"], _extreme),
+    "cholesky": _saying("the matrix is not positive definite", _ADD_JITTER),
+    **dict.fromkeys(
+        ["logmatrixdeterminant", "linalgslogdet"], _saying("the matrix is singular", _ADD_JITTER)
+    ),
     **dict.fromkeys(["adam", "adamw"], _update),
 }
 
@@ -368,7 +385,7 @@ def _unlisted(facts: Facts, word: str) -> Cause:
     if any(each is None or each.missing not in (None, Missing.HANDLE) for each in records):
         text = f"{node.op_type} is the first op seen to hold {word}, but an input was not kept"
         return Cause(text, "capture the run with no filter, to see them")
-    if all(each and each.missing for each in records):
+    if all(each and each.missing for each in records) or node.op_type.startswith("Restore"):
         sample = f" in sample {facts.index[0]}" if facts.index else ""
         text = f"{node.op_type} brought {word} into the graph{sample}"
         return Cause(text, "check the data, and how it is loaded and scaled")

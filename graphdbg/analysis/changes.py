@@ -7,8 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, chunks, is_numeric
+
+_TOLERANCES = {
+    **dict.fromkeys(["float64", "complex128"], (1e-7, 1e-9)),
+    **dict.fromkeys(["float32", "complex64"], (1e-4, 1e-5)),
+    "float16": (1e-2, 1e-3),
+    "bfloat16": (5e-2, 1e-2),
+}
+"""Relative and absolute: well above rounding, which adds up over a graph."""
 
 
 @dataclass
@@ -62,10 +71,41 @@ def pairs(a: Run, b: Run) -> Iterator[tuple[TensorRecord, TensorRecord]]:
             yield record, others[record.iteration]
 
 
-def changes(a: Run, b: Run) -> Iterator[Change]:
-    """Every difference, however small."""
-    for before, after in pairs(a, b):
+@dataclass
+class Comparison:
+    a: Run
+    b: Run
+    compared: int
+    changes: list[Change]
+    only_in_a: list[str]
+    only_in_b: list[str]
+
+
+def compare(a: Run, b: Run, rtol: float | None = None, atol: float | None = None) -> Comparison:
+    """Tensors are matched by name. A tolerance that is None suits the coarser of the dtypes."""
+    matched = list(pairs(a, b))
+    if not matched:
+        raise GraphdbgError(
+            "The two runs have no tensor in common, so there is nothing to compare."
+        )
+    found = []
+    for before, after in matched:
         if before.shape != after.shape:
-            yield Change(before, after, None)
-        elif (gap := gap_between(a.value(before), b.value(after), 0, 0)).count:
-            yield Change(before, after, gap)
+            found.append(Change(before, after, None))
+            continue
+        usual = max(_TOLERANCES.get(each.dtype, (0, 0)) for each in (before, after))
+        limits = (usual[0] if rtol is None else rtol, usual[1] if atol is None else atol)
+        if (gap := gap_between(a.value(before), b.value(after), *limits)).count:
+            found.append(Change(before, after, gap))
+    shared = {(record.tensor_name, record.iteration) for record, _ in matched}
+    only_in_a, only_in_b = (
+        list(
+            {
+                r.tensor_name: 0
+                for r in run.with_values()
+                if (r.tensor_name, r.iteration) not in shared
+            }
+        )
+        for run in (a, b)
+    )
+    return Comparison(a, b, len(matched), found, only_in_a, only_in_b)

@@ -9,7 +9,9 @@ import numpy as np
 from graphdbg.analysis.origin import harmful_places
 from graphdbg.model.errors import GraphdbgError, describe, unknown_name
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, is_finite
+from graphdbg.model.values import Array, chunks, is_finite, is_inexact
+
+_ROUNDS_TO_HALF_INFINITY = 65520
 
 
 class Datum:
@@ -86,6 +88,15 @@ def harmful_inf_or_nan(datum: object, tensor: object) -> bool:
     return datum._record.order in harmful_places(datum._run)
 
 
+def overflows_float16(datum: object, tensor: object) -> bool:
+    """Whether the tensor holds a finite value that float16 would turn into an infinity."""
+    array = np.asarray(tensor)
+    if not is_inexact(array.dtype):
+        return False
+    sizes = (np.abs(piece) for _, piece in chunks(array))
+    return any(((size >= _ROUNDS_TO_HALF_INFINITY) & (size < np.inf)).any() for size in sizes)
+
+
 class FilterError(GraphdbgError):
     """A user's filter raised."""
 
@@ -98,6 +109,7 @@ class Filters:
             "has_inf_or_nan": has_inf_or_nan,
             "has_nan_or_inf": has_inf_or_nan,
             "harmful_inf_or_nan": harmful_inf_or_nan,
+            "overflows_float16": overflows_float16,
         }
 
     def __iter__(self) -> Iterator[str]:

@@ -13,7 +13,8 @@ _SAME = {
     "reduceprod": "prod", "amax": "max", "amin": "min", "reducelogsumexp": "logsumexp",
     "indexselect": "gather", "embedding": "gather", "view": "reshape", "unsafeview": "reshape",
     "flatten": "reshape", "squeeze": "reshape", "unsqueeze": "reshape", "expanddims": "reshape",
-    "copy": "assign", "sparsesoftmaxcrossentropywithlogits": "softmaxcrossentropywithlogits",
+    "copy": "assign", "fill": "assign", "detach": "identity", "alias": "identity",
+    "sparsesoftmaxcrossentropywithlogits": "softmaxcrossentropywithlogits",
 }  # fmt: skip
 
 

@@ -2,7 +2,10 @@
 
 import importlib
 import sys
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from types import FrameType
+from typing import Any
 
 from graphdbg.backends.imports import when_imported
 from graphdbg.backends.protocol import Observer
@@ -48,3 +51,13 @@ def observe_new_sessions(observer: Observer) -> None:
 
 def _observe_new_sessions(adapter: str, observer: Observer) -> None:
     importlib.import_module(adapter).observe_new_sessions(observer)
+
+
+def observed_iterations(
+    batches: Iterable[Any],
+    observer: Observer,
+    loop: FrameType,
+    report: Callable[[BaseException], None],
+) -> Iterator[Any]:
+    adapter = importlib.import_module(_ADAPTERS["torch"])
+    return adapter.observed_iterations(batches, observer, loop, report)  # type: ignore[no-any-return]

@@ -4,11 +4,11 @@ import argparse
 from collections.abc import Sequence
 
 from graphdbg._version import __version__
-from graphdbg.cli import demo, opening, run, why
+from graphdbg.cli import demo, diff, opening, run, why
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.ui.terminal import notify
 
-_SUBCOMMANDS = {"demo": demo, "open": opening, "why": why, "run": run}
+_SUBCOMMANDS = {"demo": demo, "open": opening, "why": why, "run": run, "diff": diff}
 _TROUBLE = 2
 _INTERRUPTED = 130
 
@@ -28,11 +28,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    arguments = parser.parse_args(argv)
-    if "subcommand" not in arguments:
-        parser.print_help()
-        return 0
     try:
+        arguments = parser.parse_args(argv)
+        if "subcommand" not in arguments:
+            parser.print_help()
+            return 0
         return int(arguments.subcommand(arguments))
     except GraphdbgError as error:
         notify(str(error))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphdbg.analysis.changes import Change, changes
+from graphdbg.analysis.changes import Change, compare
 from graphdbg.analysis.origin import diagnose
 from graphdbg.analysis.report import Report, writers_in
 from graphdbg.commands import syntax
@@ -90,7 +90,7 @@ def _inject(context: Context, arguments: Arguments) -> Page:
     # Two replays are compared, so that rounding and rewrites in the real run show no change.
     before, after = context.replay({}), context.replay({name: value})
     after.number = run.number
-    found = list(changes(before, after))
+    found = compare(before, after, rtol=0, atol=0).changes
     results = {*run.fetches, *(run.graph.aliases.get(each) for each in run.fetches)}
     found.sort(key=lambda change: change.after.tensor_name not in results)
     every = " in every iteration" * (len(run.by_name[name]) > 1)
@@ -98,7 +98,7 @@ def _inject(context: Context, arguments: Arguments) -> Page:
         line(
             Span(f"With {name} replaced{every}, {counted(len(found), 'tensor')} changed.", "strong")
         ),
-        *_verdict(run, after),
+        *_verdict(run, before, after),
         *(each for note in after.notes for each in paragraph(note, "warning")),
         line(Span("This was a replay: the program's state is as it was.", "dim")),
     ]
@@ -107,7 +107,7 @@ def _inject(context: Context, arguments: Arguments) -> Page:
     return Page(rows, [*heading, *[titles] * bool(found)], subject=name)
 
 
-def _verdict(run: Run, after: Run) -> list[Line]:
+def _verdict(run: Run, before: Run, after: Run) -> list[Line]:
     if after.error:
         return [
             line(Span(f"The replay fails at {after.error.node}: {after.error.message}", "error"))
@@ -118,7 +118,7 @@ def _verdict(run: Run, after: Run) -> list[Line]:
             line(Span("A NaN or infinity reaches the results:", "error")),
             *short_report(report)[:-1],
         ]
-    was_bad = run.error or diagnose(run).origins
+    was_bad = before.error or diagnose(run).origins
     return (
         [line(Span("Cured: every result that was replayed is finite.", "good"))] if was_bad else []
     )

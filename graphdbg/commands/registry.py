@@ -2,6 +2,7 @@
 
 from graphdbg.commands import (
     browsing,
+    comparing,
     explaining,
     helping,
     listing,
@@ -31,6 +32,7 @@ COMMANDS = (
     sources.PRINT_SOURCE,
     profiling.LIST_PROFILE,
     runs.RUNS,
+    comparing.DIFF,
     running.SAVE,
     browsing.PREV,
     browsing.NEXT,

@@ -135,6 +135,15 @@ def whole_number(text: str) -> int:
         raise GraphdbgError(f"{text[:40]!r} is not a whole number.") from None
 
 
+def tolerance(text: str) -> float:
+    try:
+        if float(text) >= 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise GraphdbgError(f"{text[:40]!r} is no tolerance. Give a number such as 1e-3, or 0.")
+
+
 def positive(text: str) -> int:
     if (value := whole_number(text)) < 1:
         raise GraphdbgError(f"{text} is too small. Give 1 or more.")

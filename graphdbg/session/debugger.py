@@ -41,7 +41,9 @@ class Debugger(BaseObserver):
 
     def _before(self, turn: Turn, call: Call) -> Request | None:
         if self._advance is None:
-            upcoming = Upcoming(turn.number, call.fetch_names(), call.feeds())
+            upcoming = Upcoming(
+                turn.number, call.fetch_names(), self._attempt(turn, call.feeds) or {}
+            )
             self._stop(Context(Stop.START, upcoming=upcoming, filters=self.filters))
         advance = self._advance
         if advance is None:

@@ -41,3 +41,10 @@ def test_a_filter_cannot_change_a_value():
 def test_what_is_no_filter_is_refused():
     with pytest.raises(TypeError, match="must be a function"):
         Filters().add("mine", 3)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [(65519.0, False), (-65520.0, True), (np.inf, False), (10**6, False)]
+)
+def test_overflows_float16_is_true_exactly_where_a_cast_would_overflow(value, expected):
+    assert graphdbg.overflows_float16(None, np.array([1, value])) is expected

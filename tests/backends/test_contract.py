@@ -73,7 +73,7 @@ def test_an_error_opens_the_prompt_and_then_reaches_the_program(kit, tmp_path, c
     with pytest.raises(Exception) as bare:
         kit.step(kit.target, [1, 2, 3])
     with pytest.raises(bare.type):
-        kit.step(graphdbg.wrap(kit.target, dump_root=tmp_path, commands=["run -t 9"]), [1, 2, 3])
+        kit.step(graphdbg.wrap(kit.target, dump_root=tmp_path, commands=["run"]), [1, 2, 3])
     run = latest(tmp_path)
     node = run.node(run.error.node)
     assert node.op_type.lower() == "mul" and run.tensor(node.inputs[0]).tolist() == [1, 2, 3]

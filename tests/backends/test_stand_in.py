@@ -75,6 +75,14 @@ def test_it_passes_for_a_session_and_dropping_it_closes_nothing(engine, model):
     assert bare.run(y, {x: 2}) == 4
 
 
+def test_an_error_in_a_skipped_run_opens_the_prompt_with_its_inputs(engine, capsys):
+    x = engine.placeholder(engine.float32)
+    with pytest.raises(engine.errors.InvalidArgumentError):
+        session = graphdbg.wrap(engine.Session(), commands=["run -t 9", "pt Neg"])
+        session.run(engine.reshape(-x, [2]), {x: [7, 7, 7]})
+    assert "-7.0  -7.0  -7.0" in capsys.readouterr().out
+
+
 def test_something_else_is_refused_in_words():
     with pytest.raises(TypeError, match="cannot debug a dict"):
         graphdbg.wrap({})

@@ -1,0 +1,1 @@
+"""The adapter for PyTorch, which watches ops as they run. docs/pytorch.md has its limits."""

@@ -1,0 +1,219 @@
+"""Turns a trace into a graph and its records."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from graphdbg.backends.stacks import graph_with_sources
+from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch.memory import Event, Value, values_in
+from graphdbg.backends.torch.naming import Names
+from graphdbg.backends.torch.sites import Site
+from graphdbg.backends.torch.trace import Trace
+from graphdbg.model.graph import Forward, Kind, Node
+from graphdbg.model.run import Run, TensorRecord, Timing
+from graphdbg.model.values import Array, count_non_finite
+
+_LITERALS = frozenset(["full", "full_like", "new_full", "scalar_tensor", "lift_fresh"])
+_OF_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
+
+
+class Description:
+    def __init__(
+        self, trace: Trace, names: Names, feeds: Mapping[Value, str], state: Mapping[Value, Any]
+    ) -> None:
+        """`state` gives the tensor for the last value written to each lasting one."""
+        self.names_of: dict[Value, str] = {}
+        self.nodes_of: dict[Event, str] = {}
+        self.timings: list[Timing] = []
+        self._trace = trace
+        self._names = names
+        self._feeds = feeds
+        self._state = state
+        self._written = set(map(id, state.values()))
+        self._nodes: list[Node] = []
+        self._records: list[TensorRecord] = []
+        self._contents: list[Value | Array] = []
+        self._uses: Counter[str] = Counter()
+        self._variables: dict[int, str] = {}
+        self._forwards: dict[int, Forward] = {}
+        self._stack = cache(Site.stack)
+        self._scope = cache(names.scope)
+        for event in trace.events:
+            self._add_op(event) if event.operator else self._add_given(event)
+
+    def to_run(self, fetches: Sequence[Value]) -> Run:
+        contents = self._contents
+        self._trace.memory.check([each for each in contents if isinstance(each, Value)])
+
+        @cache
+        def load(order: int) -> Array:
+            content = contents[order]
+            return tensors.to_host(content.tensor) if isinstance(content, Value) else content
+
+        suspects = [
+            k for k, each in enumerate(contents) if not isinstance(each, Value) or each.is_bad
+        ]
+        return Run(
+            graph_with_sources(self._nodes),
+            self._records,
+            load,
+            fetches=tuple(dict.fromkeys(self.names_of[value] for value in fetches)),
+            feeds={
+                record.tensor_name: load(record.order)
+                for record, content in zip(self._records, contents, strict=True)
+                if isinstance(content, Value) and content in self._feeds and not record.missing
+            },
+            counted={k: counts for k in suspects if (counts := count_non_finite(load(k)))},
+        )
+
+    def _unique(self, base: str) -> str:
+        name = base
+        while self._uses[name]:
+            name = f"{base}_{self._uses[base]}"
+            self._uses[base] += self._uses[name] > 0
+        self._uses[base] += name != base
+        self._uses[name] += 1
+        return name
+
+    def _add_given(self, event: Event) -> None:
+        """A tensor from outside, or a view of what writes through other views have changed."""
+        (value,) = event.outputs
+        tensor: Any = self._trace.memory.outside.get(value)
+        known = self._names.tensors.get(id(tensor))
+        if event.arguments:
+            name, op_type, kind = f"{self._scope(event.site.modules)}updated", "updated", Kind.OP
+        elif value in self._feeds:
+            name, op_type, kind = self._feeds[value], "argument", Kind.FEED
+        elif known or id(tensor) in self._written or tensor.requires_grad:
+            op_type = "parameter" if tensor.requires_grad else "buffer"
+            name, kind = known or self._names.others.get(id(tensor), op_type), Kind.VARIABLE
+        else:
+            name, op_type, kind = (
+                self._names.others.get(id(tensor), "tensor"),
+                "tensor",
+                Kind.CONSTANT,
+            )
+        name = self._variables[id(tensor)] = self._unique(name)
+        inputs = tuple(self.names_of[each] for each in event.arguments)
+        self._nodes.append(Node(name, op_type, inputs, kind=kind, stack=self._stack(event.site)))
+        self._record(name, 0, value, None)
+
+    def _add_op(self, event: Event) -> None:
+        assert event.operator and event.autograd
+        op_type, (is_backward, number) = event.operator.name, event.autograd
+        if not event.outputs and not values_in(event.arguments):
+            return  # the profiler's marks
+        forward = self._forwards.get(number) if is_backward else None
+        scope = self._scope(event.site.modules)
+        if is_backward:
+            scope = f"backward/{forward.name}/" if forward else "backward/"
+        elif not scope and event.site.passes_through("optimizer.py", "wrapper", depth=12):
+            scope = "optimizer/"
+        stack = self._stack(event.site)
+        for arguments, outputs in _split(event):
+            name = self.nodes_of[event] = self._unique(scope + op_type)
+            is_literal = op_type in _LITERALS
+            inputs, attrs = self._inputs(name, event, arguments, is_literal)
+            writes = [self._variable(value) for value in outputs]
+            device = next((str(v.tensor.device) for v in outputs if v.tensor is not None), "")
+            self._nodes.append(
+                Node(
+                    name, op_type, inputs, (), Kind.CONSTANT if is_literal else Kind.OP, device,
+                    attrs, stack, forward, writes=tuple(filter(None, writes)),
+                )
+            )  # fmt: skip
+            for slot, (value, variable) in enumerate(zip(outputs, writes, strict=True)):
+                self._record(name, slot, value, event, variable)
+            if not is_backward:  # later ops with no gradient repeat the number
+                self._forwards.setdefault(number, Forward(name, op_type, stack))
+        if event in self.nodes_of and event.times[0]:
+            start, end = (self._microseconds(each) for each in event.times)
+            self.timings.append(
+                Timing(self.nodes_of[event], op_type, "host", start, end - start, end - start)
+            )
+
+    def _variable(self, value: Value) -> str | None:
+        tensor = self._state.get(value)
+        if tensor is None:
+            return None
+        return self._variables.get(id(tensor)) or self._names.tensors.get(id(tensor))
+
+    def _inputs(
+        self, name: str, event: Event, arguments: list[Any], is_literal: bool
+    ) -> tuple[tuple[str, ...], dict[str, Any]]:
+        assert event.operator
+        inputs, attrs = [], {}
+        keys = event.operator.arguments or [f"argument{k}" for k in range(len(arguments))]
+        for key, item in zip(keys, arguments, strict=False):
+            if found := values_in([item]):
+                inputs += [self.names_of[value] for value in found]
+            elif (
+                type(item) in (int, float) and key in event.operator.takes_values and not is_literal
+            ):
+                literal = self._unique(f"{name}/{key}")
+                self._nodes.append(
+                    Node(literal, "scalar", kind=Kind.CONSTANT, stack=self._stack(event.site))
+                )
+                self._record(
+                    literal, 0, np.array(item, float if abs(item) >= 2**63 else None), event
+                )
+                inputs.append(f"{literal}:0")
+            elif item is not None:
+                attrs[key] = _attribute(item)
+        return tuple(inputs), attrs
+
+    def _microseconds(self, moment: float) -> int:
+        return max(round((moment - self._trace.started) * 1e6), 0)
+
+    def _record(
+        self,
+        node: str,
+        slot: int,
+        content: Value | Array,
+        event: Event | None,
+        variable: str | None = None,
+    ) -> None:
+        missing = None
+        if isinstance(content, Value):
+            self.names_of[content] = f"{node}:{slot}"
+            missing = content.missing
+        shape = None if content.shape is None else tuple(content.shape)
+        before = self._records[-1].microseconds if self._records else 0
+        when = self._microseconds(event.times[1]) if event and event.times[1] else before
+        dtype = tensors.dtype_of(content)
+        self._records.append(
+            TensorRecord(
+                len(self._records), node, slot, 0, dtype, shape, missing, None, variable, when
+            )
+        )
+        self._contents.append(content)
+
+
+def _split(event: Event) -> Iterator[tuple[list[Any], list[Value]]]:
+    """An op over lists of tensors becomes one node for each, so that each has its own inputs."""
+    assert event.operator
+    lists = [each for each in event.outputs if type(each) is list and each]
+    count = len(lists[0]) if lists and event.operator.name.startswith(_OF_LISTS) else 0
+    if not count or any(len(each) != count for each in lists):
+        yield event.arguments, values_in(event.outputs)
+        return
+    for k in range(count):
+        arguments = [
+            x[k] if isinstance(x, list | tuple) and len(x) == count else x for x in event.arguments
+        ]
+        shared = [each for each in event.outputs if type(each) is Value and k == count - 1]
+        yield arguments, [each[k] for each in lists] + shared
+
+
+def _attribute(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return [_attribute(each) for each in item]
+    is_plain = isinstance(item, bool | int | str) or (
+        isinstance(item, float) and math.isfinite(item)
+    )
+    return item if is_plain else str(item)[:200]

@@ -1,0 +1,41 @@
+"""Every use of PyTorch's private API. Each has a test in test_private.py."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook as before_optimizer_step
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves
+
+__all__ = ["before_optimizer_step", "tree_leaves"]
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+next_sequence_number = torch.autograd._get_sequence_nr
+running_backward_node = torch._C._current_autograd_node
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled while we watch, so that wrapper would be pure cost
+
+
+def forward_sequence_number(backward_node: Any) -> int:
+    # A write to a view wraps the op's own node in another, made just after it.
+    return int(backward_node._sequence_nr() - (backward_node.name().endswith("CopySlices")))
+
+
+def schema_of(op: Any) -> Any:
+    """None for a higher-order op such as cond."""
+    return getattr(op, "_schema", None)
+
+
+def named_leaves(name: str, nest: Any) -> list[tuple[str, Any]]:
+    """`batch.image` for `batch["image"]`, and `batch.0` for `batch[0]`."""
+    found = []
+    for path, leaf in tree_flatten_with_path(nest)[0]:
+        keys = (str(key).strip("[].'") for key in path)
+        found.append((".".join([name, *keys]), leaf))
+    return found

@@ -1,0 +1,62 @@
+"""Where an op was called from: the Python stack, and the modules on it."""
+
+from types import CodeType, FrameType
+from typing import Any
+
+from graphdbg.backends.stacks import frame as frame_record
+from graphdbg.backends.torch import private
+from graphdbg.model.graph import Stack
+
+
+class Site:
+    """A line in a frame. Sites share their callers, so that an op costs a step or two."""
+
+    __slots__ = ("caller", "code", "line", "modules")
+
+    def __init__(
+        self, code: CodeType, line: int, caller: "Site | None", modules: tuple[Any, ...]
+    ) -> None:
+        self.code, self.line, self.caller, self.modules = code, line, caller, modules
+
+    def stack(self) -> Stack:
+        frames = []
+        site: Site | None = self
+        while site:
+            frames.append(frame_record(site.code.co_filename, site.line, site.code.co_name))
+            site = site.caller
+        return tuple(reversed(frames))
+
+    def passes_through(self, file_ending: str, function: str = "", depth: int = 1000) -> bool:
+        site: Site | None = self
+        while site and depth:
+            if site.code.co_filename.endswith(file_ending) and function in ("", site.code.co_name):
+                return True
+            site, depth = site.caller, depth - 1
+        return False
+
+
+class Sites:
+    def __init__(self) -> None:
+        self._seen: dict[FrameType, tuple[Site | None, tuple[Any, ...]]] = {}
+        """A frame's caller and modules, which do not change while it runs."""
+
+    def at(self, frame: FrameType) -> Site:
+        seen = self._seen
+        new = []
+        outer: FrameType | None = frame
+        while outer is not None and outer not in seen:
+            new.append(outer)
+            outer = outer.f_back
+        site = outer and Site(outer.f_code, outer.f_lineno or 0, *seen[outer])
+        for each in reversed(new):
+            modules = site.modules if site else ()
+            if each.f_code is private.MODULE_CALL:
+                modules = (*modules, each.f_locals["self"])
+            seen[each] = (site, modules)
+            site = Site(each.f_code, each.f_lineno or 0, site, modules)
+        assert site is not None
+        return site
+
+    def forget(self) -> None:
+        """Frames hold their local tensors."""
+        self._seen.clear()

@@ -1,0 +1,82 @@
+"""A step's ops as events, with the value that each took and made."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from graphdbg.backends.torch import private
+from graphdbg.backends.torch.memory import Event, Memory, Value
+from graphdbg.backends.torch.operators import Operator
+from graphdbg.backends.torch.sites import Site
+
+_Tensor = torch.Tensor
+
+
+def tensors_in(item: Any) -> list[Any]:
+    if isinstance(item, _Tensor):
+        return [item]
+    if isinstance(item, (list, tuple)):  # quicker than a union
+        return [tensor for each in item for tensor in tensors_in(each)]
+    return []
+
+
+def given_to(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """The arguments in the schema's order."""
+    if not operator.arguments:
+        return private.tree_leaves(args)
+    if operator.name == "lift_fresh":  # its argument is the literal itself
+        return ()
+    return (*args, *map(kwargs.get, operator.arguments[len(args) :])) if kwargs else args
+
+
+def autograd_place(site: Site) -> tuple[bool, int]:
+    """For `Event.autograd`, of the op that is about to run."""
+    node = private.running_backward_node()
+    # A checkpoint runs its forward ops again in the midst of the backward pass.
+    if node is None or (torch.is_grad_enabled() and site.passes_through("checkpoint.py")):
+        return False, private.next_sequence_number() - 1
+    return True, private.forward_sequence_number(node)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.memory = Memory(self.events)
+        self.fed: list[Value] = []
+        self.failed: Event | None = None
+        self.started = time.perf_counter()
+
+    def feed(self, tensors: Sequence[Any], site: Site) -> None:
+        self.fed = [self.memory.read(tensor, site) for tensor in tensors]
+
+    def before(
+        self, operator: Operator, given: Any, site: Site, autograd: tuple[bool, int]
+    ) -> Event:
+        places = operator.written_in(given)
+        read, uses = self.memory.read, not (operator.is_view or operator.leaves_uninitialized)
+        arguments = []
+        for place, item in enumerate(given):
+            if isinstance(item, _Tensor):
+                item = read(item, site, uses, place in places)
+            elif type(item) is list and item and (isinstance(item[0], _Tensor) or item[0] is None):
+                item = [x if x is None else read(x, site, uses, place in places) for x in item]
+            arguments.append(item)
+        for tensor in tensors_in([given[place] for place in places]):
+            self.memory.before_write(tensor)
+        event = Event(operator, arguments, [], site)
+        event.autograd = autograd
+        self.events.append(event)
+        return event
+
+    def after(self, event: Event, given: Any, result: Any) -> None:
+        assert event.operator
+        memory, unset = self.memory, event.operator.leaves_uninitialized
+        written = [given[place] for place in event.operator.written_in(given)]
+        targets = set(map(id, tensors_in(written)))
+        made = [memory.made(each, unset) for each in tensors_in(result) if id(each) not in targets]
+        event.outputs = [made] if type(result) is list and made else list(made)
+        for item in written:
+            values = [memory.written(each, unset) for each in tensors_in(item)]
+            event.outputs += [values] if type(item) is list else values

@@ -1,0 +1,78 @@
+"""`steps`, for a PyTorch training loop that has no step function."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+from graphdbg.analysis.filters import TensorFilter
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.registry import observed_iterations
+from graphdbg.model.errors import describe
+from graphdbg.session.base import Folder
+from graphdbg.session.debugger import Debugger
+from graphdbg.session.guard import Guard
+from graphdbg.session.prompting import Prompt
+from graphdbg.ui.terminal import notify
+
+Batch = TypeVar("Batch")
+
+_observers: dict[object, Observer] = {}
+
+
+class Steps(Generic[Batch]):
+    """Not its own iterator, so that the loop holds the only one, and drops it on leaving."""
+
+    def __init__(self, batches: Iterable[Batch], observer: Observer, loop: FrameType) -> None:
+        self._batches, self._observer, self._loop = batches, observer, loop
+
+    def __iter__(self) -> Iterator[Batch]:
+        return observed_iterations(self._batches, self._observer, self._loop, _report)
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_batches"), name)
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
+        self._observer.add_tensor_filter(filter_name, tensor_filter)
+
+
+def _report(error: BaseException) -> None:
+    if isinstance(error, Exception):
+        notify(f"In the step that left the loop:\n{describe(error)}")
+
+
+def steps(
+    batches: Iterable[Batch],
+    *,
+    guard: bool = False,
+    dump_root: Folder | None = None,
+    ignore: Iterable[str] = (),
+    ui: str = "auto",
+    commands: Iterable[str] | None = None,
+) -> Steps[Batch]:
+    """`for batch in graphdbg.steps(loader):` makes each iteration one run, as under `wrap`.
+
+    With `guard`, it raises NumericsError in place of stopping. Calls from one line with the same
+    options share their debugger, so that `run -f` goes on from one epoch to the next.
+    """
+    if "torch" not in sys.modules:
+        raise TypeError("graphdbg.steps watches PyTorch ops. For a session, use graphdbg.wrap.")
+    iter_of = getattr(type(batches), "__iter__", None) or getattr(
+        type(batches), "__getitem__", None
+    )
+    if iter_of is None:
+        raise TypeError(
+            f"graphdbg.steps needs something to loop over, not {type(batches).__name__}."
+        )
+    loop = sys._getframe(1)
+    key = (loop.f_code, loop.f_lineno, repr((guard, dump_root, ignore, ui, commands)))
+    if key not in _observers:
+        if guard:
+            prompt = None if commands is None else Prompt(ui, commands)
+            _observers[key] = Guard(dump_root, ignore, prompt)
+        else:
+            _observers[key] = Debugger(dump_root, Prompt(ui, commands))
+    return Steps(batches, _observers[key], loop)
