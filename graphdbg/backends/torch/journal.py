@@ -8,8 +8,10 @@ and go through the step again.
 import sys
 import time
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from graphdbg.backends.torch import tensors
@@ -20,6 +22,14 @@ from graphdbg.backends.torch.tracer import Watcher
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _RESULT_TAKERS = ("ones_like", "_local_scalar_dense", "item")
+_WHOLE_VIEWS = frozenset(["view", "t", "transpose", "permute", "squeeze", "unsqueeze", "detach"])
+_SPREADING = frozenset(
+    [
+        "add", "add_", "addcmul_", "addmm", "bmm", "clone", "mean", "mm", "mul", "mul_", "neg",
+        "native_layer_norm", "sqrt", "sub", "sum", "_unsafe_view",
+    ]
+)  # fmt: skip
+"""Ops whose result, unless empty, is non-finite if an input is."""
 _RAISED = object()
 
 
@@ -34,6 +44,7 @@ class _Write(NamedTuple):
 class Journal(Watcher):
     def __init__(self) -> None:
         super().__init__()
+        _keep_freed_memory_mapped()
         self._entries: list[tuple[Operator, Any, Site, tuple[bool, int], Any, float]] = []
         self._writes: dict[int, list[_Write]] = {}
         """By entry."""
@@ -93,13 +104,28 @@ class Journal(Watcher):
         return sum(each.nbytes for each in self._made() if tensors.is_readable(each))
 
     def surely_all_finite(self) -> bool:
-        results = set(map(id, tensors_in([entry[4] for entry in self._entries])))
-        taken = tensors_in(
-            [[entry[1] for entry in self._entries], self._fed[0] if self._fed else ()]
-        )
-        outside = [tensor for tensor in taken if id(tensor) not in results]
-        replaced = [write.replaced for write in self._all_writes() if write.replaced is not None]
-        return not _not_finite([*outside, *self._made(), *replaced])
+        """Skips each tensor whose faults would show in one that is looked at."""
+        looked_at = list(self._fed[0] if self._fed else ())
+        shown_later: set[int] = set()
+        for operator, given, _, _, result, _ in reversed(self._entries):
+            name = operator.name
+            if name in _WHOLE_VIEWS and id(result) in shown_later:
+                shown_later.add(id(given[0]))
+            elif name in _SPREADING and result is not _RAISED and _has_elements(result):
+                shown_later.update(map(id, given))
+            else:
+                looked_at += tensors_in(given)
+            if not operator.is_view:
+                looked_at += tensors_in(result)
+        views = {id(entry[4]) for entry in self._entries if entry[0].is_view}
+        looked_at = [
+            each for each in looked_at if id(each) not in shown_later and id(each) not in views
+        ]
+        for number, writes in self._writes.items():
+            looked_at += [write.tensor for write in writes]
+            if self._entries[number][0].name not in _SPREADING:
+                looked_at += [write.replaced for write in writes if write.replaced is not None]
+        return not _not_finite(looked_at)
 
     def surely_healthy(self, results: Sequence[Any]) -> bool:
         taken = [entry[1][0] for entry in self._entries if entry[0].name in _RESULT_TAKERS]
@@ -195,6 +221,20 @@ def _not_finite(candidates: Sequence[Any]) -> list[Any]:
         each for each in {id(x): x for x in candidates}.values() if tensors.is_readable(each)
     ]
     return [distinct[place] for place in tensors.not_finite(distinct)]
+
+
+def _has_elements(result: Any) -> bool:
+    first = result if isinstance(result, _Tensor) else result[0]
+    return tensors.is_readable(first) and first.numel() > 0
+
+
+@cache
+def _keep_freed_memory_mapped() -> None:
+    """glibc gives a step's freed tensors back to the system, and each page then faults again.
+
+    Freeing one large block raises its threshold for that, up to 64 MB. The block is never touched.
+    """
+    np.empty(32_000_000, np.uint8)
 
 
 def _storages(candidates: Sequence[Any]) -> set[int]:

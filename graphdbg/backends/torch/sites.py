@@ -1,5 +1,6 @@
 """Where an op was called from: the Python stack, and the modules on it."""
 
+from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
@@ -8,21 +9,31 @@ from graphdbg.backends.torch import private
 from graphdbg.model.graph import Stack
 
 
+@lru_cache(4096)
+def _line_at(code: CodeType, offset: int) -> int:
+    """A frame's own f_lineno searches this table anew each time, which is too slow for each op."""
+    return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+
+
 class Site:
     """A line in a frame. Sites share their callers, so that an op costs a step or two."""
 
-    __slots__ = ("caller", "code", "line", "modules")
+    __slots__ = ("caller", "code", "modules", "offset")
 
     def __init__(
-        self, code: CodeType, line: int, caller: "Site | None", modules: tuple[Any, ...]
+        self, code: CodeType, offset: int, caller: "Site | None", modules: tuple[Any, ...]
     ) -> None:
-        self.code, self.line, self.caller, self.modules = code, line, caller, modules
+        self.code, self.offset, self.caller, self.modules = code, offset, caller, modules
 
     def stack(self) -> Stack:
         frames = []
         site: Site | None = self
         while site:
-            frames.append(frame_record(site.code.co_filename, site.line, site.code.co_name))
+            frames.append(
+                frame_record(
+                    site.code.co_filename, _line_at(site.code, site.offset), site.code.co_name
+                )
+            )
             site = site.caller
         return tuple(reversed(frames))
 
@@ -47,13 +58,13 @@ class Sites:
         while outer is not None and outer not in seen:
             new.append(outer)
             outer = outer.f_back
-        site = outer and Site(outer.f_code, outer.f_lineno or 0, *seen[outer])
+        site = outer and Site(outer.f_code, outer.f_lasti, *seen[outer])
         for each in reversed(new):
             modules = site.modules if site else ()
             if each.f_code is private.MODULE_CALL:
                 modules = (*modules, each.f_locals["self"])
             seen[each] = (site, modules)
-            site = Site(each.f_code, each.f_lineno or 0, site, modules)
+            site = Site(each.f_code, each.f_lasti, site, modules)
         assert site is not None
         return site
 

@@ -12,6 +12,8 @@ from graphdbg.backends.torch import step as step_module
 from graphdbg.model.run import Missing
 from tests.support import ROOT, next_line, python
 
+HIDDEN = torch.tensor([torch.inf, 1])
+
 
 def captured(function, root, *arguments):
     graphdbg.record(function, root)(*arguments)
@@ -224,3 +226,21 @@ def test_a_trace_built_afterwards_is_the_one_built_on_the_way(tmp_path, options)
     assert inputs[0] == inputs[1] and runs[0].writes.keys() == runs[1].writes.keys()
     comparison = compare(*runs, rtol=0, atol=0)
     assert not (comparison.changes or comparison.only_in_a or comparison.only_in_b)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x.log().t().isnan(),
+        lambda x: x.log().t().nan_to_num_(),
+        lambda x: x.log()[1:] + 1,
+        lambda x: (x.log() * torch.ones(0, 1, 1)).sum(),
+        lambda x: x.clone().log_().mul_(2).zero_(),
+        lambda x: torch.ones(1).div_(0).addcdiv_(x[0, :1], x[0, :1]).fill_(0),
+        lambda x: x + (-HIDDEN).exp(),
+        lambda x: x + HIDDEN[1:],
+    ],
+)
+def test_the_quick_look_misses_no_passing_fault(step, capsys):
+    graphdbg.wrap(step, commands=["run -f has_inf_or_nan"])(torch.tensor([[-1.0, 1], [1, 1]]))
+    assert "filter hit" in capsys.readouterr().out
