@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from graphdbg.analysis.filters import Filters
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.history import History
 from graphdbg.model.run import EVERYTHING, Run, Selection
 from graphdbg.model.values import Array
 from graphdbg.store.dump import Dump, open_dump
@@ -47,6 +48,7 @@ class Stop(Enum):
     ERROR = "error"
     PROFILE = "profile"
     DUMP = "dump"
+    BOARD = "board"
 
 
 @dataclass
@@ -81,6 +83,11 @@ class Context:
     filters: Filters = field(default_factory=Filters)
     advance: Advance | None = None
     """What led to this stop."""
+    history: History | None = None
+    """A live session's or a log folder's; a dump's is read when it is needed."""
+    refresh: Callable[[], bool] | None = None
+    """Takes in what growing files have gained, and says whether there was any."""
+    watches: list[re.Pattern[str]] = field(default_factory=list)
     stopped_at: Run | None = None
     replay: Callable[[Mapping[str, Array]], Run] | None = None
     """Makes the run `stopped_at` again, with some tensors replaced."""
@@ -95,7 +102,7 @@ class Context:
 
     @property
     def is_live(self) -> bool:
-        return self.stop is not Stop.DUMP
+        return self.stop not in (Stop.DUMP, Stop.BOARD)
 
     @property
     def run(self) -> Run:

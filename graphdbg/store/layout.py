@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 MARKER = "graphdbg.json"
 GRAPHS = "graphs"
 SOURCES = "sources"
+HISTORY = "history"
 INDEX = "index.json"
 UNFINISHED = ".unfinished-"
 MAX_JSON_BYTES = 1 << 30
