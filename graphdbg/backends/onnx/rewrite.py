@@ -30,6 +30,8 @@ class Plan:
     replaced: Mapping[str, Array] = field(default_factory=dict)
     hidden: frozenset[str] = frozenset()
     """Top-level tensors that are not wanted."""
+    sized: frozenset[str] = frozenset()
+    """Top-level tensors that give their number of elements in place of their value."""
 
 
 class Rewrite:
@@ -56,9 +58,11 @@ class Rewrite:
             self.taped.update(tapes)
             self.outputs |= tapes
             for tensor, value in step.outputs:
-                if tensor in plan.hidden:
+                if tensor in plan.sized:
+                    self.outputs[tensor] = self._add(nodes, "Size", value)
+                elif tensor in plan.hidden:
                     continue
-                if tensor not in exotic:
+                elif tensor not in exotic:
                     self.outputs[tensor] = value
                 elif is_small_float(exotic[tensor]):
                     self.widened[tensor] = exotic[tensor]

@@ -1,25 +1,35 @@
 """Which tensors need no look, to tell that a whole run is finite."""
 
+from collections.abc import Mapping
+
 from onnx import TensorProto
 
 from graphdbg.backends.onnx.model import Model
+from graphdbg.backends.onnx.rewrite import Plan
 
-_KEEP_FAULTS = dict.fromkeys(["Add", "Sub", "Mul"], 2) | dict.fromkeys(
-    ["Div", "Neg", "Abs", "Sqrt", "Log", "Identity", "Reshape", "Transpose", "Unsqueeze"], 1
-)
+_GATHER_FAULTS = {"MatMul": 2, "ReduceMean": 1, "ReduceSum": 1}
+"""These can also make a full output of an empty input, in which an earlier fault was lost."""
+_KEEP_FAULTS = {
+    **dict.fromkeys(["Add", "Sub", "Mul"], 2),
+    **dict.fromkeys(["Div", "Neg", "Abs", "Sqrt", "Log", "Identity"], 1),
+    **dict.fromkeys(["Reshape", "Transpose", "Unsqueeze"], 1),
+    **_GATHER_FAULTS,
+}
 """How many of an op's first inputs are finite whenever its output is finite and not empty."""
 
 
-def vouched_for(model: Model) -> frozenset[str]:
-    """The tensors whose NaN or infinity would show in a later one."""
+def screening_plan(model: Model) -> Plan:
+    """Hides the tensors whose NaN or infinity would show in a later one."""
     if model.random or _uses_float16(model):
         # A random draw could not be shown again, and float16 overflows only where it is an output.
-        return frozenset()
+        return Plan()
+    return Plan(hidden=_inputs_of(model, _KEEP_FAULTS), sized=_inputs_of(model, _GATHER_FAULTS))
+
+
+def _inputs_of(model: Model, counts: Mapping[str, int]) -> frozenset[str]:
     steps = (step for step in model.outline.top.steps if not step.proto.domain)
     return frozenset(
-        tensor
-        for step in steps
-        for tensor in step.inputs[: _KEEP_FAULTS.get(step.proto.op_type, 0)]
+        tensor for step in steps for tensor in step.inputs[: counts.get(step.proto.op_type, 0)]
     )
 
 

@@ -16,7 +16,7 @@ import onnxruntime
 
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.rewrite import Plan, Rewrite
-from graphdbg.backends.onnx.screening import vouched_for
+from graphdbg.backends.onnx.screening import screening_plan
 from graphdbg.backends.onnx.values import (
     arrays_in,
     dtype_of,
@@ -52,20 +52,22 @@ class Twin:
         self._whole: _Exposed | None = None
         self._sparse: _Exposed | None = None
         self._lock = threading.Lock()
-        self._vouched_for = vouched_for(model)
+        self._screening = screening_plan(model)
 
     @property
     def can_screen(self) -> bool:
-        return bool(self._vouched_for)
+        return bool(self._screening.hidden)
 
     def screen(self, feeds: Mapping[str, Any]) -> bool:
         """Whether every value made is sure to be finite. Quicker than a capture."""
         with self._lock:
-            self._sparse = self._sparse or self._build(Plan(hidden=self._vouched_for))
+            self._sparse = self._sparse or self._build(self._screening)
         try:
             found = self._sparse.run({name: _feedable(value) for name, value in feeds.items()})
         except Exception:
             return False  # a capture will tell what failed
+        if not all(found.pop(tensor)[0] for tensor in self._screening.sized & found.keys()):
+            return False
         arrays = [array for each in found.values() for value in each for array in arrays_in(value)]
         return all(each.size or not is_inexact(each.dtype) for each in arrays) and all_finite(
             arrays
