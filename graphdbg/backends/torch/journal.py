@@ -8,8 +8,8 @@ and go through the step again.
 import sys
 import time
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,23 +22,28 @@ from graphdbg.backends.torch.tracer import Watcher
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _RESULT_TAKERS = ("ones_like", "_local_scalar_dense", "item")
-_WHOLE_VIEWS = frozenset(["view", "t", "transpose", "permute", "squeeze", "unsqueeze", "detach"])
-_SPREADING = frozenset(
-    [
-        "add", "add_", "addcmul_", "addmm", "bmm", "clone", "mean", "mm", "mul", "mul_", "neg",
-        "native_layer_norm", "sqrt", "sub", "sum", "_unsafe_view",
-    ]
-)  # fmt: skip
-"""Ops whose result, unless empty, is non-finite if an input is."""
+_WHOLE_VIEWS = frozenset(
+    ["view", "t", "transpose", "permute", "squeeze", "unsqueeze", "detach", "expand"]
+)
+_SPREADING = {
+    **dict.fromkeys(["clone", "div", "div_", "mean", "neg", "sqrt", "sum", "_unsafe_view"], 1),
+    **dict.fromkeys(["add", "add_", "addcdiv_", "bmm", "lerp_", "mm", "mul", "mul_", "sub"], 2),
+    **dict.fromkeys(["addcmul_", "addmm"], 3),
+    "native_layer_norm": 4,
+}
+"""How many of an op's first arguments are finite whenever its result is finite and not empty."""
 _RAISED = object()
 
 
-class _Write(NamedTuple):
-    tensor: Any
-    place: Any
-    """The tensor as it lay before: the op may change its shape or storage."""
-    replaced: Any
-    """None for memory that was uninitialized."""
+class _Write:
+    __slots__ = ("place", "replaced", "tensor")
+
+    def __init__(self, tensor: Any, replaced: Any) -> None:
+        self.tensor = tensor
+        self.place = tensors.alias(tensor)
+        """The tensor as it lay before: the op may change its shape or storage."""
+        self.replaced = replaced
+        """None for memory that was uninitialized."""
 
 
 class Journal(Watcher):
@@ -66,12 +71,12 @@ class Journal(Watcher):
                 if type(item) is _Parameter and id(item) not in self._parameters:
                     self._parameters[id(item)] = tensors.alias(item)
             if operator.written or operator.is_batch_norm:
-                self._note_writes([given[place] for place in operator.written_in(given)])
+                self._note_writes(operator, given)
         except Exception as trouble:
             self.trouble = trouble
             return op(*args, **kwargs or {})
         try:
-            result = op(*args, **kwargs) if kwargs else op(*args)
+            result = operator.call(*args, **kwargs) if kwargs else operator.call(*args)
         except Exception as error:
             self.op_error = error
             self._entries.append((operator, given, site, autograd, _RAISED, 0.0))
@@ -82,63 +87,80 @@ class Journal(Watcher):
             self._unset.add(id(result))
         return result
 
-    def _note_writes(self, written: list[Any]) -> None:
+    def _note_writes(self, operator: Operator, given: Any) -> None:
         writes = self._writes[len(self._entries)] = []
-        for tensor in tensors_in(written):
-            if tensors.is_readable(tensor):
-                replaced = None if id(tensor) in self._unset else tensor.clone()
-                self._unset.discard(id(tensor))
-                writes.append(_Write(tensor, tensors.alias(tensor), replaced))
+        for place in operator.written_in(given):
+            for tensor in tensors_in(given[place]):
+                if not tensors.is_readable(tensor):
+                    continue
+                if id(tensor) in self._unset:
+                    self._unset.remove(id(tensor))
+                    writes.append(_Write(tensor, None))
+                else:
+                    writes.append(_Write(tensor, tensor.clone()))
 
     def _all_writes(self) -> list[_Write]:
         return [write for writes in self._writes.values() for write in writes]
 
+    @cached_property
     def _made(self) -> list[Any]:
-        """The results of the ops that allocate."""
-        results = (
+        """The results of the ops that allocate, once the step has ended."""
+        results = [
             entry[4] for entry in self._entries if not (entry[0].is_view or entry[0].written)
-        )
-        return tensors_in(list(results))
+        ]
+        return tensors_in(results)
 
     def bytes_made(self) -> int:
-        return sum(each.nbytes for each in self._made() if tensors.is_readable(each))
+        return sum(each.nbytes for each in self._made if tensors.is_readable(each))
 
     def surely_all_finite(self) -> bool:
         """Skips each tensor whose faults would show in one that is looked at."""
-        looked_at = list(self._fed[0] if self._fed else ())
+        written: list[Any] = []
+        others = list(self._fed[0] if self._fed else ())
         shown_later: set[int] = set()
-        for operator, given, _, _, result, _ in reversed(self._entries):
-            name = operator.name
-            if name in _WHOLE_VIEWS and id(result) in shown_later:
-                shown_later.add(id(given[0]))
-            elif name in _SPREADING and result is not _RAISED and _has_elements(result):
-                shown_later.update(map(id, given))
-            else:
-                looked_at += tensors_in(given)
-            if not operator.is_view:
-                looked_at += tensors_in(result)
-        views = {id(entry[4]) for entry in self._entries if entry[0].is_view}
-        looked_at = [
-            each for each in looked_at if id(each) not in shown_later and id(each) not in views
-        ]
-        for number, writes in self._writes.items():
-            looked_at += [write.tensor for write in writes]
-            if self._entries[number][0].name not in _SPREADING:
-                looked_at += [write.replaced for write in writes if write.replaced is not None]
-        return not _not_finite(looked_at)
+        views: set[int] = set()
+        for number in reversed(range(len(self._entries))):
+            operator, given, _, _, result, _ = self._entries[number]
+            if operator.is_view and given:
+                views.add(id(result))
+                if id(result) in shown_later and _is_whole_view(operator, given[0], result):
+                    shown_later.add(id(given[0]))
+                else:
+                    others += tensors_in(given)
+                continue
+            spread = _SPREADING.get(operator.name, 0)
+            if spread and (result is _RAISED or not _can_show_faults(operator, given, result)):
+                spread = 0
+            # Judged now, since only an op after the write can show what was written.
+            for write in self._writes.get(number, ()):
+                if id(write.tensor) not in shown_later:
+                    written.append(write.tensor)
+                if write.replaced is not None and not (spread and write.tensor is given[0]):
+                    written.append(write.replaced)
+            if id(result) not in shown_later:
+                others += tensors_in(result)
+            shown_later.update(map(id, given[:spread]))
+            if len(given) > spread:
+                others += tensors_in(given[spread:])
+        skipped = shown_later | views
+        return not _not_finite(written + [each for each in others if id(each) not in skipped])
 
     def surely_healthy(self, results: Sequence[Any]) -> bool:
         taken = [entry[1][0] for entry in self._entries if entry[0].name in _RESULT_TAKERS]
         if _not_finite([*results, *taken]):
             return False
-        bad = _not_finite([write.tensor for write in self._all_writes()])
-        if bad:  # such as scores that were masked in place
-            states = tensors_in(
-                [[*state.values()] for each in self.optimizers for state in each.state.values()]
-            )
-            passing = _storages(self._made()) - _storages(states)
-            return _storages(bad) <= passing
-        return True
+        states = (state for each in self.optimizers for state in each.state.values())
+        kept = _storages(tensors_in([[*state.values()] for state in states]))
+        fresh = set(map(id, self._made))
+        bad = _not_finite(
+            [
+                write.tensor
+                for write in self._all_writes()
+                if id(write.tensor) not in fresh or id(write.tensor.untyped_storage()) in kept
+            ]
+        )
+        # Still harmless if they are views of passing tensors, such as scores masked in place.
+        return not bad or _storages(bad) <= _storages(self._made) - kept
 
     def trace(self) -> Trace:
         if not self._is_built:
@@ -223,9 +245,15 @@ def _not_finite(candidates: Sequence[Any]) -> list[Any]:
     return [distinct[place] for place in tensors.not_finite(distinct)]
 
 
-def _has_elements(result: Any) -> bool:
+def _is_whole_view(operator: Operator, base: Any, view: Any) -> bool:
+    return operator.name in _WHOLE_VIEWS and view.dtype is base.dtype and view.numel() > 0
+
+
+def _can_show_faults(operator: Operator, given: Any, result: Any) -> bool:
+    if operator.name.endswith("mm") and not all(map(tensors.is_readable, given[:3])):
+        return False  # a sparse factor passes over elements of the other
     first = result if isinstance(result, _Tensor) else result[0]
-    return tensors.is_readable(first) and first.numel() > 0
+    return tensors.is_readable(first) and first.is_floating_point() and first.numel() > 0
 
 
 @cache

@@ -1,6 +1,5 @@
 """What an operator's schema says, worked out once."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 from graphdbg.backends.torch import private
@@ -24,6 +23,7 @@ _VALUE_TYPES = frozenset(["Tensor", "number", "Optional[number]", "List[number]"
 
 class Operator(NamedTuple):
     name: str
+    call: Any
     arguments: tuple[str, ...]
     takes_values: frozenset[str]
     """The arguments in which a Python number stands for a tensor."""
@@ -38,14 +38,24 @@ class Operator(NamedTuple):
             self.is_batch_norm and values[5]
         ):  # in training it updates statistics, and does not say so
             return (3, 4)
-        return self.written if len(values) > max(self.written, default=0) else ()
+        return self.written if self.written and len(values) > self.written[-1] else ()
 
 
-@cache
+_known: dict[int, tuple[Operator, Any]] = {}
+"""By id, since an op's own hash runs Python. Holding the op keeps its id from being reused."""
+
+
 def operator_of(op: Any) -> Operator:
+    known = _known.get(id(op))
+    if known is None:
+        known = _known[id(op)] = (_from_schema(op), op)
+    return known[0]
+
+
+def _from_schema(op: Any) -> Operator:
     schema = private.schema_of(op)
     if schema is None:
-        return Operator(op.name(), (), frozenset(), (), False, False, False)
+        return Operator(op.name(), op, (), frozenset(), (), False, False, False)
     namespace, _, name = schema.name.rpartition("::")
     arguments = schema.arguments
     written = tuple(
@@ -55,6 +65,7 @@ def operator_of(op: Any) -> Operator:
         written = (0,)  # a collective writes its first argument, and does not say so
     return Operator(
         name=name,
+        call=private.callable_of(op),
         arguments=tuple(each.name for each in arguments),
         takes_values=frozenset(
             each.name

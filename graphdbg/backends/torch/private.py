@@ -12,6 +12,7 @@ __all__ = ["before_optimizer_step", "tree_leaves"]
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 next_sequence_number = torch.autograd._get_sequence_nr
 running_backward_node = torch._C._current_autograd_node
+_COPY_SLICES = torch._C._functions.CopySlices
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
@@ -24,12 +25,17 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
 
 def forward_sequence_number(backward_node: Any) -> int:
     # A write to a view wraps the op's own node in another, made just after it.
-    return int(backward_node._sequence_nr() - (backward_node.name().endswith("CopySlices")))
+    return int(backward_node._sequence_nr() - (type(backward_node) is _COPY_SLICES))
 
 
 def schema_of(op: Any) -> Any:
     """None for a higher-order op such as cond."""
     return getattr(op, "_schema", None)
+
+
+def callable_of(op: Any) -> Any:
+    """The op, less a Python wrapper that only passes the call on."""
+    return op._op if type(op) is torch._ops.OpOverload else op
 
 
 def named_leaves(name: str, nest: Any) -> list[tuple[str, Any]]:

@@ -50,8 +50,18 @@ class Sites:
     def __init__(self) -> None:
         self._seen: dict[FrameType, tuple[Site | None, tuple[Any, ...]]] = {}
         """A frame's caller and modules, which do not change while it runs."""
+        self._last: tuple[FrameType, Site] | None = None
 
     def at(self, frame: FrameType) -> Site:
+        last = self._last
+        if last and last[0] is frame and last[1].offset == frame.f_lasti:
+            return last[1]  # one call often makes many ops, as `backward` does
+        known = self._seen.get(frame)
+        site = Site(frame.f_code, frame.f_lasti, *known) if known else self._in_new(frame)
+        self._last = (frame, site)
+        return site
+
+    def _in_new(self, frame: FrameType) -> Site:
         seen = self._seen
         new = []
         outer: FrameType | None = frame
@@ -71,3 +81,4 @@ class Sites:
     def forget(self) -> None:
         """Frames hold their local tensors."""
         self._seen.clear()
+        self._last = None

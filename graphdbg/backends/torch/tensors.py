@@ -53,7 +53,10 @@ def not_finite(tensors: Sequence[Any]) -> list[int]:
     with torch.no_grad():
         for place, tensor in enumerate(tensors):
             if tensor.is_floating_point() or tensor.is_complex():
-                total = _checkable(tensor).sum(dtype=_SUMMED_AS.get(tensor.dtype))
+                total = _checkable(tensor)
+                if total.ndim:
+                    wider = _SUMMED_AS.get(total.dtype)
+                    total = total.sum(dtype=wider) if wider else total.sum()
                 sums.setdefault((total.device, total.dtype), {})[place] = total
         suspects = [
             place

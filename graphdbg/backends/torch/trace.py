@@ -12,13 +12,20 @@ from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.sites import Site
 
 _Tensor = torch.Tensor
+_PLAIN_VALUES = frozenset([int, float, bool, type(None)])
 
 
 def tensors_in(item: Any) -> list[Any]:
     if isinstance(item, _Tensor):
         return [item]
     if isinstance(item, (list, tuple)):  # quicker than a union
-        return [tensor for each in item for tensor in tensors_in(each)]
+        found = []
+        for each in item:
+            if type(each) is _Tensor:
+                found.append(each)
+            elif type(each) not in _PLAIN_VALUES:  # isinstance is slow to say no to a Tensor
+                found += tensors_in(each)
+        return found
     return []
 
 
