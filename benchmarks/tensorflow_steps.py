@@ -40,6 +40,13 @@ def check_numerics_on_what_runs(train):
     return tf.group([tf.check_numerics(tensor, tensor.name) for tensor in used])
 
 
+def ten_tensors(loss):
+    """The first six weights and biases, three activations, and the loss."""
+    activations = [op for op in loss.graph.get_operations() if op.type == "AddV2"][:3]
+    chosen = [variable.op for variable in tf.trainable_variables()[:6]] + activations + [loss.op]
+    return [f"{op.name}$" for op in chosen]
+
+
 def measure(name, folder, peers):
     loss, train, feeds = build(name)
     fetches = [loss, train]
@@ -57,6 +64,9 @@ def measure(name, folder, peers):
         ),
         "`record`": stepping(graphdbg.record(session, folder / "record")),
         "`guard`": stepping(graphdbg.guard(session)),
+        "`watch` on ten tensors": stepping(
+            graphdbg.wrap(session, commands=["run -t 1000000000"], watch=ten_tensors(loss))
+        ),
     }
     if peers:
         checks = check_numerics_on_what_runs(train)

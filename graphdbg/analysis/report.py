@@ -10,6 +10,7 @@ from graphdbg.analysis.causes import Cause, Facts, Operand, cause_of, facts_of
 from graphdbg.analysis.origin import Diagnosis, Earlier, Origin
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Node, node_of
+from graphdbg.model.history import History
 from graphdbg.model.run import Run
 from graphdbg.store.dump import Dump
 
@@ -79,6 +80,7 @@ def _location(node: Node | None) -> dict[str, Any]:
 @dataclass
 class Report:
     diagnosis: Diagnosis
+    history: History | None = None
 
     @cached_property
     def findings(self) -> list[Finding]:

@@ -114,6 +114,19 @@ class _Outcome(Outcome):
         written = {each.name: variables[each.name] for op in self._new_state for each in op.updates}
         return faults_in(results | written)
 
+    def watched(self) -> Mapping[str, Array]:
+        request, elements = self._request, self._call.elements
+        results = {each.op for each in elements if isinstance(each, mini.Tensor)}
+        return {
+            f"{op.name}:0": value
+            for op, value, _ in self._executed
+            if value is not None
+            and (
+                (op in results and value.size == 1)
+                or (request.watch and request.watches(op.name, f"{op.name}:0"))
+            )
+        }
+
     def replay(self, replaced: Mapping[str, Array]) -> Run:
         call, graph = self._call, self._call.session.graph
         scratch = mini.Session(graph=graph)

@@ -1,5 +1,6 @@
 """What an adapter and the session layer promise each other."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import node_of
 from graphdbg.model.run import EVERYTHING, Run, Selection
 from graphdbg.model.values import Array, NonFinite
 
@@ -31,6 +33,11 @@ class Request:
     selection: Selection = EVERYTHING
     thorough: bool = False
     """The user waits for this one run, so completeness matters more than speed."""
+    watch: tuple[re.Pattern[str], ...] = ()
+    """Tensors whose values are wanted, whatever the mode."""
+
+    def watches(self, *names: str) -> bool:
+        return any(pattern.match(name) for pattern in self.watch for name in names)
 
 
 SKIP = Request(Mode.SKIP)
@@ -64,6 +71,10 @@ class Outcome(ABC):
     @abstractmethod
     def suspects(self) -> Mapping[str, NonFinite]:
         """The results, and the variables written, that are not finite."""
+
+    def watched(self) -> Mapping[str, Array]:
+        """The results that have one element, and the watched tensors, by tensor name."""
+        return {}
 
     def late_suspects(self, following: "Outcome | None") -> Mapping[str, NonFinite]:
         """What `suspects` left for later: after the following call, or with None on close."""
@@ -112,6 +123,14 @@ class Observer(Protocol):
     def close(self) -> None: ...
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None: ...
+
+
+def watched_in(run: Run, request: Request) -> dict[str, Array]:
+    """The last value of each watched tensor."""
+    names = {name for name in run.by_name if request.watches(node_of(name), name)}
+    names |= {name for alias, name in run.graph.aliases.items() if request.watches(alias)}
+    last = (run.by_name[name][-1] for name in names if name in run.by_name)
+    return {record.tensor_name: run.value(record) for record in last if not record.missing}
 
 
 def observe(observer: Observer, call: Call) -> Any:

@@ -1,6 +1,7 @@
 """Two observers of one session, as when a recorded session is also wrapped."""
 
 import threading
+from dataclasses import replace
 from typing import Any
 
 from graphdbg.backends.protocol import SKIP, Call, Mode, Observer, Outcome, Request
@@ -28,11 +29,12 @@ class Together:
             return None
         self._begun[threading.get_ident()] = list(requests)
         self.run_count += 1
-        wanted = set(requests.values()) - {SKIP} or {SKIP}
+        watch = tuple(pattern for request in requests.values() for pattern in request.watch)
+        wanted = {replace(request, watch=()) for request in requests.values()} - {SKIP} or {SKIP}
         for request in wanted:
             if len(wanted) == 1 or request.mode is Mode.PROFILE:
-                return request
-        return Request(Mode.CAPTURE, thorough=any(request.thorough for request in wanted))
+                return replace(request, watch=watch)
+        return Request(Mode.CAPTURE, thorough=any(each.thorough for each in wanted), watch=watch)
 
     def end(self, outcome: Outcome | None) -> None:
         first, *rest = self._begun.pop(threading.get_ident())

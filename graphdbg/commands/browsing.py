@@ -2,7 +2,7 @@
 
 from graphdbg.commands import syntax
 from graphdbg.commands.command import Arguments, Command, Operand
-from graphdbg.commands.context import Context, Screen
+from graphdbg.commands.context import Context, Screen, Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.store.settings import parse_switch
 from graphdbg.text.page import Link, Page
@@ -25,6 +25,8 @@ _MENU: list[tuple[str, Link, bool]] = [
 
 def menu(context: Context, subject: str | None) -> list[tuple[str, Link | None]]:
     """Labels with their links. An item that needs a node has none while no node is in view."""
+    if context.stop is Stop.BOARD:
+        return [(name, (name,)) for name in ("help", "tags", "graph")]
     items: list[tuple[str, Link | None]] = []
     for label, words, needs_subject in _MENU:
         if needs_subject:

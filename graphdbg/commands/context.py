@@ -13,6 +13,7 @@ from graphdbg.model.history import History
 from graphdbg.model.run import EVERYTHING, Run, Selection
 from graphdbg.model.values import Array
 from graphdbg.store.dump import Dump, open_dump
+from graphdbg.store.history import read_history
 from graphdbg.store.settings import Settings
 
 if TYPE_CHECKING:
@@ -106,6 +107,8 @@ class Context:
 
     @property
     def run(self) -> Run:
+        if self.current is None and not self.is_live:
+            raise GraphdbgError("There is no run or graph here, only a history. `tags` lists it.")
         if self.current is None:
             raise GraphdbgError("No run has been captured yet. Type `run` to make this one.")
         return self.current
@@ -116,6 +119,13 @@ class Context:
                 raise GraphdbgError("No run has been written to a dump yet.")
             self.dump = open_dump(self.dump_root)
         return self.dump
+
+    def open_history(self) -> History:
+        if self.refresh:
+            self.refresh()
+        if self.history is None and self.dump:
+            return read_history(self.dump.root, self.current.session if self.current else None)
+        return self.history or History()
 
     @property
     def call(self) -> Run | Upcoming:

@@ -9,7 +9,7 @@ from graphdbg.commands import syntax
 from graphdbg.commands.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.context import Context, tensor_names
 from graphdbg.commands.printing import evaluate
-from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.errors import DumpError, GraphdbgError
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, as_array, dtype_named
 from graphdbg.text.page import Line, Page, Span, line, paragraph
@@ -21,7 +21,11 @@ from graphdbg.text.words import counted, faults_text, number, record_link
 
 def report_on(context: Context, start: TensorRecord | None = None) -> Report:
     earlier = writers_in(context.open_dump) if context.dump or context.dump_root else None
-    return Report(diagnose(context.run, start, earlier, context.ignored))
+    try:
+        history = context.open_history()
+    except DumpError:  # it only adds a trend, and `tags` tells what is wrong with it
+        history = None
+    return Report(diagnose(context.run, start, earlier, context.ignored), history)
 
 
 def _why(context: Context, arguments: Arguments) -> Page:

@@ -21,7 +21,7 @@ _WAYS_ON = {
 
 
 def title(context: Context) -> str:
-    if context.current is None and context.upcoming is None:
+    if context.stop is Stop.BOARD or not (context.current or context.upcoming):
         return context.stop.value
     call = context.call
     text = f"{context.stop.value}: run #{call.number}"
@@ -39,6 +39,8 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
     remarks = [*context.remarks, *(run.notes if run else ())]
     remarks += filter(None, [context.settings.problem])
     preface = [each for remark in remarks for each in paragraph(remark, "warning")]
+    if context.stop is Stop.BOARD or not (run or context.upcoming):
+        return preface, ("tags",)
     if run is None:
         rows: list[list[Cell]] = [[command(text), meaning] for text, meaning in _WAYS_ON.items()]
         ways = small_table([Column(""), Column("")], rows)

@@ -16,6 +16,7 @@ from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, as_array, is_numeric, widened
 from graphdbg.text.page import Line, Page, Span, line, paragraph
+from graphdbg.text.summary import SUMMARY_OPS, decoded_summary
 from graphdbg.text.tensor import faults_line, summary_lines, tensor_page
 from graphdbg.text.words import record_link, type_text
 
@@ -100,7 +101,17 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
         if name == record.node_name and others:
             remarks.append([Span(f"The node also has {', '.join(others)}", "dim")])
         value = _sliced(run.value(record), index)
-        page = _value_page(context, arguments, title, value, counts, remarks)
+        decoded: list[Line] = []
+        is_summary = run.node(record.node_name).op_type in SUMMARY_OPS and value.shape == ()
+        if is_summary and not (arguments.all or arguments.write_path):
+            try:
+                decoded = decoded_summary(value.item())
+            except (GraphdbgError, ValueError) as error:
+                remarks.append([Span(f"This summary is not decoded: {error}", "dim")])
+        if decoded:
+            page = Page(decoded, [title])
+        else:
+            page = _value_page(context, arguments, title, value, counts, remarks)
     page.subject = records[0].tensor_name
     return page
 
@@ -210,3 +221,10 @@ EVAL = Command(
     [_ALL, _WRITE],
     ["eval np.argmin(`Discrim/add_2`)", 'eval "(`Discrim/add_2` < 0).sum()"'],
 )
+
+
+def sliced_tensor(run: Run, text: str, iteration: int | None) -> tuple[str, Array]:
+    """The full name and the value of `NAME[slice]`."""
+    name, index = _name_and_slice(text, run.by_name, run.graph.nodes, run.graph.aliases)
+    record = run.record(name, iteration)
+    return record.tensor_name + index, _sliced(run.value(record), index)

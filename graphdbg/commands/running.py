@@ -117,6 +117,8 @@ RUN_INFO = Command("run_info ri", "Show the run's number, fetches and feeds.", r
 def _save(context: Context, arguments: Arguments) -> Page:
     writer = DumpWriter(arguments.dir)
     writer.write(context.run)
+    if (history := context.open_history()).tags:
+        writer.write_history(context.run.session, history)
     opening = syntax.unsplit(["graphdbg", "open", str(writer.root)])
     return Page([line(f"Saved run #{context.run.number}. To look at it later: {opening}")])
 

@@ -21,16 +21,21 @@ def wrap(
     dump_root: Folder | None = None,
     ui: str = "auto",
     commands: Iterable[str] | None = None,
+    watch: Iterable[str] = (),
     thread_name_filter: str | None = None,
 ) -> Target:
     """Returns a stand-in for `target` that stops at a prompt around its runs.
 
     Each captured run is written to `dump_root`, by default a temporary folder that is removed on
-    exit. `commands` takes the place of typed lines. `thread_name_filter` is a regular expression
+    exit. `commands` takes the place of typed lines. `watch` gives regular expressions for the
+    tensors to keep a history of. `thread_name_filter` is a regular expression
     for the name of the thread to debug.
     """
     return cast(
-        Target, stand_in_for(target, Debugger(dump_root, Prompt(ui, commands), thread_name_filter))
+        Target,
+        stand_in_for(
+            target, Debugger(dump_root, Prompt(ui, commands), thread_name_filter).watch(watch)
+        ),
     )
 
 
@@ -42,6 +47,7 @@ def guard(
     prompt: bool = False,
     ui: str = "auto",
     commands: Iterable[str] | None = None,
+    watch: Iterable[str] = (),
     thread_name_filter: str | None = None,
 ) -> Target:
     """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
@@ -51,7 +57,10 @@ def guard(
     `prompt`, or `commands`, the prompt opens in place of the error.
     """
     opened = Prompt(ui, commands) if prompt or commands is not None else None
-    return cast(Target, stand_in_for(target, Guard(dump_root, ignore, opened, thread_name_filter)))
+    return cast(
+        Target,
+        stand_in_for(target, Guard(dump_root, ignore, opened, thread_name_filter).watch(watch)),
+    )
 
 
 def record(
@@ -63,6 +72,7 @@ def record(
     node_name_filter: str | None = None,
     op_type_filter: str | None = None,
     tensor_dtype_filter: str | None = None,
+    watch: Iterable[str] = (),
     thread_name_filter: str | None = None,
 ) -> Target:
     """Returns a stand-in for `target` that writes its runs to `dump_root`, and never stops.
@@ -88,4 +98,6 @@ def record(
         seen += 1
         return None if seen % every else selection
 
-    return cast(Target, stand_in_for(target, Recorder(dump_root, choose, thread_name_filter)))
+    return cast(
+        Target, stand_in_for(target, Recorder(dump_root, choose, thread_name_filter).watch(watch))
+    )

@@ -5,16 +5,20 @@ import re
 import threading
 import time
 import uuid
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from graphdbg.analysis.filters import Filters, TensorFilter
 from graphdbg.analysis.origin import harmful_places
 from graphdbg.backends.protocol import Call, Outcome, Request
 from graphdbg.commands.context import Context, Stop
-from graphdbg.model.errors import describe
+from graphdbg.model.errors import DumpError, describe
 from graphdbg.model.run import Run
+from graphdbg.session.watching import Watching
 from graphdbg.store.temporary import temporary_folder
 from graphdbg.store.writer import DumpWriter
 from graphdbg.ui.terminal import notify
@@ -30,6 +34,12 @@ def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str
         raise ValueError(
             f"{name} must be a regular expression; {pattern!r} is not: {error}."
         ) from None
+
+
+def _save_at_the_end(writer: DumpWriter, session_id: str, watching: Watching) -> None:
+    if watching.is_unsaved and watching.was_saved and writer.root.exists():
+        with suppress(DumpError):  # an earlier write has reported it
+            writer.write_history(session_id, watching.history)
 
 
 class Turn:
@@ -49,14 +59,18 @@ class BaseObserver:
     any_run_seen = False
 
     def __init__(self, dump_root: Folder | None, thread_name_filter: str | None = None) -> None:
+        self.watching = Watching()
         self.filters = Filters()
         self.run_count = 0
         self._thread_names = compiled("thread_name_filter", thread_name_filter)
         self._session_id = uuid.uuid4().hex[:12]
         self._turns: dict[int, Turn] = {}
         self._lock = threading.Lock()
+        self._has_written = self._was_fault = False
         self._reported: set[str] = set()
         self._writer = None if dump_root is None else DumpWriter(dump_root)
+        if self._writer:  # a program need not close its session
+            weakref.finalize(self, _save_at_the_end, self._writer, self._session_id, self.watching)
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         self.filters.add(filter_name, tensor_filter)
@@ -71,6 +85,8 @@ class BaseObserver:
             turn = self._turns[thread] = Turn(self.run_count)
         try:
             turn.request = self._before(turn, call)
+            if turn.request and self.watching.patterns:
+                return replace(turn.request, watch=tuple(self.watching.patterns))
             return turn.request
         finally:
             if turn.request is None:
@@ -84,12 +100,37 @@ class BaseObserver:
                     "capture", f"A run could not be captured ({describe(outcome.trouble)})."
                 )
             if outcome is not None and not outcome.routine_error:
-                self._after(self._turns[thread], outcome)
+                turn = self._turns[thread]
+                if outcome.error is None and not outcome.trouble:
+                    self._attempt(turn, lambda: self.watching.take(turn.number, outcome.watched()))
+                self._after(turn, outcome)
+                if self._keeps_history and self.watching.is_due:
+                    self._save_history()
         finally:
             del self._turns[thread]
 
     def close(self) -> None:
         """The program is done with the session."""
+        if self._keeps_history:
+            self._save_history()
+
+    def watch(self, patterns: Iterable[str] | str) -> Self:
+        names = [patterns] if isinstance(patterns, str) else patterns
+        self.watching.patterns += filter(None, (compiled("watch", each) for each in names))
+        return self
+
+    @property
+    def _keeps_history(self) -> bool:
+        """Scalar results alone are no reason to start a dump."""
+        return self._has_written or (self._writer is not None and bool(self.watching.patterns))
+
+    def _save_history(self) -> None:
+        if self._writer and self.watching.is_unsaved:
+            self.watching.mark_saved()
+            try:
+                self._writer.write_history(self._session_id, self.watching.history)
+            except Exception as error:
+                self.report("write", describe(error))
 
     def _observes(self, thread: threading.Thread) -> bool:
         if self._thread_names:
@@ -126,15 +167,29 @@ class BaseObserver:
         try:
             if self._writer is None:
                 self._writer = DumpWriter(self._default_root())
-            return self._writer.write(run, fault or bool(run.error or harmful_places(run)))
+            fault = fault or bool(run.error or harmful_places(run))
+            path = self._writer.write(run, fault)
+            # Once every run is faulty, saving the history with each would dominate.
+            if fault and not self._was_fault:
+                self._save_history()
+            self._has_written, self._was_fault = True, fault
+            return path
         except Exception as error:
             self.report("write", describe(error))
             return None
 
     def _context(self, stop: Stop, run: Run, outcome: Outcome) -> Context:
-        root = self._writer.root if self._writer else None
+        context = self._bare_context(stop)
+        context.current, context.stopped_at, context.replay = run, run, outcome.replay
+        return context
+
+    def _bare_context(self, stop: Stop) -> Context:
         return Context(
-            stop, run, dump_root=root, filters=self.filters, stopped_at=run, replay=outcome.replay
+            stop,
+            dump_root=self._writer.root if self._writer and self._has_written else None,
+            filters=self.filters,
+            history=self.watching.history,
+            watches=self.watching.patterns,
         )
 
     def _default_root(self) -> Path:

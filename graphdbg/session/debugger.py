@@ -3,6 +3,7 @@
 import atexit
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 
 from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
 from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
@@ -44,7 +45,7 @@ class Debugger(BaseObserver):
             upcoming = Upcoming(
                 turn.number, call.fetch_names(), self._attempt(turn, call.feeds) or {}
             )
-            self._stop(Context(Stop.START, upcoming=upcoming, filters=self.filters))
+            self._stop(replace(self._bare_context(Stop.START), upcoming=upcoming))
         advance = self._advance
         if advance is None:
             return None
@@ -124,6 +125,7 @@ class Debugger(BaseObserver):
             atexit.register(self.close)
 
     def close(self) -> None:
+        super().close()
         advance = self._advance
         if advance is None or advance.times == 1:
             return

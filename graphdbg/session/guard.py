@@ -93,6 +93,7 @@ class Guard(BaseObserver):
                 self._unchecked[thread] = (turn, outcome)
 
     def close(self) -> None:
+        super().close()
         while self._unchecked:
             _, (turn, outcome) = self._unchecked.popitem()
             self._judge(turn, outcome, partial(outcome.late_suspects, None))
@@ -118,7 +119,7 @@ class Guard(BaseObserver):
         self._prompt.serve(context)
 
     def _error_for(self, run: Run) -> NumericsError:
-        report = Report(diagnose(run, ignored=self._is_ignored))
+        report = Report(diagnose(run, ignored=self._is_ignored), self.watching.history)
         return NumericsError(Page(full_report(report)).text(), None, report.as_json())
 
     def _is_news(self, name: str, counts: NonFinite) -> bool:

@@ -50,6 +50,7 @@ def steps(
     guard: bool = False,
     dump_root: Folder | None = None,
     ignore: Iterable[str] = (),
+    watch: Iterable[str] = (),
     ui: str = "auto",
     commands: Iterable[str] | None = None,
 ) -> Steps[Batch]:
@@ -68,11 +69,11 @@ def steps(
             f"graphdbg.steps needs something to loop over, not {type(batches).__name__}."
         )
     loop = sys._getframe(1)
-    key = (loop.f_code, loop.f_lineno, repr((guard, dump_root, ignore, ui, commands)))
+    key = (loop.f_code, loop.f_lineno, repr((guard, dump_root, ignore, watch, ui, commands)))
     if key not in _observers:
         if guard:
             prompt = None if commands is None else Prompt(ui, commands)
-            _observers[key] = Guard(dump_root, ignore, prompt)
+            _observers[key] = Guard(dump_root, ignore, prompt).watch(watch)
         else:
-            _observers[key] = Debugger(dump_root, Prompt(ui, commands))
+            _observers[key] = Debugger(dump_root, Prompt(ui, commands)).watch(watch)
     return Steps(batches, _observers[key], loop)

@@ -10,7 +10,9 @@ from graphdbg.store import layout
 
 
 def history_path(root: Path, session: str) -> Path:
-    return layout.content_path(root, layout.HISTORY, hashlib.sha256(session.encode()).hexdigest()[:32])
+    return layout.content_path(
+        root, layout.HISTORY, hashlib.sha256(session.encode()).hexdigest()[:32]
+    )
 
 
 def encode_history(history: History) -> bytes:

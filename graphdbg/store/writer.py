@@ -12,9 +12,11 @@ from pathlib import Path
 
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph
+from graphdbg.model.history import History
 from graphdbg.model.run import Run
 from graphdbg.store import layout
 from graphdbg.store.graphs import encode_graph
+from graphdbg.store.history import encode_history, history_path
 from graphdbg.store.runs import RunEncoder
 
 
@@ -29,13 +31,6 @@ class DumpWriter:
         self._prepared = False
         self._clock = 0
         self._encoder = RunEncoder()
-
-    def prepare(self) -> None:
-        """Makes the root, or checks that an existing one can take this format."""
-        try:
-            self._prepare()
-        except OSError as error:
-            raise self._failure(error) from None
 
     def write(self, run: Run, fault: bool = False) -> Path:
         with self._lock:
@@ -52,6 +47,16 @@ class DumpWriter:
                 if isinstance(error, OSError):
                     raise self._failure(error) from None
                 raise
+
+    def write_history(self, session: str, history: History) -> None:
+        with self._lock:
+            try:
+                if not self._prepared:
+                    self._prepare()
+                (self.root / layout.HISTORY).mkdir(0o700, exist_ok=True)
+                layout.write_atomically(history_path(self.root, session), encode_history(history))
+            except OSError as error:
+                raise self._failure(error) from None
 
     def _failure(self, error: OSError) -> DumpError:
         return DumpError(

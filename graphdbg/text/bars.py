@@ -23,3 +23,10 @@ def histogram_bars(counts: Sequence[float], low: float, high: float, height: int
     rows: list[Line] = [[Span(row, "name")] for row in bars([n / tallest for n in counts], height)]
     left, right = number(low), number(high)
     return [*rows, [Span(f"{left} {right:>{max(len(counts) - len(left) - 1, 0)}}", "dim")]]
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    count = min(width, len(values))
+    chosen = [values[round(k * (len(values) - 1) / max(count - 1, 1))] / 2 for k in range(count)]
+    low, high = min(chosen), max(chosen)
+    return bars([max((each - low) / (high - low or 1), 0.01) for each in chosen])[0]

@@ -7,6 +7,7 @@ from graphdbg.analysis.origin import Diagnosis, value_of
 from graphdbg.analysis.report import Finding, Report
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize
+from graphdbg.text.bars import sparkline
 from graphdbg.text.page import Line, Span, joined, line, paragraph
 from graphdbg.text.source import quoted_line
 from graphdbg.text.words import (
@@ -23,6 +24,7 @@ from graphdbg.text.words import (
 
 _MOST_HARMLESS = 6
 _PATH_ENDS = 5
+_TREND_WIDTH = 24
 
 
 def _labelled(label: str, lines: Sequence[Line]) -> list[Line]:
@@ -85,6 +87,29 @@ def _input_lines(finding: Finding, operand: Operand, shown: Run) -> list[Line]:
     return [spans, quoted_line(run.graph, producer) if producer and is_elsewhere else []]
 
 
+def _trend_lines(report: Report, finding: Finding, operand: Operand) -> list[Line]:
+    """Of a larger tensor, the end of its range at which the offending element lies."""
+    series = report.history.tags.get(operand.name, {}).get("") if report.history else None
+    until = finding.origin.run.number
+    points = (
+        [each for each in series.points if each.step <= until and each.is_finite] if series else []
+    )
+    if len(points) < 2:
+        return []
+    spread = points[-1].spread
+    statistic = "mean" if not spread else "min" if operand.value < points[-1].value else "max"
+    values = [
+        getattr(each.spread, statistic) if each.spread and spread else each.value for each in points
+    ]
+    link = Span(
+        sparkline(values, _TREND_WIDTH),
+        "name",
+        ("plot", "--statistic", statistic, "--", operand.name),
+    )
+    ends = (f"{number(values[k])} in run #{points[k].step}" for k in (0, -1))
+    return [line(link, f"  {statistic} " if spread else "  ", f"from {' to '.join(ends)}")]
+
+
 def _path_line(finding: Finding, shown: Run) -> Line:
     path = finding.origin.path
     long = len(path) > 2 * _PATH_ENDS + 1
@@ -134,6 +159,7 @@ def full_report(report: Report) -> list[Line]:
         lines += [[], *_origin_lines(finding, run)]
         for operand in () if finding.origin.is_unexplained else finding.facts.operands:
             lines += _labelled("Input", _input_lines(finding, operand, run))
+            lines += _labelled("Trend", _trend_lines(report, finding, operand))
         lines += _labelled("Path", [_path_line(finding, run)])
         lines += _labelled("Try", [line(finding.cause.remedy)])
     if others := diagnosis.origins[len(report.findings) :]:

@@ -24,6 +24,8 @@ STYLES = {
     "warning": Style("magenta", bold=True),
     "good": Style("green"),
     "marked": Style("green", bold=True, reverse=True),
+    "series4": Style("blue"),
+    "series5": Style("yellow"),
     "keyword": Style("magenta"),
     "string": Style("green"),
     "number": Style("cyan"),

@@ -12,6 +12,9 @@ from graphdbg.commands.context import Resume
 from graphdbg.text.page import Page, escaped, plain
 from graphdbg.ui.terminal import Progress
 
+_IN_ASCII = str.maketrans("─│┤┬└·░▒▓█▁▂▃▄▅▆▇", "-|+++..:*#_..-==#")
+_IN_ASCII |= dict.fromkeys(range(0x2800, 0x2900), ord("*"))  # Braille
+
 
 def write(texts: Iterable[str]) -> None:
     """Writes to standard output, whatever its encoding, and even if its reader has left."""
@@ -21,6 +24,8 @@ def write(texts: Iterable[str]) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
         for text in texts:
+            if encoding.lower() not in ("utf-8", "utf8"):
+                text = text.translate(_IN_ASCII)
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except BrokenPipeError:

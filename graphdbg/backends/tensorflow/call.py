@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphdbg.backends.protocol import Mode, Outcome, Request
+from graphdbg.backends.protocol import Mode, Outcome, Request, watched_in
 from graphdbg.backends.tensorflow import private, profile
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.layout import Layout
@@ -17,6 +17,7 @@ from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.runner import Prepared, Runner, Wanted
 from graphdbg.backends.tensorflow.steps import Role
 from graphdbg.backends.tensorflow.tape import Tape, step_for
+from graphdbg.model.graph import node_of
 from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
 
@@ -56,7 +57,7 @@ class SessionCall:
     def execute(self, request: Request) -> Outcome:
         outcome = SessionOutcome(self, request)
         run = self.run_bare
-        if request.mode is not Mode.SKIP:
+        if request.mode is not Mode.SKIP or request.watch:
             with outcome.preparing():
                 run = outcome.prepare()
         try:
@@ -181,6 +182,21 @@ class SessionOutcome(Outcome):
             return {}
         values = dict(zip(self._names, self._values, strict=True))
         return {name: values[read] for name, read in self._kept.seen_in_reads.items()}
+
+    def watched(self) -> Mapping[str, Array]:
+        pairs = zip(self._call.wanted.fetches, self.result, strict=True)
+        found = {tensor.name: value for tensor, value in pairs if getattr(value, "size", 0) == 1}
+        if self._kept and self._request.watch:
+            watched, before = self._kept.watched, self._evidence.before
+            found |= {name: self._values[place] for name, place in watched.places.items()}
+            found |= {f"{name}:0": before[name] for name in watched.variables if name in before}
+            feeds = self._call.feeds()
+            found |= {
+                name: feeds[name] for name in feeds if self._request.watches(node_of(name), name)
+            }
+            if watched.replayed:
+                found |= watched_in(self.to_run(with_state=False), self._request)
+        return {name: to_array(value) for name, value in found.items()}
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
         plan = self._plan

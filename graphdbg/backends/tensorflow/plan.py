@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -19,9 +19,18 @@ from graphdbg.model.run import EVERYTHING
 from graphdbg.model.values import all_finite
 
 FULL_CHECK_EVERY = 64
+_NOT_COMPUTED = (Role.VARIABLE, Role.FED, Role.CONSTANT)
 _SMALL_STATE_BYTES = 1 << 18
 _SMALL_STATE_COUNT = 48
 _LARGE_TABLE_BYTES = 1 << 24
+
+
+@dataclass
+class Watched:
+    places: dict[str, int] = field(default_factory=dict)
+    """Among the fetched."""
+    variables: tuple[str, ...] = ()
+    replayed: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -41,6 +50,7 @@ class Kept:
     telling: list[int]
     """Those of `floats` of which one is non-finite if any is."""
     layout: Layout | None = None
+    watched: Watched = field(default_factory=Watched)
 
 
 @dataclass
@@ -123,25 +133,52 @@ class Plan:
 
     def for_request(self, request: Request) -> Kept:
         if request not in self._kept:
-
-            def wanted(step: Step, slot: int) -> bool:
-                if request.mode is Mode.GUARD:  # cheaper than a read of its own before the run
-                    return step.outputs[slot] == self._first_reads.get(step.variables.get(0, ""))
-                return request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
-
-            self._kept[request] = self._decide(
-                wanted,
-                every_variable=request.thorough or self.state_is_small,
-                tape=lambda step: step.inner or request.thorough,
-                lean=request.mode is Mode.SCREEN and request.selection == EVERYTHING,
-                skip_unused=not request.thorough and not self.state_is_small,
+            watched = [
+                (step, name)
+                for step in (self.steps if request.watch else ())
+                for name in step.outputs
+                if request.watches(step.name, name) and name not in self.steps.opaque
+            ]
+            variables = tuple(step.name for step, _ in watched if step.role is Role.VARIABLE)
+            others = [(step, name) for step, name in watched if step.role not in _NOT_COMPUTED]
+            replayed = tuple(name for step, name in others if step.inner)
+            if request.mode is not Mode.SKIP:
+                kept = self._for_mode(request)
+            elif replayed:
+                kept = self._for_mode(Request(Mode.GUARD))
+            else:
+                kept = Kept((), (), {}, (), False, [], [])
+            fetched = [
+                name
+                for step, name in others
+                if not (step.inner or name in self._overwritten_later or name in self.steps.fed)
+            ]
+            kept.fetched = tuple(dict.fromkeys([*kept.fetched, *fetched]))
+            kept.read_before = tuple(dict.fromkeys([*kept.read_before, *variables]))
+            kept.watched = Watched(
+                {name: kept.fetched.index(name) for name in fetched}, variables, replayed
             )
-            if request.mode is Mode.GUARD:
-                kept = self._kept[request]
-                rows = dict.fromkeys(step.inputs[1] for step in self.checks.lookups)
-                kept.fetched += tuple(rows.keys() - self.steps.fed - set(kept.fetched))
-                kept.compute = True
+            self._kept[request] = kept
         return self._kept[request]
+
+    def _for_mode(self, request: Request) -> Kept:
+        def wanted(step: Step, slot: int) -> bool:
+            if request.mode is Mode.GUARD:  # cheaper than a read of its own before the run
+                return step.outputs[slot] == self._first_reads.get(step.variables.get(0, ""))
+            return request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
+
+        kept = self._decide(
+            wanted,
+            every_variable=request.thorough or self.state_is_small,
+            tape=lambda step: step.inner or request.thorough,
+            lean=request.mode is Mode.SCREEN and request.selection == EVERYTHING,
+            skip_unused=not request.thorough and not self.state_is_small,
+        )
+        if request.mode is Mode.GUARD:
+            rows = dict.fromkeys(step.inputs[1] for step in self.checks.lookups)
+            kept.fetched += tuple(rows.keys() - self.steps.fed - set(kept.fetched))
+            kept.compute = True
+        return kept
 
     def _decide(
         self,

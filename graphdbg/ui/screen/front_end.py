@@ -23,6 +23,7 @@ from graphdbg.ui.screen.window import Window
 from graphdbg.ui.terminal import is_terminal, wants_colour
 
 _SIZE_POLL_SECONDS = 0.2
+_FOLLOW_SECONDS = 2.0
 
 
 class ScreenFrontEnd:
@@ -60,6 +61,8 @@ class _Stop:
         self._loop = urwid.MainLoop(
             self.window, palette(wants_colour()), self._screen, mouse, input_filter=self._filter
         )
+        if console.context.refresh:
+            self._loop.set_alarm_in(_FOLLOW_SECONDS, self._follow_files)
 
     def run(self) -> Resume | None:
         atexit.register(self._let_go)  # the main thread may end while this one waits
@@ -93,6 +96,10 @@ class _Stop:
         self._resume = resume
         self._loop.set_alarm_in(0, _leave)
         self._loop.input_filter = lambda keys, raw: []  # type: ignore[method-assign]
+
+    def _follow_files(self, *_: Any) -> None:
+        self.window.follow_files()
+        self._loop.set_alarm_in(_FOLLOW_SECONDS, self._follow_files)
 
     def _show_progress(self, message: str) -> None:
         if time.monotonic() > self._progress_due and self._screen.started:

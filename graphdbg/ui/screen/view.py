@@ -50,6 +50,13 @@ class View:
         self._room = max(self._height - (heading_rows if self._fixed else 0), 1)
         self._top = max(min(self._top, self._last_top()), (self._fixed, 0))
 
+    def redraw(self) -> None:
+        """After the data behind the page has grown."""
+        if self.page.redo and not self.page.grid:
+            position = self.cursor, self._top
+            self._show(self.page.redo(self._width, False))
+            self.cursor, self._top = min(position[0], len(self.lines) - 1), position[1]
+
     def _rows_of(self, line: int, chosen: int | None = None) -> list[list[Piece]]:
         key = (line, chosen, self.pattern, self.clip, self._width)
         if key not in self._made:

@@ -194,6 +194,13 @@ class Window(urwid.Widget):
             self._message = [line(Span(describe(error), "error"))]
         self._invalidate()
 
+    def follow_files(self) -> None:
+        def refresh() -> None:
+            if self._console.context.refresh and self._console.context.refresh():
+                self._view.redraw()
+
+        self._guarded(refresh)
+
     def say(self, message: str) -> None:
         self._message = [line(message)] if message else ()
         self._invalidate()

@@ -1,0 +1,304 @@
+"""Commands on how values change: `watch`, `tags`, `plot`, `hist` and `heat`."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from graphdbg.commands import syntax
+from graphdbg.commands.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.context import Context, tensor_names
+from graphdbg.commands.printing import sliced_tensor
+from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
+from graphdbg.model.history import Point, Series, point_of
+from graphdbg.model.values import count_non_finite, histogram, is_numeric, summarize
+from graphdbg.text.heat import distribution_over_steps, heat_map, histogram_plot
+from graphdbg.text.page import Line, Page, Span, line
+from graphdbg.text.plot import Curve, line_plot
+from graphdbg.text.table import Cell, Column, table
+from graphdbg.text.tensor import faults_line
+from graphdbg.text.words import counted, number
+
+_MOST_CURVES = 12
+_STATISTICS = ["mean", "std", "min", "max"]
+_HOW_TO_WATCH = "`tags` lists what has a history, and `watch REGEX` starts one."
+
+
+def _fitted(draw: Callable[[int], list[Line]], context: Context) -> Page:
+    """A page that is drawn again when the width changes, or the data grows."""
+
+    def page(width: int, expand: bool = False) -> Page:
+        return Page(draw(width), redo=page)
+
+    return page(context.width)
+
+
+def tag_names(context: Context) -> list[str]:
+    return [*context.open_history().tags, *tensor_names(context)]
+
+
+def _watch(context: Context, arguments: Arguments) -> Page:
+    if not context.is_live:
+        raise GraphdbgError("watch needs a running program. `plot` reads a dump's runs by itself.")
+    pattern, watches = arguments.regex, context.watches
+    if arguments.off:
+        watches[:] = [each for each in watches if pattern is not None and each != pattern]
+    elif pattern is not None and pattern not in watches:
+        watches.append(pattern)
+    lines = [
+        line(f"Watching {', '.join(each.pattern for each in watches) or 'only scalar results'}.")
+    ]
+    if pattern is not None and context.current and not arguments.off:
+        names = [name for name in context.current.by_name if pattern.match(name)]
+        found = f"{counted(len(names), 'tensor')} of this run: {', '.join(names[:8])}"
+        lines.append(
+            line(
+                f"It matches {found}" + ", ..." * (len(names) > 8)
+                if names
+                else "It matches nothing in this run."
+            )
+        )
+    return Page(lines)
+
+
+def _tags(context: Context, arguments: Arguments) -> Page:
+    history = context.open_history()
+    found = [
+        (tag, source, series)
+        for tag, sources in sorted(history.tags.items())
+        for source, series in sorted(sources.items())
+        if series.points and (not arguments.regex or arguments.regex.match(tag))
+    ]
+
+    def cells(row: int) -> list[Cell]:
+        tag, source, series = found[row]
+        last = series.points[-1]
+        return [
+            "histogram" if last.spread else "scalar",
+            f"{series.count:,}",
+            f"{last.step:,}",
+            Span(number(last.value), "" if last.is_finite else "bad"),
+            source,
+            Span(tag, "name", ("hist", "-r", "--", tag) if last.spread else ("plot", "--", tag)),
+        ]
+
+    columns = [Column("Kind"), Column("Points", True), Column("Step", True), Column("Last", True)]
+    columns += [Column("Source" * any(source for _, source, _ in found)), Column("Tag")]
+    heading, rows = table(columns, len(found), cells)
+    full = " (the limit; further ones are not kept)" * history.is_full
+    title = line(Span(f"{len(found):,} series{full}", "strong"))
+    return Page(
+        rows, [title, heading] if found else [title], redo=lambda *_: _tags(context, arguments)
+    )
+
+
+def _series_for(context: Context, name: str) -> list[tuple[str, Series]]:
+    """By tag; failing that from the dump's runs; failing that by a pattern of tags."""
+    tags = context.open_history().tags
+    aliases = context.current.graph.aliases if context.current else {}
+    chosen = [tag for tag in (name, f"{name}:0", aliases.get(name)) if tag in tags][:1]
+    if not chosen and (series := _from_runs(context, name)):
+        return [(name, series)]
+    if not chosen:
+        try:
+            chosen = sorted(filter(re.compile(name).match, tags))
+        except re.error:
+            chosen = []
+    found = [
+        (f"{tag} ({source})" if source else str(tag), series)
+        for tag in chosen
+        for source, series in sorted(tags[str(tag)].items())
+        if series.points
+    ]
+    if not found:
+        raise unknown_name("history", name, tags, _HOW_TO_WATCH)
+    return found
+
+
+def _from_runs(context: Context, name: str) -> Series | None:
+    current = context.current
+    if current is None or not (context.dump or context.dump_root):
+        return None
+    try:
+        tensor_name = current.executions(name)[0].tensor_name
+    except UnknownNameError:
+        return None
+    series = Series()
+    for run in context.open_dump().readable_runs(lambda problem: None):
+        context.progress(f"Reading run #{run.number:,}")
+        records = run.by_name.get(tensor_name, ()) if run.session == current.session else ()
+        if (
+            records
+            and not records[-1].missing
+            and (point := point_of(run.number, run.value(records[-1])))
+        ):
+            series.add(point)
+    return series if series.points else None
+
+
+def _curve(label: str, points: Sequence[Point], statistic: str) -> Curve:
+    is_tensor = any(point.spread for point in points)
+    values = [
+        getattr(p.spread, statistic)
+        if p.spread and statistic != "mean" and any(p.spread.counts)
+        else p.value
+        for p in points
+    ]
+    bad = [point.step for point in points if not point.is_finite]
+    return Curve(
+        f"{statistic} of {label}" if is_tensor else label, [p.step for p in points], values, bad
+    )
+
+
+def _plot(context: Context, arguments: Arguments) -> Page:
+    found = dict(each for name in arguments.tag for each in _series_for(context, name))
+    if len(found) > _MOST_CURVES:
+        raise GraphdbgError(f"That is {len(found):,} series. Name at most {_MOST_CURVES}.")
+
+    def draw(width: int) -> list[Line]:
+        curves = [
+            _curve(label, series.points, arguments.statistic) for label, series in found.items()
+        ]
+        return line_plot(curves, width, arguments.height, arguments.log, arguments.smoothing)
+
+    return _fitted(draw, context)
+
+
+def _hist(context: Context, arguments: Arguments) -> Page:
+    run = context.current
+    if run and run.records and not arguments.runs and arguments.step is None:
+        title, array = sliced_tensor(run, arguments.tensor, arguments.number)
+        summary = summarize(array) if is_numeric(array.dtype) else None
+        faults = count_non_finite(array)
+        if summary is None or summary.min is None or summary.max is None:
+            raise GraphdbgError(f"{title} has no finite number to count.")
+        low, high = summary.min, summary.max
+        counts = histogram(array, low, high, arguments.bins)
+        moments = f"  mean {number(summary.mean)}  std {number(summary.std)}"
+        heading = [line(Span(title, "strong"), f"  {array.shape}{moments}")]
+        heading += [line(faults_line(faults, array.shape))] if faults else []
+        return _fitted(
+            lambda w: [*heading, *histogram_plot(counts, low, high, w, arguments.height)], context
+        )
+    found = [each for each in _series_for(context, arguments.tensor) if each[1].points[-1].spread]
+    if not found:
+        raise GraphdbgError(f"{arguments.tensor} is a scalar. `plot` draws it.")
+    return _fitted(
+        lambda w: [
+            row for label, series in found for row in _over_runs(label, series, w, arguments)
+        ],
+        context,
+    )
+
+
+def _over_runs(label: str, series: Series, width: int, arguments: Arguments) -> list[Line]:
+    points = series.points
+    point = (
+        points[-1]
+        if arguments.step is None
+        else min(points, key=lambda p: abs(p.step - arguments.step))
+    )
+    spread = point.spread
+    moments = f"mean {number(point.value)}  std {number(spread and spread.std)}"
+    title = line(Span(label, "strong"), f"  at {point.step:,}: {moments}")
+    if spread and (arguments.step is not None or len(points) == 1):
+        return [
+            title,
+            *histogram_plot(spread.counts, spread.min, spread.max, width, arguments.height),
+        ]
+    return [title, *distribution_over_steps(points, width, arguments.height)]
+
+
+def _heat(context: Context, arguments: Arguments) -> Page:
+    title, array = sliced_tensor(context.run, arguments.tensor, arguments.number)
+    matrix = array.squeeze() if array.ndim > 2 else array
+    if matrix.ndim > 2 or not matrix.size or not is_numeric(matrix.dtype):
+        example = syntax.quoted(title) + "[" + "0, " * max(array.ndim - 2, 0) + ":, :]"
+        raise GraphdbgError(
+            f"A heat map needs numbers in two dimensions, not {array.shape}. Try {example}."
+        )
+    matrix = matrix.reshape(1, -1) if matrix.ndim < 2 else matrix
+    heading = line(Span(title, "strong"), f"  {array.shape}")
+    return _fitted(lambda width: [heading, *heat_map(matrix, width, arguments.height)], context)
+
+
+def _smoothing(text: str) -> float:
+    try:
+        if 0 <= float(text) < 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise GraphdbgError(f"The smoothing must be from 0 to below 1, such as 0.9, not {text[:40]!r}.")
+
+
+def _size(text: str) -> int:
+    if not 2 <= (size := syntax.whole_number(text)) <= 500:
+        raise GraphdbgError(f"Give a number from 2 to 500, not {text}.")
+    return size
+
+
+_HEIGHT = Flag("--height", "In rows.", "N", _size, 13)
+_NUMBER = Flag("-n --number", "Which execution of a tensor in a loop.", "K", syntax.whole_number)
+_SLICED = "A tensor, then a slice if you like."
+
+WATCH = Command(
+    "watch",
+    "Keep a history of the tensors that match, also through skipped runs.",
+    _watch,
+    [Operand("regex", "Without it, shows what is watched.", "?", syntax.pattern, tensor_names)],
+    [Flag("--off", "Stop watching this pattern, or all.")],
+    ["watch Discrim/add_2"],
+    "Scalar results have a history without being asked for.",
+)
+TAGS = Command(
+    "tags",
+    "List what has a history.",
+    _tags,
+    [Operand("regex", "Only tags that match.", "?", syntax.pattern)],
+)
+PLOT = Command(
+    "plot",
+    "Draw values over runs.",
+    _plot,
+    [
+        Operand(
+            "tag",
+            "A tag, a pattern of tags, or a tensor of the dump's runs.",
+            "+",
+            candidates=tag_names,
+        )
+    ],
+    [
+        Flag("-s --smoothing", "The weight of a moving average, below 1.", "X", _smoothing, 0),
+        Flag("-l --log", "Use a logarithmic scale."),
+        Flag(
+            "--statistic",
+            "What to draw of a larger tensor.",
+            "NAME",
+            default="mean",
+            choices=_STATISTICS,
+        ),
+        _HEIGHT,
+    ],
+    ["plot d_loss/Neg -s 0.9", "plot Discrim/add_2 --statistic min"],
+)
+HIST = Command(
+    "hist",
+    "Draw a tensor's histogram, in this run or over runs.",
+    _hist,
+    [Operand("tensor", f"{_SLICED} Or a tag.", candidates=tag_names)],
+    [
+        Flag("-r --runs", "Over runs, as a heat map. On event files this is the default."),
+        Flag("--step", "From the history, at the nearest step to this.", "N", syntax.whole_number),
+        Flag("-b --bins", "The number of bins, for this run.", "N", _size, 30),
+        _NUMBER,
+        _HEIGHT,
+    ],
+    ["hist Discrim/add_2", "hist -r Discrim/add_2"],
+)
+HEAT = Command(
+    "heat",
+    "Draw a heat map of a matrix, with its bad elements marked.",
+    _heat,
+    [Operand("tensor", _SLICED, candidates=tensor_names)],
+    [_NUMBER, Flag("--height", "At most, in rows.", "N", _size, 32)],
+    ["heat Discrim/w_1"],
+)

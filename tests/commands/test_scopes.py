@@ -1,0 +1,20 @@
+from tests.support import ask, console_on, rows
+
+
+def test_the_outermost_scopes_with_counts_edges_and_marks(run):
+    lines = rows(ask(run, "graph"))
+    assert lines[lines.index("net/ 3 nodes") :] == [
+        "net/ 3 nodes",
+        "from x, w/",
+        "to loss/",
+        "loss/ 3 nodes nan/inf in 2",
+        "from net/",
+    ]
+
+
+def test_a_scope_opens_by_its_link(run):
+    console = console_on(run)
+    link = next(s.link for line in console.execute("graph") for s in line if s.text == "loss/")
+    lines = rows(console.follow(link).text())
+    assert lines[:4] == ["graph > loss 3 nodes", "Log Log nan/inf", "from net/", "to Mean"]
+    assert "Did you mean loss" in ask(run, "graph los")
