@@ -54,8 +54,8 @@ class Journal(Watcher):
         self._writes: dict[int, list[_Write]] = {}
         """By entry."""
         self._unset: set[int] = set()
-        self._parameters: dict[int, Any] = {}
-        """As first seen, since an assignment to `.data` is no op."""
+        self._parameters: dict[int, tuple[Any, Any]] = {}
+        """Each with its memory as first seen, since an assignment to `.data` is no op."""
         self._fed: tuple[Sequence[Any], Site] | None = None
         self._trace = Trace()
         self._is_built = False
@@ -69,7 +69,7 @@ class Journal(Watcher):
             given, autograd = given_to(operator, args, kwargs), autograd_place(site)
             for item in args:
                 if type(item) is _Parameter and id(item) not in self._parameters:
-                    self._parameters[id(item)] = tensors.alias(item)
+                    self._parameters[id(item)] = (item, tensors.alias(item))
             if operator.written or operator.is_batch_norm:
                 self._note_writes(operator, given)
         except Exception as trouble:
@@ -147,7 +147,12 @@ class Journal(Watcher):
 
     def surely_healthy(self, results: Sequence[Any]) -> bool:
         taken = [entry[1][0] for entry in self._entries if entry[0].name in _RESULT_TAKERS]
-        if _not_finite([*results, *taken]):
+        assigned = [
+            now
+            for now, first in self._parameters.values()
+            if tensors.is_readable(now) and now.data_ptr() != first.data_ptr()
+        ]
+        if _not_finite([*results, *taken, *assigned]):
             return False
         states = (state for each in self.optimizers for state in each.state.values())
         kept = _storages(tensors_in([[*state.values()] for state in states]))
@@ -170,7 +175,7 @@ class Journal(Watcher):
         return self._trace
 
     def _build(self) -> None:
-        past = _Past(self._writes, self._parameters)
+        past = _Past(self._writes, {key: first for key, (_, first) in self._parameters.items()})
         trace = self._trace
         trace.memory.as_it_was = past.view
         if self._fed:

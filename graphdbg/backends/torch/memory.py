@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
+from torch.nn import Parameter
+
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.sites import Site
@@ -145,7 +147,8 @@ class Memory:
         return list(storage.current.values())[:1]
 
     def _new(self, tensor: Any, missing: str | None) -> Value:
-        value = Value(tensor, missing)
+        # A parameter may be given other memory through `.data`, which is no op.
+        value = Value(tensors.alias(tensor) if type(tensor) is Parameter else tensor, missing)
         if not missing:
             self.held.append(value)
         return value

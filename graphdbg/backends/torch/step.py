@@ -151,6 +151,11 @@ class StepOutcome(Outcome):
                 )
                 if not is_scratch or tensor.requires_grad:
                     state.setdefault(memory.read(tensor, self._site), tensor)
+        for parameter in filter(tensors.is_readable, parameters):
+            now = tensors.alias(parameter)
+            storage = memory.storage_of(now)
+            if storage and storage.outside is None and self._site:  # assigned through `.data`
+                state.setdefault(memory.read(now, self._site), parameter)
         return state
 
     def _communicated(self) -> set[Value]:

@@ -186,6 +186,19 @@ def test_steps_with_guard_blames_the_line_in_the_loop():
     assert not is_watched()
 
 
+@pytest.mark.parametrize("divisors", [[0.0, 1], [1.0, 0, 1]], ids=["traced", "journalled"])
+def test_an_assignment_to_data_is_blamed_in_its_own_step(divisors, tmp_path):
+    model = nn.Linear(1, 1, bias=False)
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        for batch in graphdbg.steps(torch.tensor(divisors), guard=True, dump_root=tmp_path):
+            model(torch.ones(1)).backward()
+            line = next_line()
+            model.weight.data = model.weight.data - model.weight.grad / batch
+    details = raised.value.details
+    assert (details["run"], details["origin"]["line"]) == (divisors.index(0) + 1, line)
+    assert np.isfinite(graphdbg.open_dump(tmp_path).latest.tensor("weight")).all()
+
+
 def test_break_and_exceptions_leave_nothing_installed(capsys):
     loader = graphdbg.steps([torch.ones(2)] * 3, guard=True)
     for _, batch in enumerate(loader):

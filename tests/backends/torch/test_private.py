@@ -28,6 +28,17 @@ def test_a_backward_op_leads_to_its_forward_op_and_a_call_to_its_module():
     assert seen["aten::tanh"][1] is private.MODULE_CALL
 
 
+def test_an_op_without_its_wrapper():
+    assert private.callable_of(torch.ops.aten.neg.default)(torch.ones(())) == -1
+
+
+def test_a_write_to_a_view_leads_to_its_forward_op():
+    base = torch.ones(2, requires_grad=True).clone()
+    view, number = base[:1], private.next_sequence_number()
+    view.tanh_()
+    assert private.forward_sequence_number(base.grad_fn) == number
+
+
 def test_named_leaves():
     assert private.named_leaves("batch", ({"image": 1}, 2)) == [
         ("batch.0.image", 1),
