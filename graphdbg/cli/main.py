@@ -4,11 +4,19 @@ import argparse
 from collections.abc import Sequence
 
 from graphdbg._version import __version__
-from graphdbg.cli import demo, diff, opening, run, why
+from graphdbg.cli import board, demo, diff, export, opening, run, why
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.ui.terminal import notify
 
-_SUBCOMMANDS = {"demo": demo, "open": opening, "why": why, "run": run, "diff": diff}
+_SUBCOMMANDS = {
+    "demo": demo,
+    "open": opening,
+    "why": why,
+    "run": run,
+    "diff": diff,
+    "board": board,
+    "export": export,
+}
 _TROUBLE = 2
 _INTERRUPTED = 130
 

@@ -3,7 +3,9 @@
 # mypy: implicit-reexport
 # ruff: noqa: F401, I001
 # fmt: off
-from graphdbg.mini import errors, nn, train
+from typing import Any
+
+from graphdbg.mini import errors, nn, summary, train
 from graphdbg.mini.graph import (
     Graph, Operation, control_dependencies, get_default_graph, get_default_session, name_scope,
     reset_default_graph,
@@ -33,3 +35,9 @@ def disable_eager_execution() -> None:
 
 
 disable_v2_behavior = disable_eager_execution
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Summary":  # on first use, as it needs the tensorboard package
+        return summary.Summary
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

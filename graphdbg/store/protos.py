@@ -20,6 +20,8 @@ _REFERENCE_OFFSET = 100
 _HOMES = {
     "Event": ("util", "event_pb2"),
     "GraphDef": ("framework", "graph_pb2"),
+    "RunMetadata": ("protobuf", "config_pb2"),
+    "Summary": ("framework", "summary_pb2"),
     "TensorProto": ("framework", "tensor_pb2"),
 }
 _DTYPES = (
@@ -45,7 +47,7 @@ _KINDS = {
 
 
 def message_class(name: str) -> Any:
-    """`Event`, `GraphDef` or `TensorProto`.
+    """`Event`, `GraphDef`, `RunMetadata`, `Summary` or `TensorProto`.
 
     TensorFlow's own class where it is already loaded, as only that compares equal to its messages.
     """
@@ -56,7 +58,7 @@ def message_class(name: str) -> Any:
         return getattr(importlib.import_module(f"tensorboard.compat.proto.{module}"), name)
     except ImportError:
         raise GraphdbgError(
-            "Reading TensorFlow's files needs the `tensorboard` extra. "
+            "TensorFlow's file formats need the `tensorboard` extra. "
             'In your clone of graphdbg, run: pip install ".[tensorboard]"'
         ) from None
 

@@ -1,0 +1,45 @@
+"""Write a dump as TensorBoard event files."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from graphdbg.model.errors import GraphdbgError, describe
+from graphdbg.store.dump import open_dump
+from graphdbg.store.events.export import export_dump
+from graphdbg.text.words import counted
+from graphdbg.ui.terminal import Progress, notify
+
+_MOST_PROBLEMS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dir", metavar="DIR", help="a dump root, or one run in it")
+    parser.add_argument("logdir", metavar="LOGDIR", help="the folder to write to")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    dump = open_dump(arguments.dir)
+    folder = Path(arguments.logdir).expanduser()
+    problems: dict[str, None] = {}
+    try:
+        with Progress() as update:
+            exported = export_dump(
+                dump,
+                folder,
+                problems.setdefault,
+                lambda done, total: update(f"Exporting run {done + 1:,} of {total:,}"),
+            )
+    except OSError as error:
+        raise GraphdbgError(f"Cannot write to {folder}. {describe(error)}") from None
+    finally:
+        for problem in list(problems)[:_MOST_PROBLEMS]:
+            notify(problem)
+        if len(problems) > _MOST_PROBLEMS:
+            notify(f"{len(problems) - _MOST_PROBLEMS:,} more could not be read.")
+    print(
+        f"Wrote {counted(exported.tags, 'tag')} and {counted(exported.nodes, 'node')} "
+        f"from {counted(exported.runs, 'run')} to {', '.join(map(str, exported.folders))}."
+    )
+    print(f"To look: tensorboard --logdir {shlex.quote(str(folder))}")
+    return 0
