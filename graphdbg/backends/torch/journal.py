@@ -36,14 +36,34 @@ _RAISED = object()
 
 
 class _Write:
-    __slots__ = ("place", "replaced", "tensor")
+    """One op's write to one tensor, and how to undo it."""
 
-    def __init__(self, tensor: Any, replaced: Any) -> None:
-        self.tensor = tensor
-        self.place = tensors.alias(tensor)
+    __slots__ = ("follows", "name", "number", "place", "replaced", "tensor")
+
+    def __init__(self, tensor: Any, name: str, given: Any) -> None:
+        self.tensor, self.name = tensor, name
+        self.number = given[1] if len(given) == 2 and type(given[1]) is float else None
+        self.place: Any = None
         """The tensor as it lay before: the op may change its shape or storage."""
-        self.replaced = replaced
-        """None for memory that was uninitialized."""
+        self.replaced: Any = None
+        """A clone, unless the memory was uninitialized or `follows` tells what it held."""
+        self.follows: _Write | None = None
+
+    def can_follow(self, last: "_Write") -> bool:
+        """Whether what `last` left can be worked out again, as in optimizers and dropout."""
+        if last.name == "bernoulli_":
+            return self.name == "div_" and self.number is not None and 0 < self.number <= 1
+        is_scaled = last.name == "mul_" and last.number is not None and last.replaced is not None
+        return is_scaled and self.name in _SPREADING
+
+    def undo(self, target: Any) -> None:
+        last = self.follows
+        if last and last.name == "bernoulli_":
+            _overwrite(target, target != 0)
+        elif last:
+            _overwrite(target, last.replaced * last.number)
+        elif self.replaced is not None:
+            _overwrite(target, self.replaced)
 
 
 class Journal(Watcher):
@@ -53,6 +73,8 @@ class Journal(Watcher):
         self._entries: list[tuple[Operator, Any, Site, tuple[bool, int], Any, float]] = []
         self._writes: dict[int, list[_Write]] = {}
         """By entry."""
+        self._last_writes: dict[Any, _Write] = {}
+        """By storage."""
         self._unset: set[int] = set()
         self._parameters: dict[int, tuple[Any, Any]] = {}
         """Each with its memory as first seen, since an assignment to `.data` is no op."""
@@ -93,11 +115,17 @@ class Journal(Watcher):
             for tensor in tensors_in(given[place]):
                 if not tensors.is_readable(tensor):
                     continue
+                storage, write = tensor.untyped_storage(), _Write(tensor, operator.name, given)
+                last, self._last_writes[storage] = self._last_writes.get(storage), write
+                writes.append(write)
+                if last and last.tensor is tensor is given[0] and write.can_follow(last):
+                    write.place, write.follows = last.place, last
+                    continue
+                write.place = tensors.alias(tensor)
                 if id(tensor) in self._unset:
                     self._unset.remove(id(tensor))
-                    writes.append(_Write(tensor, None))
                 else:
-                    writes.append(_Write(tensor, tensor.clone()))
+                    write.replaced = tensor.clone()
 
     def _all_writes(self) -> list[_Write]:
         return [write for writes in self._writes.values() for write in writes]
@@ -210,8 +238,7 @@ class _Past:
             self._redo[number] = [(target, target.clone()) for target in targets]
             for write in reversed(each):
                 self._places.setdefault(id(write.tensor), []).append(write.place)
-                if write.replaced is not None:
-                    _overwrite(self.view(write.tensor), write.replaced)
+                write.undo(self.view(write.tensor))
 
     def view(self, tensor: Any) -> Any:
         """The tensor as it was at the present point of the step."""

@@ -223,6 +223,8 @@ def awkward_step(x):
     rows[0], rows[1] = x, x * 2
     rows.t_().mul_(3).unsqueeze_(0)
     total = torch.sum(rows, 1, out=x.new_empty(0))
+    total.mul_(0.3)[0, 0].add_(1)
+    total.add_(1).mul_(0.3).mul_(0.7).mul_(0.1).add_(x)
     x.add_(total[0])
     return x.log() / 0
 
