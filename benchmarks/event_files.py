@@ -22,6 +22,10 @@ READERS = {
         "logs.refresh()",
     ),
     "EventAccumulator": (TENSORBOARD, "event_accumulator.EventAccumulator(path).Reload()"),
+    "EventFileLoader, keeping nothing": (
+        TENSORBOARD,
+        "for _ in event_file_loader.EventFileLoader(path).Load(): pass",
+    ),
     "LegacyEventFileLoader, keeping nothing": (
         TENSORBOARD,
         "for _ in event_file_loader.LegacyEventFileLoader(path).Load(): pass",

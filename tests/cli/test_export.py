@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -129,13 +130,21 @@ def test_a_file_in_place_of_the_tensorboard_folder(mini, tmp_path, capsys):
 def test_names_are_made_fit_for_tensorboard():
     nodes = [
         Node("/fc 1//onnx::Gemm", "Gemm", ("absent:1",)),
-        Node("fc_1/onnx__Gemm", "Relu", ("/fc 1//onnx::Gemm:0",), ("/",)),
+        Node("fc_1/onnx__Gemm", "Relu", ("/fc 1//onnx::Gemm:0",), ("/", "constructor")),
     ]
     drawn = protos.parse("GraphDef", encode_graph(nodes, {})).node
     assert {node.name: list(node.input) for node in drawn} == {
         "absent": [],
         "_": [],
+        "constructor_": [],
         "fc_1/onnx__Gemm_1": ["absent:1"],
-        "fc_1/onnx__Gemm": ["fc_1/onnx__Gemm_1", "^_"],
+        "fc_1/onnx__Gemm": ["fc_1/onnx__Gemm_1", "^_", "^constructor_"],
     }
-    assert drawn[2].attr["original_name"].s == b"/fc 1//onnx::Gemm"
+    assert drawn[3].attr["original_name"].s == b"/fc 1//onnx::Gemm"
+
+
+def test_a_history_with_no_runs_reaches_tensorboard(mini, tmp_path):
+    record_logs(mini, tmp_path / "dump")
+    for entry in graphdbg.open_dump(tmp_path / "dump").entries:
+        shutil.rmtree(entry.path)
+    assert steps(exported(tmp_path)["loss/total:0"][""]) == [1, 2, 3]

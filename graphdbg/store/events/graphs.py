@@ -9,8 +9,11 @@ from graphdbg.model.run import TensorRecord
 from graphdbg.store import protos
 
 _UNDRAWABLE = re.compile(r"[^\w.\-/>\[\]]")
-# TensorBoard picks a node's symbol by these names.
-_OPS = {Kind.CONSTANT: "Const"}
+# TensorBoard's page keeps nodes in JavaScript objects, which have members of these names.
+_RESERVED = re.compile(
+    r"constructor|toString|toLocaleString|valueOf|hasOwnProperty|isPrototypeOf"
+    r"|propertyIsEnumerable|__proto__|__root__"
+)
 
 
 def _completed(nodes: Iterable[Node]) -> dict[str, Node]:
@@ -25,11 +28,14 @@ def _completed(nodes: Iterable[Node]) -> dict[str, Node]:
     return absent | known
 
 
-def _drawable_names(names: Iterable[str]) -> dict[str, str]:
+def _drawable(name: str) -> str:
     """TensorBoard reads `:` and `^` in an input as syntax, and cannot draw a nameless scope."""
-    cleaned = {
-        name: "/".join(filter(None, _UNDRAWABLE.sub("_", name).split("/"))) or "_" for name in names
-    }
+    parts = filter(None, _UNDRAWABLE.sub("_", name).split("/"))
+    return "/".join(f"{part}_" if _RESERVED.fullmatch(part) else part for part in parts) or "_"
+
+
+def _drawable_names(names: Iterable[str]) -> dict[str, str]:
+    cleaned = {name: _drawable(name) for name in names}
     taken = {name for name, clean in cleaned.items() if name == clean}
     for name, clean in cleaned.items():
         if name != clean:
@@ -47,7 +53,7 @@ def encode_graph(nodes: Iterable[Node], outputs: Mapping[str, TensorRecord]) -> 
     names = _drawable_names(complete)
     graph_def = protos.message_class("GraphDef")()
     for node in complete.values():
-        op = _OPS.get(node.kind, node.op_type)
+        op = "Const" if node.kind is Kind.CONSTANT else node.op_type  # drawn small, by its user
         node_def = graph_def.node.add(name=names[node.name], op=op, device=node.device)
         for tensor in node.inputs:
             producer, _, slot = tensor.rpartition(":")

@@ -1,6 +1,7 @@
 """The values of a `Summary` message as points, and the reverse."""
 
 import math
+import struct
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from graphdbg.model.values import Array
 from graphdbg.store import protos
 
 _MOST_NUMBERS = 1 << 20
+_FLOAT32 = protos.dtype_enum("float32")
 _SHARES = np.linspace(0, 1, BINS + 1)
 
 
@@ -59,6 +61,9 @@ class Decoder:
         tensor = value.tensor
         if plugin == "histograms":
             return _from_buckets(step, _numbers(tensor).reshape(-1, 3))
+        # The two usual forms of a scalar, read without the cost of an array.
+        if len(content := tensor.tensor_content) == 4 and tensor.dtype == _FLOAT32:
+            return Point(step, struct.unpack("<f", content)[0])
         if len(listed := tensor.float_val) == 1:
             return Point(step, listed[0])
         return Point(step, _numbers(tensor).item())
