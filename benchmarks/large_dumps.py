@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 
+import numpy as np
 from large_runs import chain_run
 
 from graphdbg.store.writer import DumpWriter
@@ -30,9 +31,28 @@ def many_tensors(root, scale, bad_from):
     DumpWriter(root).write(chain_run(int(100_000 * scale), bad_from=bad_from))
 
 
+def many_runs(root, scale):
+    writer, run = DumpWriter(root), chain_run(10)
+    for run.number in range(1, int(10_000 * scale) + 1):
+        writer.write(run)
+
+
+def huge_tensor(root, scale):
+    DumpWriter(root).write(chain_run(1, np.ones((int(31_250 * scale), 32_000), np.float32)))
+
+
+def pt(text):
+    return ["open", "-c", f"pt layer_0/op_0{text}"]
+
+
 CASES = {
-    "`why`, 100,000 tensors, a short path": (lambda r, s: many_tensors(r, s, None), ["why"]),
-    "`why`, 100,000 tensors, all on the path": (lambda r, s: many_tensors(r, s, 1), ["why"]),
+    "open a run of 100,000 tensors": (lambda r, s: many_tensors(r, s, None), pt("")),
+    "`why` on it, with a short path": (lambda r, s: many_tensors(r, s, None), ["why"]),
+    "`why` on it, all on the path": (lambda r, s: many_tensors(r, s, 1), ["why"]),
+    "open a root of 10,000 runs": (many_runs, pt("")),
+    "a row of a 4 GB tensor": (huge_tensor, pt("[7]")),
+    "a column of it": (huge_tensor, pt("[:, 7]")),
+    "its statistics": (huge_tensor, pt(" -s")),
 }
 
 

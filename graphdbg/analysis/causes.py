@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphdbg.analysis import elements
-from graphdbg.analysis.op_names import common_name
+from graphdbg.analysis.op_names import common_name, is_collective
 from graphdbg.analysis.origin import Origin, bad_elements, value_of
 from graphdbg.model.graph import Kind
 from graphdbg.model.run import Missing, TensorRecord
@@ -367,6 +367,9 @@ def cause_of(facts: Facts) -> Cause:
             f"the variable already held {word} when run #{origin.run.number} began",
             "check any checkpoint; if an earlier run wrote it, `guard` would stop at that run",
         )
+    if is_collective(origin.node.op_type):
+        remedy = "`graphdbg why ROOT`, on the root of all ranks, names the one where it was born"
+        return Cause(f"{word} was received from another process", remedy)
     op = common_name(origin.node.op_type)
     rule = _update if op.startswith(("apply", "sparseapply")) else _RULES.get(op)
     with np.errstate(all="ignore"):

@@ -4,6 +4,9 @@ import re
 from functools import cache
 
 _DECORATION = re.compile(r"^_*(foreach_|fused_|mkl|resource|ref(?=[a-z]{4}))?|(v\d|variableop|_+)$")
+_COLLECTIVE = re.compile(
+    r"allreduce|allgather|alltoall|reducescatter|^collective|^(broadcast|recv)$"
+)
 _SAME = {
     "realdiv": "div", "truedivide": "div", "divide": "div", "floormod": "mod", "remainder": "mod",
     "fmod": "mod", "inv": "reciprocal", "tocopy": "cast", "castlike": "cast", "where": "select",
@@ -25,3 +28,8 @@ def common_name(op_type: str) -> str:
         return f"index{op_type}op"
     name = _DECORATION.sub("", op_type.lower()).replace("_", "")
     return _SAME.get(name, name)
+
+
+def is_collective(op_type: str) -> bool:
+    """Whether the op's result comes from other processes too."""
+    return bool(_COLLECTIVE.search(common_name(op_type)))

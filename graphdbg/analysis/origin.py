@@ -27,7 +27,8 @@ _MOST_FOLLOWED_ELEMENTS = 1 << 25
 _harmful: WeakKeyDictionary[Run, set[int]] = WeakKeyDictionary()
 _OVERWRITES = frozenset(["assign"])
 _KEEPS_A_VALUE = _OVERWRITES | {"scatterupdate", "scatterndupdate", "scattermin", "scattermax"}
-_ABSORBS = ("sum", "mean", "matmul", "addmm", "conv", "apply", "softmaxcross", "nllloss", "gemm")
+_PRODUCTS = ("matmul", "addmm", "linear", "gemm", "conv")
+_ABSORBS = (*_PRODUCTS, "sum", "mean", "apply", "softmaxcross", "nllloss")
 """After one of these, an infinite literal is no longer a mask but a spoilt number."""
 
 
@@ -283,6 +284,9 @@ class _Walk:
                 continue
             elif self._is_intended(record):
                 self._literal[order] = order
+            elif weights := self._infinite_weights(record, literals):
+                origins.update((each, self._masks[each]) for each in weights)
+                harmful.update([order, *weights])
             elif self._starts_here(record, inherits, bool(literals)):
                 origins[order] = self._own.get(order, self._masks[order])
                 harmful.add(order)
@@ -316,6 +320,15 @@ class _Walk:
         updates = run.graph.writers.get(node.name, ())
         is_computed = any(common_name(each.op_type) not in _KEEPS_A_VALUE for each in updates)
         return not is_computed and not self._has_nan(record)
+
+    def _infinite_weights(self, record: TensorRecord, literals: list[int]) -> list[int]:
+        """A variable that goes into a product of matrices is no mask, though nothing updates it."""
+        run = self.run
+        if not common_name(run.graph.nodes[record.node_name].op_type).startswith(_PRODUCTS):
+            return []
+        return [
+            k for k in literals if run.graph.nodes[run.records[k].node_name].kind is Kind.VARIABLE
+        ]
 
     def _starts_here(self, record: TensorRecord, inherits: bool, has_literal: bool) -> bool:
         order = record.order

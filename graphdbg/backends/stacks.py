@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -30,12 +31,13 @@ def owner_of(file: str) -> Owner:
             package = parts[position + 1]
             known = package in _FRAMEWORKS or package in _LAUNCHERS or package == _PACKAGE.name
             return Owner.FRAMEWORK if known else Owner.LIBRARY
-    if file.startswith(("<frozen ", *_framework_folders())):
+    if file.startswith(("<frozen ", *_framework_folders(len(_FRAMEWORKS & sys.modules.keys())))):
         return Owner.FRAMEWORK
     return Owner.LIBRARY if file.startswith(tuple(site.getsitepackages())) else Owner.USER
 
 
-def _framework_folders() -> list[str]:
+@cache
+def _framework_folders(frameworks_loaded: int) -> list[str]:
     folders = [str(_PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")]
     for name in _FRAMEWORKS:  # a framework that runs from its own checkout
         folders += getattr(sys.modules.get(name), "__path__", [])[:1]
@@ -60,6 +62,18 @@ def source_of(file: str) -> Sequence[str]:
         # linecache honours coding lines and BOMs, and knows notebook cells.
         _sources[file] = [line.rstrip("\r\n") for line in linecache.getlines(file)]
     return _sources[file]
+
+
+def remember_sources() -> None:
+    """Reads the user's files now, since the first capture may be days and many edits away."""
+    files = {
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    }
+    files |= {each.f_code.co_filename for each, _ in traceback.walk_stack(sys._getframe())}
+    for file in files:
+        is_candidate = isinstance(file, str) and file.endswith(".py") and "-packages" not in file
+        if file and is_candidate and owner_of(file) == Owner.USER:
+            source_of(file)
 
 
 def graph_with_sources(nodes: Sequence[Node]) -> Graph:

@@ -7,6 +7,7 @@ from graphdbg.commands.comparing import TOLERANCES
 from graphdbg.store.dump import open_dump
 from graphdbg.text.comparison import comparison_page
 from graphdbg.ui.plain import show
+from graphdbg.ui.terminal import ticking
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    a, b = open_dump(arguments.a).latest, open_dump(arguments.b).latest
-    comparison = compare(a, b, arguments.rtol, arguments.atol)
+    with ticking("Comparing"):
+        a, b = open_dump(arguments.a).latest, open_dump(arguments.b).latest
+        comparison = compare(a, b, arguments.rtol, arguments.atol)
     show(comparison_page(comparison))
     return int(bool(comparison.changes))

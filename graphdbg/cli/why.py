@@ -3,14 +3,12 @@
 import argparse
 import json
 
-from graphdbg.analysis.report import first_faulty_run
-from graphdbg.cli.opening import dump_context
+from graphdbg.cli.opening import open_job
 from graphdbg.commands.explaining import report_on
-from graphdbg.model.errors import DumpError
-from graphdbg.text.page import Page
+from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
 from graphdbg.ui.plain import show, write
-from graphdbg.ui.terminal import notify
+from graphdbg.ui.terminal import notify, ticking
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,18 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    context = dump_context(arguments.dir)
-    dump = context.open_dump()
-    for remark in context.remarks:
+    with ticking("Following the fault"):
+        job = open_job(arguments.dir, at_fault=True)
+        report = report_on(job.context)
+    for remark in job.context.remarks:
         notify(remark)
-    if not dump.chosen:
-        try:
-            context.current = first_faulty_run(dump) or context.current
-        except DumpError as error:
-            notify(str(error))
-    report = report_on(context)
     if arguments.json:
-        write([json.dumps(report.as_json()), "\n"])
+        write([json.dumps({**report.as_json(), "rank": job.rank}), "\n"])
     else:
-        show(Page(full_report(report)))
+        show(Page([*(line(each) for each in job.verdict), *full_report(report)]))
     return 0

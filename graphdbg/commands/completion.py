@@ -12,9 +12,8 @@ def complete(context: Context, before_cursor: str) -> tuple[int, list[str]]:
     """Where the word at the cursor starts, and what could take its place."""
     if before_cursor.count("`") % 2:
         start = before_cursor.rindex("`") + 1
-        return start, [
-            f"{name}`" for name in _matching(before_cursor[start:], tensor_names(context))
-        ]
+        names = (name for name in tensor_names(context) if "`" not in name)  # it would become code
+        return start, [f"{name}`" for name in _matching(before_cursor[start:], names)]
     words = syntax.split(before_cursor, lenient=True)
     if not words or words[-1].end < len(before_cursor):
         words.append(syntax.Word("", len(before_cursor), len(before_cursor)))

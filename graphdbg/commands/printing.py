@@ -14,7 +14,7 @@ from graphdbg.commands.listing import tensor_table
 from graphdbg.model.errors import GraphdbgError, describe, unknown_name
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, NonFinite, as_array, is_numeric, widened
+from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
 from graphdbg.text.page import Line, Page, Span, line, paragraph
 from graphdbg.text.summary import SUMMARY_OPS, decoded_summary
 from graphdbg.text.tensor import faults_line, summary_lines, tensor_page
@@ -46,7 +46,7 @@ def _name_and_slice(text: str, *known: Container[str]) -> tuple[str, str]:
 
 def _sliced(array: Array, text: str) -> Array:
     try:
-        return as_array(array[syntax.parse_index(text)]) if text else array
+        return gathered(as_array(array[syntax.parse_index(text)])) if text else array
     except (IndexError, ValueError, OverflowError) as error:
         raise GraphdbgError(f"Cannot take {text} of the shape {array.shape}: {error}.") from None
 

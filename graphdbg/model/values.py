@@ -95,6 +95,27 @@ def as_array(value: object) -> Array:
     return np.asarray(value)
 
 
+def stored_bytes(array: Array) -> int:
+    if array.dtype != object:
+        return array.nbytes
+    return sum(len(item if isinstance(item, bytes) else str(item)) + 9 for item in array.flat)
+
+
+def gathered(view: Array) -> Array:
+    """Copies a thin slice piece by piece, so that a mapped file is never all in memory."""
+    if view.flags.c_contiguous or view.size > 16 * CHUNK_ELEMENTS or not view.size:
+        return view
+    axis = max(range(view.ndim), key=lambda k: abs(view.strides[k]) * (view.shape[k] - 1))
+    length = max(16 * CHUNK_ELEMENTS // max(abs(view.strides[axis]), 1), 1)
+    if length >= view.shape[axis]:
+        return view
+    pieces = []
+    for piece in np.split(view, range(length, view.shape[axis], length), axis):
+        pieces.append(gathered(piece).copy())
+        _release_pages(view)
+    return np.concatenate(pieces, axis)
+
+
 def widened(array: Array) -> Array:
     """The array in a dtype that all of NumPy's functions take."""
     dtype = array.dtype

@@ -11,6 +11,7 @@ from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
+from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
 Target = TypeVar("Target")
 
@@ -22,19 +23,24 @@ def wrap(
     ui: str = "auto",
     commands: Iterable[str] | None = None,
     watch: Iterable[str] = (),
+    max_bytes: int = DEFAULT_MAX_BYTES,
     thread_name_filter: str | None = None,
 ) -> Target:
     """Returns a stand-in for `target` that stops at a prompt around its runs.
 
     Each captured run is written to `dump_root`, by default a temporary folder that is removed on
     exit. `commands` takes the place of typed lines. `watch` gives regular expressions for the
-    tensors to keep a history of. `thread_name_filter` is a regular expression
+    tensors to keep a history of. `max_bytes` caps the dump.
+    `thread_name_filter` is a regular expression
     for the name of the thread to debug.
     """
     return cast(
         Target,
         stand_in_for(
-            target, Debugger(dump_root, Prompt(ui, commands), thread_name_filter).watch(watch)
+            target,
+            Debugger(dump_root, Prompt(ui, commands), thread_name_filter).configured(
+                watch, max_bytes
+            ),
         ),
     )
 
@@ -48,6 +54,7 @@ def guard(
     ui: str = "auto",
     commands: Iterable[str] | None = None,
     watch: Iterable[str] = (),
+    max_bytes: int = DEFAULT_MAX_BYTES,
     thread_name_filter: str | None = None,
 ) -> Target:
     """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
@@ -59,7 +66,10 @@ def guard(
     opened = Prompt(ui, commands) if prompt or commands is not None else None
     return cast(
         Target,
-        stand_in_for(target, Guard(dump_root, ignore, opened, thread_name_filter).watch(watch)),
+        stand_in_for(
+            target,
+            Guard(dump_root, ignore, opened, thread_name_filter).configured(watch, max_bytes),
+        ),
     )
 
 
@@ -73,6 +83,7 @@ def record(
     op_type_filter: str | None = None,
     tensor_dtype_filter: str | None = None,
     watch: Iterable[str] = (),
+    max_bytes: int = DEFAULT_MAX_BYTES,
     thread_name_filter: str | None = None,
 ) -> Target:
     """Returns a stand-in for `target` that writes its runs to `dump_root`, and never stops.
@@ -99,5 +110,8 @@ def record(
         return None if seen % every else selection
 
     return cast(
-        Target, stand_in_for(target, Recorder(dump_root, choose, thread_name_filter).watch(watch))
+        Target,
+        stand_in_for(
+            target, Recorder(dump_root, choose, thread_name_filter).configured(watch, max_bytes)
+        ),
     )

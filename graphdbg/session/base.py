@@ -2,28 +2,36 @@
 
 import os
 import re
+import sys
 import threading
 import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
 from graphdbg.analysis.filters import Filters, TensorFilter
 from graphdbg.analysis.origin import harmful_places
+from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Outcome, Request
+from graphdbg.backends.stacks import remember_sources
 from graphdbg.commands.context import Context, Stop
 from graphdbg.model.errors import DumpError, describe
 from graphdbg.model.run import Run
 from graphdbg.session.watching import Watching
+from graphdbg.store.capping import DEFAULT_MAX_BYTES
+from graphdbg.store.layout import rank_name
 from graphdbg.store.temporary import temporary_folder
 from graphdbg.store.writer import DumpWriter
-from graphdbg.ui.terminal import notify
+from graphdbg.ui.terminal import notify, ticking
+from graphdbg.ui.termination import finishing_first
 
 Folder = str | os.PathLike[str]
+_MANY_RECORDS = 20_000
 _Result = TypeVar("_Result")
 
 
@@ -59,6 +67,7 @@ class BaseObserver:
     any_run_seen = False
 
     def __init__(self, dump_root: Folder | None, thread_name_filter: str | None = None) -> None:
+        remember_sources()
         self.watching = Watching()
         self.filters = Filters()
         self.run_count = 0
@@ -68,9 +77,9 @@ class BaseObserver:
         self._lock = threading.Lock()
         self._has_written = self._was_fault = False
         self._reported: set[str] = set()
-        self._writer = None if dump_root is None else DumpWriter(dump_root)
-        if self._writer:  # a program need not close its session
-            weakref.finalize(self, _save_at_the_end, self._writer, self._session_id, self.watching)
+        self._max_bytes = DEFAULT_MAX_BYTES
+        self._root = None if dump_root is None else Path(dump_root).expanduser().absolute()
+        self._writer: DumpWriter | None = None
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         self.filters.add(filter_name, tensor_filter)
@@ -103,7 +112,8 @@ class BaseObserver:
                 turn = self._turns[thread]
                 if outcome.error is None and not outcome.trouble:
                     self._attempt(turn, lambda: self.watching.take(turn.number, outcome.watched()))
-                self._after(turn, outcome)
+                with nullcontext() if self._is_alone else finishing_first():
+                    self._after(turn, outcome)
                 if self._keeps_history and self.watching.is_due:
                     self._save_history()
         finally:
@@ -114,23 +124,40 @@ class BaseObserver:
         if self._keeps_history:
             self._save_history()
 
-    def watch(self, patterns: Iterable[str] | str) -> Self:
-        names = [patterns] if isinstance(patterns, str) else patterns
+    def configured(self, watch: Iterable[str] | str, max_bytes: int) -> Self:
+        names = [watch] if isinstance(watch, str) else watch
         self.watching.patterns += filter(None, (compiled("watch", each) for each in names))
+        if not isinstance(max_bytes, int | float) or not max_bytes > 0:
+            raise ValueError(f"max_bytes must be a number of bytes above 0, not {max_bytes!r}.")
+        self._max_bytes = int(min(max_bytes, sys.maxsize))
         return self
+
+    def _open_writer(self) -> DumpWriter:
+        """Not before it is needed: the process may join its distributed job after `wrap`."""
+        if self._writer is None:
+            root, rank = self._root or self._default_root(), current_rank()
+            root = root if rank is None else root / rank_name(rank)
+            self._writer = DumpWriter(root, self._max_bytes)
+            # A program need not close its session.
+            weakref.finalize(self, _save_at_the_end, self._writer, self._session_id, self.watching)
+        return self._writer
 
     @property
     def _keeps_history(self) -> bool:
         """Scalar results alone are no reason to start a dump."""
-        return self._has_written or (self._writer is not None and bool(self.watching.patterns))
+        return self._has_written or (self._root is not None and bool(self.watching.patterns))
 
     def _save_history(self) -> None:
-        if self._writer and self.watching.is_unsaved:
+        if self.watching.is_unsaved:
             self.watching.mark_saved()
             try:
-                self._writer.write_history(self._session_id, self.watching.history)
+                self._open_writer().write_history(self._session_id, self.watching.history)
             except Exception as error:
                 self.report("write", describe(error))
+
+    @cached_property
+    def _is_alone(self) -> bool:
+        return current_rank() is None
 
     def _observes(self, thread: threading.Thread) -> bool:
         if self._thread_names:
@@ -157,7 +184,9 @@ class BaseObserver:
             return None
 
     def _collect(self, turn: Turn, outcome: Outcome, with_state: bool) -> Run | None:
-        run = self._attempt(turn, lambda: outcome.to_run(with_state))
+        # The state is asked for only on the way to a stop, where a thread's cost does not matter.
+        with ticking(f"Examining run #{turn.number}") if with_state else nullcontext():
+            run = self._attempt(turn, lambda: outcome.to_run(with_state))
         if run is None:
             return None
         run.number, run.started, run.session = turn.number, turn.started, self._session_id
@@ -165,10 +194,10 @@ class BaseObserver:
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:
         try:
-            if self._writer is None:
-                self._writer = DumpWriter(self._default_root())
             fault = fault or bool(run.error or harmful_places(run))
-            path = self._writer.write(run, fault)
+            is_long = fault or len(run.records) > _MANY_RECORDS
+            with ticking(f"Writing run #{run.number}") if is_long else nullcontext():
+                path = self._open_writer().write(run, fault)
             # Once every run is faulty, saving the history with each would dominate.
             if fault and not self._was_fault:
                 self._save_history()

@@ -1,5 +1,6 @@
 """Lets the program run at full speed until a NaN or infinity matters."""
 
+import os
 import re
 import tempfile
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 from graphdbg.analysis.origin import diagnose
 from graphdbg.analysis.report import Report
+from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Mode, Outcome, Request
 from graphdbg.commands import syntax
 from graphdbg.commands.context import Stop
@@ -129,4 +131,11 @@ class Guard(BaseObserver):
         return bool(counts.nan or more) and not self._is_ignored(name)
 
     def _default_root(self) -> Path:
-        return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))  # must outlive the program
+        """It must outlive the program, and be the same for the ranks that one launcher started."""
+        if current_rank() is not None and os.name == "posix":
+            job = f"{os.getppid()}-{os.environ.get('MASTER_PORT', '')}"
+            shared = Path(tempfile.gettempdir(), f"graphdbg-guard-{job}")
+            shared.mkdir(0o700, exist_ok=True)
+            if not shared.is_symlink() and shared.stat().st_uid == os.getuid():
+                return shared
+        return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))

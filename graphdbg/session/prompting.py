@@ -5,12 +5,14 @@ import threading
 from collections.abc import Iterable
 from functools import cached_property
 
+from graphdbg.backends.processes import current_rank
 from graphdbg.commands.console import Console
 from graphdbg.commands.context import Advance, Context, Exit
 from graphdbg.model.errors import describe
 from graphdbg.store.settings import Settings
 from graphdbg.ui import termination
 from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
+from graphdbg.ui.follower import Follower
 from graphdbg.ui.terminal import is_terminal, notify
 
 _ONE_AT_A_TIME = threading.RLock()
@@ -31,6 +33,8 @@ class Prompt:
 
     @cached_property
     def _front_end(self) -> FrontEnd:
+        if current_rank():
+            return Follower(self._commands)
         return choose_front_end(self._ui, self._commands)
 
     @cached_property
@@ -49,6 +53,6 @@ class Prompt:
         self.is_over = not isinstance(resume, Advance)
         if isinstance(resume, Exit):
             raise SystemExit(1)
-        if resume is None:
+        if resume is None and not current_rank():
             notify(f"{reason}; the program goes on undebugged.")
         return resume

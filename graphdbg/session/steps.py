@@ -13,6 +13,7 @@ from graphdbg.session.base import Folder
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
 from graphdbg.session.prompting import Prompt
+from graphdbg.store.capping import DEFAULT_MAX_BYTES
 from graphdbg.ui.terminal import notify
 
 Batch = TypeVar("Batch")
@@ -51,6 +52,7 @@ def steps(
     dump_root: Folder | None = None,
     ignore: Iterable[str] = (),
     watch: Iterable[str] = (),
+    max_bytes: int = DEFAULT_MAX_BYTES,
     ui: str = "auto",
     commands: Iterable[str] | None = None,
 ) -> Steps[Batch]:
@@ -69,11 +71,15 @@ def steps(
             f"graphdbg.steps needs something to loop over, not {type(batches).__name__}."
         )
     loop = sys._getframe(1)
-    key = (loop.f_code, loop.f_lineno, repr((guard, dump_root, ignore, watch, ui, commands)))
+    key = (
+        loop.f_code,
+        loop.f_lineno,
+        repr((guard, dump_root, ignore, watch, max_bytes, ui, commands)),
+    )
     if key not in _observers:
         if guard:
             prompt = None if commands is None else Prompt(ui, commands)
-            _observers[key] = Guard(dump_root, ignore, prompt).watch(watch)
+            _observers[key] = Guard(dump_root, ignore, prompt).configured(watch, max_bytes)
         else:
-            _observers[key] = Debugger(dump_root, Prompt(ui, commands)).watch(watch)
+            _observers[key] = Debugger(dump_root, Prompt(ui, commands)).configured(watch, max_bytes)
     return Steps(batches, _observers[key], loop)

@@ -49,6 +49,8 @@ class Dump:
     def __init__(self, root: Path, entries: Sequence[RunEntry], chosen: Path | None = None) -> None:
         self.root = root
         self.entries = entries
+        self.problems: list[str] = []
+        """Damage that did not keep it from opening."""
         self.chosen = next((entry for entry in entries if entry.path == chosen), None)
         """The run whose own folder was opened, if one was."""
 
@@ -92,10 +94,15 @@ def open_dump(path: str | os.PathLike[str]) -> Dump:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise DumpError(f"{path} {problem}. Give the folder that `record` or `save` wrote.")
-    if (folder / layout.MARKER).exists():
-        return _open_root(folder)
-    if folder.name.startswith("run_") and (folder.parent / layout.MARKER).exists():
+    if folder.name.startswith("run_") and _is_root(folder.parent) and not _is_root(folder):
         return _open_root(folder.parent, folder)
+    if ranks := rank_folders(folder):
+        names = ", ".join(each.name for each in list(ranks.values())[:4])
+        raise DumpError(
+            f"{path} holds a dump for each process of a job. Give one of them: {names}."
+        )
+    if _is_root(folder):
+        return _open_root(folder)
     if tfdbg_files.is_run(folder) or tfdbg_files.is_root(folder):
         return _open_tfdbg(folder)
     if (folder / layout.INDEX).exists():
@@ -108,8 +115,31 @@ def open_dump(path: str | os.PathLike[str]) -> Dump:
     )
 
 
+def _is_root(folder: Path) -> bool:
+    shared = (folder / layout.GRAPHS, folder / layout.SOURCES)
+    return os.path.lexists(folder / layout.MARKER) or all(each.is_dir() for each in shared)
+
+
+def rank_folders(path: str | os.PathLike[str]) -> dict[int, Path]:
+    """The dump of each process, if the folder is the root of a distributed job."""
+    root = Path(path).expanduser()
+    named = ((each.name.removeprefix("rank-"), each) for each in root.glob("rank-*"))
+    found = {
+        int(number): folder
+        for number, folder in named
+        if number.isdecimal() and not folder.is_symlink() and _is_root(folder)
+    }
+    return dict(sorted(found.items()))
+
+
 def _open_root(root: Path, chosen: Path | None = None) -> Dump:
-    layout.check_version(root)
+    problems = []
+    try:
+        layout.check_version(root)
+    except layout.NewerFormatError:
+        raise
+    except DumpError as error:
+        problems.append(f"{error} Its runs are read as format {layout.FORMAT_VERSION}.")
     graph_for = lru_cache(8)(partial(read_graph, root))
     read = lru_cache(2)(partial(read_run, root, graph_for=graph_for))
     entries = []
@@ -117,7 +147,9 @@ def _open_root(root: Path, chosen: Path | None = None) -> Dump:
         for each in layout.run_folders(root):
             folder = root / each.name
             entries.append(RunEntry(each.number, folder, partial(read, folder), each.fault))
-    return Dump(root, entries, chosen)
+    dump = Dump(root, entries, chosen)
+    dump.problems = problems
+    return dump
 
 
 def _open_tfdbg(folder: Path) -> Dump:

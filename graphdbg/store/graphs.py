@@ -53,7 +53,7 @@ def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, A
 
 def read_graph(root: Path, digest: str) -> Graph:
     path = layout.content_path(root, layout.GRAPHS, digest)
-    content = layout.read_json(root, path)
+    content = layout.read_json(root, path, named_by_content=True)
     with layout.reading(path):
         frames = [
             Frame(str(file), int(line), str(function), Owner(owner))
@@ -104,7 +104,9 @@ class _StoredSources(Mapping[str, Sequence[str]]):
             path = self._paths[file]
             try:
                 with layout.reading(path):
-                    self._loaded[file] = checked(str, layout.read_json(self._root, path))
+                    self._loaded[file] = checked(
+                        str, layout.read_json(self._root, path, named_by_content=True)
+                    )
             except DumpError as error:
                 return UnreadableSource(str(error))
         return self._loaded[file]

@@ -1,6 +1,5 @@
 """A program's history, kept beside its runs."""
 
-import hashlib
 import math
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from graphdbg.store import layout
 
 def history_path(root: Path, session: str) -> Path:
     return layout.content_path(
-        root, layout.HISTORY, hashlib.sha256(session.encode()).hexdigest()[:32]
+        root, layout.HISTORY, layout.digest_of(session.encode("utf-8", "replace"))
     )
 
 

@@ -1,5 +1,6 @@
 """The names of a dump's files, and the careful reading and writing of them."""
 
+import hashlib
 import json
 import os
 import re
@@ -17,6 +18,7 @@ MARKER = "graphdbg.json"
 GRAPHS = "graphs"
 SOURCES = "sources"
 HISTORY = "history"
+SHARED_FOLDERS = (GRAPHS, SOURCES, HISTORY)
 INDEX = "index.json"
 UNFINISHED = ".unfinished-"
 MAX_JSON_BYTES = 1 << 30
@@ -48,6 +50,10 @@ def run_folders(root: Path) -> list[RunFolder]:
     return sorted(RunFolder(int(match[1]), int(match[2]), bool(match[3])) for match in matches)
 
 
+def rank_name(rank: int) -> str:
+    return f"rank-{rank:d}"
+
+
 def shard_name(shard: int) -> str:
     return f"tensors-{shard:d}.safetensors"
 
@@ -75,18 +81,25 @@ def reading(path: Path) -> Iterator[None]:
 
 def open_inside(root: Path, path: Path) -> BinaryIO:
     """Opens a regular file of the dump. A link that leads out of the dump is refused."""
-    if not path.resolve().is_relative_to(root.resolve()):
+    if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
         raise DumpError(f"{path} is a link to a place outside the dump, so it is not read.")
     if not stat.S_ISREG(path.stat().st_mode):
         raise DumpError(f"{path} is not a regular file, so it is not read.")
     return path.open("rb")
 
 
-def read_json(root: Path, path: Path) -> Any:
+def read_json(root: Path, path: Path, named_by_content: bool = False) -> Any:
     with reading(path), open_inside(root, path) as file:
         if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
             raise DumpError(f"{path} is over the limit of 1 GiB for a JSON file.")
-        return json.loads(file.read())
+        data = file.read()
+        if named_by_content and digest_of(data) != path.stem:
+            raise ValueError("its content does not match its name")
+        return json.loads(data)
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def encode_json(content: object) -> bytes:

@@ -1,14 +1,16 @@
 """One run's folder: its index and its shards."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from graphdbg.model.bulk import collector_paused
-from graphdbg.model.graph import Graph
+from graphdbg.model.errors import DumpError
+from graphdbg.model.graph import Graph, Node
 from graphdbg.model.run import Failure, Run, TensorRecord, Timing
-from graphdbg.model.values import Array, NonFinite, Summary, dtype_name
+from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
 from graphdbg.store import layout
 from graphdbg.store.graphs import Table
 from graphdbg.store.layout import checked
@@ -25,6 +27,18 @@ class RunEncoder:
         self._records: Sequence[TensorRecord] | None = None
         self._encoded_records = b""
         self._stored: list[int] = []
+        self._measured: Sequence[TensorRecord] | None = None
+        self._size = 0
+
+    def size_of(self, run: Run) -> int:
+        """Of its values, at most."""
+        if run.records is not self._measured:
+            records = list(run.with_values())
+            arrays = [run.load(record.order) for record in records]
+            self._size = sum(map(stored_bytes, {id(array): array for array in arrays}.values()))
+            is_fixed = all(record.dtype != "string" for record in records)
+            self._measured = run.records if is_fixed else None
+        return self._size + sum(map(stored_bytes, run.feeds.values()))
 
     def write(self, folder: Path, run: Run, graph_digest: str) -> None:
         if run.records is not self._records:
@@ -75,9 +89,14 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
     index = layout.read_json(root, path)
     shards = ShardReader(root, folder)
     with layout.reading(path):
-        graph = graph_for(index["graph"])
         columns = index["tensors"]
         records = _records(columns, columns["types"])
+        notes = checked(str, index["notes"])
+        try:
+            graph = graph_for(index["graph"])
+        except DumpError as damage:
+            graph = Graph(Node(name, "?") for name in columns["node"])
+            notes.append(f"{damage} The run's values are here, but not its graph.")
         if not graph.nodes.keys() >= set(columns["node"]):
             raise ValueError("it names a node that its graph lacks")
         stored = (record.order for record in records if not record.missing)
@@ -95,7 +114,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             fetches=tuple(checked(str, index["fetches"])),
             feeds=_StoredFeeds(shards, index["feeds"]),
             error=error and Failure(str(error[0]), str(error[1]), error[2] and str(error[2])),
-            notes=tuple(checked(str, index["notes"])),
+            notes=tuple(notes),
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),
@@ -104,17 +123,25 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
                 Timing._make([*map(str, each[:3]), *map(float, each[3:])])
                 for each in index["timings"]
             ],
-            counted=_counts(index["non_finite"], len(records)),
+            counted=_counts(index["non_finite"], records),
             summaries={int(order): _summary(each) for order, each in index["summaries"].items()},
         )
 
 
-def _counts(entries: Any, size: int) -> dict[int, NonFinite]:
+def _counts(entries: Any, records: Sequence[TensorRecord]) -> dict[int, NonFinite]:
     places = list(map(int, entries))
     checked(int, list(chain.from_iterable(entries.values())))
-    if places and not 0 <= min(places) <= max(places) < size:
-        raise ValueError("it counts the faults of a record that it lacks")
-    return dict(zip(places, map(NonFinite._make, entries.values()), strict=True))
+    found = dict(zip(places, map(NonFinite._make, entries.values()), strict=True))
+    for order, counts in found.items():
+        record = records[order]
+        is_inside = record.shape is None or -1 <= counts.first < math.prod(record.shape)
+        if (
+            order < 0
+            or not is_inside
+            or not record.dtype.startswith(("float", "bfloat", "complex"))
+        ):
+            raise ValueError(f"it counts faults that {record.tensor_name} cannot have")
+    return found
 
 
 def _summary(fields: list[Any]) -> Summary:

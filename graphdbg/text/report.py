@@ -138,7 +138,7 @@ def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     ]
     more = f" and {len(records) - _MOST_HARMLESS:,} more" * (len(records) > _MOST_HARMLESS)
     return [
-        line(Span("Harmless ", "good"), "(masks, or discarded on the way): ", joined(links), more)
+        line(Span("Harmless ", "good"), "(they reach no result or variable): ", joined(links), more)
     ]
 
 

@@ -10,7 +10,7 @@ from graphdbg.commands import syntax
 from graphdbg.commands.console import PROMPT, Console
 from graphdbg.commands.context import Resume
 from graphdbg.text.page import Page, escaped, plain
-from graphdbg.ui.terminal import Progress
+from graphdbg.ui.terminal import ticking
 
 _IN_ASCII = str.maketrans("─│┤┬└·░▒▓█▁▂▃▄▅▆▇", "-|+++..:*#_..-==#")
 _IN_ASCII |= dict.fromkeys(range(0x2800, 0x2900), ord("*"))  # Braille
@@ -44,6 +44,8 @@ def terminal_width() -> int:
 
 def standard_input() -> Iterator[str]:
     """One line at a time, so that the program can read the rest."""
+    with suppress(AttributeError, OSError, ValueError):
+        sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
     while sys.stdin is not None:
         try:
             typed = sys.stdin.readline()
@@ -54,13 +56,13 @@ def standard_input() -> Iterator[str]:
         if not typed.isascii():  # UTF-8 that was read under another locale
             with suppress(UnicodeError):
                 typed = typed.encode(sys.stdin.encoding or "utf-8", "surrogateescape").decode()
-        yield typed
+        yield typed.removeprefix("\udcff\udcfe").replace("\0", "")  # PowerShell saves UTF-16
 
 
 def execute(console: Console, typed: str) -> Page | Resume:
     """For the front ends that print: at the terminal's present width, showing progress."""
     console.context.width = terminal_width()
-    with Progress() as console.context.progress:
+    with ticking("Working") as console.context.progress:
         return console.execute(typed)
 
 

@@ -2,14 +2,16 @@
 
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TextIO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 from graphdbg.text.page import escaped
 
 _REDRAW_SECONDS = 0.2
+_QUIET_SECONDS = 1.0
 _LOG_SECONDS = 10.0
 
 
@@ -51,6 +53,7 @@ class Progress:
         self._interval = _REDRAW_SECONDS if self._in_place else _LOG_SECONDS
         self._due = time.monotonic() + self._interval
         self._visible = False
+        self._hooked: list[Any] = []
 
     def update(self, message: str) -> None:
         if time.monotonic() < self._due:
@@ -59,8 +62,23 @@ class Progress:
         if not self._in_place:
             return notify(message)
         width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        self.hide()
+        _to_standard_error(f"{escaped(f'graphdbg: {message}')[: width - 1]}\r")
         self._visible = True
-        return _to_standard_error(f"\x1b[K{escaped(f'graphdbg: {message}')[: width - 1]}\r")
+        for stream in (sys.stdout, sys.stderr):
+            self._hide_before_next_write(stream)
+        return None
+
+    def _hide_before_next_write(self, stream: Any) -> None:
+        """Otherwise what the program prints would mix with the line."""
+        if is_terminal(stream) and "write" not in getattr(stream, "__dict__", ["write"]):
+
+            def write(text: str) -> Any:
+                self.hide()
+                return type(stream).write(stream, text)
+
+            stream.write = write
+            self._hooked.append(stream)
 
     def __enter__(self) -> Callable[[str], None]:
         return self.update
@@ -69,7 +87,33 @@ class Progress:
         self.hide()
 
     def hide(self) -> None:
-        """Clears the line, which otherwise would mix with what the program prints next."""
+        hooked, self._hooked = self._hooked, []
+        for stream in hooked:
+            vars(stream).pop("write", None)
         if self._visible:
             self._visible = False
             _to_standard_error("\x1b[K")
+
+
+@contextmanager
+def ticking(message: str) -> Iterator[Callable[[str], None]]:
+    """Shows that work goes on, once it has taken a while. The work may say more as it goes."""
+    started, finished = time.monotonic(), threading.Event()
+    latest = [message]
+
+    def tick() -> None:
+        finished.wait(_QUIET_SECONDS)
+        with Progress() as update:
+            while not finished.wait(_REDRAW_SECONDS):
+                update(f"{latest[0]} ({time.monotonic() - started:.0f} s)")
+
+    def say(news: str) -> None:
+        latest[0] = news
+
+    ticker = threading.Thread(target=tick, name="graphdbg-progress", daemon=True)
+    ticker.start()
+    try:
+        yield say
+    finally:
+        finished.set()
+        ticker.join()

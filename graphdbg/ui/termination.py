@@ -59,3 +59,29 @@ def _on_signal(number: int, frame: Any) -> None:
         remove_temporary_folders()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
+
+
+@contextmanager
+def finishing_first() -> Iterator[None]:
+    """Holds SIGTERM back while a run is judged and dumped, though not at a prompt.
+
+    A launcher ends every process of a job once one has failed, which could be before the one that
+    is to blame has written its dump.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received = []
+
+    def hold_back(number: int, frame: Any) -> None:
+        received.append(number)
+        if _actions:  # a prompt is open, and has restored the terminal
+            raise SystemExit(128 + number)
+
+    previous = signal.signal(signal.SIGTERM, hold_back)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+        if received:
+            signal.raise_signal(signal.SIGTERM)

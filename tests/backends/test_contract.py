@@ -1,12 +1,15 @@
 """What every adapter promises. Each kit runs the same small program on its own framework."""
 
+import gc
 import threading
 
 import numpy as np
 import pytest
 
 import graphdbg
+from graphdbg.store.history import read_history
 from tests.backends.kits import KITS
+from tests.support import console_on
 
 
 @pytest.fixture(params=KITS)
@@ -22,7 +25,8 @@ def test_results_are_the_bare_ones(kit, tmp_path):
     bare = kit.step(kit.target, [1, 2])
     for stand_in in (
         graphdbg.record(kit.target, tmp_path),
-        graphdbg.wrap(kit.target, commands=["run", "run -f has_inf_or_nan"]),
+        graphdbg.wrap(kit.target, commands=["run", "run -f has_inf_or_nan -t 2"]),
+        graphdbg.guard(kit.target),
     ):
         for _ in range(3):
             result = kit.step(stand_in, [1, 2])
@@ -54,6 +58,27 @@ def test_a_filter_stops_at_the_first_bad_run_and_writes_only_that(kit, tmp_path,
     assert run.number == 3
     assert run.records[min(run.non_finite)] == run.record(kit.log)
     assert "1 nan of 2; first at [1]" in capsys.readouterr().out
+
+
+def test_guard_stops_at_the_bad_run_and_names_the_origin(kit):
+    stand_in = graphdbg.guard(kit.target)
+    kit.step(stand_in, [1, 2])
+    with pytest.raises(graphdbg.NumericsError, match="log of a negative number") as raised:
+        kit.step(stand_in, [1, -2])
+    assert (raised.value.details["run"], raised.value.details["origin"]["node"]) == (2, kit.log)
+
+
+def test_every_inspection_command_works(kit, tmp_path):
+    kit.step(graphdbg.record(kit.target, tmp_path), [1, -2])
+    dump = graphdbg.open_dump(tmp_path)
+    console = console_on(dump.latest, dump=dump)
+    file = dump.latest.node(kit.log).location.file
+    about_a_node = ["pt -s", "ni -a -d -t", "li -r -t", "lo -r", "why", "hist", "heat", "plot"]
+    for typed in ["lt", "ri", "ls", f"ps {file}", "graph", "runs", "diff 1", "tags"] + [
+        f"{command} {kit.log}" for command in about_a_node
+    ]:
+        page = console.execute(typed)
+        assert not page.failed and page.text(), (typed, page.text())
 
 
 def test_a_users_filter_sees_every_value_as_an_array(kit):
@@ -91,3 +116,22 @@ def test_another_thread_opens_no_prompt_and_mixes_nothing_in(kit, tmp_path, caps
     fed = [next(iter(run.feeds.values()))[0] for run in graphdbg.open_dump(tmp_path).runs]
     assert fed == [1, 2] and float(results[0]) == pytest.approx(np.log(14 * 21))
     assert capsys.readouterr().out.count("--- run-") == 3
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_results_and_watched_tensors_have_a_history(kit, tmp_path, guarded):
+    options = {"dump_root": tmp_path, "watch": [f"{kit.log}$"]}
+    if guarded:
+        stand_in = graphdbg.guard(kit.target, **options)
+    else:
+        stand_in = graphdbg.wrap(kit.target, commands=["run -t 3"], **options)
+    for value in (1, 2, 3):
+        kit.step(stand_in, [value, 1])
+    del stand_in
+    gc.collect()
+    series = {tag: sources[""].points for tag, sources in read_history(tmp_path, None).tags.items()}
+    assert [point.spread.min for point in series.pop(f"{kit.log}:0")] == pytest.approx(
+        np.log([2, 3, 3])
+    )
+    (results,) = series.values()
+    assert [point.value for point in results] == pytest.approx(np.log([6, 12, 18]))

@@ -32,7 +32,7 @@ def masked(engine):
 def test_a_harmless_value_is_called_so_but_can_be_asked_about(engine, masked, tmp_path):
     x, y = masked
     _, run = recorded(engine.Session(), tmp_path, y, {x: 1})
-    assert "Harmless (masks, or discarded on the way): mask:0, logits:0" in ask(run, "why")
+    assert "Harmless (they reach no result or variable): mask:0, logits:0" in ask(run, "why")
     assert "Origin mask (Const)" in rows(ask(run, "why logits"))
 
 

@@ -134,5 +134,7 @@ def test_summaries_of_our_own_dumps_are_what_the_debug_ops_write(tf, tmp_path):
         ours, theirs = (DebugDumpDir(tmp_path / f"{side}{k}") for side in ("ours", "theirs"))
         for op in dumps.ALL_OPS:
             values = (each.get_tensors("y", 0, op)[0] for each in (ours, theirs))
-            np.testing.assert_allclose(*values, strict=True)
+            mine, original = values
+            assert (mine.dtype, mine.shape) == (original.dtype, original.shape)
+            np.testing.assert_allclose(mine, original)
     assert [(n.name, n.input) for n in ours.partition_graphs()[0].node] == [("x", []), ("y", ["x"])]

@@ -122,6 +122,12 @@ def hunt_a_fault_that_only_dropout_exposes(guard, tf):
         session.run(y)
 
 
+def hunt_weights_that_were_loaded_infinite(guard, tf):
+    x = tf.placeholder(tf.float32, [1, 2])
+    w = tf.Variable([[np.inf], [1.0]])  # origin: the variable already held an infinity
+    run(guard, tf, tf.matmul(x, w), x, [[0, 1]])
+
+
 def hunt_healthy_masked_logits_as_a_result(guard, tf):
     x = tf.placeholder(tf.float32)
     run(guard, tf, (x + tf.constant([0, -np.inf], tf.float32)) / 2, x, [1, 2])

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib.util import find_spec
@@ -13,7 +14,7 @@ import onnxruntime
 
 from graphdbg.backends.onnx import binding, private
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
-from graphdbg.backends.protocol import Mode, Observer, Outcome, Request, observe
+from graphdbg.backends.protocol import Mode, Observer, Outcome, Request, observe, watched_in
 from graphdbg.backends.stand_in import StandIn, observe_instances
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, RunBuilder
@@ -83,6 +84,7 @@ class _Subject:
         self._source = os.path.abspath(source) if isinstance(source, str) else source
         self._modified = self._modification_time()
         self.notes: tuple[str, ...] = ()
+        self.screener = ThreadPoolExecutor(1, "graphdbg-screen")
 
     def _modification_time(self) -> int | None:
         with suppress(OSError):
@@ -147,15 +149,18 @@ class _Call:
 
     def execute(self, request: Request) -> Outcome:
         outcome = _Outcome(self, request)
+        screening = None
         with outcome.preparing():
             self.prepare()
-            # Before the program's session, whose idle threads go on spinning after a run.
+            # Beside the program's run: that one's idle threads spin, and would slow a later one.
             if request.mode is Mode.SCREEN and self.subject.twin.can_screen:
-                outcome.passed_screen = self.subject.twin.screen(self.given())
+                screening = self.subject.screener.submit(self.subject.twin.screen, self.given())
         try:
             outcome.result = self.run_bare()
         except Exception as error:
             outcome.error = error
+        with outcome.preparing():
+            outcome.passed_screen = screening is not None and screening.result()
         is_wanted = request.mode in (Mode.CAPTURE, Mode.SCREEN) and not outcome.passed_screen
         if is_wanted and outcome.error is None and not outcome.trouble:
             with outcome.preparing():
@@ -203,6 +208,13 @@ class _Outcome(Outcome):
     def suspects(self) -> Mapping[str, NonFinite]:
         results = ((name, arrays_in(value)) for name, value in self._results.items())
         return faults_in({name: joined(arrays) for name, arrays in results if arrays})
+
+    def watched(self) -> Mapping[str, Array]:
+        results = self._results.items()
+        found = {name: each for name, each in results if getattr(each, "size", 0) == 1}
+        if self._request.watch:
+            found |= watched_in(self.to_run(with_state=False), self._request)
+        return found
 
     def all_finite(self) -> bool:
         twin = self._call.subject.twin

@@ -24,6 +24,7 @@ def describe(steps: Steps) -> Graph:
             stacks[op] = distinct.setdefault(frames, frames)
         return stacks[op]
 
+    unplaced = "(any)" * any(step.op.device for step in steps)
     nodes = []
     for step in steps:
         forward = None
@@ -38,7 +39,7 @@ def describe(steps: Steps) -> Graph:
                 inputs=_inputs(step),
                 control_inputs=tuple(step.after),
                 kind=_KINDS.get(step.role, Kind.OP),
-                device=step.op.device,
+                device=step.op.device or unplaced,
                 attrs={} if carried else attributes_of(step.op.node_def),
                 stack=stack(step.op),
                 forward=forward,

@@ -17,7 +17,13 @@ import torch
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.operators import Operator, operator_of
 from graphdbg.backends.torch.sites import Site
-from graphdbg.backends.torch.trace import Trace, autograd_place, given_to, tensors_in
+from graphdbg.backends.torch.trace import (
+    Trace,
+    autograd_place,
+    given_to,
+    starts_backward,
+    tensors_in,
+)
 from graphdbg.backends.torch.tracer import Watcher
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
@@ -140,6 +146,9 @@ class Journal(Watcher):
 
     def bytes_made(self) -> int:
         return sum(each.nbytes for each in self._made if tensors.is_readable(each))
+
+    def losses(self) -> list[Any]:
+        return [entry[1][0] for entry in self._entries if starts_backward(entry[0], entry[2])]
 
     def surely_all_finite(self) -> bool:
         """Skips each tensor whose faults would show in one that is looked at."""

@@ -4,14 +4,15 @@ import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
-from graphdbg.backends.protocol import Mode, Outcome, Request
+from graphdbg.backends.protocol import Mode, Outcome, Request, watched_in
 from graphdbg.backends.stacks import graph_with_sources, stack_of
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.describe import Description
@@ -19,7 +20,7 @@ from graphdbg.backends.torch.journal import Journal
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names
 from graphdbg.backends.torch.sites import Site
-from graphdbg.backends.torch.trace import Trace
+from graphdbg.backends.torch.trace import Trace, starts_backward
 from graphdbg.backends.torch.tracer import Tracer, Watcher
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.run import Failure, Run, RunBuilder
@@ -80,6 +81,8 @@ class Step:
 
 class StepOutcome(Outcome):
     def __init__(self, step: Step, request: Request) -> None:
+        if request.watch and request.mode is Mode.SKIP:
+            request = replace(request, mode=Mode.CAPTURE)
         self._step = step
         self._request = request
         self._fed: list[tuple[str, Any]] = []
@@ -171,7 +174,7 @@ class StepOutcome(Outcome):
             return []
         leaves = self._returned()
         found = [memory.read(each, site) for each in leaves]
-        seeds = [e for e in events if _is(e, "ones_like") and e.site.code.co_name == "_make_grads"]
+        seeds = [e for e in events if e.operator and starts_backward(e.operator, e.site)]
         found += [self._unscaled(event.arguments[0]) for event in seeds]
         if not leaves and (not seeds or self.result is not None):  # numbers, taken with item()
             taken = (e for e in events if _is(e, "_local_scalar_dense") or _is(e, "item"))
@@ -187,6 +190,21 @@ class StepOutcome(Outcome):
         maker = next((e for e in reversed(self._trace.events) if loss in e.outputs), None)
         is_scaled = maker and maker.site.passes_through("grad_scaler.py", depth=3)
         return maker.arguments[0] if maker and is_scaled else loss
+
+    def watched(self) -> Mapping[str, Array]:
+        """A step that returns no number gives the losses that it went backward from."""
+        leaves = [] if self.result is None else private.named_leaves("result", self.result)
+        named = [pair for pair in leaves if _is_number(pair[1])]
+        if not named:
+            losses = filter(_is_number, self.watcher.losses())
+            named = [(f"loss{k or ''}", loss) for k, loss in enumerate(losses)]
+        found = {
+            name: np.array(each.item() if isinstance(each, torch.Tensor) else each)
+            for name, each in named
+        }
+        if self._request.watch:
+            found |= watched_in(self.to_run(with_state=False), self._request)
+        return found
 
     def all_finite(self) -> bool:
         return self.watcher.surely_all_finite()
@@ -232,6 +250,12 @@ class StepOutcome(Outcome):
             [*run.graph.nodes.values(), Node("(raise)", "Python", stack=stack)]
         )
         return "(raise)"
+
+
+def _is_number(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return tensors.is_readable(item) and item.numel() == 1
+    return isinstance(item, float)
 
 
 def _is(event: Event, name: str) -> bool:

@@ -47,6 +47,11 @@ def autograd_place(site: Site) -> tuple[bool, int]:
     return True, private.forward_sequence_number(node)
 
 
+def starts_backward(operator: Operator, site: Site) -> bool:
+    """Whether this op makes the gradient of ones for a loss, which is then its argument."""
+    return operator.name == "ones_like" and site.code.co_name == "_make_grads"
+
+
 class Trace:
     def __init__(self) -> None:
         self.events: list[Event] = []

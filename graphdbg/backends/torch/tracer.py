@@ -11,7 +11,7 @@ import torch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.operators import operator_of
 from graphdbg.backends.torch.sites import Site, Sites
-from graphdbg.backends.torch.trace import Trace, autograd_place, given_to
+from graphdbg.backends.torch.trace import Trace, autograd_place, given_to, starts_backward
 
 
 class Watcher(private.DispatchMode):
@@ -48,6 +48,12 @@ class Watcher(private.DispatchMode):
 
     def bytes_made(self) -> int:
         raise NotImplementedError
+
+    def losses(self) -> list[Any]:
+        seeds = (
+            e for e in self.trace().events if e.operator and starts_backward(e.operator, e.site)
+        )
+        return [event.arguments[0].tensor for event in seeds]
 
     def surely_all_finite(self) -> bool:
         return False

@@ -87,7 +87,7 @@ def test_side_effects_in_a_loop_happen_once(tf, control_flow, tmp_path):
     counter = tf.Variable(0.0, name="counter", use_resource=control_flow == "v2")
 
     def body(i):
-        seen = tf.py_func(lambda k: calls.append(k) or k * 10, [i], tf.int32, name="seen")
+        seen = tf.py_func(lambda k: calls.append(k) or np.int32(k * 10), [i], tf.int32, name="seen")
         with tf.control_dependencies([seen, tf.assign_add(counter, 1.0)]):
             return [i + 1]
 

@@ -1,0 +1,56 @@
+"""Source files as people really save them."""
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from tests.support import python
+
+PROGRAM = """\
+import os, graphdbg, graphdbg.mini as tf
+y = tf.log(tf.constant(-1.0))  # {comment}
+session = graphdbg.guard(tf.Session())
+{then}
+session.run(y)
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "comment", "then"),
+    [
+        ("gbk", "对数", ""),
+        ("latin-1", "négatif", ""),
+        ("utf-8-sig", "对数", ""),
+        ("utf-8", "deleted", "os.remove(__file__)"),
+        ("utf-8", "changed", "open(__file__, 'w').write('edited\\n' * 9)"),
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_line_is_shown_as_it_was_written(tmp_path, encoding, comment, then, newline):
+    coding = f"# coding: {encoding.removesuffix('-sig')}\n"
+    path = tmp_path / "程序 1.py"
+    path.write_text(coding + PROGRAM.format(comment=comment, then=then), encoding, newline=newline)
+    assert f"程序 1.py:3   y = tf.log(tf.constant(-1.0))  # {comment}\n" in python(path).stderr
+
+
+def test_a_notebook_cell_in_a_real_kernel(tmp_path):
+    typed = iter(["run", "ni -t Log", "run"])
+    output = []
+    manager, client = start_new_kernel(cwd=str(tmp_path))
+    try:
+        for cell in (
+            "import graphdbg, graphdbg.mini as tf\ny = tf.log(tf.constant(-1.0))  # in a cell",
+            "graphdbg.wrap(tf.Session()).run(y)",
+        ):
+            reply = client.execute_interactive(
+                cell,
+                allow_stdin=True,
+                timeout=120,
+                stdin_hook=lambda request: client.input(next(typed)),
+                output_hook=lambda message: output.append(message["content"].get("text", "")),
+            )
+            assert reply["content"]["status"] == "ok"
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    text = "".join(output)
+    assert "        y = tf.log(tf.constant(-1.0))  # in a cell" in text and "\x1b" not in text

@@ -1,0 +1,155 @@
+"""A dump that is damaged, or that someone has made to do harm."""
+
+import json
+import os
+import shutil
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import graphdbg
+from graphdbg.cli.main import main
+from graphdbg.store import layout
+from tests.store.test_format_1 import FIXTURE
+
+TOUR = [
+    "runs", "lt", "pt a -s", "pt big", "pt loop -n 1", "ni -a -d -t a", "why",
+    "lp", "ri", "runs 2", "lt -s dump_size",
+    "why", "pt root -a -s", "pf x", "ni -a -t root", "li -r loss", "lo -r w",
+    "ls", "ps program.py", "graph",
+    "tags", "plot loss", "hist -r w", "hist root", "heat w", "diff 1",
+    "runs -f harmful_inf_or_nan",
+]  # fmt: skip
+
+
+@pytest.fixture
+def root(tmp_path):
+    return shutil.copytree(FIXTURE, tmp_path / "dump")
+
+
+def tour(root, capsys):
+    main(["open", str(root), *(word for typed in TOUR for word in ("-c", typed))])
+    main(["why", str(root), "--json"])
+    output = "".join(capsys.readouterr())
+    assert "graphdbg itself failed" not in output
+    return output
+
+
+@pytest.mark.parametrize("damage", ["cut", "garbled", "missing"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "graphdbg.json",
+        "graphs/*",
+        "sources/*",
+        "history/*",
+        "run_*_2_fault/index.json",
+        "run_*_2_fault/tensors*",
+    ],
+)
+def test_a_damaged_file_is_named_and_the_rest_opens(root, capsys, pattern, damage):
+    path = max(root.glob(pattern), key=lambda each: each.stat().st_size)
+    data = path.read_bytes()
+    path.unlink()
+    if damage != "missing":
+        path.write_bytes(data[: len(data) // 2] if damage == "cut" else b"\xff" * 12 + data[12:])
+    is_unknowable = (pattern, damage) == ("history/*", "missing")
+    assert str(path) in tour(root, capsys) or is_unknowable
+    assert graphdbg.open_dump(root).run(1).tensor("loss") == 4
+
+
+def test_a_newer_format_says_to_upgrade(root):
+    (root / "graphdbg.json").write_text('{"format": 2}')
+    with pytest.raises(graphdbg.GraphdbgError, match="Upgrade graphdbg"):
+        graphdbg.open_dump(root)
+
+
+def places_in(nest):
+    if isinstance(nest, dict | list):
+        for key in nest if isinstance(nest, dict) else range(min(len(nest), 4)):
+            yield nest, key
+            yield from places_in(nest[key])
+
+
+ODD = [
+    None,
+    True,
+    -1,
+    0,
+    1,
+    7,
+    10**30,
+    1e308,
+    "",
+    "\x1b[2J",
+    "../..",
+    "x:0",
+    [],
+    [[]],
+    [0],
+    {},
+    {"0": 0},
+]
+
+
+@settings(max_examples=150)
+@given(st.randoms(use_true_random=False), st.integers(0, 10**6), st.sampled_from(ODD))
+def test_any_field_of_any_file_may_be_anything(tmp_path, capsys, random, choice, value):
+    shutil.rmtree(tmp_path / "dump", ignore_errors=True)
+    root = shutil.copytree(FIXTURE, tmp_path / "dump")
+    path = random.choice(sorted(root.rglob("*.json")))
+    content = json.loads(path.read_text())
+    places = list(places_in(content))
+    nest, key = places[choice % len(places)]
+    nest[key] = value
+    path.write_bytes(data := json.dumps(content).encode())
+    if path.parent.name == "graphs":  # as one who means harm would, make its name match
+        for index in root.glob("*/index.json"):
+            index.write_text(index.read_text().replace(path.stem, layout.digest_of(data)))
+        path.rename(path.with_stem(layout.digest_of(data)))
+    assert "\x1b" not in tour(root, capsys)
+
+
+@given(st.randoms(use_true_random=False))
+def test_any_byte_of_a_shard_may_be_anything(tmp_path, capsys, random):
+    shutil.rmtree(tmp_path / "dump", ignore_errors=True)
+    root = shutil.copytree(FIXTURE, tmp_path / "dump")
+    path = random.choice(sorted(root.rglob("*.safetensors")))
+    data = bytearray(path.read_bytes())
+    data[random.randrange(min(len(data), 500))] = random.randrange(256)
+    path.write_bytes(data)
+    assert "Run #3" in tour(root, capsys)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["sources/*", "run_*_2_fault/tensors*", "run_*_2_fault", "history"]
+)
+def test_a_link_out_of_the_dump_is_not_followed(root, tmp_path, capsys, pattern):
+    path = next(root.glob(pattern))
+    path.symlink_to(path.rename(tmp_path / "outside"))
+    assert "a link to a place outside the dump" in tour(root, capsys)
+
+
+def test_a_pipe_in_place_of_a_file_does_not_hang_the_reader(root, capsys):
+    path = next(root.glob("run_*_3/index.json"))
+    path.unlink()
+    os.mkfifo(path)
+    assert "not a regular file" in tour(root, capsys)
+
+
+def test_limits_are_refused_quickly_and_clearly(root, capsys):
+    next(root.glob("run_*_3/index.json")).write_text("[" * 100_000)
+    os.truncate(next(root.glob("run_*_1/index.json")), layout.MAX_JSON_BYTES + 1)
+    output = tour(root, capsys)
+    assert "nested too deeply" in output and "over the limit of 1 GiB" in output
+
+
+def test_opening_writes_nothing_and_reads_no_source_from_outside(
+    root, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "program.py").write_text("SECRET\n" * 20)
+    shutil.rmtree(root / "sources")
+    before = sorted(tmp_path.rglob("*"))
+    assert "SECRET" not in tour(root, capsys) and sorted(tmp_path.rglob("*")) == before
