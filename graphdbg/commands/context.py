@@ -107,6 +107,13 @@ class Context:
 
     @property
     def run(self) -> Run:
+        if self.stop is Stop.BOARD:
+            raise GraphdbgError("Event files hold no run's tensors. Try `tags`, `plot` or `graph`.")
+        return self.run_or_graph
+
+    @property
+    def run_or_graph(self) -> Run:
+        """For commands that need only the graph, which event files may have too."""
         if self.current is None and not self.is_live:
             raise GraphdbgError("There is no run or graph here, only a history. `tags` lists it.")
         if self.current is None:

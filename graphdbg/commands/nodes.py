@@ -16,7 +16,7 @@ NODE = Operand("node", "A node, or one of its tensors.", candidates=node_names)
 
 
 def _node_info(context: Context, arguments: Arguments) -> Page:
-    run = context.run
+    run = context.run_or_graph
     graph = run.graph
     node = graph.node(arguments.node)
     lines: list[Line] = [

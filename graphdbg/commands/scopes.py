@@ -32,7 +32,7 @@ def _edges(arrow: str, edges: Counter[str], scope: str) -> Line:
 
 
 def _graph(context: Context, arguments: Arguments) -> Page:
-    run = context.run
+    run = context.run_or_graph
     name, known = (arguments.scope or "").rstrip("/"), scopes_of(run)
     if name and name not in known:
         raise unknown_name("scope", name, known, "`graph` shows the outermost scopes.")
@@ -72,7 +72,7 @@ GRAPH = Command(
     _graph,
     [
         Operand(
-            "scope", "The scope to open.", "?", candidates=lambda context: scopes_of(context.run)
+            "scope", "The scope to open.", "?", candidates=lambda context: scopes_of(context.run_or_graph)
         )
     ],
     examples=["graph", "graph Discrim"],

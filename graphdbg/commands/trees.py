@@ -80,7 +80,7 @@ def _tree(
     context: Context,
     arguments: Arguments,
 ) -> Page:
-    run = context.run
+    run = context.run_or_graph
     graph = run.graph
     root = graph.node(arguments.node).name
     limit = arguments.depth or (

@@ -17,21 +17,29 @@ def _softmax(x: Array) -> Any:
     return weights / weights.sum(-1, keepdims=True)
 
 
+def _log_softmax(x: Array) -> Any:
+    shifted = x - x.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
 def _dense_loss(logits: Array, labels: Array) -> Any:
     if labels.shape != logits.shape:
         raise ValueError("logits and labels differ in shape")
-    shifted = logits - logits.max(-1, keepdims=True)
-    return np.sum(labels * (np.log(np.exp(shifted).sum(-1, keepdims=True)) - shifted), -1)
+    return -np.sum(labels * _log_softmax(logits), -1)
 
 
 def _loss_gradient(g: Tensor, out: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
     return ops.expand_dims(g, -1) * (softmax(logits) - labels)
 
 
-sigmoid, tanh = ops.sigmoid, ops.tanh
+sigmoid, tanh, bias_add = ops.sigmoid, ops.tanh, ops.add
 _relu_grad = OpType("ReluGrad", "gradients features", lambda g, out: g * (out > 0))
 relu = unary("Relu", lambda x: np.maximum(x, 0), lambda g, out, x: _relu_grad(g, out), NUMBERS)
 softmax = unary("Softmax", _softmax, lambda g, y, x: (g - ops.reduce_sum(g * y, -1, True)) * y)
+log_softmax = unary(
+    "LogSoftmax", _log_softmax, lambda g, y, x: g - ops.reduce_sum(g, -1, True) * ops.exp(y)
+)
+softplus = unary("Softplus", lambda x: np.logaddexp(x, 0), lambda g, out, x: g * sigmoid(x))
 l2_loss = unary("L2Loss", lambda x: np.sum(x * x) / 2, lambda g, out, x: x * g)
 _dense = OpType("SoftmaxCrossEntropyWithLogits", "logits labels", _dense_loss, _loss_gradient)
 
@@ -40,6 +48,22 @@ def softmax_cross_entropy_with_logits(*, labels: Any, logits: Any, name: Name = 
     with name_scope(name, "softmax_cross_entropy_with_logits_sg", [logits, labels]) as scope:
         logits = convert_to_tensor(logits, name="logits")
         return _dense(logits, ops.cast(labels, logits.dtype), scope)
+
+
+softmax_cross_entropy_with_logits_v2 = softmax_cross_entropy_with_logits
+
+
+def sparse_softmax_cross_entropy_with_logits(
+    *, labels: Any, logits: Any, name: Name = None
+) -> Tensor:
+    dense = ops.one_hot(labels, ops.shape(logits)[-1])
+    return softmax_cross_entropy_with_logits(labels=dense, logits=logits, name=name)
+
+
+def leaky_relu(features: Any, alpha: float = 0.2, name: Name = None) -> Tensor:
+    return where(
+        ops.greater(features, 0), features, ops.multiply(features, alpha), name or "LeakyRelu"
+    )
 
 
 def sigmoid_cross_entropy_with_logits(*, labels: Any, logits: Any, name: Name = None) -> Tensor:

@@ -78,6 +78,7 @@ less_equal = OpType("LessEqual", "x y", np.less_equal, out=bool_)
 greater = OpType("Greater", "x y", np.greater, out=bool_)
 greater_equal = OpType("GreaterEqual", "x y", np.greater_equal, out=bool_)
 is_nan = OpType("IsNan", "x", np.isnan, accepts=FLOATS, out=bool_)
+is_finite = OpType("IsFinite", "x", np.isfinite, accepts=FLOATS, out=bool_)
 is_inf = OpType("IsInf", "x", np.isinf, accepts=FLOATS, out=bool_)
 logical_and = OpType("LogicalAnd", "x y", np.logical_and, accepts="b")
 logical_or = OpType("LogicalOr", "x y", np.logical_or, accepts="b")
@@ -106,6 +107,13 @@ reciprocal = unary("Reciprocal", np.reciprocal, lambda g, y, x: where(equal(g, 0
 exp = unary("Exp", np.exp, lambda g, out, x: g * out)
 log = unary("Log", np.log, lambda g, out, x: g * reciprocal(x))
 log1p = unary("Log1p", np.log1p, lambda g, out, x: g * reciprocal(1 + x))
+rsqrt = unary(
+    "Rsqrt", lambda x: 1 / np.sqrt(x), lambda g, y, x: where(equal(g, 0), g, -g * y**3 / 2)
+)
+sin = unary("Sin", np.sin, lambda g, out, x: g * cos(x))
+cos: OpType = unary("Cos", np.cos, lambda g, out, x: -g * sin(x))
+acos = unary("Acos", np.arccos, lambda g, out, x: -g * reciprocal(sqrt(1 - x * x)))
+round = unary("Round", np.rint, lambda *_: ())
 tanh = unary("Tanh", np.tanh, lambda g, out, x: g * (1 - out * out))
 sigmoid = unary("Sigmoid", lambda x: 1 / (1 + np.exp(-x)), lambda g, out, x: g * out * (1 - out))
 
@@ -255,4 +263,11 @@ reduce_mean = _reduction("Mean", _mean, _spread_evenly)
 reduce_max = _reduction("Max", np.max, _share_among_ties)
 reduce_min = _reduction("Min", np.min, _share_among_ties)
 reduce_all = _reduction("All", np.all, None, "b")
+one_hot = OpType(
+    "OneHot",
+    "indices:index depth:index",
+    lambda k, n: k[..., None] == np.arange(n),
+    out=float32,
+    name="one_hot",
+)
 argmax = OpType("ArgMax", "input axis:index", np.argmax, axis=0, out=as_dtype("int64"))

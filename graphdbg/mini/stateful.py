@@ -138,12 +138,13 @@ def updater(kind: str, inputs: str, rule: Rule, writes: int = 1) -> Rule:
 _variable = OpType("VariableV2", "", _read, dtype=None, stateful=True)
 assign = updater("Assign", "ref value", lambda old, new: [new])
 assign_add = updater("AssignAdd", "ref value", lambda old, delta: [old + delta])
+assign_sub = updater("AssignSub", "ref value", lambda old, delta: [old - delta])
 
 
 class Variable(Tensor):
     """A value that a session keeps from one run to the next."""
 
-    assign, assign_add = assign, assign_add
+    assign, assign_add, assign_sub = assign, assign_add, assign_sub
 
     def __init__(
         self, initial_value: Any, trainable: bool = True, *, name: Name = None, dtype: Any = None
@@ -190,6 +191,14 @@ def constant_initializer(value: Any = 0) -> Rule:
 
 
 zeros_initializer = partial(constant_initializer, 0)
+
+
+def _bell_initializer(draw: Rule, mean: float = 0.0, stddev: float = 1.0, seed: Any = None) -> Rule:
+    return lambda shape, dtype: draw(shape, mean, stddev, dtype=dtype, seed=seed)
+
+
+random_normal_initializer = partial(_bell_initializer, random_normal)
+truncated_normal_initializer = partial(_bell_initializer, truncated_normal)
 
 
 def _glorot_uniform(shape: Any, dtype: Any) -> Tensor:

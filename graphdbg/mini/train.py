@@ -64,7 +64,9 @@ class GradientDescentOptimizer:
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
         self._name, self._settings = name, {"learning_rate": learning_rate}
 
-    def minimize(self, loss: Tensor, *, var_list: Any = None, name: Name = None) -> Operation:
+    def minimize(
+        self, loss: Tensor, global_step: Any = None, var_list: Any = None, *, name: Name = None
+    ) -> Operation:
         with convert_to_tensor(loss).graph.as_default():
             variables = trainable_variables() if var_list is None else flatten(var_list)
             pairs = zip(variables, gradients(loss, variables), strict=True)
@@ -73,7 +75,10 @@ class GradientDescentOptimizer:
                 raise ValueError(f"no variables to optimize: no gradient reaches {variables}")
             with name_scope(name, self._name) as scope:
                 settings = [convert_to_tensor(v, name=key) for key, v in self._settings.items()]
-                return group(self._updates(grads, settings), name=scope)
+                updates = self._updates(grads, settings)
+                with control_dependencies(updates):
+                    counted = [] if global_step is None else [global_step.assign_add(1)]
+                return group(updates + counted, name=scope)
 
     def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
         updates = []

@@ -1,3 +1,4 @@
+from graphdbg.commands.context import Stop
 from tests.support import ask, console_on, rows
 
 
@@ -18,3 +19,10 @@ def test_a_scope_opens_by_its_link(run):
     lines = rows(console.follow(link).text())
     assert lines[:4] == ["graph > loss 3 nodes", "Log Log nan/inf", "from net/", "to Mean"]
     assert "Did you mean loss" in ask(run, "graph los")
+
+
+def test_on_event_files_there_is_a_graph_but_no_run(run):
+    console = console_on(run)
+    console.context.stop = Stop.BOARD
+    assert not any(console.execute(typed).failed for typed in ("graph", "ni x", "lo x"))
+    assert "Event files hold no run" in console.execute("why").text()

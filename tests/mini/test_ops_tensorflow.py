@@ -16,6 +16,7 @@ UNARY = [
     *("is_inf", "is_nan", "log", "log1p", "negative", "ones_like", "reciprocal"),
     *("sigmoid", "sign", "sqrt", "square", "stop_gradient", "tanh"),
     *("zeros_like", "nn.relu"),
+    *("sin", "cos", "acos", "rsqrt", "round", "is_finite", "nn.softplus", "nn.leaky_relu"),
 ]
 BINARY = [
     *("add", "subtract", "multiply", "divide"),
@@ -63,6 +64,8 @@ EXPRESSIONS = [
     "tf.where([True, False], x, x * y)",
     "tf.nn.softmax(x)",
     "tf.nn.softmax(x * 500)",
+    "tf.nn.log_softmax(x * 500)",
+    "tf.one_hot([2, 0], 3) * tf.math.log(x)",
     "tf.nn.l2_loss(x)",
     "tf.nn.dropout(x, keep_prob=1.0)",
     "tf.nn.softmax_cross_entropy_with_logits(logits=x, labels=tf.nn.softmax(x * y))",

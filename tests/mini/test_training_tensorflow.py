@@ -148,3 +148,18 @@ def test_the_classic_gan_trains_only_the_listed_variables():
         losses = [sess.run([step, loss], feed_dict=feeds)[1] for _ in range(30)]
         assert losses[-1] < losses[0]
         np.testing.assert_equal(sess.run(theta_g), before)
+
+
+def test_a_classifier_as_tutorials_write_it(engine):
+    tf = engine
+    tf.set_random_seed(0)
+    w = tf.get_variable("w", [2, 2], initializer=tf.truncated_normal_initializer(stddev=1e-7))
+    logits = tf.nn.bias_add(tf.matmul(tf.constant([[1.0, 0], [0, 1]]), w), tf.Variable(tf.zeros(2)))
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=[1, 0], logits=logits)
+    step = tf.Variable(0, trainable=False)
+    train = tf.train.GradientDescentOptimizer(1.0).minimize(tf.reduce_sum(losses), global_step=step)
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        train.run()
+        assert losses.eval() == pytest.approx([np.log1p(np.exp(-1))] * 2, abs=1e-5)
+        assert session.run(step.assign_sub(3)) == -2
