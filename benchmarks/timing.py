@@ -1,5 +1,6 @@
 """Interleaved timing: the variants take turns, so that a busy machine slows them alike."""
 
+import random
 import statistics
 import time
 
@@ -12,10 +13,12 @@ def ratios(variants, rounds=15, seconds_per_turn=0.1, between_rounds=lambda: Non
             started = time.perf_counter()
             step()
         repeats[name] = max(1, round(seconds_per_turn / (time.perf_counter() - started)))
+    order = random.Random(0)
     times = {name: [] for name in variants}
     for _ in range(rounds):
         between_rounds()
-        for name, step in variants.items():
+        # In a new order each round, or one variant would always pay for what another left behind.
+        for name, step in order.sample(list(variants.items()), len(variants)):
             started = time.perf_counter()
             for _ in range(repeats[name]):
                 step()

@@ -72,7 +72,10 @@ GRAPH = Command(
     _graph,
     [
         Operand(
-            "scope", "The scope to open.", "?", candidates=lambda context: scopes_of(context.run_or_graph)
+            "scope",
+            "The scope to open.",
+            "?",
+            candidates=lambda context: scopes_of(context.run_or_graph),
         )
     ],
     examples=["graph", "graph Discrim"],

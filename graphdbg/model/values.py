@@ -4,6 +4,7 @@ import math
 import mmap
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ Array = NDArray[Any]
 
 CHUNK_ELEMENTS = 1 << 20
 _BLAS_TYPES = frozenset(map(np.dtype, (np.float32, np.float64)))
+_DTYPE_OF = attrgetter("dtype")
 _HALF_INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
@@ -160,10 +162,11 @@ def is_finite(array: Array) -> bool:
 
 def all_finite(arrays: Iterable[Array]) -> bool:
     """Like `is_finite` on each, with less cost per array."""
+    floats = list(arrays)
     others: list[Array] = []
-    floats: list[Array] = []
-    for array in arrays:
-        (floats if array.dtype in _BLAS_TYPES else others).append(array)
+    if not _BLAS_TYPES.issuperset(map(_DTYPE_OF, floats)):
+        others = [array for array in floats if array.dtype not in _BLAS_TYPES]
+        floats = [array for array in floats if array.dtype in _BLAS_TYPES]
     if not math.isfinite(sum(map(float, map(np.vdot, floats, floats)))):
         others += floats
     return all(map(is_finite, others))

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.rewrite import Plan
+from graphdbg.model.values import is_finite
 
+_MOVES = frozenset(["Concat", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"])
 _GATHER_FAULTS = {"MatMul": 2, "ReduceMean": 1, "ReduceSum": 1}
 """These can also make a full output of an empty input, in which an earlier fault was lost."""
 _KEEP_FAULTS = {
@@ -23,7 +25,21 @@ def screening_plan(model: Model) -> Plan:
     if model.random or _uses_float16(model):
         # A random draw could not be shown again, and float16 overflows only where it is an output.
         return Plan()
-    return Plan(hidden=_inputs_of(model, _KEEP_FAULTS), sized=_inputs_of(model, _GATHER_FAULTS))
+    hidden = _inputs_of(model, _KEEP_FAULTS) | _surely_finite(model)
+    return Plan(hidden=hidden, sized=_inputs_of(model, _GATHER_FAULTS))
+
+
+def _surely_finite(model: Model) -> set[str]:
+    """Shapes, finite constants, and what is only put together from them. They are a great many."""
+    found = {""}
+    for step in model.outline.top.steps:
+        op_type = "" if step.proto.domain else step.proto.op_type
+        if op_type == "Constant" and (value := step.attribute("value")) is not None:
+            is_safe = bool(value.raw_data) and is_finite(numpy_helper.to_array(value))
+        else:
+            is_safe = op_type == "Shape" or (op_type in _MOVES and found.issuperset(step.inputs))
+        found.update(tensor for tensor, _ in step.outputs if is_safe)
+    return found - {""}
 
 
 def _inputs_of(model: Model, counts: Mapping[str, int]) -> frozenset[str]:

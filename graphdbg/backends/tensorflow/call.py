@@ -15,6 +15,7 @@ from graphdbg.backends.tensorflow.layout import Layout
 from graphdbg.backends.tensorflow.plan import FULL_CHECK_EVERY, Kept, Plan
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.runner import Prepared, Runner, Wanted
+from graphdbg.backends.tensorflow.snapshot import Snapshot
 from graphdbg.backends.tensorflow.steps import Role
 from graphdbg.backends.tensorflow.tape import Tape, step_for
 from graphdbg.model.graph import node_of
@@ -80,6 +81,7 @@ class SessionOutcome(Outcome):
         self._replay: Replay | None = None
         self._trace: Any = None
         self._settled = False
+        self._snapshot: Snapshot | None = None
         self._tape: Tape | None = None
 
     @cached_property
@@ -95,6 +97,8 @@ class SessionOutcome(Outcome):
         tape = runner.tape(plan, wanted, kept.fetched, kept.taped)
         prepared = runner.prepared(plan, wanted, kept.fetched, tape)
         evidence.before, evidence.uninitialized = runner.read(plan, kept.read_before)
+        if kept.packed:
+            self._snapshot = Snapshot(runner.read(plan, kept.packed, lasting=False)[0])
         if tape:
             tape.clear()
         self._kept, self._tape = kept, tape
@@ -168,7 +172,10 @@ class SessionOutcome(Outcome):
         if not self._defers or self._settled:
             return {}
         self._settled = True
-        seen = following._entry_state() if isinstance(following, SessionOutcome) else {}
+        assert isinstance(following, SessionOutcome)
+        if following._kept is self._kept and following._snapshot and following._snapshot.is_finite:
+            return {}
+        seen = following._entry_state()
         unseen = tuple(name for name in checks.main if name not in seen)
         state = seen | self._runner.read(self._plan, unseen, lasting=False)[0]
         faults = faults_in({name: state[name] for name in checks.main if name in state})
@@ -178,10 +185,16 @@ class SessionOutcome(Outcome):
 
     def _entry_state(self) -> dict[str, Any]:
         """The variables as this run found them, as far as it read them."""
-        if self._kept is None or not self._values:
-            return {}
-        values = dict(zip(self._names, self._values, strict=True))
-        return {name: values[read] for name, read in self._kept.seen_in_reads.items()}
+        before = self._evidence.before
+        if self._snapshot:
+            before |= self._snapshot.unpacked()
+            self._snapshot = None
+        if self._kept and self._values:
+            values = dict(zip(self._names, self._values, strict=True))
+            before |= {
+                name: to_array(values[read]) for name, read in self._kept.seen_in_reads.items()
+            }
+        return before
 
     def watched(self) -> Mapping[str, Array]:
         pairs = zip(self._call.wanted.fetches, self.result, strict=True)
@@ -218,6 +231,7 @@ class SessionOutcome(Outcome):
             run.timings = profile.timings(plan.steps, self._trace)
             return run
         finite = self.error is None and self.all_finite()
+        self._entry_state()
         if not evidence.known:
             evidence.known = dict(zip(self._names, map(to_array, self._values), strict=True))
             evidence.known.update(feeds)
@@ -227,8 +241,6 @@ class SessionOutcome(Outcome):
             replay = Replay(plan.steps, evidence, compute=True).run()
             failure = self._failure(replay)
             return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
-        for name, read in kept.seen_in_reads.items():
-            evidence.before[name] = evidence.known[read]
         if (with_state or plan.state_is_small or self._state_faults) and not evidence.after:
             evidence.after = self._runner.read(plan, plan.written)[0]
         builder = self._recomputed() if kept.compute else self._laid_out(kept)

@@ -51,6 +51,8 @@ class Kept:
     """Those of `floats` of which one is non-finite if any is."""
     layout: Layout | None = None
     watched: Watched = field(default_factory=Watched)
+    packed: tuple[str, ...] = ()
+    """Variables to copy into one buffer before the run."""
 
 
 @dataclass
@@ -61,7 +63,7 @@ class StateChecks:
     main: tuple[str, ...]
     """Looked at for each run. The others wait for a full check."""
     can_defer: bool
-    """They are many, and the next run's own reads will show them at no cost."""
+    """They are many, and the copy that the next run needs anyway will show them."""
     lookups: tuple[Step, ...]
     """The reads of the large tables among the others. Made again, they show the rows updated."""
     _runs: int = 0
@@ -105,8 +107,8 @@ class Plan:
         # An optimizer's own state, and large tables of which only rows are used.
         rest = set(floats) & self._variables_in_use - self._variables_to_replay
         main = floats if self.is_small(rest) else tuple(name for name in floats if name not in rest)
-        read_anyway = self._first_reads.keys() >= set(main)
-        can_defer = read_anyway and len(main) > _SMALL_STATE_COUNT
+        alike = len({dtypes[name] for name in main}) == 1 and self._variables_in_use >= set(main)
+        can_defer = alike and len(main) > _SMALL_STATE_COUNT
         lookups = tuple(
             step for step in self.steps if _is_plain_lookup(step) and step.variables[0] in rest
         )
@@ -164,7 +166,8 @@ class Plan:
     def _for_mode(self, request: Request) -> Kept:
         def wanted(step: Step, slot: int) -> bool:
             if request.mode is Mode.GUARD:  # cheaper than a read of its own before the run
-                return step.outputs[slot] == self._first_reads.get(step.variables.get(0, ""))
+                is_first = step.outputs[slot] == self._first_reads.get(step.variables.get(0, ""))
+                return is_first and not self.checks.can_defer
             return request.selection.keeps(step.name, step.op.type, step.dtypes[slot])
 
         kept = self._decide(
@@ -178,6 +181,11 @@ class Plan:
             rows = dict.fromkeys(step.inputs[1] for step in self.checks.lookups)
             kept.fetched += tuple(rows.keys() - self.steps.fed - set(kept.fetched))
             kept.compute = True
+            if self.checks.can_defer:
+                kept.packed = self.checks.main
+                kept.read_before = tuple(
+                    name for name in kept.read_before if name not in kept.packed
+                )
         return kept
 
     def _decide(
