@@ -5,6 +5,7 @@ import json
 
 from graphdbg.cli.opening import open_job
 from graphdbg.commands.explaining import report_on
+from graphdbg.model.bulk import collector_paused
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
 from graphdbg.ui.plain import show, write
@@ -18,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@collector_paused()
 def run(arguments: argparse.Namespace) -> int:
     with ticking("Following the fault"):
         job = open_job(arguments.dir, at_fault=True)

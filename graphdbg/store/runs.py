@@ -132,15 +132,13 @@ def _counts(entries: Any, records: Sequence[TensorRecord]) -> dict[int, NonFinit
     places = list(map(int, entries))
     checked(int, list(chain.from_iterable(entries.values())))
     found = dict(zip(places, map(NonFinite._make, entries.values()), strict=True))
-    for order, counts in found.items():
-        record = records[order]
-        is_inside = record.shape is None or -1 <= counts.first < math.prod(record.shape)
-        if (
-            order < 0
-            or not is_inside
-            or not record.dtype.startswith(("float", "bfloat", "complex"))
-        ):
-            raise ValueError(f"it counts faults that {record.tensor_name} cannot have")
+    kinds = {(records[k].dtype, records[k].shape, counts.first) for k, counts in found.items()}
+    for dtype, shape, first in kinds:
+        is_inside = shape is None or -1 <= first < math.prod(shape)
+        if not is_inside or not dtype.startswith(("float", "bfloat", "complex")):
+            raise ValueError(f"it counts faults that {dtype} {shape} cannot have")
+    if min(places, default=0) < 0:
+        raise ValueError("it counts the faults of a record that it lacks")
     return found
 
 
