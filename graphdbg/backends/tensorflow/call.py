@@ -30,7 +30,7 @@ _LATE = (
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
 _WORDY_PARTS = re.compile(
     r"Graph execution error:\s*|Detected at node .*?\nNode: '[^\n]*'\n"
-    r"|\s*Original stack trace for .*",
+    r"|\s*\[\[\{\{node [^} ]+\}\}\]\]|\s*Original stack trace for .*",
     re.DOTALL,
 )
 

@@ -21,6 +21,7 @@ def test_the_error_is_the_bare_sessions_own(tf, tmp_path):
     assert (type(error), error.op, error.message) == (bare.type, y.op, bare.value.message)
     assert run.error.node == "bad" and run.tensor("mul").tolist() == [2, 4]
     assert run.error.message.startswith("Input to reshape") and "File" not in run.error.message
+    assert "{{node" not in run.error.message
 
 
 def test_a_failure_inside_a_loop(tf, control_flow, tmp_path):
