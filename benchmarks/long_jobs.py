@@ -16,7 +16,8 @@ import graphdbg
 
 
 def usage():
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    resident, from_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    pages = resident - from_files  # the system drops and reloads the libraries' pages at will
     return pages * os.sysconf("SC_PAGE_SIZE") / 1e6, len(os.listdir("/proc/self/fd"))
 
 

@@ -37,7 +37,7 @@ def test_tensorboard_files_that_come_later_are_followed(mini, tmp_path):
     with mini.summary.FileWriter(tmp_path / "val", loss.graph) as writer:
         writer.add_summary(mini.Session().run(loss), 9)
         assert "scalar 1 9 1.5 val loss" in rows(Console(context).execute("tags").text())
-    assert context.run.node("loss").inputs == ("c:0",)
+    assert context.current.node("loss").inputs == ("c:0",)
     assert not context.refresh()
 
 
