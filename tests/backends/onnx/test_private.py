@@ -15,7 +15,8 @@ def test_a_session_keeps_its_path_or_its_bytes(tmp_path):
 
 
 def test_a_binding_keeps_what_is_bound():
-    binding, x = session([node("Neg", "x", "y")]).io_binding(), np.float32([1])
+    target = session([node("Neg", "x", "y")])  # a binding does not keep its session alive
+    binding, x = target.io_binding(), np.float32([1])
     binding.bind_cpu_input("x", x)
     binding.bind_output("y")
     assert private.bound_inputs(binding)["x"] is x and private.bound_outputs(binding) == ["y"]
