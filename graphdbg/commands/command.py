@@ -35,6 +35,13 @@ class Flag:
         return self.spellings[-1].lstrip("-")
 
 
+def sorting_flags(keys: Iterable[str], default: str) -> list[Flag]:
+    return [
+        Flag("-s --sort_by", "The column to sort by.", "KEY", default=default, choices=list(keys)),
+        Flag("-r --reverse", "Sort the other way round."),
+    ]
+
+
 @dataclass(frozen=True)
 class Operand:
     name: str

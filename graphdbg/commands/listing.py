@@ -5,7 +5,7 @@ from typing import Any
 
 from graphdbg.analysis.filters import matches
 from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag
+from graphdbg.commands.command import Arguments, Command, Flag, sorting_flags
 from graphdbg.commands.context import Context, filter_names
 from graphdbg.commands.preview import preview
 from graphdbg.commands.running import EXCLUDE, check_exclusion
@@ -123,14 +123,7 @@ LIST_TENSORS = Command(
         EXCLUDE,
         Flag("-n --node_name_filter", "Only nodes whose name matches.", "REGEX", syntax.pattern),
         Flag("-t --op_type_filter", "Only ops whose type matches.", "REGEX", syntax.pattern),
-        Flag(
-            "-s --sort_by",
-            "The column to sort by.",
-            "KEY",
-            default="timestamp",
-            choices=list(_SORT_KEYS),
-        ),
-        Flag("-r --reverse", "Sort the other way round."),
+        *sorting_flags(_SORT_KEYS, default="timestamp"),
     ],
     examples=["lt -f has_inf_or_nan", "lt -n Discrim -s dump_size -r"],
 )

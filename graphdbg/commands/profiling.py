@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag
+from graphdbg.commands.command import Arguments, Command, Flag, sorting_flags
 from graphdbg.commands.context import Context
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Frame
@@ -182,14 +182,7 @@ LIST_PROFILE = Command(
         Flag("--max_lineno", "Only ops from before this line.", "N", syntax.whole_number, -1),
         Flag("-e --execution_time", "Only ops whose exec time is in it.", "INTERVAL", Interval),
         Flag("-o --op_time", "Only ops whose op time is in it.", "INTERVAL", Interval),
-        Flag(
-            "-s --sort_by",
-            "The column to sort by.",
-            "KEY",
-            default="start_time",
-            choices=list(_SORT_KEYS),
-        ),
-        Flag("-r --reverse", "Sort the other way round."),
+        *sorting_flags(_SORT_KEYS, default="start_time"),
         TIME_UNIT,
     ],
     examples=["lp -s exec_time -r", "lp -e >50us --time_unit ms"],
