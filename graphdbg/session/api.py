@@ -30,19 +30,11 @@ def wrap(
 
     Each captured run is written to `dump_root`, by default a temporary folder that is removed on
     exit. `commands` takes the place of typed lines. `watch` gives regular expressions for the
-    tensors to keep a history of. `max_bytes` caps the dump.
-    `thread_name_filter` is a regular expression
-    for the name of the thread to debug.
+    tensors to keep a history of. `max_bytes` caps the dump. `thread_name_filter` is a regular
+    expression for the name of the thread to debug.
     """
-    return cast(
-        Target,
-        stand_in_for(
-            target,
-            Debugger(dump_root, Prompt(ui, commands), thread_name_filter).configured(
-                watch, max_bytes
-            ),
-        ),
-    )
+    debugger = Debugger(dump_root, Prompt(ui, commands), thread_name_filter)
+    return cast(Target, stand_in_for(target, debugger.configured(watch, max_bytes)))
 
 
 def guard(
@@ -64,13 +56,8 @@ def guard(
     `prompt`, or `commands`, the prompt opens in place of the error.
     """
     opened = Prompt(ui, commands) if prompt or commands is not None else None
-    return cast(
-        Target,
-        stand_in_for(
-            target,
-            Guard(dump_root, ignore, opened, thread_name_filter).configured(watch, max_bytes),
-        ),
-    )
+    observer = Guard(dump_root, ignore, opened, thread_name_filter)
+    return cast(Target, stand_in_for(target, observer.configured(watch, max_bytes)))
 
 
 def record(
@@ -109,9 +96,5 @@ def record(
         seen += 1
         return None if seen % every else selection
 
-    return cast(
-        Target,
-        stand_in_for(
-            target, Recorder(dump_root, choose, thread_name_filter).configured(watch, max_bytes)
-        ),
-    )
+    recorder = Recorder(dump_root, choose, thread_name_filter)
+    return cast(Target, stand_in_for(target, recorder.configured(watch, max_bytes)))
