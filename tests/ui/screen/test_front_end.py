@@ -75,6 +75,8 @@ def test_suspend_resume_and_resize(program):
     with Terminal("--norc", program="bash", PS1="shell$ ") as terminal:
         terminal.expect("shell$")
         terminal.enter(f"{sys.executable} {program[0]} {program[1]}", "run-start")
+        # urwid queries the terminal as it starts; a reply still on its way would go to the shell.
+        terminal.enter("eval 6 * 7 * 1000", "42000")
         terminal.press("\x1a")
         terminal.wait_until(lambda: b"Stopped" in terminal.raw)
         assert terminal.raw.rfind(LEAVE_SCREEN) > terminal.raw.rfind(ENTER_SCREEN)
