@@ -1,8 +1,15 @@
-"""sum(log(x * [2, 3])) on each framework, for the contract tests."""
+"""Two small programs on each framework, for the contract tests.
+
+A `Kit` computes sum(log(x * [2, 3])). A `TrainingKit` multiplies x by its weights and by random
+numbers, halves that three times in a loop, and lets Adam minimize the sum of the square roots. So
+a zero in x leaves the loss finite and spoils only the gradient.
+"""
 
 import importlib
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from tests.support import started
 
@@ -16,6 +23,17 @@ class Kit:
     weights: str = "weights"
 
 
+@dataclass
+class TrainingKit:
+    target: Any
+    step: Any
+    """Takes the target or a stand-in, and x as a list. Gives the loss."""
+    read_weights: Any
+    count_effects: Any
+    """Tells how often the program's side effect has happened."""
+    weights: str = "weights"
+
+
 def session_kit(tf):
     with tf.Graph().as_default():
         x = tf.placeholder(tf.float32, name="x")
@@ -25,25 +43,54 @@ def session_kit(tf):
         return Kit(started(tf), lambda session, value: session.run(total, {x: value}))
 
 
-def mini_kit():
-    import graphdbg.mini
+def session_training_kit(tf):
+    with tf.Graph().as_default():
+        x = tf.placeholder(tf.float32, [2], name="x")
+        weights = tf.Variable([2.0, 3.0], name="weights")
+        noise = tf.random_uniform([2], 1, 2, seed=1)  # the noise
+        hidden = x * weights * noise
 
-    return session_kit(graphdbg.mini)
+        def halve(count, value):
+            half = value * 0.5  # the half
+            return count + 1, half
+
+        counter, calls = tf.Variable(0, trainable=False), []
+        if hasattr(tf, "while_loop"):
+            hidden = tf.while_loop(lambda count, _: count < 3, halve, [0, hidden])[1]
+            one = tf.py_func(lambda: calls.append(1) or np.int32(1), [], tf.int32)
+            effect = counter.assign_add(tf.reshape(one, []))
+        else:
+            for _ in range(3):
+                hidden = halve(0, hidden)[1]
+            effect = counter.assign_add(1)
+        roots = tf.sqrt(hidden)  # the root
+        loss = tf.reduce_sum(roots)
+        update = tf.train.AdamOptimizer(0.1).minimize(loss)
+        bare = started(tf)
+    return TrainingKit(
+        bare,
+        lambda session, value: session.run([loss, update, effect.op], {x: value})[0],
+        lambda: bare.run(weights),
+        lambda: max(len(calls), bare.run(counter)),
+    )
 
 
-def tensorflow_kit():
-    import tensorflow.compat.v1
-
-    return session_kit(tensorflow.compat.v1)
+def on_engine(make, engine):
+    return lambda: make(importlib.import_module(engine))
 
 
-def kit_in(folder):
-    return lambda: importlib.import_module(f"tests.backends.{folder}.kit").kit()
+def in_folder(folder, name):
+    return lambda: getattr(importlib.import_module(f"tests.backends.{folder}.kit"), name)()
 
 
 KITS = {
-    "mini": mini_kit,
-    "tensorflow": tensorflow_kit,
-    "onnx": kit_in("onnx"),
-    "torch": kit_in("torch"),
+    "mini": on_engine(session_kit, "graphdbg.mini"),
+    "tensorflow": on_engine(session_kit, "tensorflow.compat.v1"),
+    "onnx": in_folder("onnx", "kit"),
+    "torch": in_folder("torch", "kit"),
+}
+TRAINING_KITS = {
+    "mini": on_engine(session_training_kit, "graphdbg.mini"),
+    "tensorflow": on_engine(session_training_kit, "tensorflow.compat.v1"),
+    "torch": in_folder("torch", "training_kit"),
 }

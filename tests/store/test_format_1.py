@@ -1,10 +1,13 @@
-"""Every release must open this dump of format 1, whole. Never regenerate it."""
+"""Every release must open these dumps of format 1, whole. Never regenerate them."""
+
+import json
 
 import numpy as np
+import pytest
 
 import graphdbg
 from graphdbg.model.run import Missing
-from tests.support import ROOT, ask, rows
+from tests.support import ROOT, ask, python, rows
 
 FIXTURE = ROOT / "tests/fixtures/format-1"
 
@@ -39,3 +42,15 @@ def test_every_other_field():
     assert (run.timings, run.unreproduced) == ([("a", "Op", "cpu", 0, 1, 2)], ("a:0",))
     assert (run.node("a").attrs, run.node("a").device) == ({"k": [1]}, "cpu")
     assert run.node("big").control_inputs == ("a",)
+
+
+@pytest.mark.parametrize("framework", ["tensorflow", "onnx", "torch"])
+def test_why_follows_elements_past_a_decoy_with_no_framework_installed(framework):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys(["tensorflow", "onnx", "onnxruntime", "torch"]))
+from graphdbg.cli.main import main
+main(["why", {f"{FIXTURE}-{framework}"!r}, "--json"])"""
+    answer = json.loads(python("-c", program).stdout)
+    assert answer["origin"]["node"] in ("origin", "div") and not answer["other_origins"]
+    assert answer["cause"] == "division by zero: 1 of 4 elements, first at [0, 0]"
