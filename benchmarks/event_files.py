@@ -10,7 +10,7 @@ import sys
 import tempfile
 from contextlib import closing
 
-from graphdbg.store.events.writer import EventWriter, scalar_summary
+from graphdbg.formats.events.writer import EventWriter, scalar_summary
 
 TENSORBOARD = """
 import tensorflow  # with it, TensorBoard reads records in C++, which is its best case
@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing import event_accumulator, event_file_l
 """
 READERS = {
     "graphdbg": (
-        "from graphdbg.store.events.reader import LogFolder; logs = LogFolder(path)",
+        "from graphdbg.formats.events.reader import LogFolder; logs = LogFolder(path)",
         "logs.refresh()",
     ),
     "EventAccumulator": (TENSORBOARD, "event_accumulator.EventAccumulator(path).Reload()"),

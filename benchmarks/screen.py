@@ -15,7 +15,7 @@ import graphdbg
 from graphdbg.commands.console import Console
 from graphdbg.commands.context import Context, Stop
 from graphdbg.store.writer import DumpWriter
-from graphdbg.ui.history import CommandHistory
+from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.window import Window
 
 SIZE = (160, 50)

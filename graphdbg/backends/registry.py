@@ -7,16 +7,16 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from graphdbg.backends.imports import when_imported
 from graphdbg.backends.protocol import Observer
-from graphdbg.backends.stand_in import StandIn
+from graphdbg.backends.shared.imports import when_imported
+from graphdbg.backends.shared.stand_in import StandIn
 from graphdbg.backends.together import Together
 
 _ADAPTERS = {
-    "graphdbg.mini": "graphdbg.backends.mini",
-    "tensorflow": "graphdbg.backends.tensorflow.adapter",
-    "onnxruntime": "graphdbg.backends.onnx.adapter",
-    "torch": "graphdbg.backends.torch.adapter",
+    "graphdbg.mini": "graphdbg.backends.mini.attach",
+    "tensorflow": "graphdbg.backends.tensorflow.attach",
+    "onnxruntime": "graphdbg.backends.onnx.attach",
+    "torch": "graphdbg.backends.torch.attach",
 }
 
 

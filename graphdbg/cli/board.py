@@ -6,8 +6,8 @@ from functools import partial
 
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.context import Context, Stop
+from graphdbg.formats.events.reader import LogFolder
 from graphdbg.model.run import RunBuilder
-from graphdbg.store.events.reader import LogFolder
 from graphdbg.text.words import size_text
 from graphdbg.ui.terminal import Progress, notify
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from graphdbg.analysis.changes import compare
+from graphdbg.analysis.compare.changes import compare
 from graphdbg.commands.comparing import TOLERANCES
 from graphdbg.store.dump import open_dump
 from graphdbg.text.comparison import comparison_page

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.store.dump import open_dump
-from graphdbg.store.events.export import export_dump
+from graphdbg.store.export import export_dump
 from graphdbg.text.words import counted
 from graphdbg.ui.terminal import Progress, notify
 

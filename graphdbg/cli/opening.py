@@ -4,15 +4,15 @@ import argparse
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from graphdbg.analysis.origin import Diagnosis
-from graphdbg.analysis.ranks import birthplaces
-from graphdbg.analysis.report import first_faulty_run
+from graphdbg.analysis.nan.origin import Diagnosis
+from graphdbg.analysis.nan.ranks import birthplaces
+from graphdbg.analysis.nan.report import first_faulty_run
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.context import Context, Stop
 from graphdbg.commands.explaining import report_on
 from graphdbg.model.errors import DumpError
 from graphdbg.store.dump import open_dump, rank_folders
-from graphdbg.store.history import read_history
+from graphdbg.store.history_file import read_history
 
 _MOST_PROBLEMS = 5
 

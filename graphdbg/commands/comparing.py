@@ -1,6 +1,6 @@
 """`diff`."""
 
-from graphdbg.analysis.changes import compare
+from graphdbg.analysis.compare.changes import compare
 from graphdbg.commands import syntax
 from graphdbg.commands.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.context import Context

@@ -13,7 +13,7 @@ from graphdbg.model.history import History
 from graphdbg.model.run import EVERYTHING, Run, Selection
 from graphdbg.model.values import Array
 from graphdbg.store.dump import Dump, open_dump
-from graphdbg.store.history import read_history
+from graphdbg.store.history_file import read_history
 from graphdbg.store.settings import Settings
 
 if TYPE_CHECKING:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from graphdbg.analysis.changes import Change, compare
-from graphdbg.analysis.origin import diagnose
-from graphdbg.analysis.report import Report, writers_in
+from graphdbg.analysis.compare.changes import Change, compare
+from graphdbg.analysis.nan.origin import diagnose
+from graphdbg.analysis.nan.report import Report, writers_in
 from graphdbg.commands import syntax
 from graphdbg.commands.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.context import Context, tensor_names

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from graphdbg.compat.dump_data import DebugTensorDatum, RecordDatum
 from graphdbg.compat.dump_graph import Partition, wiring_of_graph_def, wiring_of_nodes
+from graphdbg.formats.tfdbg import events, files
+from graphdbg.formats.tfdbg.events import CoreMetadata
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph
 from graphdbg.model.run import Missing
 from graphdbg.store import layout
 from graphdbg.store.dump import open_dump
-from graphdbg.store.tfdbg import events, files
-from graphdbg.store.tfdbg.events import CoreMetadata
 
 Content = TypeVar("Content")
 

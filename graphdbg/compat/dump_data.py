@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from graphdbg.analysis.filters import Datum
+from graphdbg.formats import careful, protos
+from graphdbg.formats.tfdbg import events, files, summaries
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric
-from graphdbg.store import layout, protos
-from graphdbg.store.tfdbg import events, files, summaries
 
 DERIVED: dict[str, Callable[[Array], Array]] = {
     files.NAN_COUNT: summaries.nan_count,
@@ -48,7 +48,7 @@ def load_tensor_from_event_file(
 
 
 def _load(root: Path, path: Path) -> Array | InconvertibleTensorProto:
-    with layout.reading(path):
+    with careful.reading(path):
         return load_tensor_from_event(events.read_event(root, path))
 
 

@@ -16,10 +16,10 @@ from graphdbg.compat.dump_data import (
     load_tensor_from_event_file,
 )
 from graphdbg.compat.dump_graph import Entry, Partition
+from graphdbg.formats.protos import split_name
+from graphdbg.formats.tfdbg.files import VALUE
 from graphdbg.model.errors import unknown_name
 from graphdbg.model.values import Array
-from graphdbg.store.protos import split_name
-from graphdbg.store.tfdbg.files import VALUE
 
 __all__ = [
     "DebugDumpDir",

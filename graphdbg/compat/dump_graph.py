@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from graphdbg.formats.protos import message_class, split_name
+from graphdbg.formats.tfdbg.plumbing import COPY, DEBUG
 from graphdbg.model.graph import Node
-from graphdbg.store.protos import message_class, split_name
-from graphdbg.store.tfdbg.plumbing import COPY, DEBUG
 
 
 class Entry(NamedTuple):

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from graphdbg.backends.protocol import Call, Observer
 from graphdbg.backends.registry import stand_in_for
-from graphdbg.backends.stand_in import leave_open
+from graphdbg.backends.shared.stand_in import leave_open
 from graphdbg.model.run import EVERYTHING, Selection
 from graphdbg.session.base import compiled
 from graphdbg.session.debugger import Debugger

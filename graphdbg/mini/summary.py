@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from graphdbg.formats.events import writer
 from graphdbg.mini.graph import Graph, get_default_graph, name_scope
 from graphdbg.mini.op_type import NUMBERS, OpType
 from graphdbg.mini.tensor import Array, Tensor, string
-from graphdbg.store.events import writer
 
 
 def _histogram_of(values: Array, tag: str) -> bytes:

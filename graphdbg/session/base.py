@@ -15,18 +15,18 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from graphdbg.analysis.filters import Filters, TensorFilter
-from graphdbg.analysis.origin import harmful_places
+from graphdbg.analysis.nan.origin import harmful_places
 from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Outcome, Request
-from graphdbg.backends.stacks import remember_sources
+from graphdbg.backends.shared.stacks import remember_sources
 from graphdbg.commands.context import Context, Stop
 from graphdbg.model.errors import DumpError, describe
 from graphdbg.model.run import Run
 from graphdbg.session.watching import Watching
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 from graphdbg.store.layout import rank_name
-from graphdbg.store.temporary import temporary_folder
 from graphdbg.store.writer import DumpWriter
+from graphdbg.temporary import temporary_folder
 from graphdbg.ui.terminal import notify, ticking
 from graphdbg.ui.termination import finishing_first
 

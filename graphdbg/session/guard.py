@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphdbg.analysis.origin import diagnose
-from graphdbg.analysis.report import Report
+from graphdbg.analysis.nan.origin import diagnose
+from graphdbg.analysis.nan.report import Report
 from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Mode, Outcome, Request
 from graphdbg.commands import syntax

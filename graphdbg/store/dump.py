@@ -6,13 +6,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, overload
 
+from graphdbg.formats import careful, protos
+from graphdbg.formats.tfdbg import files as tfdbg_files
+from graphdbg.formats.tfdbg import reader as tfdbg_reader
 from graphdbg.model.errors import DumpError, UnknownNameError
 from graphdbg.model.run import Run
-from graphdbg.store import layout, protos
+from graphdbg.store import layout
 from graphdbg.store.graphs import read_graph
-from graphdbg.store.runs import read_run
-from graphdbg.store.tfdbg import files as tfdbg_files
-from graphdbg.store.tfdbg import runs as tfdbg_runs
+from graphdbg.store.run_folder import read_run
 
 
 class RunEntry(NamedTuple):
@@ -143,7 +144,7 @@ def _open_root(root: Path, chosen: Path | None = None) -> Dump:
     graph_for = lru_cache(8)(partial(read_graph, root))
     read = lru_cache(2)(partial(read_run, root, graph_for=graph_for))
     entries = []
-    with layout.reading(root):
+    with careful.reading(root):
         for each in layout.run_folders(root):
             folder = root / each.name
             entries.append(RunEntry(each.number, folder, partial(read, folder), each.fault))
@@ -157,7 +158,7 @@ def _open_tfdbg(folder: Path) -> Dump:
     is_run = tfdbg_files.is_run(folder)
     is_alone = is_run and not tfdbg_files.run_stamp(folder)
     root = folder.parent if is_run and not is_alone else folder
-    read = lru_cache(2)(partial(tfdbg_runs.read_run, root))
+    read = lru_cache(2)(partial(tfdbg_reader.read_run, root))
     entries = [
         RunEntry(count + 1, path, partial(read, path, count + 1))
         for count, path in ([(0, folder)] if is_alone else tfdbg_files.run_folders(root))

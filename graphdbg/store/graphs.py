@@ -5,10 +5,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from graphdbg.formats import careful
+from graphdbg.formats.careful import checked
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner
 from graphdbg.store import layout
-from graphdbg.store.layout import checked
 
 _Item = TypeVar("_Item", bound=Hashable)
 
@@ -54,7 +55,7 @@ def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, A
 def read_graph(root: Path, digest: str) -> Graph:
     path = layout.content_path(root, layout.GRAPHS, digest)
     content = layout.read_json(root, path, named_by_content=True)
-    with layout.reading(path):
+    with careful.reading(path):
         frames = [
             Frame(str(file), int(line), str(function), Owner(owner))
             for file, line, function, owner in content["frames"]
@@ -103,7 +104,7 @@ class _StoredSources(Mapping[str, Sequence[str]]):
         if file not in self._loaded:
             path = self._paths[file]
             try:
-                with layout.reading(path):
+                with careful.reading(path):
                     self._loaded[file] = checked(
                         str, layout.read_json(self._root, path, named_by_content=True)
                     )

@@ -1,16 +1,14 @@
-"""The names of a dump's files, and the careful reading and writing of them."""
+"""The names of a dump's files, and the reading and writing of them."""
 
 import hashlib
 import json
 import os
 import re
-import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
+from graphdbg.formats.careful import open_inside, reading
 from graphdbg.model.errors import DumpError
 
 FORMAT_VERSION = 1
@@ -25,7 +23,6 @@ MAX_JSON_BYTES = 1 << 30
 
 _RUN_FOLDER = re.compile(r"run_([1-9]\d{0,17})_(0|[1-9]\d{0,17})(_fault)?")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
-_SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class RunFolder(NamedTuple):
@@ -62,30 +59,6 @@ def content_path(root: Path, folder: str, digest: str) -> Path:
     if not _DIGEST.fullmatch(digest):
         raise ValueError(f"{digest[:40]!r} is not a digest")
     return root / folder / f"{digest}.json"
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a damaged file makes the reader raise into a message that names it."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise DumpError(f"{path} is missing. Copy the whole dump folder.") from None
-    except OSError as error:
-        raise DumpError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except RecursionError:
-        raise DumpError(f"{path} is damaged: it is nested too deeply.") from None
-    except _SHAPE_ERRORS as error:
-        raise DumpError(f"{path} is damaged or cut short ({str(error)[:120]}).") from None
-
-
-def open_inside(root: Path, path: Path) -> BinaryIO:
-    """Opens a regular file of the dump. A link that leads out of the dump is refused."""
-    if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
-        raise DumpError(f"{path} is a link to a place outside the dump, so it is not read.")
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise DumpError(f"{path} is not a regular file, so it is not read.")
-    return path.open("rb")
 
 
 def read_json(root: Path, path: Path, named_by_content: bool = False) -> Any:
@@ -134,11 +107,3 @@ def check_version(root: Path) -> None:
 
 class NewerFormatError(DumpError):
     """The dump was written by a later release."""
-
-
-def checked(kind: type, values: Any, optional: bool = False) -> Any:
-    """Returns `values`, a list from a file, once each is known to be of the kind."""
-    allowed = {kind, type(None)} if optional else {kind}
-    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
-        raise TypeError(f"expected a list of {kind.__name__}")
-    return values

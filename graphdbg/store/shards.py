@@ -15,6 +15,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from graphdbg.formats import careful
 from graphdbg.model.values import Array, dtype_named, is_numeric
 from graphdbg.store import layout
 
@@ -120,10 +121,10 @@ class ShardReader:
         self._headers: dict[int, tuple[int, Any]] = {}
 
     def read(self, place: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Array:
-        with layout.reading(self._folder / layout.INDEX):
+        with careful.reading(self._folder / layout.INDEX):
             shard, entry, offset, size = place
             path = self._folder / layout.shard_name(shard)
-        with layout.reading(path), layout.open_inside(self._root, path) as file:
+        with careful.reading(path), careful.open_inside(self._root, path) as file:
             if shard not in self._headers:
                 length = int.from_bytes(file.read(8), "little")
                 if length > _MAX_HEADER_BYTES:

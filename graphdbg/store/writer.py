@@ -17,8 +17,8 @@ from graphdbg.model.run import Run
 from graphdbg.store import layout
 from graphdbg.store.capping import DEFAULT_MAX_BYTES, Ledger, remove_run, within
 from graphdbg.store.graphs import encode_graph
-from graphdbg.store.history import encode_history, history_path
-from graphdbg.store.runs import RunEncoder
+from graphdbg.store.history_file import encode_history, history_path
+from graphdbg.store.run_folder import RunEncoder
 
 _ABANDONED_SECONDS = 3600
 

@@ -2,7 +2,7 @@
 
 import math
 
-from graphdbg.analysis.changes import Change, Comparison
+from graphdbg.analysis.compare.changes import Change, Comparison
 from graphdbg.model.values import index_of
 from graphdbg.text.page import Line, Page, Span, chained, line, paragraph
 from graphdbg.text.source import quoted_line

@@ -1,8 +1,8 @@
 """A summary tensor's bytes, decoded."""
 
+from graphdbg.formats import protos
+from graphdbg.formats.events.summaries import Decoder
 from graphdbg.model.history import Point
-from graphdbg.store import protos
-from graphdbg.store.events.summaries import Decoder
 from graphdbg.text.bars import histogram_bars
 from graphdbg.text.page import Line, Span, line
 from graphdbg.text.words import counted, number

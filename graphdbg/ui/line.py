@@ -14,7 +14,7 @@ from graphdbg.commands.console import PROMPT, Console
 from graphdbg.commands.context import Resume
 from graphdbg.text.page import Line, Page, Span, escaped
 from graphdbg.text.styles import STYLES
-from graphdbg.ui.history import CommandHistory
+from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.plain import execute, terminal_width, write
 from graphdbg.ui.terminal import wants_colour
 

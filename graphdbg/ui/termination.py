@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from graphdbg.store.temporary import remove_temporary_folders
+from graphdbg.temporary import remove_temporary_folders
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _previous: dict[int, Any] = {}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphdbg
-from graphdbg.store.history import read_history
+from graphdbg.store.history_file import read_history
 from tests.backends.kits import KITS
 from tests.support import console_on
 

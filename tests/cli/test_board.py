@@ -4,7 +4,7 @@ import graphdbg
 from graphdbg.cli.board import board_context
 from graphdbg.cli.main import main
 from graphdbg.commands.console import Console
-from graphdbg.store.events.reader import LogFolder
+from graphdbg.formats.events.reader import LogFolder
 from tests.support import ROOT, python, rows, script
 
 

@@ -13,10 +13,10 @@ import pytest
 
 import graphdbg
 from graphdbg.cli.main import main
+from graphdbg.formats import protos
+from graphdbg.formats.events.graphs import encode_graph
+from graphdbg.formats.events.reader import LogFolder
 from graphdbg.model.graph import Node
-from graphdbg.store import protos
-from graphdbg.store.events.graphs import encode_graph
-from graphdbg.store.events.reader import LogFolder
 
 FEEDS = [[1, 2, 4], [2, 4, 8], [-1, 1, 1]]
 

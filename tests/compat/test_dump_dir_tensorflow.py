@@ -8,7 +8,7 @@ import pytest
 import graphdbg
 from graphdbg.compat import dump_dir
 from graphdbg.compat.dump_dir import DebugDumpDir, WatchKeyDoesNotExistInDebugDumpDirError
-from tests.store.tfdbg import dumps
+from tests.formats.tfdbg import dumps
 
 FIELDS = (
     "file_path node_name output_slot tensor_name debug_op watch_key device_name timestamp "

@@ -6,8 +6,8 @@ import re
 import pytest
 
 import graphdbg
-from graphdbg.analysis.origin import diagnose
-from graphdbg.analysis.report import Report
+from graphdbg.analysis.nan.origin import diagnose
+from graphdbg.analysis.nan.report import Report
 
 
 def hunts_in(names):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphdbg
-from graphdbg.store.events.reader import LogFolder
+from graphdbg.formats.events.reader import LogFolder
 
 
 def build(engine):

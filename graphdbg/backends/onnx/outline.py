@@ -1,4 +1,4 @@
-"""An ONNX graph as scopes of uniquely named steps, and as graphdbg's own graph."""
+"""An ONNX graph as scopes of uniquely named instructions, and as graphdbg's own graph."""
 
 import math
 from collections import ChainMap
@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from graphdbg.backends.onnx.traces import Traces
-from graphdbg.backends.ordering import in_dependency_order
+from graphdbg.backends.shared.ordering import in_dependency_order
 from graphdbg.model.graph import Graph, Kind, Node
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
@@ -19,7 +19,7 @@ _SOFTMAXES = frozenset(["Softmax", "LogSoftmax", "Hardmax"])
 
 
 @dataclass
-class Step:
+class Instruction:
     name: str
     proto: Any
     inputs: list[str]
@@ -48,13 +48,13 @@ class Scope:
     """Node names, by ONNX name."""
     weights: dict[str, Any] = field(default_factory=dict)
     """Initializers, by node name."""
-    steps: list[Step] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
 
     def scopes(self) -> Iterator["Scope"]:
         yield self
-        for step in self.steps:
-            for body in step.bodies:
+        for instruction in self.instructions:
+            for body in instruction.bodies:
                 yield from body.scopes()
 
 
@@ -116,38 +116,40 @@ class Outline:
         for value, tensor in weights.items():
             scope.weights[declare(value, "Initializer", Kind.CONSTANT)] = tensor
         for node in _in_order(list(graph.node)):
-            scope.steps.append(self._step(node, prefix, visible))
+            scope.instructions.append(self._instruction(node, prefix, visible))
         scope.outputs = [visible.get(each.name, "") for each in graph.output]
         for info in (*graph.input, *graph.value_info, *graph.output):
             if info.name in visible and info.type.tensor_type.elem_type:
                 self.elements[visible[info.name]] = info.type.tensor_type.elem_type
         return scope
 
-    def _step(self, node: Any, prefix: str, visible: ChainMap[str, str]) -> Step:
+    def _instruction(self, node: Any, prefix: str, visible: ChainMap[str, str]) -> Instruction:
         own = node.name or next(filter(None, node.output), node.op_type)
         name = node.name = self._unique(prefix + own.removeprefix("/" if prefix else ""))
-        step = Step(name, node, [visible.get(each, "") for each in node.input], [])
+        instruction = Instruction(name, node, [visible.get(each, "") for each in node.input], [])
         for key in _BODIES.get(node.op_type, ()) if node.domain in ("", "ai.onnx") else ():
             inner = f"{name}/" if key == "body" else f"{name}/{key.removesuffix('_branch')}/"
-            step.bodies.append(self._scope(step.attribute(key), inner, visible, node, step.inputs))
-        visible.update({value: tensor for tensor, value in step.outputs})
+            instruction.bodies.append(
+                self._scope(instruction.attribute(key), inner, visible, node, instruction.inputs)
+            )
+        visible.update({value: tensor for tensor, value in instruction.outputs})
         metadata = {each.key: each.value for each in getattr(node, "metadata_props", ())}
         attrs = self._defaults(node) | {each.name: _attribute(each) for each in node.attribute}
         if metadata.get("namespace"):
             attrs["scope"] = metadata["namespace"]
-        results = [each for body in step.bodies for each in body.outputs]
+        results = [each for body in instruction.bodies for each in body.outputs]
         self._nodes.append(
             Node(
                 name,
                 node.op_type,
-                tuple(filter(None, step.inputs + results)),
+                tuple(filter(None, instruction.inputs + results)),
                 kind=Kind.CONSTANT if node.op_type in _LITERALS else Kind.OP,
                 attrs=attrs,
                 stack=self._traces.stack(metadata, node.doc_string),
                 aliases=self._aliases(prefix, node.output),
             )
         )
-        return step
+        return instruction
 
     def _defaults(self, node: Any) -> dict[str, Any]:
         if node.op_type in _SOFTMAXES:

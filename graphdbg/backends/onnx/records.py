@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.outline import Scope, Step
+from graphdbg.backends.onnx.outline import Instruction, Scope
 from graphdbg.backends.onnx.twin import Capture
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Missing, RunBuilder, TensorRecord
@@ -30,7 +30,9 @@ class Records:
             self.add(f"{name}:0", given.get(f"{name}:0"))
         self._scope(top, capture.completed)
         for scope in (each for body in self._untaken for each in body.scopes()):
-            for tensor in (each for step in scope.steps for each, _ in step.outputs):
+            for tensor in (
+                each for instruction in scope.instructions for each, _ in instruction.outputs
+            ):
                 if tensor not in self.latest:
                     self._record(tensor, None, missing=Missing.UNTAKEN)
 
@@ -77,26 +79,30 @@ class Records:
         for name in scope.weights:
             if (tensor := f"{name}:0") not in self.latest:
                 self.add(tensor, self._given.get(tensor, self._model.weights.get(name, _UNKNOWN)))
-        for step in scope.steps[:stop]:
+        for instruction in scope.instructions[:stop]:
             sources: list[TensorRecord | None] = []
-            if step.marker in self._pending:
-                count = int(self._next(step.marker).item())
-                sources = (self._branch if len(step.bodies) == 2 else self._loop)(step, count)
-            passed = {f"{step.name}:{slot}": each for slot, each in enumerate(sources)}
-            for tensor, _ in step.outputs:
+            if instruction.marker in self._pending:
+                count = int(self._next(instruction.marker).item())
+                sources = (self._branch if len(instruction.bodies) == 2 else self._loop)(
+                    instruction, count
+                )
+            passed = {f"{instruction.name}:{slot}": each for slot, each in enumerate(sources)}
+            for tensor, _ in instruction.outputs:
                 self.add(tensor, self._next(tensor), passed.get(tensor))
 
-    def _branch(self, step: Step, condition: int) -> list[TensorRecord | None]:
-        taken, other = step.bodies if condition else step.bodies[::-1]
+    def _branch(self, instruction: Instruction, condition: int) -> list[TensorRecord | None]:
+        taken, other = instruction.bodies if condition else instruction.bodies[::-1]
         self._untaken.append(other)
         self._scope(taken)
         return [self.latest.get(each) for each in taken.outputs]
 
-    def _loop(self, step: Step, count: int) -> list[TensorRecord | None]:
-        (body,) = step.bodies
-        is_loop = step.proto.op_type == "Loop"
+    def _loop(self, instruction: Instruction, count: int) -> list[TensorRecord | None]:
+        (body,) = instruction.bodies
+        is_loop = instruction.proto.op_type == "Loop"
         first = 2 * is_loop  # a Loop's first inputs are its count and its condition
-        initial = step.inputs[first : len(step.inputs) - step.attribute("num_scan_inputs", 0)]
+        initial = instruction.inputs[
+            first : len(instruction.inputs) - instruction.attribute("num_scan_inputs", 0)
+        ]
         carried = [self.latest.get(each) for each in initial]
         outputs = body.outputs[is_loop:]
         stacked: list[list[TensorRecord | None]] = [[] for _ in outputs[len(carried) :]]

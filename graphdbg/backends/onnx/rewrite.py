@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.outline import Scope, Step, element_name
+from graphdbg.backends.onnx.outline import Instruction, Scope, element_name
 from graphdbg.backends.onnx.values import is_native, is_small_float
 from graphdbg.model.values import Array
 
@@ -25,7 +25,7 @@ _Tapes = dict[str, str]
 @dataclass(frozen=True)
 class Plan:
     stop: int | None = None
-    """How many of the top-level steps to keep."""
+    """How many of the top-level instructions to keep."""
     with_bodies: bool = True
     replaced: Mapping[str, Array] = field(default_factory=dict)
     hidden: frozenset[str] = frozenset()
@@ -47,17 +47,17 @@ class Rewrite:
         """The true element types of the tensors that come out as float."""
         nodes: list[Any] = []
         top = model.outline.top
-        for step in top.steps[: plan.stop]:
+        for instruction in top.instructions[: plan.stop]:
             tapes = {
                 tensor: self._add(nodes, "SequenceEmpty", dtype=self._tape_type(tensor))
-                for body in step.bodies * plan.with_bodies
+                for body in instruction.bodies * plan.with_bodies
                 for tensor in self._tapeable(body)
             }
-            if marker := self._emit(step, nodes, tapes):
-                self.outputs[step.marker] = marker
+            if marker := self._emit(instruction, nodes, tapes):
+                self.outputs[instruction.marker] = marker
             self.taped.update(tapes)
             self.outputs |= tapes
-            for tensor, value in step.outputs:
+            for tensor, value in instruction.outputs:
                 if tensor in plan.sized:
                     self.outputs[tensor] = self._add(nodes, "Size", value)
                 elif tensor in plan.hidden:
@@ -109,11 +109,11 @@ class Rewrite:
         tensors = []
         for scope in body.scopes():
             tensors += [f"{name}:0" for name in scope.inputs.values()]
-            for step in scope.steps:
-                tensors += [tensor for tensor, _ in step.outputs]
-                if step.bodies:
-                    self._elements[step.marker] = TensorProto.INT64
-                    tensors.append(step.marker)
+            for instruction in scope.instructions:
+                tensors += [tensor for tensor, _ in instruction.outputs]
+                if instruction.bodies:
+                    self._elements[instruction.marker] = TensorProto.INT64
+                    tensors.append(instruction.marker)
         names = {tensor: element_name(self._elements.get(tensor, 0)) for tensor in tensors}
         self.widened |= {tensor: name for tensor, name in names.items() if is_small_float(name)}
         return [each for each in tensors if is_native(names[each]) or each in self.widened]
@@ -127,21 +127,23 @@ class Rewrite:
             for tensor, name in tapes.items()
         ]
 
-    def _emit(self, step: Step, nodes: list[Any], tapes: _Tapes) -> str:
-        """Adds the step, moves its bodies' tapes on, and gives the name of its marker if any."""
+    def _emit(self, instruction: Instruction, nodes: list[Any], tapes: _Tapes) -> str:
+        """Adds the node, moves its bodies' tapes on, and gives the name of its marker if any."""
         node = onnx.NodeProto()
-        node.CopyFrom(step.proto)
+        node.CopyFrom(instruction.proto)
         for slot, value in enumerate(node.output):
-            if (new := self._plan.replaced.get(f"{step.name}:{slot}")) is not None:
+            if (new := self._plan.replaced.get(f"{instruction.name}:{slot}")) is not None:
                 node.output[slot] = self._fresh()
                 tensor = numpy_helper.from_array(new)
                 nodes.append(helper.make_node("Constant", [], [value], value=tensor))
         marker = ""
-        if step.bodies and self._plan.with_bodies:
-            own = {each: tapes[each] for body in step.bodies for each in self._tapeable(body)}
+        if instruction.bodies and self._plan.with_bodies:
+            own = {
+                each: tapes[each] for body in instruction.bodies for each in self._tapeable(body)
+            }
             after = {tensor: self._fresh() for tensor in own}
             open_up = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op_type]
-            marker = open_up(step, node, nodes, own, after)
+            marker = open_up(instruction, node, nodes, own, after)
             tapes.update(after)
         nodes.append(node)
         return marker
@@ -158,18 +160,20 @@ class Rewrite:
 
         for value, name in scope.inputs.items():
             note(f"{name}:0", value)
-        for step in scope.steps:
-            marker = self._emit(step, nodes, tapes)
-            for tensor, value in [*step.outputs, (step.marker, marker)]:
+        for instruction in scope.instructions:
+            marker = self._emit(instruction, nodes, tapes)
+            for tensor, value in [*instruction.outputs, (instruction.marker, marker)]:
                 note(tensor, value)
         for tensor, name in before.items():
             if tapes[tensor] == name:
                 tapes[tensor] = self._add(nodes, "Identity", name)
         return self._tape_infos(tapes)
 
-    def _if(self, step: Step, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes) -> str:
+    def _if(
+        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+    ) -> str:
         del node.attribute[:]
-        for key, scope in zip(("then_branch", "else_branch"), step.bodies, strict=True):
+        for key, scope in zip(("then_branch", "else_branch"), instruction.bodies, strict=True):
             inner: list[Any] = []
             outputs = [*scope.proto.output, *self._body(scope, inner, tapes)]
             branch = self._fill(onnx.GraphProto(), scope, inner, [], outputs)
@@ -177,8 +181,10 @@ class Rewrite:
         node.output.extend(after.values())
         return self._add(nodes, "Cast", node.input[0], to=TensorProto.INT64)
 
-    def _loop(self, step: Step, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes) -> str:
-        (scope,) = step.bodies
+    def _loop(
+        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+    ) -> str:
+        (scope,) = instruction.bodies
         carried = len(scope.proto.input) - 2
         inner: list[Any] = []
         entering = {tensor: self._fresh() for tensor in tapes}
@@ -196,13 +202,15 @@ class Rewrite:
         node.output[:] = [*results[:carried], total, *after.values(), *results[carried:]]
         return total
 
-    def _scan(self, step: Step, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes) -> str:
+    def _scan(
+        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+    ) -> str:
         """A Scan cannot carry a sequence, so a Loop beside it runs the body again."""
-        (scope,) = step.bodies
-        scanned = step.attribute("num_scan_inputs")
+        (scope,) = instruction.bodies
+        scanned = instruction.attribute("num_scan_inputs")
         carried = len(node.input) - scanned
-        axes = step.attribute("scan_input_axes", [0] * scanned)
-        directions = step.attribute("scan_input_directions", [0] * scanned)
+        axes = instruction.attribute("scan_input_axes", [0] * scanned)
+        directions = instruction.attribute("scan_input_directions", [0] * scanned)
         shape = self._add(nodes, "Shape", node.input[carried])
         total = self._add(nodes, "Gather", shape, self._integer(nodes, axes[0]))
         inner: list[Any] = []

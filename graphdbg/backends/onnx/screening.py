@@ -32,20 +32,28 @@ def screening_plan(model: Model) -> Plan:
 def _surely_finite(model: Model) -> set[str]:
     """Shapes, finite constants, and what is only put together from them. They are a great many."""
     found = {""}
-    for step in model.outline.top.steps:
-        op_type = "" if step.proto.domain else step.proto.op_type
-        if op_type == "Constant" and (value := step.attribute("value")) is not None:
+    for instruction in model.outline.top.instructions:
+        op_type = "" if instruction.proto.domain else instruction.proto.op_type
+        if op_type == "Constant" and (value := instruction.attribute("value")) is not None:
             is_safe = bool(value.raw_data) and is_finite(numpy_helper.to_array(value))
         else:
-            is_safe = op_type == "Shape" or (op_type in _MOVES and found.issuperset(step.inputs))
-        found.update(tensor for tensor, _ in step.outputs if is_safe)
+            is_safe = op_type == "Shape" or (
+                op_type in _MOVES and found.issuperset(instruction.inputs)
+            )
+        found.update(tensor for tensor, _ in instruction.outputs if is_safe)
     return found - {""}
 
 
 def _inputs_of(model: Model, counts: Mapping[str, int]) -> frozenset[str]:
-    steps = (step for step in model.outline.top.steps if not step.proto.domain)
+    instructions = (
+        instruction
+        for instruction in model.outline.top.instructions
+        if not instruction.proto.domain
+    )
     return frozenset(
-        tensor for step in steps for tensor in step.inputs[: counts.get(step.proto.op_type, 0)]
+        tensor
+        for instruction in instructions
+        for tensor in instruction.inputs[: counts.get(instruction.proto.op_type, 0)]
     )
 
 
@@ -53,7 +61,7 @@ def _uses_float16(model: Model) -> bool:
     outline = model.outline
     types = {*outline.elements.values()}
     types.update(each.data_type for each in outline.top.weights.values() if each)
-    for step in outline.top.steps:
-        types.update((step.attribute("to"), step.attribute("dtype")))
-        types.update(each.t.data_type for each in step.proto.attribute)
+    for instruction in outline.top.instructions:
+        types.update((instruction.attribute("to"), instruction.attribute("dtype")))
+        types.update(each.t.data_type for each in instruction.proto.attribute)
     return TensorProto.FLOAT16 in types

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from graphdbg.backends.stacks import source_of, stack_of
+from graphdbg.backends.shared.stacks import source_of, stack_of
 from graphdbg.model.graph import Stack
 
 _DYNAMO = re.compile(r'File "(.+)", line (\d+), in (.+)(?:\n(?!\s*File ")[ \t]+(.*))?')

@@ -40,7 +40,7 @@ class Capture:
     executions: dict[str, list[Any]] = field(default_factory=dict)
     """Each tensor's values, in order."""
     completed: int | None = None
-    """How many top-level steps ran, if not all."""
+    """How many top-level instructions ran, if not all."""
     failure: Failure | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -76,7 +76,7 @@ class Twin:
     def capture(self, feeds: Mapping[str, Any], replaced: Mapping[str, Array]) -> Capture:
         """A run that raises returns nothing, so it is made again, cut before the failing node."""
         feeds = {name: _feedable(value) for name, value in feeds.items()}
-        steps = self.model.outline.top.steps
+        instructions = self.model.outline.top.instructions
         plan, failure = Plan(replaced=replaced), None
         while plan.stop != 0:
             exposed = self._exposed(plan)
@@ -89,9 +89,12 @@ class Twin:
                 failure = failure or Failure(type(error).__name__, str(error).strip(), node)
                 places = (
                     k
-                    for k, step in enumerate(steps[: plan.stop])
+                    for k, instruction in enumerate(instructions[: plan.stop])
                     if known
-                    and (step.name == known[0] or (step.bodies and f"{step.name}/" in known[0]))
+                    and (
+                        instruction.name == known[0]
+                        or (instruction.bodies and f"{instruction.name}/" in known[0])
+                    )
                 )
                 plan = replace(plan, stop=next(places, 0))
         return Capture({}, 0, failure)
@@ -147,7 +150,7 @@ class Twin:
         try:
             return _Exposed(self, plan)
         except Exception as error:
-            if not any(step.bodies for step in self.model.outline.top.steps):
+            if not any(instruction.bodies for instruction in self.model.outline.top.instructions):
                 raise GraphdbgError(f"The instrumented model does not load: {error}") from error
             exposed = _Exposed(self, replace(plan, with_bodies=False))
             exposed.notes.append(f"Values inside If, Loop and Scan are not captured: {error}")

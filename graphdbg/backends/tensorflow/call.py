@@ -13,11 +13,11 @@ from graphdbg.backends.tensorflow import private, profile
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.layout import Layout
 from graphdbg.backends.tensorflow.plan import FULL_CHECK_EVERY, Kept, Plan
+from graphdbg.backends.tensorflow.program import Role
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.runner import Prepared, Runner, Wanted
 from graphdbg.backends.tensorflow.snapshot import Snapshot
-from graphdbg.backends.tensorflow.steps import Role
-from graphdbg.backends.tensorflow.tape import Tape, step_for
+from graphdbg.backends.tensorflow.tape import Tape, instruction_for
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
@@ -213,12 +213,14 @@ class SessionOutcome(Outcome):
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
         plan = self._plan
-        replay = Replay(plan.steps, self._evidence, compute=True, replaced=replaced).run()
+        replay = Replay(plan.program, self._evidence, compute=True, replaced=replaced).run()
         failure = None
         if replay.failures:
             failure = Failure("OpError", "the op fails", replay.failures[0].name)
         notes = _notes(replay)
-        if stale := ", ".join(step.name for step in plan.external_after(replaced.keys())):
+        if stale := ", ".join(
+            instruction.name for instruction in plan.external_after(replaced.keys())
+        ):
             notes.append(f"The change stops at {stale}, which must not run twice.")
         feeds = self._call.feeds()
         return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
@@ -228,7 +230,7 @@ class SessionOutcome(Outcome):
         feeds = self._call.feeds()
         if self._trace is not None and self.error is None:
             run = RunBuilder().build(plan.graph, plan.fetch_names, feeds)
-            run.timings = profile.timings(plan.steps, self._trace)
+            run.timings = profile.timings(plan.program, self._trace)
             return run
         finite = self.error is None and self.all_finite()
         self._entry_state()
@@ -238,7 +240,7 @@ class SessionOutcome(Outcome):
             evidence.tape = self._tape.read() if self._tape else {}
         if self.error is not None or kept is None:
             notes = self._gather_after_failure()
-            replay = Replay(plan.steps, evidence, compute=True).run()
+            replay = Replay(plan.program, evidence, compute=True).run()
             failure = self._failure(replay)
             return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
         if (with_state or plan.state_is_small or self._state_faults) and not evidence.after:
@@ -260,7 +262,7 @@ class SessionOutcome(Outcome):
         if self._replay is not None:
             return self._replay.with_state()
         for _ in range(_MOST_DRAWS):
-            replay = self._replay = Replay(self._plan.steps, self._evidence, compute=True).run()
+            replay = self._replay = Replay(self._plan.program, self._evidence, compute=True).run()
             builder = replay.with_state()
             if not (replay.redrawn and replay.unreproduced):
                 break
@@ -272,7 +274,7 @@ class SessionOutcome(Outcome):
         reusable = not evidence.uninitialized
         builder = kept.layout.filled(arrays) if kept.layout and reusable else None
         if builder is None:
-            builder = Replay(self._plan.steps, evidence, compute=False).run().with_state()
+            builder = Replay(self._plan.program, evidence, compute=False).run().with_state()
             # One array under two names, such as a value fed twice, would hide which is which.
             distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)
             kept.layout = Layout(builder, arrays) if reusable and distinct else None
@@ -294,13 +296,17 @@ class SessionOutcome(Outcome):
         if self.error is None:
             return None
         message = getattr(self.error, "message", str(self.error))
-        by_runtime_name = {step.runtime_name: step for step in self._plan.steps}
-        named = (step_for(name, by_runtime_name) for name in _FAILED_NODE.findall(message))
-        step = next(filter(None, named), None)
-        if replay.failures and (step is None or step.bodies or step.role is Role.ROUTE):
-            step = replay.failures[0]
+        by_runtime_name = {
+            instruction.runtime_name: instruction for instruction in self._plan.program
+        }
+        named = (instruction_for(name, by_runtime_name) for name in _FAILED_NODE.findall(message))
+        instruction = next(filter(None, named), None)
+        if replay.failures and (
+            instruction is None or instruction.bodies or instruction.role is Role.ROUTE
+        ):
+            instruction = replay.failures[0]
         brief = _WORDY_PARTS.sub("", message).strip()
-        return Failure(type(self.error).__name__, brief, step.name if step else None)
+        return Failure(type(self.error).__name__, brief, instruction.name if instruction else None)
 
 
 def _notes(replay: Replay | None) -> list[str]:

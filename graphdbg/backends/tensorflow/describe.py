@@ -1,18 +1,18 @@
-"""Steps as the nodes of a framework-free graph."""
+"""Instructions as the nodes of a framework-free graph."""
 
 from itertools import dropwhile
 from typing import Any
 
-from graphdbg.backends.stacks import graph_with_sources, stack_of
-from graphdbg.backends.tensorflow.steps import Role, Step, Steps
+from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
+from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.formats.protos import attributes_of
 from graphdbg.model.graph import Forward, Graph, Kind, Node, Owner, Stack
-from graphdbg.store.protos import attributes_of
 
 _GRADIENT_BUILDERS = ("gradients_util.py", "imperative_grad.py")
 _KINDS = {Role.FED: Kind.FEED, Role.CONSTANT: Kind.CONSTANT, Role.VARIABLE: Kind.VARIABLE}
 
 
-def describe(steps: Steps) -> Graph:
+def describe(program: Program) -> Graph:
     stacks: dict[Any, Stack] = {}
     distinct: dict[Stack, Stack] = {}
 
@@ -24,26 +24,28 @@ def describe(steps: Steps) -> Graph:
             stacks[op] = distinct.setdefault(frames, frames)
         return stacks[op]
 
-    unplaced = "(any)" * any(step.op.device for step in steps)
+    unplaced = "(any)" * any(instruction.op.device for instruction in program)
     nodes = []
-    for step in steps:
+    for instruction in program:
         forward = None
-        if step.forward and not _is_own_gradient(stack(step.op)):
-            name, op = step.forward
+        if instruction.forward and not _is_own_gradient(stack(instruction.op)):
+            name, op = instruction.forward
             forward = Forward(name, op.type, stack(op))
-        carried = step.role is Role.CARRIED
+        carried = instruction.role is Role.CARRIED
         nodes.append(
             Node(
-                name=step.name,
-                op_type=step.type if carried else step.op.type,
-                inputs=_inputs(step),
-                control_inputs=tuple(step.after),
-                kind=_KINDS.get(step.role, Kind.OP),
-                device=step.op.device or unplaced,
-                attrs={} if carried else attributes_of(step.op.node_def),
-                stack=stack(step.op),
+                name=instruction.name,
+                op_type=instruction.type if carried else instruction.op.type,
+                inputs=_inputs(instruction),
+                control_inputs=tuple(instruction.after),
+                kind=_KINDS.get(instruction.role, Kind.OP),
+                device=instruction.op.device or unplaced,
+                attrs={} if carried else attributes_of(instruction.op.node_def),
+                stack=stack(instruction.op),
                 forward=forward,
-                writes=tuple(step.variables.values()) if step.role is Role.WRITE else (),
+                writes=tuple(instruction.variables.values())
+                if instruction.role is Role.WRITE
+                else (),
             )
         )
     return graph_with_sources(nodes)
@@ -55,9 +57,9 @@ def _is_own_gradient(stack: Stack) -> bool:
     return any(frame.owner is Owner.USER for frame in in_gradient)
 
 
-def _inputs(step: Step) -> tuple[str, ...]:
+def _inputs(instruction: Instruction) -> tuple[str, ...]:
     """A handle that came a long way round is named as its variable."""
     return tuple(
-        f"{step.variables[position]}:0" if position in step.variables else name
-        for position, name in enumerate(step.inputs)
+        f"{instruction.variables[position]}:0" if position in instruction.variables else name
+        for position, name in enumerate(instruction.inputs)
     )

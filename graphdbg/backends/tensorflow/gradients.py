@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from graphdbg.backends.ordering import reachable
+from graphdbg.backends.shared.ordering import reachable
 from graphdbg.backends.tensorflow import op_types, private
 
 _BODY_ATTRIBUTES = {

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.steps import Role, Step
+from graphdbg.backends.tensorflow.program import Instruction, Role
 from graphdbg.model.values import Array, as_array
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the name that TensorFlow makes unique
@@ -34,21 +34,25 @@ def _eager(value: Any, dtype: Any) -> Any:
 
 class Kernels:
     def __init__(self) -> None:
-        self._attributes: dict[Step, dict[str, Any]] = {}
+        self._attributes: dict[Instruction, dict[str, Any]] = {}
 
-    def run(self, step: Step, inputs: Sequence[Any]) -> list[Any]:
-        op = step.op
+    def run(self, instruction: Instruction, inputs: Sequence[Any]) -> list[Any]:
+        op = instruction.op
         eager = [
             _eager(value, tensor.dtype) for value, tensor in zip(inputs, op.inputs, strict=True)
         ]
-        return list(private.run_kernel(op.type, len(step.outputs), eager, self._attrs(step)))
+        return list(
+            private.run_kernel(op.type, len(instruction.outputs), eager, self._attrs(instruction))
+        )
 
-    def run_on_variables(self, step: Step, inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def run_on_variables(
+        self, instruction: Instruction, inputs: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
         """`inputs` has values in place of the variables. Returns outputs, and their new values."""
-        op = step.op
+        op = instruction.op
         eager, handles = [], []
         for position, (value, tensor) in enumerate(zip(inputs, op.inputs, strict=True)):
-            if position in step.variables:
+            if position in instruction.variables:
                 value = tf.convert_to_tensor(value)
                 handle = tf.raw_ops.VarHandleOp(
                     dtype=value.dtype, shape=value.shape, shared_name=_ANONYMOUS
@@ -58,7 +62,7 @@ class Kernels:
                 eager.append(handle)
             else:
                 eager.append(_eager(value, tensor.dtype))
-        op_type, output_count, attrs = op.type, len(step.outputs), self._attrs(step)
+        op_type, output_count, attrs = op.type, len(instruction.outputs), self._attrs(instruction)
         if private.is_ref(op.inputs[0].dtype):  # eager execution has only the resource forms
             op_type = _RESOURCE_FORMS.get(op_type, f"Resource{op_type}")
             definition = private.op_definition(op_type)
@@ -68,22 +72,22 @@ class Kernels:
             }
             output_count = len(definition.output_arg)
         outputs = list(private.run_kernel(op_type, output_count, eager, attrs))
-        if step.role is Role.READ:
+        if instruction.role is Role.READ:
             return outputs, []
         return outputs, [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in handles]
 
-    def _attrs(self, step: Step) -> dict[str, Any]:
-        if step not in self._attributes:
-            op = step.op
+    def _attrs(self, instruction: Instruction) -> dict[str, Any]:
+        if instruction not in self._attributes:
+            op = instruction.op
             given = op.node_def.attr
             attrs = {
                 each.name: op.get_attr(each.name) for each in op.op_def.attr if each.name in given
             }
-            if step.role is Role.EXTERNAL:
+            if instruction.role is Role.EXTERNAL:
                 # A seeded kernel is cached, and would share its stream with the program's own.
                 attrs.update({key: 0 for key in ("seed", "seed2") if key in attrs})
-            self._attributes[step] = {key: _plain(value) for key, value in attrs.items()}
-        return self._attributes[step]
+            self._attributes[instruction] = {key: _plain(value) for key, value in attrs.items()}
+        return self._attributes[instruction]
 
 
 def _plain(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Reuses a run's records for the runs after it, which spares a walk over thousands of steps."""
+"""Reuses a run's records for the runs after it, which spares a walk over thousands of ops."""
 
 from collections.abc import Sequence
 

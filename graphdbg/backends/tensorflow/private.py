@@ -11,7 +11,7 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
 from tensorflow.python.training import monitored_session
 
-from graphdbg.backends.stand_in import Proxy
+from graphdbg.backends.shared.stand_in import Proxy
 
 Event = event_pb2.Event
 FlatRun = Callable[[list[Any], list[Any], dict[Any, Any]], list[Any]]

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.tensorflow.steps import Steps
-from graphdbg.backends.tensorflow.tape import step_for
+from graphdbg.backends.tensorflow.program import Program
+from graphdbg.backends.tensorflow.tape import instruction_for
 from graphdbg.model.run import Timing
 
 _LABELLED_TYPE = re.compile(r" = (\w+)\(")
@@ -21,9 +21,9 @@ def tracing(options: Any) -> Any:
     return merged
 
 
-def timings(steps: Steps, run_metadata: Any) -> list[Timing]:
+def timings(program: Program, run_metadata: Any) -> list[Timing]:
     """An op that the runtime made itself, by fusing or lowering, keeps its runtime name."""
-    by_runtime_name = {step.runtime_name: step for step in steps}
+    by_runtime_name = {instruction.runtime_name: instruction for instruction in program}
     entries = [
         (device.device, stats)
         for device in run_metadata.step_stats.dev_stats
@@ -34,11 +34,14 @@ def timings(steps: Steps, run_metadata: Any) -> list[Timing]:
     found = []
     for device, stats in entries:
         name = stats.node_name.partition(":")[0]
-        step, label = step_for(name, by_runtime_name), _LABELLED_TYPE.search(stats.timeline_label)
+        instruction, label = (
+            instruction_for(name, by_runtime_name),
+            _LABELLED_TYPE.search(stats.timeline_label),
+        )
         found.append(
             Timing(
-                node=step.name if step else name,
-                op_type=step.op.type if step else label[1] if label else "",
+                node=instruction.name if instruction else name,
+                op_type=instruction.op.type if instruction else label[1] if label else "",
                 device=device,
                 start=stats.all_start_micros - start,
                 op_time=stats.op_end_rel_micros - stats.op_start_rel_micros,

@@ -1,4 +1,4 @@
-"""Walks a run's steps in order and records each tensor: as it was kept, or else recomputed.
+"""Walks a run's instructions in order and records each tensor: as it was kept, or else recomputed.
 
 Nothing here touches the session. Variables are copies, and an external op never runs again.
 """
@@ -14,7 +14,14 @@ import tensorflow as tf
 from graphdbg.backends.tensorflow import op_types, private
 from graphdbg.backends.tensorflow.containers import Source, is_container_op, run_container_op
 from graphdbg.backends.tensorflow.kernels import Kernels, to_array
-from graphdbg.backends.tensorflow.steps import Role, Schedule, Step, Steps, V1Loop, steps_in
+from graphdbg.backends.tensorflow.program import (
+    Instruction,
+    Program,
+    Role,
+    Schedule,
+    V1Loop,
+    instructions_in,
+)
 from graphdbg.model.run import Missing, RunBuilder
 from graphdbg.model.values import Array, is_finite
 
@@ -61,7 +68,7 @@ class _Unwind(Exception):
 class Replay:
     def __init__(
         self,
-        steps: Steps,
+        program: Program,
         evidence: Evidence,
         compute: bool,
         replaced: Mapping[str, Array] | None = None,
@@ -69,10 +76,10 @@ class Replay:
         """With `replaced`, even if empty, kept values fill only what cannot be computed."""
         self.unreproduced: list[str] = []
         self.builder = RunBuilder()
-        self.failures: list[Step] = []
+        self.failures: list[Instruction] = []
         self.redrawn: list[str] = []
         """Random ops whose real draws were not kept."""
-        self._steps = steps
+        self._program = program
         self._evidence = evidence
         self._compute = compute
         self._replaced = replaced or {}
@@ -88,12 +95,12 @@ class Replay:
 
     def run(self) -> "Replay":
         with private.eager_execution() if self._compute else nullcontext():
-            for item in self._steps.schedule:
+            for item in self._program.schedule:
                 try:
                     self._schedule([item])
                 except _Unwind:
-                    for step in steps_in([item]):
-                        self._skip(step, _NOT_RUN)
+                    for instruction in instructions_in([item]):
+                        self._skip(instruction, _NOT_RUN)
         if not self._evidence.failed:
             self._list_untaken()
         return self
@@ -108,13 +115,17 @@ class Replay:
         return self.builder
 
     def _list_untaken(self) -> None:
-        for step in self._steps:
-            if step.inner:
-                reason = self._skipped.get(step.name, _DEAD).reason
-                for slot, name in enumerate(step.outputs):
+        for instruction in self._program:
+            if instruction.inner:
+                reason = self._skipped.get(instruction.name, _DEAD).reason
+                for slot, name in enumerate(instruction.outputs):
                     if name not in self._latest:
                         self.builder.add(
-                            step.name, slot, None, dtype=step.dtypes[slot], missing=reason
+                            instruction.name,
+                            slot,
+                            None,
+                            dtype=instruction.dtypes[slot],
+                            missing=reason,
                         )
 
     def _schedule(self, schedule: Schedule, back_edges: Mapping[str, Any] | None = None) -> None:
@@ -124,118 +135,142 @@ class Replay:
             elif item.type == "Merge":
                 self._merge(item, back_edges or {})
             elif not (back_edges and item.type == "Enter"):
-                self._step(item)
+                self._instruction(item)
 
-    def _step(self, step: Step) -> None:
-        inputs = [self._values.get(name, _DEAD) for name in step.inputs]
-        for marker in (*inputs, *map(self._skipped.get, step.after)):
-            if isinstance(marker, _Absent) and marker.stops and step.type != "ControlTrigger":
-                return self._skip(step, _NOT_RUN if marker is _FAILED else marker)
-        self._skipped.pop(step.name, None)
-        if step.bodies:
-            return self._with_bodies(step, inputs)
+    def _instruction(self, instruction: Instruction) -> None:
+        inputs = [self._values.get(name, _DEAD) for name in instruction.inputs]
+        for marker in (*inputs, *map(self._skipped.get, instruction.after)):
+            if (
+                isinstance(marker, _Absent)
+                and marker.stops
+                and instruction.type != "ControlTrigger"
+            ):
+                return self._skip(instruction, _NOT_RUN if marker is _FAILED else marker)
+        self._skipped.pop(instruction.name, None)
+        if instruction.bodies:
+            return self._with_bodies(instruction, inputs)
         new_values: Sequence[Any] = ()
         sources: list[Source] = []
         try:
-            if step.role is Role.WRITE:
-                outputs, new_values = self._write(step, inputs)
-            elif self._compute and step.role is Role.PURE and is_container_op(step.type):
-                outputs, sources = self._container(step, inputs)
+            if instruction.role is Role.WRITE:
+                outputs, new_values = self._write(instruction, inputs)
+            elif (
+                self._compute
+                and instruction.role is Role.PURE
+                and is_container_op(instruction.type)
+            ):
+                outputs, sources = self._container(instruction, inputs)
             else:
-                outputs = self._outputs(step, inputs)
+                outputs = self._outputs(instruction, inputs)
         except Exception as error:
-            return self._fail(step, error)
-        if step.role is Role.WRITE:
-            return self._emit_write(step, outputs, new_values)
-        return self._emit(step, outputs, sources)
+            return self._fail(instruction, error)
+        if instruction.role is Role.WRITE:
+            return self._emit_write(instruction, outputs, new_values)
+        return self._emit(instruction, outputs, sources)
 
-    def _fail(self, step: Step, error: Exception) -> None:
+    def _fail(self, instruction: Instruction, error: Exception) -> None:
         refuses_replacement = self._replaced and isinstance(error, tf.errors.InvalidArgumentError)
         if not (self._evidence.failed or refuses_replacement):
             reason = _Absent(f"could not be recomputed ({type(error).__name__})")
-            return self._emit(step, [reason] * len(step.outputs))
-        self.failures.append(step)
-        self._emit(step, [_FAILED] * len(step.outputs))
-        self._skipped[step.name] = _NOT_RUN
-        if step.inner:
+            return self._emit(instruction, [reason] * len(instruction.outputs))
+        self.failures.append(instruction)
+        self._emit(instruction, [_FAILED] * len(instruction.outputs))
+        self._skipped[instruction.name] = _NOT_RUN
+        if instruction.inner:
             raise _Unwind
         return None
 
-    def _skip(self, step: Step, marker: _Absent) -> None:
-        if not step.inner and not self._evidence.failed and marker is _UNDECIDED:
-            return self._emit(step, [self._unknown] * len(step.outputs))
-        self._skipped[step.name] = marker
-        self._values.update(dict.fromkeys(step.outputs, marker))
+    def _skip(self, instruction: Instruction, marker: _Absent) -> None:
+        if not instruction.inner and not self._evidence.failed and marker is _UNDECIDED:
+            return self._emit(instruction, [self._unknown] * len(instruction.outputs))
+        self._skipped[instruction.name] = marker
+        self._values.update(dict.fromkeys(instruction.outputs, marker))
         return None
 
-    def _outputs(self, step: Step, inputs: list[Any]) -> list[Any]:
-        unknown = [self._unknown] * len(step.outputs)
-        if step.role is Role.VARIABLE:
-            return [self._declare(step)]
-        if step.role is Role.CONSTANT:
-            return [self._steps.constant(step)]
-        if step.type == "Switch":
+    def _outputs(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
+        unknown = [self._unknown] * len(instruction.outputs)
+        if instruction.role is Role.VARIABLE:
+            return [self._declare(instruction)]
+        if instruction.role is Role.CONSTANT:
+            return [self._program.constant(instruction)]
+        if instruction.type == "Switch":
             return self._switch(inputs)
-        if step.role is Role.ROUTE or step.type == "Print":
-            keeps_handle = step.outputs[0] in self._steps.variable_of
+        if instruction.role is Role.ROUTE or instruction.type == "Print":
+            keeps_handle = instruction.outputs[0] in self._program.variable_of
             return [inputs[0] if keeps_handle else self._read(inputs[0])]
         known = self._evidence.known
-        is_kept = step.outputs and all(name in known for name in step.outputs)
-        if is_kept and not self._afresh and self._evidence.suspects.isdisjoint(step.outputs):
+        is_kept = instruction.outputs and all(name in known for name in instruction.outputs)
+        if is_kept and not self._afresh and self._evidence.suspects.isdisjoint(instruction.outputs):
             return unknown  # the kept values take their place
-        if step.role is Role.EXTERNAL:
-            return self._external(step, inputs)
+        if instruction.role is Role.EXTERNAL:
+            return self._external(instruction, inputs)
         values = list(map(self._read, inputs))
-        if step.type in op_types.INITIALIZED_CHECKS:
+        if instruction.type in op_types.INITIALIZED_CHECKS:
             return [np.array(values[0] is not _UNINITIALIZED)]
-        if step.type == "ReadVariableOp":
+        if instruction.type == "ReadVariableOp":
             return values[:1]
-        runnable = self._compute and step.role in (Role.PURE, Role.READ) and step.type != "NoOp"
-        if not self._compute and step.role is Role.PURE:
-            return [_Absent(Missing.UNUSED)] * len(step.outputs)
+        runnable = (
+            self._compute
+            and instruction.role in (Role.PURE, Role.READ)
+            and instruction.type != "NoOp"
+        )
+        if not self._compute and instruction.role is Role.PURE:
+            return [_Absent(Missing.UNUSED)] * len(instruction.outputs)
         if not runnable or _any_absent(values):
             return unknown
-        if step.role is Role.READ:
-            return self._kernels.run_on_variables(step, values)[0]
-        return self._kernels.run(step, values)
+        if instruction.role is Role.READ:
+            return self._kernels.run_on_variables(instruction, values)[0]
+        return self._kernels.run(instruction, values)
 
-    def _declare(self, step: Step) -> _Variable:
-        if step.name not in self._state:
-            never_set = step.name in self._evidence.uninitialized
+    def _declare(self, instruction: Instruction) -> _Variable:
+        if instruction.name not in self._state:
+            never_set = instruction.name in self._evidence.uninitialized
             value = self._evidence.before.get(
-                step.name, _UNINITIALIZED if never_set else self._unknown
+                instruction.name, _UNINITIALIZED if never_set else self._unknown
             )
-            self._state[step.name] = self._replaced.get(step.outputs[0], value)
-        return _Variable(step.name)
+            self._state[instruction.name] = self._replaced.get(instruction.outputs[0], value)
+        return _Variable(instruction.name)
 
     def _read(self, value: Any) -> Any:
         return self._state[value.name] if isinstance(value, _Variable) else value
 
-    def _external(self, step: Step, inputs: list[Any]) -> list[Any]:
-        if step.outputs and step.outputs[0] in self._tape:
-            return [next(self._tape.get(name, iter(())), self._unknown) for name in step.outputs]
+    def _external(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
+        if instruction.outputs and instruction.outputs[0] in self._tape:
+            return [
+                next(self._tape.get(name, iter(())), self._unknown) for name in instruction.outputs
+            ]
         values = list(map(self._read, inputs))
-        redraw = step.inner and op_types.RANDOM.match(step.type) and not self._evidence.failed
+        redraw = (
+            instruction.inner
+            and op_types.RANDOM.match(instruction.type)
+            and not self._evidence.failed
+        )
         if redraw and self._compute and not _any_absent(values):
-            self.redrawn.append(step.name)
-            return self._kernels.run(step, values)
-        return [self._unknown] * len(step.outputs)
+            self.redrawn.append(instruction.name)
+            return self._kernels.run(instruction, values)
+        return [self._unknown] * len(instruction.outputs)
 
-    def _write(self, step: Step, inputs: list[Any]) -> tuple[list[Any], Sequence[Any]]:
+    def _write(
+        self, instruction: Instruction, inputs: list[Any]
+    ) -> tuple[list[Any], Sequence[Any]]:
         values = list(map(self._read, inputs))
-        outputs = [self._unknown] * len(step.outputs)
-        if step.type in op_types.OVERWRITES:
+        outputs = [self._unknown] * len(instruction.outputs)
+        if instruction.type in op_types.OVERWRITES:
             return outputs, values[1:]
         if self._compute and not _any_absent(values):
-            computed, new_values = self._kernels.run_on_variables(step, values)
+            computed, new_values = self._kernels.run_on_variables(instruction, values)
             return computed or outputs, new_values
-        return outputs, [self._unknown] * len(step.variables)
+        return outputs, [self._unknown] * len(instruction.variables)
 
-    def _container(self, step: Step, inputs: list[Any]) -> tuple[list[Any], list[Source]]:
+    def _container(
+        self, instruction: Instruction, inputs: list[Any]
+    ) -> tuple[list[Any], list[Source]]:
         values = list(map(self._read, inputs))
         if _any_absent(values):
-            return [self._unknown] * len(step.outputs), []
-        outputs, source = run_container_op(step.op, values, list(map(self._source, step.inputs)))
+            return [self._unknown] * len(instruction.outputs), []
+        outputs, source = run_container_op(
+            instruction.op, values, list(map(self._source, instruction.inputs))
+        )
         return outputs, [source]
 
     def _switch(self, inputs: list[Any]) -> list[Any]:
@@ -244,24 +279,28 @@ class Replay:
             return [_UNDECIDED, _UNDECIDED]
         return [_DEAD, data] if to_array(condition) else [data, _DEAD]
 
-    def _merge(self, step: Step, back_edges: Mapping[str, Any]) -> None:
-        looping = [name for name in step.inputs if name in back_edges]
+    def _merge(self, instruction: Instruction, back_edges: Mapping[str, Any]) -> None:
+        looping = [name for name in instruction.inputs if name in back_edges]
         markers = []
-        for position, name in enumerate(step.inputs):
+        for position, name in enumerate(instruction.inputs):
             if looping and name not in looping:
                 continue
             value = back_edges[name] if looping else self._values.get(name, _DEAD)
             if _stops(value):
                 markers.append(value)
                 continue
-            self._skipped.pop(step.name, None)
-            return self._emit(step, [value, np.array(position, np.int32)], [self._source(name)])
-        return self._skip(step, next((each for each in markers if each is not _DEAD), _DEAD))
+            self._skipped.pop(instruction.name, None)
+            return self._emit(
+                instruction, [value, np.array(position, np.int32)], [self._source(name)]
+            )
+        return self._skip(instruction, next((each for each in markers if each is not _DEAD), _DEAD))
 
     def _v1_loop(self, loop: V1Loop) -> None:
-        own = [item for item in loop.schedule if isinstance(item, Step)]
-        returns = [step.outputs[0] for step in own if step.type == "NextIteration"]
-        exits = [step for step in own if step.type == "Exit"]
+        own = [item for item in loop.schedule if isinstance(item, Instruction)]
+        returns = [
+            instruction.outputs[0] for instruction in own if instruction.type == "NextIteration"
+        ]
+        exits = [instruction for instruction in own if instruction.type == "Exit"]
         body = [item for item in loop.schedule if item not in exits]
         self._values.update(dict.fromkeys(returns, _DEAD))
         back_edges: dict[str, Any] = {}
@@ -272,40 +311,40 @@ class Replay:
                 break
         self._schedule(list(exits))
 
-    def _with_bodies(self, step: Step, inputs: list[Any]) -> None:
+    def _with_bodies(self, instruction: Instruction, inputs: list[Any]) -> None:
         results: Sequence[str] | None = None
-        if step.role is Role.LOOP:
-            results = self._v2_loop(step)
-        elif (key := self._branch(step, inputs)) is not None:
-            self._schedule(step.bodies[key].schedule)
-            results = step.bodies[key].results
+        if instruction.role is Role.LOOP:
+            results = self._v2_loop(instruction)
+        elif (key := self._branch(instruction, inputs)) is not None:
+            self._schedule(instruction.bodies[key].schedule)
+            results = instruction.bodies[key].results
         if results is None:
-            for inner in steps_in([step]):
+            for inner in instructions_in([instruction]):
                 self._skipped[inner.name] = _UNDECIDED
                 if inner.role is Role.WRITE:
                     self._state.update(dict.fromkeys(inner.variables.values(), self._unknown))
-            del self._skipped[step.name]
-            return self._emit(step, [self._unknown] * len(step.outputs))
+            del self._skipped[instruction.name]
+            return self._emit(instruction, [self._unknown] * len(instruction.outputs))
         outputs = [self._values[name] for name in results]
-        return self._emit(step, outputs, list(map(self._source, results)))
+        return self._emit(instruction, outputs, list(map(self._source, results)))
 
-    def _branch(self, step: Step, inputs: list[Any]) -> str | None:
-        if step.role is Role.CALL:
+    def _branch(self, instruction: Instruction, inputs: list[Any]) -> str | None:
+        if instruction.role is Role.CALL:
             return ""
         if isinstance(choice := self._read(inputs[0]), _Absent):
             return None
         choice = to_array(choice)
-        if "then" in step.bodies:
+        if "then" in instruction.bodies:
             return "then" if _truth(choice) else "else"
-        last = len(step.bodies) - 1
+        last = len(instruction.bodies) - 1
         return f"branch{int(choice) if 0 <= choice <= last else last}"
 
-    def _v2_loop(self, step: Step) -> Sequence[str] | None:
-        condition, body = step.bodies["cond"], step.bodies["body"]
-        names = step.inputs
+    def _v2_loop(self, instruction: Instruction) -> Sequence[str] | None:
+        condition, body = instruction.bodies["cond"], instruction.bodies["body"]
+        names = instruction.inputs
         for _ in range(MAX_ITERATIONS):
             given = [(self._read(self._values[name]), self._source(name)) for name in names]
-            for position, carried in step.carried.items():
+            for position, carried in instruction.carried.items():
                 self._emit(carried, [given[position][0]], [given[position][1]])
             self._schedule(condition.schedule)
             go_on = self._values[condition.results[0]]
@@ -313,8 +352,10 @@ class Replay:
                 return None
             if not _truth(to_array(go_on)):
                 return [
-                    step.carried[position].outputs[0] if position in step.carried else name
-                    for position, name in enumerate(step.inputs)
+                    instruction.carried[position].outputs[0]
+                    if position in instruction.carried
+                    else name
+                    for position, name in enumerate(instruction.inputs)
                 ]
             self._schedule(body.schedule)
             names = body.results
@@ -323,69 +364,86 @@ class Replay:
     def _source(self, name: str) -> Source:
         return (name, self._latest[name]) if name in self._latest else None
 
-    def _emit(self, step: Step, outputs: Sequence[Any], sources: Sequence[Source] = ()) -> None:
+    def _emit(
+        self, instruction: Instruction, outputs: Sequence[Any], sources: Sequence[Source] = ()
+    ) -> None:
         known, replaced = self._evidence.known, self._replaced
-        for slot, (name, value) in enumerate(zip(step.outputs, outputs, strict=True)):
+        for slot, (name, value) in enumerate(zip(instruction.outputs, outputs, strict=True)):
             source = sources[slot] if slot < len(sources) else None
-            if step.role is not Role.VARIABLE:
+            if instruction.role is not Role.VARIABLE:
                 if name in replaced:
                     value, source = replaced[name], None
                 elif name in known and self._prefers_kept(name, value):
                     if (
-                        step.bodies
-                        or step.type in ("Exit", "Merge")
+                        instruction.bodies
+                        or instruction.type in ("Exit", "Merge")
                         or name in self._evidence.suspects
                     ):
                         self._compare(name, self._read(value), known[name])
                     value = known[name]
             self._values[name] = value
             if value is not _DEAD and value is not _UNDECIDED:
-                self._record(step, slot, value, source)
+                self._record(instruction, slot, value, source)
 
     def _prefers_kept(self, name: str, computed: Any) -> bool:
-        if not self._afresh or name in self._steps.fed:
+        if not self._afresh or name in self._program.fed:
             return True
         return isinstance(computed, _Absent) and computed is not _FAILED
 
     def _compare(self, name: str, computed: Any, real: Array) -> None:
-        if name in self._steps.opaque or isinstance(computed, _Absent) or computed is None:
+        if name in self._program.opaque or isinstance(computed, _Absent) or computed is None:
             return
         if not is_finite(real) and is_finite(to_array(computed)):
             self.unreproduced.append(name)
 
-    def _emit_write(self, step: Step, outputs: list[Any], new_values: Sequence[Any]) -> None:
+    def _emit_write(
+        self, instruction: Instruction, outputs: list[Any], new_values: Sequence[Any]
+    ) -> None:
         """Each variable's new value is shown as an output of the op, after its real ones."""
-        by_reference = bool(step.outputs) and step.outputs[0] in self._steps.variable_of
+        by_reference = (
+            bool(instruction.outputs) and instruction.outputs[0] in self._program.variable_of
+        )
         if not by_reference:
-            self._emit(step, outputs)
-        first_slot = 0 if by_reference else len(step.outputs)
-        pairs = zip(step.variables.values(), new_values, strict=True)
+            self._emit(instruction, outputs)
+        first_slot = 0 if by_reference else len(instruction.outputs)
+        pairs = zip(instruction.variables.values(), new_values, strict=True)
         for slot, (variable, value) in enumerate(pairs, first_slot):
-            name = f"{step.name}:{slot}"
+            name = f"{instruction.name}:{slot}"
             if not self._afresh:
                 value = self._evidence.known.get(name, value)
             self._state[variable] = value
-            if step.inner or not self._evidence.failed:
+            if instruction.inner or not self._evidence.failed:
                 self._last_writes[variable] = len(self.builder.records)
-                self._record(step, slot, value, variable=variable)
+                self._record(instruction, slot, value, variable=variable)
         if by_reference:
-            self._values[step.outputs[0]] = _Variable(step.variables[0])
+            self._values[instruction.outputs[0]] = _Variable(instruction.variables[0])
 
     def _record(
-        self, step: Step, slot: int, value: Any, source: Source = None, variable: str | None = None
+        self,
+        instruction: Instruction,
+        slot: int,
+        value: Any,
+        source: Source = None,
+        variable: str | None = None,
     ) -> None:
-        name = f"{step.name}:{slot}"
-        value = _Absent(Missing.HANDLE) if name in self._steps.opaque else self._read(value)
+        name = f"{instruction.name}:{slot}"
+        value = _Absent(Missing.HANDLE) if name in self._program.opaque else self._read(value)
         array, dtype, missing = None, "", None
         if not isinstance(value, _Absent):
             array = to_array(value)
-        elif variable or step.role is Role.VARIABLE:
-            declaration = self._steps.by_name[variable or step.name].op
+        elif variable or instruction.role is Role.VARIABLE:
+            declaration = self._program.by_name[variable or instruction.name].op
             dtype, missing = declaration.get_attr("dtype").base_dtype.name, value.reason
         else:
-            dtype, missing = step.dtypes[slot], value.reason
+            dtype, missing = instruction.dtypes[slot], value.reason
         record = self.builder.add(
-            step.name, slot, array, dtype=dtype, missing=missing, source=source, variable=variable
+            instruction.name,
+            slot,
+            array,
+            dtype=dtype,
+            missing=missing,
+            source=source,
+            variable=variable,
         )
         self._latest[name] = record.iteration
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.plan import Plan
-from graphdbg.backends.tensorflow.steps import Step, Steps
+from graphdbg.backends.tensorflow.program import Instruction, Program
 from graphdbg.backends.tensorflow.tape import Tape
 from graphdbg.model.values import Array
 
@@ -87,11 +87,11 @@ class Runner:
 
     def plan(self, wanted: Wanted) -> Plan:
         def make() -> Plan:
-            steps = Steps(
+            program = Program(
                 self.session.graph, wanted.fetches, wanted.targets, wanted.fed,
                 dict(wanted.connections),
             )  # fmt: skip
-            return Plan(steps, (each.name for each in (*wanted.fetches, *wanted.targets)))
+            return Plan(program, (each.name for each in (*wanted.fetches, *wanted.targets)))
 
         # A graph keeps its ops and tensors alive, so their ids are as good as their names.
         parts = (wanted.targets, wanted.fetches, wanted.fed)
@@ -99,7 +99,7 @@ class Runner:
         return self.cached(key, make)
 
     def tape(
-        self, plan: Plan, wanted: Wanted, extra: Sequence[str], taped: tuple[Step, ...]
+        self, plan: Plan, wanted: Wanted, extra: Sequence[str], taped: tuple[Instruction, ...]
     ) -> Tape | None:
         """None where no tape is needed or none can be had, as on another machine's runtime."""
         if not taped or self.session.sess_str:
@@ -108,7 +108,7 @@ class Runner:
         def make() -> Tape | None:
             try:
                 return Tape(
-                    plan.steps,
+                    plan.program,
                     taped,
                     lambda options: Prepared(self.session, wanted, extra, options),
                 )
@@ -167,7 +167,7 @@ class Runner:
         reads = {name: tensor for name, tensor in tensors.items() if tensor is not None}
         return list(reads), self._for_reading(Wanted((), list(reads.values()), (), ()))
 
-    def look_up(self, lookup: Step, rows: Any) -> Any:
+    def look_up(self, lookup: Instruction, rows: Any) -> Any:
         """The present value of some rows. A read of the whole table would copy it."""
         op = lookup.op
         prepared = self.cached(
@@ -181,7 +181,7 @@ class Runner:
         return Prepared(self.session, wanted, (), inline)
 
 
-def _value_tensor(variable: Step) -> Any:
+def _value_tensor(variable: Instruction) -> Any:
     """A tensor of the graph that gives the variable's value and runs nothing else."""
     op = variable.op
     if variable.inner or op.control_inputs or op.get_attr("dtype").name in ("variant", "resource"):

@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.kernels import to_array
-from graphdbg.backends.tensorflow.steps import Step, Steps
+from graphdbg.backends.tensorflow.program import Instruction, Program
 from graphdbg.model.values import Array
-from graphdbg.store.temporary import temporary_folder
+from graphdbg.temporary import temporary_folder
 
 _LOWERED_BODY = re.compile(r"/(body|cond|then|else|branch\d+)/_\d+(?=/)")
 _TIMESTAMP = re.compile(r"_(\d+)(?:-(\d+))?$")
@@ -25,8 +25,10 @@ _SPARE_BYTES = 1 << 30
 _MOST_BYTES = 1 << 35
 
 
-def step_for(runtime_name: str, by_runtime_name: dict[str, Step]) -> Step | None:
-    """The step that the runtime runs under a name such as `while/body/_9/inner_0`."""
+def instruction_for(
+    runtime_name: str, by_runtime_name: dict[str, Instruction]
+) -> Instruction | None:
+    """The instruction that the runtime runs under a name such as `while/body/_9/inner_0`."""
     name = _LOWERED_BODY.sub(r"/\1", runtime_name)
     return by_runtime_name.get(name) or by_runtime_name.get(name.removesuffix("_0"))
 
@@ -36,21 +38,21 @@ class Tape:
     """By all tapes of the process."""
 
     def __init__(
-        self, steps: Steps, taped: Iterable[Step], prepare: Callable[[Any], object]
+        self, program: Program, taped: Iterable[Instruction], prepare: Callable[[Any], object]
     ) -> None:
         """`prepare(options)` must make the runtime build the run's graph, and run nothing."""
         self._folder = temporary_folder(self)
-        by_runtime_name = {step.runtime_name: step for step in taped}
+        by_runtime_name = {instruction.runtime_name: instruction for instruction in taped}
         self._names: dict[tuple[str, int], str] = {}
         # Bodies get their runtime names only when lowered. A watch makes the runtime list them.
         prepare(self._watching(tf.compat.v1.RunOptions(), [("", 0)]))
         for path in self._folder.rglob("_tfdbg_graph_*"):
             graph = tf.compat.v1.GraphDef.FromString(_event(path).graph_def)
             for node in graph.node:
-                step = step_for(node.name, by_runtime_name)
-                if step and node.op.removeprefix("_Mkl") == step.op.type:
-                    for slot, name in enumerate(step.outputs):
-                        if name not in steps.opaque:
+                instruction = instruction_for(node.name, by_runtime_name)
+                if instruction and node.op.removeprefix("_Mkl") == instruction.op.type:
+                    for slot, name in enumerate(instruction.outputs):
+                        if name not in program.opaque:
                             self._names[node.name, slot] = name
         self.clear()
 

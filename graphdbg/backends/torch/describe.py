@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.stacks import graph_with_sources
+from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names

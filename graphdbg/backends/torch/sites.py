@@ -4,7 +4,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from graphdbg.backends.stacks import frame as frame_record
+from graphdbg.backends.shared.stacks import frame as frame_record
 from graphdbg.backends.torch import private
 from graphdbg.model.graph import Stack
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from graphdbg.backends.protocol import Mode, Outcome, Request, watched_in
-from graphdbg.backends.stacks import graph_with_sources, stack_of
+from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.describe import Description
 from graphdbg.backends.torch.journal import Journal

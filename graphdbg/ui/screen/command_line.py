@@ -6,7 +6,7 @@ from collections.abc import Callable
 import urwid
 
 from graphdbg.commands.console import PROMPT
-from graphdbg.ui.history import CommandHistory
+from graphdbg.ui.command_history import CommandHistory
 
 
 class CommandLine(urwid.Edit):

@@ -17,7 +17,7 @@ from urwid.display.raw import Screen
 from graphdbg.commands.console import Console
 from graphdbg.commands.context import Resume
 from graphdbg.ui import termination
-from graphdbg.ui.history import CommandHistory
+from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.cells import palette
 from graphdbg.ui.screen.window import Window
 from graphdbg.ui.terminal import is_terminal, wants_colour

@@ -11,7 +11,7 @@ from graphdbg.commands.console import Console
 from graphdbg.commands.context import Resume, Stop
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Link, Page, Span, escaped, line
-from graphdbg.ui.history import CommandHistory
+from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen import cells
 from graphdbg.ui.screen.cells import Piece, fitted, pieces, wrapped
 from graphdbg.ui.screen.command_line import CommandLine

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import graphdbg
-from graphdbg.analysis.changes import compare
+from graphdbg.analysis.compare.changes import compare
 from graphdbg.backends.torch import step as step_module
 from graphdbg.model.run import Missing
 from tests.support import ROOT, next_line, python

@@ -10,7 +10,7 @@ from wcwidth import wcswidth
 from graphdbg.commands.context import Advance, Stop
 from graphdbg.model.graph import Frame, Graph, Node
 from graphdbg.model.run import RunBuilder
-from graphdbg.ui.history import CommandHistory
+from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.window import Window
 from tests.support import ask, console_on, run_of
 

@@ -1,0 +1,83 @@
+"""Python stacks and their source files."""
+
+import linecache
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+
+from graphdbg.model.graph import Frame, Graph, Node, Owner, Stack
+
+_PACKAGE = Path(__file__).parents[2]
+_DEMO = str(_PACKAGE / "cli" / "gan_demo.py")
+_FRAMEWORKS = frozenset(
+    ["tensorflow", "tensorflow_estimator", "keras", "tf_keras", "torch", "onnxruntime", "numpy"]
+)
+_LAUNCHERS = frozenset(["_pytest", "pytest", "pluggy", "IPython", "ipykernel", "absl"])
+_INSTALL_FOLDERS = frozenset(["site-packages", "dist-packages"])
+
+
+@cache
+def owner_of(file: str) -> Owner:
+    if file == _DEMO:
+        return Owner.USER
+    parts = Path(file).parts
+    for position, part in enumerate(parts[:-1]):
+        if part in _INSTALL_FOLDERS:
+            package = parts[position + 1]
+            known = package in _FRAMEWORKS or package in _LAUNCHERS or package == _PACKAGE.name
+            return Owner.FRAMEWORK if known else Owner.LIBRARY
+    if file.startswith(("<frozen ", *_framework_folders(len(_FRAMEWORKS & sys.modules.keys())))):
+        return Owner.FRAMEWORK
+    return Owner.LIBRARY if file.startswith(tuple(site.getsitepackages())) else Owner.USER
+
+
+@cache
+def _framework_folders(frameworks_loaded: int) -> list[str]:
+    folders = [str(_PACKAGE), sysconfig.get_path("stdlib"), sysconfig.get_path("scripts")]
+    for name in _FRAMEWORKS:  # a framework that runs from its own checkout
+        folders += getattr(sys.modules.get(name), "__path__", [])[:1]
+    return [os.path.join(folder, "") for folder in folders]
+
+
+@cache
+def frame(file: str, line: int, function: str) -> Frame:
+    return Frame(file, line, function, owner_of(file))
+
+
+def stack_of(entries: Iterable[tuple[str, int, str]]) -> Stack:
+    return tuple(frame(file, line or 0, function) for file, line, function in entries)
+
+
+_sources: dict[str, Sequence[str]] = {}
+
+
+def source_of(file: str) -> Sequence[str]:
+    """A file's lines as first seen, so that an edit during a long job does not shift them."""
+    if file not in _sources:
+        # linecache honours coding lines and BOMs, and knows notebook cells.
+        _sources[file] = [line.rstrip("\r\n") for line in linecache.getlines(file)]
+    return _sources[file]
+
+
+def remember_sources() -> None:
+    """Reads the user's files now, since the first capture may be days and many edits away."""
+    files = {
+        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
+    }
+    files |= {each.f_code.co_filename for each, _ in traceback.walk_stack(sys._getframe())}
+    for file in files:
+        is_candidate = isinstance(file, str) and file.endswith(".py") and "-packages" not in file
+        if file and is_candidate and owner_of(file) == Owner.USER:
+            source_of(file)
+
+
+def graph_with_sources(nodes: Sequence[Node]) -> Graph:
+    stacks = {id(node.stack): node.stack for node in nodes}
+    stacks |= {id(node.forward.stack): node.forward.stack for node in nodes if node.forward}
+    files = sorted({frame.file for stack in stacks.values() for frame in stack})
+    return Graph(nodes, {file: lines for file in files if (lines := source_of(file))})

@@ -1,0 +1,389 @@
+"""The ops that a call executes, with the bodies of loops, branches and functions spelled out."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import tensorflow as tf
+
+from graphdbg.backends.shared.ordering import in_dependency_order, reachable
+from graphdbg.backends.tensorflow import gradients, op_types, private
+from graphdbg.model.graph import node_of
+
+
+class Role(Enum):
+    FED = auto()
+    CONSTANT = auto()
+    VARIABLE = auto()
+    PURE = auto()
+    ROUTE = auto()
+    READ = auto()
+    WRITE = auto()
+    EXTERNAL = auto()
+    """Its effect or its result belongs to the program, so it must never run twice."""
+    CALL = auto()
+    BRANCH = auto()
+    LOOP = auto()
+    CARRIED = auto()
+    """A v2 loop's variable."""
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """One op, under a name that is unique in the run. Tensors and instructions go by such names."""
+
+    name: str
+    op: Any
+    type: str
+    role: Role
+    inputs: list[str]
+    after: list[str]
+    outputs: list[str]
+    dtypes: list[str]
+    runtime_name: str
+    inner: bool
+    """Inside a loop, branch or function, where nothing can be fetched."""
+    variables: dict[int, str] = field(default_factory=dict)
+    """The variables that the op reads or writes, by input position."""
+    frame: tuple[str, ...] = ()
+    """The v1 loops around the op."""
+    conditions: frozenset[tuple[str, int]] = frozenset()
+    """The v1 branches that must be taken for the op to run."""
+    bodies: dict[str, "Body"] = field(default_factory=dict)
+    carried: dict[int, "Instruction"] = field(default_factory=dict)
+    forward: tuple[str, Any] | None = None
+    """The name and op that this one differentiates."""
+
+
+@dataclass(eq=False)
+class V1Loop:
+    schedule: "Schedule"
+
+
+Schedule = list[Instruction | V1Loop]
+
+
+@dataclass
+class Body:
+    schedule: Schedule
+    results: list[str]
+
+
+@dataclass
+class _Scope:
+    """One graph being spelled out: the top one, or a function's at one call site."""
+
+    prefix: str = ""
+    runtime_prefix: str = ""
+    tensors: dict[str, str] = field(default_factory=dict)
+    """The run's names for tensors that come from outside the scope."""
+    forward: tuple[str, Any] | None = None
+    """The name and graph of the body that this one differentiates."""
+
+
+class Program:
+    """Walks back from the fetches, stopping at feeds, as the session itself does."""
+
+    def __init__(
+        self,
+        graph: Any,
+        fetches: Sequence[Any],
+        targets: Sequence[Any],
+        feeds: Sequence[Any],
+        connections: Mapping[str, str],
+    ) -> None:
+        self.by_name: dict[str, Instruction] = {}
+        self.variable_of: dict[str, str] = {}
+        """The variable behind each tensor that is a handle or a reference."""
+        self.opaque: set[str] = set()
+        self._flows: set[str] = set()
+        self._constants: dict[Instruction, Any] = {}
+        self._graph = graph
+        self._connections = connections
+        self.fed = {tensor.name for tensor in feeds}
+        self._calling: list[Any] = []
+        roots = [tensor.op for tensor in fetches if tensor.name not in self.fed] + list(targets)
+        needed = reachable(roots, self._needs)
+        self._only_fed = {tensor.op for tensor in feeds} - needed
+        ops = [op for op in graph.get_operations() if op in needed or op in self._only_fed]
+        self._taken = {op.name for op in ops}
+        self.schedule = self._spell_out(ops, _Scope())
+
+    def __iter__(self) -> Iterator[Instruction]:
+        return iter(self.by_name.values())
+
+    def constant(self, instruction: Instruction) -> Any:
+        """A constant's value, from the graph: fetching it on each run would cost a copy."""
+        if instruction not in self._constants:
+            opaque = instruction.outputs[0] in self.opaque
+            self._constants[instruction] = (
+                None if opaque else tf.make_ndarray(instruction.op.get_attr("value"))
+            )
+        return self._constants[instruction]
+
+    def _data_inputs(self, op: Any) -> list[Any]:
+        if op.graph is self._graph and f"{op.name}:0" in self._connections:
+            return [self._graph.get_tensor_by_name(self._connections[f"{op.name}:0"])]
+        return list(op.inputs)
+
+    def _needs(self, op: Any) -> list[Any]:
+        fed = self.fed if op.graph is self._graph else ()
+        producers = [tensor.op for tensor in self._data_inputs(op) if tensor.name not in fed]
+        return producers + list(op.control_inputs)
+
+    def _comes_after(self, op: Any) -> list[Any]:
+        if op in self._only_fed:
+            return []
+        producers = [tensor.op for tensor in self._data_inputs(op)] + list(op.control_inputs)
+        return [each for each in producers if not each.type.endswith("NextIteration")]
+
+    def _spell_out(self, ops: list[Any], scope: _Scope) -> Schedule:
+        # Where the graph leaves the order open, reads come before updates, as in practice.
+        ops.sort(key=lambda op: bool(op_types.WRITES.match(op.type)))
+        ops = in_dependency_order(ops, self._comes_after)
+        names = {op: self._name(_own_name(op), scope) if scope.prefix else op.name for op in ops}
+        for op, name in names.items():
+            for slot in range(len(op.outputs)):
+                scope.tensors[f"{op.name}:{slot}"] = f"{name}:{slot}"
+        instructions = [self._instruction(op, names, scope) for op in ops]
+        return (
+            _grouped_by_loop(instructions, 0)
+            if any(instruction.frame for instruction in instructions)
+            else list(instructions)
+        )
+
+    def _name(self, own_name: str, scope: _Scope) -> str:
+        # A body built inside a tf.function repeats its op's name as a scope.
+        repeated = scope.prefix.rstrip("/").rpartition("/")[2] + "/"
+        base = name = scope.prefix + own_name.removeprefix(repeated)
+        suffix = 0
+        while name in self._taken:
+            suffix += 1
+            name = f"{base}_{suffix}"
+        self._taken.add(name)
+        return name
+
+    def _instruction(self, op: Any, names: Mapping[Any, str], scope: _Scope) -> Instruction:
+        name = names[op]
+        fed = op in self._only_fed
+        inputs = [] if fed else [scope.tensors[tensor.name] for tensor in self._data_inputs(op)]
+        after = [] if fed else [names[each] for each in op.control_inputs if each in names]
+        instruction = Instruction(
+            name=name,
+            op=op,
+            type=op_types.plain_type(op.type),
+            role=Role.FED,
+            inputs=inputs,
+            after=after,
+            outputs=[f"{name}:{slot}" for slot in range(len(op.outputs))],
+            dtypes=[tensor.dtype.base_dtype.name for tensor in op.outputs],
+            runtime_name=scope.runtime_prefix + op.name,
+            inner=bool(scope.prefix),
+            forward=gradients.forward_of(op, scope.prefix, scope.forward),
+        )
+        self._mark_opaque(instruction)
+        if f"{name}:0" in self._connections:
+            instruction.role, instruction.type = Role.ROUTE, "Identity"
+        elif not fed and op.type not in op_types.PLACEHOLDERS:
+            self._locate(instruction)
+            instruction.role = self._role(instruction)
+        self.by_name[name] = instruction
+        return instruction
+
+    def _mark_opaque(self, instruction: Instruction) -> None:
+        takes_flow = any(name in self._flows for name in instruction.inputs)
+        for slot, (name, dtype) in enumerate(
+            zip(instruction.outputs, instruction.dtypes, strict=True)
+        ):
+            if op_types.is_opaque(instruction.op, slot, dtype, takes_flow):
+                self.opaque.add(name)
+                if op_types.is_flow(instruction.op, slot, takes_flow):
+                    self._flows.add(name)
+
+    def _locate(self, instruction: Instruction) -> None:
+        """Works out the v1 loops and branches around an instruction from its inputs."""
+        paths = []
+        for name in [*instruction.inputs, *(f"{each}:-1" for each in instruction.after)]:
+            producer = self.by_name.get(node_of(name))
+            if producer is None or producer.type == "NextIteration":
+                continue
+            frame = producer.frame[:-1] if producer.type == "Exit" else producer.frame
+            instruction.frame = max(instruction.frame, frame, key=len)
+            conditions = producer.conditions
+            if producer.type == "Switch" and self._type_of(producer.inputs[1]) != "LoopCond":
+                conditions |= {(producer.inputs[1], int(name.rpartition(":")[2]))}
+            paths.append(conditions)
+        if instruction.type == "Merge":
+            instruction.conditions = frozenset.intersection(
+                *paths[: len(instruction.inputs)] or [frozenset()]
+            )
+        elif any(paths):
+            instruction.conditions = frozenset().union(*paths)
+        if instruction.type == "Enter":
+            instruction.frame += (instruction.op.get_attr("frame_name").decode(),)
+        in_loop = len(instruction.frame) > (instruction.type == "Exit")
+        instruction.inner |= in_loop or bool(instruction.conditions) or instruction.type == "Switch"
+        instruction.inner |= not instruction.op.graph.is_fetchable(instruction.op)
+
+    def _type_of(self, tensor_name: str) -> str:
+        instruction = self.by_name.get(node_of(tensor_name))
+        return instruction.type if instruction else ""
+
+    def _role(self, instruction: Instruction) -> Role:
+        op = instruction.op
+        if instruction.type == "Const":
+            return Role.CONSTANT
+        if instruction.type in op_types.VARIABLES:
+            self.variable_of[instruction.outputs[0]] = instruction.name
+            self.opaque.discard(instruction.outputs[0])
+            return Role.VARIABLE
+        handles = {
+            position: self.variable_of[name]
+            for position, name in enumerate(instruction.inputs)
+            if name in self.variable_of
+        }
+        if instruction.type in op_types.ROUTES:
+            self._pass_variable(instruction, handles.get(0))
+            return Role.ROUTE
+        if (role := self._spell_out_bodies(instruction)) is not None:
+            return role
+        if handles and instruction.type in op_types.READS:
+            instruction.variables = {0: handles[0]} if 0 in handles else {}
+            return Role.READ if instruction.variables else Role.EXTERNAL
+        if 0 in handles and op_types.WRITES.match(instruction.type):
+            arguments = op.op_def.input_arg
+            instruction.variables = {
+                position: variable
+                for position, variable in handles.items()
+                if arguments[position].is_ref or op.inputs[position].dtype.name == "resource"
+            }
+            self._pass_variable(instruction, handles[0])
+            return Role.WRITE
+        if op_types.HARMLESS_STATEFUL.match(instruction.type) or instruction.type == "Print":
+            return Role.PURE
+        calls_function = any(attr.type in ("func", "list(func)") for attr in op.op_def.attr)
+        if private.is_stateful(op) or calls_function or op_types.CALLS_OUT.match(instruction.type):
+            return Role.EXTERNAL
+        return Role.PURE
+
+    def _pass_variable(self, instruction: Instruction, variable: str | None) -> None:
+        for name, tensor in zip(instruction.outputs, instruction.op.outputs, strict=True):
+            if variable and (private.is_ref(tensor.dtype) or tensor.dtype.name == "resource"):
+                self.variable_of[name] = variable
+
+    def _spell_out_bodies(self, instruction: Instruction) -> Role | None:
+        op = instruction.op
+        if instruction.type in op_types.LOOPS:
+            role, functions = Role.LOOP, {key: op.get_attr(key).name for key in ("cond", "body")}
+        elif instruction.type in op_types.BRANCHES and instruction.type.endswith("If"):
+            role = Role.BRANCH
+            functions = {key: op.get_attr(f"{key}_branch").name for key in ("then", "else")}
+        elif instruction.type in op_types.BRANCHES:
+            role = Role.BRANCH
+            functions = {f"branch{k}": each.name for k, each in enumerate(op.get_attr("branches"))}
+        elif instruction.type in op_types.CALLS:
+            role, functions = Role.CALL, {"": op.get_attr("f").name}
+        elif private.op_definition(op.type) is None:  # a function that is called by its name
+            role, functions = Role.CALL, {"": op.type}
+        else:
+            return None
+        arguments = instruction.inputs[1:] if role is Role.BRANCH else instruction.inputs
+        graphs = {
+            key: private.function_graph(op.graph, name, len(arguments))
+            for key, name in functions.items()
+        }
+        if any(graph is None for graph in graphs.values()) or functions in self._calling:
+            return Role.EXTERNAL
+        if role is Role.LOOP:
+            arguments = self._carry(instruction, graphs["body"])
+        self._calling.append(functions)
+        for key, graph in graphs.items():
+            instruction.bodies[key] = self._body(instruction, key, graph, arguments)
+        self._calling.pop()
+        for position, carried in instruction.carried.items():
+            carried.inputs.append(instruction.bodies["body"].results[position])
+        results = (
+            arguments if role is Role.LOOP else next(iter(instruction.bodies.values())).results
+        )
+        for output, result in zip(instruction.outputs, results, strict=False):
+            if result in self.variable_of:
+                self.variable_of[output] = self.variable_of[result]
+        return role
+
+    def _carry(self, loop: Instruction, body: Any) -> list[str]:
+        """Makes an instruction for each value that the loop changes. The rest keep their names."""
+        arguments = list(loop.inputs)
+        for position, (given, result) in enumerate(zip(body.inputs, body.outputs, strict=False)):
+            while result.op.type == "Identity":
+                result = result.op.inputs[0]
+            if result is given or given.dtype.name == "resource":
+                continue
+            own_name = given.op.name.rpartition("/")[2]
+            name = self._name(own_name, _Scope(loop.name + "/"))
+            carried = Instruction(
+                name, loop.op, "LoopVariable", Role.CARRIED, [arguments[position]], [],
+                [f"{name}:0"], [given.dtype.name], runtime_name="", inner=True,
+            )  # fmt: skip
+            if arguments[position] in self.opaque:
+                self.opaque.add(carried.outputs[0])
+            loop.carried[position] = self.by_name[name] = carried
+            arguments[position] = carried.outputs[0]
+        return arguments
+
+    def _body(
+        self, instruction: Instruction, key: str, graph: Any, arguments: Sequence[str]
+    ) -> Body:
+        given = {tensor.name: name for tensor, name in zip(graph.inputs, arguments, strict=True)}
+        scope = _Scope(
+            prefix=instruction.name + "/",
+            runtime_prefix="/".join(filter(None, [instruction.runtime_name, key])) + "/",
+            tensors=given,
+            forward=instruction.forward and gradients.forward_body(*instruction.forward, key),
+        )
+        outputs = graph.outputs[: 1 if key == "cond" else len(instruction.outputs)]
+        roots = [tensor.op for tensor in outputs] + list(graph.control_outputs)
+        needed = reachable(roots, self._needs) - {tensor.op for tensor in graph.inputs}
+        schedule = self._spell_out([op for op in graph.get_operations() if op in needed], scope)
+        return Body(schedule, [scope.tensors[tensor.name] for tensor in outputs])
+
+
+def _own_name(op: Any) -> str:
+    """In a saved function, an op that is named as one of the function's results gains `_0`."""
+    base = op.name.removesuffix("_0")
+    return base if not op.traceback and base.islower() else op.name  # type: ignore[no-any-return]
+
+
+def _grouped_by_loop(instructions: Sequence[Instruction], depth: int) -> Schedule:
+    """Gathers each v1 loop's instructions into one item of the schedule."""
+    members: dict[str, list[Instruction]] = {}
+    for instruction in instructions:
+        if len(instruction.frame) > depth:
+            members.setdefault(instruction.frame[depth], []).append(instruction)
+    loops = {frame: V1Loop(_grouped_by_loop(each, depth + 1)) for frame, each in members.items()}
+    item_of = {
+        instruction.name: loops[instruction.frame[depth]]
+        if len(instruction.frame) > depth
+        else instruction
+        for instruction in instructions
+    }
+    needs: dict[Instruction | V1Loop, list[Instruction | V1Loop]] = {
+        item: [] for item in item_of.values()
+    }
+    for instruction in instructions:
+        for name in [*map(node_of, instruction.inputs), *instruction.after]:
+            needed = item_of.get(name)
+            if needed and not (isinstance(needed, Instruction) and needed.type == "NextIteration"):
+                needs[item_of[instruction.name]].append(needed)
+    return in_dependency_order(list(needs), needs.__getitem__)
+
+
+def instructions_in(schedule: Iterable[Instruction | V1Loop]) -> Iterator[Instruction]:
+    """Every instruction of a schedule, those of bodies too."""
+    for item in schedule:
+        if isinstance(item, V1Loop):
+            yield from instructions_in(item.schedule)
+            continue
+        for body in item.bodies.values():
+            yield from instructions_in(body.schedule)
+        yield item

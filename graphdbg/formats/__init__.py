@@ -1,0 +1,1 @@
+"""Other projects' file formats: tfdbg's dumps, event files and their protocol buffers."""

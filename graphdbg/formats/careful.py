@@ -1,0 +1,44 @@
+"""Reads files that may be damaged, or someone else's."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from graphdbg.model.errors import DumpError
+
+_SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a damaged file makes the reader raise into a message that names it."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise DumpError(f"{path} is missing. Copy the whole dump folder.") from None
+    except OSError as error:
+        raise DumpError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except RecursionError:
+        raise DumpError(f"{path} is damaged: it is nested too deeply.") from None
+    except _SHAPE_ERRORS as error:
+        raise DumpError(f"{path} is damaged or cut short ({str(error)[:120]}).") from None
+
+
+def open_inside(root: Path, path: Path) -> BinaryIO:
+    """Opens a regular file of the dump. A link that leads out of the dump is refused."""
+    if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
+        raise DumpError(f"{path} is a link to a place outside the dump, so it is not read.")
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise DumpError(f"{path} is not a regular file, so it is not read.")
+    return path.open("rb")
+
+
+def checked(kind: type, values: Any, optional: bool = False) -> Any:
+    """Returns `values`, a list from a file, once each is known to be of the kind."""
+    allowed = {kind, type(None)} if optional else {kind}
+    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
+        raise TypeError(f"expected a list of {kind.__name__}")
+    return values

@@ -1,0 +1,197 @@
+"""One run's folder: its index and its shards."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from graphdbg.formats import careful
+from graphdbg.formats.careful import checked
+from graphdbg.model.bulk import collector_paused
+from graphdbg.model.errors import DumpError
+from graphdbg.model.graph import Graph, Node
+from graphdbg.model.run import Failure, Run, TensorRecord, Timing
+from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
+from graphdbg.store import layout
+from graphdbg.store.graphs import Table
+from graphdbg.store.shards import ShardReader, write_values
+
+_MAX_RANK = 64
+_SPARSE_COLUMNS = ("missing", "source", "variable")
+
+
+class RunEncoder:
+    """Writes runs. A loop's runs often share one list of records, which is then encoded once."""
+
+    def __init__(self) -> None:
+        self._records: Sequence[TensorRecord] | None = None
+        self._encoded_records = b""
+        self._stored: list[int] = []
+        self._measured: Sequence[TensorRecord] | None = None
+        self._size = 0
+
+    def size_of(self, run: Run) -> int:
+        """Of its values, at most."""
+        if run.records is not self._measured:
+            records = list(run.with_values())
+            arrays = [run.load(record.order) for record in records]
+            self._size = sum(map(stored_bytes, {id(array): array for array in arrays}.values()))
+            is_fixed = all(record.dtype != "string" for record in records)
+            self._measured = run.records if is_fixed else None
+        return self._size + sum(map(stored_bytes, run.feeds.values()))
+
+    def write(self, folder: Path, run: Run, graph_digest: str) -> None:
+        if run.records is not self._records:
+            self._encoded_records = layout.encode_json(_columns(run.records))
+            self._stored = [record.order for record in run.with_values()]
+            self._records = run.records
+        values = list(map(run.load, self._stored))
+        feeds = dict(run.feeds)
+        places = write_values(folder, [*values, *feeds.values()])
+        fed = zip(feeds.items(), places[len(values) :], strict=True)
+        index = {
+            "number": run.number,
+            "started": run.started,
+            "session": run.session,
+            "graph": graph_digest,
+            "fetches": run.fetches,
+            "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
+            "error": run.error,
+            "notes": run.notes,
+            "unreproduced": run.unreproduced,
+            "timings": run.timings,
+            "places": places[: len(values)],
+            "non_finite": dict(run.non_finite),
+            "summaries": dict(run.summaries),
+        }
+        text = b'%s,"tensors":%s}' % (layout.encode_json(index)[:-1], self._encoded_records)
+        layout.write_private(folder / layout.INDEX, text)
+
+
+def _columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
+    type_number: Table[tuple[str, tuple[int, ...] | None]] = Table()
+    return {
+        "node": [record.node_name for record in records],
+        "slot": [record.output_slot for record in records],
+        "iteration": [record.iteration for record in records],
+        "type": [type_number((record.dtype, record.shape)) for record in records],
+        "types": list(type_number.items),
+        "microseconds": [record.microseconds for record in records],
+        "missing": {record.order: record.missing for record in records if record.missing},
+        "source": {record.order: record.source for record in records if record.source},
+        "variable": {record.order: record.variable for record in records if record.variable},
+    }
+
+
+@collector_paused()
+def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run:
+    path = folder / layout.INDEX
+    index = layout.read_json(root, path)
+    shards = ShardReader(root, folder)
+    with careful.reading(path):
+        columns = index["tensors"]
+        records = _records(columns, columns["types"])
+        notes = checked(str, index["notes"])
+        try:
+            graph = graph_for(index["graph"])
+        except DumpError as damage:
+            graph = Graph(Node(name, "?") for name in columns["node"])
+            notes.append(f"{damage} The run's values are here, but not its graph.")
+        if not graph.nodes.keys() >= set(columns["node"]):
+            raise ValueError("it names a node that its graph lacks")
+        stored = (record.order for record in records if not record.missing)
+        places = dict(zip(stored, index["places"], strict=True))
+
+        def load(order: int) -> Array:
+            record = records[order]
+            return shards.read(places[order], record.dtype, record.shape or ())
+
+        error = index["error"]
+        return Run(
+            graph,
+            records,
+            load,
+            fetches=tuple(checked(str, index["fetches"])),
+            feeds=_StoredFeeds(shards, index["feeds"]),
+            error=error and Failure(str(error[0]), str(error[1]), error[2] and str(error[2])),
+            notes=tuple(notes),
+            number=int(index["number"]),
+            started=float(index["started"]),
+            session=str(index["session"]),
+            unreproduced=tuple(checked(str, index["unreproduced"])),
+            timings=[
+                Timing._make([*map(str, each[:3]), *map(float, each[3:])])
+                for each in index["timings"]
+            ],
+            counted=_counts(index["non_finite"], records),
+            summaries={int(order): _summary(each) for order, each in index["summaries"].items()},
+        )
+
+
+def _counts(entries: Any, records: Sequence[TensorRecord]) -> dict[int, NonFinite]:
+    places = list(map(int, entries))
+    checked(int, list(chain.from_iterable(entries.values())))
+    found = dict(zip(places, map(NonFinite._make, entries.values()), strict=True))
+    kinds = {(records[k].dtype, records[k].shape, counts.first) for k, counts in found.items()}
+    for dtype, shape, first in kinds:
+        is_inside = shape is None or -1 <= first < math.prod(shape)
+        if not is_inside or not dtype.startswith(("float", "bfloat", "complex")):
+            raise ValueError(f"it counts faults that {dtype} {shape} cannot have")
+    if min(places, default=0) < 0:
+        raise ValueError("it counts the faults of a record that it lacks")
+    return found
+
+
+def _summary(fields: list[Any]) -> Summary:
+    moments = (None if field is None else float(field) for field in fields[3:])
+    return Summary._make([*map(int, fields[:3]), *moments])
+
+
+def _shape(shape: Any) -> tuple[int, ...]:
+    if len(checked(int, shape)) > _MAX_RANK or not all(0 <= size < 1 << 62 for size in shape):
+        raise ValueError(f"a shape has a bad size or over {_MAX_RANK} dimensions")
+    return tuple(shape)
+
+
+def _records(columns: Any, types: Any) -> list[TensorRecord]:
+    dtypes = [str(dtype) for dtype, _ in types]
+    shapes = [None if shape is None else _shape(shape) for _, shape in types]
+    size = len(columns["node"])
+    sparse: dict[str, list[Any]] = {name: [None] * size for name in _SPARSE_COLUMNS}
+    for name, column in sparse.items():
+        for order, item in columns[name].items():
+            column[int(order)] = (str(item[0]), int(item[1])) if name == "source" else str(item)
+    rows = zip(
+        range(size),
+        checked(str, columns["node"]),
+        checked(int, columns["slot"]),
+        checked(int, columns["iteration"]),
+        map(dtypes.__getitem__, columns["type"]),
+        map(shapes.__getitem__, columns["type"]),
+        *sparse.values(),
+        checked(int, columns["microseconds"], optional=True),
+        strict=True,
+    )
+    return list(map(TensorRecord._make, rows))
+
+
+class _StoredFeeds(Mapping[str, Array]):
+    def __init__(self, shards: ShardReader, entries: Any) -> None:
+        self._shards = shards
+        self._entries = {
+            name: (place, str(dtype), _shape(shape))
+            for name, (dtype, shape, place) in entries.items()
+        }
+
+    def __getitem__(self, name: str) -> Array:
+        return self._shards.read(*self._entries[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
