@@ -12,8 +12,8 @@ from large_runs import chain_run
 from urwid import testing
 
 import graphdbg
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Context, Stop
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Context, Stop
 from graphdbg.store.writer import DumpWriter
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.window import Window

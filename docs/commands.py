@@ -5,7 +5,7 @@ python -m docs.commands
 
 from pathlib import Path
 
-from graphdbg.commands.helping import flag_help, flag_usage
+from graphdbg.commands.handlers.helping import flag_help, flag_usage
 from graphdbg.commands.registry import COMMANDS
 
 PAGE = Path(__file__).with_name("commands.md")

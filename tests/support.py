@@ -13,8 +13,8 @@ import pexpect
 import pyte
 
 import graphdbg
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Context, Stop
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Context, Stop
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.run import RunBuilder
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from graphdbg.cli.prompting import add_prompt_arguments, serve
-from graphdbg.commands.context import Context, Stop
+from graphdbg.commands.state.context import Context, Stop
 from graphdbg.formats.events.reader import LogFolder
 from graphdbg.model.run import RunBuilder
 from graphdbg.text.words import size_text

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.cli.prompting import add_prompt_arguments
-from graphdbg.commands.context import Stop
+from graphdbg.commands.state.context import Stop
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.prompting import Prompt
 

@@ -3,7 +3,7 @@
 import argparse
 
 from graphdbg.analysis.compare.changes import compare
-from graphdbg.commands.comparing import TOLERANCES
+from graphdbg.commands.handlers.comparing import TOLERANCES
 from graphdbg.store.dump import open_dump
 from graphdbg.text.comparison import comparison_page
 from graphdbg.ui.plain import show

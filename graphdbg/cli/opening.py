@@ -8,8 +8,8 @@ from graphdbg.analysis.nan.origin import Diagnosis
 from graphdbg.analysis.nan.ranks import birthplaces
 from graphdbg.analysis.nan.report import first_faulty_run
 from graphdbg.cli.prompting import add_prompt_arguments, serve
-from graphdbg.commands.context import Context, Stop
-from graphdbg.commands.explaining import report_on
+from graphdbg.commands.handlers.explaining import report_on
+from graphdbg.commands.state.context import Context, Stop
 from graphdbg.model.errors import DumpError
 from graphdbg.store.dump import open_dump, rank_folders
 from graphdbg.store.history_file import read_history

@@ -2,8 +2,8 @@
 
 import argparse
 
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Context
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Context
 from graphdbg.text.page import Page
 from graphdbg.ui.choice import UI_NAMES, choose_front_end
 from graphdbg.ui.plain import execute, show

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from graphdbg.cli.opening import open_job
-from graphdbg.commands.explaining import report_on
+from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.model.bulk import collector_paused
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report

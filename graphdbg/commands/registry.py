@@ -1,6 +1,6 @@
 """Every command, in the order in which `help` lists them."""
 
-from graphdbg.commands import (
+from graphdbg.commands.handlers import (
     browsing,
     comparing,
     explaining,

@@ -19,7 +19,7 @@ from graphdbg.analysis.nan.origin import harmful_places
 from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Outcome, Request
 from graphdbg.backends.shared.stacks import remember_sources
-from graphdbg.commands.context import Context, Stop
+from graphdbg.commands.state.context import Context, Stop
 from graphdbg.model.errors import DumpError, describe
 from graphdbg.model.run import Run
 from graphdbg.session.watching import Watching

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
 from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
-from graphdbg.commands.context import Advance, Context, Stop, Upcoming
+from graphdbg.commands.state.context import Advance, Context, Stop, Upcoming
 from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver, Folder, Turn
 from graphdbg.session.interrupts import Interrupts

@@ -13,8 +13,8 @@ from graphdbg.analysis.nan.origin import diagnose
 from graphdbg.analysis.nan.report import Report
 from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Mode, Outcome, Request
-from graphdbg.commands import syntax
-from graphdbg.commands.context import Stop
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.state.context import Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run
 from graphdbg.model.values import NonFinite

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from graphdbg.backends.processes import current_rank
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Advance, Context, Exit
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Advance, Context, Exit
 from graphdbg.model.errors import describe
 from graphdbg.store.settings import Settings
 from graphdbg.ui import termination

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from graphdbg.commands import syntax
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Advance, Resume, Stop
-from graphdbg.commands.running import EXIT, RUN
+from graphdbg.commands.handlers.running import EXIT, RUN
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Advance, Resume, Stop
 from graphdbg.text.page import Page
 
 _MOVES = frozenset([*RUN.names.split(), *EXIT.names.split(), "watch"])

@@ -10,8 +10,8 @@ from prompt_toolkit.history import History
 from prompt_toolkit.input import create_input
 from prompt_toolkit.output import create_output
 
-from graphdbg.commands.console import PROMPT, Console
-from graphdbg.commands.context import Resume
+from graphdbg.commands.shell.console import PROMPT, Console
+from graphdbg.commands.state.context import Resume
 from graphdbg.text.page import Line, Page, Span, escaped
 from graphdbg.text.styles import STYLES
 from graphdbg.ui.command_history import CommandHistory

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from graphdbg.commands import syntax
-from graphdbg.commands.console import PROMPT, Console
-from graphdbg.commands.context import Resume
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.console import PROMPT, Console
+from graphdbg.commands.state.context import Resume
 from graphdbg.text.page import Page, escaped, plain
 from graphdbg.ui.terminal import ticking
 

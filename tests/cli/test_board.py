@@ -3,7 +3,7 @@ import pytest
 import graphdbg
 from graphdbg.cli.board import board_context
 from graphdbg.cli.main import main
-from graphdbg.commands.console import Console
+from graphdbg.commands.shell.console import Console
 from graphdbg.formats.events.reader import LogFolder
 from tests.support import ROOT, python, rows, script
 

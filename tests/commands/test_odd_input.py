@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphdbg
-from graphdbg.commands import syntax
 from graphdbg.commands.registry import COMMANDS
+from graphdbg.commands.shell import syntax
 from graphdbg.model.graph import Frame, Graph, Node
 from graphdbg.model.run import RunBuilder
 from graphdbg.store.writer import DumpWriter

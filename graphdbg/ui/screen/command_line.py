@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import urwid
 
-from graphdbg.commands.console import PROMPT
+from graphdbg.commands.shell.console import PROMPT
 from graphdbg.ui.command_history import CommandHistory
 
 

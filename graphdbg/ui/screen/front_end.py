@@ -14,8 +14,8 @@ from typing import Any, TextIO
 import urwid
 from urwid.display.raw import Screen
 
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Resume
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Resume
 from graphdbg.ui import termination
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.cells import palette

@@ -6,9 +6,9 @@ from typing import Any
 
 import urwid
 
-from graphdbg.commands import syntax
-from graphdbg.commands.console import Console
-from graphdbg.commands.context import Resume, Stop
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Resume, Stop
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Link, Page, Span, escaped, line
 from graphdbg.ui.command_history import CommandHistory

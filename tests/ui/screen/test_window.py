@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from urwid import testing
 from wcwidth import wcswidth
 
-from graphdbg.commands.context import Advance, Stop
+from graphdbg.commands.state.context import Advance, Stop
 from graphdbg.model.graph import Frame, Graph, Node
 from graphdbg.model.run import RunBuilder
 from graphdbg.ui.command_history import CommandHistory

@@ -1,8 +1,8 @@
 """Commands that move about in the full-screen view."""
 
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Operand
-from graphdbg.commands.context import Context, Screen, Stop
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Operand
+from graphdbg.commands.state.context import Context, Screen, Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.store.settings import parse_switch
 from graphdbg.text.page import Link, Page

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from graphdbg.commands import browsing, completion, opening, syntax
-from graphdbg.commands.context import Context, Resume
-from graphdbg.commands.helping import command_help, find_command
-from graphdbg.commands.redirection import split_redirection, written_to
+from graphdbg.commands.handlers import browsing, opening
+from graphdbg.commands.handlers.helping import command_help, find_command
 from graphdbg.commands.registry import COMMANDS
+from graphdbg.commands.shell import completion, syntax
+from graphdbg.commands.shell.redirection import split_redirection, written_to
+from graphdbg.commands.state.context import Context, Resume
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Link, Page, chained, error_page
 

@@ -4,9 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from graphdbg.commands import profiling, syntax
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context
+from graphdbg.commands.handlers import profiling
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.model.graph import Graph, Node, Owner
 from graphdbg.model.run import Run, Selection

@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from graphdbg.commands.browsing import SHORTCUTS
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context
+from graphdbg.commands.handlers.browsing import SHORTCUTS
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.text.page import Line, Page, Span, line, paragraph
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from graphdbg.analysis.filters import matches
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context, filter_names
-from graphdbg.commands.running import EXCLUDE, check_exclusion, run_info
+from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion, run_info
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context, filter_names
 from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
 from graphdbg.store.dump import Dump, RunEntry

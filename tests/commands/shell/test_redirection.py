@@ -1,6 +1,6 @@
 import pytest
 
-from graphdbg.commands.redirection import split_redirection
+from graphdbg.commands.shell.redirection import split_redirection
 from tests.support import ask
 
 

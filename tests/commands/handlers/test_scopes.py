@@ -1,4 +1,4 @@
-from graphdbg.commands.context import Stop
+from graphdbg.commands.state.context import Stop
 from tests.support import ask, console_on, rows
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Advance, Context, Exit, Stop, filter_names
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Advance, Context, Exit, Stop, filter_names
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Selection
 from graphdbg.store.writer import DumpWriter

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graphdbg import GraphdbgError
-from graphdbg.commands import syntax
+from graphdbg.commands.shell import syntax
 
 
 @pytest.mark.parametrize(

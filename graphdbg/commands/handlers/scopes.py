@@ -3,8 +3,8 @@
 from collections import Counter
 
 from graphdbg.analysis.scopes import fold, scopes_of
-from graphdbg.commands.command import Arguments, Command, Operand
-from graphdbg.commands.context import Context
+from graphdbg.commands.shell.command import Arguments, Command, Operand
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import unknown_name
 from graphdbg.text.page import Lazy, Line, Page, Span, joined, line
 from graphdbg.text.words import counted, node_link

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from graphdbg.analysis.filters import matches
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, sorting_flags
-from graphdbg.commands.context import Context, filter_names
-from graphdbg.commands.preview import preview
-from graphdbg.commands.running import EXCLUDE, check_exclusion
+from graphdbg.commands.handlers.preview import preview
+from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, sorting_flags
+from graphdbg.commands.state.context import Context, filter_names
 from graphdbg.model.run import Run, Selection, TensorRecord
 from graphdbg.text.page import Details, Line, Link, Page, Span, line
 from graphdbg.text.table import Cell, Column, table

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from graphdbg.commands import syntax
-from graphdbg.commands.context import Context, tensor_names
-from graphdbg.commands.helping import command_names, find_command
+from graphdbg.commands.handlers.helping import command_names, find_command
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError
 
 

@@ -5,10 +5,10 @@ import numpy as np
 from graphdbg.analysis.compare.changes import Change, compare
 from graphdbg.analysis.nan.origin import diagnose
 from graphdbg.analysis.nan.report import Report, writers_in
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context, tensor_names
-from graphdbg.commands.printing import evaluate
+from graphdbg.commands.handlers.printing import evaluate
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import DumpError, GraphdbgError
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, as_array, dtype_named

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from graphdbg.commands import syntax
+from graphdbg.commands.shell import syntax
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.text.page import Page, Span, chained, line, plain
 

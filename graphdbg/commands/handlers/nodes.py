@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context, node_names
-from graphdbg.commands.listing import tensor_table
+from graphdbg.commands.handlers.listing import tensor_table
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context, node_names
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.run import Run
 from graphdbg.text.page import Line, Page, Span, chained, line

@@ -1,10 +1,10 @@
 """`diff`."""
 
 from graphdbg.analysis.compare.changes import compare
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context
-from graphdbg.commands.runs import find_run
+from graphdbg.commands.handlers.runs import find_run
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context
 from graphdbg.model.run import Run
 from graphdbg.store.dump import open_dump
 from graphdbg.text.comparison import comparison_page

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag
-from graphdbg.commands.context import Context
-from graphdbg.commands.nodes import NODE
+from graphdbg.commands.handlers.nodes import NODE
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag
+from graphdbg.commands.state.context import Context
 from graphdbg.model.graph import Graph, node_of
 from graphdbg.text.page import Lazy, Line, Page, Span, line
 from graphdbg.text.words import node_link

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, sorting_flags
-from graphdbg.commands.context import Context
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, sorting_flags
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Frame
 from graphdbg.model.run import Run, Selection, Timing

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable, Sequence
 
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context, tensor_names
-from graphdbg.commands.printing import sliced_tensor
+from graphdbg.commands.handlers.printing import sliced_tensor
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.history import Point, Series, point_of
 from graphdbg.model.values import count_non_finite, histogram, is_numeric, summarize

@@ -17,7 +17,7 @@ from graphdbg.store.history_file import read_history
 from graphdbg.store.settings import Settings
 
 if TYPE_CHECKING:
-    from graphdbg.commands.command import Command
+    from graphdbg.commands.shell.command import Command
 
 
 @dataclass(frozen=True)

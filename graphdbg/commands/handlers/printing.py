@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.commands import syntax
-from graphdbg.commands.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.context import Context, tensor_names
-from graphdbg.commands.listing import tensor_table
+from graphdbg.commands.handlers.listing import tensor_table
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError, describe, unknown_name
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord

@@ -1,10 +1,10 @@
 """The first screen of a stop."""
 
 from graphdbg.analysis.filters import needs_non_finite
-from graphdbg.commands.context import Context, Stop
-from graphdbg.commands.explaining import report_on
-from graphdbg.commands.nodes import input_rows
-from graphdbg.commands.running import run_info
+from graphdbg.commands.handlers.explaining import report_on
+from graphdbg.commands.handlers.nodes import input_rows
+from graphdbg.commands.handlers.running import run_info
+from graphdbg.commands.state.context import Context, Stop
 from graphdbg.model.run import Failure, Run
 from graphdbg.text.page import Line, Link, Page, Span, line, paragraph
 from graphdbg.text.report import short_report

@@ -1,0 +1,1 @@
+"""The commands themselves, a few related ones in each module."""

@@ -1,0 +1,1 @@
+"""How a typed line reaches a handler. Nothing here imports one."""
