@@ -12,8 +12,10 @@ from large_runs import chain_run
 from urwid import testing
 
 import graphdbg
-from graphdbg.commands.shell.console import Console
-from graphdbg.commands.state.context import Context, Stop
+from graphdbg.commands.registry import console_for
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.run_source import DumpFolder
+from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.store.writer import DumpWriter
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.window import Window
@@ -34,15 +36,16 @@ KEYS = [
 ]
 
 
-def measure(run, typed):
+def measure(dump, typed):
     def timed(*keys):
         started = time.perf_counter()
         testing.press(window, SIZE, *keys)
         testing.render_text(window, SIZE, focus=True)
         return time.perf_counter() - started
 
+    context = Context(Stop(Reason.DUMP, dump.latest), DumpFolder(dump))
     started = time.perf_counter()
-    window = Window(Console(Context(Stop.DUMP, run)), CommandHistory(), SIZE, print, print)
+    window = Window(console_for(context), CommandHistory(), SIZE, print, print)
     first = time.perf_counter() - started + timed(*typed, "enter")
     return first, max(timed(key) for key in KEYS)
 
@@ -58,7 +61,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ["XDG_STATE_HOME"] = folder
         for name, (run, typed) in cases.items():
-            first, key = measure(graphdbg.open_dump(DumpWriter(folder).write(run)).latest, typed)
+            first, key = measure(graphdbg.open_dump(DumpWriter(folder).write(run)), typed)
             print(f"| {name} | {first * 1e3:.0f} ms | {key * 1e3:.0f} ms |")
 
 

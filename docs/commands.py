@@ -5,8 +5,8 @@ python -m docs.commands
 
 from pathlib import Path
 
-from graphdbg.commands.handlers.helping import flag_help, flag_usage
 from graphdbg.commands.registry import COMMANDS
+from graphdbg.commands.shell.usage import flag_help, flag_usage
 
 PAGE = Path(__file__).with_name("commands.md")
 INTRODUCTION = """\

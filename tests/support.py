@@ -13,9 +13,13 @@ import pexpect
 import pyte
 
 import graphdbg
-from graphdbg.commands.shell.console import Console
-from graphdbg.commands.state.context import Context, Stop
+from graphdbg.commands.registry import console_for
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.display import Display
+from graphdbg.commands.state.run_source import DumpFolder, RunSource
+from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.graph import Graph, Node
+from graphdbg.model.history import History
 from graphdbg.model.run import RunBuilder
 
 ROOT = Path(__file__).parents[1]
@@ -43,12 +47,21 @@ def run_of(values, **fields):
     return run
 
 
-def console_on(run, **fields):
-    return Console(Context(Stop.DUMP, run, **fields))
+class _OnlyHistory(RunSource):
+    def __init__(self, history):
+        self._history = history
+
+    def history(self, run):
+        return self._history
 
 
-def ask(run, typed, **fields):
-    return console_on(run, **fields).execute(typed).text()
+def console_on(run, reason=Reason.DUMP, dump=None, history=None):
+    source = DumpFolder(dump) if dump else _OnlyHistory(history or History())
+    return console_for(Context(Stop(reason, run), source))
+
+
+def ask(run, typed, width=100, **options):
+    return console_on(run, **options).execute(typed, Display(width)).text()
 
 
 def rows(text):

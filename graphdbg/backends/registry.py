@@ -61,3 +61,13 @@ def observed_iterations(
 ) -> Iterator[Any]:
     adapter = importlib.import_module(_ADAPTERS["torch"])
     return adapter.observed_iterations(batches, observer, loop, report)  # type: ignore[no-any-return]
+
+
+def frameworks_in_use() -> dict[str, str]:
+    """The version of each framework that the program has imported, by its name for people."""
+    names = {"tensorflow": "TensorFlow", "onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
+    return {
+        name: getattr(sys.modules[module], "__version__", "?")
+        for module, name in names.items()
+        if module in sys.modules
+    }

@@ -6,16 +6,16 @@ from typing import Any
 
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.cli.prompting import add_prompt_arguments
-from graphdbg.commands.state.context import Stop
+from graphdbg.commands.state.stop import Reason
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.prompting import Prompt
 
 _GUIDE = {
-    Stop.START: (
+    Reason.START: (
         "This GAN's loss turns NaN after some training. To find out why, type:\n"
         "    run -f has_inf_or_nan"
     ),
-    Stop.HIT: (
+    Reason.HIT: (
         "Type why, or hunt by hand:\n"
         "    pt d_loss/Log -a   ni d_loss/Log   pt Discrim/add_2   ni -t Discrim/add_2"
     ),

@@ -1,16 +1,20 @@
 """Open the prompt on a dump, at its latest run."""
 
 import argparse
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphdbg.analysis.nan.origin import Diagnosis
 from graphdbg.analysis.nan.ranks import birthplaces
-from graphdbg.analysis.nan.report import first_faulty_run
+from graphdbg.analysis.nan.report import Report, first_faulty_run
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.handlers.explaining import report_on
-from graphdbg.commands.state.context import Context, Stop
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.run_source import DumpFolder
+from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import DumpError
+from graphdbg.model.run import Run
 from graphdbg.store.dump import open_dump, rank_folders
 from graphdbg.store.history_file import read_history
 
@@ -22,12 +26,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_prompt_arguments(parser)
 
 
-def dump_context(folder: str | Path, at_fault: bool = False) -> Context:
+@dataclass(frozen=True)
+class Job:
+    """A dump, or of a distributed job's dumps the one that matters most."""
+
+    source: DumpFolder
+    run: Run | None = None
+    remarks: Sequence[str] = ()
+    rank: int | None = None
+    verdict: Sequence[str] = ()
+
+    def report(self) -> Report:
+        return report_on(Context(Stop(Reason.DUMP, self.run), self.source))
+
+
+def _open_one(folder: str | Path, at_fault: bool) -> Job:
     """At the newest run that can be read, or with `at_fault` at the one where a fault began."""
     dump = open_dump(folder)
     problems = list(dump.problems)
     if not dump.entries and read_history(dump.root, None).tags:
-        return Context(Stop.DUMP, dump=dump)
+        return Job(DumpFolder(dump))
     current = None
     if at_fault and not dump.chosen:
         try:
@@ -40,27 +58,18 @@ def dump_context(folder: str | Path, at_fault: bool = False) -> Context:
     if current is None:
         raise DumpError(problems[-1])
     remarks = list(dict.fromkeys(problems))[:_MOST_PROBLEMS]
-    return Context(Stop.DUMP, current, dump=dump, remarks=remarks)
-
-
-@dataclass
-class Job:
-    """A dump, or of a distributed job's dumps the one that matters most."""
-
-    context: Context
-    rank: int | None = None
-    verdict: list[str] = field(default_factory=list)
+    return Job(DumpFolder(dump), current, remarks)
 
 
 def open_job(folder: str, at_fault: bool) -> Job:
     folders = rank_folders(folder)
     if not folders:
-        return Job(dump_context(folder, at_fault))
+        return _open_one(folder, at_fault)
     diagnoses: dict[int, Diagnosis] = {}
     problems = []
     for rank, path in folders.items():
         try:
-            diagnoses[rank] = report_on(dump_context(path, at_fault=True)).diagnosis
+            diagnoses[rank] = _open_one(path, at_fault=True).report().diagnosis
         except DumpError as error:
             problems.append(str(error))
     born = birthplaces(diagnoses)
@@ -72,9 +81,9 @@ def open_job(folder: str, at_fault: bool) -> Job:
         verdict += f" It then reached {_ranks(others)}." * bool(others)
     elif others:
         verdict = f"The fault reached {_ranks(others)}, but was born in no run that was dumped."
-    context = dump_context(folders[chosen], at_fault)
-    context.remarks = [*context.remarks, *problems[:_MOST_PROBLEMS]]
-    return Job(context, chosen, [verdict])
+    job = _open_one(folders[chosen], at_fault)
+    remarks = [*job.remarks, *problems[:_MOST_PROBLEMS]]
+    return replace(job, remarks=remarks, rank=chosen, verdict=[verdict])
 
 
 def _ranks(ranks: list[int]) -> str:
@@ -83,5 +92,5 @@ def _ranks(ranks: list[int]) -> str:
 
 def run(arguments: argparse.Namespace) -> int:
     job = open_job(arguments.dir, at_fault=False)
-    job.context.remarks = [*job.verdict, *job.context.remarks]
-    return serve(job.context, arguments)
+    stop = Stop(Reason.DUMP, job.run, remarks=[*job.verdict, *job.remarks])
+    return serve(stop, job.source, arguments)

@@ -2,8 +2,11 @@
 
 import argparse
 
-from graphdbg.commands.shell.console import Console
+from graphdbg.backends.registry import frameworks_in_use
+from graphdbg.commands.registry import console_for
 from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.run_source import RunSource
+from graphdbg.commands.state.stop import Stop
 from graphdbg.text.page import Page
 from graphdbg.ui.choice import UI_NAMES, choose_front_end
 from graphdbg.ui.plain import execute, show
@@ -21,13 +24,13 @@ def add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ui", choices=UI_NAMES, default="auto", help="the front end")
 
 
-def serve(context: Context, arguments: argparse.Namespace) -> int:
+def serve(stop: Stop, source: RunSource, arguments: argparse.Namespace) -> int:
     """Opens the prompt, or prints the output of each -c. The status is 1 if one of them failed."""
-    console = Console(context)
+    console = console_for(Context(stop, source, frameworks=frameworks_in_use()))
     if arguments.commands is None:
         choose_front_end(arguments.ui).interact(console)
         return 0
-    for remark in context.remarks:
+    for remark in stop.remarks:
         notify(remark)
     status = 0
     for typed in arguments.commands:

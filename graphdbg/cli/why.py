@@ -4,7 +4,6 @@ import argparse
 import json
 
 from graphdbg.cli.opening import open_job
-from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.model.bulk import collector_paused
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
@@ -23,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with ticking("Following the fault"):
         job = open_job(arguments.dir, at_fault=True)
-        report = report_on(job.context)
-    for remark in job.context.remarks:
+        report = job.report()
+    for remark in job.remarks:
         notify(remark)
     if arguments.json:
         write([json.dumps({**report.as_json(), "rank": job.rank}), "\n"])

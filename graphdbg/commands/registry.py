@@ -1,4 +1,4 @@
-"""Every command, in the order in which `help` lists them."""
+"""Every command, in the order in which `help` lists them, and a console that has them."""
 
 from graphdbg.commands.handlers import (
     browsing,
@@ -7,6 +7,7 @@ from graphdbg.commands.handlers import (
     helping,
     listing,
     nodes,
+    opening,
     plotting,
     printing,
     profiling,
@@ -17,8 +18,11 @@ from graphdbg.commands.handlers import (
     sources,
     trees,
 )
+from graphdbg.commands.shell.command import Command
+from graphdbg.commands.shell.console import Console
+from graphdbg.commands.state.context import Context
 
-COMMANDS = (
+COMMANDS: tuple[Command, ...] = (
     running.RUN,
     running.RUN_INFO,
     explaining.WHY,
@@ -47,6 +51,10 @@ COMMANDS = (
     browsing.MOUSE,
     settings.CONFIG,
     settings.VERSION,
-    helping.HELP,
+    helping.help_on(lambda: COMMANDS),
     running.EXIT,
 )
+
+
+def console_for(context: Context) -> Console:
+    return Console(context, COMMANDS, opening.opening)

@@ -19,7 +19,7 @@ from graphdbg.analysis.nan.origin import harmful_places
 from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Outcome, Request
 from graphdbg.backends.shared.stacks import remember_sources
-from graphdbg.commands.state.context import Context, Stop
+from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import DumpError, describe
 from graphdbg.model.run import Run
 from graphdbg.session.watching import Watching
@@ -207,19 +207,14 @@ class BaseObserver:
             self.report("write", describe(error))
             return None
 
-    def _context(self, stop: Stop, run: Run, outcome: Outcome) -> Context:
-        context = self._bare_context(stop)
-        context.current, context.stopped_at, context.replay = run, run, outcome.replay
-        return context
+    def _source(self) -> LiveSession:
+        watching = self.watching
 
-    def _bare_context(self, stop: Stop) -> Context:
-        return Context(
-            stop,
-            dump_root=self._writer.root if self._writer and self._has_written else None,
-            filters=self.filters,
-            history=self.watching.history,
-            watches=self.watching.patterns,
-        )
+        def set_watches(patterns: Iterable[re.Pattern[str]]) -> None:
+            watching.patterns = list(patterns)
+
+        dump_root = self._writer.root if self._writer and self._has_written else None
+        return LiveSession(watching.history, dump_root, lambda: watching.patterns, set_watches)
 
     def _default_root(self) -> Path:
         return temporary_folder(self)

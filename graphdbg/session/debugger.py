@@ -3,11 +3,11 @@
 import atexit
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
 
 from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
 from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
-from graphdbg.commands.state.context import Advance, Context, Stop, Upcoming
+from graphdbg.commands.state.resume import Advance
+from graphdbg.commands.state.stop import Reason, Stop, Upcoming
 from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver, Folder, Turn
 from graphdbg.session.interrupts import Interrupts
@@ -29,7 +29,7 @@ class Debugger(BaseObserver):
         self._runs_made = 0
         self._interrupts = Interrupts()
         self._progress = Progress()
-        self.guide: Mapping[Stop, str] = {}
+        self.guide: Mapping[Reason, str] = {}
         """Advice to show at each kind of stop."""
 
     def _observes(self, thread: threading.Thread) -> bool:
@@ -45,7 +45,8 @@ class Debugger(BaseObserver):
             upcoming = Upcoming(
                 turn.number, call.fetch_names(), self._attempt(turn, call.feeds) or {}
             )
-            self._stop(replace(self._bare_context(Stop.START), upcoming=upcoming))
+            remarks = self._guidance(Reason.START)
+            self._stop(Stop(Reason.START, upcoming=upcoming, remarks=remarks, filters=self.filters))
         advance = self._advance
         if advance is None:
             return None
@@ -71,27 +72,34 @@ class Debugger(BaseObserver):
             if is_last:
                 self._settle(None)
             return
-        stop, remarks = Stop.PROFILE if is_last and advance.profile else Stop.END, []
+        reason, remarks = Reason.PROFILE if is_last and advance.profile else Reason.END, []
         if outcome.error is not None:
-            stop = Stop.ERROR
+            reason = Reason.ERROR
         elif advance.filter_name:
             try:
                 if self._passes(turn, outcome, advance, advance.filter_name):
-                    stop = Stop.HIT
+                    reason = Reason.HIT
                 elif is_last:
                     remarks.append(self._no_hit(advance))
                 elif not self._interrupts.requested:
                     return
             except FilterError as error:
                 remarks.append(str(error))
-        if self._interrupts.requested and stop is Stop.END:
+        if self._interrupts.requested and reason is Reason.END:
             remarks.append("Stopped by Ctrl-C.")
         self._settle(None)
         if run := self._collect(turn, outcome, with_state=True):
-            self._write(run, fault=stop is Stop.HIT)
-            context = self._context(stop, run, outcome)
-            context.advance, context.remarks = advance, remarks
-            self._stop(context)
+            self._write(run, fault=reason is Reason.HIT)
+            self._stop(
+                Stop(
+                    reason,
+                    run,
+                    advance=advance,
+                    remarks=[*self._guidance(reason), *remarks],
+                    replay=outcome.replay,
+                    filters=self.filters,
+                )
+            )
 
     def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
         tensor_filter = self.filters[filter_name]
@@ -107,10 +115,11 @@ class Debugger(BaseObserver):
     def _no_hit(self, advance: Advance) -> str:
         return f"No tensor passed {advance.filter_name} in {counted(self._runs_made, 'run')}."
 
-    def _stop(self, context: Context) -> None:
-        if context.stop in self.guide:
-            context.remarks = [self.guide[context.stop], *context.remarks]
-        self._settle(self._prompt.serve(context))
+    def _guidance(self, reason: Reason) -> list[str]:
+        return [self.guide[reason]] if reason in self.guide else []
+
+    def _stop(self, stop: Stop) -> None:
+        self._settle(self._prompt.serve(stop, self._source()))
 
     def _settle(self, advance: Advance | None) -> None:
         """Sets how to go on."""

@@ -14,7 +14,7 @@ from graphdbg.analysis.nan.report import Report
 from graphdbg.backends.processes import current_rank
 from graphdbg.backends.protocol import Call, Mode, Outcome, Request
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.state.context import Stop
+from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run
 from graphdbg.model.values import NonFinite
@@ -116,9 +116,10 @@ class Guard(BaseObserver):
         path = self._write(run, fault=True)
         if self._prompt is None:
             raise NumericsError(error.report, path, error.details)
-        context = self._context(Stop.FAULT, run, outcome)
-        context.ignored = self._is_ignored
-        self._prompt.serve(context)
+        stop = Stop(
+            Reason.FAULT, run, replay=outcome.replay, ignored=self._is_ignored, filters=self.filters
+        )
+        self._prompt.serve(stop, self._source())
 
     def _error_for(self, run: Run) -> NumericsError:
         report = Report(diagnose(run, ignored=self._is_ignored), self.watching.history)

@@ -6,8 +6,12 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from graphdbg.backends.processes import current_rank
-from graphdbg.commands.shell.console import Console
-from graphdbg.commands.state.context import Advance, Context, Exit
+from graphdbg.backends.registry import frameworks_in_use
+from graphdbg.commands.registry import console_for
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.resume import Advance, Exit
+from graphdbg.commands.state.run_source import RunSource
+from graphdbg.commands.state.stop import Stop
 from graphdbg.model.errors import describe
 from graphdbg.store.settings import Settings
 from graphdbg.ui import termination
@@ -41,12 +45,12 @@ class Prompt:
     def _settings(self) -> Settings:
         return Settings(self._settings_path)
 
-    def serve(self, context: Context) -> Advance | None:
+    def serve(self, stop: Stop, source: RunSource) -> Advance | None:
         """How to go on, or None for undebugged. Raises SystemExit if the user ends the program."""
-        context.settings = self._settings
+        context = Context(stop, source, self._settings, frameworks_in_use())
         try:
             with _ONE_AT_A_TIME, termination.before_ending():
-                resume = self._front_end.interact(Console(context))
+                resume = self._front_end.interact(console_for(context))
             reason = "No more commands"
         except Exception as error:
             resume, reason = None, f"The prompt failed ({describe(error)})"

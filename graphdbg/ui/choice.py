@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from graphdbg.commands.shell.console import PROMPT, Console
-from graphdbg.commands.state.context import Resume
+from graphdbg.commands.state.resume import Resume
 from graphdbg.ui.plain import PlainFrontEnd, standard_input
 from graphdbg.ui.terminal import in_notebook, is_dumb, is_terminal
 

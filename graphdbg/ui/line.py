@@ -11,7 +11,8 @@ from prompt_toolkit.input import create_input
 from prompt_toolkit.output import create_output
 
 from graphdbg.commands.shell.console import PROMPT, Console
-from graphdbg.commands.state.context import Resume
+from graphdbg.commands.state.display import Display
+from graphdbg.commands.state.resume import Resume
 from graphdbg.text.page import Line, Page, Span, escaped
 from graphdbg.text.styles import STYLES
 from graphdbg.ui.command_history import CommandHistory
@@ -71,9 +72,8 @@ class LineFrontEnd:
             input=create_input(sys.stdin),
             output=create_output(sys.stdout),
         )
-        console.context.width = terminal_width()
         self._show([[Span(f"--- {console.title} ---", "strong")]])
-        page = console.first_page()
+        page = console.first_page(Display(terminal_width()))
         self._show([*page.heading, *page.lines[:_MOST_OPENING_LINES]])
         if (more := len(page.lines) - _MOST_OPENING_LINES) > 0:
             self._show([[Span(f"... and {more:,} more lines; `lt` lists every tensor.", "dim")]])

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.console import PROMPT, Console
-from graphdbg.commands.state.context import Resume
+from graphdbg.commands.state.display import Display
+from graphdbg.commands.state.resume import Resume
 from graphdbg.text.page import Page, escaped, plain
 from graphdbg.ui.terminal import ticking
 
@@ -61,9 +62,8 @@ def standard_input() -> Iterator[str]:
 
 def execute(console: Console, typed: str) -> Page | Resume:
     """For the front ends that print: at the terminal's present width, showing progress."""
-    console.context.width = terminal_width()
-    with ticking("Working") as console.context.progress:
-        return console.execute(typed)
+    with ticking("Working") as progress:
+        return console.execute(typed, Display(terminal_width(), progress))
 
 
 class PlainFrontEnd:
@@ -73,9 +73,8 @@ class PlainFrontEnd:
         self._echo = echo
 
     def interact(self, console: Console) -> Resume | None:
-        console.context.width = terminal_width()
         write([f"--- {escaped(console.title)} ---\n"])
-        show(console.first_page())
+        show(console.first_page(Display(terminal_width())))
         for typed in self._commands:
             if not (text := syntax.cleaned(typed)):
                 continue

@@ -1,19 +1,24 @@
 import pytest
 
 import graphdbg
-from graphdbg.cli.board import board_context
 from graphdbg.cli.main import main
-from graphdbg.commands.shell.console import Console
+from graphdbg.commands.registry import console_for
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.run_source import EventFiles
+from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.formats.events.reader import LogFolder
 from tests.support import ROOT, python, rows, script
+
+
+def board_on(folder):
+    return console_for(Context(Stop(Reason.BOARD), EventFiles(LogFolder(folder))))
 
 
 @pytest.mark.parametrize("flags", [[], ["--mini"]], ids=["tensorflow", "mini"])
 def test_the_example_on_the_tensorboard_prompt(flags, tmp_path, capsys):
     done = python(ROOT / "examples/regression_summaries.py", tmp_path, *flags)
     assert done.returncode == 0, done.stderr
-    context = board_context(LogFolder(tmp_path))
-    tags = context.history.tags
+    tags = board_on(tmp_path).context.open_history().tags
     kinds = ("biases", "outputs", "weights")
     histograms = {f"{layer}/{kind}" for layer in ("hidden", "output") for kind in kinds}
     assert set(tags) == {"loss/mse", "loss/rmse", *histograms}
@@ -30,15 +35,16 @@ def test_the_example_on_the_tensorboard_prompt(flags, tmp_path, capsys):
     assert "hidden/weights (val)" in shown and "inputs/ 2 nodes" in rows(shown)
 
 
-def test_tensorboard_files_that_come_later_are_followed(mini, tmp_path):
-    context = board_context(LogFolder(tmp_path))
-    assert context.remarks == [f"{tmp_path} holds no event file yet."]
+def test_tensorboard_files_that_come_later_are_followed(mini, tmp_path, capsys):
+    assert main(["board", str(tmp_path), "-c", "tags"]) == 0
+    assert f"{tmp_path} holds no event file yet." in capsys.readouterr().err
+    console = board_on(tmp_path)
     loss = mini.summary.scalar("loss", mini.constant(1.5, name="c"))
     with mini.summary.FileWriter(tmp_path / "val", loss.graph) as writer:
         writer.add_summary(mini.Session().run(loss), 9)
-        assert "scalar 1 9 1.5 val loss" in rows(Console(context).execute("tags").text())
-    assert context.current.node("loss").inputs == ("c:0",)
-    assert not context.refresh()
+        assert "scalar 1 9 1.5 val loss" in rows(console.execute("tags").text())
+    assert console.context.current.node("loss").inputs == ("c:0",)
+    assert not console.refresh()
 
 
 def test_a_corrupt_tensorboard_file_is_named(tmp_path, capsys):

@@ -13,7 +13,7 @@ from graphdbg.text.page import Page
 
 def _run_named(context: Context, name: str) -> Run:
     if name.removeprefix("#").isdecimal():
-        return find_run(context.open_dump(), name)
+        return find_run(context.source.open_dump(), name)
     return open_dump(name).latest
 
 

@@ -20,12 +20,12 @@ from graphdbg.text.words import counted, faults_text, number, record_link
 
 
 def report_on(context: Context, start: TensorRecord | None = None) -> Report:
-    earlier = writers_in(context.open_dump) if context.dump or context.dump_root else None
+    earlier = writers_in(context.source.open_dump) if context.source.has_dump else None
     try:
         history = context.open_history()
     except DumpError:  # it only adds a trend, and `tags` tells what is wrong with it
         history = None
-    return Report(diagnose(context.run, start, earlier, context.ignored), history)
+    return Report(diagnose(context.run, start, earlier, context.stop.ignored), history)
 
 
 def _why(context: Context, arguments: Arguments) -> Page:
@@ -80,7 +80,7 @@ def _fitted(value: object, record: TensorRecord) -> Array:
 
 
 def _inject(context: Context, arguments: Arguments) -> Page:
-    if context.replay is None or context.current is not context.stopped_at:
+    if context.stop.replay is None or context.current is not context.stop.run:
         raise GraphdbgError("inject replays the run at which a live session has stopped.")
     run = context.run
     record = run.executions(arguments.tensor)[0]
@@ -92,7 +92,7 @@ def _inject(context: Context, arguments: Arguments) -> Page:
     run.value(record)  # raises if there is none to replace
     value = _fitted(evaluate(context, arguments.expression), record)
     # Two replays are compared, so that rounding and rewrites in the real run show no change.
-    before, after = context.replay({}), context.replay({name: value})
+    before, after = context.stop.replay({}), context.stop.replay({name: value})
     after.number = run.number
     found = compare(before, after, rtol=0, atol=0).changes
     results = {*run.fetches, *(run.graph.aliases.get(each) for each in run.fetches)}

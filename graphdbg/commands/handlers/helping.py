@@ -1,92 +1,25 @@
 """`help`."""
 
-import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from graphdbg.commands.handlers.browsing import SHORTCUTS
-from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.command import Arguments, Command, Operand
+from graphdbg.commands.shell.lookup import command_names, find_command
+from graphdbg.commands.shell.usage import command_help, overview
 from graphdbg.commands.state.context import Context
-from graphdbg.model.errors import GraphdbgError, unknown_name
-from graphdbg.text.page import Line, Page, Span, line, paragraph
-
-_STEPPER = frozenset(
-    [
-        "invoke_stepper", "s", "list_sorted_nodes", "lsn", "step", "st", "cont", "ct", "c",
-        "inject_value", "override_value", "override",
-    ]
-)  # fmt: skip
+from graphdbg.text.page import Page
 
 
-def command_names(context: Context) -> list[str]:
-    return [name for command in context.commands for name in command.names.split()]
+def help_on(commands: Callable[[], Sequence[Command]]) -> Command:
+    """The commands are asked for later, since `help` is one of them."""
 
+    def handler(context: Context, arguments: Arguments) -> Page:
+        if arguments.command is None:
+            return overview(commands(), context.display.width)
+        return command_help(find_command(commands(), arguments.command), context.display.width)
 
-def find_command(context: Context, name: str) -> Command:
-    for command in context.commands:
-        if name in command.names.split():
-            return command
-    if name in _STEPPER:
-        raise GraphdbgError(
-            "tfdbg's stepper is not offered. `run` captures every tensor of a run, and "
-            "`inject TENSOR EXPRESSION` replays it with one replaced."
-        )
-    raise unknown_name("command", name, command_names(context), "`help` lists them.")
-
-
-def flag_usage(flag: Flag) -> str:
-    return f"{', '.join(flag.spellings)} {flag.value}".strip()
-
-
-def flag_help(flag: Flag) -> str:
-    choices = f" One of {', '.join(flag.choices)}." if flag.choices else ""
-    default = f" Default: {flag.default}." if flag.default is not None else ""
-    return flag.help + choices + default
-
-
-def _two_columns(rows: Iterable[tuple[Span, str]], indent: int, width: int) -> list[Line]:
-    lines: list[Line] = []
-    for term, text in rows:
-        wrapped = textwrap.wrap(text, max(width - indent - 1, 30))
-        gap = indent - 2 - len(term.text)
-        lines.append(line("  ", term, " " * gap + wrapped.pop(0) if gap > 1 else ""))
-        lines += [line(" " * indent + each) for each in wrapped]
-    return lines
-
-
-def command_help(command: Command, width: int) -> Page:
-    also = Span(f"   (also {', '.join(command.aliases)})" if command.aliases else "", "dim")
-    about = textwrap.fill(f"{command.summary} {command.details}", max(width - 1, 30))
-    rows = [(Span(each.name.upper(), "strong"), each.help) for each in command.operands]
-    rows += [(Span(flag_usage(flag), "strong"), flag_help(flag)) for flag in command.flags]
-    lines: list[Line] = [line(Span(command.usage, "strong"), also), *paragraph(about)]
-    if rows:
-        lines += [[], *_two_columns(rows, 32, width)]
-    if command.examples:
-        lines += [[], line("Examples:"), *(line(f"  {each}") for each in command.examples)]
-    return Page(lines)
-
-
-def _overview(commands: Sequence[Command], width: int) -> Page:
-    rows = [
-        (Span(", ".join(each.names.split()), "command", ("help", each.name)), each.summary)
-        for each in commands
-    ]
-    rows += [(Span(text, "strong"), meaning) for text, meaning in SHORTCUTS.items()]
-    rows.append((Span("COMMAND > FILE", "strong"), "Also write the output to a file."))
-    footer = "`help COMMAND` gives the flags. A REGEX must match at the start of a name."
-    return Page([*_two_columns(rows, 22, width), [], line(Span(footer, "dim"))])
-
-
-def _help(context: Context, arguments: Arguments) -> Page:
-    if arguments.command is None:
-        return _overview(context.commands, context.width)
-    return command_help(find_command(context, arguments.command), context.width)
-
-
-HELP = Command(
-    "help h",
-    "List the commands, or explain one.",
-    _help,
-    [Operand("command", "The command to explain.", "?", candidates=command_names)],
-    examples=["help pt"],
-)
+    name = Operand(
+        "command", "The command to explain.", "?", candidates=lambda _: command_names(commands())
+    )
+    return Command(
+        "help h", "List the commands, or explain one.", handler, [name], examples=["help pt"]
+    )

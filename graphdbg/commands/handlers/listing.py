@@ -30,7 +30,7 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
     records = run.records
     if filter_name is not None:
         exclude = arguments.filter_exclude_node_names
-        records = list(matches(run, context.filters[filter_name], exclude))
+        records = list(matches(run, context.stop.filters[filter_name], exclude))
     if arguments.node_name_filter or arguments.op_type_filter:
         keeps = Selection(arguments.node_name_filter, arguments.op_type_filter).keeps
         nodes = run.graph.nodes
@@ -45,7 +45,7 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
     title += f" in run #{run.number}"
     if len(records) < len(run.records):
         title += f", of {len(run.records):,}"
-    page = tensor_table(run, records, context.width, lambda key: _sorting(arguments, key))
+    page = tensor_table(run, records, context.display.width, lambda key: _sorting(arguments, key))
     page.heading = [line(Span(title, "strong")), *page.heading]
     return page
 

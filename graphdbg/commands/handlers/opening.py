@@ -4,7 +4,8 @@ from graphdbg.analysis.filters import needs_non_finite
 from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.handlers.nodes import input_rows
 from graphdbg.commands.handlers.running import run_info
-from graphdbg.commands.state.context import Context, Stop
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.stop import Reason
 from graphdbg.model.run import Failure, Run
 from graphdbg.text.page import Line, Link, Page, Span, line, paragraph
 from graphdbg.text.report import short_report
@@ -20,41 +21,28 @@ _WAYS_ON = {
 }
 
 
-def title(context: Context) -> str:
-    if context.stop is Stop.BOARD or not (context.current or context.upcoming):
-        return context.stop.value
-    call = context.call
-    text = f"{context.stop.value}: run #{call.number}"
-    if context.stop is Stop.HIT and context.advance:
-        return f"{text}: {context.advance.filter_name}"
-    if context.current and context.current.error:
-        return f"{text}: {context.current.error.type}"
-    more = f" and {len(call.fetches) - 2} more" if len(call.fetches) > 2 else ""
-    return f"{text}: {', '.join(call.fetches[:2])}{more}"
-
-
 def opening(context: Context) -> tuple[list[Line], Link | Page]:
     """What must be said first, and the command or page that follows it."""
     run = context.current
-    remarks = [*context.remarks, *(run.notes if run else ())]
+    remarks = [*context.stop.remarks, *(run.notes if run else ())]
     remarks += filter(None, [context.settings.problem])
     preface = [each for remark in remarks for each in paragraph(remark, "warning")]
-    if context.stop is Stop.BOARD or not (run or context.upcoming):
+    if context.stop.reason is Reason.BOARD or not (run or context.stop.upcoming):
         return preface, ("tags",)
     if run is None:
         rows: list[list[Cell]] = [[command(text), meaning] for text, meaning in _WAYS_ON.items()]
         ways = small_table([Column(""), Column("")], rows)
         return preface, Page([*run_info(context).lines, [], *(line("  ", each) for each in ways)])
     if run.error:
-        return preface, _error_page(run, run.error, context.is_live)
-    if context.stop is Stop.FAULT:
-        return preface[: len(context.remarks)], ("why",)
+        return preface, _error_page(run, run.error, context.stop.is_live)
+    if context.stop.reason is Reason.FAULT:
+        return preface[: len(context.stop.remarks)], ("why",)
     if run.timings:
         return preface, ("lp",)
-    advance = context.advance
-    if context.stop is Stop.HIT and advance and advance.filter_name:
+    advance = context.stop.advance
+    if context.stop.reason is Reason.HIT and advance and advance.filter_name:
         exclusion = ("-fenn", advance.exclude.pattern) if advance.exclude else ()
-        if needs_non_finite(context.filters[advance.filter_name]):
+        if needs_non_finite(context.stop.filters[advance.filter_name]):
             preface += short_report(report_on(context))
         return preface, ("lt", "-f", advance.filter_name, *exclusion)
     return preface, ("lt",)

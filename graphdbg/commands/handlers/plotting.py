@@ -7,6 +7,7 @@ from graphdbg.commands.handlers.printing import sliced_tensor
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.state.context import Context, tensor_names
+from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.history import Point, Series, point_of
 from graphdbg.model.values import count_non_finite, histogram, is_numeric, summarize
@@ -28,7 +29,7 @@ def _fitted(draw: Callable[[int], list[Line]], context: Context) -> Page:
     def page(width: int, expand: bool = False) -> Page:
         return Page(draw(width), redo=page)
 
-    return page(context.width)
+    return page(context.display.width)
 
 
 def tag_names(context: Context) -> list[str]:
@@ -36,13 +37,15 @@ def tag_names(context: Context) -> list[str]:
 
 
 def _watch(context: Context, arguments: Arguments) -> Page:
-    if not context.is_live:
+    session = context.source
+    if not isinstance(session, LiveSession):
         raise GraphdbgError("watch needs a running program. `plot` reads a dump's runs by itself.")
-    pattern, watches = arguments.regex, context.watches
+    pattern, watches = arguments.regex, list(session.watches())
     if arguments.off:
-        watches[:] = [each for each in watches if pattern is not None and each != pattern]
+        watches = [each for each in watches if pattern is not None and each != pattern]
     elif pattern is not None and pattern not in watches:
         watches.append(pattern)
+    session.set_watches(watches)
     lines = [
         line(f"Watching {', '.join(each.pattern for each in watches) or 'only scalar results'}.")
     ]
@@ -115,15 +118,15 @@ def _series_for(context: Context, name: str) -> list[tuple[str, Series]]:
 
 def _from_runs(context: Context, name: str) -> Series | None:
     current = context.current
-    if current is None or not (context.dump or context.dump_root):
+    if current is None or not context.source.has_dump:
         return None
     try:
         tensor_name = current.executions(name)[0].tensor_name
     except UnknownNameError:
         return None
     series = Series()
-    for run in context.open_dump().readable_runs(lambda problem: None):
-        context.progress(f"Reading run #{run.number:,}")
+    for run in context.source.open_dump().readable_runs(lambda problem: None):
+        context.display.progress(f"Reading run #{run.number:,}")
         records = run.by_name.get(tensor_name, ()) if run.session == current.session else ()
         if (
             records

@@ -63,7 +63,7 @@ def _value_page(
     return tensor_page(
         [title, *remarks, *written],
         array,
-        context.width,
+        context.display.width,
         whole=arguments.all,
         ranges=arguments.ranges or (),
         statistics=arguments.numeric_summary,
@@ -87,7 +87,7 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
     name, index = _name_and_slice(arguments.tensor, run.by_name, run.graph.nodes, run.graph.aliases)
     records = run.executions(name)
     if len(records) > 1 and arguments.number is None:
-        page = tensor_table(run, records, context.width)
+        page = tensor_table(run, records, context.display.width)
         advice = f" ran {len(records):,} times. Choose one with -n K, from 0 to {len(records) - 1}."
         page.heading = [line(Span(records[0].tensor_name, "strong"), advice), *page.heading]
     elif (record := run.record(name, arguments.number)).missing:
@@ -190,10 +190,10 @@ def evaluate(context: Context, expression: str) -> Any:
 
 
 def _referenced(context: Context, text: str) -> Array:
-    if context.upcoming:
+    if context.stop.upcoming:
         for name in (text, f"{text}:0"):
-            if name in context.upcoming.feeds:
-                return context.upcoming.feeds[name].copy()  # the program's own array
+            if name in context.stop.upcoming.feeds:
+                return context.stop.upcoming.feeds[name].copy()  # the program's own array
     run = context.run
     name, execution = _name_and_slice(text, run.by_name, run.graph.nodes)
     iteration = syntax.whole_number(execution[1:-1]) if execution else 0

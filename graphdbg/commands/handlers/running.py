@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.state.context import Advance, Context, Exit, Stop, filter_names
+from graphdbg.commands.state.context import Context, filter_names
+from graphdbg.commands.state.resume import Advance, Exit
+from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Selection
 from graphdbg.store.writer import DumpWriter
@@ -25,14 +27,14 @@ def check_exclusion(filter_name: str | None, arguments: Arguments) -> None:
 
 
 def _run(context: Context, arguments: Arguments) -> Advance:
-    if not context.is_live:
+    if not context.stop.is_live:
         raise GraphdbgError("This is a dump, with no program to run.")
-    if context.stop is Stop.FAULT and RUN.words(arguments)[1:]:
+    if context.stop.reason is Reason.FAULT and RUN.words(arguments)[1:]:
         raise GraphdbgError("Under guard, `run` takes no flags: it goes on until the next fault.")
     filter_name = arguments.till_filter_pass
     check_exclusion(filter_name, arguments)
     if filter_name is not None:
-        context.filters[filter_name]
+        context.stop.filters[filter_name]
         if arguments.no_debug:
             raise GraphdbgError("-n captures nothing for -f to look at. Leave out one of them.")
     if arguments.profile and (filter_name or arguments.no_debug):
@@ -99,8 +101,8 @@ def run_info(context: Context, arguments: object = None) -> Page:
     fetches = [node_link(name) if context.current else Span(name) for name in call.fetches]
     feeds = [Span(name, "name", ("pf", "--", name)) for name in call.feeds]
     verb = "lt" if context.current else "run"
-    filters = [Span(name, "name", (verb, "-f", name)) for name in context.filters]
-    state = " is about to start" if context.upcoming else ""
+    filters = [Span(name, "name", (verb, "-f", name)) for name in context.stop.filters]
+    state = " is about to start" if context.stop.upcoming else ""
     return Page(
         [
             [Span(f"Run #{call.number}{state}", "strong")],

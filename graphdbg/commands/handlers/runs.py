@@ -30,10 +30,10 @@ def find_run(dump: Dump, name: str) -> Run:
 
 
 def _runs(context: Context, arguments: Arguments) -> Page:
-    dump = context.open_dump()
+    dump = context.source.open_dump()
     check_exclusion(arguments.tensor_filter, arguments)
     if arguments.run is not None:
-        context.current = find_run(dump, arguments.run)
+        context.focus.run = find_run(dump, arguments.run)
         return run_info(context)
     if arguments.tensor_filter is not None:
         return _search(context, dump, arguments)
@@ -52,11 +52,11 @@ def _described(entry: RunEntry) -> list[Span]:
 
 
 def _search(context: Context, dump: Dump, arguments: Arguments) -> Page:
-    tensor_filter = context.filters[arguments.tensor_filter]
+    tensor_filter = context.stop.filters[arguments.tensor_filter]
     hits, notes = [], []
     problems: list[Line] = []
     for position, entry in enumerate(dump.entries):
-        context.progress(f"Searching run {position + 1:,} of {len(dump.entries):,}")
+        context.display.progress(f"Searching run {position + 1:,} of {len(dump.entries):,}")
         try:
             found = list(matches(entry.read(), tensor_filter, arguments.filter_exclude_node_names))
         except DumpError as error:

@@ -1,7 +1,6 @@
 """`config` and `version`."""
 
 import platform
-import sys
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.store.settings import DEFAULTS
 from graphdbg.text.page import Line, Page, Span, line
-
-_FRAMEWORKS = {"tensorflow": "TensorFlow", "onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
 
 
 def _config(context: Context, arguments: Arguments) -> Page:
@@ -24,8 +21,8 @@ def _config(context: Context, arguments: Arguments) -> Page:
             remarks = []
         except OSError as error:
             remarks = [f"This holds only until the program ends: {describe(error)}"]
-        if arguments.key == "mouse_mode" and context.screen:
-            context.screen.set_mouse(settings["mouse_mode"])
+        if arguments.key == "mouse_mode" and context.display.screen:
+            context.display.screen.set_mouse(settings["mouse_mode"])
     elif arguments.action not in (None, "show") or arguments.key:
         raise GraphdbgError("Write `config show` or `config set KEY VALUE`.")
     lines: list[Line] = [line(f"{key}: ", Span(str(settings[key]), "strong")) for key in DEFAULTS]
@@ -38,10 +35,8 @@ def _version(context: Context, arguments: Arguments) -> Page:
         "graphdbg": __version__,
         "Python": platform.python_version(),
         "NumPy": np.__version__,
+        **context.frameworks,
     }
-    for module, name in _FRAMEWORKS.items():
-        if module in sys.modules:
-            versions[name] = getattr(sys.modules[module], "__version__", "?")
     return Page([line(f"{name} {version}") for name, version in versions.items()])
 
 

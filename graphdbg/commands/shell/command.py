@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
-from graphdbg.commands.state.context import Context, Resume
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.resume import Resume
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.text.page import Link, Page
 

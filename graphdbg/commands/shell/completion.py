@@ -1,14 +1,17 @@
 """Tab completion: first what kind of thing belongs at the cursor, then which ones match."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from graphdbg.commands.handlers.helping import command_names, find_command
 from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Command
+from graphdbg.commands.shell.lookup import command_names, find_command
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError
 
 
-def complete(context: Context, before_cursor: str) -> tuple[int, list[str]]:
+def complete(
+    commands: Sequence[Command], context: Context, before_cursor: str
+) -> tuple[int, list[str]]:
     """Where the word at the cursor starts, and what could take its place."""
     if before_cursor.count("`") % 2:
         start = before_cursor.rindex("`") + 1
@@ -19,16 +22,18 @@ def complete(context: Context, before_cursor: str) -> tuple[int, list[str]]:
         words.append(syntax.Word("", len(before_cursor), len(before_cursor)))
     *earlier, current = words
     try:
-        candidates = _candidates(context, [word.text for word in earlier], current.text)
+        candidates = _candidates(commands, context, [word.text for word in earlier], current.text)
     except GraphdbgError:
         candidates = ()
     return current.start, list(map(syntax.quoted, _matching(current.text, candidates)))
 
 
-def _candidates(context: Context, earlier: list[str], current: str) -> Iterable[str]:
+def _candidates(
+    commands: Sequence[Command], context: Context, earlier: list[str], current: str
+) -> Iterable[str]:
     if not earlier:
-        return command_names(context)
-    command = find_command(context, earlier[0])
+        return command_names(commands)
+    command = find_command(commands, earlier[0])
     operands = 0
     remaining = iter(earlier[1:])
     for word in remaining:

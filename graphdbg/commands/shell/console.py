@@ -3,33 +3,45 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from graphdbg.commands.handlers import browsing, opening
-from graphdbg.commands.handlers.helping import command_help, find_command
-from graphdbg.commands.registry import COMMANDS
-from graphdbg.commands.shell import completion, syntax
+from graphdbg.commands.shell import completion, headline, syntax
+from graphdbg.commands.shell.command import Command
+from graphdbg.commands.shell.lookup import find_command
 from graphdbg.commands.shell.redirection import split_redirection, written_to
-from graphdbg.commands.state.context import Context, Resume
+from graphdbg.commands.shell.shortcuts import shortcut
+from graphdbg.commands.shell.usage import command_help
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.display import Display
+from graphdbg.commands.state.resume import Resume
 from graphdbg.model.errors import GraphdbgError, describe
-from graphdbg.text.page import Link, Page, chained, error_page
+from graphdbg.text.page import Line, Link, Page, chained, error_page
 
 PROMPT = "graphdbg> "
+_PLAIN = Display()
+
+Opening = Callable[[Context], tuple[list[Line], Link | Page]]
 
 
 class Console:
-    def __init__(self, context: Context) -> None:
+    """Serves one stop."""
+
+    def __init__(self, context: Context, commands: Sequence[Command], opening: Opening) -> None:
         self.context = context
-        context.commands = COMMANDS
+        self._commands = commands
+        self._opening = opening
 
     @property
     def title(self) -> str:
-        return opening.title(self.context)
+        return headline.title(self.context)
 
-    def first_page(self) -> Page:
+    def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
+        return headline.menu(self.context, subject)
+
+    def first_page(self, display: Display = _PLAIN) -> Page:
         try:
-            preface, rest = opening.opening(self.context)
+            preface, rest = self._opening(self._on(display))
         except Exception as error:
             return error_page(describe(error))
-        page = rest if isinstance(rest, Page) else self.follow(rest)
+        page = rest if isinstance(rest, Page) else self.follow(rest, display)
         assert isinstance(page, Page)
         if not preface:
             return page
@@ -37,37 +49,41 @@ class Console:
             return replace(page, heading=[*preface, *page.heading])
         return replace(page, lines=chained(preface, page.lines))
 
-    def execute(self, typed: str) -> Page | Resume:
+    def execute(self, typed: str, display: Display = _PLAIN) -> Page | Resume:
         """Carries out a typed line. Nothing that goes wrong in it reaches the program."""
-        return _safely(lambda: self._execute(syntax.cleaned(typed)))
+        return _safely(lambda: self._execute(self._on(display), syntax.cleaned(typed)))
 
-    def follow(self, words: Sequence[str]) -> Page | Resume:
+    def follow(self, words: Sequence[str], display: Display = _PLAIN) -> Page | Resume:
         """Carries out a link."""
-        return _safely(lambda: self._dispatch(words))
+        return _safely(lambda: self._dispatch(self._on(display), words))
 
-    def _execute(self, text: str) -> Page | Resume:
+    def complete(self, before_cursor: str, display: Display = _PLAIN) -> tuple[int, list[str]]:
+        return completion.complete(self._commands, self._on(display), before_cursor)
+
+    def refresh(self, display: Display = _PLAIN) -> bool:
+        """Takes in what growing files have gained, and says whether there was any."""
+        return self.context.source.refresh(display.progress)
+
+    def _on(self, display: Display) -> Context:
+        return replace(self.context, display=display)
+
+    def _execute(self, context: Context, text: str) -> Page | Resume:
         if text.startswith(("/", "@")):
-            return browsing.shortcut(self.context, text)
+            return shortcut(context, text)
         text, file = split_redirection(text)
         words = [word.text for word in syntax.split(text)]
-        answer = self._dispatch(words) if words else Page()
+        answer = self._dispatch(context, words) if words else Page()
         if file is not None and words and isinstance(answer, Page):
             return written_to(file, answer)
         return answer
 
-    def _dispatch(self, words: Sequence[str]) -> Page | Resume:
-        command = find_command(self.context, words[0])
+    def _dispatch(self, context: Context, words: Sequence[str]) -> Page | Resume:
+        command = find_command(self._commands, words[0])
         if list(words[1:]) in (["-h"], ["--help"]):
-            return command_help(command, self.context.width)
-        respelled = command.respell(self.context)
+            return command_help(command, context.display.width)
+        respelled = command.respell(context)
         arguments = command.parse([respelled.get(word, word) for word in words[1:]])
-        return command.handler(self.context, arguments)
-
-    def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
-        return browsing.menu(self.context, subject)
-
-    def complete(self, before_cursor: str) -> tuple[int, list[str]]:
-        return completion.complete(self.context, before_cursor)
+        return command.handler(context, arguments)
 
 
 def _safely(answer: Callable[[], Page | Resume]) -> Page | Resume:

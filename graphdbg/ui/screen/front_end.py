@@ -15,7 +15,7 @@ import urwid
 from urwid.display.raw import Screen
 
 from graphdbg.commands.shell.console import Console
-from graphdbg.commands.state.context import Resume
+from graphdbg.commands.state.resume import Resume
 from graphdbg.ui import termination
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.cells import palette
@@ -53,15 +53,20 @@ class _Stop:
         urwid.set_encoding(terminal.encoding)
         self._screen = Screen(sys.stdin, terminal, install_signal_handlers=self._on_main_thread)
         self._size = self._screen.get_cols_rows()
-        self.window = Window(
-            console, history, self._size, self._finish, self._screen.set_mouse_tracking, mouse
-        )
-        console.context.progress = self._show_progress
         self._progress_due = 0.0
+        self.window = Window(
+            console,
+            history,
+            self._size,
+            self._finish,
+            self._screen.set_mouse_tracking,
+            mouse,
+            self._show_progress,
+        )
         self._loop = urwid.MainLoop(
             self.window, palette(wants_colour()), self._screen, mouse, input_filter=self._filter
         )
-        if console.context.refresh:
+        if console.context.source.grows:
             self._loop.set_alarm_in(_FOLLOW_SECONDS, self._follow_files)
 
     def run(self) -> Resume | None:

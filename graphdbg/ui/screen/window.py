@@ -8,7 +8,9 @@ import urwid
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.console import Console
-from graphdbg.commands.state.context import Resume, Stop
+from graphdbg.commands.state.display import Display, Progress
+from graphdbg.commands.state.resume import Resume
+from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Link, Page, Span, escaped, line
 from graphdbg.ui.command_history import CommandHistory
@@ -21,8 +23,8 @@ _WIDE = 120
 _PANE = 44
 _KEPT_VIEWS = 50
 _MARGINS = 2  # the cursor's mark and the scroll bar
-_TITLE_BARS = {Stop.START: "bar-start"} | dict.fromkeys(
-    [Stop.HIT, Stop.FAULT, Stop.ERROR], "bar-alarm"
+_TITLE_BARS = {Reason.START: "bar-start"} | dict.fromkeys(
+    [Reason.HIT, Reason.FAULT, Reason.ERROR], "bar-alarm"
 )
 _TYPING_KEYS = {
     "Tab": "complete/browse", "PgUp/Dn": "scroll", "^N": "next NaN", "/": "search",
@@ -46,21 +48,25 @@ class Window(urwid.Widget):
         finish: Callable[[Resume | None], None],
         track_mouse: Callable[[bool], None],
         mouse: bool = True,
+        progress: Progress = lambda message: None,
     ) -> None:
         super().__init__()
         self.mouse = mouse
         self._console = console
         self._finish = finish
         self._track_mouse = track_mouse
+        self._progress = progress
         self._size = size
-        self._input = CommandLine(history, console.complete)
+        self._input = CommandLine(history, lambda typed: console.complete(typed, self._display))
         self._browsing = False
         self._message: Sequence[Line] = ()
         self._rows: list[list[Piece]] = []
-        console.context.screen = self
-        console.context.width = size[0] - _MARGINS
-        self._views = [View("", console.first_page(), console.context.width)]
+        self._views = [View("", console.first_page(self._display), self._display.width)]
         self._current = 0
+
+    @property
+    def _display(self) -> Display:
+        return Display(self._size[0] - _MARGINS, self._progress, self)
 
     @property
     def _view(self) -> View:
@@ -110,7 +116,7 @@ class Window(urwid.Widget):
         return urwid.CanvasCombine([(part, None, False) for part in parts[:height]])
 
     def _title(self) -> list[Piece]:
-        bar = _TITLE_BARS.get(self._console.context.stop, "bar-end")
+        bar = _TITLE_BARS.get(self._console.context.stop.reason, "bar-end")
         return fitted(
             [Piece(f" graphdbg  {escaped(self._console.title)}", bar)], self._size[0], bar
         )
@@ -196,7 +202,7 @@ class Window(urwid.Widget):
 
     def follow_files(self) -> None:
         def refresh() -> None:
-            if self._console.context.refresh and self._console.context.refresh():
+            if self._console.refresh(self._display):
                 self._view.redraw()
 
         self._guarded(refresh)
@@ -241,7 +247,7 @@ class Window(urwid.Widget):
         elif key == "enter":
             self._input.candidates = []
             typed = self._input.take()
-            self._answer(typed.strip(), lambda: self._console.execute(typed))
+            self._answer(typed.strip(), lambda: self._console.execute(typed, self._display))
         else:
             self._input.press(self._size[0], key)
 
@@ -287,10 +293,10 @@ class Window(urwid.Widget):
         return None
 
     def _follow(self, link: Link) -> None:
-        self._answer(syntax.unsplit(link), lambda: self._console.follow(link))
+        self._answer(syntax.unsplit(link), lambda: self._console.follow(link, self._display))
 
     def _answer(self, label: str, ask: Callable[[], Page | Resume]) -> None:
-        width = self._console.context.width = self._size[0] - _MARGINS
+        width = self._display.width
         answer = ask()
         if not isinstance(answer, Page):
             self._finish(answer)

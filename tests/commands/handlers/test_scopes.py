@@ -1,4 +1,4 @@
-from graphdbg.commands.state.context import Stop
+from graphdbg.commands.state.stop import Reason
 from tests.support import ask, console_on, rows
 
 
@@ -22,7 +22,6 @@ def test_a_scope_opens_by_its_link(run):
 
 
 def test_on_event_files_there_is_a_graph_but_no_run(run):
-    console = console_on(run)
-    console.context.stop = Stop.BOARD
+    console = console_on(run, Reason.BOARD)
     assert not any(console.execute(typed).failed for typed in ("graph", "ni x", "lo x"))
     assert "Event files hold no run" in console.execute("why").text()

@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 
 import graphdbg
@@ -44,3 +47,11 @@ def test_a_home_that_cannot_be_written(run, tmp_path, monkeypatch):
 
 def test_version(run):
     assert f"graphdbg {graphdbg.__version__}" in ask(run, "ver")
+
+
+def test_version_names_the_frameworks_that_the_program_has_imported(mini, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxruntime", SimpleNamespace(__version__="9.9"))
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
+    graphdbg.wrap(mini.Session(), commands=["version"]).run(mini.constant(1.0))
+    shown = capsys.readouterr().out
+    assert "ONNX Runtime 9.9" in shown and "PyTorch" not in shown

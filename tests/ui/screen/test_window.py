@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from urwid import testing
 from wcwidth import wcswidth
 
-from graphdbg.commands.state.context import Advance, Stop
+from graphdbg.commands.state.resume import Advance
+from graphdbg.commands.state.stop import Reason
 from graphdbg.model.graph import Frame, Graph, Node
 from graphdbg.model.run import RunBuilder
 from graphdbg.ui.command_history import CommandHistory
@@ -31,11 +32,10 @@ def small_run():
 
 
 class User:
-    def __init__(self, run=None, size=(80, 24), stop=Stop.END):
+    def __init__(self, run=None, size=(80, 24), stop=Reason.END):
         self.size = size
         self.resumed, self.tracked = [], []
-        console = console_on(run or small_run())
-        console.context.stop = stop
+        console = console_on(run or small_run(), stop)
         self.window = Window(
             console, CommandHistory(), size, self.resumed.append, self.tracked.append
         )
@@ -79,7 +79,8 @@ def test_snapshot_with_the_side_pane():
 
 
 @pytest.mark.parametrize(
-    ("stop", "bar"), [(Stop.END, "bar-end"), (Stop.HIT, "bar-alarm"), (Stop.ERROR, "bar-alarm")]
+    ("stop", "bar"),
+    [(Reason.END, "bar-end"), (Reason.HIT, "bar-alarm"), (Reason.ERROR, "bar-alarm")],
 )
 def test_the_title_says_why_it_stopped(stop, bar):
     assert f"{stop.value}: run #7" in User(stop=stop).styled(bar)[0]
