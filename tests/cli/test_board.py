@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import graphdbg
@@ -45,6 +46,27 @@ def test_tensorboard_files_that_come_later_are_followed(mini, tmp_path, capsys):
         assert "scalar 1 9 1.5 val loss" in rows(console.execute("tags").text())
     assert console.context.current.node("loss").inputs == ("c:0",)
     assert not console.refresh()
+
+
+@pytest.mark.parametrize("typed", ["plot loss", "hist weights"])
+def test_a_drawing_outlasts_a_tensorboard_restart(tmp_path, typed):
+    from torch.utils.tensorboard import SummaryWriter
+
+    def log(writer, step):
+        writer.add_scalar("loss", 1.5, step)
+        writer.add_histogram("weights", np.arange(5.0), step)
+        writer.flush()
+
+    with SummaryWriter(tmp_path) as writer:
+        log(writer, 9)
+    console = board_on(tmp_path)
+    page = console.execute(typed)
+    with SummaryWriter(tmp_path, purge_step=0) as writer:
+        writer.flush()
+        assert console.refresh() and "restart has dropped" in page.redo(80, False).text()
+        assert "Did you mean" not in console.execute(typed).text()
+        log(writer, 4)
+    assert console.refresh() and "at 4" in page.redo(80, False).text()
 
 
 def test_a_corrupt_tensorboard_file_is_named(tmp_path, capsys):

@@ -27,7 +27,7 @@ def _fitted(draw: Callable[[int], list[Line]], context: Context) -> Page:
     """A page that is drawn again when the width changes, or the data grows."""
 
     def page(width: int, expand: bool = False) -> Page:
-        return Page(draw(width), redo=page)
+        return Page(draw(width) or [line("A restart has dropped these points.")], redo=page)
 
     return page(context.display.width)
 
@@ -112,7 +112,8 @@ def _series_for(context: Context, name: str) -> list[tuple[str, Series]]:
         if series.points
     ]
     if not found:
-        raise unknown_name("history", name, tags, _HOW_TO_WATCH)
+        known = [tag for tag in tags if any(each.points for each in tags[tag].values())]
+        raise unknown_name("history", name, known, _HOW_TO_WATCH)
     return found
 
 
@@ -158,8 +159,12 @@ def _plot(context: Context, arguments: Arguments) -> Page:
 
     def draw(width: int) -> list[Line]:
         curves = [
-            _curve(label, series.points, arguments.statistic) for label, series in found.items()
+            _curve(label, series.points, arguments.statistic)
+            for label, series in found.items()
+            if series.points
         ]
+        if not curves:
+            return []
         return line_plot(curves, width, arguments.height, arguments.log, arguments.smoothing)
 
     return _fitted(draw, context)
@@ -194,6 +199,8 @@ def _hist(context: Context, arguments: Arguments) -> Page:
 
 def _over_runs(label: str, series: Series, width: int, arguments: Arguments) -> list[Line]:
     points = series.points
+    if not points:
+        return []
     point = (
         points[-1]
         if arguments.step is None

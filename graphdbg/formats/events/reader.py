@@ -1,14 +1,16 @@
 """Reads a folder of event files into a history, and follows it as it grows."""
 
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from stat import S_ISREG
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphdbg.formats import protos
 from graphdbg.formats.events.graphs import decode_graph, traced_graph
@@ -16,9 +18,10 @@ from graphdbg.formats.events.records import RecordReader
 from graphdbg.formats.events.summaries import Decoder
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Graph
-from graphdbg.model.history import History
+from graphdbg.model.history import History, Series
 
 _STARTED = re.compile(r"tfevents\.(\d+)")
+_START = 1  # of SessionLog.SessionStatus
 
 
 class _File(NamedTuple):
@@ -29,6 +32,23 @@ class _File(NamedTuple):
     modified: int
     path: Path
     size: int
+
+
+def _version_in(text: str) -> float:
+    try:
+        return float(text.removeprefix("brain.Event:"))
+    except ValueError:
+        return 0
+
+
+def _forget_from(series: Series, step: int) -> None:
+    points = series.points
+    kept = [point for point in points if point.step < step]
+    if dropped := len(points) - len(kept):
+        first, last = points[0].step, points[-1].step
+        # Thinned points have no steps any more, so they are taken to have been evenly spaced.
+        even = math.ceil((series.count - 1) * (step - first) / (last - first)) if kept else 0
+        series.points, series.count = kept, min(max(even, len(kept)), series.count - dropped)
 
 
 class LogFolder:
@@ -46,16 +66,21 @@ class LogFolder:
         self.files: dict[Path, RecordReader] = {}
         self._decoders: defaultdict[str, Decoder] = defaultdict(Decoder)
         self._new_graph: tuple[Path, bytes] | None = None
+        self._versions: dict[str, float] = {}
+        """By source, the last version of the format that a file has stated."""
+        self._superseded: set[Path] = set()
 
     def refresh(self, progress: Callable[[int, int], None] = lambda done, total: None) -> bool:
         """Reads what is new, and says whether there was any. `progress` is told in bytes."""
-        files = sorted(self._list())
+        files = sorted(file for file in self._list() if file.path not in self._superseded)
         for file in files:
             if file.path not in self.files:
                 self.files[file.path] = RecordReader(file.path, partial(self._report, file.path))
         total = sum(max(file.size - self.files[file.path].offset, 0) for file in files)
         done, gained = 0, False
         for file in files:
+            if file.path in self._superseded:  # by one that was read just now
+                continue
             reader = self.files[file.path]
             before = reader.offset
             try:
@@ -86,8 +111,8 @@ class LogFolder:
                 self._report(file.path, "has a record that is no event, which was skipped")
                 continue
             values = event.summary.value[:]  # a list is much quicker to go through
-            if not values and event.graph_def:
-                self._new_graph = file.path, event.graph_def
+            if not values:
+                self._take_other(file, event)
             step = event.step
             for value in values:
                 try:
@@ -97,6 +122,24 @@ class LogFolder:
                         self._new_graph = file.path, traced
                 except ValueError:
                     self._report(file.path, "has a malformed summary, which was skipped")
+
+    def _take_other(self, file: _File, event: Any) -> None:
+        if event.graph_def:
+            self._new_graph = file.path, event.graph_def
+        elif event.HasField("file_version"):
+            self._versions[file.source] = _version_in(event.file_version)
+        # Before version 2, TensorBoard does not take a start for a restart.
+        elif event.session_log.status == _START and self._versions.get(file.source, 0) >= 2:
+            self._restart(file, event.step)
+
+    def _restart(self, file: _File, step: int) -> None:
+        """Forgets the source's points from this step on, whatever their tags."""
+        for sources in self.history.tags.values():
+            if series := sources.get(file.source):
+                _forget_from(series, step)
+        # What the old program still writes would undo the new one's points.
+        earlier = takewhile(lambda path: path != file.path, self.files)
+        self._superseded.update(path for path in earlier if path.parent == file.path.parent)
 
     def _report(self, path: Path, problem: str) -> None:
         if (text := f"{path} {problem}.") not in self.problems:
