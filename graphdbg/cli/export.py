@@ -41,5 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         f"Wrote {counted(exported.tags, 'tag')} and {counted(exported.nodes, 'node')} "
         f"from {counted(exported.runs, 'run')} to {', '.join(map(str, exported.folders))}."
     )
-    print(f"To look: tensorboard --logdir {shlex.quote(str(folder))}")
+    # TensorBoard's fast loader leaves out float64 scalars.
+    flags = " --load_fast false" * exported.has_float64
+    print(f"To look: tensorboard --logdir {shlex.quote(str(folder))}{flags}")
     return 0

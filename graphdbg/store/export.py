@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from graphdbg.formats import protos
+from graphdbg.formats.events.summaries import needs_float64
 from graphdbg.formats.events.writer import EventWriter, encode_points
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
@@ -22,6 +23,7 @@ class Exported(NamedTuple):
     tags: int
     nodes: int
     folders: list[Path]
+    has_float64: bool
 
 
 class _Program:
@@ -31,6 +33,7 @@ class _Program:
         self.writer = writer
         self.nodes: dict[str, Node] = {}
         self.is_histogram: dict[str, bool] = {}
+        self.has_float64 = False
         self._outputs: dict[str, TensorRecord] = {}
         self._graph: Graph | None = None
         self._wall_time = 0.0
@@ -80,7 +83,8 @@ class _Program:
                 tag += "/histogram" if spread else "/scalar"
             values[tag] = point
         if values:
-            self.writer.add_summary(encode_points(values), step, self._wall_time)
+            self.has_float64 = self.has_float64 or any(map(needs_float64, values.values()))
+            self.writer.add_summary(encode_points(values, widen=True), step, self._wall_time)
 
 
 def export_dump(
@@ -122,6 +126,7 @@ def export_dump(
         len({tag for each in programs.values() for tag in each.is_histogram}),
         len({name for each in programs.values() for name in each.nodes}),
         [each.writer.path.parent for each in programs.values()],
+        any(each.has_float64 for each in programs.values()),
     )
 
 

@@ -5,11 +5,13 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from itertools import zip_longest
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import graphdbg
 from graphdbg.cli.main import main
@@ -17,6 +19,8 @@ from graphdbg.formats import protos
 from graphdbg.formats.events.graphs import encode_graph
 from graphdbg.formats.events.reader import LogFolder
 from graphdbg.model.graph import Node
+from graphdbg.store.writer import DumpWriter
+from tests.support import run_of
 
 FEEDS = [[1, 2, 4], [2, 4, 8], [-1, 1, 1]]
 
@@ -87,6 +91,60 @@ def test_the_real_tensorboard_serves_an_export(mini, tmp_path):
     filled = [bucket for bucket in histograms[1][2] if bucket[2]]
     assert (filled[0][0], filled[-1][1], [count for *_, count in filled]) == (2, 8, [1, 1, 1])
     assert re.search(r'name: "loss/Log"\s+op: "Log"\s+input: "x"', graph)
+
+
+LARGEST = np.finfo(np.float64).max
+SCALARS = [1.5, 1e300, -1e300, LARGEST, 1e-300, 1e-42, 5e-324, 2**24 + 1, -(2**53) + 1, 2**63 - 1]
+TENSORS = [
+    [1.0, 2.0],
+    [1e300, 3e300],
+    [-LARGEST, 0, LARGEST],
+    [1e-300, 3e-300],
+    [1e300, 1e300],
+    [1e300, np.nextafter(1e300, np.inf)],
+    [2**40 + 1, 2**40 + 31],
+]
+
+
+def test_tensorboard_and_the_board_get_what_float32_cannot_hold(tmp_path, capsys):
+    writer = DumpWriter(tmp_path / "dump")
+    for number, (scalar, tensor) in enumerate(zip_longest(SCALARS, TENSORS), 1):
+        writer.write(run_of({"s": scalar} | ({"t": tensor} if tensor else {}), number=number))
+    tags = exported(tmp_path)
+    assert "--load_fast false" in capsys.readouterr().out
+    with tensorboard_on(tmp_path / "logs") as get:
+        scalars = json.loads(get("scalars/scalars", run=".", tag="s:0"))
+        histograms = json.loads(get("histograms/histograms", run=".", tag="t:0"))
+    wanted = list(map(float, SCALARS))
+    assert [value for *_, value in scalars] == wanted
+    assert [point.value for point in tags["s:0"][""].points] == wanted
+    for tensor, (*_, buckets), point in zip(
+        TENSORS, histograms, tags["t:0"][""].points, strict=True
+    ):
+        wanted = min(tensor), max(tensor), len(tensor)
+        assert (buckets[0][0], buckets[-1][1], sum(count for *_, count in buckets)) == wanted
+        assert (point.spread.min, point.spread.max, sum(point.spread.counts)) == wanted
+        assert min(tensor) <= point.value <= max(tensor) and np.isfinite(point.spread.std)
+    steps = [f"hist t --step {k}" for k in range(1, len(TENSORS) + 1)]
+    commands = [f"-c{each}" for each in ["plot s", "plot s -l", "hist t", *steps]]
+    assert main(["board", str(tmp_path / "logs"), *commands]) == 0
+    assert not re.search(r"\b(inf|nan)\b", capsys.readouterr().out)
+
+
+def test_ordinary_values_keep_tensorboards_older_form(tmp_path, capsys):
+    values = {
+        "a": 0.1,
+        "b": 7,
+        "c": np.float32(3e38),
+        "d": np.inf,
+        "e": [1e-300, 0.1],
+        "f": [0, 2**40 + 1],
+    }
+    DumpWriter(tmp_path / "dump").write(run_of(values))
+    exported(tmp_path)
+    assert "load_fast" not in capsys.readouterr().out
+    tags = EventAccumulator(str(tmp_path / "logs")).Reload().Tags()
+    assert (len(tags["scalars"]), len(tags["histograms"]), tags["tensors"]) == (4, 2, [])
 
 
 def test_tensorboard_gets_the_history_between_dumped_runs(mini, tmp_path):

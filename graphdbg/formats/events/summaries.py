@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from graphdbg.model.values import Array
 
 _MOST_NUMBERS = 1 << 20
 _FLOAT32 = protos.dtype_enum("float32")
+_FLOAT64 = protos.dtype_enum("float64")
+_SMALLEST_NORMAL = 2.0**-126
+_LARGEST_COUNTABLE = 2.0**24
+"""Up to here, float32 has every whole number."""
 _SHARES = np.linspace(0, 1, BINS + 1)
 
 
@@ -23,19 +28,58 @@ def add_value(summary: Any, tag: str, point: Point) -> None:
         return
     count = sum(spread.counts)
     mean = point.value if count else 0.0
-    shares = np.linspace(0, 1, len(spread.counts) + 1)[1:]
-    limits = spread.min * (1 - shares) + spread.max * shares
-    is_constant = spread.min == spread.max
+    edges, counts = _buckets(spread)
     histogram = {
         "min": spread.min,
         "max": spread.max,
         "num": count,
         "sum": mean * count,
         "sum_squares": (spread.std * spread.std + mean * mean) * count,
-        "bucket_limit": [spread.max] if is_constant else limits.tolist(),
-        "bucket": [count] if is_constant else spread.counts,
+        "bucket_limit": edges[1:].tolist(),
+        "bucket": counts,
     }
     summary.value.add(tag=tag, histo=histogram)
+
+
+def needs_float64(point: Point) -> bool:
+    """Whether `add_value` would spoil it. TensorBoard reads even a histogram's edges as float32."""
+    spread = point.spread
+    if spread is None:
+        return _loss_in_float32(point.value) > 0
+    bucket = spread.max / len(spread.counts) - spread.min / len(spread.counts)
+    return max(_loss_in_float32(spread.min), _loss_in_float32(spread.max)) > bucket / 100
+
+
+def add_float64_value(summary: Any, tag: str, point: Point) -> None:
+    """In TensorFlow 2's form, a tensor, which has no place for a histogram's mean and deviation."""
+    plugin, array = "scalars", np.array(point.value, np.float64)
+    if point.spread:
+        edges, counts = _buckets(point.spread)
+        plugin, array = "histograms", np.column_stack([edges[:-1], edges[1:], counts])
+    tensor = {
+        "dtype": _FLOAT64,
+        "tensor_shape": {"dim": [{"size": size} for size in array.shape]},
+        "double_val": array.ravel().tolist(),
+    }
+    summary.value.add(tag=tag, tensor=tensor, metadata={"plugin_data": {"plugin_name": plugin}})
+
+
+@np.errstate(all="ignore")
+def _loss_in_float32(value: float) -> float:
+    """The error, or 0 where it is only the usual rounding of a fraction."""
+    if not math.isfinite(value) or _SMALLEST_NORMAL <= abs(value) <= _LARGEST_COUNTABLE:
+        return 0
+    return abs(float(np.float32(value)) - value)
+
+
+@np.errstate(over="ignore")
+def _buckets(spread: Spread) -> tuple[Array, Sequence[int]]:
+    """The edges, and the counts between them."""
+    counts = [sum(spread.counts)] if spread.min == spread.max else spread.counts
+    shares = np.linspace(0, 1, len(counts) + 1)
+    edges = spread.min * (1 - shares) + spread.max * shares
+    # Rounding can put the edges of a very narrow range out of order.
+    return np.maximum.accumulate(edges.clip(spread.min, spread.max)), counts
 
 
 class Decoder:

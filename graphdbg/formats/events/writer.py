@@ -11,7 +11,7 @@ from typing import Any
 from graphdbg.formats import protos
 from graphdbg.formats.events.graphs import encode_graph
 from graphdbg.formats.events.records import framed
-from graphdbg.formats.events.summaries import add_value
+from graphdbg.formats.events.summaries import add_float64_value, add_value, needs_float64
 from graphdbg.model.graph import Node
 from graphdbg.model.history import BINS, Point, Spread, point_of
 from graphdbg.model.run import TensorRecord
@@ -33,11 +33,15 @@ def summary_class() -> Any:
     return protos.message_class("Summary")
 
 
-def encode_points(points: Mapping[str, Point]) -> bytes:
-    """A `Summary` with one value for each tag."""
+def encode_points(points: Mapping[str, Point], widen: bool = False) -> bytes:
+    """A `Summary` with one value for each tag.
+
+    They are float32, as TensorFlow 1's are. With `widen`, those that need it are float64.
+    """
     summary = summary_class()()
     for tag, point in points.items():
-        add_value(summary, tag, point)
+        add = add_float64_value if widen and needs_float64(point) else add_value
+        add(summary, tag, point)
     return bytes(summary.SerializeToString())
 
 

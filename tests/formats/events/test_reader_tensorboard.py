@@ -181,3 +181,16 @@ def test_a_histogram_reads_back_as_it_was_written(array):
 @given(st.binary())
 def test_the_portable_checksum_agrees(data):
     assert records.portable_crc(data) == google_crc32c.value(data)
+
+
+@pytest.mark.parametrize("value", [1e300, 1e-300])
+def test_minis_summaries_stay_as_tensorflows_are(tf, mini, value):
+    def summaries(engine):
+        x = engine.constant(np.float64(value))
+        made = engine.Session().run(
+            [engine.summary.scalar("s", x), engine.summary.histogram("h", x)]
+        )
+        scalar, histogram = (protos.parse("Summary", each).value[0] for each in made)
+        return scalar, histogram.histo.min, histogram.histo.max
+
+    assert summaries(mini) == summaries(tf)
