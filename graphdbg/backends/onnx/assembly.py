@@ -1,13 +1,15 @@
 """Makes a run from a capture, and says where it parts from the program's own results."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from graphdbg.backends.onnx.buffers import ADVICE
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.records import Records
-from graphdbg.backends.onnx.twin import Capture
+from graphdbg.backends.onnx.twin import Capture, Twin
 from graphdbg.backends.onnx.values import arrays_in, joined
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array, all_finite, is_finite, is_inexact, widened
@@ -16,6 +18,17 @@ _HALF_NOTE = (
     "ONNX Runtime's CPU kernels compute much of float16 in float32, so a float16 tensor can show "
     "an infinity that its consumer never got. Another provider may pass it on."
 )
+_COPIES_NOTE = (
+    "The instrumented session does not give the program's results, so its copy of the weights "
+    f"that were given in memory may be wrong. {ADVICE}"
+)
+
+
+def try_copied_weights(twin: Twin, capture: Capture, results: Mapping[str, Any]) -> None:
+    """Warns at once, since wrong weights could hide a fault, and then no run would be shown."""
+    twin.is_untried = False
+    if _COPIES_NOTE in build_run(twin.model, capture, (), {}, results).notes:
+        warnings.warn(f"graphdbg: {_COPIES_NOTE}", RuntimeWarning, stacklevel=1)
 
 
 def build_run(
@@ -30,7 +43,7 @@ def build_run(
     """`feeds` and `results` are the program's own, by ONNX name."""
     graph = model.outline.graph
     fed = {graph.aliases[name]: value for name, value in feeds.items() if name in graph.aliases}
-    records = Records(model, capture, {**fed, **(replaced or {})})
+    records = Records(model, capture, {**fed, **capture.weights, **(replaced or {})})
     notes, unreproduced = list(capture.notes), []
     for name, real in results.items():
         tensor = graph.aliases[name]
@@ -49,6 +62,8 @@ def build_run(
             records.overrule(tensor, real)
         elif note := _disagreement(name, joined(own), joined(shown)):
             notes.append(note)
+    if model.copies and not model.copies.are_lost and len(notes) > len(capture.notes):
+        notes.append(_COPIES_NOTE)
     if model.random:
         notes.append(
             f"Random ops ({', '.join(model.random[:3])}) draw again in the instrumented session, "

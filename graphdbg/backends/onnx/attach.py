@@ -1,7 +1,8 @@
-"""The stand-in for an InferenceSession. Nothing here needs the onnx package until it captures."""
+"""The stand-in for an InferenceSession. It can be imported without the onnx package."""
 
 import copy
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -13,6 +14,7 @@ import numpy as np
 import onnxruntime
 
 from graphdbg.backends.onnx import binding, private
+from graphdbg.backends.onnx.options import WEIGHTS_FOLDER, CallOptions
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
 from graphdbg.backends.protocol import Mode, Observer, Outcome, Request, observe, watched_in
 from graphdbg.backends.shared.stand_in import StandIn, observe_instances
@@ -21,6 +23,7 @@ from graphdbg.model.run import Run, RunBuilder
 from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
 
 if TYPE_CHECKING:
+    from graphdbg.backends.onnx.buffers import Copies
     from graphdbg.backends.onnx.twin import Capture, Twin
 
 _METHODS = ["run", "run_with_ort_values", "run_with_iobinding", "io_binding"]
@@ -85,6 +88,33 @@ class _Subject:
         self._modified = self._modification_time()
         self.notes: tuple[str, ...] = ()
         self.screener = ThreadPoolExecutor(1, "graphdbg-screen")
+        self._copies = self._copied_buffers()
+
+    def _copied_buffers(self) -> "Copies | None":
+        """Now, since the program is free to drop them."""
+        if private.options_as_given(self.session) is None or find_spec("onnx") is None:
+            return None
+        from graphdbg.backends.onnx import buffers
+        from graphdbg.backends.onnx.model import parsed
+
+        copies = None
+        try:
+            if buffers.may_have_buffers(self.session, self._source):
+                copies = buffers.copy_buffers(
+                    self.session, parsed(self._source), self._weights_folder()
+                )
+        except (GraphdbgError, OSError, ValueError) as error:
+            self.notes = (f"Any weights that were given in memory are not used here: {error}",)
+        if copies and copies.are_lost:
+            warnings.warn(f"graphdbg: {buffers.LOST}", RuntimeWarning, stacklevel=1)
+        return copies
+
+    def _weights_folder(self) -> str:
+        if isinstance(self._source, str):
+            return os.path.dirname(self._source)
+        with suppress(RuntimeError):  # raised if the entry is not set
+            return str(self.session.get_session_options().get_session_config_entry(WEIGHTS_FOLDER))
+        return ""
 
     def _modification_time(self) -> int | None:
         with suppress(OSError):
@@ -95,23 +125,18 @@ class _Subject:
     def twin(self) -> "Twin":
         _require_onnx()
         from graphdbg.backends.onnx.model import Model
-        from graphdbg.backends.onnx.twin import WEIGHTS_FOLDER, Twin
+        from graphdbg.backends.onnx.twin import Twin
 
-        folder = ""
-        if isinstance(self._source, str):
-            folder = os.path.dirname(self._source)
-        else:
-            with suppress(RuntimeError):  # raised if the entry is not set
-                folder = self.session.get_session_options().get_session_config_entry(WEIGHTS_FOLDER)
         if self._modification_time() != self._modified:
-            self.notes = ("The model's file has changed, so it may not be what the session runs.",)
-        return Twin(self.session, Model(self._source, folder))
+            self.notes += ("The model's file has changed, so it may not be what the session runs.",)
+        return Twin(self.session, Model(self._source, self._weights_folder(), self._copies))
 
 
 class _Call:
     def __init__(self, subject: _Subject, method: str, *arguments: Any) -> None:
         self.subject = subject
         self.arguments = (arguments[0], arguments[1])
+        self.options = CallOptions(arguments[-1], method != "run_with_iobinding")
         # Through the class, since `graphdbg run` puts the stand-in's methods on the instance.
         bare = getattr(subject.session.__class__, method)
         self._bare = partial(bare, subject.session, *arguments)
@@ -154,7 +179,9 @@ class _Call:
             self.prepare()
             # Beside the program's run: that one's idle threads spin, and would slow a later one.
             if request.mode is Mode.SCREEN and self.subject.twin.can_screen:
-                screening = self.subject.screener.submit(self.subject.twin.screen, self.given())
+                screening = self.subject.screener.submit(
+                    self.subject.twin.screen, self.given(), self.options
+                )
         try:
             outcome.result = self.run_bare()
         except Exception as error:
@@ -195,7 +222,13 @@ class _Outcome(Outcome):
 
     @cached_property
     def capture(self) -> "Capture":
-        return self._call.subject.twin.capture(self._call.given(), {})
+        from graphdbg.backends.onnx.assembly import try_copied_weights
+
+        twin = self._call.subject.twin
+        capture = twin.capture(self._call.given(), self._call.options, {})
+        if twin.is_untried and self._results:
+            try_copied_weights(twin, capture, self._results)
+        return capture
 
     @cached_property
     def _results(self) -> dict[str, Any]:
@@ -225,6 +258,7 @@ class _Outcome(Outcome):
             if self.capture.failure:
                 return False
             values += [value for each in self.capture.executions.values() for value in each]
+            values += self.capture.weights.values()
         return all_finite(array for value in values for array in arrays_in(value))
 
     def to_run(self, with_state: bool) -> Run:
@@ -235,7 +269,7 @@ class _Outcome(Outcome):
             note = "The times are from a second session, with graph optimization off."
             graph = twin.model.outline.graph
             run = RunBuilder().build(graph, call.fetch_names(), call.feeds(), notes=[note])
-            run.timings = twin.timings(call.given())
+            run.timings = twin.timings(call.given(), call.options)
             return run
         try:
             inputs = call.inputs
@@ -250,16 +284,11 @@ class _Outcome(Outcome):
         from graphdbg.backends.onnx.assembly import build_run
 
         call, twin = self._call, self._call.subject.twin
-        feeds, inner = dict(call.given()), {}
-        for tensor, value in replaced.items():
+        for tensor in replaced:
             node = twin.model.outline.graph.node(tensor)
             if node.op_type in ("LoopInput", "ScanInput"):
                 raise GraphdbgError(
                     f"{tensor} is an input of a body. Inject the tensor that feeds it."
                 )
-            if node.op_type in ("Input", "Initializer") and node.aliases[0] in feeds:
-                feeds[node.aliases[0]] = value
-            else:
-                inner[tensor] = value
-        capture = twin.capture(feeds, inner)
+        capture = twin.capture(call.given(), call.options, replaced)
         return build_run(twin.model, capture, call.fetch_names(), call.inputs, {}, None, replaced)

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -10,25 +9,44 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-import onnx.version_converter
 
+from graphdbg.backends.onnx.buffers import Copies, external_tensors
+from graphdbg.backends.onnx.opsets import nodes_in, opset_of
 from graphdbg.backends.onnx.outline import Outline, element_name, subgraphs
 from graphdbg.backends.onnx.values import dtype_of, is_native, is_small_float
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array, all_finite, is_finite
 
 KEPT_EXTERNAL_BYTES = 16 << 20
-_SEQUENCE_OPSET = 14  # the first in which If, Loop and Identity all pass sequences on
+_BATCHED_SCAN_OPSET = 8
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
 class Model:
-    def __init__(self, source: str | bytes | None, folder: str) -> None:
-        self.proto = _prepared(_parsed(source))
-        self.weights_folder = _resolve_external(self.proto.graph, folder)
-        self.outline = Outline(self.proto)
+    def __init__(self, source: str | bytes | None, folder: str, copies: Copies | None) -> None:
+        self.copies = copies
+        proto = parsed(source)
+        if copies:
+            copies.redirect(proto)
+        self.proto = _prepared(proto)
+        self.weights_folder = _resolve_external(
+            self.proto, str(copies.folder) if copies else folder
+        )
+        self.has_batched_scans = opset_of(self.proto) == _BATCHED_SCAN_OPSET
+        self.outline = self._outlined()
         nodes = self.outline.graph.nodes.values()
         self.random = [node.name for node in nodes if node.op_type.startswith(_RANDOM)]
+
+    def _outlined(self) -> Outline:
+        """A batched Scan is outlined with its lengths last, so its inputs match its body's."""
+        nodes = nodes_in(self.proto.graph) if self.has_batched_scans else ()
+        scans = [node for node in nodes if node.op_type == "Scan"]
+        for node in scans:
+            node.input.append(node.input.pop(0))
+        outline = Outline(self.proto)
+        for node in scans:
+            node.input.insert(0, node.input.pop())
+        return outline
 
     @cached_property
     def weights(self) -> dict[str, Array]:
@@ -61,7 +79,7 @@ class Model:
         return np.asarray(np.memmap(path, dtype_of(element), "r", offset, (size,))).reshape(shape)
 
 
-def _parsed(source: str | bytes | None) -> Any:
+def parsed(source: str | bytes | None) -> Any:
     problem = "ONNX Runtime did not keep it"
     try:
         if isinstance(source, bytes):
@@ -80,11 +98,7 @@ def _prepared(model: Any) -> Any:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     if any(map(subgraphs, model.graph.node)):
-        # Where either fails, the run says which values it lacks.
-        if any(not each.domain and each.version < _SEQUENCE_OPSET for each in model.opset_import):
-            with suppress(Exception):
-                model = onnx.version_converter.convert_version(model, _SEQUENCE_OPSET)
-        with suppress(Exception):
+        with suppress(Exception):  # the run then says which values it lacks
             model = onnx.shape_inference.infer_shapes(model)
     return model
 
@@ -93,20 +107,12 @@ def _is_external(tensor: Any) -> bool:
     return bool(tensor.data_location == onnx.TensorProto.EXTERNAL)
 
 
-def _tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    for node in graph.node:
-        yield from (each.t for each in node.attribute if each.HasField("t"))
-        for body in subgraphs(node):
-            yield from _tensors(body)
-
-
-def _resolve_external(graph: Any, folder: str) -> str:
+def _resolve_external(model: Any, folder: str) -> str:
     """Points at the real files, and gives a folder that holds them all.
 
     A model loaded from bytes may not follow links out of its folder, as a hub's cache has them.
     """
-    external = filter(_is_external, _tensors(graph))
+    external = (tensor for _, tensor in external_tensors(model.graph))
     entries = [each for t in external for each in t.external_data if each.key == "location"]
     paths = [os.path.realpath(os.path.join(folder, each.value)) for each in entries]
     if not paths:

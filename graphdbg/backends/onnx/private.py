@@ -8,6 +8,17 @@ def model_of(session: Any) -> str | bytes | None:
     return getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
 
 
+def options_as_given(session: Any) -> Any:
+    """The session's own copy forgets the external weights that were given in memory."""
+    return getattr(session, "_sess_options_initial", None)
+
+
+def tells_of_buffers(error: Exception) -> bool:
+    """Whether a model failed to load because its options hold another model's external weights."""
+    signs = ("Failed to find existing initializer", "not found from the table")
+    return any(sign in str(error) for sign in signs)
+
+
 def bound_inputs(binding: Any) -> dict[str, Any]:
     """Arrays and OrtValues. An input bound by its address is None, or absent."""
     arrays = getattr(binding, "_numpy_obj_references", {})

@@ -82,10 +82,13 @@ class Records:
         for instruction in scope.instructions[:stop]:
             sources: list[TensorRecord | None] = []
             if instruction.marker in self._pending:
-                count = int(self._next(instruction.marker).item())
-                sources = (self._branch if len(instruction.bodies) == 2 else self._loop)(
-                    instruction, count
-                )
+                counts = self._next(instruction.marker).ravel().tolist()
+                if len(instruction.bodies) == 2:
+                    sources = self._branch(instruction, counts[0])
+                elif instruction.proto.op_type == "Scan" and self._model.has_batched_scans:
+                    sources = self._batches(instruction, counts)
+                else:
+                    sources = self._loop(instruction, counts[0], self._initial(instruction))
             passed = {f"{instruction.name}:{slot}": each for slot, each in enumerate(sources)}
             for tensor, _ in instruction.outputs:
                 self.add(tensor, self._next(tensor), passed.get(tensor))
@@ -96,14 +99,26 @@ class Records:
         self._scope(taken)
         return [self.latest.get(each) for each in taken.outputs]
 
-    def _loop(self, instruction: Instruction, count: int) -> list[TensorRecord | None]:
+    def _initial(self, instruction: Instruction) -> list[TensorRecord | None]:
+        first = 2 * (instruction.proto.op_type == "Loop")
+        last = len(instruction.inputs) - instruction.attribute("num_scan_inputs", 0)
+        return [self.latest.get(each) for each in instruction.inputs[first:last]]
+
+    def _batches(self, instruction: Instruction, counts: list[int]) -> list[TensorRecord | None]:
+        """Opset 8's Scan starts afresh, from a slice of its state, for each item of a batch."""
+        states = len(instruction.bodies[0].inputs) - instruction.attribute("num_scan_inputs")
+        items = [self._loop(instruction, count, [None] * states) for count in counts or [0]]
+        return [
+            max(filter(None, rows), key=self._badness, default=None)
+            for rows in zip(*items, strict=True)
+        ]
+
+    def _loop(
+        self, instruction: Instruction, count: int, carried: list[TensorRecord | None]
+    ) -> list[TensorRecord | None]:
         (body,) = instruction.bodies
         is_loop = instruction.proto.op_type == "Loop"
         first = 2 * is_loop  # a Loop's first inputs are its count and its condition
-        initial = instruction.inputs[
-            first : len(instruction.inputs) - instruction.attribute("num_scan_inputs", 0)
-        ]
-        carried = [self.latest.get(each) for each in initial]
         outputs = body.outputs[is_loop:]
         stacked: list[list[TensorRecord | None]] = [[] for _ in outputs[len(carried) :]]
         if not count:

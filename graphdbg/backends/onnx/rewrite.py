@@ -1,10 +1,12 @@
 """A copy of a model that gives every value as an output.
 
 A value inside a body cannot be an output. Each execution is put on that value's tape, a sequence
-that is passed through the enclosing If and Loop nodes.
+that is passed through the enclosing If and Loop nodes. Where the opset is too old for that, a tape
+is two flat tensors: the elements, and each execution's rank and shape.
 """
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +16,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from graphdbg.backends.onnx.model import Model
+from graphdbg.backends.onnx.opsets import can_pass_sequences, raise_opset
 from graphdbg.backends.onnx.outline import Instruction, Scope, element_name
 from graphdbg.backends.onnx.values import is_native, is_small_float
 from graphdbg.model.values import Array
 
+_SHAPES = ":shapes"
 _Tapes = dict[str, str]
 """The ONNX name of each tensor's tape, as it stands."""
 
@@ -39,6 +43,8 @@ class Rewrite:
         """`exotic` has the element types of the top-level tensors that `run` cannot return."""
         self._plan = plan
         self._elements = dict(model.outline.elements)
+        self._is_flat = not can_pass_sequences(model.proto)
+        self._has_batched_scans = model.has_batched_scans
         self._numbers = itertools.count()
         self.outputs: dict[str, str] = {}
         """ONNX names, by tensor."""
@@ -49,7 +55,7 @@ class Rewrite:
         top = model.outline.top
         for instruction in top.instructions[: plan.stop]:
             tapes = {
-                tensor: self._add(nodes, "SequenceEmpty", dtype=self._tape_type(tensor))
+                tensor: self._empty_tape(nodes, tensor)
                 for body in instruction.bodies * plan.with_bodies
                 for tensor in self._tapeable(body)
             }
@@ -74,7 +80,9 @@ class Rewrite:
             opset_import=model.proto.opset_import,
             functions=model.proto.functions,
         )
-        self._fill(self.proto.graph, top, nodes, top.proto.input, outputs)
+        self._fill(self.proto.graph, top, nodes, _formal(top), outputs)
+        if self.taped and not self._is_flat:
+            raise_opset(self.proto)
 
     def _fresh(self) -> str:
         return f"graphdbg.{next(self._numbers)}"
@@ -84,25 +92,35 @@ class Rewrite:
         nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
         return output
 
-    def _integer(self, nodes: list[Any], value: int) -> str:
-        tensor = numpy_helper.from_array(np.array(value, np.int64))
-        return self._add(nodes, "Constant", value=tensor)
+    def _constant(self, nodes: list[Any], value: Array) -> str:
+        return self._add(nodes, "Constant", value=numpy_helper.from_array(value))
+
+    def _integer(self, nodes: list[Any], value: int | list[int]) -> str:
+        return self._constant(nodes, np.array(value, np.int64))
+
+    def _inject(self, nodes: list[Any], name: str, value: Array) -> None:
+        """Through an Identity, since `add_initializer` would override a constant of that name."""
+        nodes.append(helper.make_node("Identity", [self._constant(nodes, value)], [name]))
 
     def _fill(
         self, graph: Any, scope: Scope, nodes: Any, inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Any:
         graph.name = scope.proto.name or "graph"
-        graph.node.extend(nodes)
         graph.input.extend(inputs)
         graph.output.extend(outputs)
         graph.sparse_initializer.extend(scope.proto.sparse_initializer)
         made = {name for node in nodes for name in node.output} - {each.name for each in outputs}
         graph.value_info.extend(each for each in scope.proto.value_info if each.name in made)
+        injected: list[Any] = []
         for name, tensor in scope.weights.items():
             if (value := self._plan.replaced.get(f"{name}:0")) is not None:
-                graph.initializer.append(numpy_helper.from_array(value, tensor.name))
+                self._inject(injected, tensor.name, value)
             elif tensor is not None:
                 graph.initializer.append(tensor)
+        graph.node.extend([*injected, *nodes])
+        weights = {each.name for each in graph.initializer}
+        weights.update(each.values.name for each in graph.sparse_initializer)
+        graph.input.extend(each for each in scope.proto.input if each.name in weights)
         return graph
 
     def _tapeable(self, body: Scope) -> list[str]:
@@ -116,16 +134,39 @@ class Rewrite:
                     tensors.append(instruction.marker)
         names = {tensor: element_name(self._elements.get(tensor, 0)) for tensor in tensors}
         self.widened |= {tensor: name for tensor, name in names.items() if is_small_float(name)}
-        return [each for each in tensors if is_native(names[each]) or each in self.widened]
+        kept = [each for each in tensors if is_native(names[each]) or each in self.widened]
+        return kept + [each + _SHAPES for each in kept if self._is_flat]
 
     def _tape_type(self, tensor: str) -> int:
+        if tensor.endswith(_SHAPES):
+            return int(TensorProto.INT64)
         return int(TensorProto.FLOAT) if tensor in self.widened else self._elements[tensor]
 
     def _tape_infos(self, tapes: _Tapes) -> list[Any]:
-        return [
-            helper.make_tensor_sequence_value_info(name, self._tape_type(tensor), None)
-            for tensor, name in tapes.items()
-        ]
+        make = (
+            helper.make_tensor_value_info
+            if self._is_flat
+            else helper.make_tensor_sequence_value_info
+        )
+        return [make(name, self._tape_type(tensor), None) for tensor, name in tapes.items()]
+
+    def _empty_tape(self, nodes: list[Any], tensor: str) -> str:
+        element = self._tape_type(tensor)
+        if self._is_flat:
+            return self._add(nodes, "Constant", value=TensorProto(data_type=element, dims=[0]))
+        return self._add(nodes, "SequenceEmpty", dtype=element)
+
+    def _append(self, nodes: list[Any], tapes: _Tapes, tensor: str, value: str) -> None:
+        if tensor in self.widened:
+            value = self._add(nodes, "Cast", value, to=TensorProto.FLOAT)
+        if not self._is_flat:
+            tapes[tensor] = self._add(nodes, "SequenceInsert", tapes[tensor], value)
+            return
+        flat = self._add(nodes, "Reshape", value, self._integer(nodes, [-1]))
+        shape = self._add(nodes, "Shape", value)
+        rank = self._add(nodes, "Shape", shape)
+        for key, items in ((tensor, [flat]), (tensor + _SHAPES, [rank, shape])):
+            tapes[key] = self._add(nodes, "Concat", tapes[key], *items, axis=0)
 
     def _emit(self, instruction: Instruction, nodes: list[Any], tapes: _Tapes) -> str:
         """Adds the node, moves its bodies' tapes on, and gives the name of its marker if any."""
@@ -134,8 +175,7 @@ class Rewrite:
         for slot, value in enumerate(node.output):
             if (new := self._plan.replaced.get(f"{instruction.name}:{slot}")) is not None:
                 node.output[slot] = self._fresh()
-                tensor = numpy_helper.from_array(new)
-                nodes.append(helper.make_node("Constant", [], [value], value=tensor))
+                self._inject(nodes, value, new)
         marker = ""
         if instruction.bodies and self._plan.with_bodies:
             own = {
@@ -143,6 +183,8 @@ class Rewrite:
             }
             after = {tensor: self._fresh() for tensor in own}
             open_up = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op_type]
+            if node.op_type == "Scan" and self._has_batched_scans:
+                open_up = self._batched_scan
             marker = open_up(instruction, node, nodes, own, after)
             tapes.update(after)
         nodes.append(node)
@@ -154,9 +196,7 @@ class Rewrite:
 
         def note(tensor: str, value: str) -> None:
             if tensor in tapes:
-                if tensor in self.widened:
-                    value = self._add(nodes, "Cast", value, to=TensorProto.FLOAT)
-                tapes[tensor] = self._add(nodes, "SequenceInsert", tapes[tensor], value)
+                self._append(nodes, tapes, tensor, value)
 
         for value, name in scope.inputs.items():
             note(f"{name}:0", value)
@@ -185,12 +225,12 @@ class Rewrite:
         self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
     ) -> str:
         (scope,) = instruction.bodies
-        carried = len(scope.proto.input) - 2
+        carried = len(scope.inputs) - 2
         inner: list[Any] = []
         entering = {tensor: self._fresh() for tensor in tapes}
         count, total = self._fresh(), self._fresh()
         counted = self._add(inner, "Add", count, self._integer(inner, 1))
-        inputs = [*scope.proto.input, _scalar(count), *self._tape_infos(entering)]
+        inputs = [*_formal(scope), _scalar(count), *self._tape_infos(entering)]
         outputs = list(scope.proto.output)
         outputs[carried + 1 : carried + 1] = [_scalar(counted), *self._body(scope, inner, entering)]
         del node.attribute[:]
@@ -213,26 +253,89 @@ class Rewrite:
         directions = instruction.attribute("scan_input_directions", [0] * scanned)
         shape = self._add(nodes, "Shape", node.input[carried])
         total = self._add(nodes, "Gather", shape, self._integer(nodes, axes[0]))
+        self._steps(scope, nodes, total, list(node.input), axes, directions, tapes, after)
+        return total
+
+    def _batched_scan(
+        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+    ) -> str:
+        """Opset 8's Scan, as a Loop over the batch. Its marker has the length of each item."""
+        (scope,) = instruction.bodies
+        scanned = instruction.attribute("num_scan_inputs")
+        directions = instruction.attribute("directions", [0] * scanned)
+        lengths, *operands = node.input
+        shape = self._add(nodes, "Shape", operands[-1])
+        batch, size, longest = (
+            self._add(nodes, "Gather", shape, self._integer(nodes, k)) for k in (0, [0], [1])
+        )
+        lengths = lengths or self._add(nodes, "Expand", longest, size)
         inner: list[Any] = []
-        index, going = self._fresh(), self._fresh()
-        backwards = self._add(inner, "Sub", self._integer(inner, -1), index)
-        for k, info in enumerate(scope.proto.input[carried:]):
-            operands = [node.input[carried + k], backwards if directions[k] else index]
-            inner.append(helper.make_node("Gather", operands, [info.name], axis=axes[k]))
-        entering = {tensor: self._fresh() for tensor in tapes}
-        inputs = [_scalar(index), _scalar(going, TensorProto.BOOL), *scope.proto.input[:carried]]
+        item = self._fresh()
+        total, *slices = (self._add(inner, "Gather", each, item) for each in (lengths, *operands))
+        entering, leaving = ({tensor: self._fresh() for tensor in tapes} for _ in range(2))
+        self._steps(scope, inner, total, slices, [0] * scanned, directions, entering, leaving)
+        inputs, outputs = self._counting(inner, item)
         inputs += self._tape_infos(entering)
-        outputs = [_scalar(self._add(inner, "Identity", going), TensorProto.BOOL)]
+        body = helper.make_graph(inner, "batch", inputs, outputs + self._tape_infos(leaving))
+        nodes.append(
+            helper.make_node("Loop", [batch, "", *tapes.values()], [*after.values()], body=body)
+        )
+        return str(lengths)
+
+    def _steps(
+        self,
+        scope: Scope,
+        nodes: list[Any],
+        total: str,
+        operands: Sequence[str],
+        axes: Sequence[int],
+        directions: Sequence[int],
+        tapes: _Tapes,
+        after: _Tapes,
+    ) -> None:
+        """Adds a Loop that runs a Scan's body on the first `total` slices."""
+        carried, formal = len(operands) - len(axes), _formal(scope)
+        last = self._add(nodes, "Sub", total, self._integer(nodes, 1))
+        inner: list[Any] = []
+        index = self._fresh()
+        backwards = self._add(inner, "Sub", last, index)
+        for k, info in enumerate(formal[carried:]):
+            taken = [operands[carried + k], backwards if directions[k] else index]
+            inner.append(helper.make_node("Gather", taken, [info.name], axis=axes[k]))
+        entering = {tensor: self._fresh() for tensor in tapes}
+        inputs, outputs = self._counting(inner, index)
+        inputs += [*formal[:carried], *self._tape_infos(entering)]
         outputs += [*scope.proto.output[:carried], *self._body(scope, inner, entering)]
         nodes.append(
             helper.make_node(
                 "Loop",
-                [total, "", *node.input[:carried], *tapes.values()],
+                [total, "", *operands[:carried], *tapes.values()],
                 [*(self._fresh() for _ in range(carried)), *after.values()],
                 body=self._fill(onnx.GraphProto(), scope, inner, inputs, outputs),
             )
         )
-        return total
+
+    def _counting(self, nodes: list[Any], index: str) -> tuple[list[Any], list[Any]]:
+        """The first inputs and outputs of the body of a Loop that only counts."""
+        going = self._fresh()
+        still = self._add(nodes, "Identity", going)
+        return [_scalar(index), _scalar(going, TensorProto.BOOL)], [
+            _scalar(still, TensorProto.BOOL)
+        ]
+
+
+def unpack_flat_tapes(found: dict[str, Any]) -> None:
+    """Makes each a list of executions, as a sequence is."""
+    for key in [each for each in found if each.endswith(_SHAPES)]:
+        tensor, numbers = key.removesuffix(_SHAPES), iter(found.pop(key).tolist())
+        shapes = [tuple(itertools.islice(numbers, rank)) for rank in numbers]
+        pieces = np.split(found[tensor], list(itertools.accumulate(map(math.prod, shapes))))
+        found[tensor] = list(map(np.reshape, pieces, shapes))
+
+
+def _formal(scope: Scope) -> list[Any]:
+    """Its inputs, less the weights that older models list among them."""
+    return [each for each in scope.proto.input if each.name in scope.inputs]
 
 
 def _scalar(name: str, element_type: int = TensorProto.INT64) -> Any:

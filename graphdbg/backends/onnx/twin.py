@@ -5,8 +5,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,8 +13,18 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.rewrite import Plan, Rewrite
+from graphdbg.backends.onnx.buffers import LOST
+from graphdbg.backends.onnx.model import KEPT_EXTERNAL_BYTES, Model
+from graphdbg.backends.onnx.options import (
+    WEIGHTS_FOLDER,
+    CallOptions,
+    borrowed,
+    configure,
+    entries_only,
+    run_with,
+)
+from graphdbg.backends.onnx.overrides import Overrides
+from graphdbg.backends.onnx.rewrite import Plan, Rewrite, unpack_flat_tapes
 from graphdbg.backends.onnx.screening import screening_plan
 from graphdbg.backends.onnx.values import (
     arrays_in,
@@ -27,12 +36,9 @@ from graphdbg.backends.onnx.values import (
 )
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Failure, Timing
-from graphdbg.model.values import Array, all_finite, is_inexact
+from graphdbg.model.values import Array, all_finite, is_finite, is_inexact
 
-WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _NODE_IN_ERROR = re.compile(r"Name:'(.*?)' Status Message")
-_FATAL_ONLY = 4
-_options_lock = threading.Lock()
 
 
 @dataclass
@@ -43,6 +49,8 @@ class Capture:
     """How many top-level instructions ran, if not all."""
     failure: Failure | None = None
     notes: list[str] = field(default_factory=list)
+    weights: dict[str, Any] = field(default_factory=dict)
+    """The values that were used in place of the model's own or of a feed, by tensor."""
 
 
 class Twin:
@@ -53,17 +61,25 @@ class Twin:
         self._sparse: _Exposed | None = None
         self._lock = threading.Lock()
         self._screening = screening_plan(model)
+        self._overrides = Overrides(session, model)
+        self._is_lost = bool(model.copies and model.copies.are_lost)
+        self.is_untried = bool(model.copies) and not self._is_lost
+        """Its weights are copies of buffers that may have been freed, and no run has told yet."""
 
     @property
     def can_screen(self) -> bool:
-        return bool(self._screening.hidden)
+        return bool(self._screening.hidden) and not self._is_lost and not self.is_untried
 
-    def screen(self, feeds: Mapping[str, Any]) -> bool:
+    def screen(self, feeds: Mapping[str, Any], call: CallOptions) -> bool:
         """Whether every value made is sure to be finite. Quicker than a capture."""
         with self._lock:
             self._sparse = self._sparse or self._build(self._screening)
+        adapted, options = self._adapted(call)
+        overriding = [*self._overrides.shared().values(), *adapted.values()]
+        if not all_finite(array for each in overriding for array in arrays_in(readable(each))):
+            return False
         try:
-            found = self._sparse.run({name: _feedable(value) for name, value in feeds.items()})
+            found = self._sparse.run({**feeds, **adapted}, options)
         except Exception:
             return False  # a capture will tell what failed
         if not all(found.pop(tensor)[0] for tensor in self._screening.sized & found.keys()):
@@ -73,15 +89,67 @@ class Twin:
             arrays
         )
 
-    def capture(self, feeds: Mapping[str, Any], replaced: Mapping[str, Array]) -> Capture:
+    def capture(
+        self, feeds: Mapping[str, Any], call: CallOptions, replaced: Mapping[str, Array]
+    ) -> Capture:
+        if self._is_lost:
+            return Capture({}, 0, None, [LOST])
+        adapted, options = self._adapted(call)
+        feeds, inner = {**feeds, **adapted}, {}
+        for tensor, value in replaced.items():
+            node = self.model.outline.graph.node(tensor)
+            if node.op_type in ("Input", "Initializer") and node.aliases[0] in feeds:
+                feeds[node.aliases[0]] = value
+            else:
+                inner[tensor] = value
+        if adapted and replaced:  # an active adapter would win over an injected feed
+            options = entries_only(options)
+        capture = self._capture(feeds, options, inner)
+        shared = {k: v for k, v in self._overrides.shared().items() if k not in feeds}
+        for origin, values in (("SessionOptions", shared), ("a LoRA adapter", adapted)):
+            weights = self._kept(values)
+            capture.weights |= weights
+            capture.notes += [
+                f"{tensor} has its value from {origin}, not from the model's file."
+                for tensor, value in weights.items()
+                if tensor not in replaced and not all_finite(arrays_in(value))
+            ]
+        return capture
+
+    def _adapted(self, call: CallOptions) -> tuple[dict[str, Any], Any]:
+        """The adapters' values that the call used, and the RunOptions to repeat it with."""
+        adapted = self._overrides.adapted(call.given)
+        if adapted and not call.takes_adapters:
+            return {}, entries_only(call.given)
+        return adapted, call.given
+
+    def _kept(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Copies, by tensor. As with a file's, large external ones are kept only if to blame."""
+        top = self.model.outline.top
+        weights = [each for scope in top.scopes() for each in scope.weights.items()]
+        nodes = list(top.inputs.items())
+        nodes += [(tensor.name, node) for node, tensor in weights if tensor]
+        found = {node: readable(values[value]) for value, node in nodes if value in values}
+        arrays = {node: each for node, each in found.items() if isinstance(each, np.ndarray)}
+        kept: dict[str, Any] = {f"{node}:0": None for node in found.keys() - arrays.keys()}
+        room = KEPT_EXTERNAL_BYTES
+        for node, array in sorted(arrays.items(), key=lambda item: item[1].nbytes):
+            room -= array.nbytes
+            is_shown = node in self.model.weights or node in top.inputs.values()
+            if room >= 0 or is_shown or not is_finite(array):
+                kept[f"{node}:0"] = array.copy()
+        return kept
+
+    def _capture(
+        self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]
+    ) -> Capture:
         """A run that raises returns nothing, so it is made again, cut before the failing node."""
-        feeds = {name: _feedable(value) for name, value in feeds.items()}
         instructions = self.model.outline.top.instructions
         plan, failure = Plan(replaced=replaced), None
         while plan.stop != 0:
             exposed = self._exposed(plan)
             try:
-                return Capture(exposed.run(feeds), plan.stop, failure, list(exposed.notes))
+                return Capture(exposed.run(feeds, options), plan.stop, failure, list(exposed.notes))
             except Exception as error:
                 names = [each for each in _NODE_IN_ERROR.findall(str(error)) if each]
                 known = [name for name in names if name in self.model.outline.graph.nodes]
@@ -99,15 +167,18 @@ class Twin:
                 plan = replace(plan, stop=next(places, 0))
         return Capture({}, 0, failure)
 
-    def timings(self, feeds: Mapping[str, Any]) -> list[Timing]:
+    def timings(self, feeds: Mapping[str, Any], call: CallOptions) -> list[Timing]:
         """From the runtime's own profiler, on a second run, since the first one warms up."""
-        feeds = {name: _feedable(value) for name, value in feeds.items()}
+        if self._is_lost:
+            raise GraphdbgError(LOST)
+        adapted, options = self._adapted(call)
+        feeds = {name: _feedable(value) for name, value in {**feeds, **adapted}.items()}
         with tempfile.TemporaryDirectory() as folder:
             prefix = os.path.join(folder, "profile")
             session = self.open(self.model.proto, enable_profiling=True, profile_file_prefix=prefix)
             try:
                 for _ in range(2):
-                    onnxruntime.InferenceSession.run(session, None, feeds)
+                    run_with(session, None, feeds, options)
             finally:
                 path = session.end_profiling()
             with open(path, encoding="utf-8") as file:
@@ -126,11 +197,11 @@ class Twin:
     def open(self, proto: Any, **settings: Any) -> Any:
         providers = self._original.get_providers()
         given = self._original.get_provider_options()
-        with _borrowed_options(self._original, settings) as options:
+        with borrowed(self._original.get_session_options(), **settings) as options:
             if self.model.weights_folder:
-                _configure(options, WEIGHTS_FOLDER, self.model.weights_folder)
+                configure(options, WEIGHTS_FOLDER, self.model.weights_folder)
             # Idle threads that spin would take cores from the program's own session.
-            _configure(options, "session.intra_op.allow_spinning", "0")
+            configure(options, "session.intra_op.allow_spinning", "0")
             return onnxruntime.InferenceSession(
                 proto.SerializeToString(),
                 options,
@@ -174,50 +245,18 @@ class _Exposed:
             rewrite = Rewrite(twin.model, plan, exotic)
             self._session = twin.open(rewrite.proto)
         self._outputs, self._taped, self._widened = rewrite.outputs, rewrite.taped, rewrite.widened
-        self._quiet = onnxruntime.RunOptions()
-        self._quiet.log_severity_level = _FATAL_ONLY
 
-    def run(self, feeds: Mapping[str, Any]) -> dict[str, list[Any]]:
-        names = list(self._outputs.values())
-        # Through the class, since `graphdbg run` observes the method of every instance.
-        values = onnxruntime.InferenceSession.run(self._session, names, feeds, self._quiet)
+    def run(self, feeds: Mapping[str, Any], options: Any) -> dict[str, list[Any]]:
+        feeds = {name: _feedable(value) for name, value in feeds.items()}
+        values = run_with(self._session, list(self._outputs.values()), feeds, options)
         executions: dict[str, list[Any]] = {
             tensor: value if tensor in self._taped else [readable(value)]
             for tensor, value in zip(self._outputs, values, strict=True)
         }
+        unpack_flat_tapes(executions)
         for tensor, element in self._widened.items():
             executions[tensor] = [each.astype(dtype_of(element)) for each in executions[tensor]]
         return executions
-
-
-@contextmanager
-def _borrowed_options(session: Any, settings: Mapping[str, Any]) -> Iterator[Any]:
-    """Options cannot be copied, and only these hold the custom ops and the overrides."""
-    settings = {
-        "graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
-        "optimized_model_filepath": "",
-        "enable_profiling": False,
-        "log_severity_level": _FATAL_ONLY,
-        **settings,
-    }
-    with _options_lock:
-        options = session.get_session_options()
-        before = {name: getattr(options, name) for name in settings}
-        try:
-            for name, value in settings.items():
-                setattr(options, name, value)
-            yield options
-        finally:
-            for name, value in before.items():
-                setattr(options, name, value)
-
-
-def _configure(options: Any, key: str, value: str) -> None:
-    """An entry cannot be removed, but these are read only as a session is made."""
-    with suppress(RuntimeError):  # raised if the entry is not set
-        if options.get_session_config_entry(key) == value:
-            return  # setting it twice logs a warning
-    options.add_session_config_entry(key, value)
 
 
 def _feedable(value: Any) -> Any:

@@ -1,0 +1,84 @@
+"""The program's SessionOptions and RunOptions, as the debugger's own sessions use them."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import onnxruntime
+
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_FATAL_ONLY = 4
+_RUN_ENTRIES = (
+    "memory.enable_memory_arena_shrinkage",
+    "disable_synchronize_execution_providers",
+    "gpu_graph_id",
+    "qnn.htp_perf_mode",
+    "qnn.perf_mode",
+    "qnn.htp_perf_mode_post_run",
+    "qnn.perf_mode_post_run",
+    "qnn.rpc_control_latency",
+    "qnn.lora_config",
+)
+_lock = threading.Lock()
+
+
+class CallOptions(NamedTuple):
+    given: Any = None
+    """The call's RunOptions."""
+    takes_adapters: bool = True
+    """`run_with_iobinding` ignores them."""
+
+
+@contextmanager
+def borrowed(options: Any, **settings: Any) -> Iterator[Any]:
+    """Options cannot be copied, and only these hold the custom ops and the overrides."""
+    settings = {
+        "graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        "optimized_model_filepath": "",
+        "enable_profiling": False,
+        "log_severity_level": _FATAL_ONLY,
+        **settings,
+    }
+    with _lock:
+        before = {name: getattr(options, name) for name in settings}
+        try:
+            for name, value in settings.items():
+                setattr(options, name, value)
+            yield options
+        finally:
+            for name, value in before.items():
+                setattr(options, name, value)
+
+
+def configure(options: Any, key: str, value: str) -> None:
+    """An entry cannot be removed, but these are read only as a session is made."""
+    with suppress(RuntimeError):  # raised if the entry is not set
+        if options.get_session_config_entry(key) == value:
+            return  # setting it twice logs a warning
+    options.add_session_config_entry(key, value)
+
+
+def entries_only(given: Any) -> Any:
+    """New RunOptions, with no adapters. Entries cannot be listed, so the known ones are copied."""
+    options = onnxruntime.RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    for key in _RUN_ENTRIES if given else ():
+        with suppress(RuntimeError):  # raised if the entry is not set
+            options.add_run_config_entry(key, given.get_run_config_entry(key))
+    return options
+
+
+def run_with(
+    session: Any, names: Sequence[str] | None, feeds: Mapping[str, Any], given: Any
+) -> list[Any]:
+    """The `terminate` flag is meant for the program's own run, so it does not stop this one."""
+    # Through the class, since `graphdbg run` observes the method of every instance.
+    run = onnxruntime.InferenceSession.run
+    if given and not given.terminate:
+        try:
+            return list(run(session, names, feeds, given))
+        except Exception:
+            if not given.terminate:
+                raise
+    return list(run(session, names, feeds, entries_only(given)))
