@@ -16,7 +16,7 @@ from tensorflow_models import MODELS, build
 from timing import print_table, ratios
 
 import graphdbg
-from graphdbg.backends.shared.ordering import reachable
+from graphdbg.model.ordering import reachable
 
 
 def tfdbg_filter_step(session, fetches, feeds, folder):

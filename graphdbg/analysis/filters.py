@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.analysis.nan.origin import harmful_places
+from graphdbg.analysis.nan.diagnosis import harmful_places
 from graphdbg.model.errors import GraphdbgError, describe, unknown_name
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, chunks, is_finite, is_inexact

@@ -1,95 +1,75 @@
-"""What an adapter and the session layer promise each other."""
+"""What an adapter and the session layer promise each other. docs/adding-a-framework.md explains."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from types import TracebackType
 from typing import Any, Protocol
 
-from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import node_of
-from graphdbg.model.run import EVERYTHING, Run, Selection
+from graphdbg.backends.modes import Mode
+from graphdbg.model.graph import Node, Translation
+from graphdbg.model.run import Run
 from graphdbg.model.values import Array, NonFinite
 
-
-class Mode(Enum):
-    SKIP = auto()
-    """Run as the bare session does; only an error is looked into."""
-    CAPTURE = auto()
-    """Keep the selected tensors."""
-    GUARD = auto()
-    """Give the bare results to the bit, and keep only what a replay needs."""
-    PROFILE = auto()
-    """Time each op, and keep no tensor."""
-    SCREEN = auto()
-    """Like CAPTURE, where the run is likely to be all finite, and is then of no interest."""
+Faults = Mapping[str, NonFinite]
 
 
-@dataclass(frozen=True)
-class Request:
-    mode: Mode
-    selection: Selection = EVERYTHING
-    thorough: bool = False
-    """The user waits for this one run, so completeness matters more than speed."""
-    watch: tuple[re.Pattern[str], ...] = ()
-    """Tensors whose values are wanted, whatever the mode."""
+class Check(Protocol):
+    """What can be told of a call without a replay."""
 
-    def watches(self, *names: str) -> bool:
-        return any(pattern.match(name) for pattern in self.watch for name in names)
+    def suspects(self) -> Faults:
+        """The results, and the state written, that are not finite."""
 
-
-SKIP = Request(Mode.SKIP)
-
-
-class Outcome(ABC):
-    """A finished call. Its methods are valid until the program's next call."""
-
-    result: Any = None
-    error: BaseException | None = None
-    """What the bare call would have raised."""
-    routine_error: bool = False
-    """The error is no fault, as at the end of a dataset."""
-    leaves_state_unchecked: bool = False
-    """Set by `suspects`. The outcome then stays valid through the following call."""
-    trouble: Exception | None = None
-    """The debugger's own failure, for which the call was made without capture."""
-
-    @contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Around work of the debugger's that must never fail the program's call."""
-        try:
-            yield
-        except Exception as error:
-            self.trouble = error
-
-    @abstractmethod
     def all_finite(self) -> bool:
-        """A quick look at the captured tensors. False may be a false alarm; True is final."""
-
-    @abstractmethod
-    def suspects(self) -> Mapping[str, NonFinite]:
-        """The results, and the variables written, that are not finite."""
+        """Of every selected tensor. False may be a false alarm; True is final."""
 
     def watched(self) -> Mapping[str, Array]:
-        """The results that have one element, and the watched tensors, by tensor name."""
-        return {}
+        """The results that have one element, and the watched tensors, by name."""
 
-    def late_suspects(self, following: "Outcome | None") -> Mapping[str, NonFinite]:
-        """What `suspects` left for later: after the following call, or with None on close."""
-        return {}
+
+class Recipe(Protocol):
+    """What was kept of a call, from which its run can be made. That leaves no trace."""
+
+    def run(self, thorough: bool) -> Run:
+        """The call as it was. The run may hold more than the mode selected.
+
+        With `thorough` someone is about to look at it, and completeness matters more than speed.
+        """
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
-        """The run made again with some tensors replaced, touching no state."""
-        raise GraphdbgError("This framework has no graph to replay, so inject cannot be used.")
+        """The call as it would have been with these tensors replaced."""
 
-    @abstractmethod
-    def to_run(self, with_state: bool) -> Run:
-        """`with_state` asks for the variables' new values even where they cost a read.
 
-        The run may hold more than the request selected.
-        """
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """A finished call. Its parts may be asked in any order, until the program's next call."""
+
+    result: Any
+    check: Check
+    recipe: Recipe
+    error: BaseException | None = None
+    """What the bare call would have raised."""
+    is_routine: bool = False
+    """The error is no fault, as at the end of a dataset."""
+    trouble: Exception | None = None
+    """The debugger's own failure, for which the call was made without capture."""
+    late_check: Callable[[bool], Faults] | None = None
+    """Gives the suspects that are cheaper to find later: it is asked after each following call,
+    and with True at the end. The recipe stays valid for as long."""
+
+
+class Trouble:
+    """Around work of the debugger's that must never fail the program's call."""
+
+    error: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> bool:
+        if isinstance(error, Exception):
+            self.error = self.error or error
+        return isinstance(error, Exception)
 
 
 class Call(Protocol):
@@ -105,16 +85,16 @@ class Call(Protocol):
 
     def run_bare(self) -> Any: ...
 
-    def execute(self, request: Request) -> Outcome:
+    def execute(self, mode: Mode) -> Outcome:
         """Makes the call, once. The program's own error is held in the outcome, not raised."""
 
 
 class Observer(Protocol):
-    """Decides what to capture, and acts on it."""
+    """Decides how each call is made, and acts on what came of it."""
 
     run_count: int
 
-    def begin(self, call: Call) -> Request | None:
+    def begin(self, call: Call) -> Mode | None:
         """None leaves the call alone; otherwise `end` follows on the same thread."""
 
     def end(self, outcome: Outcome | None) -> None:
@@ -124,25 +104,57 @@ class Observer(Protocol):
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None: ...
 
-
-def watched_in(run: Run, request: Request) -> dict[str, Array]:
-    """The last value of each watched tensor."""
-    names = {name for name in run.by_name if request.watches(node_of(name), name)}
-    names |= {name for alias, name in run.graph.aliases.items() if request.watches(alias)}
-    last = (run.by_name[name][-1] for name in names if name in run.by_name)
-    return {record.tensor_name: run.value(record) for record in last if not record.missing}
+    def say_once(self, kind: str, message: str) -> None:
+        """Tells the user of something that limits what is checked."""
 
 
 def observe(observer: Observer, call: Call) -> Any:
     """Makes a call under an observer, and gives the program what the bare call would."""
-    request = observer.begin(call)
-    if request is None:
+    mode = observer.begin(call)
+    if mode is None:
         return call.run_bare()
     outcome = None
     try:
-        outcome = call.execute(request)
+        outcome = call.execute(mode)
     finally:
         observer.end(outcome)
     if outcome.error is not None:
         raise outcome.error
     return outcome.result
+
+
+class Adapter(ABC):
+    """A framework's description of itself. Making one must not import the framework."""
+
+    title: str
+    module: str
+    """Once this is imported, the program may be using the framework."""
+    packages: frozenset[str]
+    """Top-level packages whose objects are the framework's, and whose lines are never to blame."""
+    targets: str
+    """What it claims, in words."""
+    translation: Translation
+    background_threads: tuple[str, ...] = ()
+    """How the names of its own threads begin, whose calls are not the program's."""
+    takes_functions = False
+    """Whether it is given the Python functions and callable objects that belong to no framework."""
+
+    @abstractmethod
+    def claims(self, target: object) -> bool:
+        """Asked only about an object of one of its `packages`."""
+
+    @abstractmethod
+    def stand_in(self, target: Any, observer: Observer) -> Any:
+        """An object that passes for the target, and shows its calls to the observer."""
+
+    @abstractmethod
+    def attach(self, observer: Observer) -> Callable[[], None]:
+        """Shows the observer all that the process runs on the framework. Returns the undoing."""
+
+    def rank(self) -> tuple[int, int] | None:
+        """This process's rank, and the number of processes, if the framework has started a job."""
+        return None
+
+    def wrote(self, nodes: Sequence[Node]) -> bool:
+        """Whether it made this graph of format 1, which does not name its framework."""
+        return False

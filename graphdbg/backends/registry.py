@@ -1,73 +1,116 @@
-"""Finds the adapter for a target, without importing a framework that the program has not."""
+"""The list of adapters. Nothing here imports a framework that the program has not."""
 
 import importlib
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from types import FrameType
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
-from graphdbg.backends.protocol import Observer
+from graphdbg.backends.protocol import Adapter, Observer
 from graphdbg.backends.shared.imports import when_imported
-from graphdbg.backends.shared.stand_in import StandIn
-from graphdbg.backends.together import Together
+from graphdbg.backends.shared.observers import StackedObservers
+from graphdbg.backends.shared.stand_in import observer_of, target_of
+from graphdbg.model.graph import Node, Translation, no_translation
 
-_ADAPTERS = {
-    "graphdbg.mini": "graphdbg.backends.mini.attach",
-    "tensorflow": "graphdbg.backends.tensorflow.attach",
-    "onnxruntime": "graphdbg.backends.onnx.attach",
-    "torch": "graphdbg.backends.torch.attach",
-}
+_FOLDERS = ("tensorflow", "onnx", "torch", "mini")
+_WITHOUT_ADAPTER = frozenset(["jax", "jaxlib", "flax", "equinox", "mlx", "mxnet", "paddle"])
+"""Frameworks whose functions must be refused, and not taken for plain Python ones."""
 
 
-def stand_in_for(target: object, observer: Observer) -> StandIn:
-    if isinstance(target, StandIn):
-        # One of the same kind takes the older one's place, so that there is one prompt.
-        if type(target._graphdbg_observer) is not type(observer):
-            observer = Together(target._graphdbg_observer, observer)
-        target = target._graphdbg_target
-    packages = {each.__module__.partition(".")[0] for each in target.__class__.__mro__}
-    for framework, adapter in _ADAPTERS.items():
-        # A step function belongs to no framework, but only PyTorch has them.
-        is_step = framework == "torch" and callable(target)
-        if framework in sys.modules and (is_step or framework.partition(".")[0] in packages):
-            stand_in: StandIn | None = importlib.import_module(adapter).stand_in_for(
-                target, observer
-            )
-            if stand_in is not None:
-                return stand_in
+@cache
+def adapters() -> tuple[Adapter, ...]:
+    return tuple(importlib.import_module(f"{__package__}.{each}").ADAPTER for each in _FOLDERS)
+
+
+def _in_use() -> list[Adapter]:
+    return [adapter for adapter in adapters() if sys.modules.get(adapter.module)]
+
+
+def _packages_of(target: object) -> set[str]:
+    """Where the target's classes come from, and those of what it is bound to."""
+    parts = [target, getattr(target, "__self__", None)]
+    found = _packages_of(target.func) if isinstance(target, partial) else set()
+    classes = (each for part in parts for each in part.__class__.__mro__)
+    return found | {str(each.__module__).partition(".")[0] for each in classes}
+
+
+def adapter_for(target: object) -> Adapter:
+    packages = _packages_of(target)
+    for adapter in _in_use():
+        if not packages.isdisjoint(adapter.packages) and adapter.claims(target):
+            return adapter
+    foreign = _WITHOUT_ADAPTER.union(
+        *(adapter.packages for adapter in adapters() if not adapter.takes_functions)
+    )
+    if callable(target) and packages.isdisjoint(foreign) and (fallback := _for_functions()):
+        return fallback
+    origin = "".join(f" of {name}" for name in sorted(packages & foreign)[:1])
     raise TypeError(
-        f"graphdbg cannot debug a {type(target).__name__}. Give it a TensorFlow Session or "
-        "MonitoredSession, a graphdbg.mini Session, an ONNX Runtime InferenceSession, or, once "
-        "torch is imported, a module or a step function."
+        f"graphdbg cannot debug a {type(target).__name__}{origin}. "
+        f"Give it {'; '.join(adapter.targets for adapter in adapters())}."
     )
 
 
-def observe_new_sessions(observer: Observer) -> None:
-    """From now on, for each framework from when the program imports it."""
-    for framework, adapter in _ADAPTERS.items():
-        when_imported(framework, partial(_observe_new_sessions, adapter, observer))
+def _for_functions() -> Adapter | None:
+    return next((adapter for adapter in _in_use() if adapter.takes_functions), None)
 
 
-def _observe_new_sessions(adapter: str, observer: Observer) -> None:
-    importlib.import_module(adapter).observe_new_sessions(observer)
+def stand_in_for(target: object, observer: Observer) -> Any:
+    if (older := observer_of(target)) is not None:
+        # One of the same kind takes the older one's place, so that there is one prompt.
+        if type(older) is not type(observer):
+            observer = StackedObservers(older, observer)
+        target = target_of(target)
+    return adapter_for(target).stand_in(target, observer)
 
 
-def observed_iterations(
-    batches: Iterable[Any],
-    observer: Observer,
-    loop: FrameType,
-    report: Callable[[BaseException], None],
-) -> Iterator[Any]:
-    adapter = importlib.import_module(_ADAPTERS["torch"])
-    return adapter.observed_iterations(batches, observer, loop, report)  # type: ignore[no-any-return]
+def attach(observer: Observer) -> Callable[[], None]:
+    """To each framework, from when the program imports it. Returns the undoing."""
+    undoing = ExitStack()
+
+    def attach_to(adapter: Adapter) -> None:
+        undoing.callback(adapter.attach(observer))
+
+    for adapter in adapters():
+        undoing.callback(when_imported(adapter.module, partial(attach_to, adapter)))
+    return undoing.close
+
+
+def current_rank() -> int | None:
+    """None outside a job of several processes."""
+    place = next(filter(None, (adapter.rank() for adapter in _in_use())), None)
+    if place is None:  # launchers tell before the job has started
+        told = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE")]
+        place = (int(told[0]), int(told[1])) if all(map(str.isdecimal, told)) else (0, 1)
+    return place[0] if place[1] > 1 else None
+
+
+@cache
+def _background_threads() -> tuple[str, ...]:
+    return tuple(name for adapter in adapters() for name in adapter.background_threads)
+
+
+def is_background(thread: threading.Thread) -> bool:
+    return thread.name.startswith(_background_threads())
 
 
 def frameworks_in_use() -> dict[str, str]:
-    """The version of each framework that the program has imported, by its name for people."""
-    names = {"tensorflow": "TensorFlow", "onnxruntime": "ONNX Runtime", "torch": "PyTorch"}
-    return {
-        name: getattr(sys.modules[module], "__version__", "?")
-        for module, name in names.items()
-        if module in sys.modules
+    """The version of each framework that the program has imported, by title."""
+    versions = {
+        each.title: getattr(sys.modules[each.module], "__version__", "") for each in _in_use()
     }
+    return {title: str(version) for title, version in versions.items() if version}
+
+
+def translation_for(framework: str) -> Translation:
+    """The ops of a framework that only a later release knows are all unknown."""
+    known = (each.translation for each in adapters() if each.translation.framework == framework)
+    return next(known, no_translation(framework))
+
+
+def framework_of(nodes: Sequence[Node]) -> str:
+    """For a graph of format 1."""
+    return next((each.translation.framework for each in adapters() if each.wrote(nodes)), "")

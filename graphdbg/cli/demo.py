@@ -8,6 +8,7 @@ from graphdbg.backends.registry import stand_in_for
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.commands.state.stop import Reason
 from graphdbg.session.debugger import Debugger
+from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 
 _GUIDE = {
@@ -29,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from graphdbg.cli.gan_demo import train
 
-    debugger = Debugger(None, Prompt(arguments.ui, arguments.commands))
+    debugger = Debugger(Options(), Prompt(arguments.ui, arguments.commands))
     debugger.guide = _GUIDE
 
     def debug(session: Any) -> Any:

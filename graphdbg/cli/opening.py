@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphdbg.analysis.nan.origin import Diagnosis
+from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.ranks import birthplaces
 from graphdbg.analysis.nan.report import Report, first_faulty_run
 from graphdbg.cli.prompting import add_prompt_arguments, serve

@@ -9,12 +9,13 @@ import sys
 import types
 from importlib.machinery import SourceFileLoader
 
-from graphdbg.backends.registry import observe_new_sessions
+from graphdbg.backends.registry import attach
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
+from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 from graphdbg.ui.terminal import notify
 
@@ -43,23 +44,24 @@ def run(arguments: argparse.Namespace) -> int:
         raise GraphdbgError("Name the script to run, as in: graphdbg run train.py")
     if arguments.module is None and not os.path.exists(words[0]):
         raise GraphdbgError(f"There is no script {words[0]}.")
+    options = Options(arguments.dump_root)
+    observer: BaseObserver
     if arguments.guard:
-        observe_new_sessions(Guard(arguments.dump_root))
+        observer = Guard(options)
     else:
-        observe_new_sessions(
-            Debugger(arguments.dump_root, Prompt(arguments.ui, arguments.commands))
-        )
+        observer = Debugger(options, Prompt(arguments.ui, arguments.commands))
+    attach(observer)
     sys.argv = words
     try:
         _run_script(words[0]) if arguments.module is None else _run_module(words[0])
     except SystemExit as ending:
         if not ending.code:
-            atexit.register(_say_if_no_session)
+            atexit.register(_say_if_no_session, observer)
         raise
     except Exception as error:
         _report_as_python_does(error)
         return 1
-    atexit.register(_say_if_no_session)  # by then the script's threads have finished
+    atexit.register(_say_if_no_session, observer)  # by then the script's threads have finished
     return 0
 
 
@@ -93,6 +95,6 @@ def _report_as_python_does(error: Exception) -> None:
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
 
 
-def _say_if_no_session() -> None:
-    if not BaseObserver.any_run_seen:
+def _say_if_no_session(observer: BaseObserver) -> None:
+    if not observer.run_count:
         notify(_NO_SESSION)

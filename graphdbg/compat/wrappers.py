@@ -7,8 +7,8 @@ from graphdbg.backends.protocol import Call, Observer
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.backends.shared.stand_in import leave_open
 from graphdbg.model.run import EVERYTHING, Selection
-from graphdbg.session.base import compiled
 from graphdbg.session.debugger import Debugger
+from graphdbg.session.options import Options, compiled
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 
@@ -63,7 +63,7 @@ def local_debugger(
         raise ValueError(f"ui_type must be 'curses' or 'readline', not {ui_type!r}.")
     settings_path = str(config_file_path) if config_file_path else None
     prompt = Prompt(_UI_TYPES.get(ui_type or "", "auto"), None, settings_path)
-    return Debugger(dump_root or None, prompt, thread_name_filter)
+    return Debugger(Options(dump_root or None, thread_name_filter=thread_name_filter), prompt)
 
 
 def dumping_recorder(
@@ -81,7 +81,7 @@ def dumping_recorder(
         names = (f"{each}_regex_allowlist" for each in ("node_name", "op_type", "tensor_dtype"))
         return Selection(*(compiled(name, getattr(options, name)) for name in names))
 
-    return Recorder(session_root, choose, thread_name_filter)
+    return Recorder(Options(session_root, thread_name_filter=thread_name_filter), choose)
 
 
 def _wrapper(sess: Any, observer: Observer) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdbg.model.attributes import plain
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.values import Array, dtype_named
@@ -15,7 +16,6 @@ MAX_TENSOR_BYTES = 1 << 31
 """Protobuf's own limit. One repeated value can claim any shape, so this bounds the memory."""
 
 _MAX_RANK = 64
-_LONGEST_ATTRIBUTE = 200
 _REFERENCE_OFFSET = 100
 _HOMES = {
     "Event": ("util", "event_pb2"),
@@ -201,7 +201,7 @@ def node_from(node_def: Any, device: str = "") -> Node:
 def attributes_of(node_def: Any) -> dict[str, Any]:
     """The attributes that mean something to a user, fit for JSON."""
     return {
-        key: _attribute(value)
+        key: plain(_attribute(value))
         for key, value in sorted(node_def.attr.items())
         if not key.startswith("_") and key != "config_proto"
     }
@@ -217,10 +217,6 @@ def _attribute(value: Any) -> Any:
 
 def _item(kind: str, item: Any) -> Any:
     match kind:
-        case "s":
-            return item[:_LONGEST_ATTRIBUTE].decode("utf-8", "backslashreplace")
-        case "f":
-            return item if math.isfinite(item) else str(item)
         case "type":
             return dtype_text(item)
         case "shape":

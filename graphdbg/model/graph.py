@@ -1,12 +1,13 @@
 """A graph of named nodes, and the Python stacks that built them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum, StrEnum
 from functools import cached_property
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from graphdbg.model.errors import unknown_name
+from graphdbg.model.ops import Meaning, unknown
 
 
 class Owner(IntEnum):
@@ -52,6 +53,20 @@ class Forward(NamedTuple):
     stack: Stack
 
 
+WRITE_ONLY = -1
+"""The position of an input that only receives the op's result."""
+
+
+class Schema(NamedTuple):
+    """What the framework says of a node's op, beyond its name. Dumps of format 1 have none."""
+
+    namespace: str = ""
+    version: int = 0
+    positions: tuple[int, ...] = ()
+    """Each input's place among the op's arguments, if that is not its place among the inputs."""
+    tags: tuple[str, ...] = ()
+
+
 class Node(NamedTuple):
     name: str
     op_type: str
@@ -67,6 +82,11 @@ class Node(NamedTuple):
     """The outputs' own names, by slot, where a framework names values apart from nodes."""
     writes: tuple[str, ...] = ()
     """The variables that the node updates."""
+    schema: Schema = Schema()
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        return self.schema.positions or tuple(range(len(self.inputs)))
 
     @property
     def location(self) -> Frame | None:
@@ -78,14 +98,36 @@ def node_of(tensor_name: str) -> str:
     return tensor_name.rpartition(":")[0]
 
 
+class Translation(NamedTuple):
+    """From one framework's ops into graphdbg's own terms."""
+
+    framework: str
+    meaning_of: Callable[[Node], Meaning]
+
+
+def no_translation(framework: str = "") -> Translation:
+    return Translation(framework, lambda node: unknown(len(node.inputs)))
+
+
 class Graph:
     """The nodes that a run needed, inputs before their consumers, and their source files."""
 
     def __init__(
-        self, nodes: Iterable[Node], sources: Mapping[str, Sequence[str]] | None = None
+        self,
+        nodes: Iterable[Node],
+        sources: Mapping[str, Sequence[str]] | None = None,
+        translation: Translation | None = None,
     ) -> None:
         self.nodes: dict[str, Node] = {node.name: node for node in nodes}
         self.sources: Mapping[str, Sequence[str]] = {} if sources is None else sources
+        self.translation = translation or no_translation()
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        """A graph in which these nodes are added, or take the place of their namesakes."""
+        return Graph([*self.nodes.values(), *nodes], self.sources, self.translation)
+
+    def meaning(self, name: str) -> Meaning:
+        return self.translation.meaning_of(self.nodes[name])
 
     def node(self, name: str) -> Node:
         """The node of that name, or the one that makes the tensor of that name."""

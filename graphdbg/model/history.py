@@ -99,6 +99,15 @@ class Series:
         if len(points) > MOST_POINTS:
             self.points = _thinned(points[:-_RECENT]) + points[-_RECENT:]
 
+    def forget_from(self, step: int) -> None:
+        points = self.points
+        kept = [point for point in points if point.step < step]
+        if dropped := len(points) - len(kept):
+            first, last = points[0].step, points[-1].step
+            # Thinned points have no steps any more, so they are taken to have been evenly spaced.
+            even = math.ceil((self.count - 1) * (step - first) / (last - first)) if kept else 0
+            self.points, self.count = kept, min(max(even, len(kept)), self.count - dropped)
+
 
 def _thinned(points: list[Point]) -> list[Point]:
     """Of each stretch of steps: the lowest, the highest, and the first and last non-finite."""

@@ -6,9 +6,9 @@ from typing import TypeVar, cast
 from graphdbg.backends.protocol import Call
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.model.run import Selection
-from graphdbg.session.base import Folder, compiled
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
+from graphdbg.session.options import Folder, Options, compiled
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
@@ -33,8 +33,8 @@ def wrap(
     tensors to keep a history of. `max_bytes` caps the dump. `thread_name_filter` is a regular
     expression for the name of the thread to debug.
     """
-    debugger = Debugger(dump_root, Prompt(ui, commands), thread_name_filter)
-    return cast(Target, stand_in_for(target, debugger.configured(watch, max_bytes)))
+    options = Options(dump_root, watch, max_bytes, thread_name_filter)
+    return cast(Target, stand_in_for(target, Debugger(options, Prompt(ui, commands))))
 
 
 def guard(
@@ -56,8 +56,8 @@ def guard(
     `prompt`, or `commands`, the prompt opens in place of the error.
     """
     opened = Prompt(ui, commands) if prompt or commands is not None else None
-    observer = Guard(dump_root, ignore, opened, thread_name_filter)
-    return cast(Target, stand_in_for(target, observer.configured(watch, max_bytes)))
+    options = Options(dump_root, watch, max_bytes, thread_name_filter)
+    return cast(Target, stand_in_for(target, Guard(options, ignore, opened)))
 
 
 def record(
@@ -96,5 +96,5 @@ def record(
         seen += 1
         return None if seen % every else selection
 
-    recorder = Recorder(dump_root, choose, thread_name_filter)
-    return cast(Target, stand_in_for(target, recorder.configured(watch, max_bytes)))
+    options = Options(dump_root, watch, max_bytes, thread_name_filter)
+    return cast(Target, stand_in_for(target, Recorder(options, choose)))

@@ -1,159 +1,109 @@
-"""What every way of observing a session has in common."""
+"""What every way of observing a program has in common."""
 
-import os
-import re
-import sys
 import threading
-import time
-import uuid
-import weakref
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from graphdbg.analysis.filters import Filters, TensorFilter
-from graphdbg.analysis.nan.origin import harmful_places
-from graphdbg.backends.processes import current_rank
-from graphdbg.backends.protocol import Call, Outcome, Request
+from graphdbg.backends.modes import Mode
+from graphdbg.backends.protocol import Call, Outcome
+from graphdbg.backends.registry import current_rank, is_background
 from graphdbg.backends.shared.stacks import remember_sources
 from graphdbg.commands.state.run_source import LiveSession
-from graphdbg.model.errors import DumpError, describe
+from graphdbg.model.errors import describe
 from graphdbg.model.run import Run
-from graphdbg.session.watching import Watching
-from graphdbg.store.capping import DEFAULT_MAX_BYTES
-from graphdbg.store.layout import rank_name
-from graphdbg.store.writer import DumpWriter
+from graphdbg.session.dumping import Dumper
+from graphdbg.session.options import Options
+from graphdbg.session.turns import Turn, Turns
+from graphdbg.session.watches import Watches
 from graphdbg.temporary import temporary_folder
 from graphdbg.ui.terminal import notify, ticking
 from graphdbg.ui.termination import finishing_first
 
-Folder = str | os.PathLike[str]
-_MANY_RECORDS = 20_000
 _Result = TypeVar("_Result")
 
 
-def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
-    try:
-        return re.compile(pattern) if pattern else None
-    except (re.error, TypeError) as error:
-        raise ValueError(
-            f"{name} must be a regular expression; {pattern!r} is not: {error}."
-        ) from None
+class BaseObserver(ABC):
+    """Takes each call through its turn, and keeps the debugger's own failures from the program."""
 
-
-def _save_at_the_end(writer: DumpWriter, session_id: str, watching: Watching) -> None:
-    if watching.is_unsaved and watching.was_saved and writer.root.exists():
-        with suppress(DumpError):  # an earlier write has reported it
-            writer.write_history(session_id, watching.history)
-
-
-class Turn:
-    """One observed call."""
-
-    __slots__ = ("number", "request", "started")
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.started = time.time()
-        self.request: Request | None = None
-
-
-class BaseObserver:
-    """Numbers the runs, keeps threads apart, and keeps its own failures from the program."""
-
-    any_run_seen = False
-
-    def __init__(self, dump_root: Folder | None, thread_name_filter: str | None = None) -> None:
+    def __init__(
+        self, options: Options, default_root: Callable[[object], Path] = temporary_folder
+    ) -> None:
         remember_sources()
-        self.watching = Watching()
         self.filters = Filters()
-        self.run_count = 0
-        self._thread_names = compiled("thread_name_filter", thread_name_filter)
-        self._session_id = uuid.uuid4().hex[:12]
-        self._turns: dict[int, Turn] = {}
-        self._lock = threading.Lock()
-        self._has_written = self._was_fault = False
-        self._reported: set[str] = set()
-        self._max_bytes = DEFAULT_MAX_BYTES
-        self._root = None if dump_root is None else Path(dump_root).expanduser().absolute()
-        self._writer: DumpWriter | None = None
+        self._thread_names = options.thread_names
+        self._turns = Turns()
+        self._watches = Watches(options.watch)
+        self._dumper = Dumper(options, self._watches, default_root)
+        self._said: set[str] = set()
+
+    @abstractmethod
+    def _before(self, turn: Turn, call: Call) -> Mode | None: ...
+
+    @abstractmethod
+    def _after(self, turn: Turn, outcome: Outcome) -> None: ...
+
+    @property
+    def run_count(self) -> int:
+        return self._turns.count
+
+    @run_count.setter
+    def run_count(self, count: int) -> None:
+        self._turns.count = count
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         self.filters.add(filter_name, tensor_filter)
 
-    def begin(self, call: Call) -> Request | None:
-        thread = threading.get_ident()
-        with self._lock:
-            if thread in self._turns or not self._observes(threading.current_thread()):
-                return None
-            BaseObserver.any_run_seen = True
-            self.run_count += 1
-            turn = self._turns[thread] = Turn(self.run_count)
+    def begin(self, call: Call) -> Mode | None:
+        turn, mode = self._turns.open(self._observes), None
+        if turn is None:
+            return None
         try:
-            turn.request = self._before(turn, call)
-            if turn.request and self.watching.patterns:
-                return replace(turn.request, watch=tuple(self.watching.patterns))
-            return turn.request
+            mode = self._before(turn, call)
         finally:
-            if turn.request is None:
-                del self._turns[thread]
+            if mode is None:
+                self._turns.close()
+        if mode is None:
+            return None
+        turn.mode = mode
+        return replace(mode, watch=self._watches.patterns) if self._watches.patterns else mode
 
     def end(self, outcome: Outcome | None) -> None:
-        thread = threading.get_ident()
+        turn = self._turns.current
         try:
             if outcome is not None and outcome.trouble is not None:
-                self.report(
+                self._complain(
                     "capture", f"A run could not be captured ({describe(outcome.trouble)})."
                 )
-            if outcome is not None and not outcome.routine_error:
-                turn = self._turns[thread]
-                if outcome.error is None and not outcome.trouble:
-                    self._attempt(turn, lambda: self.watching.take(turn.number, outcome.watched()))
-                with nullcontext() if self._is_alone else finishing_first():
-                    self._after(turn, outcome)
-                if self._keeps_history and self.watching.is_due:
-                    self._save_history()
+            if outcome is None or outcome.is_routine:
+                return
+            if outcome.error is None and not outcome.trouble:
+                self._attempt(
+                    turn, lambda: self._watches.take(turn.number, outcome.check.watched())
+                )
+            with nullcontext() if self._is_alone else finishing_first():
+                self._after(turn, outcome)
+            self._save_history(only_if_due=True)
         finally:
-            del self._turns[thread]
+            self._turns.close()
 
     def close(self) -> None:
-        """The program is done with the session."""
-        if self._keeps_history:
-            self._save_history()
+        """The program is done with the target."""
+        self._save_history(only_if_due=False)
 
-    def configured(self, watch: Iterable[str] | str, max_bytes: int) -> Self:
-        names = [watch] if isinstance(watch, str) else watch
-        self.watching.patterns += filter(None, (compiled("watch", each) for each in names))
-        if not isinstance(max_bytes, int | float) or not max_bytes > 0:
-            raise ValueError(f"max_bytes must be a number of bytes above 0, not {max_bytes!r}.")
-        self._max_bytes = int(min(max_bytes, sys.maxsize))
-        return self
+    def say_once(self, kind: str, message: str) -> None:
+        """Once for each kind, since what limits one run is likely to limit every run."""
+        if kind not in self._said:
+            self._said.add(kind)
+            notify(message)
 
-    def _open_writer(self) -> DumpWriter:
-        """Not before it is needed: the process may join its distributed job after `wrap`."""
-        if self._writer is None:
-            root, rank = self._root or self._default_root(), current_rank()
-            root = root if rank is None else root / rank_name(rank)
-            self._writer = DumpWriter(root, self._max_bytes)
-            # A program need not close its session.
-            weakref.finalize(self, _save_at_the_end, self._writer, self._session_id, self.watching)
-        return self._writer
-
-    @property
-    def _keeps_history(self) -> bool:
-        """Scalar results alone are no reason to start a dump."""
-        return self._has_written or (self._root is not None and bool(self.watching.patterns))
-
-    def _save_history(self) -> None:
-        if self.watching.is_unsaved:
-            self.watching.mark_saved()
-            try:
-                self._open_writer().write_history(self._session_id, self.watching.history)
-            except Exception as error:
-                self.report("write", describe(error))
+    def _complain(self, kind: str, message: str) -> None:
+        self.say_once(kind, f"{message} The program goes on.")
 
     @cached_property
     def _is_alone(self) -> bool:
@@ -162,59 +112,41 @@ class BaseObserver:
     def _observes(self, thread: threading.Thread) -> bool:
         if self._thread_names:
             return bool(self._thread_names.match(thread.name))
-        return not thread.name.startswith("QueueRunnerThread")
-
-    def _before(self, turn: Turn, call: Call) -> Request | None:
-        raise NotImplementedError
-
-    def _after(self, turn: Turn, outcome: Outcome) -> None:
-        raise NotImplementedError
-
-    def report(self, kind: str, message: str) -> None:
-        """Says it once for each kind of trouble, since it is likely to recur on every run."""
-        if kind not in self._reported:
-            self._reported.add(kind)
-            notify(f"{message} The program goes on.")
+        return not is_background(thread)
 
     def _attempt(self, turn: Turn, work: Callable[[], _Result]) -> _Result | None:
         try:
             return work()
         except Exception as error:
-            self.report("capture", f"Run #{turn.number} could not be examined ({describe(error)}).")
+            self._complain(
+                "capture", f"Run #{turn.number} could not be examined ({describe(error)})."
+            )
             return None
 
-    def _collect(self, turn: Turn, outcome: Outcome, with_state: bool) -> Run | None:
-        # The state is asked for only on the way to a stop, where a thread's cost does not matter.
-        with ticking(f"Examining run #{turn.number}") if with_state else nullcontext():
-            run = self._attempt(turn, lambda: outcome.to_run(with_state))
+    def _collect(self, turn: Turn, outcome: Outcome, thorough: bool) -> Run | None:
+        # Only on the way to a stop does the cost of a thread not matter.
+        with ticking(f"Examining run #{turn.number}") if thorough else nullcontext():
+            run = self._attempt(turn, lambda: outcome.recipe.run(thorough))
         if run is None:
             return None
-        run.number, run.started, run.session = turn.number, turn.started, self._session_id
-        return run.selected(turn.request.selection) if turn.request and not run.error else run
+        run.number, run.started, run.session = turn.number, turn.started, self._dumper.session
+        return run if run.error else run.selected(turn.mode.selection)
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:
         try:
-            fault = fault or bool(run.error or harmful_places(run))
-            is_long = fault or len(run.records) > _MANY_RECORDS
-            with ticking(f"Writing run #{run.number}") if is_long else nullcontext():
-                path = self._open_writer().write(run, fault)
-            # Once every run is faulty, saving the history with each would dominate.
-            if fault and not self._was_fault:
-                self._save_history()
-            self._has_written, self._was_fault = True, fault
-            return path
+            path = self._dumper.write(run, fault)
         except Exception as error:
-            self.report("write", describe(error))
+            self._complain("write", describe(error))
             return None
+        self._save_history(only_if_due=True)
+        return path
+
+    def _save_history(self, only_if_due: bool) -> None:
+        try:
+            self._dumper.save_history(only_if_due)
+        except Exception as error:
+            self._complain("write", describe(error))
 
     def _source(self) -> LiveSession:
-        watching = self.watching
-
-        def set_watches(patterns: Iterable[re.Pattern[str]]) -> None:
-            watching.patterns = list(patterns)
-
-        dump_root = self._writer.root if self._writer and self._has_written else None
-        return LiveSession(watching.history, dump_root, lambda: watching.patterns, set_watches)
-
-    def _default_root(self) -> Path:
-        return temporary_folder(self)
+        watches, root = self._watches, self._dumper.root_with_runs
+        return LiveSession(watches.history, root, lambda: watches.patterns, watches.set_patterns)

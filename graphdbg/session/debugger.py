@@ -5,22 +5,23 @@ import threading
 from collections.abc import Mapping
 
 from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
-from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
+from graphdbg.backends.modes import SKIP, Capture, Mode, Profile, Screen
+from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.commands.state.resume import Advance
 from graphdbg.commands.state.stop import Reason, Stop, Upcoming
 from graphdbg.model.run import Run
-from graphdbg.session.base import BaseObserver, Folder, Turn
+from graphdbg.session.base import BaseObserver
 from graphdbg.session.interrupts import Interrupts
+from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
+from graphdbg.session.turns import Turn
 from graphdbg.text.words import counted
 from graphdbg.ui.terminal import Progress, notify
 
 
 class Debugger(BaseObserver):
-    def __init__(
-        self, dump_root: Folder | None, prompt: Prompt, thread_name_filter: str | None = None
-    ) -> None:
-        super().__init__(dump_root, thread_name_filter)
+    def __init__(self, options: Options, prompt: Prompt) -> None:
+        super().__init__(options)
         self._prompt = prompt
         self._creator = threading.current_thread()
         self._owner: threading.Thread | None = None
@@ -34,13 +35,13 @@ class Debugger(BaseObserver):
 
     def _observes(self, thread: threading.Thread) -> bool:
         """One thread is debugged: the one that wrapped the session, or else the first to run."""
-        if self._prompt.is_over or self._turns or not super()._observes(thread):
+        if self._prompt.is_over or self._turns.any_open or not super()._observes(thread):
             return False
         if thread is self._creator or self._owner is None or not self._owner.is_alive():
             self._owner = thread
         return thread is self._owner
 
-    def _before(self, turn: Turn, call: Call) -> Request | None:
+    def _before(self, turn: Turn, call: Call) -> Mode | None:
         if self._advance is None:
             upcoming = Upcoming(
                 turn.number, call.fetch_names(), self._attempt(turn, call.feeds) or {}
@@ -55,12 +56,12 @@ class Debugger(BaseObserver):
             self._progress.update(f"run #{turn.number}, {goal} (Ctrl-C stops)")
         if advance.filter_name:
             screens = needs_non_finite(self.filters[advance.filter_name])
-            return Request(Mode.SCREEN if screens else Mode.CAPTURE, advance.selection)
+            return Screen(advance.selection) if screens else Capture(advance.selection)
         is_last = self._runs_made + 1 == advance.times
         if is_last and advance.profile:
-            return Request(Mode.PROFILE)
+            return Profile()
         if self._interrupts.requested or (is_last and advance.capture):
-            return Request(Mode.CAPTURE, advance.selection, thorough=True)
+            return Capture(advance.selection, thorough=True)
         return SKIP
 
     def _after(self, turn: Turn, outcome: Outcome) -> None:
@@ -68,7 +69,7 @@ class Debugger(BaseObserver):
         assert advance is not None
         self._runs_made += 1
         is_last = self._runs_made == advance.times
-        if outcome.error is None and (turn.request is SKIP or outcome.trouble):
+        if outcome.error is None and (turn.mode is SKIP or outcome.trouble):
             if is_last:
                 self._settle(None)
             return
@@ -88,7 +89,7 @@ class Debugger(BaseObserver):
         if self._interrupts.requested and reason is Reason.END:
             remarks.append("Stopped by Ctrl-C.")
         self._settle(None)
-        if run := self._collect(turn, outcome, with_state=True):
+        if run := self._collect(turn, outcome, thorough=True):
             self._write(run, fault=reason is Reason.HIT)
             self._stop(
                 Stop(
@@ -96,18 +97,18 @@ class Debugger(BaseObserver):
                     run,
                     advance=advance,
                     remarks=[*self._guidance(reason), *remarks],
-                    replay=outcome.replay,
+                    replay=outcome.recipe.replay,
                     filters=self.filters,
                 )
             )
 
     def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
         tensor_filter = self.filters[filter_name]
-        if tensor_filter is harmful_inf_or_nan and not self._attempt(turn, outcome.suspects):
+        if tensor_filter is harmful_inf_or_nan and not self._attempt(turn, outcome.check.suspects):
             return False
-        if needs_non_finite(tensor_filter) and self._attempt(turn, outcome.all_finite):
+        if needs_non_finite(tensor_filter) and self._attempt(turn, outcome.check.all_finite):
             return False
-        run: Run | None = self._collect(turn, outcome, with_state=False)
+        run: Run | None = self._collect(turn, outcome, thorough=False)
         if run is None:
             raise FilterError("The filter could not be applied.")
         return next(matches(run, tensor_filter, advance.exclude), None) is not None

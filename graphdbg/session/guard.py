@@ -9,22 +9,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from graphdbg.analysis.nan.origin import diagnose
+from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
-from graphdbg.backends.processes import current_rank
-from graphdbg.backends.protocol import Call, Mode, Outcome, Request
+from graphdbg.backends import modes
+from graphdbg.backends.protocol import Call, Faults, Outcome
+from graphdbg.backends.registry import current_rank
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run
 from graphdbg.model.values import NonFinite
-from graphdbg.session.base import BaseObserver, Folder, Turn
+from graphdbg.session.base import BaseObserver
+from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
+from graphdbg.session.turns import Turn
 from graphdbg.text.page import Page
 from graphdbg.text.report import full_report
 
-_GUARD = Request(Mode.GUARD)
-_Check = Callable[[], Mapping[str, NonFinite]]
+_GUARD = modes.Guard()
 
 
 class NumericsError(GraphdbgError, ArithmeticError):
@@ -65,13 +67,9 @@ def name_matcher(patterns: Iterable[str] | str) -> re.Pattern[str]:
 
 class Guard(BaseObserver):
     def __init__(
-        self,
-        dump_root: Folder | None,
-        ignore: Iterable[str] | str = (),
-        prompt: Prompt | None = None,
-        thread_name_filter: str | None = None,
+        self, options: Options, ignore: Iterable[str] | str = (), prompt: Prompt | None = None
     ) -> None:
-        super().__init__(dump_root, thread_name_filter)
+        super().__init__(options, _lasting_root)
         self._ignore = name_matcher(ignore)
         self._prompt = prompt
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
@@ -82,30 +80,33 @@ class Guard(BaseObserver):
     def _is_ignored(self, name: str) -> bool:
         return bool(name and self._ignore.fullmatch(name))
 
-    def _before(self, turn: Turn, call: Call) -> Request | None:
+    def _before(self, turn: Turn, call: Call) -> modes.Mode | None:
         return None if self._prompt and self._prompt.is_over else _GUARD
 
     def _after(self, turn: Turn, outcome: Outcome) -> None:
         thread = threading.get_ident()
         if earlier := self._unchecked.get(thread):
-            self._judge(*earlier, partial(earlier[1].late_suspects, outcome))
+            self._judge_late(*earlier, at_the_end=False)
         if outcome.error is None and not outcome.trouble:
-            self._judge(turn, outcome, outcome.suspects)
-            if outcome.leaves_state_unchecked:
+            self._judge(turn, outcome, outcome.check.suspects)
+            if outcome.late_check:
                 self._unchecked[thread] = (turn, outcome)
 
     def close(self) -> None:
         super().close()
         while self._unchecked:
-            _, (turn, outcome) = self._unchecked.popitem()
-            self._judge(turn, outcome, partial(outcome.late_suspects, None))
+            self._judge_late(*self._unchecked.popitem()[1], at_the_end=True)
 
-    def _judge(self, turn: Turn, outcome: Outcome, check: _Check) -> None:
+    def _judge_late(self, turn: Turn, outcome: Outcome, at_the_end: bool) -> None:
+        if outcome.late_check:
+            self._judge(turn, outcome, partial(outcome.late_check, at_the_end))
+
+    def _judge(self, turn: Turn, outcome: Outcome, check: Callable[[], Faults]) -> None:
         suspects = self._attempt(turn, check) or {}
         if not any(map(self._is_news, suspects.keys(), suspects.values())):
             return
-        run = self._collect(turn, outcome, with_state=True)
-        error = self._attempt(turn, lambda: self._error_for(run)) if run else None
+        run = self._collect(turn, outcome, thorough=True)
+        error = self._attempt(turn, lambda: self._error_for(run)) if run and run.records else None
         if run is None or error is None:
             names = ", ".join(suspects)
             raise NumericsError(f"Not finite in run #{turn.number}, for a cause not found: {names}")
@@ -117,12 +118,16 @@ class Guard(BaseObserver):
         if self._prompt is None:
             raise NumericsError(error.report, path, error.details)
         stop = Stop(
-            Reason.FAULT, run, replay=outcome.replay, ignored=self._is_ignored, filters=self.filters
+            Reason.FAULT,
+            run,
+            replay=outcome.recipe.replay,
+            ignored=self._is_ignored,
+            filters=self.filters,
         )
         self._prompt.serve(stop, self._source())
 
     def _error_for(self, run: Run) -> NumericsError:
-        report = Report(diagnose(run, ignored=self._is_ignored), self.watching.history)
+        report = Report(diagnose(run, ignored=self._is_ignored), self._watches.history)
         return NumericsError(Page(full_report(report)).text(), None, report.as_json())
 
     def _is_news(self, name: str, counts: NonFinite) -> bool:
@@ -131,12 +136,13 @@ class Guard(BaseObserver):
         more = counts.negative_inf > known.negative_inf or counts.positive_inf > known.positive_inf
         return bool(counts.nan or more) and not self._is_ignored(name)
 
-    def _default_root(self) -> Path:
-        """It must outlive the program, and be the same for the ranks that one launcher started."""
-        if current_rank() is not None and os.name == "posix":
-            job = f"{os.getppid()}-{os.environ.get('MASTER_PORT', '')}"
-            shared = Path(tempfile.gettempdir(), f"graphdbg-guard-{job}")
-            shared.mkdir(0o700, exist_ok=True)
-            if not shared.is_symlink() and shared.stat().st_uid == os.getuid():
-                return shared
-        return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))
+
+def _lasting_root(owner: object) -> Path:
+    """It must outlive the program, and be the same for the ranks that one launcher started."""
+    if current_rank() is not None and os.name == "posix":
+        job = f"{os.getppid()}-{os.environ.get('MASTER_PORT', '')}"
+        shared = Path(tempfile.gettempdir(), f"graphdbg-guard-{job}")
+        shared.mkdir(0o700, exist_ok=True)
+        if not shared.is_symlink() and shared.stat().st_uid == os.getuid():
+            return shared
+    return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))

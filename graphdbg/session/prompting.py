@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterable
 from functools import cached_property
 
-from graphdbg.backends.processes import current_rank
-from graphdbg.backends.registry import frameworks_in_use
+from graphdbg.backends.registry import current_rank, frameworks_in_use
 from graphdbg.commands.registry import console_for
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Advance, Exit

@@ -2,30 +2,33 @@
 
 from collections.abc import Callable
 
-from graphdbg.backends.protocol import SKIP, Call, Mode, Outcome, Request
+from graphdbg.backends.modes import SKIP, Capture, Mode
+from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.model.errors import describe
 from graphdbg.model.run import Selection
-from graphdbg.session.base import BaseObserver, Folder, Turn
+from graphdbg.session.base import BaseObserver
+from graphdbg.session.options import Options
+from graphdbg.session.turns import Turn
 
 Chooser = Callable[[int, Call], Selection | None]
 """Given a run's number and its call: what to keep of it, or None for nothing."""
 
 
 class Recorder(BaseObserver):
-    def __init__(self, dump_root: Folder, choose: Chooser, thread_name_filter: str | None) -> None:
-        super().__init__(dump_root, thread_name_filter)
+    def __init__(self, options: Options, choose: Chooser) -> None:
+        super().__init__(options)
         self._choose = choose
 
-    def _before(self, turn: Turn, call: Call) -> Request:
+    def _before(self, turn: Turn, call: Call) -> Mode:
         try:
             selection = self._choose(turn.number, call)
         except Exception as error:
-            self.report("choose", f"Run #{turn.number} is not recorded: {describe(error)}.")
+            self._complain("choose", f"Run #{turn.number} is not recorded: {describe(error)}.")
             return SKIP
-        return SKIP if selection is None else Request(Mode.CAPTURE, selection)
+        return SKIP if selection is None else Capture(selection)
 
     def _after(self, turn: Turn, outcome: Outcome) -> None:
-        if (turn.request is SKIP or outcome.trouble) and outcome.error is None:
+        if (turn.mode is SKIP or outcome.trouble) and outcome.error is None:
             return
-        if run := self._collect(turn, outcome, with_state=False):
+        if run := self._collect(turn, outcome, thorough=False):
             self._write(run)

@@ -7,11 +7,10 @@ from typing import Any, Generic, TypeVar
 
 from graphdbg.analysis.filters import TensorFilter
 from graphdbg.backends.protocol import Observer
-from graphdbg.backends.registry import observed_iterations
 from graphdbg.model.errors import describe
-from graphdbg.session.base import Folder
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
+from graphdbg.session.options import Folder, Options
 from graphdbg.session.prompting import Prompt
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 from graphdbg.ui.terminal import notify
@@ -28,6 +27,8 @@ class Steps(Generic[Batch]):
         self._batches, self._observer, self._loop = batches, observer, loop
 
     def __iter__(self) -> Iterator[Batch]:
+        from graphdbg.backends.torch.attach import observed_iterations
+
         return observed_iterations(self._batches, self._observer, self._loop, _report)
 
     def __len__(self) -> int:
@@ -77,9 +78,10 @@ def steps(
         repr((guard, dump_root, ignore, watch, max_bytes, ui, commands)),
     )
     if key not in _observers:
+        options = Options(dump_root, watch, max_bytes)
         if guard:
             prompt = None if commands is None else Prompt(ui, commands)
-            _observers[key] = Guard(dump_root, ignore, prompt).configured(watch, max_bytes)
+            _observers[key] = Guard(options, ignore, prompt)
         else:
-            _observers[key] = Debugger(dump_root, Prompt(ui, commands)).configured(watch, max_bytes)
+            _observers[key] = Debugger(options, Prompt(ui, commands))
     return Steps(batches, _observers[key], loop)

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, overload
 
+from graphdbg.backends.registry import translation_for
 from graphdbg.formats import careful, protos
 from graphdbg.formats.tfdbg import files as tfdbg_files
 from graphdbg.formats.tfdbg import reader as tfdbg_reader
@@ -158,7 +159,9 @@ def _open_tfdbg(folder: Path) -> Dump:
     is_run = tfdbg_files.is_run(folder)
     is_alone = is_run and not tfdbg_files.run_stamp(folder)
     root = folder.parent if is_run and not is_alone else folder
-    read = lru_cache(2)(partial(tfdbg_reader.read_run, root))
+    read = lru_cache(2)(
+        partial(tfdbg_reader.read_run, root, translation_for(tfdbg_reader.FRAMEWORK))
+    )
     entries = [
         RunEntry(count + 1, path, partial(read, path, count + 1))
         for count, path in ([(0, folder)] if is_alone else tfdbg_files.run_folders(root))

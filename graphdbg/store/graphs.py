@@ -5,10 +5,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from graphdbg.backends.registry import framework_of, translation_for
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
 from graphdbg.model.errors import DumpError
-from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner
+from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner, Schema
 from graphdbg.store import layout
 
 _Item = TypeVar("_Item", bound=Hashable)
@@ -27,6 +28,7 @@ class Table(Generic[_Item]):
 def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, Any]:
     frame_number: Table[Frame] = Table()
     stack_number: Table[tuple[Frame, ...]] = Table()
+    schema_number: Table[Schema] = Table()
     nodes = list(graph.nodes.values())
     columns = {
         "name": [node.name for node in nodes],
@@ -42,10 +44,13 @@ def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, A
         ],
         "aliases": [node.aliases for node in nodes],
         "writes": [node.writes for node in nodes],
+        "schema": [schema_number(node.schema) for node in nodes],
     }
     stacks = [list(map(frame_number, stack)) for stack in stack_number.items]
     return {
+        "framework": graph.translation.framework,
         "nodes": columns,
+        "schemas": list(schema_number.items),
         "stacks": stacks,
         "frames": list(frame_number.items),
         "sources": source_digests,
@@ -78,13 +83,33 @@ def read_graph(root: Path, digest: str) -> Graph:
             ),
             _name_lists(columns["aliases"]),
             _name_lists(columns["writes"]),
+            _schemas(content),
             strict=True,
         )
         paths = {
             file: layout.content_path(root, layout.SOURCES, digest)
             for file, digest in content["sources"].items()
         }
-        return Graph(map(Node._make, rows), _StoredSources(root, paths))
+        nodes = list(map(Node._make, rows))
+        framework = str(content["framework"]) if "framework" in content else framework_of(nodes)
+        return Graph(nodes, _StoredSources(root, paths), translation_for(framework))
+
+
+def _schemas(content: Any) -> list[Schema]:
+    columns = content["nodes"]
+    if "schemas" not in content:  # format 1
+        return [Schema()] * len(columns["name"])
+    distinct = [
+        Schema(
+            str(namespace), int(version), tuple(checked(int, positions)), tuple(checked(str, tags))
+        )
+        for namespace, version, positions, tags in content["schemas"]
+    ]
+    schemas = list(map(distinct.__getitem__, columns["schema"]))
+    pairs = zip(schemas, columns["inputs"], strict=True)
+    if any(each.positions and len(each.positions) != len(inputs) for each, inputs in pairs):
+        raise ValueError("a node's schema does not fit its inputs")
+    return schemas
 
 
 def _name_lists(column: Any) -> Iterator[tuple[str, ...]]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from graphdbg.analysis.nan.causes import Operand
-from graphdbg.analysis.nan.origin import Diagnosis, value_of
+from graphdbg.analysis.nan.diagnosis import Diagnosis
+from graphdbg.analysis.nan.elements import value_of
+from graphdbg.analysis.nan.facts import Operand
 from graphdbg.analysis.nan.report import Finding, Report
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize

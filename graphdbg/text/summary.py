@@ -7,10 +7,6 @@ from graphdbg.text.bars import histogram_bars
 from graphdbg.text.page import Line, Span, line
 from graphdbg.text.words import counted, number
 
-SUMMARY_OPS = frozenset(
-    {"ScalarSummary", "HistogramSummary", "MergeSummary", "ImageSummary", "AudioSummary",
-     "AudioSummaryV2", "TensorSummary", "TensorSummaryV2"}
-)  # fmt: skip
 _BAR_HEIGHT = 3
 
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import graphdbg
-from graphdbg.analysis.nan.origin import diagnose
+from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
 
 

@@ -1,56 +1,38 @@
 """Which elements of an op's input can have made which elements of its output bad.
 
-Where no rule knows the op, every bad element of every input counts.
+Where the op's flow is not known, every bad element of every input counts.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphdbg.model.values import Array
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.ops import OTHER, Execution, Flow, Shape
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Array, widened
 
-Shape = tuple[int, ...]
-
-ELEMENTWISE = frozenset(
-    """
-    abs acos acosh add addcdiv addcmul addn asin asinh assign assignadd assignsub atan atan2 atanh
-    broadcastto cast ceil checknumerics clamp clampmax clampmin clip clipbyvalue clone cos cosh
-    digamma div divnonan elu elugrad erf exp expand expm1 floor floordiv gelu gelubackward
-    identity leakyrelu leakyrelugrad lerp lgamma log log10 log1p log2 logit maskedfill maximum
-    minimum mod mul mulnonan neg pow read reciprocal reciprocalgrad relu relu6 relugrad round
-    rsqrt rsqrtgrad rsub select selu sigmoid sigmoidbackward sigmoidgrad sign silu sin sinh
-    softplus softplusgrad sqrt sqrtgrad square squareddifference stopgradient sub switch tan tanh
-    tanhbackward tanhgrad thresholdbackward xdivy xlogy
-    """.split()  # noqa: SIM905
-)
-REDUCTIONS = frozenset(["sum", "mean", "max", "min", "prod", "logsumexp", "sumtoshape"])
+_MOST_FOLLOWED_ELEMENTS = 1 << 25
+_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError)
+"""What a setting that was not kept, or a shape that the flow does not foresee, leads to."""
 
 
-@dataclass
-class Use:
-    """One input of one execution of an op."""
+def value_of(run: Run, record: TensorRecord | None) -> Array | None:
+    """None if there is no value, or it is too large to follow element by element."""
+    if record is None or record.missing or math.prod(record.shape or ()) > _MOST_FOLLOWED_ELEMENTS:
+        return None
+    try:
+        return widened(run.value(record))
+    except GraphdbgError:
+        return None
 
-    op: str
-    attrs: Mapping[str, Any]
-    position: int
-    shapes: Sequence[Shape | None]
-    out_shape: Shape
-    value: Callable[[int], Array | None]
-    """Loads another input."""
 
-    @property
-    def shape(self) -> Shape:
-        return self.shapes[self.position] or ()
-
-    def setting(self, position: int, *names: str) -> Any:
-        """What one framework passes as an input and another as an attribute."""
-        for name in names:
-            if self.attrs.get(name) is not None:
-                return self.attrs[name]
-        value = self.value(position) if position < len(self.shapes) else None
-        return None if value is None else value.tolist()
+def bad_elements(run: Run, record: TensorRecord) -> Array | None:
+    value = value_of(run, record)
+    return None if value is None else np.asarray(~np.isfinite(value))
 
 
 class Link(NamedTuple):
@@ -60,154 +42,138 @@ class Link(NamedTuple):
     """The output's bad elements that they reach."""
 
 
-def follow(use: Use, bad_input: Array, bad_output: Array) -> Link:
-    """Takes and gives boolean masks."""
-    try:
-        link = _follow(use, bad_input, bad_output)
-    except (ValueError, TypeError, LookupError):  # an op of the same name that works otherwise
-        link = None
-    return link or Link(bad_input, bad_output)
+class Operation:
+    """How one record was made from its inputs."""
+
+    def __init__(self, run: Run, record: TensorRecord) -> None:
+        self.run, self.record = run, record
+        self.inputs = run.inputs_of(record)
+        self.meaning = run.graph.meaning(record.node_name)
+        # A record with a source has that as its only input, whatever the node's are.
+        self.roles = (OTHER,) if record.source else self.meaning.roles
+        self.flow = Flow.ANY if record.source else self.meaning.flow_to(record.output_slot)
+
+    @cached_property
+    def _execution(self) -> Execution:
+        node, record = self.run.graph.nodes[self.record.node_name], self.record
+        shapes = [each and each.shape for each in self.inputs]
+        return Execution(
+            node.attrs, node.positions, shapes, self.value, record.output_slot, record.shape or ()
+        )
+
+    def value(self, k: int) -> Array | None:
+        return value_of(self.run, self.inputs[k])
+
+    def setting(self, name: str, default: Any = None) -> Any:
+        """The default also stands in for a setting that cannot be worked out."""
+        try:
+            return self._setting(name, default)
+        except _MISFITS:
+            return default
+
+    def _setting(self, name: str, default: Any = None) -> Any:
+        return self.meaning.setting(name, self._execution, default)
+
+    def lined_up(self, k: int) -> Shape:
+        """An input's shape, with the ones added by which it broadcasts against the output."""
+        shape, rank = self._execution.shapes[k] or (), len(self._execution.out_shape)
+        before: int = self.setting("aligned", {}).get(k, rank - len(shape))
+        return (1,) * before + shape + (1,) * (rank - before - len(shape))
+
+    def follow(self, k: int, bad_input: Array, bad_output: Array) -> Link:
+        """Takes and gives boolean masks."""
+        if self.flow is Flow.ANY or self.roles[k] == OTHER:
+            return Link(bad_input, bad_output)
+        try:
+            return self._follow(k, bad_input, bad_output)
+        except _MISFITS:
+            return Link(bad_input, bad_output)
+
+    def _follow(self, k: int, bad_input: Array, bad_output: Array) -> Link:
+        role = self.roles[k]
+        match self.flow:
+            case Flow.SELECT if role != "condition":
+                bad_output = bad_output & (self._condition() == (role == "then"))
+            case Flow.REDUCE:
+                return self._through_reduction(bad_input, bad_output)
+            case Flow.ALONG if role == "x":
+                axes = _axes(self._setting("axes"), bad_input.ndim)
+                return _grouped(bad_input, bad_output, bad_input.shape, axes)
+            case Flow.MATRIX_PRODUCT if role != "bias":
+                return self._through_product(role, bad_input, bad_output)
+            case Flow.RESHAPE:
+                return _moved(lambda places: places, bad_input, bad_output)
+            case Flow.TRANSPOSE:
+                order = self._setting("permutation")
+                return _moved(lambda places: places.transpose(order), bad_input, bad_output)
+            case Flow.INDEX:
+                index = self._setting("index")
+                return _moved(lambda places: np.asarray(places[index]), bad_input, bad_output)
+            case Flow.CONCAT | Flow.STACK:
+                return _moved(lambda places: self._joined(k, places), bad_input, bad_output)
+        return _grouped(bad_input, bad_output, self.lined_up(k))
+
+    def _condition(self) -> Array:
+        k = self.roles.index("condition")
+        condition = self.value(k)
+        if condition is None:
+            raise LookupError("the condition was not kept")
+        return condition.astype(bool).reshape(self.lined_up(k))
+
+    def _through_reduction(self, bad_input: Array, bad_output: Array) -> Link:
+        shape = bad_input.shape
+        if bad_output.ndim in (0, len(shape)):  # the shapes alone tell the axes
+            kept = bad_output.shape or (1,) * len(shape)
+        else:
+            axes = _axes(self._setting("axes"), len(shape))
+            kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+        link = _grouped(bad_input, bad_output.reshape(kept), shape)
+        return Link(link.cause, link.effect.reshape(bad_output.shape))
+
+    def _through_product(self, role: str, bad_input: Array, bad_output: Array) -> Link:
+        factors = (self._execution.shapes[self.roles.index(each)] for each in "ab")
+        if any(shape is None or len(shape) < 2 for shape in factors):
+            raise ValueError("a factor is no matrix")
+        flipped = self._setting(f"transpose_{role}")
+        matrix = bad_input.swapaxes(-1, -2) if flipped else bad_input
+        lines = np.asarray(matrix.any(-1 if role == "a" else -2, keepdims=True))
+        link = _grouped(lines, bad_output, (1,) * (bad_output.ndim - lines.ndim) + lines.shape)
+        cause = matrix & link.cause
+        return Link(cause.swapaxes(-1, -2) if flipped else cause, link.effect)
+
+    def _joined(self, k: int, places: Array) -> Array:
+        parts = []
+        for other, (role, shape) in enumerate(zip(self.roles, self._execution.shapes, strict=True)):
+            if role == "x" and shape is None:
+                raise LookupError("a part's shape is not known")
+            if role == "x" and shape is not None and 0 not in shape:  # empty fits anywhere
+                parts.append(places if other == k else np.full(shape, -1))
+        join = np.stack if self.flow is Flow.STACK else np.concatenate
+        return join(parts, self._setting("axis"))
 
 
-def _follow(use: Use, bad_input: Array, bad_output: Array) -> Link | None:
-    if use.op in ELEMENTWISE or use.op.startswith("apply"):
-        return _grouped(bad_input, bad_output & _chosen(use), _padded(use.shape, use.out_shape))
-    if use.op in _MOVES:
-        places = _MOVES[use.op](use, np.arange(bad_input.size).reshape(use.shape))
-        places = places.reshape(use.out_shape)
-        effect = bad_output & (places >= 0) & bad_input.reshape(-1)[places]
-        cause = np.zeros(bad_input.size, bool)
-        cause[places[effect]] = True
-        return Link(cause.reshape(use.shape), effect)
-    if use.op in REDUCTIONS and (kept := _kept_shape(use)) is not None:
-        link = _grouped(bad_input, bad_output.reshape(kept), use.shape)
-        return Link(link.cause, link.effect.reshape(use.out_shape))
-    if use.op in ("softmax", "logsoftmax"):
-        return _grouped(bad_input, bad_output, use.shape, mixed=softmax_axis(use.attrs))
-    if use.op in ("matmul", "addmm") and min(len(use.shape), len(use.out_shape)) >= 2:
-        return _through_product(use, bad_input, bad_output)
-    return None
+def _axes(setting: Any, rank: int) -> set[int]:
+    return set(range(rank)) if setting is None else {int(k) % rank for k in np.ravel(setting)}
 
 
-def softmax_axis(attrs: Mapping[str, Any]) -> int:
-    return int(attrs.get("axis", attrs.get("dim", -1)))
-
-
-def _padded(shape: Shape, like: Shape) -> Shape:
-    return (1,) * (len(like) - len(shape)) + shape
-
-
-def _grouped(bad_input: Array, bad_output: Array, shape: Shape, mixed: int | None = None) -> Link:
+def _grouped(
+    bad_input: Array, bad_output: Array, shape: Shape, mixed: set[int] | None = None
+) -> Link:
     """Elements affect each other along the axes that either side lacks, and along `mixed`."""
     source = bad_input.reshape(shape)
     sizes = zip(shape, bad_output.shape, strict=True)
     axes = {axis for axis, (given, made) in enumerate(sizes) if given != made}
     if any(1 not in (shape[axis], bad_output.shape[axis]) for axis in axes):
         raise ValueError("the shapes do not broadcast")
-    along = tuple(axes if mixed is None else axes | {mixed % len(shape)})
+    along = tuple(axes | (mixed or set()))
     hit = source.any(along, keepdims=True) & bad_output.any(along, keepdims=True)
     return Link((source & hit).reshape(bad_input.shape), bad_output & hit)
 
 
-def _chosen(use: Use) -> Array | bool:
-    """Where a select takes this input."""
-    where, taken_if = {"select": (0, 1), "maskedfill": (1, 2)}.get(use.op, (None, None))
-    condition = None if where is None else use.value(where)
-    if condition is None:
-        return True
-    if condition.ndim == 1 and len(use.out_shape) > 1 and use.attrs.get("op_type") == "Select":
-        condition = condition.reshape(-1, *[1] * (len(use.out_shape) - 1))  # it chooses rows
-    return condition.astype(bool) == (use.position == taken_if)  # type: ignore[no-any-return]
-
-
-def _kept_shape(use: Use) -> Shape | None:
-    if len(use.out_shape) == len(use.shape) or not use.out_shape or use.op == "sumtoshape":
-        return _padded(use.out_shape, use.shape)
-    axes = use.setting(1, "axes", "dim")
-    if axes is None:
-        return None
-    reduced = {axis % len(use.shape) for axis in np.ravel(axes)}
-    return tuple(1 if axis in reduced else size for axis, size in enumerate(use.shape))
-
-
-def _through_product(use: Use, bad_input: Array, bad_output: Array) -> Link:
-    side = use.position - (use.op == "addmm")
-    if side < 0:
-        return _grouped(bad_input, bad_output, _padded(use.shape, use.out_shape))
-    flags = [("transpose_a", "adj_x"), ("transpose_b", "adj_y")][side]
-    flipped = any(use.attrs.get(flag) for flag in flags)
-    matrix = bad_input.swapaxes(-1, -2) if flipped else bad_input
-    lines = np.asarray(matrix.any(-1 - side, keepdims=True))
-    link = _grouped(lines, bad_output, _padded(lines.shape, use.out_shape))
-    cause = matrix & link.cause
-    return Link(cause.swapaxes(-1, -2) if flipped else cause, link.effect)
-
-
-def _transposed(use: Use, places: Array) -> Array:
-    if "dim0" in use.attrs:
-        return places.swapaxes(use.attrs["dim0"], use.attrs["dim1"])
-    return places.transpose(use.setting(1, "perm", "dims"))
-
-
-def _joined(use: Use, places: Array) -> Array:
-    shapes = [shape for shape in use.shapes if shape is not None and len(shape) == places.ndim]
-    parts = [places if k == use.position else np.full(each, -1) for k, each in enumerate(shapes)]
-    axis = use.setting(len(shapes), "axis", "dim") or 0
-    return np.stack(parts, axis) if use.op == "pack" else np.concatenate(parts, axis)
-
-
-def _gathered(use: Use, places: Array) -> Array:
-    indices = use.value(1)
-    if indices is None or use.attrs.get("batch_dims"):
-        raise ValueError("the indices are not known")
-    return np.asarray(places.take(indices, use.setting(2, "axis", "dim") or 0))
-
-
-def _strided(use: Use, places: Array) -> Array:
-    if "index" in use.attrs:  # as NumPy's own index, with each slice as [start, stop, step]
-        items = use.attrs["index"]
-        index = [slice(*k) if isinstance(k, list) else ... if k == "..." else k for k in items]
-        return np.asarray(places[tuple(index)])
-    index = []
-    for k, (start, stop, step) in enumerate(zip(*map(use.setting, (1, 2, 3)), strict=True)):
-        flags = {
-            name.removesuffix("_mask")
-            for name, bits in use.attrs.items()
-            if name.endswith("_mask") and bits >> k & 1
-        }
-        if flags & {"ellipsis", "new_axis", "shrink_axis"}:
-            index.append(... if "ellipsis" in flags else None if "new_axis" in flags else start)
-        else:
-            index.append(
-                slice(None if "begin" in flags else start, None if "end" in flags else stop, step)
-            )
-    return np.asarray(places[tuple(index)])
-
-
-def _sliced(use: Use, places: Array) -> Array:
-    attrs, index = use.attrs, [slice(None)] * places.ndim
-    if len(use.shapes) == 1:  # one axis, in attributes
-        index[attrs.get("dim", 0)] = slice(attrs.get("start"), attrs.get("end"), attrs.get("step"))
-    elif "Index" in attrs:  # where it starts, and its size
-        index = [slice(k, k + n) for k, n in zip(use.setting(1), use.out_shape, strict=True)]
-    else:  # starts, ends, and perhaps axes and steps
-        starts, ends = use.setting(1), use.setting(2)
-        axes, steps = use.setting(3) or range(len(starts)), use.setting(4) or [1] * len(starts)
-        for axis, *bounds in zip(axes, starts, ends, steps, strict=True):
-            index[axis] = slice(*bounds)
-    return places[tuple(index)]
-
-
-_MOVES: dict[str, Callable[[Use, Array], Array]] = {
-    "reshape": lambda use, places: places,
-    "transpose": _transposed,
-    "concat": _joined,
-    "pack": _joined,
-    "gather": _gathered,
-    "stridedslice": _strided,
-    "slice": _sliced,
-    "indexselectop": lambda use, places: np.asarray(
-        places.take(use.attrs["index"], use.attrs["dim"])
-    ),
-}
-"""Each does to an array of flat places what the op does to its input; -1 is from elsewhere."""
+def _moved(move: Callable[[Array], Array], bad_input: Array, bad_output: Array) -> Link:
+    """`move` does to flat places what the op does to its input; -1 is from elsewhere."""
+    places = move(np.arange(bad_input.size).reshape(bad_input.shape)).reshape(bad_output.shape)
+    effect = bad_output & (places >= 0) & bad_input.reshape(-1)[places]
+    cause = np.zeros(bad_input.size, bool)
+    cause[places[effect]] = True
+    return Link(cause.reshape(bad_input.shape), effect)

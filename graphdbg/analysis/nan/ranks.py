@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from graphdbg.analysis.nan.origin import Diagnosis
-from graphdbg.analysis.op_names import is_collective
+from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.model.graph import Kind
 
 
@@ -14,7 +13,7 @@ def birthplaces(by_rank: Mapping[int, Diagnosis]) -> list[int]:
         numbers = [
             origin.run.number
             for origin in diagnosis.origins
-            if not is_collective(origin.node.op_type) and origin.node.kind is not Kind.VARIABLE
+            if not origin.is_received and origin.node.kind is not Kind.VARIABLE
         ]
         if numbers:
             born[rank] = min(numbers)

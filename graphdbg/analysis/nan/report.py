@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from graphdbg.analysis.nan.causes import Cause, Facts, Operand, cause_of, facts_of
-from graphdbg.analysis.nan.origin import Diagnosis, Earlier, Origin
+from graphdbg.analysis.nan.causes import Cause, cause_of
+from graphdbg.analysis.nan.diagnosis import Diagnosis, Origin
+from graphdbg.analysis.nan.facts import Facts, Operand, facts_of
+from graphdbg.analysis.nan.walk import Earlier
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.history import History

@@ -1,1 +1,37 @@
 """The adapter for ONNX Runtime."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphdbg.backends.onnx.ops import TRANSLATION
+from graphdbg.backends.protocol import Adapter, Observer
+from graphdbg.model.graph import Node
+
+
+class OnnxAdapter(Adapter):
+    title = "ONNX Runtime"
+    module = "onnxruntime"
+    packages = frozenset(["onnxruntime"])
+    targets = "an ONNX Runtime InferenceSession"
+    translation = TRANSLATION
+
+    def claims(self, target: object) -> bool:
+        import onnxruntime
+
+        return isinstance(target, onnxruntime.InferenceSession)
+
+    def stand_in(self, target: Any, observer: Observer) -> Any:
+        from graphdbg.backends.onnx.attach import stand_in_for
+
+        return stand_in_for(target, observer)
+
+    def attach(self, observer: Observer) -> Callable[[], None]:
+        from graphdbg.backends.onnx.attach import observe_sessions
+
+        return observe_sessions(observer)
+
+    def wrote(self, nodes: Sequence[Node]) -> bool:
+        return any(node.aliases for node in nodes)
+
+
+ADAPTER = OnnxAdapter()

@@ -9,7 +9,7 @@ import numpy as np
 from graphdbg.backends.onnx.buffers import ADVICE
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.records import Records
-from graphdbg.backends.onnx.twin import Capture, Twin
+from graphdbg.backends.onnx.twin import Twin, TwinRun
 from graphdbg.backends.onnx.values import arrays_in, joined
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array, all_finite, is_finite, is_inexact, widened
@@ -24,7 +24,7 @@ _COPIES_NOTE = (
 )
 
 
-def try_copied_weights(twin: Twin, capture: Capture, results: Mapping[str, Any]) -> None:
+def try_copied_weights(twin: Twin, capture: TwinRun, results: Mapping[str, Any]) -> None:
     """Warns at once, since wrong weights could hide a fault, and then no run would be shown."""
     twin.is_untried = False
     if _COPIES_NOTE in build_run(twin.model, capture, (), {}, results).notes:
@@ -33,7 +33,7 @@ def try_copied_weights(twin: Twin, capture: Capture, results: Mapping[str, Any])
 
 def build_run(
     model: Model,
-    capture: Capture,
+    capture: TwinRun,
     fetches: Sequence[str],
     feeds: Mapping[str, Any],
     results: Mapping[str, Any],
@@ -112,7 +112,7 @@ def _disagreement(name: str, real: Array, shown: Array) -> str | None:
 
 
 def _failure(
-    model: Model, capture: Capture, error: BaseException | None, notes: list[str]
+    model: Model, capture: TwinRun, error: BaseException | None, notes: list[str]
 ) -> Failure | None:
     again = capture.failure
     if error is None:

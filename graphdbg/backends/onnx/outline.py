@@ -1,21 +1,22 @@
 """An ONNX graph as scopes of uniquely named instructions, and as graphdbg's own graph."""
 
-import math
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import onnx
 
+from graphdbg.backends.onnx.ops import TRANSLATION
 from graphdbg.backends.onnx.traces import Traces
-from graphdbg.backends.shared.ordering import in_dependency_order
-from graphdbg.model.graph import Graph, Kind, Node
+from graphdbg.backends.shared.names import UniqueNames
+from graphdbg.model.attributes import plain
+from graphdbg.model.graph import Graph, Kind, Node, Schema
+from graphdbg.model.ordering import in_dependency_order
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
 _LITERALS = frozenset(["Constant", "ConstantOfShape"])
-_AXIS_ZERO = frozenset(["Gather", "GatherElements", "Split", "ScatterElements"])
-_SOFTMAXES = frozenset(["Softmax", "LogSoftmax", "Hardmax"])
 
 
 @dataclass
@@ -58,6 +59,10 @@ class Scope:
                 yield from body.scopes()
 
 
+def _domain(proto: Any) -> str:
+    return "" if proto.domain == "ai.onnx" else str(proto.domain)
+
+
 def subgraphs(node: Any) -> list[Any]:
     return [each.g for each in node.attribute if each.HasField("g")]
 
@@ -66,24 +71,15 @@ class Outline:
     """Renames the model's nodes in place, so that the runtime's errors use the same names."""
 
     def __init__(self, model: Any) -> None:
-        versions = (each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-        self._opset = next(versions, 0)
+        self._versions = {_domain(each): each.version for each in model.opset_import}
         self._traces = Traces()
         self._nodes: list[Node] = []
-        self._taken: set[str] = set()
+        self._names = UniqueNames()
         self._aliased = {name for node in model.graph.node for name in node.output}
         self.elements: dict[str, int] = {}
         """The ONNX element type of each tensor for which the model states one."""
         self.top = self._scope(model.graph, "", ChainMap(), None, [])
-        self.graph = Graph(self._nodes, self._traces.sources())
-
-    def _unique(self, wanted: str) -> str:
-        name, count = wanted, 0
-        while name in self._taken:
-            count += 1
-            name = f"{wanted}_{count}"
-        self._taken.add(name)
-        return name
+        self.graph = Graph(self._nodes, self._traces.sources(), TRANSLATION)
 
     def _aliases(self, prefix: str, names: Any) -> tuple[str, ...]:
         """Bodies may reuse a name, which then stays with its first owner."""
@@ -99,7 +95,7 @@ class Outline:
         weights |= {each.values.name: None for each in graph.sparse_initializer}
 
         def declare(value: str, op_type: str, kind: Kind, inputs: tuple[str, ...] = ()) -> str:
-            name = self._unique(prefix + value.removeprefix("/" if prefix else ""))
+            name = self._names.take(prefix + value.removeprefix("/" if prefix else ""))
             visible[value] = f"{name}:0"
             aliases = self._aliases(prefix, [value])
             self._nodes.append(Node(name, op_type, inputs, kind=kind, aliases=aliases))
@@ -124,39 +120,48 @@ class Outline:
         return scope
 
     def _instruction(self, node: Any, prefix: str, visible: ChainMap[str, str]) -> Instruction:
+        domain = _domain(node)
+        version = self._versions.get(domain, 0)
         own = node.name or next(filter(None, node.output), node.op_type)
-        name = node.name = self._unique(prefix + own.removeprefix("/" if prefix else ""))
+        name = node.name = self._names.take(prefix + own.removeprefix("/" if prefix else ""))
         instruction = Instruction(name, node, [visible.get(each, "") for each in node.input], [])
-        for key in _BODIES.get(node.op_type, ()) if node.domain in ("", "ai.onnx") else ():
+        for key in _BODIES.get(node.op_type, ()) if not domain else ():
             inner = f"{name}/" if key == "body" else f"{name}/{key.removesuffix('_branch')}/"
             instruction.bodies.append(
                 self._scope(instruction.attribute(key), inner, visible, node, instruction.inputs)
             )
         visible.update({value: tensor for tensor, value in instruction.outputs})
         metadata = {each.key: each.value for each in getattr(node, "metadata_props", ())}
-        attrs = self._defaults(node) | {each.name: _attribute(each) for each in node.attribute}
+        given = {each.name: _attribute(each) for each in node.attribute}
+        attrs = _defaults(node.op_type, version, domain) | given
         if metadata.get("namespace"):
             attrs["scope"] = metadata["namespace"]
         results = [each for body in instruction.bodies for each in body.outputs]
+        inputs = {k: each for k, each in enumerate(instruction.inputs + results) if each}
         self._nodes.append(
             Node(
                 name,
                 node.op_type,
-                tuple(filter(None, instruction.inputs + results)),
-                kind=Kind.CONSTANT if node.op_type in _LITERALS else Kind.OP,
+                tuple(inputs.values()),
+                kind=Kind.CONSTANT if node.op_type in _LITERALS and not domain else Kind.OP,
                 attrs=attrs,
                 stack=self._traces.stack(metadata, node.doc_string),
                 aliases=self._aliases(prefix, node.output),
+                schema=Schema(domain, version, tuple(inputs)),
             )
         )
         return instruction
 
-    def _defaults(self, node: Any) -> dict[str, Any]:
-        if node.op_type in _SOFTMAXES:
-            return {"axis": -1 if self._opset >= 13 else 1}
-        if node.op_type == "LayerNormalization":
-            return {"axis": -1, "epsilon": 1e-5}
-        return {"axis": 0} if node.op_type in _AXIS_ZERO else {}
+
+@cache
+def _defaults(op_type: str, version: int, domain: str) -> dict[str, Any]:
+    """The values that the op's schema gives to attributes that are left out."""
+    try:
+        attributes = onnx.defs.get_schema(op_type, version, domain).attributes
+    except onnx.defs.SchemaError:
+        return {}
+    given = ((name, each.default_value) for name, each in attributes.items())
+    return {name: _attribute(value) for name, value in given if value.type}
 
 
 def _in_order(nodes: list[Any]) -> list[Any]:
@@ -179,21 +184,15 @@ def _read_by(node: Any) -> set[str]:
 
 
 def _attribute(attribute: Any) -> Any:
-    return _plain(onnx.helper.get_attribute_value(attribute))
+    return plain(onnx.helper.get_attribute_value(attribute), _in_words)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(each) for each in value] if len(value) <= 64 else f"{len(value)} values"
-    if isinstance(value, bytes):
-        return value[:200].decode(errors="replace")
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+def _in_words(value: Any) -> str:
     if isinstance(value, onnx.TensorProto):
         return f"{element_name(value.data_type)} {tuple(value.dims)}"
     if isinstance(value, onnx.GraphProto):
         return f"a graph of {len(value.node)} nodes"
-    return value if isinstance(value, int) else type(value).__name__
+    return type(value).__name__
 
 
 def element_name(element_type: int) -> str:

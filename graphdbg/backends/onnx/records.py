@@ -7,7 +7,7 @@ import numpy as np
 
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.outline import Instruction, Scope
-from graphdbg.backends.onnx.twin import Capture
+from graphdbg.backends.onnx.twin import TwinRun
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Missing, RunBuilder, TensorRecord
 from graphdbg.model.values import Array, count_non_finite, dtype_name
@@ -16,7 +16,7 @@ _UNKNOWN = object()
 
 
 class Records:
-    def __init__(self, model: Model, capture: Capture, given: Mapping[str, Any]) -> None:
+    def __init__(self, model: Model, capture: TwinRun, given: Mapping[str, Any]) -> None:
         """`given` has the values that were fed or injected, by tensor."""
         self.builder = RunBuilder()
         self.latest: dict[str, TensorRecord] = {}

@@ -27,7 +27,7 @@ _Tapes = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Plan:
+class Exposure:
     stop: int | None = None
     """How many of the top-level instructions to keep."""
     with_bodies: bool = True
@@ -39,7 +39,7 @@ class Plan:
 
 
 class Rewrite:
-    def __init__(self, model: Model, plan: Plan, exotic: Mapping[str, str]) -> None:
+    def __init__(self, model: Model, plan: Exposure, exotic: Mapping[str, str]) -> None:
         """`exotic` has the element types of the top-level tensors that `run` cannot return."""
         self._plan = plan
         self._elements = dict(model.outline.elements)

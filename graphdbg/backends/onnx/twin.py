@@ -24,7 +24,7 @@ from graphdbg.backends.onnx.options import (
     run_with,
 )
 from graphdbg.backends.onnx.overrides import Overrides
-from graphdbg.backends.onnx.rewrite import Plan, Rewrite, unpack_flat_tapes
+from graphdbg.backends.onnx.rewrite import Exposure, Rewrite, unpack_flat_tapes
 from graphdbg.backends.onnx.screening import screening_plan
 from graphdbg.backends.onnx.values import (
     arrays_in,
@@ -42,7 +42,7 @@ _NODE_IN_ERROR = re.compile(r"Name:'(.*?)' Status Message")
 
 
 @dataclass
-class Capture:
+class TwinRun:
     executions: dict[str, list[Any]] = field(default_factory=dict)
     """Each tensor's values, in order."""
     completed: int | None = None
@@ -91,9 +91,9 @@ class Twin:
 
     def capture(
         self, feeds: Mapping[str, Any], call: CallOptions, replaced: Mapping[str, Array]
-    ) -> Capture:
+    ) -> TwinRun:
         if self._is_lost:
-            return Capture({}, 0, None, [LOST])
+            return TwinRun({}, 0, None, [LOST])
         adapted, options = self._adapted(call)
         feeds, inner = {**feeds, **adapted}, {}
         for tensor, value in replaced.items():
@@ -142,14 +142,14 @@ class Twin:
 
     def _capture(
         self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]
-    ) -> Capture:
+    ) -> TwinRun:
         """A run that raises returns nothing, so it is made again, cut before the failing node."""
         instructions = self.model.outline.top.instructions
-        plan, failure = Plan(replaced=replaced), None
+        plan, failure = Exposure(replaced=replaced), None
         while plan.stop != 0:
             exposed = self._exposed(plan)
             try:
-                return Capture(exposed.run(feeds, options), plan.stop, failure, list(exposed.notes))
+                return TwinRun(exposed.run(feeds, options), plan.stop, failure, list(exposed.notes))
             except Exception as error:
                 names = [each for each in _NODE_IN_ERROR.findall(str(error)) if each]
                 known = [name for name in names if name in self.model.outline.graph.nodes]
@@ -165,7 +165,7 @@ class Twin:
                     )
                 )
                 plan = replace(plan, stop=next(places, 0))
-        return Capture({}, 0, failure)
+        return TwinRun({}, 0, failure)
 
     def timings(self, feeds: Mapping[str, Any], call: CallOptions) -> list[Timing]:
         """From the runtime's own profiler, on a second run, since the first one warms up."""
@@ -210,14 +210,14 @@ class Twin:
                 enable_fallback=0,
             )
 
-    def _exposed(self, plan: Plan) -> "_Exposed":
+    def _exposed(self, plan: Exposure) -> "_Exposed":
         if plan.stop is not None or plan.replaced:
             return self._build(plan)
         with self._lock:
             self._whole = self._whole or self._build(plan)
             return self._whole
 
-    def _build(self, plan: Plan) -> "_Exposed":
+    def _build(self, plan: Exposure) -> "_Exposed":
         try:
             return _Exposed(self, plan)
         except Exception as error:
@@ -229,7 +229,7 @@ class Twin:
 
 
 class _Exposed:
-    def __init__(self, twin: Twin, plan: Plan) -> None:
+    def __init__(self, twin: Twin, plan: Exposure) -> None:
         self.notes: list[str] = []
         rewrite = Rewrite(twin.model, plan, {})
         self._session = twin.open(rewrite.proto)

@@ -8,19 +8,28 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
-    """Importing it now would be too soon: a script may set up its environment first."""
-    if name in sys.modules:
+def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Importing it now would be too soon: a script may set up its environment first.
+
+    Returns a function that stops the waiting.
+    """
+    finder = _Finder(name, action)
+    if sys.modules.get(name):
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, finder)
+    return finder.cancel
 
 
-class _Watcher:
+class _Finder:
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name = name
         self._action = action
         self._searching = False
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -41,7 +50,7 @@ class _Watcher:
             del loader.exec_module
             execute(module)
             if self in sys.meta_path:
-                sys.meta_path.remove(self)
+                self.cancel()
                 self._action()
 
         loader.exec_module = execute_then_act

@@ -10,13 +10,12 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
-from graphdbg.model.graph import Frame, Graph, Node, Owner, Stack
+from graphdbg.backends.registry import adapters
+from graphdbg.model.graph import Frame, Graph, Node, Owner, Stack, Translation
 
 _PACKAGE = Path(__file__).parents[2]
 _DEMO = str(_PACKAGE / "cli" / "gan_demo.py")
-_FRAMEWORKS = frozenset(
-    ["tensorflow", "tensorflow_estimator", "keras", "tf_keras", "torch", "onnxruntime", "numpy"]
-)
+_FRAMEWORKS = frozenset(["numpy"]).union(*(adapter.packages for adapter in adapters()))
 _LAUNCHERS = frozenset(["_pytest", "pytest", "pluggy", "IPython", "ipykernel", "absl"])
 _INSTALL_FOLDERS = frozenset(["site-packages", "dist-packages"])
 
@@ -71,13 +70,16 @@ def remember_sources() -> None:
     }
     files |= {each.f_code.co_filename for each, _ in traceback.walk_stack(sys._getframe())}
     for file in files:
-        is_candidate = isinstance(file, str) and file.endswith(".py") and "-packages" not in file
-        if file and is_candidate and owner_of(file) == Owner.USER:
+        if not isinstance(file, str) or not file.endswith(".py"):
+            continue
+        # The first test is only quicker than the second, for thousands of installed modules.
+        if _INSTALL_FOLDERS.isdisjoint(file.split(os.sep)) and owner_of(file) == Owner.USER:
             source_of(file)
 
 
-def graph_with_sources(nodes: Sequence[Node]) -> Graph:
+def graph_with_sources(nodes: Sequence[Node], translation: Translation) -> Graph:
     stacks = {id(node.stack): node.stack for node in nodes}
     stacks |= {id(node.forward.stack): node.forward.stack for node in nodes if node.forward}
     files = sorted({frame.file for stack in stacks.values() for frame in stack})
-    return Graph(nodes, {file: lines for file in files if (lines := source_of(file))})
+    sources = {file: lines for file in files if (lines := source_of(file))}
+    return Graph(nodes, sources, translation)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any, Self
+from weakref import WeakSet
 
 from graphdbg.backends.protocol import Observer
 
@@ -118,16 +119,37 @@ def leave_open(stand_in: StandIn) -> None:
     vars(stand_in)["_graphdbg_borrowed"] = True
 
 
+def observer_of(target: object) -> Observer | None:
+    """None unless the target is a stand-in."""
+    return target._graphdbg_observer if isinstance(target, StandIn) else None
+
+
+def target_of(stand_in: Any) -> Any:
+    return stand_in._graphdbg_target
+
+
 def observe_instances(
     session_class: type, stand_in_for: Callable[[Any], StandIn], methods: Sequence[str]
-) -> None:
-    """Routes these methods of each new instance through a stand-in. The instance keeps its type."""
+) -> Callable[[], None]:
+    """Routes these methods of each new instance through a stand-in, and returns the undoing.
+
+    The instance keeps its type.
+    """
     initialize = session_class.__init__  # type: ignore[misc]
+    observed: WeakSet[Any] = WeakSet()
 
     @wraps(initialize)
     def initialize_and_observe(session: Any, *arguments: Any, **keywords: Any) -> None:
         initialize(session, *arguments, **keywords)
         stand_in = stand_in_for(session)
         vars(session).update({name: getattr(stand_in, name) for name in methods})
+        observed.add(session)
+
+    def undo() -> None:
+        session_class.__init__ = initialize  # type: ignore[misc]
+        for session in observed:
+            for name in methods:
+                vars(session).pop(name, None)
 
     session_class.__init__ = initialize_and_observe  # type: ignore[misc]
+    return undo

@@ -8,23 +8,24 @@ from typing import Any
 import numpy as np
 
 from graphdbg.backends.protocol import Observer, observe
+from graphdbg.backends.shared.observers import StackedObservers
 from graphdbg.backends.shared.stand_in import SessionStandIn, StandIn, observe_instances
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.call import SessionCall
+from graphdbg.backends.tensorflow.capture import SessionCall
 from graphdbg.backends.tensorflow.repeats import Repeats
-from graphdbg.backends.tensorflow.runner import Runner, Wanted
-from graphdbg.backends.together import Together
+from graphdbg.backends.tensorflow.runner import FlatCall, Runner
 
 
-def stand_in_for(target: object, observer: Observer) -> StandIn | None:
-    if private.is_session(target):
-        return TensorFlowSession(target, observer)
-    return MonitoredSession(target, observer) if private.is_monitored(target) else None
+def stand_in_for(target: object, observer: Observer) -> StandIn:
+    kind = TensorFlowSession if private.is_session(target) else MonitoredSession
+    return kind(target, observer)
 
 
-def observe_new_sessions(observer: Observer) -> None:
+def observe_sessions(observer: Observer) -> Callable[[], None]:
     methods = ["run", "make_callable", "_make_callable_from_options"]
-    observe_instances(private.BaseSession, lambda each: TensorFlowSession(each, observer), methods)
+    return observe_instances(
+        private.BaseSession, lambda each: TensorFlowSession(each, observer), methods
+    )
 
 
 class TensorFlowSession(SessionStandIn):
@@ -50,9 +51,9 @@ class TensorFlowSession(SessionStandIn):
             fed = [reference.deref() for reference in feeds]
             if any(map(_is_handle, values)):
                 return private.run_flat(session, targets, tensors, feeds)
-            wanted = Wanted(targets, tensors, fed, values, None if plain else options, run_metadata)
+            flat = FlatCall(targets, tensors, fed, values, None if plain else options, run_metadata)
             shown = (*(private.caller_fetches(fetches) or (fetches,)), feed_dict)
-            call = SessionCall(self._graphdbg_runner, wanted, shown, run_bare)
+            call = SessionCall(self._graphdbg_runner, flat, shown, run_bare)
             return observe(self._graphdbg_observer, call)
 
         if run_metadata is not None:
@@ -82,10 +83,10 @@ class TensorFlowSession(SessionStandIn):
 
             if len(values) != len(fed):
                 return run_bare()
-            wanted = Wanted(targets, fetches, fed, values, options, run_metadata, connections)
+            flat = FlatCall(targets, fetches, fed, values, options, run_metadata, connections)
             shown = ([*fetches, *targets], dict(zip(callable_options.feed, values, strict=True)))
             return observe(
-                self._graphdbg_observer, SessionCall(self._graphdbg_runner, wanted, shown, run_bare)
+                self._graphdbg_observer, SessionCall(self._graphdbg_runner, flat, shown, run_bare)
             )
 
         return call
@@ -113,7 +114,9 @@ def attach_to_steps(
         return
     attached = raw_session._graphdbg_attached = [(observer, active)]
     otherwise = raw_session.run
-    stand_in = cache(lambda observers: TensorFlowSession(raw_session, reduce(Together, observers)))
+    stand_in = cache(
+        lambda observers: TensorFlowSession(raw_session, reduce(StackedObservers, observers))
+    )
 
     def run(fetches: Any, *arguments: Any, **keywords: Any) -> Any:
         observers = tuple(each for each, is_active in attached if is_active())

@@ -50,7 +50,9 @@ def run_container_op(op: Any, inputs: list[Any], sources: list[Source]) -> tuple
         return [[]], None
     if op.type == "TensorArrayV3":
         return [_TensorArray(int(to_array(inputs[0])), op.get_attr("element_shape")), _FLOW], None
-    container, rest = inputs[0], list(map(to_array, inputs[1:]))
+    # The gradient of a nested loop keeps the inner loop's arrays on a stack.
+    given: list[Any] = [x if isinstance(x, _TensorArray | list) else to_array(x) for x in inputs]
+    container, *rest = given
     match op.type[:-2]:
         case "StackPush":
             container.append((rest[0], sources[1]))

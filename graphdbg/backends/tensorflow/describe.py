@@ -4,11 +4,12 @@ from itertools import dropwhile
 from typing import Any
 
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.ops import TRANSLATION
 from graphdbg.backends.tensorflow.program import Instruction, Program, Role
 from graphdbg.formats.protos import attributes_of
 from graphdbg.model.graph import Forward, Graph, Kind, Node, Owner, Stack
 
-_GRADIENT_BUILDERS = ("gradients_util.py", "imperative_grad.py")
 _KINDS = {Role.FED: Kind.FEED, Role.CONSTANT: Kind.CONSTANT, Role.VARIABLE: Kind.VARIABLE}
 
 
@@ -48,12 +49,12 @@ def describe(program: Program) -> Graph:
                 else (),
             )
         )
-    return graph_with_sources(nodes)
+    return graph_with_sources(nodes, TRANSLATION)
 
 
 def _is_own_gradient(stack: Stack) -> bool:
     """Whether the user wrote this gradient, so that its own line says more than the forward one."""
-    in_gradient = dropwhile(lambda frame: not frame.file.endswith(_GRADIENT_BUILDERS), stack)
+    in_gradient = dropwhile(lambda frame: frame.file not in private.GRADIENT_BUILDERS, stack)
     return any(frame.owner is Owner.USER for frame in in_gradient)
 
 

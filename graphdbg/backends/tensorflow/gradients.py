@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from graphdbg.backends.shared.ordering import reachable
 from graphdbg.backends.tensorflow import op_types, private
+from graphdbg.model.ordering import reachable
 
 _BODY_ATTRIBUTES = {
     "": "f", "cond": "cond", "body": "body", "then": "then_branch", "else": "else_branch",

@@ -1,4 +1,4 @@
-"""What is known of TensorFlow's op types."""
+"""What capture and replay must know of TensorFlow's op types. ops.py has what they mean."""
 
 import re
 from typing import Any
@@ -54,15 +54,7 @@ EXACT = frozenset(
         "Squeeze", "StridedSlice", "Tile", "Transpose",
     ]
 )  # fmt: skip
-"""Ops that make no new NaN and do no rounding, so that recomputing them gives the same bits."""
-
-SPREADING = frozenset(
-    [
-        "Add", "AddN", "AddV2", "BiasAdd", "BiasAddGrad", "ConcatV2", "ExpandDims", "Identity",
-        "MatMul", "Mean", "Neg", "Reshape", "Square", "Squeeze", "Sub", "Sum", "Transpose",
-    ]
-)  # fmt: skip
-"""Ops whose output, unless empty, is non-finite if an input is. Not Mul: x * 0 becomes 0."""
+"""Ops that do no rounding, so that recomputing them gives the same bits."""
 
 _READABLE_DTYPE = re.compile(r"bool|string|q?u?int(8|16|32|64)|b?float(16|32|64)|complex(64|128)")
 _SCRATCH_OUTPUTS = {
@@ -72,24 +64,17 @@ _SCRATCH_OUTPUTS = {
     "FusedBatchNormGradV3": (3, 4),
     "Empty": (0,),
 }
-_FLOW_CARRIERS = ROUTES | {"AddN", "Add", "AddV2", "ZerosLike", "StackPushV2"}
+FLOW_CARRIERS = ROUTES | {"AddN", "Add", "AddV2", "ZerosLike", "StackPushV2"}
 
 
 def plain_type(op_type: str) -> str:
     return op_type[3:] if op_type.startswith("Ref") and op_type[3:] in ROUTES else op_type
 
 
-def is_opaque(op: Any, slot: int, dtype: str, takes_flow: bool) -> bool:
+def is_opaque(op: Any, slot: int, dtype: str) -> bool:
     """Whether an output has no value that means anything: a handle, or uninitialized memory."""
-    return (
-        not _READABLE_DTYPE.fullmatch(dtype)
-        or slot in _SCRATCH_OUTPUTS.get(op.type, ())
-        or is_flow(op, slot, takes_flow)
-    )
+    return not _READABLE_DTYPE.fullmatch(dtype) or slot in _SCRATCH_OUTPUTS.get(op.type, ())
 
 
-def is_flow(op: Any, slot: int, takes_flow: bool) -> bool:
-    """A tensor array's flow is a float that only orders its reads and writes."""
-    if op.type.startswith("TensorArray"):
-        return bool(op.op_def.output_arg[slot].name.startswith("flow"))
-    return takes_flow and op.type in _FLOW_CARRIERS and not (op.type == "Merge" and slot)
+def is_flow(array_op: Any, slot: int) -> bool:
+    return bool(array_op.op_def.output_arg[slot].name.startswith("flow"))

@@ -7,13 +7,16 @@ from typing import Any
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.core.util import event_pb2
 from tensorflow.python.client.session import BaseSession as BaseSession
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context, execute, imperative_grad
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
+from tensorflow.python.ops import gradients_util
 from tensorflow.python.training import monitored_session
 
 from graphdbg.backends.shared.stand_in import Proxy
 
 Event = event_pb2.Event
+GRADIENT_BUILDERS = (gradients_util.__file__, imperative_grad.__file__)
+"""The files that call each op's gradient function."""
 FlatRun = Callable[[list[Any], list[Any], dict[Any, Any]], list[Any]]
 """Takes target ops, fetched tensors, and converted feeds by tensor reference."""
 

@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.shared.ordering import in_dependency_order, reachable
+from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.tensorflow import gradients, op_types, private
-from graphdbg.model.graph import node_of
+from graphdbg.backends.tensorflow.ops import meaning_of
+from graphdbg.model.graph import Node, node_of
+from graphdbg.model.ops import Meaning
+from graphdbg.model.ordering import in_dependency_order, reachable
 
 
 class Role(Enum):
@@ -55,6 +59,11 @@ class Instruction:
     forward: tuple[str, Any] | None = None
     """The name and op that this one differentiates."""
 
+    @property
+    def meaning(self) -> Meaning:
+        """Without its attributes, on which only the flow of single elements depends."""
+        return meaning_of(Node(self.name, self.type, tuple(self.inputs)))
+
 
 @dataclass(eq=False)
 class V1Loop:
@@ -97,7 +106,6 @@ class Program:
         self.variable_of: dict[str, str] = {}
         """The variable behind each tensor that is a handle or a reference."""
         self.opaque: set[str] = set()
-        self._flows: set[str] = set()
         self._constants: dict[Instruction, Any] = {}
         self._graph = graph
         self._connections = connections
@@ -107,8 +115,9 @@ class Program:
         needed = reachable(roots, self._needs)
         self._only_fed = {tensor.op for tensor in feeds} - needed
         ops = [op for op in graph.get_operations() if op in needed or op in self._only_fed]
-        self._taken = {op.name for op in ops}
+        self._names = UniqueNames(op.name for op in ops)
         self.schedule = self._spell_out(ops, _Scope())
+        self.opaque |= self._flows()
 
     def __iter__(self) -> Iterator[Instruction]:
         return iter(self.by_name.values())
@@ -121,6 +130,28 @@ class Program:
                 None if opaque else tf.make_ndarray(instruction.op.get_attr("value"))
             )
         return self._constants[instruction]
+
+    def producer(self, tensor_name: str) -> Instruction:
+        return self.by_name[node_of(tensor_name)]
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Instruction]]:
+        """By tensor. A loop, branch or call consumes the results of its bodies."""
+        found: dict[str, list[Instruction]] = {}
+        for each in self:
+            results = [name for body in each.bodies.values() for name in body.results]
+            for name in [*each.inputs, *results]:
+                found.setdefault(name, []).append(each)
+        return found
+
+    @cached_property
+    def float_tensors(self) -> set[str]:
+        return {
+            name
+            for each in self
+            for name, dtype in zip(each.outputs, each.dtypes, strict=True)
+            if "float" in dtype or "complex" in dtype
+        }
 
     def _data_inputs(self, op: Any) -> list[Any]:
         if op.graph is self._graph and f"{op.name}:0" in self._connections:
@@ -156,13 +187,7 @@ class Program:
     def _name(self, own_name: str, scope: _Scope) -> str:
         # A body built inside a tf.function repeats its op's name as a scope.
         repeated = scope.prefix.rstrip("/").rpartition("/")[2] + "/"
-        base = name = scope.prefix + own_name.removeprefix(repeated)
-        suffix = 0
-        while name in self._taken:
-            suffix += 1
-            name = f"{base}_{suffix}"
-        self._taken.add(name)
-        return name
+        return self._names.take(scope.prefix + own_name.removeprefix(repeated))
 
     def _instruction(self, op: Any, names: Mapping[Any, str], scope: _Scope) -> Instruction:
         name = names[op]
@@ -192,14 +217,31 @@ class Program:
         return instruction
 
     def _mark_opaque(self, instruction: Instruction) -> None:
-        takes_flow = any(name in self._flows for name in instruction.inputs)
         for slot, (name, dtype) in enumerate(
             zip(instruction.outputs, instruction.dtypes, strict=True)
         ):
-            if op_types.is_opaque(instruction.op, slot, dtype, takes_flow):
+            if op_types.is_opaque(instruction.op, slot, dtype):
                 self.opaque.add(name)
-                if op_types.is_flow(instruction.op, slot, takes_flow):
-                    self._flows.add(name)
+
+    def _flows(self) -> set[str]:
+        """The floats that only order a tensor array's reads and writes.
+
+        A gradient loop sums them up from a plain zero, so they are followed round back edges too.
+        """
+        made = [
+            name
+            for each in self
+            if each.type.startswith("TensorArray")
+            for slot, name in enumerate(each.outputs)
+            if op_types.is_flow(each.op, slot)
+        ]
+
+        def handed_on(flow: str) -> Iterator[str]:
+            for user in self.consumers.get(flow, ()):
+                if user.type in op_types.FLOW_CARRIERS or user.role is Role.CARRIED:
+                    yield from user.outputs if user.type == "Switch" else user.outputs[:1]
+
+        return reachable(made, handed_on)
 
     def _locate(self, instruction: Instruction) -> None:
         """Works out the v1 loops and branches around an instruction from its inputs."""

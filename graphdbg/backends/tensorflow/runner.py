@@ -21,7 +21,7 @@ _Value = TypeVar("_Value")
 
 
 @dataclass
-class Wanted:
+class FlatCall:
     """A call, flattened: ops to run, tensors to fetch, and arrays for the fed tensors."""
 
     targets: Sequence[Any]
@@ -33,26 +33,30 @@ class Wanted:
     connections: tuple[tuple[str, str], ...] = ()
     """Pairs of a tensor and the one whose value it takes."""
 
+    def feeds(self) -> dict[str, Array]:
+        pairs = zip(self.fed, self.values, strict=True)
+        return {tensor.name: to_array(value) for tensor, value in pairs}
+
 
 class Prepared:
     """A call with its extra fetches, ready to be made again and again."""
 
-    def __init__(self, session: Any, wanted: Wanted, extra: Sequence[str], options: Any) -> None:
-        own = [tensor.name for tensor in wanted.fetches]
+    def __init__(self, session: Any, flat: FlatCall, extra: Sequence[str], options: Any) -> None:
+        own = [tensor.name for tensor in flat.fetches]
         self.names = list(dict.fromkeys([*extra, *own]))
         place = {name: position for position, name in enumerate(self.names)}
         self._own_places = [place[name] for name in own]
         self._session = session
         self._options = options
-        self._fed = [tensor.name for tensor in wanted.fed]
-        self._targets = [op.name for op in wanted.targets]
+        self._fed = [tensor.name for tensor in flat.fed]
+        self._targets = [op.name for op in flat.targets]
         self.call: Callable[..., list[Any]]
         try:
             self.call = private.make_callable(
-                session, self._fed, self.names, self._targets, options, wanted.connections
+                session, self._fed, self.names, self._targets, options, flat.connections
             )
         except (AttributeError, tf.errors.OpError):
-            if wanted.connections:
+            if flat.connections:
                 raise
             self.call = self._through_run  # slower; it also raises in the bare session's words
 
@@ -74,6 +78,8 @@ class Runner:
         self.session = session
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
         self._lock = threading.RLock()
+        self.awaiting: dict[int, Callable[[Any], None]] = {}
+        """By thread, who wants to see what the next call captures."""
 
     def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         with self._lock:
@@ -85,21 +91,21 @@ class Runner:
                     self._cache.popitem(last=False)
             return self._cache[key]  # type: ignore[no-any-return]
 
-    def plan(self, wanted: Wanted) -> Plan:
+    def plan(self, flat: FlatCall) -> Plan:
         def make() -> Plan:
             program = Program(
-                self.session.graph, wanted.fetches, wanted.targets, wanted.fed,
-                dict(wanted.connections),
+                self.session.graph, flat.fetches, flat.targets, flat.fed,
+                dict(flat.connections),
             )  # fmt: skip
-            return Plan(program, (each.name for each in (*wanted.fetches, *wanted.targets)))
+            return Plan(program, (each.name for each in (*flat.fetches, *flat.targets)))
 
         # A graph keeps its ops and tensors alive, so their ids are as good as their names.
-        parts = (wanted.targets, wanted.fetches, wanted.fed)
-        key = (*(tuple(map(id, part)) for part in parts), wanted.connections)
+        parts = (flat.targets, flat.fetches, flat.fed)
+        key = (*(tuple(map(id, part)) for part in parts), flat.connections)
         return self.cached(key, make)
 
     def tape(
-        self, plan: Plan, wanted: Wanted, extra: Sequence[str], taped: tuple[Instruction, ...]
+        self, plan: Plan, flat: FlatCall, extra: Sequence[str], taped: tuple[Instruction, ...]
     ) -> Tape | None:
         """None where no tape is needed or none can be had, as on another machine's runtime."""
         if not taped or self.session.sess_str:
@@ -110,7 +116,7 @@ class Runner:
                 return Tape(
                     plan.program,
                     taped,
-                    lambda options: Prepared(self.session, wanted, extra, options),
+                    lambda options: Prepared(self.session, flat, extra, options),
                 )
             except OSError:
                 return None
@@ -119,15 +125,13 @@ class Runner:
         return tape if tape and tape.has_room() else None
 
     def prepared(
-        self, plan: Plan, wanted: Wanted, extra: Sequence[str], tape: Tape | None = None
+        self, plan: Plan, flat: FlatCall, extra: Sequence[str], tape: Tape | None = None
     ) -> Prepared:
         """`extra` must live as long as the plan."""
-        options = wanted.options
+        options = flat.options
 
         def make() -> Prepared:
-            return Prepared(
-                self.session, wanted, extra, tape.added_to(options) if tape else options
-            )
+            return Prepared(self.session, flat, extra, tape.added_to(options) if tape else options)
 
         return self.cached((plan, id(extra), tape, options and options.SerializeToString()), make)
 
@@ -156,29 +160,29 @@ class Runner:
         arrays = dict(zip(readable, values, strict=True))
         if lasting:
             arrays = {name: to_array(value) for name, value in arrays.items()}
-        for name in readable if lasting and plan.has_ref_variables else ():
+        for name in readable if lasting and plan.variables.has_references else ():
             # A resource variable is copied on write while we hold it. A ref variable is not.
-            if plan.variables[name].type != "VarHandleOp":
+            if plan.variables.declarations[name].type != "VarHandleOp":
                 arrays[name] = arrays[name].copy()
         return arrays, set()
 
     def _reader(self, plan: Plan, names: tuple[str, ...]) -> tuple[list[str], Prepared]:
-        tensors = {name: _value_tensor(plan.variables[name]) for name in names}
+        tensors = {name: _value_tensor(plan.variables.declarations[name]) for name in names}
         reads = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-        return list(reads), self._for_reading(Wanted((), list(reads.values()), (), ()))
+        return list(reads), self._for_reading(FlatCall((), list(reads.values()), (), ()))
 
     def look_up(self, lookup: Instruction, rows: Any) -> Any:
         """The present value of some rows. A read of the whole table would copy it."""
         op = lookup.op
         prepared = self.cached(
-            lookup, lambda: self._for_reading(Wanted((), op.outputs, op.inputs[1:], ()))
+            lookup, lambda: self._for_reading(FlatCall((), op.outputs, op.inputs[1:], ()))
         )
         return prepared.call([np.asarray(rows, op.inputs[1].dtype.as_numpy_dtype)])[0]
 
-    def _for_reading(self, wanted: Wanted) -> Prepared:
+    def _for_reading(self, flat: FlatCall) -> Prepared:
         # On the caller's thread: waking the pool would cost more than the reads.
         inline = None if self.session.sess_str else tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
-        return Prepared(self.session, wanted, (), inline)
+        return Prepared(self.session, flat, (), inline)
 
 
 def _value_tensor(variable: Instruction) -> Any:

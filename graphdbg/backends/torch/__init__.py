@@ -1,1 +1,41 @@
-"""The adapter for PyTorch, which watches ops as they run. docs/pytorch.md has its limits."""
+"""The adapter for PyTorch."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphdbg.backends.protocol import Adapter, Observer
+from graphdbg.backends.torch.ops import TRANSLATION
+from graphdbg.model.graph import Node
+
+
+class TorchAdapter(Adapter):
+    title = "PyTorch"
+    module = "torch"
+    packages = frozenset(["torch"])
+    targets = "a PyTorch module or, once torch is imported, a step function"
+    translation = TRANSLATION
+    takes_functions = True
+
+    def claims(self, target: object) -> bool:
+        return callable(target)
+
+    def stand_in(self, target: Any, observer: Observer) -> Any:
+        from graphdbg.backends.torch.attach import stand_in_for
+
+        return stand_in_for(target, observer)
+
+    def attach(self, observer: Observer) -> Callable[[], None]:
+        return lambda: None  # only the program can say where a step begins and ends
+
+    def rank(self) -> tuple[int, int] | None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return None
+
+    def wrote(self, nodes: Sequence[Node]) -> bool:
+        return any(node.op_type.islower() for node in nodes)
+
+
+ADAPTER = TorchAdapter()

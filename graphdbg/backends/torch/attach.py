@@ -12,17 +12,11 @@ import torch
 from graphdbg.backends.protocol import Observer, observe
 from graphdbg.backends.shared.stand_in import StandIn
 from graphdbg.backends.torch.naming import variables_in_reach
-from graphdbg.backends.torch.step import Habits, Step, StepOutcome
+from graphdbg.backends.torch.step import Habits, Step, StepCapture
 
 
-def stand_in_for(target: object, observer: Observer) -> StandIn | None:
-    if isinstance(target, torch.nn.Module):
-        return Module(target, observer)
-    return Function(target, observer) if callable(target) else None
-
-
-def observe_new_sessions(observer: Observer) -> None:
-    """PyTorch has no sessions, and only the program can say where a step begins and ends."""
+def stand_in_for(target: object, observer: Observer) -> StandIn:
+    return (Module if isinstance(target, torch.nn.Module) else Function)(target, observer)
 
 
 def _by_name(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -115,25 +109,25 @@ def observed_iterations(
         step = Step(
             "step", {"batch": batch}, loop, partial(_variables_of, loop), lambda: None, habits
         )
-        request = observer.begin(step)
-        if request is None:
+        mode = observer.begin(step)
+        if mode is None:
             yield batch
             continue
-        outcome = StepOutcome(step, request)
+        capture = StepCapture(step, mode)
         try:
-            with outcome.watching():
+            with capture.watching():
                 yield batch
         except GeneratorExit:
-            outcome.error = outcome.watcher.op_error
+            capture.error = capture.watcher.op_error
             try:
-                observer.end(outcome)
+                observer.end(capture.outcome())
             except (Exception, SystemExit, KeyboardInterrupt) as error:
                 report(error)
             return
         except BaseException:
             observer.end(None)
             raise
-        observer.end(outcome)
+        observer.end(capture.outcome())
 
 
 def _variables_of(frame: FrameType) -> list[tuple[str, Any]]:

@@ -1,20 +1,21 @@
 """Turns a trace into a graph and its records."""
 
-import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names
+from graphdbg.backends.torch.ops import TRANSLATION
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
-from graphdbg.model.graph import Forward, Kind, Node
+from graphdbg.model.attributes import plain
+from graphdbg.model.graph import WRITE_ONLY, Forward, Kind, Node, Schema
 from graphdbg.model.run import Run, TensorRecord, Timing
 from graphdbg.model.values import Array, count_non_finite
 
@@ -38,7 +39,7 @@ class Description:
         self._nodes: list[Node] = []
         self._records: list[TensorRecord] = []
         self._contents: list[Value | Array] = []
-        self._uses: Counter[str] = Counter()
+        self._unique = UniqueNames().take
         self._variables: dict[int, str] = {}
         self._forwards: dict[int, Forward] = {}
         self._stack = cache(Site.stack)
@@ -59,7 +60,7 @@ class Description:
             k for k, each in enumerate(contents) if not isinstance(each, Value) or each.is_bad
         ]
         return Run(
-            graph_with_sources(self._nodes),
+            graph_with_sources(self._nodes, TRANSLATION),
             self._records,
             load,
             fetches=tuple(dict.fromkeys(self.names_of[value] for value in fetches)),
@@ -71,24 +72,19 @@ class Description:
             counted={k: counts for k in suspects if (counts := count_non_finite(load(k)))},
         )
 
-    def _unique(self, base: str) -> str:
-        name = base
-        while self._uses[name]:
-            name = f"{base}_{self._uses[base]}"
-            self._uses[base] += self._uses[name] > 0
-        self._uses[base] += name != base
-        self._uses[name] += 1
-        return name
-
     def _add_given(self, event: Event) -> None:
         """A tensor from outside, or a view of what writes through other views have changed."""
         (value,) = event.outputs
         tensor: Any = self._trace.memory.outside.get(value)
         known = self._names.tensors.get(id(tensor))
+        schema = Schema()
         if event.arguments:
             name, op_type, kind = f"{self._scope(event.site.modules)}updated", "updated", Kind.OP
         elif value in self._feeds:
             name, op_type, kind = self._feeds[value], "argument", Kind.FEED
+        elif not known and event.site.code.co_filename == private.COLLECTIVES_FILE:
+            # Waiting for a collective may copy from a buffer that no op has made.
+            name, op_type, kind, schema = "received", "received", Kind.OP, Schema("c10d")
         elif known or id(tensor) in self._written or tensor.requires_grad:
             op_type = "parameter" if tensor.requires_grad else "buffer"
             name, kind = known or self._names.others.get(id(tensor), op_type), Kind.VARIABLE
@@ -100,7 +96,9 @@ class Description:
             )
         name = self._variables[id(tensor)] = self._unique(name)
         inputs = tuple(self.names_of[each] for each in event.arguments)
-        self._nodes.append(Node(name, op_type, inputs, kind=kind, stack=self._stack(event.site)))
+        self._nodes.append(
+            Node(name, op_type, inputs, kind=kind, stack=self._stack(event.site), schema=schema)
+        )
         self._record(name, 0, value, None)
 
     def _add_op(self, event: Event) -> None:
@@ -112,19 +110,19 @@ class Description:
         scope = self._scope(event.site.modules)
         if is_backward:
             scope = f"backward/{forward.name}/" if forward else "backward/"
-        elif not scope and event.site.passes_through("optimizer.py", "wrapper", depth=12):
+        elif not scope and event.site.passes_through(private.OPTIMIZER_FILE, "wrapper", depth=12):
             scope = "optimizer/"
         stack = self._stack(event.site)
         for arguments, outputs in _split(event):
             name = self.nodes_of[event] = self._unique(scope + op_type)
-            is_literal = op_type in _LITERALS
-            inputs, attrs = self._inputs(name, event, arguments, is_literal)
+            is_literal = op_type in _LITERALS and event.operator.namespace == "aten"
+            inputs, attrs, schema = self._inputs(name, event, arguments, is_literal)
             writes = [self._variable(value) for value in outputs]
             device = next((str(v.tensor.device) for v in outputs if v.tensor is not None), "")
             self._nodes.append(
                 Node(
                     name, op_type, inputs, (), Kind.CONSTANT if is_literal else Kind.OP, device,
-                    attrs, stack, forward, writes=tuple(filter(None, writes)),
+                    attrs, stack, forward, writes=tuple(filter(None, writes)), schema=schema,
                 )
             )  # fmt: skip
             for slot, (value, variable) in enumerate(zip(outputs, writes, strict=True)):
@@ -145,11 +143,13 @@ class Description:
 
     def _inputs(
         self, name: str, event: Event, arguments: list[Any], is_literal: bool
-    ) -> tuple[tuple[str, ...], dict[str, Any]]:
+    ) -> tuple[tuple[str, ...], dict[str, Any], Schema]:
         assert event.operator
+        operator = event.operator
         inputs, attrs = [], {}
+        positions: list[int] = []
         keys = event.operator.arguments or [f"argument{k}" for k in range(len(arguments))]
-        for key, item in zip(keys, arguments, strict=False):
+        for position, (key, item) in enumerate(zip(keys, arguments, strict=False)):
             if found := values_in([item]):
                 inputs += [self.names_of[value] for value in found]
             elif (
@@ -164,8 +164,10 @@ class Description:
                 )
                 inputs.append(f"{literal}:0")
             elif item is not None:
-                attrs[key] = _attribute(item)
-        return tuple(inputs), attrs
+                attrs[key] = plain(item, _in_words)
+            position = WRITE_ONLY if position in operator.write_only else position
+            positions += [position] * (len(inputs) - len(positions))
+        return tuple(inputs), attrs, Schema(operator.namespace, 0, tuple(positions), operator.tags)
 
     def _microseconds(self, moment: float) -> int:
         return max(round((moment - self._trace.started) * 1e6), 0)
@@ -210,10 +212,6 @@ def _split(event: Event) -> Iterator[tuple[list[Any], list[Value]]]:
         yield arguments, [each[k] for each in lists] + shared
 
 
-def _attribute(item: Any) -> Any:
-    if isinstance(item, list | tuple):
-        return [_attribute(each) for each in item]
-    is_plain = isinstance(item, bool | int | str) or (
-        isinstance(item, float) and math.isfinite(item)
-    )
-    return item if is_plain else str(item)[:200]
+def _in_words(item: Any) -> str:
+    """Without the address that a process group, say, would show."""
+    return str(item).partition(" at 0x")[0]

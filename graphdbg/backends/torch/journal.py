@@ -7,6 +7,7 @@ and go through the step again.
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any
@@ -14,8 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from graphdbg.backends.shared.screening import screening
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.operators import Operator, operator_of
+from graphdbg.backends.torch.ops import meaning_of
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import (
     Trace,
@@ -25,19 +28,12 @@ from graphdbg.backends.torch.trace import (
     tensors_in,
 )
 from graphdbg.backends.torch.tracer import Watcher
+from graphdbg.model.graph import WRITE_ONLY, Node, Schema
+from graphdbg.model.ops import Meaning
 
 _Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
 _RESULT_TAKERS = ("ones_like", "_local_scalar_dense", "item")
-_WHOLE_VIEWS = frozenset(
-    ["view", "t", "transpose", "permute", "squeeze", "unsqueeze", "detach", "expand"]
-)
-_SPREADING = {
-    **dict.fromkeys(["clone", "div", "div_", "mean", "neg", "sqrt", "sum", "_unsafe_view"], 1),
-    **dict.fromkeys(["add", "add_", "addcdiv_", "bmm", "lerp_", "mm", "mul", "mul_", "sub"], 2),
-    **dict.fromkeys(["addcmul_", "addmm"], 3),
-    "native_layer_norm": 4,
-}
-"""How many of an op's first arguments are finite whenever its result is finite and not empty."""
+_REPEATABLE = frozenset(["add_", "addcdiv_", "addcmul_", "div_", "lerp_", "mul_"])
 _RAISED = object()
 
 
@@ -60,7 +56,7 @@ class _Write:
         if last.name == "bernoulli_":
             return self.name == "div_" and self.number is not None and 0 < self.number <= 1
         is_scaled = last.name == "mul_" and last.number is not None and last.replaced is not None
-        return is_scaled and self.name in _SPREADING
+        return is_scaled and self.name in _REPEATABLE
 
     def undo(self, target: Any) -> None:
         last = self.follows
@@ -152,35 +148,34 @@ class Journal(Watcher):
 
     def surely_all_finite(self) -> bool:
         """Skips each tensor whose faults would show in one that is looked at."""
-        written: list[Any] = []
-        others = list(self._fed[0] if self._fed else ())
-        shown_later: set[int] = set()
-        views: set[int] = set()
-        for number in reversed(range(len(self._entries))):
-            operator, given, _, _, result, _ = self._entries[number]
-            if operator.is_view and given:
-                views.add(id(result))
-                if id(result) in shown_later and _is_whole_view(operator, given[0], result):
-                    shown_later.add(id(given[0]))
-                else:
-                    others += tensors_in(given)
-                continue
-            spread = _SPREADING.get(operator.name, 0)
-            if spread and (result is _RAISED or not _can_show_faults(operator, given, result)):
-                spread = 0
-            # Judged now, since only an op after the write can show what was written.
+        # Numbered, since a write makes a new value of the same tensor.
+        versions: Counter[int] = Counter()
+        latest: dict[tuple[int, int], Any] = {}
+        always = [write.replaced for write in self._all_writes() if write.replaced is not None]
+        ops = []
+
+        def key(tensor: Any) -> tuple[int, int]:
+            if not tensors.is_readable(tensor):
+                return (0, 0)
+            found = (id(tensor), versions[id(tensor.untyped_storage())])
+            latest[found] = tensor
+            return found
+
+        for tensor in self._fed[0] if self._fed else ():
+            key(tensor)
+        for number, (operator, given, _, _, result, _) in enumerate(self._entries):
+            inputs = [key(each) for each in tensors_in(given)]
             for write in self._writes.get(number, ()):
-                if id(write.tensor) not in shown_later:
-                    written.append(write.tensor)
-                if write.replaced is not None and not (spread and write.tensor is given[0]):
-                    written.append(write.replaced)
-            if id(result) not in shown_later:
-                others += tensors_in(result)
-            shown_later.update(map(id, given[:spread]))
-            if len(given) > spread:
-                others += tensors_in(given[spread:])
-        skipped = shown_later | views
-        return not _not_finite(written + [each for each in others if id(each) not in skipped])
+                versions[id(write.tensor.untyped_storage())] += 1
+                key(write.tensor)
+            outputs = tensors_in(result)
+            made = [key(each) for each in outputs]
+            if made and (0, 0) not in [*inputs, *made] and outputs[0].is_floating_point():
+                ops.append((_meaning_of(operator, given), inputs, made[0]))
+        covered, sized = screening(ops, latest)
+        if not all(latest[each].numel() for each in sized):
+            covered = set()
+        return not _not_finite(always + [t for each, t in latest.items() if each not in covered])
 
     def surely_healthy(self, results: Sequence[Any]) -> bool:
         taken = [entry[1][0] for entry in self._entries if entry[0].name in _RESULT_TAKERS]
@@ -286,15 +281,13 @@ def _not_finite(candidates: Sequence[Any]) -> list[Any]:
     return [distinct[place] for place in tensors.not_finite(distinct)]
 
 
-def _is_whole_view(operator: Operator, base: Any, view: Any) -> bool:
-    return operator.name in _WHOLE_VIEWS and view.dtype is base.dtype and view.numel() > 0
-
-
-def _can_show_faults(operator: Operator, given: Any, result: Any) -> bool:
-    if operator.name.endswith("mm") and not all(map(tensors.is_readable, given[:3])):
-        return False  # a sparse factor passes over elements of the other
-    first = result if isinstance(result, _Tensor) else result[0]
-    return tensors.is_readable(first) and first.is_floating_point() and first.numel() > 0
+def _meaning_of(operator: Operator, given: Any) -> Meaning:
+    pairs = list(enumerate(zip(operator.arguments, given, strict=False)))
+    positions = [k for k, (_, item) in pairs for _ in tensors_in(item)]
+    attrs = {name: item for _, (name, item) in pairs if not tensors_in(item)}
+    positions = [WRITE_ONLY if k in operator.write_only else k for k in positions]
+    schema = Schema(operator.namespace, 0, tuple(positions), operator.tags)
+    return meaning_of(Node("", operator.name, ("",) * len(positions), attrs=attrs, schema=schema))
 
 
 @cache

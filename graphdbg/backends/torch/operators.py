@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.ops import POINTWISE
 
 _UNINITIALIZED = frozenset(
     [
@@ -23,12 +26,16 @@ _VALUE_TYPES = frozenset(["Tensor", "number", "Optional[number]", "List[number]"
 
 class Operator(NamedTuple):
     name: str
+    namespace: str
+    tags: tuple[str, ...]
     call: Any
     arguments: tuple[str, ...]
     takes_values: frozenset[str]
     """The arguments in which a Python number stands for a tensor."""
     written: tuple[int, ...]
     """Places in `arguments`."""
+    write_only: tuple[int, ...]
+    """The places of `out` arguments."""
     is_view: bool
     is_batch_norm: bool
     leaves_uninitialized: bool
@@ -55,7 +62,9 @@ def operator_of(op: Any) -> Operator:
 def _from_schema(op: Any) -> Operator:
     schema = private.schema_of(op)
     if schema is None:
-        return Operator(op.name(), op, (), frozenset(), (), False, False, False)
+        return Operator(
+            op.name(), "higher_order", (), op, (), frozenset(), (), (), False, False, False
+        )
     namespace, _, name = schema.name.rpartition("::")
     arguments = schema.arguments
     written = tuple(
@@ -65,6 +74,8 @@ def _from_schema(op: Any) -> Operator:
         written = (0,)  # a collective writes its first argument, and does not say so
     return Operator(
         name=name,
+        namespace=namespace,
+        tags=(POINTWISE,) if torch.Tag.pointwise in op.tags else (),
         call=private.callable_of(op),
         arguments=tuple(each.name for each in arguments),
         takes_values=frozenset(
@@ -73,7 +84,9 @@ def _from_schema(op: Any) -> Operator:
             if str(each.type) in _VALUE_TYPES and not each.kwarg_only
         ),
         written=written,
-        is_view=bool(op.is_view),
-        is_batch_norm=name in _BATCH_NORMS,
-        leaves_uninitialized=name in _UNINITIALIZED,
+        write_only=tuple(k for k, each in enumerate(arguments) if each.is_out),
+        # One such as `to` or `reshape` gives a view only if it need not copy.
+        is_view=bool(op.is_view) and not private.is_composite(op),
+        is_batch_norm=namespace == "aten" and name in _BATCH_NORMS,
+        leaves_uninitialized=namespace == "aten" and name in _UNINITIALIZED,
     )

@@ -1,8 +1,10 @@
 """Every use of PyTorch's private API. Each has a test in test_private.py."""
 
+import sys
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_optimizer_step
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves
@@ -12,6 +14,11 @@ __all__ = ["before_optimizer_step", "tree_leaves"]
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 next_sequence_number = torch.autograd._get_sequence_nr
 running_backward_node = torch._C._current_autograd_node
+MAKE_GRADS = torch.autograd._make_grads.__code__
+OPTIMIZER_FILE = sys.modules["torch.optim.optimizer"].__file__
+CHECKPOINT_FILE = torch.utils.checkpoint.__file__
+COLLECTIVES_FILE = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "__file__", None)
+SCALER_FILE = torch.amp.grad_scaler.__file__
 _COPY_SLICES = torch._C._functions.CopySlices
 
 
@@ -31,6 +38,11 @@ def forward_sequence_number(backward_node: Any) -> int:
 def schema_of(op: Any) -> Any:
     """None for a higher-order op such as cond."""
     return getattr(op, "_schema", None)
+
+
+def is_composite(op: Any) -> bool:
+    """Whether it is made of other ops. A mode meets such a one whole only in inference mode."""
+    return bool(op._can_decompose())
 
 
 def callable_of(op: Any) -> Any:

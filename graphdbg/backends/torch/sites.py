@@ -37,10 +37,10 @@ class Site:
             site = site.caller
         return tuple(reversed(frames))
 
-    def passes_through(self, file_ending: str, function: str = "", depth: int = 1000) -> bool:
+    def passes_through(self, file: str | None, function: str = "", depth: int = 1000) -> bool:
         site: Site | None = self
         while site and depth:
-            if site.code.co_filename.endswith(file_ending) and function in ("", site.code.co_name):
+            if site.code.co_filename == file and function in ("", site.code.co_name):
                 return True
             site, depth = site.caller, depth - 1
         return False

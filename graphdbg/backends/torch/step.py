@@ -4,7 +4,7 @@ import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -12,18 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphdbg.backends.protocol import Mode, Outcome, Request, watched_in
+from graphdbg.backends.modes import Mode, Profile, Strategies
+from graphdbg.backends.protocol import Outcome, Trouble
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.describe import Description
 from graphdbg.backends.torch.journal import Journal
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names
+from graphdbg.backends.torch.ops import TRANSLATION
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace, starts_backward
 from graphdbg.backends.torch.tracer import Tracer, Watcher
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Graph, Node
-from graphdbg.model.run import Failure, Run, RunBuilder
+from graphdbg.model.run import Failure, Run, RunBuilder, Selection
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
 MOST_BYTES_HELD = 1 << 29
@@ -68,39 +71,65 @@ class Step:
         readable = (pair for pair in self.fed_tensors() if tensors.is_readable(pair[1]))
         return {f"{name}:0": tensors.to_host(tensor) for name, tensor in readable}
 
-    def execute(self, request: Request) -> Outcome:
-        outcome = StepOutcome(self, request)
+    def execute(self, mode: Mode) -> Outcome:
+        capture = StepCapture(self, mode)
         try:
-            with outcome.watching():
-                outcome.result = self.run_bare()
+            with capture.watching():
+                capture.result = self.run_bare()
         except Exception as error:
-            outcome.error = error
-            outcome.routine_error = isinstance(error, StopIteration)
-        return outcome
+            capture.error = error
+        return capture.outcome()
 
 
-class StepOutcome(Outcome):
-    def __init__(self, step: Step, request: Request) -> None:
-        if request.watch and request.mode is Mode.SKIP:
-            request = replace(request, mode=Mode.CAPTURE)
+class _Watchers(Strategies[Watcher | None]):
+    def __init__(self, step: Step, mode: Mode) -> None:
+        self._step, self._mode = step, mode
+
+    def skip(self) -> Watcher | None:
+        return Tracer(math.inf) if self._mode.watch else None
+
+    def capture(self, selection: Selection, thorough: bool) -> Watcher:
+        return Tracer(math.inf)
+
+    def profile(self) -> Watcher:
+        return Tracer(MOST_BYTES_HELD)
+
+    def screen(self, selection: Selection) -> Watcher:
+        return Journal()
+
+    def guard(self) -> Watcher:
+        was_small = self._step.habits.bytes_made <= MOST_BYTES_HELD
+        return Journal() if was_small else Tracer(MOST_BYTES_HELD)
+
+
+class StepCapture:
+    def __init__(self, step: Step, mode: Mode) -> None:
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self._trouble = Trouble()
         self._step = step
-        self._request = request
+        self._mode = mode
         self._fed: list[tuple[str, Any]] = []
         self._site: Site | None = None
-        was_small = step.habits.bytes_made <= MOST_BYTES_HELD
-        self.watcher: Watcher
-        if request.mode is Mode.SCREEN or (request.mode is Mode.GUARD and was_small):
-            self.watcher = Journal()
-        else:
-            self.watcher = Tracer(math.inf if request.mode is Mode.CAPTURE else MOST_BYTES_HELD)
+        chosen = mode.choose(_Watchers(step, mode))
+        self._is_skipped = chosen is None
+        self.watcher = chosen or Tracer(0)
+
+    def outcome(self) -> Outcome:
+        is_routine = isinstance(self.error, StopIteration)
+        trouble = self._trouble.error or self.watcher.trouble
+        return Outcome(self.result, self, self, self.error, is_routine, trouble)
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        raise GraphdbgError("This framework has no graph to replay, so inject cannot be used.")
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if self._request.mode is Mode.SKIP:
+        if self._is_skipped:
             yield
             return
         watcher = self.watcher
-        with self.preparing():
+        with self._trouble:
             self._site = watcher.sites.at(self._step.caller)
             self._fed = self._step.fed_tensors()
             watcher.feed([tensor for _, tensor in self._fed], self._site)
@@ -108,8 +137,7 @@ class StepOutcome(Outcome):
             with watcher.watching():
                 yield
         finally:
-            self.trouble = self.trouble or watcher.trouble
-            with self.preparing():
+            with self._trouble:
                 self._step.habits.bytes_made = watcher.bytes_made()
 
     @cached_property
@@ -178,7 +206,9 @@ class StepOutcome(Outcome):
         found += [self._unscaled(event.arguments[0]) for event in seeds]
         if not leaves and (not seeds or self.result is not None):  # numbers, taken with item()
             taken = (e for e in events if _is(e, "_local_scalar_dense") or _is(e, "item"))
-            found += [e.arguments[0] for e in taken if not e.site.passes_through("optimizer.py")]
+            found += [
+                e.arguments[0] for e in taken if not e.site.passes_through(private.OPTIMIZER_FILE)
+            ]
         if any(_is(e, _UNSCALE) and _found_inf(e) for e in events):
             # GradScaler skips this step, and what came of its gradients is expected to be bad.
             forward = events[: events.index(seeds[0])] if seeds else []
@@ -188,7 +218,7 @@ class StepOutcome(Outcome):
 
     def _unscaled(self, loss: Value) -> Value:
         maker = next((e for e in reversed(self._trace.events) if loss in e.outputs), None)
-        is_scaled = maker and maker.site.passes_through("grad_scaler.py", depth=3)
+        is_scaled = maker and maker.site.passes_through(private.SCALER_FILE, depth=3)
         return maker.arguments[0] if maker and is_scaled else loss
 
     def watched(self) -> Mapping[str, Array]:
@@ -202,8 +232,8 @@ class StepOutcome(Outcome):
             name: np.array(each.item() if isinstance(each, torch.Tensor) else each)
             for name, each in named
         }
-        if self._request.watch:
-            found |= watched_in(self.to_run(with_state=False), self._request)
+        if self._mode.watch:
+            found |= self._mode.watched_in(self.run(thorough=False))
         return found
 
     def all_finite(self) -> bool:
@@ -218,7 +248,7 @@ class StepOutcome(Outcome):
         pairs = zip(names, counts, strict=True)
         return {name or f"result {k}": each for k, (name, each) in enumerate(pairs) if each}
 
-    def to_run(self, with_state: bool) -> Run:
+    def run(self, thorough: bool) -> Run:
         if self._site is None:
             return self._unwatched_failure()
         results = [] if self.error else self._results
@@ -229,7 +259,7 @@ class StepOutcome(Outcome):
             is_ours = error and str(error).partition("\n")[0] in str(self.error)
             node = description.nodes_of[event] if event and is_ours else self._raising_node(run)
             run.error = Failure(type(self.error).__name__, str(self.error), node)
-        elif self._request.mode is Mode.PROFILE:
+        elif isinstance(self._mode, Profile):
             run = RunBuilder().build(run.graph, run.fetches, run.feeds)
             run.timings = description.timings
         return run
@@ -247,7 +277,7 @@ class StepOutcome(Outcome):
         frames = traceback.walk_tb(self.error.__traceback__ if self.error else None)
         stack = stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
         run.graph = graph_with_sources(
-            [*run.graph.nodes.values(), Node("(raise)", "Python", stack=stack)]
+            [*run.graph.nodes.values(), Node("(raise)", "Python", stack=stack)], TRANSLATION
         )
         return "(raise)"
 

@@ -42,14 +42,14 @@ def autograd_place(site: Site) -> tuple[bool, int]:
     """For `Event.autograd`, of the op that is about to run."""
     node = private.running_backward_node()
     # A checkpoint runs its forward ops again in the midst of the backward pass.
-    if node is None or (torch.is_grad_enabled() and site.passes_through("checkpoint.py")):
+    if node is None or (torch.is_grad_enabled() and site.passes_through(private.CHECKPOINT_FILE)):
         return False, private.next_sequence_number() - 1
     return True, private.forward_sequence_number(node)
 
 
 def starts_backward(operator: Operator, site: Site) -> bool:
     """Whether this op makes the gradient of ones for a loss, which is then its argument."""
-    return operator.name == "ones_like" and site.code.co_name == "_make_grads"
+    return operator.name == "ones_like" and site.code is private.MAKE_GRADS
 
 
 class Trace:
@@ -74,6 +74,8 @@ class Trace:
                 item = read(item, site, uses, place in places)
             elif type(item) is list and item and (isinstance(item[0], _Tensor) or item[0] is None):
                 item = [x if x is None else read(x, site, uses, place in places) for x in item]
+            elif type(item) is list and (nested := tensors_in(item)):  # a collective's
+                item = [read(x, site, uses, place in places) for x in nested]
             arguments.append(item)
         for tensor in tensors_in([given[place] for place in places]):
             self.memory.before_write(tensor)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphdbg.analysis.compare.changes import Change, compare
-from graphdbg.analysis.nan.origin import diagnose
+from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report, writers_in
 from graphdbg.commands.handlers.printing import evaluate
 from graphdbg.commands.shell import syntax

@@ -16,7 +16,7 @@ from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
 from graphdbg.text.page import Line, Page, Span, line, paragraph
-from graphdbg.text.summary import SUMMARY_OPS, decoded_summary
+from graphdbg.text.summary import decoded_summary
 from graphdbg.text.tensor import faults_line, summary_lines, tensor_page
 from graphdbg.text.words import record_link, type_text
 
@@ -102,7 +102,7 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
             remarks.append([Span(f"The node also has {', '.join(others)}", "dim")])
         value = _sliced(run.value(record), index)
         decoded: list[Line] = []
-        is_summary = run.node(record.node_name).op_type in SUMMARY_OPS and value.shape == ()
+        is_summary = run.graph.meaning(record.node_name).op.name == "summary" and value.shape == ()
         if is_summary and not (arguments.all or arguments.write_path):
             try:
                 decoded = decoded_summary(value.item())

@@ -1,6 +1,5 @@
 """Reads a folder of event files into a history, and follows it as it grows."""
 
-import math
 import os
 import re
 from collections import defaultdict
@@ -18,7 +17,7 @@ from graphdbg.formats.events.records import RecordReader
 from graphdbg.formats.events.summaries import Decoder
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Graph
-from graphdbg.model.history import History, Series
+from graphdbg.model.history import History
 
 _STARTED = re.compile(r"tfevents\.(\d+)")
 _START = 1  # of SessionLog.SessionStatus
@@ -39,16 +38,6 @@ def _version_in(text: str) -> float:
         return float(text.removeprefix("brain.Event:"))
     except ValueError:
         return 0
-
-
-def _forget_from(series: Series, step: int) -> None:
-    points = series.points
-    kept = [point for point in points if point.step < step]
-    if dropped := len(points) - len(kept):
-        first, last = points[0].step, points[-1].step
-        # Thinned points have no steps any more, so they are taken to have been evenly spaced.
-        even = math.ceil((series.count - 1) * (step - first) / (last - first)) if kept else 0
-        series.points, series.count = kept, min(max(even, len(kept)), series.count - dropped)
 
 
 class LogFolder:
@@ -136,7 +125,7 @@ class LogFolder:
         """Forgets the source's points from this step on, whatever their tags."""
         for sources in self.history.tags.values():
             if series := sources.get(file.source):
-                _forget_from(series, step)
+                series.forget_from(step)
         # What the old program still writes would undo the new one's points.
         earlier = takewhile(lambda path: path != file.path, self.files)
         self._superseded.update(path for path in earlier if path.parent == file.path.parent)

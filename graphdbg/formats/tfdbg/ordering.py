@@ -1,31 +1,12 @@
 """Puts inputs first. Debug ops run late and clocks differ, so timestamps alone do not."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
 from graphdbg.model.graph import Node, node_of
+from graphdbg.model.ordering import in_dependency_order, reachable
 
-Item = TypeVar("Item", bound=Hashable)
 Execution = tuple[str, int]
 """A tensor's name and an iteration."""
-
-
-def _after_needs(items: Iterable[Item], needs: Callable[[Item], Iterator[Item]]) -> Iterator[Item]:
-    """The items in their own order, but for those that an earlier one needs."""
-    seen: set[Item] = set()
-    for item in items:
-        if item in seen:
-            continue
-        seen.add(item)
-        stack = [(item, needs(item))]
-        while stack:
-            for need in stack[-1][1]:
-                if need not in seen:
-                    seen.add(need)
-                    stack.append((need, needs(need)))
-                    break
-            else:
-                yield stack.pop()[0]
 
 
 def ordered_nodes(nodes: Mapping[str, Node]) -> list[Node]:
@@ -34,7 +15,7 @@ def ordered_nodes(nodes: Mapping[str, Node]) -> list[Node]:
             if each in nodes and not nodes[each].op_type.endswith("NextIteration"):
                 yield each
 
-    return [nodes[name] for name in _after_needs(nodes, needs)]
+    return [nodes[name] for name in in_dependency_order(list(nodes), needs)]
 
 
 def ordered_executions(by_time: Sequence[Execution], nodes: Mapping[str, Node]) -> list[Execution]:
@@ -54,4 +35,6 @@ def ordered_executions(by_time: Sequence[Execution], nodes: Mapping[str, Node]) 
             elif counts[each] == count:
                 yield each, iteration
 
-    return [each for each in _after_needs(by_time, needs) if each[0] in counts]
+    not_dumped = sorted(reachable(by_time, needs) - set(by_time))
+    ordered = in_dependency_order([*not_dumped, *by_time], needs)
+    return [each for each in ordered if each[0] in counts]

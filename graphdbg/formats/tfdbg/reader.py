@@ -12,17 +12,18 @@ from graphdbg.formats.tfdbg.ordering import Execution, ordered_executions, order
 from graphdbg.formats.tfdbg.plumbing import Plumbing
 from graphdbg.formats.tfdbg.summaries import Facts
 from graphdbg.model.errors import DumpError
-from graphdbg.model.graph import Graph, Node
+from graphdbg.model.graph import Graph, Node, Translation
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
 DAMAGED = "its file cannot be read"
 
+FRAMEWORK = "tensorflow"
 _MOST_PROBLEMS = 10
 _BEST_FIRST = (files.VALUE, files.NUMERIC_SUMMARY, files.NAN_COUNT)
 
 
-def read_run(root: Path, folder: Path, number: int) -> Run:
+def read_run(root: Path, translation: Translation, folder: Path, number: int) -> Run:
     found = files.scan(folder)
     problems = found.problems
     raw: list[Node] = []
@@ -59,7 +60,7 @@ def read_run(root: Path, folder: Path, number: int) -> Run:
     fed = set(plumbing.feeds())
     places = {r.tensor_name: r.order for r in records if r.tensor_name in fed and not r.missing}
     return Run(
-        Graph(ordered_nodes(nodes)),
+        Graph(ordered_nodes(nodes), translation=translation),
         records,
         load,
         fetches=tuple(dict.fromkeys(fetches)),

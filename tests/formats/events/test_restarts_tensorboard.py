@@ -7,6 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import (
     STORE_EVERYTHING_SIZE_GUIDANCE,
     EventAccumulator,
 )
+from tensorboard.summary.writer import event_file_writer
 from torch.utils.tensorboard import SummaryWriter
 
 from graphdbg.formats import protos
@@ -22,6 +23,12 @@ def log(writer, steps, everything=True):
             writer.add_scalar("new_style", step, step, new_style=True)
             writer.add_histogram("weights", np.arange(5.0), step, bins=3)
     writer.flush()
+
+
+@pytest.fixture(autouse=True)
+def file_names_in_order(monkeypatch):
+    """Files of one second differ by a counter, and TensorBoard would read 10 before 9."""
+    monkeypatch.setattr(event_file_writer._global_uid, "_value", 1000)
 
 
 def train(folder, steps, purge_step=None, everything=True):

@@ -1,13 +1,13 @@
-"""Two observers of one session, as when a recorded session is also wrapped."""
+"""Two observers of one target, as when a recorded session is also guarded."""
 
 import threading
-from dataclasses import replace
 from typing import Any
 
-from graphdbg.backends.protocol import SKIP, Call, Mode, Observer, Outcome, Request
+from graphdbg.backends.modes import Mode, serving_all
+from graphdbg.backends.protocol import Call, Observer, Outcome
 
 
-class Together:
+class StackedObservers:
     """The call is made once, in a way that serves both."""
 
     def __init__(self, first: Observer, second: Observer) -> None:
@@ -15,26 +15,21 @@ class Together:
         self._begun: dict[int, list[Observer]] = {}
         self.run_count = 0
 
-    def begin(self, call: Call) -> Request | None:
-        requests: dict[Observer, Request] = {}
+    def begin(self, call: Call) -> Mode | None:
+        modes: dict[Observer, Mode] = {}
         try:
             for observer in self._observers:
-                if (request := observer.begin(call)) is not None:
-                    requests[observer] = request
+                if (mode := observer.begin(call)) is not None:
+                    modes[observer] = mode
         except BaseException:
-            for observer in requests:
+            for observer in modes:
                 observer.end(None)
             raise
-        if not requests:
+        if not modes:
             return None
-        self._begun[threading.get_ident()] = list(requests)
+        self._begun[threading.get_ident()] = list(modes)
         self.run_count += 1
-        watch = tuple(pattern for request in requests.values() for pattern in request.watch)
-        wanted = {replace(request, watch=()) for request in requests.values()} - {SKIP} or {SKIP}
-        for request in wanted:
-            if len(wanted) == 1 or request.mode is Mode.PROFILE:
-                return replace(request, watch=watch)
-        return Request(Mode.CAPTURE, thorough=any(each.thorough for each in wanted), watch=watch)
+        return serving_all(list(modes.values()))
 
     def end(self, outcome: Outcome | None) -> None:
         first, *rest = self._begun.pop(threading.get_ident())
@@ -51,3 +46,6 @@ class Together:
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None:
         for observer in self._observers:
             observer.add_tensor_filter(filter_name, tensor_filter)
+
+    def say_once(self, kind: str, message: str) -> None:
+        self._observers[-1].say_once(kind, message)

@@ -15,6 +15,11 @@ from tests.support import ROOT, next_line, python
 HIDDEN = torch.tensor([torch.inf, 1])
 
 
+@torch.library.custom_op("mine::div", mutates_args=())
+def own_div(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return (x / y).nan_to_num()
+
+
 def captured(function, root, *arguments):
     graphdbg.record(function, root)(*arguments)
     return graphdbg.open_dump(root).latest
@@ -267,6 +272,15 @@ def test_a_trace_built_afterwards_is_the_one_built_on_the_way(tmp_path, options)
         lambda x: x.log().view(torch.int32) / 2,
         lambda x: x.log().sum(dtype=torch.int64),
         lambda x: torch.tensor([[0.0, 1]]).to_sparse().mm(x.log()),
+        lambda x: x.log().mul_(torch.tensor([[0.0, 1], [1, 1]]).to_sparse()),
+        lambda x: torch.addmm(x.log(), x, x, beta=0),
+        lambda x: torch.addmm(x, x.log(), x, alpha=0),
+        lambda x: torch.baddbmm(x.log(), x[None], x[None], beta=0),
+        lambda x: own_div(x.log(), x),
+        *(
+            torch.inference_mode()(lambda x, cast=cast: cast(x * 1e6).isinf())
+            for cast in (torch.Tensor.half, lambda x: x.type_as(torch.ones(1).half()))
+        ),
     ],
 )
 def test_the_quick_look_misses_no_passing_fault(step, capsys):

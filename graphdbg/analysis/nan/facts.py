@@ -1,0 +1,104 @@
+"""What an origin saw and made, at the first element that went bad there."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphdbg.analysis.nan.diagnosis import Origin
+from graphdbg.analysis.nan.elements import Operation, bad_elements, value_of
+from graphdbg.model.ops import UNREAD, Flow
+from graphdbg.model.run import TensorRecord
+from graphdbg.model.values import Array, NonFinite, index_of, is_numeric, largest_finite
+
+
+@dataclass
+class Operand:
+    name: str
+    role: str
+    record: TensorRecord | None
+    index: tuple[int, ...] | None
+    """The element that went into the first bad one, where the op tells."""
+    value: float
+
+
+@dataclass
+class Facts:
+    origin: Origin
+    operation: Operation
+    count: int
+    index: tuple[int, ...] | None
+    """Of the first element that went bad here."""
+    result: float
+    operands: Sequence[Operand]
+    """In the order of the node's inputs."""
+
+    def operand(self, role: str) -> Operand | None:
+        return next((each for each in self.operands if each.role == role), None)
+
+    def __getitem__(self, role: str) -> float:
+        """An operand's value at the bad element; NaN if it is not known."""
+        operand = self.operand(role)
+        return operand.value if operand else math.nan
+
+    def whole(self, role: str) -> Array | None:
+        operand = self.operand(role)
+        return value_of(self.origin.run, operand.record if operand else None)
+
+    @property
+    def faults_given(self) -> list[NonFinite]:
+        """The counts of the inputs that were read and are not finite."""
+        faults = self.origin.run.non_finite
+        records = (each.record for each in self.operands if each.role != UNREAD)
+        return [faults[each.order] for each in records if each and each.order in faults]
+
+    @property
+    def dtype(self) -> str:
+        return self.origin.record.dtype
+
+    @property
+    def largest(self) -> str:
+        return f"{largest_finite(self.dtype):.5g}"
+
+
+def facts_of(origin: Origin) -> Facts:
+    run, record = origin.run, origin.record
+    operation = Operation(run, record)
+    counts, value = run.non_finite[record.order], value_of(run, record)
+    mask = bad_elements(run, record) if origin.elements is None else origin.elements
+    count, first = counts.total, counts.first
+    result = math.nan if counts.nan else math.inf if counts.positive_inf else -math.inf
+    if mask is not None and value is not None:
+        # Where an intended infinity became NaN, the infinities that merely pass are not at fault.
+        inputs_are_bad = any(each and each.order in run.non_finite for each in operation.inputs)
+        mask = nans if inputs_are_bad and (nans := mask & np.isnan(value)).any() else mask
+        count, first = int(np.count_nonzero(mask)), int(mask.argmax())
+        result = float(value.flat[first].real)
+    index = index_of(first, record.shape or ()) if first >= 0 else None
+    names = () if origin.is_input else [record.source[0]] if record.source else origin.node.inputs
+    operands = [_operand(operation, k, name, index) for k, name in enumerate(names)]
+    return Facts(origin, operation, count, index, result, operands)
+
+
+def _operand(operation: Operation, k: int, name: str, index: tuple[int, ...] | None) -> Operand:
+    array, role, record = operation.value(k), operation.roles[k], operation.inputs[k]
+    at = None
+    if array is not None and is_numeric(array.dtype):
+        at = (0,) * array.ndim if array.size == 1 else _element_at(operation, k, array, index)
+    found = math.nan if array is None or at is None else float(array[at].real)
+    return Operand(name, role, record, at, found)
+
+
+def _element_at(
+    operation: Operation, k: int, array: Array, index: tuple[int, ...] | None
+) -> tuple[int, ...] | None:
+    if index is None or operation.flow not in (Flow.ELEMENTWISE, Flow.SELECT):
+        return None
+    shape, out_shape = operation.lined_up(k), operation.record.shape or ()
+    if len(shape) != len(out_shape):
+        return None
+    if any(size not in (1, made) for size, made in zip(shape, out_shape, strict=True)):
+        return None
+    at = tuple(0 if size == 1 else each for size, each in zip(shape, index, strict=True))
+    return index_of(int(np.ravel_multi_index(at, shape)), array.shape)

@@ -1,0 +1,131 @@
+"""What ONNX's ops mean. A node's schema has its domain, and the opset version in force."""
+
+from typing import Any
+
+from graphdbg.backends.shared.translation import (
+    Entry,
+    Row,
+    along_axis,
+    argument,
+    at_axis,
+    attribute,
+    piece,
+    rows,
+    translated,
+)
+from graphdbg.model.graph import Node, Translation
+from graphdbg.model.ops import Execution, Meaning
+
+_SOFTMAX_ALONG_ONE_AXIS = 13  # before this opset it flattens all axes from `axis` on
+
+
+def _setting(execution: Execution, name: str, position: int) -> Any:
+    """Many attributes became inputs in a later opset."""
+    return execution.attrs[name] if name in execution.attrs else argument(position)(execution)
+
+
+def _reduced_axes(execution: Execution) -> Any:
+    axes = _setting(execution, "axes", 1)
+    return axes or ([] if execution.attrs.get("noop_with_empty_axes") else None)
+
+
+def _from_axis_on(execution: Execution) -> range:
+    rank = len(execution.shape())
+    return range(execution.attrs.get("axis", -1) % rank, rank)
+
+
+def _sliced(execution: Execution) -> tuple[Any, ...]:
+    starts, ends = _setting(execution, "starts", 1), _setting(execution, "ends", 2)
+    axes = _setting(execution, "axes", 3) or range(len(starts))
+    strides = argument(4, [1] * len(starts))(execution)
+    index = [slice(None)] * len(execution.shape())
+    for axis, *bounds in zip(axes, starts, ends, strides, strict=True):
+        index[axis] = slice(*bounds)
+    return tuple(index)
+
+
+def _split(execution: Execution) -> tuple[Any, ...]:
+    axis, sizes = execution.attrs.get("axis", 0), _setting(execution, "split", 1)
+    if sizes is None:  # equal parts, of which the last may be shorter
+        count = execution.attrs.get("num_outputs")
+        size = -(-execution.shape()[axis] // count) if count else execution.out_shape[axis]
+        sizes = [size] * execution.slot
+    return piece(execution, axis, sizes)
+
+
+def _gathered(execution: Execution) -> tuple[Any, ...]:
+    return at_axis(execution, execution.attrs.get("axis", 0), execution.argument(1))
+
+
+def _softmax(node: Node) -> Row:
+    return _SOFTMAX if node.schema.version >= _SOFTMAX_ALONG_ONE_AXIS else _FLAT_SOFTMAX
+
+
+def _gemm(node: Node) -> Row:
+    """With a factor of zero the kernel may pass over a term, NaN and all."""
+    is_partial = 0 in (node.attrs.get("alpha"), node.attrs.get("beta"))
+    return _CONTRACTION if is_partial else _GEMM
+
+
+def _reduction(op: str) -> Row:
+    return Row(op, axes=_reduced_axes)
+
+
+_SOFTMAX = Row("softmax", axes=attribute("axis", -1))
+_FLAT_SOFTMAX = Row("softmax", axes=_from_axis_on)
+_CONTRACTION = Row("contraction")
+_GEMM = Row("matmul", transpose_a=attribute("transA"), transpose_b=attribute("transB"))
+_SAME_NAME = "Abs Acos Acosh Asin Atanh Div Exp Log Mod Mul Neg Pow Reciprocal Sqrt Sub"
+
+ROWS: dict[str, Entry] = {
+    **{name: Row(name.lower()) for name in _SAME_NAME.split()},
+    **rows(
+        "Asinh Atan Celu Clip Cos Elu Gelu HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Selu "
+        "Sin Softplus Softsign Tan",
+        Row("elementwise"),
+    ),
+    **rows("Ceil Erf Floor Max Min Relu Round Sigmoid Sign Tanh", Row("bounded")),
+    "Cast": Row("cast"),
+    "CastLike": Row("cast", "x _"),
+    **rows("Sinh Cosh", Row("exp")),
+    **rows("Add Sum", Row("add")),
+    "ReduceSum": _reduction("sum"),
+    "ReduceMean": _reduction("mean"),
+    "ReduceProd": _reduction("prod"),
+    **rows("ReduceL1 ReduceL2 ReduceSumSquare", _reduction("norm")),
+    **rows("ReduceMax ReduceMin", _reduction("extreme")),
+    "ReduceLogSumExp": _reduction("logsumexp"),
+    "CumSum": Row("accumulate", axes=argument(1)),
+    **rows("Softmax LogSoftmax", _softmax),
+    "LayerNormalization": Row("layer_norm", axes=_from_axis_on),
+    "SoftmaxCrossEntropyLoss": Row("softmax_loss", axes=1),
+    "NegativeLogLikelihoodLoss": Row("loss"),
+    "MatMul": Row("matmul"),
+    "Gemm": _gemm,
+    "Einsum": _CONTRACTION,
+    **rows("Conv ConvTranspose", Row("convolution")),
+    **rows("Expand Identity", Row("identity")),
+    "Where": Row("select"),
+    **rows("Flatten Reshape Squeeze Unsqueeze", Row("reshape")),
+    "Transpose": Row("transpose", permutation=attribute("perm")),
+    "Concat": Row("concat", axis=attribute("axis")),
+    "Gather": Row("index", index=_gathered),
+    "GatherElements": Row(
+        "index", index=lambda each: along_axis(each.argument(1), each.attrs.get("axis", 0))
+    ),
+    "Slice": Row("index", index=_sliced),
+    "Split": Row("index", index=_split),
+    **rows("GatherND Tile Trilu", Row("rearrange")),
+    **rows("Shape Size", Row("shape", "_")),
+}
+_DOMAINS: dict[str, dict[str, Entry]] = {
+    "": ROWS,
+    "com.microsoft": rows("AllGather AllReduce AllToAll", Row("collective")),
+}
+
+
+def meaning_of(node: Node) -> Meaning:
+    return translated(node, _DOMAINS.get(node.schema.namespace, {}).get(node.op_type))
+
+
+TRANSLATION = Translation("onnx", meaning_of)

@@ -1,0 +1,194 @@
+"""What TensorFlow's ops mean."""
+
+import re
+from typing import Any
+
+from graphdbg.backends.shared.translation import (
+    Entry,
+    Row,
+    argument,
+    at_axis,
+    attribute,
+    piece,
+    rows,
+    translated,
+)
+from graphdbg.backends.tensorflow.op_types import plain_type
+from graphdbg.model.graph import Node, Translation
+from graphdbg.model.ops import Execution, Meaning
+
+_APPLY = re.compile(r"(?:Resource)?(Sparse)?Apply(\w+)")
+_EPSILON_POSITIONS = {
+    "AdaMax": 7, "Adadelta": 5, "AdagradV2": 3, "Adam": 8, "AdamWithAmsgrad": 9,
+    "CenteredRMSProp": 7, "RMSProp": 6,
+}  # fmt: skip
+_COLLECTIVE = re.compile(
+    r"Collective(Reduce|Gather|AllToAll|BcastRecv|Permute)|Nccl(AllReduce|Reduce|Broadcast)"
+    r"|Horovod(All|Broadcast|Reducescatter)|CrossReplicaSum$|AllToAll$"
+)
+
+
+def _channels_first(execution: Execution) -> bool:
+    return str(execution.attrs.get("data_format", "")).startswith("NC")
+
+
+def _all_but_channels(execution: Execution) -> list[int]:
+    rank = len(execution.shape())
+    return [k for k in range(rank) if k != (1 if _channels_first(execution) else rank - 1)]
+
+
+def _strided(execution: Execution) -> tuple[Any, ...]:
+    index: list[Any] = []
+    bounds = (argument(position)(execution) for position in (1, 2, 3))
+    for k, (start, stop, stride) in enumerate(zip(*bounds, strict=True)):
+        begin, end, ellipsis, new_axis, shrink = (
+            execution.attrs.get(f"{name}_mask", 0) >> k & 1
+            for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+        )
+        whole = slice(None if begin else start, None if end else stop, stride)
+        index.append(... if ellipsis else None if new_axis else start if shrink else whole)
+    return tuple(index)
+
+
+def _sliced(execution: Execution) -> tuple[Any, ...]:
+    pairs = zip(argument(1)(execution), execution.out_shape, strict=True)
+    return tuple(slice(start, start + size) for start, size in pairs)
+
+
+def _split_evenly(execution: Execution) -> tuple[Any, ...]:
+    axis = argument(0)(execution) % len(execution.out_shape)
+    size = execution.out_shape[axis]
+    return (*[slice(None)] * axis, slice(size * execution.slot, size * (execution.slot + 1)))
+
+
+def _split_by_sizes(execution: Execution) -> tuple[Any, ...]:
+    sizes, axis = argument(1)(execution), argument(2)(execution)
+    rest = execution.shape()[axis] - sum(size for size in sizes if size >= 0)
+    return piece(execution, axis, [rest if size < 0 else size for size in sizes])
+
+
+def _last_input(execution: Execution) -> Any:
+    return argument(len(execution.positions) - 1)(execution)
+
+
+def _gather(node: Node) -> Row:
+    return _REARRANGE if node.attrs.get("batch_dims") else _GATHER
+
+
+def _reduction(op: str) -> Row:
+    return Row(op, axes=argument(1))
+
+
+def _matmul(first: str, second: str) -> Row:
+    return Row("matmul", "a b", transpose_a=attribute(first), transpose_b=attribute(second))
+
+
+_REARRANGE = Row("rearrange")
+_GATHER = Row("index", index=lambda each: at_axis(each, argument(2, 0)(each), each.argument(1)))
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Atanh Erfinv Exp Log Log1p Mod Mul Ndtri Neg Pow Reciprocal Rsqrt Sqrt "
+    "Square Sub Cholesky"
+)
+
+ROWS: dict[str, Entry] = {
+    **{name: Row(name.lower()) for name in _SAME_NAME.split()},
+    **rows(
+        "Asinh Atan2 ComplexAbs Cos Digamma DivNoNan Elu EluGrad Erfc LeakyRelu LeakyReluGrad "
+        "Lgamma MulNoNan ReciprocalGrad RsqrtGrad Selu SeluGrad SigmoidGrad Sin Softplus "
+        "SoftplusGrad Softsign Tan TanhGrad Xlog1py Xlogy Atan Sigmoid Tanh Sign",
+        Row("elementwise"),
+    ),
+    **rows(
+        "Ceil ClipByValue Erf Floor Maximum Minimum Relu Relu6 Relu6Grad ReluGrad Rint Round",
+        Row("bounded"),
+    ),
+    **rows("Cast StringToNumber", Row("cast")),
+    **rows("Expm1 Sinh Cosh", Row("exp")),
+    "Inv": Row("reciprocal"),
+    **rows("Add AddV2 AddN AssignAdd AssignAddVariableOp", Row("add")),
+    "BiasAdd": Row("add", aligned=lambda each: {1: 1} if _channels_first(each) else {}),
+    **rows("AssignSub AssignSubVariableOp", Row("sub")),
+    **rows("Div RealDiv Xdivy", Row("div")),
+    "SqrtGrad": Row("div", "y x"),
+    "FloorDiv": Row("floor_div"),
+    **rows("FloorMod TruncateMod", Row("mod")),
+    "SquaredDifference": Row("squared_difference"),
+    "Sum": _reduction("sum"),
+    "BiasAddGrad": Row("sum", axes=_all_but_channels),
+    "Mean": _reduction("mean"),
+    "Prod": _reduction("prod"),
+    "EuclideanNorm": _reduction("norm"),
+    "L2Loss": Row("norm"),
+    **rows("Max Min", _reduction("extreme")),
+    **rows("Cumsum Cumprod", Row("accumulate", axes=argument(1))),
+    **rows("Softmax LogSoftmax", Row("softmax", axes=-1)),
+    **rows(
+        "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
+        Row("softmax_loss", axes=-1),
+    ),
+    "MatMul": _matmul("transpose_a", "transpose_b"),
+    **rows("BatchMatMul BatchMatMulV2 BatchMatMulV3", _matmul("adj_x", "adj_y")),
+    "Einsum": Row("contraction"),
+    **rows(
+        "Conv2D Conv2DBackpropFilter Conv2DBackpropInput Conv3D DepthwiseConv2dNative",
+        Row("convolution"),
+    ),
+    "LogMatrixDeterminant": Row("log_determinant"),
+    **rows(
+        "BroadcastTo EnsureShape Identity PlaceholderWithDefault PreventGradient "
+        "ReadVariableOp Snapshot StopGradient",
+        Row("identity"),
+    ),
+    **rows("Enter Exit NextIteration Print Switch", Row("route")),
+    **rows("Assign AssignVariableOp", Row("assign", "_ x")),
+    # The first form lets a vector choose whole rows.
+    "Select": Row("select", aligned={0: 0}),
+    "SelectV2": Row("select"),
+    **rows("ExpandDims Reshape Squeeze", Row("reshape")),
+    "Transpose": Row("transpose", permutation=argument(1)),
+    "ConcatV2": Row("concat", trailing=1, axis=_last_input),
+    "Pack": Row("stack", axis=attribute("axis", 0)),
+    **rows("Gather GatherV2 ResourceGather", _gather),
+    "StridedSlice": Row("index", index=_strided),
+    "Slice": Row("index", index=_sliced),
+    "Split": Row("index", "? x", index=_split_evenly),
+    "SplitV": Row("index", index=_split_by_sizes),
+    "Unpack": Row("index", index=lambda each: at_axis(each, each.attrs["axis"], each.slot)),
+    **rows(
+        "Fill GatherNd MaxPool MirrorPad Pad PadV2 ResourceScatterMax ResourceScatterMin "
+        "ResourceScatterNdUpdate ResourceScatterUpdate ReverseV2 ScatterMax ScatterMin "
+        "ScatterNdUpdate ScatterUpdate Tile",
+        _REARRANGE,
+    ),
+    **rows("BroadcastGradientArgs OnesLike Rank Shape ShapeN Size ZerosLike", Row("shape", "_*")),
+    **rows("Restore RestoreV2", Row("load")),
+    **rows(
+        "AudioSummary AudioSummaryV2 HistogramSummary ImageSummary MergeSummary ScalarSummary "
+        "TensorSummary TensorSummaryV2",
+        Row("summary"),
+    ),
+}
+_UPDATES = {
+    (is_sparse, name): Row(
+        "sparse_update" if is_sparse else "update",
+        epsilon=None if position is None else argument(position),
+    )
+    for is_sparse in (False, True)
+    for name, position in {**_EPSILON_POSITIONS, "": None}.items()
+}
+_COLLECTIVE_ROW = Row("collective")
+
+
+def entry_for(op_type: str) -> Entry | None:
+    if entry := ROWS.get(plain_type(op_type)):
+        return entry
+    if update := _APPLY.fullmatch(op_type):
+        return _UPDATES[bool(update[1]), update[2] if update[2] in _EPSILON_POSITIONS else ""]
+    return _COLLECTIVE_ROW if _COLLECTIVE.match(op_type) else None
+
+
+def meaning_of(node: Node) -> Meaning:
+    return translated(node, entry_for(node.op_type))
+
+
+TRANSLATION = Translation("tensorflow", meaning_of)

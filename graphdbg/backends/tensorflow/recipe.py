@@ -1,0 +1,155 @@
+"""Makes the run of a call on a TensorFlow session, from what was kept of it."""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from weakref import WeakKeyDictionary
+
+from graphdbg.backends.tensorflow import profile
+from graphdbg.backends.tensorflow.captured import Captured
+from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.layout import Layout
+from graphdbg.backends.tensorflow.program import Role
+from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.strategies import Strategy
+from graphdbg.backends.tensorflow.tape import instruction_for
+from graphdbg.backends.tensorflow.variables import FULL_CHECK_EVERY
+from graphdbg.model.run import Failure, Run, RunBuilder
+from graphdbg.model.values import Array, all_finite, faults_in
+
+_MOST_DRAWS = 20  # of random numbers that were not kept, in search of some that show the fault
+_LATE = (
+    f"The optimizer's own state and large tables are checked every {FULL_CHECK_EVERY} runs, so a "
+    "fault that shows only there may be a few runs older."
+)
+_FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
+_WORDY_PARTS = re.compile(
+    r"Graph execution error:\s*|Detected at node .*?\nNode: '[^\n]*'\n"
+    r"|\s*\[\[\{\{node [^} ]+\}\}\]\]|\s*Original stack trace for .*",
+    re.DOTALL,
+)
+_layouts: WeakKeyDictionary[Strategy, Layout] = WeakKeyDictionary()
+
+
+class SessionRecipe:
+    def __init__(self, captured: Captured) -> None:
+        self._captured = captured
+        self._replay: Replay | None = None
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        captured = self._captured
+        known = dict(zip(captured.names, map(to_array, captured.values), strict=True))
+        evidence = Evidence(
+            known=known | captured.flat.feeds(),
+            before=captured.state_before,
+            uninitialized=captured.uninitialized,
+            tape=captured.tape.read() if captured.tape else {},
+            suspects=set(captured.result_faults),
+            failed=captured.error is not None or captured.strategy is None,
+        )
+        if evidence.failed:
+            values, uninitialized = captured.runner.read(captured.plan, self._unread)
+            evidence.before = values | evidence.before
+            evidence.uninitialized = evidence.uninitialized | uninitialized
+        return evidence
+
+    @property
+    def _unread(self) -> tuple[str, ...]:
+        captured = self._captured
+        declared = captured.plan.variables.declarations
+        return tuple(name for name in declared if name not in captured.state_before)
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        plan = self._captured.plan
+        replay = Replay(plan.program, self._evidence, compute=True, replaced=replaced).run()
+        failure = None
+        if replay.failures:
+            failure = Failure("OpError", "the op fails", replay.failures[0].name)
+        notes = _notes(replay)
+        if stale := ", ".join(each.name for each in plan.external_after(replaced.keys())):
+            notes.append(f"The change stops at {stale}, which must not run twice.")
+        return self._built(replay.builder, notes, failure)
+
+    def run(self, thorough: bool) -> Run:
+        captured, strategy = self._captured, self._captured.strategy
+        if captured.error is not None or strategy is None:
+            return self._failed_run()
+        plan, variables = captured.plan, captured.plan.variables
+        if strategy.is_timed:
+            run = self._built(RunBuilder(), [])
+            run.timings = profile.timings(plan.program, captured.trace)
+            return run
+        evidence = self._evidence
+        evidence.after = captured.state_after or evidence.after
+        if (thorough or variables.are_small or captured.state_faults) and not evidence.after:
+            evidence.after = captured.runner.read(plan, variables.written)[0]
+        builder = self._recomputed() if strategy.recomputes else self._laid_out(strategy)
+        run = self._built(builder, _notes(self._replay))
+        run.unreproduced = tuple(dict.fromkeys(self._replay.unreproduced)) if self._replay else ()
+        if (
+            variables.schedule.leaves_some
+            and faults_in(evidence.after).keys() - evidence.before.keys()
+            and not captured.row_faults
+        ):
+            run.notes += (_LATE,)
+        if captured.is_all_finite and all_finite(evidence.after.values()):
+            run.counted = {}
+        return run
+
+    def _built(self, builder: RunBuilder, notes: list[str], failure: Failure | None = None) -> Run:
+        plan, feeds = self._captured.plan, self._captured.flat.feeds()
+        return builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
+
+    def _recomputed(self) -> RunBuilder:
+        if self._replay is not None:
+            return self._replay.with_state()
+        program = self._captured.plan.program
+        for _ in range(_MOST_DRAWS):
+            replay = self._replay = Replay(program, self._evidence, compute=True).run()
+            builder = replay.with_state()
+            if not (replay.redrawn and replay.unreproduced):
+                break
+        return builder
+
+    def _laid_out(self, strategy: Strategy) -> RunBuilder:
+        evidence = self._evidence
+        arrays = [*evidence.known.values(), *evidence.before.values(), *evidence.after.values()]
+        layout = None if evidence.uninitialized else _layouts.get(strategy)
+        builder = layout.filled(arrays) if layout else None
+        if builder is None:
+            program = self._captured.plan.program
+            builder = Replay(program, evidence, compute=False).run().with_state()
+            # One array under two names, such as a value fed twice, would hide which is which.
+            distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)
+            if distinct and not evidence.uninitialized:
+                _layouts[strategy] = Layout(builder, arrays)
+        return builder
+
+    def _failed_run(self) -> Run:
+        plan, evidence = self._captured.plan, self._evidence
+        notes = ["A failed run returns nothing, so these values were recomputed from its inputs."]
+        if evidence.before.keys() & set(self._unread) & set(plan.variables.written):
+            notes.append("Variables were read after the failure, and may be partly updated.")
+        replay = Replay(plan.program, evidence, compute=True).run()
+        return self._built(replay.builder, notes, self._failure(replay))
+
+    def _failure(self, replay: Replay) -> Failure | None:
+        error = self._captured.error
+        if error is None:
+            return None
+        message = getattr(error, "message", str(error))
+        by_runtime_name = {each.runtime_name: each for each in self._captured.plan.program}
+        named = (instruction_for(name, by_runtime_name) for name in _FAILED_NODE.findall(message))
+        failed = next(filter(None, named), None)
+        if replay.failures and (failed is None or failed.bodies or failed.role is Role.ROUTE):
+            failed = replay.failures[0]
+        brief = _WORDY_PARTS.sub("", message).strip()
+        return Failure(type(error).__name__, brief, failed.name if failed else None)
+
+
+def _notes(replay: Replay | None) -> list[str]:
+    if replay is None or not replay.redrawn:
+        return []
+    names = ", ".join(dict.fromkeys(replay.redrawn))
+    return [f"The random numbers of {names} were not kept, and were drawn anew."]

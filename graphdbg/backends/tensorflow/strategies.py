@@ -1,0 +1,221 @@
+"""For each mode: which tensors to add to a call's fetches, and which variables to read first."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+
+from graphdbg.backends.modes import Mode, Strategies
+from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.screening import QuickLook, quick_look
+from graphdbg.backends.tensorflow.variables import Variables
+from graphdbg.model.ordering import reachable
+from graphdbg.model.run import EVERYTHING, Selection
+
+_Wanted = Callable[[Instruction, int], bool]
+"""Whether that output of the op should be fetched, if it can be."""
+_GIVEN = (Role.VARIABLE, Role.FED, Role.CONSTANT)
+
+
+@dataclass(frozen=True, eq=False)
+class Strategy:
+    fetched: tuple[str, ...] = ()
+    """Tensors to fetch besides the program's own."""
+    read_before: tuple[str, ...] = ()
+    """Variables to read before the call."""
+    snapshot: tuple[str, ...] = ()
+    """Variables to copy into one buffer before the call. The run before is checked on that copy."""
+    fetched_reads: Mapping[str, str] = field(default_factory=dict)
+    """Variables that need no read of their own, each with the fetched tensor that has its value."""
+    taped: tuple[Instruction, ...] = ()
+    """Stateful ops whose outputs a debug watch must keep."""
+    recomputes: bool = False
+    """Whether some wanted values are not fetched, and come from a replay."""
+    quick_look: QuickLook | None = None
+    """None if the fetched tensors cannot show that all the wanted ones are finite."""
+    checks_rows: bool = False
+    """Whether the rows that the call updates in large tables are checked."""
+    is_timed: bool = False
+    watched_fetches: Mapping[str, int] = field(default_factory=dict)
+    """The watched tensors that are fetched, with their places in `fetched`."""
+    watched_variables: tuple[str, ...] = ()
+    watches_a_body: bool = False
+    """Whether a watched tensor lies in a loop, branch or function, and so needs a replay."""
+
+
+class Planner(Strategies[Strategy]):
+    def __init__(
+        self, program: Program, variables: Variables, fetch_names: Sequence[str], mode: Mode
+    ) -> None:
+        self._program, self._variables, self._fetch_names = program, variables, fetch_names
+        self._watched = [
+            (each, name)
+            for each in (program if mode.watch else ())
+            for name in each.outputs
+            if mode.watches(each.name, name) and name not in program.opaque
+        ]
+        self._watches_a_body = any(
+            each.inner and each.role not in _GIVEN for each, _ in self._watched
+        )
+
+    def skip(self) -> Strategy:
+        return self._for_replay(thorough=False) if self._watches_a_body else Strategy()
+
+    def profile(self) -> Strategy:
+        return Strategy(is_timed=True)
+
+    def capture(self, selection: Selection, thorough: bool) -> Strategy:
+        return self._fetching(_selected(selection), thorough)
+
+    def screen(self, selection: Selection) -> Strategy:
+        if selection != EVERYTHING:
+            return self.capture(selection, thorough=False)
+        strategy = self._fetching(lambda each, slot: not self._is_derivable(each), thorough=False)
+        return replace(strategy, recomputes=True)
+
+    def guard(self) -> Strategy:
+        schedule = self._variables.schedule
+        if not schedule.can_wait:
+            return self._for_replay(thorough=False)
+        strategy = self._for_replay(thorough=False, fetches_reads=False)
+        others = tuple(name for name in strategy.read_before if name not in schedule.each_run)
+        return replace(strategy, read_before=others, snapshot=schedule.each_run)
+
+    def capture_exactly(self) -> Strategy:
+        return self._for_replay(thorough=True)
+
+    def with_watched(self, strategy: Strategy) -> Strategy:
+        if strategy.is_timed:
+            return strategy
+        unfetchable = self._variables.overwritten_later | self._program.fed
+        variables = tuple(each.name for each, _ in self._watched if each.role is Role.VARIABLE)
+        tensors = [
+            name
+            for each, name in self._watched
+            if not (each.role in _GIVEN or each.inner or name in unfetchable)
+        ]
+        fetched = tuple(dict.fromkeys([*strategy.fetched, *tensors]))
+        return replace(
+            strategy,
+            fetched=fetched,
+            read_before=tuple(dict.fromkeys([*strategy.read_before, *variables])),
+            watched_fetches={name: fetched.index(name) for name in tensors},
+            watched_variables=variables,
+            watches_a_body=self._watches_a_body,
+        )
+
+    def _for_replay(self, thorough: bool, fetches_reads: bool = True) -> Strategy:
+        """Fetches nothing that is computed, since that could switch off a graph rewrite."""
+        # Fetching the call's own read of a variable is cheaper than a read before the call.
+        reads = set(self._variables.first_reads.values()) if fetches_reads else set()
+        strategy = self._fetching(lambda each, slot: each.outputs[slot] in reads, thorough)
+        rows = (each.inputs[1] for each in self._variables.schedule.lookups)
+        fetched = dict.fromkeys(
+            [*strategy.fetched, *(n for n in rows if n not in self._program.fed)]
+        )
+        return replace(
+            strategy, fetched=tuple(fetched), recomputes=True, quick_look=None, checks_rows=True
+        )
+
+    def _fetching(self, wanted: _Wanted, thorough: bool) -> Strategy:
+        """Fetches what is wanted, and what a replay could not compute."""
+        program, variables = self._program, self._variables
+        keeps_all = thorough or variables.are_small
+        kept_variables = variables.used if keeps_all else variables.needed_to_replay
+        unrepeatable = self._unrepeatable(kept_variables)
+        fetched = self._fetchable(
+            lambda each, slot: wanted(each, slot) or each in unrepeatable,
+            left_out=set() if keeps_all else self._unused_gradients(),
+        )
+        at_hand = program.fed.union(fetched)
+        reads = {name: read for name, read in variables.first_reads.items() if read in at_hand}
+        overwritten = [
+            each
+            for each in program
+            for slot, name in enumerate(each.outputs)
+            if name in variables.overwritten_later
+            and each.role not in (Role.ROUTE, Role.VARIABLE)
+            and wanted(each, slot)
+        ]
+        has_unseen = variables.any_written_twice or any(each.inner for each in program)
+        hides_faults = has_unseen or any(each.meaning.op.makes_faults for each in overwritten)
+        return Strategy(
+            fetched=tuple(fetched),
+            read_before=tuple(
+                name for name in variables.declarations if name in kept_variables - reads.keys()
+            ),
+            fetched_reads=reads,
+            taped=self._taped(thorough),
+            recomputes=has_unseen or bool(overwritten),
+            quick_look=None if hides_faults else quick_look(program, fetched),
+        )
+
+    def _fetchable(self, wanted: _Wanted, left_out: Set[Instruction]) -> list[str]:
+        """The wanted tensors, less those that a fetch cannot give and those known without one."""
+        program = self._program
+        known = set(program.fed)
+        fetched = []
+        for each in program:
+            for slot, name in enumerate(each.outputs):
+                if each.role in (Role.FED, Role.CONSTANT) or name in program.fed:
+                    known.add(name)
+                elif (
+                    each.inner
+                    or name in program.opaque
+                    or each.role is Role.VARIABLE
+                    or name in self._variables.overwritten_later
+                ):
+                    continue
+                elif each.type == "Identity" and each.inputs[0] in known:
+                    known.add(name)
+                elif each not in left_out and wanted(each, slot):
+                    fetched.append(name)
+                    known.add(name)
+        return fetched
+
+    def _taped(self, thorough: bool) -> tuple[Instruction, ...]:
+        """Outside bodies a tape helps only if the call fails, and then returns no fetch."""
+        return tuple(
+            each
+            for each in self._program
+            if each.role is Role.EXTERNAL
+            and (each.inner or thorough)
+            and not self._program.opaque.issuperset(each.outputs)
+        )
+
+    def _is_derivable(self, instruction: Instruction) -> bool:
+        """Whether it cannot be the first to hold a fault, and a replay would give the same bits."""
+        if instruction.type in op_types.EXACT:
+            return not instruction.meaning.op.makes_faults
+        return self._variables.repeats_a_read(instruction)
+
+    def _unused_gradients(self) -> set[Instruction]:
+        """Gradients that are only waited for, such as a feed's. The runtime prunes them."""
+        program = self._program
+        asked_for = {name.partition(":")[0] for name in self._fetch_names}
+        roots = [
+            each
+            for each in program
+            if each.role is not Role.PURE or not each.forward or each.name in asked_for
+        ]
+        used = reachable(roots, lambda each: map(program.producer, each.inputs))
+        return set(program) - used
+
+    def _unrepeatable(self, kept_variables: Set[str]) -> set[Instruction]:
+        """The ops that a replay cannot compute again, given the values of these variables."""
+        program = self._program
+        sources = {
+            each
+            for each in program
+            if (each.role is Role.EXTERNAL and each.outputs)
+            or (each.role is Role.READ and each.variables[0] not in kept_variables)
+        }
+
+        def users_of_unfetchable(each: Instruction) -> list[Instruction]:
+            names = (name for name in each.outputs if each.inner or name in program.opaque)
+            return [user for name in names for user in program.consumers.get(name, ())]
+
+        return reachable(sources, users_of_unfetchable)
+
+
+def _selected(selection: Selection) -> _Wanted:
+    return lambda each, slot: selection.keeps(each.name, each.op.type, each.dtypes[slot])

@@ -1,0 +1,198 @@
+"""What PyTorch's ops mean.
+
+Arguments that hold tensors, or numbers that stand for tensors, are a node's inputs. The others
+are its attributes, under their names in the op's schema.
+"""
+
+from typing import Any
+
+from graphdbg.backends.shared.translation import (
+    Entry,
+    Row,
+    along_axis,
+    at_axis,
+    attribute,
+    piece,
+    rows,
+    translated,
+)
+from graphdbg.model.graph import WRITE_ONLY, Node, Translation
+from graphdbg.model.ops import Execution, Meaning
+
+POINTWISE = "pointwise"
+_OWN_NAMESPACES = ("aten", "")  # dumps of format 1 have none
+_COLLECTIVE_NAMESPACES = (
+    "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor",
+    "symm_mem",
+)  # fmt: skip
+
+
+def _reduced_axes(execution: Execution) -> Any:
+    axes = execution.attrs.get("dim")
+    return None if axes == [] else axes
+
+
+def _normalized_axes(execution: Execution) -> range:
+    return range(-len(execution.attrs["normalized_shape"]), 0)
+
+
+def _swapped(execution: Execution) -> list[int]:
+    axes = list(range(len(execution.shape())))
+    first, second = execution.attrs["dim0"], execution.attrs["dim1"]
+    axes[first], axes[second] = axes[second], axes[first]
+    return axes
+
+
+def _on_dim(execution: Execution, item: Any) -> tuple[Any, ...]:
+    return at_axis(execution, execution.attrs.get("dim", 0), item)
+
+
+def _sliced(execution: Execution) -> tuple[Any, ...]:
+    return _on_dim(execution, slice(*map(execution.attrs.get, ("start", "end", "step"))))
+
+
+def _split(execution: Execution) -> tuple[Any, ...]:
+    sizes = execution.attrs.get("split_sizes", execution.attrs.get("split_size"))
+    sizes = [sizes] * execution.slot if isinstance(sizes, int) else sizes
+    return piece(execution, execution.attrs.get("dim", 0), sizes)
+
+
+def _reduction(op: str) -> Row:
+    return Row(op, axes=_reduced_axes)
+
+
+def _unless_a_factor_is_zero(row: Row, otherwise: Row) -> Entry:
+    """With a factor of zero the kernel may pass over a term, NaN and all."""
+    factors = ("alpha", "beta", "value")
+    return lambda node: otherwise if 0 in map(node.attrs.get, factors) else row
+
+
+def _extreme(node: Node) -> Row:
+    read = [each for each in node.positions if each != WRITE_ONLY]
+    return _BOUNDED if len(read) > 1 else _EXTREME
+
+
+def _view(node: Node) -> Row | None:
+    return None if "dtype" in node.attrs else _RESHAPE  # with a dtype it reads the bits anew
+
+
+def _div(node: Node) -> Row:
+    return _FLOOR_DIV if node.attrs.get("rounding_mode") else _DIV
+
+
+_ELEMENTWISE, _BOUNDED, _EXTREME = Row("elementwise"), Row("bounded"), _reduction("extreme")
+_CONTRACTION, _RESHAPE = Row("contraction"), Row("reshape")
+_DIV, _FLOOR_DIV, _COLLECTIVE = Row("div"), Row("floor_div"), Row("collective")
+_SAME_NAME = (
+    "abs acos acosh asin atanh erfinv exp log log1p logit mul neg pow reciprocal rsqrt sqrt square"
+)
+
+ROWS: dict[str, Entry] = {
+    **{name: Row(name) for name in _SAME_NAME.split()},
+    # These lack the tag that the other pointwise ops have, or had in no dump of format 1.
+    **rows(
+        "atan2 cos digamma elu gelu gelu_backward leaky_relu lgamma sigmoid sigmoid_backward silu "
+        "silu_backward sin softplus tan tanh tanh_backward xlogy",
+        _ELEMENTWISE,
+    ),
+    **rows(
+        "ceil clamp clamp_max clamp_min erf floor maximum minimum relu round threshold_backward",
+        _BOUNDED,
+    ),
+    **rows("_to_copy to", Row("cast")),
+    **rows("exp2 expm1 sinh cosh", Row("exp")),
+    **rows("log2 log10", Row("log")),
+    "special_ndtri": Row("ndtri"),
+    "add": _unless_a_factor_is_zero(Row("add", "x x"), _ELEMENTWISE),
+    "sub": _unless_a_factor_is_zero(Row("sub"), _ELEMENTWISE),
+    "rsub": _unless_a_factor_is_zero(Row("sub", "y x"), _ELEMENTWISE),
+    "div": _div,
+    "floor_divide": _FLOOR_DIV,
+    **rows("fmod remainder", Row("mod")),
+    "addcmul": _unless_a_factor_is_zero(Row("add_product"), _ELEMENTWISE),
+    "addcdiv": _unless_a_factor_is_zero(Row("add_quotient"), _ELEMENTWISE),
+    "lerp": Row("interpolate"),
+    "sum": _reduction("sum"),
+    "mean": _reduction("mean"),
+    "prod": _reduction("prod"),
+    **rows("linalg_vector_norm norm", _reduction("norm")),
+    **rows("amax amin", _EXTREME),
+    **rows("max min", _extreme),
+    "logsumexp": _reduction("logsumexp"),
+    **rows("std std_mean var var_mean", _reduction("variance")),
+    **rows("cumsum cumprod", Row("accumulate", axes=attribute("dim"))),
+    **rows(
+        "_softmax _log_softmax _safe_softmax softmax log_softmax",
+        Row("softmax", axes=attribute("dim")),
+    ),
+    **rows(
+        "native_layer_norm layer_norm", Row("layer_norm", "x ? scale bias", axes=_normalized_axes)
+    ),
+    **rows("nll_loss_forward nll_loss2d_forward", Row("loss")),
+    **rows("bmm matmul mm", Row("matmul", "a b")),
+    **rows("addmm baddbmm", _unless_a_factor_is_zero(Row("matmul", "bias a b"), _CONTRACTION)),
+    "linear": Row("matmul", transpose_b=True),
+    **rows("addmv dot einsum mv", _CONTRACTION),
+    **rows("conv1d conv2d conv3d convolution convolution_backward", Row("convolution")),
+    "linalg_cholesky_ex": Row("cholesky"),
+    "_linalg_slogdet": Row("log_determinant"),
+    **rows("alias clone detach expand", Row("identity")),
+    **rows("copy fill", Row("assign", "_ x")),
+    "where": Row("select"),
+    "masked_fill": Row("select", "otherwise condition then"),
+    "view": _view,
+    **rows("_unsafe_view flatten reshape squeeze unsqueeze", _RESHAPE),
+    "t": Row("transpose"),
+    "transpose": Row("transpose", permutation=_swapped),
+    "permute": Row("transpose", permutation=attribute("dims")),
+    "cat": Row("concat", axis=attribute("dim", 0)),
+    "stack": Row("stack", axis=attribute("dim", 0)),
+    "embedding": Row("index", index=lambda each: (each.argument(1),)),
+    # Dumps of format 1 number the inputs without the gap that `dim` leaves.
+    "index_select": Row(
+        "index", index=lambda each: _on_dim(each, each.argument(each.positions[1]))
+    ),
+    "gather": Row(
+        "index", index=lambda each: along_axis(each.argument(each.positions[1]), each.attrs["dim"])
+    ),
+    "select": Row("index", index=lambda each: _on_dim(each, each.attrs["index"])),
+    "slice": Row("index", index=_sliced),
+    **rows("split split_with_sizes", Row("index", index=_split)),
+    "unbind": Row("index", index=lambda each: _on_dim(each, each.slot)),
+    **rows(
+        "constant_pad_nd flip index reflection_pad2d repeat roll select_backward slice_backward "
+        "tril triu",
+        Row("rearrange"),
+    ),
+    **rows("new_ones new_zeros ones_like zero zeros_like", Row("shape", "_")),
+    **rows("_fused_adam _fused_adamw", Row("update", epsilon=attribute("eps"))),
+}
+_RECEIVING = {
+    **rows(
+        "_allgather_base_ _reduce_scatter_base_ allgather_ allgather_coalesced_ "
+        "allgather_into_tensor_coalesced_ alltoall_ alltoall_base_ gather_ recv_ recv_any_source_ "
+        "reduce_scatter_ reduce_scatter_tensor_coalesced_ scatter_",
+        Row("collective", "_ x*"),
+    ),
+    "wait_tensor": Row("route"),
+}
+
+
+def entry_for(node: Node) -> Entry | None:
+    namespace, name = node.schema.namespace, node.op_type
+    if namespace in _COLLECTIVE_NAMESPACES:
+        return _RECEIVING.get(name, _COLLECTIVE)
+    if namespace in _OWN_NAMESPACES:
+        # By aten's convention, `add_` and `_foreach_add` do what `add` does.
+        if entry := ROWS.get(name.removeprefix("_foreach_").removesuffix("_")):
+            return entry
+        if not namespace and name in (*_RECEIVING, "allreduce_", "broadcast_", "reduce_"):
+            return _COLLECTIVE
+    return _ELEMENTWISE if POINTWISE in node.schema.tags else None
+
+
+def meaning_of(node: Node) -> Meaning:
+    return translated(node, entry_for(node))
+
+
+TRANSLATION = Translation("torch", meaning_of)

@@ -1,0 +1,207 @@
+"""What ops mean, in graphdbg's own terms.
+
+Each adapter translates its framework's ops into these, and the analysis reads nothing else.
+tests/backends/test_conformance.py proves each claim on the kernels that are translated to it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+from graphdbg.model.values import Array
+
+Shape = tuple[int, ...]
+
+
+class Flow(Enum):
+    """Which elements of an operand can reach which elements of the result, and by what settings."""
+
+    ANY = auto()
+    """Any element may reach any other."""
+    ELEMENTWISE = auto()
+    """Operands broadcast as in NumPy. `aligned` may give the axis at which an operand begins."""
+    SELECT = auto()
+    """Elementwise, from `then` where `condition` holds and from `otherwise` elsewhere."""
+    REDUCE = auto()
+    """`axes` are folded away; None stands for all."""
+    ALONG = auto()
+    """The elements of `x` mix along `axes`. Other operands are elementwise."""
+    MATRIX_PRODUCT = auto()
+    """Rows of `a` and columns of `b`, after `transpose_a` and `transpose_b`."""
+    RESHAPE = auto()
+    TRANSPOSE = auto()
+    """By `permutation`; None reverses the axes."""
+    CONCAT = auto()
+    """Along `axis`."""
+    STACK = auto()
+    """Along a new `axis`."""
+    INDEX = auto()
+    """`index` is a NumPy index that picks the same elements."""
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    operands: str
+    """Their names, in order. One that ends in `*` may be given many times."""
+    flow: Flow = Flow.ANY
+    shows: str = ""
+    """The operands in which any NaN or infinity leaves the first result non-finite too, provided
+    that the result holds floats and is not empty."""
+    makes_faults: bool = True
+    """Whether finite operands can give a non-finite result of their own dtype."""
+    all_outputs: bool = False
+    """The flow holds for every output, and not only for the first."""
+    absorbs: bool = False
+    """An infinity that comes out is a spoilt number, even if it went in as a mask."""
+    takes_weights: bool = False
+    """A variable that goes in is a weight, and never a mask."""
+
+
+def _elementwise(name: str, operands: str = "x", **claims: Any) -> Op:
+    return Op(name, operands, Flow.ELEMENTWISE, **claims)
+
+
+def _copying(name: str, operands: str, flow: Flow, **claims: Any) -> Op:
+    return Op(name, operands, flow, makes_faults=False, **claims)
+
+
+_TABLE = (
+    Op("unknown", ""),
+    # Functions of single elements.
+    _elementwise("elementwise", "x*"),
+    _elementwise("bounded", "x*", makes_faults=False),
+    _elementwise("neg", shows="x", makes_faults=False),
+    _elementwise("abs", shows="x"),  # of a complex number it can overflow
+    _elementwise("cast"),
+    _elementwise("exp"),
+    _elementwise("log", shows="x"),
+    _elementwise("log1p", shows="x"),
+    _elementwise("sqrt", shows="x"),
+    _elementwise("rsqrt"),
+    _elementwise("square", shows="x"),
+    _elementwise("reciprocal"),
+    *map(_elementwise, ("acos", "asin", "atanh", "acosh", "erfinv", "logit", "ndtri")),
+    # Arithmetic.
+    _elementwise("add", "x*", shows="x"),
+    _elementwise("sub", "x y", shows="x y"),
+    _elementwise("mul", "x y", shows="x y"),
+    _elementwise("div", "x y", shows="x"),
+    _elementwise("floor_div", "x y"),
+    _elementwise("mod", "x y"),
+    _elementwise("pow", "x y"),
+    _elementwise("squared_difference", "x y", shows="x y"),
+    _elementwise("add_product", "base x y", shows="base x y"),
+    _elementwise("add_quotient", "base x y", shows="base x"),
+    _elementwise("interpolate", "x y weight", shows="x y"),
+    # Folding and mixing.
+    Op("sum", "x", Flow.REDUCE, shows="x", absorbs=True),
+    Op("mean", "x", Flow.REDUCE, shows="x", absorbs=True),
+    Op("prod", "x", Flow.REDUCE),
+    Op("norm", "x", Flow.REDUCE),
+    Op("extreme", "x", Flow.REDUCE),
+    Op("logsumexp", "x", Flow.REDUCE),
+    Op("variance", "x", Flow.REDUCE, all_outputs=True),
+    Op("accumulate", "x", Flow.ALONG),
+    Op("softmax", "x", Flow.ALONG),
+    Op("layer_norm", "x scale bias", Flow.ALONG),
+    Op("softmax_loss", "x labels", absorbs=True),
+    Op("loss", "x*", absorbs=True),
+    # Linear algebra.
+    Op("matmul", "a b bias", Flow.MATRIX_PRODUCT, "a b bias", absorbs=True, takes_weights=True),
+    Op("contraction", "x*", absorbs=True, takes_weights=True),
+    Op("convolution", "x*", absorbs=True, takes_weights=True),
+    Op("cholesky", "x"),
+    Op("log_determinant", "x"),
+    # Moving elements about.
+    _copying("identity", "x", Flow.ELEMENTWISE, shows="x"),
+    _copying("route", "x", Flow.ELEMENTWISE, all_outputs=True),
+    _copying("assign", "x", Flow.ELEMENTWISE),
+    _copying("select", "condition then otherwise", Flow.SELECT),
+    _copying("reshape", "x", Flow.RESHAPE, shows="x"),
+    _copying("transpose", "x", Flow.TRANSPOSE, shows="x"),
+    _copying("concat", "x*", Flow.CONCAT, shows="x"),
+    _copying("stack", "x*", Flow.STACK, shows="x"),
+    _copying("index", "x", Flow.INDEX, all_outputs=True),
+    _copying("rearrange", "x*", Flow.ANY),
+    _copying("shape", "", Flow.ANY),
+    # State, and the world outside. An update may have the setting `epsilon`.
+    _elementwise("update", "x*", all_outputs=True, absorbs=True),
+    Op("sparse_update", "x*", absorbs=True),
+    Op("load", ""),
+    Op("summary", "x*"),
+    Op("collective", "x*"),
+)
+OPS = {op.name: op for op in _TABLE}
+
+OTHER = "?"
+"""The role of an input that is no operand. If it is not finite, it may spoil anything."""
+UNREAD = "_"
+"""The role of an input whose values the op does not read, such as the target of a copy."""
+
+
+class UnknownValue(LookupError):
+    """A setting depends on a value that the run did not keep."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One output of one execution of a node."""
+
+    attrs: Mapping[str, Any]
+    positions: Sequence[int]
+    """For each input, its place among the framework's arguments."""
+    shapes: Sequence[Shape | None]
+    load: Callable[[int], Array | None]
+    """Gives an input's value."""
+    slot: int
+    out_shape: Shape
+
+    def argument(self, position: int) -> Array | None:
+        """None if the framework's argument at that place was left out."""
+        if position not in self.positions:
+            return None
+        value = self.load(self.positions.index(position))
+        if value is None:
+            raise UnknownValue(position)
+        return value
+
+    def shape(self, position: int = 0) -> Shape:
+        shape = self.shapes[self.positions.index(position)]
+        if shape is None:
+            raise UnknownValue(position)
+        return shape
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """A node in these terms."""
+
+    op: Op
+    roles: tuple[str, ...]
+    """For each of the node's inputs: an operand's name, `OTHER` or `UNREAD`."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Plain values, or functions of an `Execution`."""
+
+    def setting(self, name: str, execution: Execution, default: Any = None) -> Any:
+        found = self.settings.get(name, default)
+        return found(execution) if callable(found) else found
+
+    def input_of(self, operand: str) -> int | None:
+        return self.roles.index(operand) if operand in self.roles else None
+
+    def flow_to(self, slot: int) -> Flow:
+        return self.op.flow if not slot or self.op.all_outputs else Flow.ANY
+
+    @cached_property
+    def shown(self) -> tuple[int, ...]:
+        """The inputs that `Op.shows` speaks of."""
+        operands = self.op.shows.split()
+        return tuple(k for k, role in enumerate(self.roles) if role in operands)
+
+
+def unknown(input_count: int) -> Meaning:
+    """An op with no row may make, pass on or hide a fault, and all of its inputs count."""
+    return Meaning(OPS["unknown"], (OTHER,) * input_count)

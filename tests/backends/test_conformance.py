@@ -1,0 +1,151 @@
+"""Proves each row of each translation on the real kernel.
+
+NaN, +inf and -inf are planted in each input, and where they arrive is compared with what
+graphdbg/model/ops.py says. A framework's `kernels.py` has the programs, and `prepare(kernel,
+observer)`, which gives a function from arrays to one observed call.
+"""
+
+import importlib
+import itertools
+
+import numpy as np
+import pytest
+
+from graphdbg.analysis.nan.causes import cause_of
+from graphdbg.analysis.nan.diagnosis import Origin
+from graphdbg.analysis.nan.elements import Operation, bad_elements
+from graphdbg.analysis.nan.facts import facts_of
+from graphdbg.backends.modes import Capture
+from graphdbg.backends.registry import adapters
+from graphdbg.backends.shared.translation import Row
+from graphdbg.model.ops import OPS, UNREAD, Flow
+
+FRAMEWORKS = {
+    (name := each.translation.framework): importlib.import_module(f"tests.backends.{name}.kernels")
+    for each in adapters()
+}
+LARGEST = np.finfo(np.float32).max
+DIVISIONS = ("div", "floor_div", "mod", "add_quotient")
+
+
+class Collector:
+    """An observer that keeps the last run."""
+
+    run_count = 0
+
+    def begin(self, call):
+        return Capture(thorough=True)
+
+    def end(self, outcome):
+        assert not (outcome.error or outcome.trouble), outcome.error or outcome.trouble
+        self.run = outcome.recipe.run(thorough=True)
+
+
+@pytest.fixture(
+    params=[(name, kernel) for name, module in FRAMEWORKS.items() for kernel in module.KERNELS],
+    ids=lambda pair: f"{pair[0]}-{pair[1].op_type}",
+)
+def kernel(request):
+    """The inputs of an ordinary call, and a function from inputs to the op's operations."""
+    name, kernel = request.param
+    collector = Collector()
+    call = FRAMEWORKS[name].prepare(kernel, collector)
+
+    def operations(arrays):
+        call([each.copy() for each in arrays])
+        run = collector.run
+        records = [r for r in run.with_values() if run.node(r.node_name).op_type == kernel.op_type]
+        assert records, [node.op_type for node in run.graph.nodes.values()]
+        return [Operation(run, record) for record in records]
+
+    random = np.random.default_rng(0)
+    low = kernel.options.get("low", 0.2)
+    inputs = [np.float32(random.uniform(low, low + 0.6, shape)) for shape in kernel.shapes]
+    return [np.asarray(each) for each in inputs], operations
+
+
+def planted(inputs, which, place, value):
+    arrays = [each.copy() for each in inputs]
+    arrays[which].flat[place] = value
+    return arrays
+
+
+def plantings(inputs, values):
+    for which, array in enumerate(inputs):
+        places = {0, array.size // 2, array.size - 1} if array.size else ()
+        yield from itertools.product([which], places, values)
+
+
+def faults(operation):
+    return bad_elements(operation.run, operation.record)
+
+
+def reach(operation):
+    """The elements of the output that the row lets the inputs' faults reach."""
+    everywhere = np.ones(operation.record.shape, bool)
+    found = ~everywhere
+    for k, record in enumerate(operation.inputs):
+        if record and record.order in operation.run.non_finite and operation.roles[k] != UNREAD:
+            found = (
+                found | operation.follow(k, bad_elements(operation.run, record), everywhere).effect
+            )
+    return found
+
+
+def must_show(operation):
+    if operation.record.output_slot or operation.record.source:
+        return False
+    shown = (operation.inputs[k] for k in operation.meaning.shown)
+    return any(each and each.order in operation.run.non_finite for each in shown)
+
+
+def test_faults_arrive_where_the_row_says(kernel):
+    inputs, operations = kernel
+    # Zeros too, since a kernel may pass over a term that it takes for nothing.
+    for background in (inputs, list(map(np.zeros_like, inputs))):
+        already = list(map(faults, operations(background)))
+        for which, place, value in plantings(inputs, [np.nan, np.inf, -np.inf]):
+            arrays = planted(background, which, place, value)
+            for operation, before in zip(operations(arrays), already, strict=True):
+                arrived, allowed = faults(operation), reach(operation)
+                about = f"{value} in input {which} at {place}, output {operation.record}"
+                assert not (arrived & ~before & ~allowed).any(), f"strays: {about}"
+                assert arrived.any() or not must_show(operation), f"vanishes: {about}"
+                is_exact = (
+                    operation.flow is not Flow.ANY and operation.meaning.op.name != "accumulate"
+                )
+                if is_exact and background is inputs and np.isnan(value) and arrived.any():
+                    assert (arrived == allowed).all(), f"the row is vaguer than the op: {about}"
+
+
+def test_finite_inputs_make_the_faults_that_the_row_says(kernel):
+    inputs, operations = kernel
+    op = operations(inputs)[0].meaning.op
+    assert op.name != "unknown"
+    if not op.makes_faults:
+        for values in itertools.product([LARGEST, -LARGEST, 0, 1e-45], repeat=min(len(inputs), 3)):
+            arrays = [np.full_like(each, values[k % 3]) for k, each in enumerate(inputs)]
+            assert not any(faults(each).any() for each in operations(arrays)), values
+    if op.name in DIVISIONS:  # which also shows that the operands are in the right order
+        made = [operations(planted(inputs, k, 0, 0))[0] for k in range(len(inputs))]
+        (spoilt,) = [each for each in made if faults(each).any()]
+        facts = facts_of(Origin(spoilt.run, spoilt.record, None, []))
+        assert cause_of(facts).text == "division by zero"
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_every_row_that_claims_anything_has_a_kernel(name):
+    def claims(entry):
+        op = entry.op if isinstance(entry, Row) else None
+        return op is None or op.flow is not Flow.ANY or op.shows or not op.makes_faults
+
+    rows = importlib.import_module(f"graphdbg.backends.{name}.ops").ROWS
+    proven = {kernel.op_type.removesuffix("_") for kernel in FRAMEWORKS[name].KERNELS}
+    proven |= set(getattr(FRAMEWORKS[name], "WITHOUT_FLOAT_INPUTS", ()))
+    assert sorted(op for op, entry in rows.items() if claims(entry) and op not in proven) == []
+
+
+def test_every_cause_is_for_an_op_of_the_table():
+    from graphdbg.analysis.nan.causes import _RULES
+
+    assert _RULES.keys() <= OPS.keys()

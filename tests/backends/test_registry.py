@@ -1,0 +1,67 @@
+import functools
+
+import pytest
+import tensorflow as tf
+import torch
+
+import graphdbg
+from graphdbg.backends.registry import adapter_for, translation_for
+from graphdbg.model.graph import Node
+from tests.support import python
+
+
+class Callable:
+    def __call__(self):
+        pass
+
+
+@tf.function
+def traced(x):
+    return x
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda: None,
+        Callable(),
+        Callable().__call__,
+        functools.partial(Callable()),
+        torch.nn.ReLU(),
+        torch.nn.ReLU().forward,
+        torch.log,
+    ],
+)
+def test_plain_callables_are_pytorch_steps(target):
+    assert adapter_for(target).title == "PyTorch"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: traced,
+        lambda: traced.get_concrete_function(1.0),
+        lambda: functools.partial(traced, 1.0),
+        lambda: tf.keras.Sequential(),
+        lambda: tf.keras.Sequential().predict,
+        lambda: tf.compat.v1.Session().run,
+        lambda: 3,
+    ],
+)
+def test_what_cannot_be_watched_is_refused_although_torch_is_imported(make):
+    with pytest.raises(TypeError, match=r"cannot debug .* Give it a TensorFlow Session"):
+        graphdbg.guard(make())
+
+
+def test_the_list_of_adapters_imports_no_framework():
+    program = """
+import sys
+from graphdbg.backends.registry import adapters
+print(len(adapters()), [each.module for each in adapters() if each.module in sys.modules])"""
+    assert python("-c", program).stdout == "4 []\n"
+
+
+def test_the_ops_of_a_later_releases_framework_are_unknown():
+    translation = translation_for("later")
+    assert translation.framework == "later"
+    assert translation.meaning_of(Node("a", "Log", ("b:0",))).op.name == "unknown"
