@@ -132,6 +132,10 @@ class Run:
     """Tensors that were non-finite in the real run, though not in the replay that gave the rest."""
     timings: Sequence[Timing] = ()
     """Of a run that was timed in place of being captured."""
+    step: int | None = None
+    """The trainer's own step count."""
+    micro_batch: tuple[int, int] | None = None
+    """Which one of its step's this is, and of how many."""
 
     def __repr__(self) -> str:
         return f"<Run #{self.number}: {len(self.records)} tensors>"

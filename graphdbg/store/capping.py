@@ -5,6 +5,7 @@ import re
 import shutil
 import uuid
 from collections import deque
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import is_numeric, stored_bytes, summarize
 from graphdbg.store import layout
+from graphdbg.store.shared_files import SharedFiles
 
 DEFAULT_MAX_BYTES = 10 * 10**9
 _INDEX_BYTES_PER_RECORD = 250  # with room for its statistics
@@ -20,21 +22,27 @@ _MOST_FIRST_FAULTS = 50
 _OWN_FILE = re.compile(r"index\.json|tensors-\d+\.safetensors|\.tmp\w+")
 
 
-def within(run: Run, budget: int, known_bytes: int) -> Run:
-    """The run, less the values that do not fit. Those keep their statistics."""
+def within(
+    run: Run, budget: int, known_bytes: int, files: Mapping[int, str], paid: Collection[str]
+) -> Run:
+    """The run, less the values that do not fit. Those keep their statistics.
+
+    `files` has the shared file of each record that has one. Those that are `paid` cost nothing.
+    """
     budget -= _INDEX_BYTES_PER_RECORD * len(run.records)
     if known_bytes <= budget:
         return run
-    kept: set[int] = set()
+    kept: set[int | str] = set(paid)
     records, summaries = list(run.records), dict(run.summaries)
     arrays = []  # held, so that their ids stay their own
     for record in _by_worth(run):
         arrays.append(array := run.load(record.order))
-        if id(array) in kept or (size := stored_bytes(array)) <= _NEVER_DROPPED_BYTES:
+        key = files.get(record.order, id(array))
+        if key in kept or (size := stored_bytes(array)) <= _NEVER_DROPPED_BYTES:
             continue
         if size <= budget:
             budget -= size
-            kept.add(id(array))
+            kept.add(key)
             continue
         records[record.order] = record._replace(missing=Missing.DROPPED)
         if is_numeric(array.dtype):
@@ -91,7 +99,10 @@ class Ledger:
         self._removable: deque[tuple[str, int]] = deque()
         self._removable_bytes = self._fixed_bytes = 0
         self._last: layout.RunFolder | None = None
-        self.add_fixed(sum(bytes_under(root / each) for each in layout.SHARED_FOLDERS))
+        self.shared = SharedFiles(root)
+        self.lasting: set[str] = set()
+        """The shared files of the runs that are never removed."""
+        self.add_fixed(bytes_under(root / layout.HISTORY))
         for folder in layout.run_folders(root):
             self.add(folder)
 
@@ -102,24 +113,41 @@ class Ledger:
         last = self._last
         return fault and not (last and last.fault and last.number < number)
 
-    def room(self, begins_a_fault: bool) -> int:
-        """For the next run, once every run that may go has gone."""
-        return max(self._max_bytes - self._fixed_bytes, self._max_bytes // 10 * begins_a_fault)
+    def room(self, begins_a_fault: bool, taken: int) -> int:
+        """For the next run's values, once every run that may go has gone."""
+        left = self._max_bytes - self._fixed_bytes - self.shared.size_of(self.lasting) - taken
+        return max(left, self._max_bytes // 10 * begins_a_fault)
 
     def add(self, folder: layout.RunFolder) -> None:
         size = bytes_under(self._root / folder.name)
         if self.begins_a_fault(folder.number, folder.fault):
-            self.add_fixed(size)
+            self._keep(folder.name, size)
         else:
             self._removable.append((folder.name, size))
             self._removable_bytes += size
         self._last = folder
 
-    def make_room(self, needed: int, spare_newest: bool) -> None:
-        while len(self._removable) > spare_newest:
-            if self._fixed_bytes + self._removable_bytes + needed <= self._max_bytes:
+    def _keep(self, name: str, size: int) -> None:
+        self.add_fixed(size)
+        self.lasting.update(self.shared.used_by(name))
+
+    def make_room(self, size: int, needed: Collection[str], spare_newest: bool) -> None:
+        """For that many more bytes. The shared files that are `needed` stay."""
+        while self._excess(size) > 0:
+            while len(self._removable) > spare_newest:
+                if self._excess(size) <= self.shared.size_of(self.shared.unused(needed)):
+                    break
+                self._remove_oldest()
+            if not self.shared.remove_unused(needed):
                 return
-            name, size = self._removable.popleft()
-            self._removable_bytes -= size
-            if not remove_run(self._root / name):
-                self.add_fixed(size)
+
+    def _excess(self, size: int) -> int:
+        return self._fixed_bytes + self._removable_bytes + self.shared.size + size - self._max_bytes
+
+    def _remove_oldest(self) -> None:
+        name, size = self._removable.popleft()
+        self._removable_bytes -= size
+        if remove_run(self._root / name):
+            self.shared.remove_run(name)
+        else:
+            self._keep(name, size)

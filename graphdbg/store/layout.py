@@ -11,14 +11,16 @@ from typing import Any, NamedTuple
 from graphdbg.formats.careful import open_inside, reading
 from graphdbg.model.errors import DumpError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = "graphdbg.json"
 GRAPHS = "graphs"
 SOURCES = "sources"
 HISTORY = "history"
-SHARED_FOLDERS = (GRAPHS, SOURCES, HISTORY)
+VALUES = "values"
+CONTENT_FOLDERS = (GRAPHS, SOURCES, VALUES)
 INDEX = "index.json"
 UNFINISHED = ".unfinished-"
+ABANDONED_SECONDS = 3600
 MAX_JSON_BYTES = 1 << 30
 
 _RUN_FOLDER = re.compile(r"run_([1-9]\d{0,17})_(0|[1-9]\d{0,17})(_fault)?")
@@ -47,6 +49,10 @@ def run_folders(root: Path) -> list[RunFolder]:
     return sorted(RunFolder(int(match[1]), int(match[2]), bool(match[3])) for match in matches)
 
 
+def is_run_name(name: str) -> bool:
+    return bool(_RUN_FOLDER.fullmatch(name))
+
+
 def rank_name(rank: int) -> str:
     return f"rank-{rank:d}"
 
@@ -55,10 +61,20 @@ def shard_name(shard: int) -> str:
     return f"tensors-{shard:d}.safetensors"
 
 
-def content_path(root: Path, folder: str, digest: str) -> Path:
+def content_name(folder: str, digest: str) -> str:
+    """A file's path in the root."""
     if not _DIGEST.fullmatch(digest):
         raise ValueError(f"{digest[:40]!r} is not a digest")
-    return root / folder / f"{digest}.json"
+    return f"{folder}/{digest}.{'safetensors' if folder == VALUES else 'json'}"
+
+
+def is_content_name(name: str) -> bool:
+    folder, _, file = name.partition("/")
+    return bool(_DIGEST.match(file)) and name == content_name(folder, file[:32])
+
+
+def content_path(root: Path, folder: str, digest: str) -> Path:
+    return root / content_name(folder, digest)
 
 
 def read_json(root: Path, path: Path, named_by_content: bool = False) -> Any:
@@ -71,30 +87,33 @@ def read_json(root: Path, path: Path, named_by_content: bool = False) -> Any:
         return json.loads(data)
 
 
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
+def digest_of(*parts: bytes | memoryview) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:32]
 
 
 def encode_json(content: object) -> bytes:
     return json.dumps(content, separators=(",", ":"), check_circular=False).encode()
 
 
-def write_private(path: Path, data: bytes) -> None:
+def write_private(path: Path, *parts: bytes | memoryview) -> None:
     """Creates a file that only the user can read."""
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
+        file.writelines(parts)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     unfinished = path.with_name(UNFINISHED + uuid.uuid4().hex)
     try:
-        write_private(unfinished, data)
+        write_private(unfinished, *parts)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
 
 
-def check_version(root: Path) -> None:
+def check_version(root: Path) -> int:
     path = root / MARKER
     with reading(path):
         version = read_json(root, path)["format"]
@@ -103,6 +122,7 @@ def check_version(root: Path) -> None:
                 f"{root} has dump format {version}, and this graphdbg reads up to "
                 f"{FORMAT_VERSION}. Upgrade graphdbg to open it."
             )
+        return int(version)
 
 
 class NewerFormatError(DumpError):

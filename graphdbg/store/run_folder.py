@@ -1,7 +1,7 @@
 """One run's folder: its index and its shards."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,11 @@ from graphdbg.model.graph import Graph, Node
 from graphdbg.model.run import Failure, Run, TensorRecord, Timing
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
 from graphdbg.store import layout
-from graphdbg.store.graphs import Table
+from graphdbg.store.graph_files import StoredGraph
+from graphdbg.store.graphs import Table, with_attrs
 from graphdbg.store.shards import ShardReader, write_values
+from graphdbg.store.uses import head_line
+from graphdbg.store.weights import Weight
 
 _MAX_RANK = 64
 _SPARSE_COLUMNS = ("missing", "source", "variable")
@@ -29,44 +32,61 @@ class RunEncoder:
         self._encoded_records = b""
         self._stored: list[int] = []
         self._measured: Sequence[TensorRecord] | None = None
+        self._left_out: set[int] = set()
         self._size = 0
 
-    def size_of(self, run: Run) -> int:
-        """Of its values, at most."""
-        if run.records is not self._measured:
-            records = list(run.with_values())
+    def size_of(self, run: Run, weights: Mapping[int, Weight]) -> int:
+        """Of the values in its own folder, at most."""
+        if run.records is not self._measured or weights.keys() != self._left_out:
+            self._left_out = set(weights)
+            records = [record for record in run.with_values() if record.order not in weights]
             arrays = [run.load(record.order) for record in records]
             self._size = sum(map(stored_bytes, {id(array): array for array in arrays}.values()))
             is_fixed = all(record.dtype != "string" for record in records)
             self._measured = run.records if is_fixed else None
         return self._size + sum(map(stored_bytes, run.feeds.values()))
 
-    def write(self, folder: Path, run: Run, graph_digest: str) -> None:
+    def write(
+        self,
+        folder: Path,
+        run: Run,
+        graph: StoredGraph,
+        weights: Mapping[int, Weight],
+        uses: Collection[str],
+    ) -> None:
         if run.records is not self._records:
             self._encoded_records = layout.encode_json(_columns(run.records))
             self._stored = [record.order for record in run.with_values()]
             self._records = run.records
-        values = list(map(run.load, self._stored))
+        own = [k for k in self._stored if k not in weights] if weights else self._stored
+        values = list(map(run.load, own))
         feeds = dict(run.feeds)
         places = write_values(folder, [*values, *feeds.values()])
         fed = zip(feeds.items(), places[len(values) :], strict=True)
+        stored: Sequence[object] = places[: len(values)]
+        if weights:
+            rest = iter(stored)
+            stored = [weights[k].place if k in weights else next(rest) for k in self._stored]
         index = {
             "number": run.number,
             "started": run.started,
             "session": run.session,
-            "graph": graph_digest,
+            "step": run.step,
+            "micro_batch": run.micro_batch,
+            "graph": graph.digest,
             "fetches": run.fetches,
             "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
             "error": run.error,
             "notes": run.notes,
             "unreproduced": run.unreproduced,
             "timings": run.timings,
-            "places": places[: len(values)],
+            "places": stored,
             "non_finite": dict(run.non_finite),
             "summaries": dict(run.summaries),
         }
-        text = b'%s,"tensors":%s}' % (layout.encode_json(index)[:-1], self._encoded_records)
-        layout.write_private(folder / layout.INDEX, text)
+        fields = layout.encode_json(index)[1:-1]
+        text = b'%s,"attrs":%s,"tensors":%s}' % (fields, graph.attrs, self._encoded_records)
+        layout.write_private(folder / layout.INDEX, head_line(uses), text)
 
 
 def _columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
@@ -94,7 +114,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
         records = _records(columns, columns["types"])
         notes = checked(str, index["notes"])
         try:
-            graph = graph_for(index["graph"])
+            graph = with_attrs(graph_for(index["graph"]), index.get("attrs", {}))
         except DumpError as damage:
             graph = Graph(Node(name, "?") for name in columns["node"])
             notes.append(f"{damage} The run's values are here, but not its graph.")
@@ -107,7 +127,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             record = records[order]
             return shards.read(places[order], record.dtype, record.shape or ())
 
-        error = index["error"]
+        error, step, micro_batch = index["error"], index.get("step"), index.get("micro_batch")
         return Run(
             graph,
             records,
@@ -119,6 +139,8 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),
+            step=None if step is None else int(step),
+            micro_batch=None if micro_batch is None else (int(micro_batch[0]), int(micro_batch[1])),
             unreproduced=tuple(checked(str, index["unreproduced"])),
             timings=[
                 Timing._make([*map(str, each[:3]), *map(float, each[3:])])

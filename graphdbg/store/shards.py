@@ -21,9 +21,12 @@ from graphdbg.store import layout
 
 Place = tuple[int, str, int, int]
 """Shard, entry, offset in bytes within the entry, and length in bytes."""
+SharedPlace = tuple[str, list[int] | None]
+"""The digest of a shared file, and the order in which the value's axes lie in it, if not C's."""
 
+SMALL_BYTES = 1 << 14
+_SHARED_ENTRY = "value"
 _SHARD_BYTES = 1 << 30
-_SMALL_BYTES = 1 << 14
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _MAPPED_FROM_BYTES = 1 << 24
 _NATIVE = frozenset(
@@ -46,7 +49,7 @@ def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
             continue
         array = value if value.dtype in _NATIVE else _as_bytes(value)
         size = array.nbytes
-        if size <= _SMALL_BYTES:
+        if size <= SMALL_BYTES:
             dtype = array.dtype
             offset = pack_bytes.get(dtype, 0)
             pack_bytes[dtype] = offset + size
@@ -76,6 +79,13 @@ def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
             raise OSError(str(error)) from None
         path.chmod(0o600)
     return [places[id(value)] for value in values]
+
+
+def shared_header(size: int) -> bytes:
+    """Of a shared value's file. It names no dtype or shape, since views differ in those."""
+    entry = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    text = layout.encode_json({_SHARED_ENTRY: entry}).ljust(120)
+    return len(text).to_bytes(8, "little") + text
 
 
 def _as_bytes(array: Array) -> Array:
@@ -118,19 +128,33 @@ class ShardReader:
     def __init__(self, root: Path, folder: Path) -> None:
         self._root = root
         self._folder = folder
-        self._headers: dict[int, tuple[int, Any]] = {}
+        self._headers: dict[Path, tuple[int, Any]] = {}
 
     def read(self, place: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Array:
         with careful.reading(self._folder / layout.INDEX):
-            shard, entry, offset, size = place
-            path = self._folder / layout.shard_name(shard)
+            if not isinstance(place[0], str):
+                shard, entry, offset, size = place
+                path = self._folder / layout.shard_name(shard)
+                return self._read(path, entry, offset, size, dtype, shape)
+            digest, axes = place
+            axes = careful.checked(int, list(range(len(shape))) if axes is None else axes)
+            if sorted(axes) != list(range(len(shape))):
+                raise ValueError("a value's axes do not match its shape")
+            path = layout.content_path(self._root, layout.VALUES, digest)
+            size = math.prod(shape) * dtype_named(dtype).itemsize
+            stored = self._read(path, _SHARED_ENTRY, 0, size, dtype, tuple(shape[k] for k in axes))
+            return stored.transpose([axes.index(k) for k in range(len(axes))])
+
+    def _read(
+        self, path: Path, entry: str, offset: int, size: int, dtype: str, shape: tuple[int, ...]
+    ) -> Array:
         with careful.reading(path), careful.open_inside(self._root, path) as file:
-            if shard not in self._headers:
+            if path not in self._headers:
                 length = int.from_bytes(file.read(8), "little")
                 if length > _MAX_HEADER_BYTES:
                     raise ValueError("its header is too long")
-                self._headers[shard] = (8 + length, json.loads(file.read(length)))
-            base, header = self._headers[shard]
+                self._headers[path] = (8 + length, json.loads(file.read(length)))
+            base, header = self._headers[path]
             begin, end = header[entry]["data_offsets"]
             start = base + begin + offset
             if min(begin, offset, size) < 0 or start + size > min(base + end, file.seek(0, 2)):

@@ -1,0 +1,59 @@
+"""Which files a graph needs. Graphs that differ only in attributes share them."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from graphdbg.model.graph import Graph
+from graphdbg.store import layout
+from graphdbg.store.graphs import encode_graph
+
+_MOST_STRUCTURES = 32
+
+
+class StoredGraph(NamedTuple):
+    digest: str
+    files: Mapping[str, bytes]
+    """The graph's file and its sources, by path in the root. Kept, since a file may be removed."""
+    attrs: bytes = b"{}"
+    """JSON: the attributes of each node for which the file has others."""
+
+
+class GraphFiles:
+    def __init__(self) -> None:
+        self._known: weakref.WeakKeyDictionary[Graph, StoredGraph] = weakref.WeakKeyDictionary()
+        self._structures: dict[str, tuple[StoredGraph, list[str]]] = {}
+        self._sources: dict[str, tuple[list[str], str, bytes]] = {}
+
+    def of(self, graph: Graph) -> StoredGraph:
+        if graph not in self._known:
+            self._known[graph] = self._encoded(graph)
+        return self._known[graph]
+
+    def _encoded(self, graph: Graph) -> StoredGraph:
+        sources = {file: self._source(file, lines) for file, lines in graph.sources.items()}
+        content = encode_graph(graph, {file: digest for file, (digest, _) in sources.items()})
+        attrs = content["nodes"]["attrs"]
+        texts = list(map(repr, attrs))  # equality would take 1 for True, and 0.0 for -0.0
+        bare = {**content, "nodes": {**content["nodes"], "attrs": None}}
+        structure = layout.digest_of(layout.encode_json(bare))
+        if known := self._structures.pop(structure, None):
+            stored, before = self._structures[structure] = known
+            rows = zip(graph.nodes, attrs, texts, before, strict=True)
+            changed = {name: each for name, each, new, old in rows if new != old}
+            return stored._replace(attrs=layout.encode_json(changed))
+        data = layout.encode_json(content)
+        digest = layout.digest_of(data)
+        files = {layout.content_name(layout.SOURCES, key): text for key, text in sources.values()}
+        stored = StoredGraph(digest, {**files, layout.content_name(layout.GRAPHS, digest): data})
+        self._structures[structure] = (stored, texts)
+        if len(self._structures) > _MOST_STRUCTURES:
+            del self._structures[next(iter(self._structures))]
+        return stored
+
+    def _source(self, file: str, lines: Sequence[str]) -> tuple[str, bytes]:
+        lines = list(lines)
+        if file not in self._sources or self._sources[file][0] != lines:
+            data = layout.encode_json(lines)
+            self._sources[file] = (lines, layout.digest_of(data), data)
+        return self._sources[file][1:]
