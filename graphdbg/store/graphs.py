@@ -115,8 +115,8 @@ def _schemas(content: Any) -> list[Schema]:
 def with_attrs(graph: Graph, attrs: Mapping[str, Any]) -> Graph:
     """The graph, with other attributes for some of its nodes."""
     checked(dict, list(attrs.values()))
-    changed = {name: graph.nodes[name]._replace(attrs=each) for name, each in attrs.items()}
-    return Graph((graph.nodes | changed).values(), graph.sources) if changed else graph
+    changed = [graph.nodes[name]._replace(attrs=each) for name, each in attrs.items()]
+    return graph.with_nodes(changed) if changed else graph
 
 
 def _name_lists(column: Any) -> Iterator[tuple[str, ...]]:
