@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from graphdbg.backends.tensorflow.ops import TRANSLATION
 from graphdbg.model.graph import Frame, Graph, Kind, Node
 from graphdbg.model.run import RunBuilder
 
@@ -18,6 +19,7 @@ def chain_run(length, value=None, bad_from=None):
         nodes.append(Node(name, op_type, inputs, kind=Kind.OP if k else Kind.FEED, stack=stack))
         own = np.float32([1, 2, 3, np.nan if k >= bad_from else -1])
         builder.add(name, 0, own if value is None else value)
-    run = builder.build(Graph(nodes, {"model.py": ["x = -x"] * 502}), [f"{name}:0"], {})
+    graph = Graph(nodes, {"model.py": ["x = -x"] * 502}, TRANSLATION)
+    run = builder.build(graph, [f"{name}:0"], {})
     run.number = 1
     return run

@@ -93,11 +93,12 @@ ODD = [
 ]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @settings(max_examples=150)
 @given(st.randoms(use_true_random=False), st.integers(0, 10**6), st.sampled_from(ODD))
-def test_any_field_of_any_file_may_be_anything(tmp_path, capsys, random, choice, value):
+def test_any_field_of_any_file_may_be_anything(tmp_path, capsys, version, random, choice, value):
     shutil.rmtree(tmp_path / "dump", ignore_errors=True)
-    root = shutil.copytree(FIXTURE, tmp_path / "dump")
+    root = shutil.copytree(FIXTURE.with_name(f"format-{version}"), tmp_path / "dump")
     path = random.choice(sorted(root.rglob("*.json")))
     content = json.loads(path.read_text())
     places = list(places_in(content))

@@ -128,6 +128,8 @@ class Walk:
         self, operation: Operation, bad: Sequence[tuple[int, TensorRecord]]
     ) -> _Parents:
         run, order = self.run, operation.record.order
+        if operation.flow is Flow.ANY:  # no value need be read
+            return [(each.order, None) for _, each in bad]
         wanted = self.reaching[order]
         wanted = bad_elements(run, operation.record) if wanted is None else wanted
         if wanted is None:
