@@ -1,28 +1,36 @@
 """Interleaved timing: the variants take turns, so that a busy machine slows them alike."""
 
+import contextlib
 import random
 import statistics
 import time
+
+
+def _around(step):
+    """A variant may have a context manager, `around`, for what must be set up for each turn."""
+    return getattr(step, "around", contextlib.nullcontext)()
 
 
 def ratios(variants, rounds=15, seconds_per_turn=0.1, between_rounds=lambda: None):
     """Each variant's median time against the first's in the same round, and the first's time."""
     repeats = {}
     for name, step in variants.items():
-        for _ in range(3):
-            started = time.perf_counter()
-            step()
-        repeats[name] = max(1, round(seconds_per_turn / (time.perf_counter() - started)))
+        with _around(step):
+            for _ in range(3):
+                started = time.perf_counter()
+                step()
+            repeats[name] = max(1, round(seconds_per_turn / (time.perf_counter() - started)))
     order = random.Random(0)
     times = {name: [] for name in variants}
     for _ in range(rounds):
         between_rounds()
         # In a new order each round, or one variant would always pay for what another left behind.
         for name, step in order.sample(list(variants.items()), len(variants)):
-            started = time.perf_counter()
-            for _ in range(repeats[name]):
-                step()
-            times[name].append((time.perf_counter() - started) / repeats[name])
+            with _around(step):
+                started = time.perf_counter()
+                for _ in range(repeats[name]):
+                    step()
+                times[name].append((time.perf_counter() - started) / repeats[name])
     bare, *others = times
     against = {
         name: statistics.median(t / b for t, b in zip(times[name], times[bare], strict=True))
@@ -37,4 +45,5 @@ def print_table(columns):
     print("|---" * (len(columns) + 1) + "|")
     print("| bare step | " + " | ".join(f"{c[0] * 1e3:.1f} ms" for c in columns.values()) + " |")
     for name in next(iter(columns.values()))[1]:
-        print(f"| {name} | " + " | ".join(f"{c[1][name]:.2f}" for c in columns.values()) + " |")
+        cells = (f"{c[1][name]:.2f}" if name in c[1] else "" for c in columns.values())
+        print(f"| {name} | " + " | ".join(cells) + " |")

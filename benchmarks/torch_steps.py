@@ -1,46 +1,79 @@
-"""The cost of an AdamW step of a 2-layer encoder under graphdbg, beside detect_anomaly.
+"""The cost of PyTorch steps under graphdbg, beside detect_anomaly.
 
-python benchmarks/torch_steps.py
+python benchmarks/torch_steps.py [MODEL...]
 """
 
 import contextlib
+import gc
 import io
+import sys
 import warnings
 
 import torch
 from timing import print_table, ratios
-from torch import nn
+from torch_models import MODELS
 
 import graphdbg
 
 
+class Turn:
+    """Watches the process only while its own variant runs, so the others find no patch in place."""
+
+    def __init__(self, step, watch):
+        self.step, self._watch = step, watch
+
+    def __call__(self):
+        self.step()
+
+    @contextlib.contextmanager
+    def around(self):
+        with self._watch() as step:
+            self.step, bare = step, self.step
+            step()  # the first step of a watch copies more
+            yield
+        self.step = bare
+        del step
+        gc.collect()  # the stand-in takes the patches with it
+
+
+def variants_of(step, is_training, is_compiled):
+    @contextlib.contextmanager
+    def process():
+        with graphdbg.guard():
+            yield step
+
+    @contextlib.contextmanager
+    def anomaly_detection():
+        with torch.autograd.detect_anomaly():
+            yield step
+
+    def stand_in(wrap, **options):
+        return lambda: contextlib.nullcontext(wrap(step, **options))
+
+    watches = {"`guard()`": process}
+    if is_training:
+        watches["`guard(step)`"] = stand_in(graphdbg.guard)
+    if is_training and not is_compiled:
+        watches["`guard(step, trace=True)`"] = stand_in(graphdbg.guard, trace=True)
+        watches["`run -f has_inf_or_nan`"] = stand_in(
+            graphdbg.wrap, commands=["run -f has_inf_or_nan"]
+        )
+    if is_training:
+        watches["`detect_anomaly`"] = anomaly_detection
+    return {"bare": step, **{name: Turn(step, watch) for name, watch in watches.items()}}
+
+
 def main():
     warnings.simplefilter("ignore")
-    torch.manual_seed(0)
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 2)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
-    x = torch.randn(8, 64, 128)
-
-    def step():
-        optimizer.zero_grad()
-        loss = model(x).square().mean()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    def with_anomaly_detection():
-        with torch.autograd.detect_anomaly():
-            step()
-
-    variants = {
-        "bare": step,
-        "`guard`": graphdbg.guard(step),
-        "`run -f has_inf_or_nan`": graphdbg.wrap(step, commands=["run -f has_inf_or_nan"]),
-        "`detect_anomaly`": with_anomaly_detection,
-    }
-    with contextlib.redirect_stdout(io.StringIO()):
-        measured = ratios(variants, rounds=20, seconds_per_turn=0.2)
-    print_table({"encoder, 8x64x128": measured})
+    columns = {}
+    for name in sys.argv[1:] or MODELS:
+        step = MODELS[name]()
+        variants = variants_of(step, name != "generate", name == "compiled")
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            columns[name] = ratios(
+                variants, rounds=int(__import__("os").environ.get("R", 11)), seconds_per_turn=0.4
+            )
+    print_table(columns)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,14 @@ class Strategies(ABC, Generic[Strategy]):
         """Like `capture`, for a run that is likely to be all finite, and then of no interest."""
         return self.capture(selection, thorough=False)
 
+    def screen_symptoms(self, selection: Selection) -> Strategy:
+        """Like `screen`, for a run that is of interest only if its check has suspects."""
+        return self.screen(selection)
+
+    def guard_tracing(self) -> Strategy:
+        """Like `guard`, keeping as it goes what `guard` would have to replay."""
+        return self.guard()
+
     def guard(self) -> Strategy:
         """Gives the bare results to the bit, and keeps only what a replay needs."""
         return self.capture_exactly()
@@ -85,9 +93,17 @@ class Screen(Mode):
         return strategies.screen(self.selection)
 
 
-class Guard(Mode):
+class ScreenSymptoms(Mode):
     def choose(self, strategies: Strategies[Strategy]) -> Strategy:
-        return strategies.guard()
+        return strategies.screen_symptoms(self.selection)
+
+
+@dataclass(frozen=True)
+class Guard(Mode):
+    traces: bool = False
+
+    def choose(self, strategies: Strategies[Strategy]) -> Strategy:
+        return strategies.guard_tracing() if self.traces else strategies.guard()
 
 
 class ExactCapture(Mode):
@@ -106,7 +122,7 @@ def serving_all(modes: Sequence[Mode]) -> Mode:
         return replace(wanted.pop(), watch=watch)
     if Profile() in wanted:
         return Profile(watch=watch)
-    if Guard() in wanted or ExactCapture() in wanted:  # a capture may change a result
+    if any(isinstance(mode, Guard | ExactCapture) for mode in wanted):  # results must not change
         return ExactCapture(watch=watch)
     thorough = any(isinstance(mode, Capture) and mode.thorough for mode in wanted)
     return Capture(thorough=thorough, watch=watch)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from graphdbg.backends.modes import Mode
 from graphdbg.model.graph import Node, Translation
@@ -83,6 +83,18 @@ class Call(Protocol):
 
     def feeds(self) -> Mapping[str, Array]: ...
 
+
+@runtime_checkable
+class OpenEnded(Protocol):
+    """A call whose end the adapter learns of only later, such as a step that it has found."""
+
+    def give_way(self) -> None:
+        """Ends it now if it can, since the program is making another call on that thread."""
+
+
+class DirectCall(Call, Protocol):
+    """One that the adapter makes itself, as a stand-in does."""
+
     def run_bare(self) -> Any: ...
 
     def execute(self, mode: Mode) -> Outcome:
@@ -97,6 +109,9 @@ class Observer(Protocol):
     def begin(self, call: Call) -> Mode | None:
         """None leaves the call alone; otherwise `end` follows on the same thread."""
 
+    def interim(self, outcome: Outcome) -> None:
+        """Shows a call so far, before it does harm. What this raises ends the call."""
+
     def end(self, outcome: Outcome | None) -> None:
         """The outcome is None if the call was interrupted."""
 
@@ -108,7 +123,7 @@ class Observer(Protocol):
         """Tells the user of something that limits what is checked."""
 
 
-def observe(observer: Observer, call: Call) -> Any:
+def observe(observer: Observer, call: DirectCall) -> Any:
     """Makes a call under an observer, and gives the program what the bare call would."""
     mode = observer.begin(call)
     if mode is None:

@@ -1,7 +1,6 @@
-"""Debug a script with no edit, by wrapping the sessions that it makes."""
+"""Debug a script with no edit, by watching its sessions and its PyTorch steps."""
 
 import argparse
-import atexit
 import builtins
 import os
 import runpy
@@ -9,27 +8,23 @@ import sys
 import types
 from importlib.machinery import SourceFileLoader
 
-from graphdbg.backends.registry import attach
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.session.attachment import Attachment
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
-from graphdbg.ui.terminal import notify
-
-_NO_SESSION = (
-    "The script ran no session, so nothing was debugged. For TensorFlow 2 eager code, build the "
-    "model under tf.compat.v1.Session, or use tf.debugging.enable_check_numerics(). For PyTorch, "
-    "use graphdbg.wrap(step) or `for batch in graphdbg.steps(loader)`."
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
     parser.add_argument(
         "--guard", action="store_true", help="run at full speed, and raise at a NaN"
+    )
+    parser.add_argument(
+        "--trace", action="store_true", help="with --guard, trace every PyTorch step as it runs"
     )
     parser.add_argument("--dump-root", metavar="DIR", help="where to keep the captured runs")
     add_prompt_arguments(parser)
@@ -47,21 +42,22 @@ def run(arguments: argparse.Namespace) -> int:
     options = Options(arguments.dump_root)
     observer: BaseObserver
     if arguments.guard:
-        observer = Guard(options)
+        observer = Guard(options, trace=arguments.trace)
     else:
         observer = Debugger(options, Prompt(arguments.ui, arguments.commands))
-    attach(observer)
+    attachment = Attachment(observer)  # it stays until exit, for the script's threads
     sys.argv = words
     try:
-        _run_script(words[0]) if arguments.module is None else _run_module(words[0])
-    except SystemExit as ending:
-        if not ending.code:
-            atexit.register(_say_if_no_session, observer)
-        raise
+        try:
+            _run_script(words[0]) if arguments.module is None else _run_module(words[0])
+        except SystemExit as ending:
+            attachment.settle(has_failed=bool(ending.code))
+            raise
+        attachment.settle(has_failed=False)
     except Exception as error:
         _report_as_python_does(error)
+        attachment.settle(has_failed=True)
         return 1
-    atexit.register(_say_if_no_session, observer)  # by then the script's threads have finished
     return 0
 
 
@@ -93,8 +89,3 @@ def _report_as_python_does(error: Exception) -> None:
     while traceback and traceback.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
         traceback = traceback.tb_next
     sys.excepthook(type(error), error.with_traceback(traceback), traceback)
-
-
-def _say_if_no_session(observer: BaseObserver) -> None:
-    if not observer.run_count:
-        notify(_NO_SESSION)

@@ -1,11 +1,15 @@
 """The functions that put a debugger around a session."""
 
 from collections.abc import Container, Iterable
-from typing import TypeVar, cast
+from typing import Any, cast
+
+from typing_extensions import TypeVar
 
 from graphdbg.backends.protocol import Call
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.model.run import Selection
+from graphdbg.session.attachment import Attachment, expect_runs
+from graphdbg.session.base import BaseObserver
 from graphdbg.session.debugger import Debugger
 from graphdbg.session.guard import Guard
 from graphdbg.session.options import Folder, Options, compiled
@@ -13,11 +17,21 @@ from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
-Target = TypeVar("Target")
+# With no target, each function returns an Attachment.
+Target = TypeVar("Target", default=Attachment)
+_PROCESS: Any = object()
+
+
+def _observed(target: Target, observer: BaseObserver) -> Target:
+    if target is _PROCESS:
+        return cast(Target, Attachment(observer))
+    stand_in = stand_in_for(target, observer)
+    expect_runs(observer)
+    return cast(Target, stand_in)
 
 
 def wrap(
-    target: Target,
+    target: Target = _PROCESS,
     *,
     dump_root: Folder | None = None,
     ui: str = "auto",
@@ -32,13 +46,16 @@ def wrap(
     exit. `commands` takes the place of typed lines. `watch` gives regular expressions for the
     tensors to keep a history of. `max_bytes` caps the dump. `thread_name_filter` is a regular
     expression for the name of the thread to debug.
+
+    With no target, this and `guard` and `record` watch all that the process runs from now on, or
+    in a `with` block.
     """
     options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return cast(Target, stand_in_for(target, Debugger(options, Prompt(ui, commands))))
+    return _observed(target, Debugger(options, Prompt(ui, commands)))
 
 
 def guard(
-    target: Target,
+    target: Target = _PROCESS,
     *,
     dump_root: Folder | None = None,
     ignore: Iterable[str] = (),
@@ -48,21 +65,23 @@ def guard(
     watch: Iterable[str] = (),
     max_bytes: int = DEFAULT_MAX_BYTES,
     thread_name_filter: str | None = None,
+    trace: bool = False,
 ) -> Target:
     """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
 
     That run is written to `dump_root`, by default a new folder among the temporary files, which
     is kept. `ignore` exempts nodes, variables and scopes, by name or regular expression. With
-    `prompt`, or `commands`, the prompt opens in place of the error.
+    `prompt`, or `commands`, the prompt opens in place of the error. With `trace`, every
+    PyTorch step is traced as it runs, and none is replayed.
     """
     opened = Prompt(ui, commands) if prompt or commands is not None else None
     options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return cast(Target, stand_in_for(target, Guard(options, ignore, opened)))
+    return _observed(target, Guard(options, ignore, opened, trace))
 
 
 def record(
-    target: Target,
-    dump_root: Folder,
+    target: Target = _PROCESS,
+    dump_root: Folder | None = None,
     *,
     every: int = 1,
     runs: Container[int] | None = None,
@@ -78,6 +97,10 @@ def record(
     Runs are numbered from 1. Of those in `runs`, such as `range(100, 200)`, the first and then
     one in `every` are kept, and so is any run that raises. The filters are regular expressions.
     """
+    if dump_root is None:
+        raise TypeError(
+            'record needs a folder: record(target, "dumps") or record(dump_root="dumps").'
+        )
     if not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a whole number of 1 or more, not {every!r}.")
     if runs is not None and (not isinstance(runs, Container) or isinstance(runs, str)):
@@ -97,4 +120,4 @@ def record(
         return None if seen % every else selection
 
     options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return cast(Target, stand_in_for(target, Recorder(options, choose)))
+    return _observed(target, Recorder(options, choose))

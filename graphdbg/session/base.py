@@ -3,7 +3,7 @@
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -60,7 +60,7 @@ class BaseObserver(ABC):
         self.filters.add(filter_name, tensor_filter)
 
     def begin(self, call: Call) -> Mode | None:
-        turn, mode = self._turns.open(self._observes), None
+        turn, mode = self._turns.open(call, self._observes), None
         if turn is None:
             return None
         try:
@@ -72,6 +72,9 @@ class BaseObserver(ABC):
             return None
         turn.mode = mode
         return replace(mode, watch=self._watches.patterns) if self._watches.patterns else mode
+
+    def interim(self, outcome: Outcome) -> None:  # noqa: B027
+        """Most observers wait for the end."""
 
     def end(self, outcome: Outcome | None) -> None:
         turn = self._turns.current
@@ -86,7 +89,7 @@ class BaseObserver(ABC):
                 self._attempt(
                     turn, lambda: self._watches.take(turn.number, outcome.check.watched())
                 )
-            with nullcontext() if self._is_alone else finishing_first():
+            with self._finishing_first():
                 self._after(turn, outcome)
             self._save_history(only_if_due=True)
         finally:
@@ -94,6 +97,7 @@ class BaseObserver(ABC):
 
     def close(self) -> None:
         """The program is done with the target."""
+        self._turns.settle()
         self._save_history(only_if_due=False)
 
     def say_once(self, kind: str, message: str) -> None:
@@ -104,6 +108,9 @@ class BaseObserver(ABC):
 
     def _complain(self, kind: str, message: str) -> None:
         self.say_once(kind, f"{message} The program goes on.")
+
+    def _finishing_first(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_alone else finishing_first()
 
     @cached_property
     def _is_alone(self) -> bool:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 
 from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
-from graphdbg.backends.modes import SKIP, Capture, Mode, Profile, Screen
+from graphdbg.backends.modes import SKIP, Capture, Mode, Profile, Screen, ScreenSymptoms
 from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.commands.state.resume import Advance
 from graphdbg.commands.state.stop import Reason, Stop, Upcoming
@@ -54,10 +54,14 @@ class Debugger(BaseObserver):
         if advance.times != 1:
             goal = f"until {advance.filter_name}" if advance.filter_name else "on the way"
             self._progress.update(f"run #{turn.number}, {goal} (Ctrl-C stops)")
-        if advance.filter_name:
-            screens = needs_non_finite(self.filters[advance.filter_name])
-            return Screen(advance.selection) if screens else Capture(advance.selection)
         is_last = self._runs_made + 1 == advance.times
+        if advance.filter_name:
+            tensor_filter = self.filters[advance.filter_name]
+            # A run that is sure to be looked at is captured, since a screen may keep too little.
+            if is_last or self._interrupts.requested or not needs_non_finite(tensor_filter):
+                return Capture(advance.selection)
+            screen = ScreenSymptoms if tensor_filter is harmful_inf_or_nan else Screen
+            return screen(advance.selection)
         if is_last and advance.profile:
             return Profile()
         if self._interrupts.requested or (is_last and advance.capture):
@@ -82,7 +86,7 @@ class Debugger(BaseObserver):
                     reason = Reason.HIT
                 elif is_last:
                     remarks.append(self._no_hit(advance))
-                elif not self._interrupts.requested:
+                elif not (self._interrupts.requested and isinstance(turn.mode, Capture)):
                     return
             except FilterError as error:
                 remarks.append(str(error))

@@ -26,8 +26,6 @@ from graphdbg.session.turns import Turn
 from graphdbg.text.page import Page
 from graphdbg.text.report import full_report
 
-_GUARD = modes.Guard()
-
 
 class NumericsError(GraphdbgError, ArithmeticError):
     """A run's result, or the state that it left, holds a NaN or an unintended infinity."""
@@ -67,11 +65,16 @@ def name_matcher(patterns: Iterable[str] | str) -> re.Pattern[str]:
 
 class Guard(BaseObserver):
     def __init__(
-        self, options: Options, ignore: Iterable[str] | str = (), prompt: Prompt | None = None
+        self,
+        options: Options,
+        ignore: Iterable[str] | str = (),
+        prompt: Prompt | None = None,
+        trace: bool = False,
     ) -> None:
         super().__init__(options, _lasting_root)
         self._ignore = name_matcher(ignore)
         self._prompt = prompt
+        self._mode = modes.Guard(traces=bool(trace))
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run that left some state to be checked later."""
         self._accepted: dict[str, NonFinite] = {}
@@ -81,7 +84,7 @@ class Guard(BaseObserver):
         return bool(name and self._ignore.fullmatch(name))
 
     def _before(self, turn: Turn, call: Call) -> modes.Mode | None:
-        return None if self._prompt and self._prompt.is_over else _GUARD
+        return None if self._prompt and self._prompt.is_over else self._mode
 
     def _after(self, turn: Turn, outcome: Outcome) -> None:
         thread = threading.get_ident()
@@ -91,6 +94,10 @@ class Guard(BaseObserver):
             self._judge(turn, outcome, outcome.check.suspects)
             if outcome.late_check:
                 self._unchecked[thread] = (turn, outcome)
+
+    def interim(self, outcome: Outcome) -> None:
+        with self._finishing_first():
+            self._judge(self._turns.current, outcome, outcome.check.suspects)
 
     def close(self) -> None:
         super().close()
@@ -102,7 +109,7 @@ class Guard(BaseObserver):
             self._judge(turn, outcome, partial(outcome.late_check, at_the_end))
 
     def _judge(self, turn: Turn, outcome: Outcome, check: Callable[[], Faults]) -> None:
-        suspects = self._attempt(turn, check) or {}
+        suspects = {} if turn.has_stopped else self._attempt(turn, check) or {}
         if not any(map(self._is_news, suspects.keys(), suspects.values())):
             return
         run = self._collect(turn, outcome, thorough=True)
@@ -114,6 +121,7 @@ class Guard(BaseObserver):
             self._accepted |= suspects
             return
         self._unchecked.clear()
+        turn.has_stopped = True
         path = self._write(run, fault=True)
         if self._prompt is None:
             raise NumericsError(error.report, path, error.details)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
 from typing import Any, Generic, TypeVar
 
 from graphdbg.analysis.filters import TensorFilter
@@ -23,13 +22,13 @@ _observers: dict[object, Observer] = {}
 class Steps(Generic[Batch]):
     """Not its own iterator, so that the loop holds the only one, and drops it on leaving."""
 
-    def __init__(self, batches: Iterable[Batch], observer: Observer, loop: FrameType) -> None:
-        self._batches, self._observer, self._loop = batches, observer, loop
+    def __init__(self, batches: Iterable[Batch], observer: Observer) -> None:
+        self._batches, self._observer = batches, observer
 
     def __iter__(self) -> Iterator[Batch]:
         from graphdbg.backends.torch.attach import observed_iterations
 
-        return observed_iterations(self._batches, self._observer, self._loop, _report)
+        return observed_iterations(self._batches, self._observer, _report)
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
@@ -56,6 +55,7 @@ def steps(
     max_bytes: int = DEFAULT_MAX_BYTES,
     ui: str = "auto",
     commands: Iterable[str] | None = None,
+    trace: bool = False,
 ) -> Steps[Batch]:
     """`for batch in graphdbg.steps(loader):` makes each iteration one run, as under `wrap`.
 
@@ -75,13 +75,13 @@ def steps(
     key = (
         loop.f_code,
         loop.f_lineno,
-        repr((guard, dump_root, ignore, watch, max_bytes, ui, commands)),
+        repr((guard, dump_root, ignore, watch, max_bytes, ui, commands, trace)),
     )
     if key not in _observers:
         options = Options(dump_root, watch, max_bytes)
         if guard:
             prompt = None if commands is None else Prompt(ui, commands)
-            _observers[key] = Guard(options, ignore, prompt)
+            _observers[key] = Guard(options, ignore, prompt, trace)
         else:
             _observers[key] = Debugger(options, Prompt(ui, commands))
-    return Steps(batches, _observers[key], loop)
+    return Steps(batches, _observers[key])

@@ -5,23 +5,26 @@ import time
 from collections.abc import Callable
 
 from graphdbg.backends.modes import SKIP, Mode
+from graphdbg.backends.protocol import Call, OpenEnded
 
 
 class Turn:
     """One observed call."""
 
-    __slots__ = ("mode", "number", "started")
+    __slots__ = ("call", "has_stopped", "mode", "number", "started")
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, call: Call) -> None:
+        self.call = call
         self.number = number
         self.started = time.time()
         self.mode: Mode = SKIP
+        self.has_stopped = False
 
 
 class Turns:
     def __init__(self) -> None:
         self.count = 0
-        self._open: dict[int, Turn] = {}
+        self._open: dict[threading.Thread, Turn] = {}
         self._lock = threading.Lock()
 
     @property
@@ -30,17 +33,27 @@ class Turns:
 
     @property
     def current(self) -> Turn:
-        return self._open[threading.get_ident()]
+        return self._open[threading.current_thread()]
 
-    def open(self, observes: Callable[[threading.Thread], bool]) -> Turn | None:
+    def open(self, call: Call, observes: Callable[[threading.Thread], bool]) -> Turn | None:
         """None for a thread that is not observed, and for a call within a call."""
-        thread = threading.get_ident()
+        thread = threading.current_thread()
+        self.settle()
         with self._lock:
-            if thread in self._open or not observes(threading.current_thread()):
+            if self._open:
+                self._open = {each: turn for each, turn in self._open.items() if each.is_alive()}
+            if thread in self._open or not observes(thread):
                 return None
             self.count += 1
-            turn = self._open[thread] = Turn(self.count)
+            turn = self._open[thread] = Turn(self.count, call)
         return turn
 
+    def settle(self) -> None:
+        """Ends this thread's turn, if that was only waiting for a sign of its end."""
+        turn = self._open.get(threading.current_thread()) if self._open else None
+        if turn and isinstance(turn.call, OpenEnded):
+            turn.call.give_way()
+
     def close(self) -> None:
-        del self._open[threading.get_ident()]
+        with self._lock:
+            del self._open[threading.current_thread()]

@@ -36,6 +36,9 @@ class Collector:
     def begin(self, call):
         return Capture(thorough=True)
 
+    def interim(self, outcome):
+        pass
+
     def end(self, outcome):
         assert not (outcome.error or outcome.trouble), outcome.error or outcome.trouble
         self.run = outcome.recipe.run(thorough=True)

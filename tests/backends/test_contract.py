@@ -138,8 +138,6 @@ def test_results_and_watched_tensors_have_a_history(kit, tmp_path, guarded):
 
 
 def test_inject_replays_the_run_with_a_tensor_replaced(kit, capsys):
-    if type(kit.target).__name__ == "Model":
-        pytest.skip("PyTorch has no replay")
     commands = ["run", f"inject {kit.weights} [2, -3]"]
     kit.step(graphdbg.wrap(kit.target, commands=commands), [1, -2])
     assert "Cured" in capsys.readouterr().out

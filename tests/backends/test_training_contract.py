@@ -99,8 +99,6 @@ def test_a_filter_stops_at_a_fault_that_reaches_only_the_state(make_kit, tmp_pat
 
 def test_a_replay_draws_the_same_numbers_and_leaves_no_trace(make_kit, capsys):
     bare = make_kit()
-    if callable(bare.target):
-        pytest.skip("PyTorch has no replay")
     expected = trained(bare, bare.target)
     kit = make_kit()
     commands = ["run -t 2", "inject x [1, 2]", "inject x [1, -1]", "run -t 2"]

@@ -15,14 +15,14 @@ def hunts_in(names):
     return pytest.mark.parametrize("hunt", hunts, ids=lambda hunt: hunt.__name__[5:])
 
 
-def judge(hunt, root, *arguments, by_line=True):
+def judge(hunt, root, *arguments, by_line=True, **options):
     """Without `by_line`, the node to blame is the one named origin."""
     lines, first = inspect.getsourcelines(hunt)
     marks = [
         (n, m[1]) for n, text in enumerate(lines, first) if (m := re.search("# origin: (.*)", text))
     ]
     try:
-        hunt(lambda target: graphdbg.guard(target, dump_root=root), *arguments)
+        hunt(lambda target: graphdbg.guard(target, dump_root=root, **options), *arguments)
     except graphdbg.NumericsError as error:
         answer = Report(diagnose(graphdbg.open_dump(root).latest)).as_json()
         assert answer == error.details and marks, error.report

@@ -190,9 +190,7 @@ def hunt_healthy_running_minimum_from_inf(guard):
 
 
 @hunts_in(globals())
-@pytest.mark.parametrize("watcher", ["as it runs", "afterwards"])
-def test_hunt(hunt, tmp_path, capsys, monkeypatch, watcher):
-    if watcher == "afterwards":  # as for each step after the first
-        monkeypatch.setattr("graphdbg.backends.torch.step.MOST_BYTES_HELD", torch.inf)
-    judge(hunt, tmp_path)
+@pytest.mark.parametrize("trace", [False, True], ids=["replayed", "traced"])
+def test_hunt(hunt, tmp_path, capsys, trace):
+    judge(hunt, tmp_path, trace=trace)
     assert "graphdbg:" not in capsys.readouterr().err

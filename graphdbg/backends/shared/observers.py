@@ -31,6 +31,10 @@ class StackedObservers:
         self.run_count += 1
         return serving_all(list(modes.values()))
 
+    def interim(self, outcome: Outcome) -> None:
+        for observer in self._begun[threading.get_ident()]:
+            observer.interim(outcome)
+
     def end(self, outcome: Outcome | None) -> None:
         first, *rest = self._begun.pop(threading.get_ident())
         try:

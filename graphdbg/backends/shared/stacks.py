@@ -1,5 +1,6 @@
 """Python stacks and their source files."""
 
+import inspect
 import linecache
 import os
 import site
@@ -9,6 +10,8 @@ import traceback
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
+from types import FrameType
+from typing import Any
 
 from graphdbg.backends.registry import adapters
 from graphdbg.model.graph import Frame, Graph, Node, Owner, Stack, Translation
@@ -50,6 +53,16 @@ def frame(file: str, line: int, function: str) -> Frame:
 
 def stack_of(entries: Iterable[tuple[str, int, str]]) -> Stack:
     return tuple(frame(file, line or 0, function) for file, line, function in entries)
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 the frame keeps a snapshot, which would keep its tensors alive."""
+    snapshot = frame.f_locals
+    found = dict(snapshot)
+    is_ours_alone = sys.getrefcount(snapshot) <= 3 and frame.f_trace is None
+    if type(snapshot) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and is_ours_alone:
+        snapshot.clear()
+    return found
 
 
 _sources: dict[str, Sequence[str]] = {}

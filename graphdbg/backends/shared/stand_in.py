@@ -1,7 +1,8 @@
 """The common part of the objects that stand in for a session."""
 
+import gc
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import wraps
 from typing import Any, Self
 from weakref import WeakSet
@@ -42,13 +43,11 @@ class Proxy:
         return f"<graphdbg stand-in for {self._graphdbg_target!r}>"
 
 
-class StandIn(Proxy):
-    """A proxy whose runs are shown to an observer."""
+class Observed:
+    """What every stand-in offers, besides all that its target does."""
 
+    _graphdbg_target: Any
     _graphdbg_observer: Observer
-
-    def __init__(self, target: Any, observer: Observer) -> None:
-        vars(self).update(_graphdbg_target=target, _graphdbg_observer=observer)
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None:
         """Offers `tensor_filter(datum, tensor) -> bool` to `run -f` and `lt -f`."""
@@ -60,6 +59,13 @@ class StandIn(Proxy):
     @property
     def run_call_count(self) -> int:
         return self._graphdbg_observer.run_count
+
+
+class StandIn(Proxy, Observed):
+    """A proxy whose runs are shown to an observer."""
+
+    def __init__(self, target: Any, observer: Observer) -> None:
+        vars(self).update(_graphdbg_target=target, _graphdbg_observer=observer)
 
 
 class SessionStandIn(StandIn):
@@ -121,7 +127,7 @@ def leave_open(stand_in: StandIn) -> None:
 
 def observer_of(target: object) -> Observer | None:
     """None unless the target is a stand-in."""
-    return target._graphdbg_observer if isinstance(target, StandIn) else None
+    return target._graphdbg_observer if isinstance(target, Observed) else None
 
 
 def target_of(stand_in: Any) -> Any:
@@ -131,19 +137,22 @@ def target_of(stand_in: Any) -> Any:
 def observe_instances(
     session_class: type, stand_in_for: Callable[[Any], StandIn], methods: Sequence[str]
 ) -> Callable[[], None]:
-    """Routes these methods of each new instance through a stand-in, and returns the undoing.
+    """Routes these methods of each instance through a stand-in, and returns the undoing.
 
     The instance keeps its type.
     """
     initialize = session_class.__init__  # type: ignore[misc]
     observed: WeakSet[Any] = WeakSet()
 
-    @wraps(initialize)
-    def initialize_and_observe(session: Any, *arguments: Any, **keywords: Any) -> None:
-        initialize(session, *arguments, **keywords)
+    def observe(session: Any) -> None:
         stand_in = stand_in_for(session)
         vars(session).update({name: getattr(stand_in, name) for name in methods})
         observed.add(session)
+
+    @wraps(initialize)
+    def initialize_and_observe(session: Any, *arguments: Any, **keywords: Any) -> None:
+        initialize(session, *arguments, **keywords)
+        observe(session)
 
     def undo() -> None:
         session_class.__init__ = initialize  # type: ignore[misc]
@@ -151,5 +160,9 @@ def observe_instances(
             for name in methods:
                 vars(session).pop(name, None)
 
+    for existing in gc.get_objects():
+        if issubclass(type(existing), session_class) and not vars(existing).keys() & set(methods):
+            with suppress(AttributeError):  # one whose making failed
+                observe(existing)
     session_class.__init__ = initialize_and_observe  # type: ignore[misc]
     return undo

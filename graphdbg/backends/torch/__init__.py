@@ -26,7 +26,9 @@ class TorchAdapter(Adapter):
         return stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
-        return lambda: None  # only the program can say where a step begins and ends
+        from graphdbg.backends.torch.finder import find_steps
+
+        return find_steps(observer)
 
     def rank(self) -> tuple[int, int] | None:
         distributed = sys.modules.get("torch.distributed")

@@ -1,135 +1,209 @@
 """Stand-ins for a PyTorch module or step function, and the loop with no step function."""
 
 import inspect
-import sys
+import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
-from types import FrameType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from graphdbg.backends.protocol import Observer, observe
-from graphdbg.backends.shared.stand_in import StandIn
-from graphdbg.backends.torch.naming import variables_in_reach
-from graphdbg.backends.torch.step import Habits, Step, StepCapture
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.stand_in import Observed, StandIn
+from graphdbg.backends.torch import hooks, private, trainers
+from graphdbg.backends.torch.earlier import EarlierSteps
+from graphdbg.backends.torch.environment import is_capturing
+from graphdbg.backends.torch.finder import Finder
+from graphdbg.backends.torch.naming import by_name, variables_in_reach
+from graphdbg.backends.torch.scope import Scope
+from graphdbg.backends.torch.step import StepCall
+
+_NO_OPS = (
+    "{} ran no PyTorch op on its own thread, so nothing in it was checked. Give graphdbg the "
+    "function that runs the model, or call graphdbg.guard() with no target."
+)
+_UNWATCHED_COPY = (
+    "A scripted, traced or exported copy of a model is not watched. Give that copy to graphdbg."
+)
 
 
-def stand_in_for(target: object, observer: Observer) -> StandIn:
-    return (Module if isinstance(target, torch.nn.Module) else Function)(target, observer)
+def stand_in_for(target: Any, observer: Observer) -> Any:
+    is_module = isinstance(target, torch.nn.Module)
+    stand_in = _module_stand_in(target, observer) if is_module else Function(target, observer)
+    weakref.finalize(stand_in, hooks.install())
+    return stand_in
 
 
-def _by_name(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+def _listens_already(observer: Observer) -> bool:
+    return any(isinstance(x, Scope) and x.observer is observer for x in hooks.thread.listeners)
+
+
+@private.not_compiled
+def _as_step(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Makes the call as one step. `signed` gives its arguments their names."""
+    observer, target = stand_in._graphdbg_observer, stand_in._graphdbg_target
+    if hooks.thread.is_silenced or private.in_backward() or _listens_already(observer):
+        return function(*args, **kwargs)
+    if private.is_building_a_graph() or is_capturing():
+        observer.say_once("copy", _UNWATCHED_COPY)
+        return function(*args, **kwargs)
+    name, given = getattr(target, "__name__", type(target).__name__), by_name(signed, args, kwargs)
+    scope = Scope(observer, stand_in._graphdbg_earlier)
+    step = scope.begin(
+        StepCall(
+            name, given, lambda: [("model", target), *given.items(), *variables_in_reach(target)]
+        )
+    )
+    if step is None:
+        return function(*args, **kwargs)
+    if step.strategy.checks:
+        scope.listen()
     try:
-        return dict(inspect.signature(function).bind(*arguments, **keywords).arguments)
-    except (TypeError, ValueError):
-        return {"input": arguments, **keywords}
+        result = function(*args, **kwargs)
+    except BaseException as error:
+        scope.stop_listening()
+        scope.end(error=error)
+        raise
+    scope.stop_listening()
+    if step.strategy.checks and not (scope.tape.has_heard or step.has_updated):
+        observer.say_once("no ops", _NO_OPS.format(name))
+    scope.end(result)
+    return result
 
 
 class Function(StandIn):
     def __init__(self, target: Any, observer: Observer) -> None:
         super().__init__(target, observer)
-        vars(self)["_graphdbg_habits"] = Habits()
+        vars(self)["_graphdbg_earlier"] = EarlierSteps()
 
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+    @private.not_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._graphdbg_target
-        return self._graphdbg_step(target, target, arguments, keywords)
+        return _outside_graphs(self, target, target, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def _graphdbg_step(self, function: Any, signed: Any, arguments: Any, keywords: Any) -> Any:
+
+@private.not_compiled
+def _outside_graphs(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """If the stand-in is itself compiled, the function still is, and our own work is not."""
+    callback = private.set_compiler_callback(None)
+    try:
+        return _as_step(stand_in, signed, hooks.resuming(callback, function), args, kwargs)
+    finally:
+        private.set_compiler_callback(callback)
+
+
+def _module_stand_in(target: Any, observer: Observer) -> Any:
+    """A second object with the module's own `__dict__`, so that trainers and compilers take it."""
+    own = {
+        "_graphdbg_target": target,
+        "_graphdbg_observer": observer,
+        "_graphdbg_earlier": EarlierSteps(),
+    }
+    stand_in = object.__new__(_subclass(type(target), own))
+    object.__setattr__(stand_in, "__dict__", vars(target))
+    return stand_in
+
+
+def _subclass(base: Any, own: dict[str, Any]) -> Any:
+    def step_method(original: Any) -> Any:
+        @private.not_compiled
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(self, *args, **kwargs)
+            bound = MethodType(original, self)
+            return _outside_graphs(self, bound, bound, args, kwargs)
+
+        return wraps(original)(method)
+
+    @private.not_compiled
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return base.__call__(self, *args, **kwargs)
+        return _outside_graphs(self, self.forward, partial(base.__call__, self), args, kwargs)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name == "__class__" and not issubclass(value, Observed):  # a lazy module has grown up
+            own["_graphdbg_target"].__class__, value = value, _subclass(value, own)
+        base.__setattr__(self, name, value)
+
+    def __prepare_scriptable__(self: Any) -> Any:
+        self._graphdbg_observer.say_once("copy", _UNWATCHED_COPY)
         target = self._graphdbg_target
-        given = _by_name(signed, arguments, keywords)
-        step = Step(
-            getattr(target, "__name__", type(target).__name__),
-            given,
-            sys._getframe(2),
-            lambda: [("model", target), *given.items(), *variables_in_reach(target)],
-            partial(function, *arguments, **keywords),
-            self._graphdbg_habits,
-        )
-        return observe(self._graphdbg_observer, step)
+        return getattr(target, "__prepare_scriptable__", lambda: target)()
+
+    members = {
+        **{name: staticmethod(each) for name, each in own.items()},
+        **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
+        "__call__": __call__,
+        "__setattr__": __setattr__,
+        "__prepare_scriptable__": __prepare_scriptable__,
+        # A copy or a pickle is of the bare module.
+        "__reduce_ex__": lambda self, _: (operator.getitem, ([self._graphdbg_target], 0)),
+        "_graphdbg_as_step": _outside_graphs,
+    }
+    for names, wrapped in (
+        (trainers.STEP_METHODS, step_method),
+        (trainers.LOOP_METHODS, _loop_method),
+    ):
+        found = {name: inspect.getattr_static(base, name, None) for name in names}
+        members |= {name: wrapped(each) for name, each in found.items() if inspect.isfunction(each)}
+    return type(base)(base.__name__, (Observed, base), members)
 
 
-class Module(Function):
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        module = self._graphdbg_target
-        return self._graphdbg_step(module, module.forward, arguments, keywords)
+def _loop_method(original: Any) -> Any:
+    @wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if hooks.thread.is_silenced or _listens_already(self._graphdbg_observer):
+            return original(self, *args, **kwargs)
+        finder = Finder(self._graphdbg_observer, self._graphdbg_earlier)
+        finder.listen()
+        try:
+            result = original(self, *args, **kwargs)
+        except BaseException as error:
+            finder.stop_listening()
+            finder.end(error=error)
+            raise
+        finder.stop_listening()
+        finder.end()
+        return result
 
-    def forward(self, /, *arguments: Any, **keywords: Any) -> Any:
-        forward = self._graphdbg_target.forward
-        return self._graphdbg_step(forward, forward, arguments, keywords)
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        found = super().__getattr__(name)
-        if not isinstance(found, MethodType):
-            return found
-
-        @wraps(found)
-        def chaining(*arguments: Any, **keywords: Any) -> Any:  # so that `.to(device)` keeps us
-            result = found(*arguments, **keywords)
-            return self if result is self._graphdbg_target else result
-
-        return chaining
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._graphdbg_target[key]
-
-    def __iter__(self) -> Any:
-        return iter(self._graphdbg_target)
-
-    def __len__(self) -> int:
-        return len(self._graphdbg_target)
-
-    def __bool__(self) -> bool:
-        return bool(self._graphdbg_target)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A copy or a pickle is of the bare module."""
-        return self._graphdbg_target.__reduce_ex__(protocol)
+    return method
 
 
 def observed_iterations(
-    batches: Iterable[Any],
-    observer: Observer,
-    loop: FrameType,
-    report: Callable[[BaseException], None],
+    batches: Iterable[Any], observer: Observer, report: Callable[[BaseException], None]
 ) -> Iterator[Any]:
     """Each pass through the body of the caller's loop is one run.
 
     After `break` or an exception, Python closes this generator and ignores what it raises, so
     that goes to `report`.
     """
-    habits = Habits()
-    for batch in batches:
-        step = Step(
-            "step", {"batch": batch}, loop, partial(_variables_of, loop), lambda: None, habits
-        )
-        mode = observer.begin(step)
-        if mode is None:
-            yield batch
-            continue
-        capture = StepCapture(step, mode)
-        try:
-            with capture.watching():
-                yield batch
-        except GeneratorExit:
-            capture.error = capture.watcher.op_error
+    earlier, uninstall = EarlierSteps(), hooks.install()
+    try:
+        for batch in batches:
+            for unfinished in list(hooks.thread.listeners):  # of a loop that was left hanging
+                if isinstance(unfinished, Scope) and unfinished.observer is observer:
+                    unfinished.stop_listening()
+                    unfinished.end()
+            scope = Scope(observer, earlier)
+            if (step := scope.begin(StepCall("step", {"batch": batch}))) and step.strategy.checks:
+                scope.listen()
             try:
-                observer.end(capture.outcome())
-            except (Exception, SystemExit, KeyboardInterrupt) as error:
-                report(error)
-            return
-        except BaseException:
-            observer.end(None)
-            raise
-        observer.end(capture.outcome())
-
-
-def _variables_of(frame: FrameType) -> list[tuple[str, Any]]:
-    found = {**frame.f_globals, **frame.f_locals}
-    return [*found.items(), *getattr(found.get("self"), "__dict__", {}).items()]
+                yield batch
+            except GeneratorExit:
+                scope.stop_listening()
+                try:
+                    scope.end(error=scope.last_error)
+                except (Exception, SystemExit, KeyboardInterrupt) as error:
+                    report(error)
+                return
+            scope.stop_listening()
+            scope.end()
+    finally:
+        uninstall()

@@ -5,13 +5,14 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from torch.nn import Parameter
 
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names
-from graphdbg.backends.torch.ops import TRANSLATION
+from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, TRANSLATION
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
 from graphdbg.model.attributes import plain
@@ -31,6 +32,8 @@ class Description:
         self.names_of: dict[Value, str] = {}
         self.nodes_of: dict[Event, str] = {}
         self.timings: list[Timing] = []
+        self.literals: dict[str, tuple[Event, int]] = {}
+        """The numbers that stand for tensors, each with its op and its place there."""
         self._trace = trace
         self._names = names
         self._feeds = feeds
@@ -41,6 +44,8 @@ class Description:
         self._contents: list[Value | Array] = []
         self._unique = UniqueNames().take
         self._variables: dict[int, str] = {}
+        self._sent: list[Value] = []
+        """To the latest collective."""
         self._forwards: dict[int, Forward] = {}
         self._stack = cache(Site.stack)
         self._scope = cache(names.scope)
@@ -48,45 +53,47 @@ class Description:
             self._add_op(event) if event.operator else self._add_given(event)
 
     def to_run(self, fetches: Sequence[Value]) -> Run:
+        """Every value must have been checked."""
         contents = self._contents
-        self._trace.memory.check([each for each in contents if isinstance(each, Value)])
 
         @cache
         def load(order: int) -> Array:
             content = contents[order]
             return tensors.to_host(content.tensor) if isinstance(content, Value) else content
 
-        suspects = [
-            k for k, each in enumerate(contents) if not isinstance(each, Value) or each.is_bad
-        ]
+        faults = (x.faults if isinstance(x, Value) else count_non_finite(x) for x in contents)
+        values = [(k, each) for k, each in enumerate(contents) if isinstance(each, Value)]
         return Run(
             graph_with_sources(self._nodes, TRANSLATION),
             self._records,
             load,
             fetches=tuple(dict.fromkeys(self.names_of[value] for value in fetches)),
             feeds={
-                record.tensor_name: load(record.order)
-                for record, content in zip(self._records, contents, strict=True)
-                if isinstance(content, Value) and content in self._feeds and not record.missing
+                self.names_of[value]: load(k)
+                for k, value in values
+                if value in self._feeds and not value.missing
             },
-            counted={k: counts for k in suspects if (counts := count_non_finite(load(k)))},
+            counted={k: counts for k, counts in enumerate(faults) if counts},
+            summaries={k: value.summary for k, value in values if value.missing and value.summary},
         )
 
     def _add_given(self, event: Event) -> None:
         """A tensor from outside, or a view of what writes through other views have changed."""
         (value,) = event.outputs
-        tensor: Any = self._trace.memory.outside.get(value)
+        tensor: Any = self._names.real(self._trace.memory.outside.get(value))
         known = self._names.tensors.get(id(tensor))
         schema = Schema()
         if event.arguments:
             name, op_type, kind = f"{self._scope(event.site.modules)}updated", "updated", Kind.OP
         elif value in self._feeds:
             name, op_type, kind = self._feeds[value], "argument", Kind.FEED
-        elif not known and event.site.code.co_filename == private.COLLECTIVES_FILE:
+        elif not known and event.site.passes_through(private.COLLECTIVES_FILE, depth=8):
             # Waiting for a collective may copy from a buffer that no op has made.
             name, op_type, kind, schema = "received", "received", Kind.OP, Schema("c10d")
         elif known or id(tensor) in self._written or tensor.requires_grad:
-            op_type = "parameter" if tensor.requires_grad else "buffer"
+            op_type = (
+                "parameter" if tensor.requires_grad or isinstance(tensor, Parameter) else "buffer"
+            )
             name, kind = known or self._names.others.get(id(tensor), op_type), Kind.VARIABLE
         else:
             name, op_type, kind = (
@@ -95,7 +102,8 @@ class Description:
                 Kind.CONSTANT,
             )
         name = self._variables[id(tensor)] = self._unique(name)
-        inputs = tuple(self.names_of[each] for each in event.arguments)
+        given = self._sent if op_type == "received" else event.arguments
+        inputs = tuple(self.names_of[each] for each in given)
         self._nodes.append(
             Node(name, op_type, inputs, kind=kind, stack=self._stack(event.site), schema=schema)
         )
@@ -106,6 +114,8 @@ class Description:
         op_type, (is_backward, number) = event.operator.name, event.autograd
         if not event.outputs and not values_in(event.arguments):
             return  # the profiler's marks
+        if event.operator.namespace in COLLECTIVE_NAMESPACES:
+            self._sent = values_in(event.arguments)
         forward = self._forwards.get(number) if is_backward else None
         scope = self._scope(event.site.modules)
         if is_backward:
@@ -114,7 +124,7 @@ class Description:
             scope = "optimizer/"
         stack = self._stack(event.site)
         for arguments, outputs in _split(event):
-            name = self.nodes_of[event] = self._unique(scope + op_type)
+            name = self.nodes_of[event] = self._unique(event.name or scope + op_type)
             is_literal = op_type in _LITERALS and event.operator.namespace == "aten"
             inputs, attrs, schema = self._inputs(name, event, arguments, is_literal)
             writes = [self._variable(value) for value in outputs]
@@ -127,7 +137,7 @@ class Description:
             )  # fmt: skip
             for slot, (value, variable) in enumerate(zip(outputs, writes, strict=True)):
                 self._record(name, slot, value, event, variable)
-            if not is_backward:  # later ops with no gradient repeat the number
+            if not is_backward and number >= 0:  # later ops with no gradient repeat the number
                 self._forwards.setdefault(number, Forward(name, op_type, stack))
         if event in self.nodes_of and event.times[0]:
             start, end = (self._microseconds(each) for each in event.times)
@@ -163,6 +173,7 @@ class Description:
                     literal, 0, np.array(item, float if abs(item) >= 2**63 else None), event
                 )
                 inputs.append(f"{literal}:0")
+                self.literals[inputs[-1]] = (event, position)
             elif item is not None:
                 attrs[key] = plain(item, _in_words)
             position = WRITE_ONLY if position in operator.write_only else position

@@ -3,36 +3,57 @@
 A value is a plain reference until something is about to write to its storage; then it is cloned.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import ref
 
-from torch.nn import Parameter
+from torch import Tensor
 
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.sites import Site
 from graphdbg.model.run import Missing
+from graphdbg.model.values import NonFinite, Summary
+
+FREED = "its memory was freed"
+ONLY_VIEWED = "not kept: it was being filled part by part"
+_SMALL_BYTES = 1 << 12
 
 
 class Value:
     """One version of one tensor."""
 
-    __slots__ = ("checked", "dtype", "is_bad", "missing", "shape", "tensor")
+    __slots__ = (
+        "dtype",
+        "faults",
+        "is_checked",
+        "is_read",
+        "missing",
+        "shape",
+        "summary",
+        "tensor",
+    )
 
     def __init__(self, tensor: Any, missing: str | None = None) -> None:
         self.tensor = None if missing else tensor
         self.missing = missing
         self.dtype = tensor.dtype
         self.shape: Any = None if missing else tensor.shape
-        self.checked = self.is_bad = False
+        self.is_checked = self.is_read = False
+        self.faults: NonFinite | None = None
+        self.summary: Summary | None = None
+
+    def drop(self, reason: str) -> None:
+        """One that was never checked loses its shape, which says that a fault may pass through."""
+        self.tensor, self.missing = None, reason
+        if not self.is_checked:
+            self.shape = None
 
 
 class Event:
     """An op that ran; or with no operator, a tensor that came from outside or from writes."""
 
-    __slots__ = ("arguments", "autograd", "operator", "outputs", "site", "times")
+    __slots__ = ("arguments", "autograd", "name", "operator", "outputs", "site", "times")
 
     def __init__(
         self, operator: Operator | None, arguments: list[Any], outputs: list[Any], site: Site
@@ -46,6 +67,8 @@ class Event:
         self.autograd: tuple[bool, int] | None = None
         """Whether it is a backward op, and the sequence number that it shares with its partner."""
         self.times = (0.0, 0.0)
+        self.name = ""
+        """For its node, in place of the usual one."""
 
 
 def values_in(items: list[Any]) -> list[Value]:
@@ -54,7 +77,15 @@ def values_in(items: list[Any]) -> list[Value]:
 
 
 class Storage:
-    __slots__ = ("current", "earlier", "keeper", "outside", "uninitialized", "writes")
+    __slots__ = (
+        "current",
+        "earlier",
+        "keeper",
+        "outside",
+        "partial_writes",
+        "uninitialized",
+        "writes",
+    )
 
     def __init__(self, keeper: Any, uninitialized: bool = False) -> None:
         self.keeper = keeper
@@ -67,6 +98,7 @@ class Storage:
         self.outside: Value | None = None
         """Its first value, if it was there before the run."""
         self.uninitialized = uninitialized
+        self.partial_writes = 0
 
 
 def _forget(storages: dict[int, Storage], key: int, reference: object) -> None:
@@ -77,32 +109,41 @@ def _geometry(tensor: Any) -> Any:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
+def _held(tensor: Any) -> Any:
+    """A weight may be given other memory through `.data`, which is no op."""
+    is_plain = type(tensor) is Tensor and not (tensor.requires_grad and tensor.is_leaf)
+    return tensor if is_plain else tensors.alias(tensor)
+
+
+def _unless_needed(storage: Storage | None, tensor: Any) -> str | None:
+    """Why a tensor is not kept until an op uses its contents, if there is a reason."""
+    if storage is None:
+        return None
+    if storage.uninitialized:
+        return Missing.UNINITIALIZED
+    # Filling a tensor row by row would otherwise copy the whole of it for each row.
+    is_being_filled = storage.partial_writes > 1 and tensor.nbytes > _SMALL_BYTES
+    return ONLY_VIEWED if is_being_filled else None
+
+
 class Memory:
     def __init__(self, events: list[Event]) -> None:
         self._storages: dict[int, Storage] = {}
-        self.as_it_was: Callable[[Any], Any] = lambda tensor: tensor
-        """For going through a step afterwards: stands a copy in for a tensor that was written."""
         self.outside: dict[Value, Any] = {}
         """Each tensor that was there before the run, by its first value."""
         self.held: list[Value] = []
         self.held_bytes = 0
         self._events = events
-        self._wanted: set[Value] = set()
         self._unreadable: dict[int, tuple[Any, Value]] = {}
 
     def storage_of(self, tensor: Any) -> Storage | None:
-        tensor = self.as_it_was(tensor)
-        return (
-            self._storages.get(id(tensor.untyped_storage()))
-            if tensors.is_readable(tensor)
-            else None
-        )
+        is_readable = tensors.is_readable(tensor)
+        return self._storages.get(id(tensor.untyped_storage())) if is_readable else None
 
     def read(
         self, tensor: Any, site: Site, uses_contents: bool = True, writes: bool = False
     ) -> Value:
         """The value of a tensor that an op is about to take."""
-        original, tensor = tensor, self.as_it_was(tensor)
         if not tensors.is_readable(tensor):
             if id(tensor) not in self._unreadable:
                 self._came_from_outside(self.made(tensor), tensor, site)
@@ -113,24 +154,19 @@ class Memory:
         if writes and storage and storage.uninitialized:
             uses_contents = False
         if value is None:
-            is_unset = storage is not None and storage.uninitialized and not uses_contents
-            value = self._new(tensor, Missing.UNINITIALIZED if is_unset else None)
+            value = self._new(tensor, None if uses_contents else _unless_needed(storage, tensor))
             if storage is None:
                 storage = self._storages[id(key)] = Storage(key)
                 storage.outside = value
             if parts := self._parts(storage, geometry):
                 self._events.append(Event(None, parts, [value], site))
             else:
-                self._came_from_outside(value, original, site)
+                self._came_from_outside(value, tensor, site)
             storage.current[geometry] = value
         elif value.tensor is None and uses_contents:  # let go of earlier, and wanted again
-            value.tensor, value.shape, value.missing, value.checked = (
-                tensor,
-                tensor.shape,
-                None,
-                False,
-            )
+            value.tensor, value.shape, value.missing = _held(tensor), tensor.shape, None
             self.held.append(value)
+        value.is_read = value.is_read or (uses_contents and not writes)
         return value
 
     def _came_from_outside(self, value: Value, tensor: Any, site: Site) -> None:
@@ -147,15 +183,13 @@ class Memory:
         return list(storage.current.values())[:1]
 
     def _new(self, tensor: Any, missing: str | None) -> Value:
-        # A parameter may be given other memory through `.data`, which is no op.
-        value = Value(tensors.alias(tensor) if type(tensor) is Parameter else tensor, missing)
+        value = Value(_held(tensor), missing)
         if not missing:
             self.held.append(value)
         return value
 
-    def made(self, tensor: Any, uninitialized: bool = False) -> Value:
+    def made(self, tensor: Any, uninitialized: bool = False, is_view: bool = False) -> Value:
         """The value of a tensor that an op has returned."""
-        tensor = self.as_it_was(tensor)
         if not tensors.is_readable(tensor):
             value = Value(tensor, tensors.why_unreadable(tensor))
             self._unreadable[id(tensor)] = (tensor, value)
@@ -165,56 +199,49 @@ class Memory:
         if storage is None:
             storage = self._storages[id(key)] = Storage(key, uninitialized)
             self.held_bytes += key.nbytes()
-        value = self._new(tensor, Missing.UNINITIALIZED if storage.uninitialized else None)
+        is_lazy = is_view or storage.uninitialized
+        value = self._new(tensor, _unless_needed(storage, tensor) if is_lazy else None)
         geometry = _geometry(tensor)
         if (same := storage.current.get(geometry)) is not None:
             storage.current[same] = same  # no longer looked up, but still to be cloned
         storage.current[geometry] = value
         return value
 
-    def before_write(self, tensor: Any) -> None:
-        if storage := self.storage_of(tensor):
-            for geometry, value in storage.current.items():
-                if value.tensor is not None:
-                    value.tensor = value.tensor.clone()
-                    self.held_bytes += value.tensor.nbytes
-                storage.earlier[geometry] = (value, len(storage.writes))
-            storage.current = {}
+    def before_write(self, tensor: Any, is_partial: bool = False) -> None:
+        storage = self.storage_of(tensor)
+        if storage is None:
+            return
+        for geometry, value in storage.current.items():
+            # Of a run of partial writes, each with the whole as its result, the last one serves.
+            is_passing = is_partial and not value.is_read and value in storage.writes[-1:]
+            if value.tensor is None:
+                pass
+            elif not tensors.has_memory(value.tensor):
+                value.drop(FREED)
+            elif is_passing and value.tensor.nbytes > _SMALL_BYTES:
+                value.drop(ONLY_VIEWED)
+            else:
+                value.tensor = value.tensor.clone()
+                self.held_bytes += value.tensor.nbytes
+            storage.earlier[geometry] = (value, len(storage.writes))
+        storage.current = {}
 
     def written(self, tensor: Any, uninitialized: bool = False) -> Value:
         storage = self.storage_of(tensor)
         if storage is None:
             return self.made(tensor, uninitialized)
-        tensor = self.as_it_was(tensor)
         if uninitialized or tensor.nbytes >= tensor.untyped_storage().nbytes():
             storage.uninitialized = uninitialized
-            storage.earlier, storage.writes = {}, []
+            storage.earlier, storage.writes, storage.partial_writes = {}, [], 0
+        else:
+            storage.partial_writes += 1
         value = self._new(tensor, Missing.UNINITIALIZED if uninitialized else None)
         storage.current[_geometry(tensor)] = value
         storage.writes.append(value)
         return value
 
-    def check(self, values: list[Value]) -> list[Value]:
-        """Returns those that are not finite."""
-        new = [value for value in values if not value.checked and value.tensor is not None]
-        for place in tensors.not_finite([value.tensor for value in new]):
-            new[place].is_bad = True
-        for value in new:
-            value.checked = True
-        return [value for value in values if value.is_bad]
-
-    def let_go(self, events: list[Event]) -> None:
-        """Keeps only the bad values, and the inputs of the events that made them."""
-        wanted = self._wanted
-        wanted.update(self.check(self.held))
-        for event in events:
-            if any(value.is_bad for value in values_in(event.outputs)):
-                wanted.update(values_in(event.arguments))
-        for value in self.held:
-            if value not in wanted:
-                value.tensor, value.missing = None, "not kept, and finite"
-        self.held = [value for value in self.held if value.tensor is not None]
-        self.held_bytes = 0
+    def forget_storages(self) -> None:
+        """Lets each storage die once the program and the values are done with it."""
         self._unreadable.clear()
         storages = self._storages
         for key, storage in list(storages.items()):

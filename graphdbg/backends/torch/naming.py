@@ -3,9 +3,14 @@
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch
+
+from graphdbg.backends.shared.stacks import locals_of, owner_of
+from graphdbg.backends.torch.tensors import float_parts
+from graphdbg.model.graph import Owner
 
 _COMPILED = "_orig_mod"
 
@@ -26,69 +31,105 @@ def variables_in_reach(step: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
             yield from variables_in_reach(each, depth - 1)
 
 
+def by_name(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments. `inspect.signature` would cost as much as a small step's checks."""
+    code = getattr(inspect.unwrap(getattr(function, "__func__", function)), "__code__", None)
+    names = code.co_varnames[hasattr(function, "__self__") : code.co_argcount] if code else ()
+    rest = args[len(names) :]
+    is_named = code and code.co_flags & inspect.CO_VARARGS
+    rest_name = (
+        code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
+        if code and is_named
+        else "input"
+    )
+    return {**dict(zip(names, args, strict=False)), **({rest_name: rest} if rest else {}), **kwargs}
+
+
+def variables_on(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    """The names that the user's own frames know things by, the innermost first."""
+    while frame is not None:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            found = {**frame.f_globals, **locals_of(frame)}
+            yield from found.items()
+            yield from getattr(found.get("self"), "__dict__", {}).items()
+        frame = frame.f_back
+
+
+def _key(module: Any) -> int:
+    """A module and its stand-in share their `__dict__`."""
+    return id(vars(module))
+
+
 class Names:
     """Modules go by their path from the outermost one, which is named only if it has rivals."""
 
     def __init__(
         self, roots: Iterable[Any], optimizers: Iterable[Any], in_reach: Iterable[tuple[str, Any]]
     ) -> None:
-        reach = [
-            (
-                name,
-                getattr(each, "_graphdbg_target", each)
-                if isinstance(each, torch.nn.Module)
-                else each,
-            )
-            for name, each in in_reach
-        ]
-        known = {id(each): name for name, each in reversed(reach)}
-        modules = {id(each): each for each in roots}
-        used = {id(part) for root in modules.values() for part in root.modules()}
+        reach = list(in_reach)
+        # `issubclass`, since asking a lazy object for its `__class__` may run code.
+        named = [(name, x) for name, x in reach if issubclass(type(x), torch.nn.Module)]
+        known = {_key(module): name for name, module in reversed(named)}
+        modules = {_key(each): each for each in roots}
+        used = {_key(part) for root in modules.values() for part in root.modules()}
         # The model may be called only part by part, or through its own `forward`.
-        for _, each in reach:
-            if isinstance(each, torch.nn.Module) and not used.isdisjoint(map(id, each.modules())):
-                modules[id(each)] = each
-        parts = {
-            id(part) for root in modules.values() for part in root.modules() if part is not root
-        }
+        for _, each in named:
+            if not used.isdisjoint(map(_key, each.modules())):
+                modules.setdefault(_key(each), each)
+        parts = {_key(x) for root in modules.values() for x in root.modules() if x is not root}
         outermost = [root for key, root in modules.items() if key not in parts]
         models = [root for root in outermost if next(root.parameters(), None) is not None]
         self._paths: dict[int, str] = {}
+        self._real: dict[int, Any] = {}
         self.tensors: dict[int, str] = {}
         """By the id of a parameter, a buffer or a tensor of the optimizer's."""
-        self.state: list[Any] = []
-        self.parameters: list[Any] = []
+        self.others = {id(each): name for name, each in reversed(reach)}
         for root in outermost:
             is_the_model = len(models) == 1 and root is models[0]
-            self._add_module(root, "" if is_the_model else known.get(id(root), type(root).__name__))
+            self._add_module(
+                root, "" if is_the_model else known.get(_key(root), type(root).__name__)
+            )
         for optimizer in optimizers:
-            self._add_optimizer(optimizer, known)
-        self.others = known
+            self._add_optimizer(optimizer)
+
+    def _add(self, tensor: Any, name: str) -> str:
+        for part in float_parts(tensor):  # a shard goes by the name of the whole
+            self.tensors.setdefault(id(part), name)
+        return self.tensors.setdefault(id(tensor), name)
 
     def _add_module(self, root: Any, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix):
-            self._paths.setdefault(id(module), _plain(path))
-        self.parameters += root.parameters()
+            self._paths.setdefault(_key(module), _plain(path))
         for name, tensor in [*root.named_parameters(prefix), *root.named_buffers(prefix)]:
-            self.tensors.setdefault(id(tensor), _plain(name))
+            self._add(tensor, _plain(name))
 
-    def _add_optimizer(self, optimizer: Any, known: Mapping[int, str]) -> None:
+    def _add_optimizer(self, optimizer: Any) -> None:
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        self.parameters += parameters
         for place, parameter in enumerate(parameters):
-            name = self.tensors.setdefault(
-                id(parameter), known.get(id(parameter), f"parameter{place}")
-            )
+            name = self._add(parameter, self.others.get(id(parameter), f"parameter{place}"))
             for key, tensor in optimizer.state.get(parameter, {}).items():
                 if isinstance(tensor, torch.Tensor):
-                    self.tensors.setdefault(id(tensor), f"{name}/{key}")
-                    self.state.append(tensor)
+                    self._add(tensor, f"{name}/{key}")
+
+    def add_buffer(self, tensor: Any, module: Any, name: str) -> None:
+        """One that the module may no longer have."""
+        self._add(tensor, f"{self._paths.get(_key(module), '')}.{name}".lstrip("."))
+
+    def add_copies(self, real: Mapping[int, Any]) -> None:
+        """`real` gives, by the id of a replay's tensor, the program's tensor that it stands for."""
+        self._real.update(real)
+
+    def real(self, tensor: Any) -> Any:
+        return self._real.get(id(tensor), tensor)
+
+    def of(self, tensor: Any) -> str:
+        return self.tensors.get(id(tensor)) or self.others.get(id(tensor), "tensor")
 
     def scope(self, modules: Iterable[Any]) -> str:
         """`encoder/layers.0/linear1/` for a chain of calls."""
         scope, outer = "", ""
         for module in modules:
-            path = self._paths.get(id(module), type(module).__name__)
+            path = self._paths.get(_key(module), type(module).__name__)
             if path != outer:
                 scope += f"{path.removeprefix(f'{outer}.')}/" if path else ""
                 outer = path

@@ -18,34 +18,51 @@ _UNINITIALIZED = frozenset(
         "resize_",
     ]
 )
-_BATCH_NORMS = frozenset(
-    ["native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "batch_norm"]
-)
+_UNDECLARED_WRITES = {
+    **dict.fromkeys(
+        [
+            "batch_norm",
+            "cudnn_batch_norm",
+            "instance_norm",
+            "miopen_batch_norm",
+            "native_batch_norm",
+        ],
+        ((3, 4), 5),
+    ),
+    **dict.fromkeys(
+        ["batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"], ((3, 4), 0)
+    ),
+    "batch_norm_update_stats": ((1, 2), 0),
+}
+"""The places of running statistics, and of an argument that is False if they are left alone."""
+_PARTIAL_WRITERS = frozenset(
+    ["index_add_", "index_copy_", "index_fill_", "index_put_", "_index_put_impl_", "scatter_",
+     "scatter_add_", "masked_scatter_"]
+)  # fmt: skip
 _VALUE_TYPES = frozenset(["Tensor", "number", "Optional[number]", "List[number]"])
 
 
 class Operator(NamedTuple):
     name: str
     namespace: str
-    tags: tuple[str, ...]
-    call: Any
-    arguments: tuple[str, ...]
-    takes_values: frozenset[str]
+    tags: tuple[str, ...] = ()
+    arguments: tuple[str, ...] = ()
+    takes_values: frozenset[str] = frozenset()
     """The arguments in which a Python number stands for a tensor."""
-    written: tuple[int, ...]
+    written: tuple[int, ...] = ()
     """Places in `arguments`."""
-    write_only: tuple[int, ...]
+    written_unless: int = 0
+    """The place of a switch that turns the writes off; 0 for none."""
+    write_only: tuple[int, ...] = ()
     """The places of `out` arguments."""
-    is_view: bool
-    is_batch_norm: bool
-    leaves_uninitialized: bool
+    is_view: bool = False
+    leaves_uninitialized: bool = False
+    writes_a_part: bool = False
 
     def written_in(self, values: Any) -> tuple[int, ...]:
-        if (
-            self.is_batch_norm and values[5]
-        ):  # in training it updates statistics, and does not say so
-            return (3, 4)
-        return self.written if self.written and len(values) > self.written[-1] else ()
+        if not self.written or (self.written_unless and not values[self.written_unless]):
+            return ()
+        return tuple(place for place in self.written if place < len(values))
 
 
 _known: dict[int, tuple[Operator, Any]] = {}
@@ -62,9 +79,7 @@ def operator_of(op: Any) -> Operator:
 def _from_schema(op: Any) -> Operator:
     schema = private.schema_of(op)
     if schema is None:
-        return Operator(
-            op.name(), "higher_order", (), op, (), frozenset(), (), (), False, False, False
-        )
+        return Operator(op.name(), "higher_order")
     namespace, _, name = schema.name.rpartition("::")
     arguments = schema.arguments
     written = tuple(
@@ -72,11 +87,13 @@ def _from_schema(op: Any) -> Operator:
     )
     if namespace == "c10d" and name.endswith("_") and not written:
         written = (0,)  # a collective writes its first argument, and does not say so
+    switch = 0
+    if namespace == "aten" and name in _UNDECLARED_WRITES:
+        written, switch = _UNDECLARED_WRITES[name]
     return Operator(
         name=name,
         namespace=namespace,
         tags=(POINTWISE,) if torch.Tag.pointwise in op.tags else (),
-        call=private.callable_of(op),
         arguments=tuple(each.name for each in arguments),
         takes_values=frozenset(
             each.name
@@ -87,6 +104,7 @@ def _from_schema(op: Any) -> Operator:
         write_only=tuple(k for k, each in enumerate(arguments) if each.is_out),
         # One such as `to` or `reshape` gives a view only if it need not copy.
         is_view=bool(op.is_view) and not private.is_composite(op),
-        is_batch_norm=namespace == "aten" and name in _BATCH_NORMS,
+        writes_a_part=namespace == "aten" and name in _PARTIAL_WRITERS,
+        written_unless=switch,
         leaves_uninitialized=namespace == "aten" and name in _UNINITIALIZED,
     )

@@ -20,8 +20,10 @@ from graphdbg.model.graph import WRITE_ONLY, Node, Translation
 from graphdbg.model.ops import Execution, Meaning
 
 POINTWISE = "pointwise"
+OPTIMIZER, GRADIENT, UNTRACED = "graphdbg.optimizer", "graphdbg.gradient", "graphdbg.untraced"
+"""The namespaces of nodes that stand for a whole update, a weight's `.grad`, and a real value."""
 _OWN_NAMESPACES = ("aten", "")  # dumps of format 1 have none
-_COLLECTIVE_NAMESPACES = (
+COLLECTIVE_NAMESPACES = (
     "c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor",
     "symm_mem",
 )  # fmt: skip
@@ -176,12 +178,15 @@ _RECEIVING = {
     ),
     "wait_tensor": Row("route"),
 }
+_STAND_FOR = {OPTIMIZER: Row("update", "?", epsilon=attribute("eps")), GRADIENT: Row("identity")}
 
 
 def entry_for(node: Node) -> Entry | None:
     namespace, name = node.schema.namespace, node.op_type
-    if namespace in _COLLECTIVE_NAMESPACES:
+    if namespace in COLLECTIVE_NAMESPACES:
         return _RECEIVING.get(name, _COLLECTIVE)
+    if namespace in _STAND_FOR:
+        return _STAND_FOR[namespace]
     if namespace in _OWN_NAMESPACES:
         # By aten's convention, `add_` and `_foreach_add` do what `add` does.
         if entry := ROWS.get(name.removeprefix("_foreach_").removesuffix("_")):

@@ -1,25 +1,48 @@
 """Every use of PyTorch's private API. Each has a test in test_private.py."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch._C._dynamo import eval_frame
+from torch._guards import TracingContext
+from torch.optim.optimizer import register_optimizer_step_post_hook as after_optimizer_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_optimizer_step
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves
 
-__all__ = ["before_optimizer_step", "tree_leaves"]
+__all__ = ["after_optimizer_step", "before_optimizer_step"]
+
+_C = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-next_sequence_number = torch.autograd._get_sequence_nr
-running_backward_node = torch._C._current_autograd_node
-MAKE_GRADS = torch.autograd._make_grads.__code__
 OPTIMIZER_FILE = sys.modules["torch.optim.optimizer"].__file__
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 COLLECTIVES_FILE = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "__file__", None)
 SCALER_FILE = torch.amp.grad_scaler.__file__
-_COPY_SLICES = torch._C._functions.CopySlices
+UPDATE_SCALE = torch._amp_update_scale_
+
+# Where graphdbg steps in, each as an owner and an attribute.
+CUSTOM_FUNCTION = (torch.autograd.function._SingleLevelFunction, "apply")
+BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
+BACKWARD = torch.autograd.graph._engine_run_backward
+NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+GRAPH_COMPILER = ("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler")
+
+next_sequence_number = torch.autograd._get_sequence_nr
+running_backward_node = _C._current_autograd_node
+any_autocast_enabled = _C._is_any_autocast_enabled
+has_storage = _C._has_storage
+in_function_transform = _C._are_functorch_transforms_active
+set_compiler_callback = eval_frame.set_eval_frame
+"""Sets what dynamo does with new Python frames on this thread, and returns what it did."""
+
+_COPY_SLICES = _C._functions.CopySlices
+_FAKE = _C._TorchDispatchModeKey.FAKE
+_LAZY_KEYS = (_C.DispatchKey.Conjugate, _C.DispatchKey.Negative)
 
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
@@ -30,9 +53,127 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
         return False  # nothing is compiled while we watch, so that wrapper would be pure cost
 
 
+class Quiet:
+    """A block whose ops no mode, no tensor subclass and no autograd sees."""
+
+    __slots__ = ("_guards", "_had_grad")
+
+    def __enter__(self) -> None:
+        self._guards = (_C.DisableTorchFunction(), _C._DisableTorchDispatch())
+        for guard in self._guards:
+            guard.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *exception: object) -> None:
+        _C._set_grad_enabled(self._had_grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def call_op(op: Any, args: Any, kwargs: Any) -> Any:
+    """From within a dispatch mode, where lazy conjugation is off and complex kernels go wrong."""
+    call = op._op if type(op) is torch._ops.OpOverload else op
+    allow = _C._SetExcludeDispatchKeyGuard
+    with allow(_LAZY_KEYS[0], False), allow(_LAZY_KEYS[1], False):
+        return call(*args, **kwargs)
+
+
+class ModeStack:
+    """One of this thread's two stacks of modes.
+
+    Ours go to the bottom, since they come and go out of step with the program's `with` blocks.
+    """
+
+    def __init__(self, size: Any, at: Any, push: Any, pop: Any) -> None:
+        self._size, self._at, self._push, self._pop = size, at, push, pop
+
+    def modes(self) -> list[Any]:
+        return [self._at(k) for k in range(self._size())]
+
+    def add(self, mode: Any) -> None:
+        above: list[Any] = []
+        # The default device's mode insists on the very bottom.
+        while (size := self._size()) and not isinstance(self._at(size - 1), DeviceContext):
+            above.append(self._pop())
+        for each in (mode, *reversed(above)):
+            self._push(each)
+
+    def remove(self, mode: Any) -> bool:
+        """Returns whether it was there."""
+        if not any(each is mode for each in self.modes()):
+            return False
+        above = list(iter(self._pop, mode))
+        for each in reversed(above):
+            self._push(each)
+        return True
+
+
+FUNCTION_MODES = ModeStack(
+    _C._len_torch_function_stack,
+    _C._get_function_stack_at,
+    _C._push_on_torch_function_stack,
+    _C._pop_torch_function_stack,
+)
+DISPATCH_MODES = ModeStack(
+    _C._len_torch_dispatch_stack,
+    _C._get_dispatch_stack_at,
+    _C._push_on_torch_dispatch_stack,
+    lambda: _C._pop_torch_dispatch_stack(None),
+)
+
+
+def not_compiled(function: _Function) -> _Function:
+    """Dynamo may inline the function, but never starts a graph of its own in it."""
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        action = eval_frame._FrameAction
+        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:  # before 2.7
+        eval_frame.skip_code(function.__code__)
+    return function
+
+
+def outside_graphs(function: _Function) -> _Function:
+    """Dynamo breaks its graph to call the function, which it does not look into."""
+    return torch._disable_dynamo(function)  # type: ignore[no-any-return]
+
+
+def is_fake() -> bool:
+    return _C._get_dispatch_mode(_FAKE) is not None
+
+
+def is_building_a_graph() -> bool:
+    """Whether ops are being exported, compiled or traced, and not run for their values."""
+    return is_fake() or _C._is_tracing() or TracingContext.try_get() is not None
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
 def forward_sequence_number(backward_node: Any) -> int:
     # A write to a view wraps the op's own node in another, made just after it.
     return int(backward_node._sequence_nr() - (type(backward_node) is _COPY_SLICES))
+
+
+def version_of(tensor: Any) -> int:
+    """It rises with each declared write, though not with one through `.data`."""
+    return -1 if tensor.is_inference() else int(tensor._version)
+
+
+def storage_key(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def sparse_values(tensor: Any) -> Any:
+    return tensor._values() if tensor.layout is torch.sparse_coo else tensor.values()
+
+
+def norms(tensors: list[Any]) -> list[Any]:
+    """Of tensors of one dtype and device, in a few kernel launches."""
+    is_narrow = tensors[0].element_size() < 4
+    return list(torch._foreach_norm(tensors, 2, dtype=torch.float32 if is_narrow else None))
 
 
 def schema_of(op: Any) -> Any:
@@ -45,15 +186,54 @@ def is_composite(op: Any) -> bool:
     return bool(op._can_decompose())
 
 
-def callable_of(op: Any) -> Any:
-    """The op, less a Python wrapper that only passes the call on."""
-    return op._op if type(op) is torch._ops.OpOverload else op
+def parts_of(module: Any) -> tuple[Any, Any, Any]:
+    """Its own parameters, buffers and submodules, each by name and perhaps None."""
+    return module._parameters, module._buffers, module._modules
 
 
-def named_leaves(name: str, nest: Any) -> list[tuple[str, Any]]:
-    """`batch.image` for `batch["image"]`, and `batch.0` for `batch[0]`."""
-    found = []
-    for path, leaf in tree_flatten_with_path(nest)[0]:
-        keys = (str(key).strip("[].'") for key in path)
-        found.append((".".join([name, *keys]), leaf))
-    return found
+def with_parts(attributes: dict[str, Any], parameters: Any, buffers: Any) -> dict[str, Any]:
+    """A module's `__dict__`, with other parameters and buffers."""
+    return {**attributes, "_parameters": parameters, "_buffers": buffers}
+
+
+@not_compiled
+def compiled_from(module: Any) -> Any:
+    """The module that `torch.compile` was given, or None."""
+    submodules = vars(module).get("_modules")
+    return submodules.get("_orig_mod") if type(submodules) is dict else None
+
+
+def is_compiled(module: Any) -> bool:
+    return compiled_from(module) is not None or bool(vars(module).get("_compiled_call_impl"))
+
+
+def is_replica(module: Any) -> bool:
+    """One of the copies that DataParallel runs on threads of its own."""
+    return "_is_replica" in vars(module)
+
+
+def is_ddp_sink(function_class: type) -> bool:
+    """DistributedDataParallel's own function, which passes results on and talks to the reducer."""
+    return function_class is getattr(torch.nn.parallel.distributed, "_DDPSink", None)
+
+
+def collectives_made() -> int:
+    """So far, on the default process group. 0 where that cannot be told."""
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return 0
+    try:
+        return int(distributed.group.WORLD._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def may_compile() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def same_kind(tensor: Any, data: Any, requires_grad: bool) -> Any:
+    """A new leaf on the memory of `data`, with the class and Python attributes of `tensor`."""
+    made = torch.Tensor._make_subclass(type(tensor), data.data, requires_grad)
+    vars(made).update(vars(tensor))
+    return made

@@ -1,79 +1,106 @@
 """Where an op was called from: the Python stack, and the modules on it."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
 from graphdbg.backends.shared.stacks import frame as frame_record
 from graphdbg.backends.torch import private
-from graphdbg.model.graph import Stack
+from graphdbg.model.graph import Frame, Stack
 
 
 @lru_cache(4096)
-def _line_at(code: CodeType, offset: int) -> int:
+def _frame_at(code: CodeType, offset: int) -> Frame:
     """A frame's own f_lineno searches this table anew each time, which is too slow for each op."""
-    return next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+    line = next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+    return frame_record(code.co_filename, line, code.co_name)
+
+
+class CallStack:
+    """A stack, noted at the least cost. It holds no frame, since frames hold their tensors."""
+
+    __slots__ = ("_places",)
+
+    def __init__(self, frame: FrameType | None) -> None:
+        places: list[Any] = []
+        while frame is not None:
+            places += (frame.f_code, frame.f_lasti)
+            frame = frame.f_back
+        self._places = places
+
+    def site(self) -> "Site":
+        frames = map(_frame_at, self._places[::2], self._places[1::2])
+        return Site(None, 0, None, (), tuple(frames)[::-1])
 
 
 class Site:
-    """A line in a frame. Sites share their callers, so that an op costs a step or two."""
+    """A line in a frame. Sites share their callers, so that an op costs little."""
 
-    __slots__ = ("caller", "code", "modules", "offset")
+    __slots__ = ("base", "caller", "code", "modules", "offset")
 
     def __init__(
-        self, code: CodeType, offset: int, caller: "Site | None", modules: tuple[Any, ...]
+        self,
+        code: CodeType | None,
+        offset: int,
+        caller: "Site | None",
+        modules: tuple[Any, ...],
+        base: Stack = (),
     ) -> None:
+        """With no code, it stands for the whole stack `base`."""
         self.code, self.offset, self.caller, self.modules = code, offset, caller, modules
+        self.base = base
 
-    def stack(self) -> Stack:
-        frames = []
+    def _outwards(self) -> Iterator[Frame]:
         site: Site | None = self
         while site:
-            frames.append(
-                frame_record(
-                    site.code.co_filename, _line_at(site.code, site.offset), site.code.co_name
-                )
-            )
+            yield from [_frame_at(site.code, site.offset)] if site.code else reversed(site.base)
             site = site.caller
-        return tuple(reversed(frames))
+
+    def stack(self) -> Stack:
+        return tuple(self._outwards())[::-1]
 
     def passes_through(self, file: str | None, function: str = "", depth: int = 1000) -> bool:
-        site: Site | None = self
-        while site and depth:
-            if site.code.co_filename == file and function in ("", site.code.co_name):
-                return True
-            site, depth = site.caller, depth - 1
-        return False
+        frames = zip(range(depth), self._outwards(), strict=False)
+        return any(each.file == file and function in ("", each.function) for _, each in frames)
 
 
 class Sites:
     def __init__(self) -> None:
         self._seen: dict[FrameType, tuple[Site | None, tuple[Any, ...]]] = {}
         """A frame's caller and modules, which do not change while it runs."""
+        self._stand_ins: dict[FrameType, Site] = {}
         self._last: tuple[FrameType, Site] | None = None
+        self.latest = Site(None, 0, None, ())
+        """Of the last op that had a frame on the thread that is being traced."""
 
     def at(self, frame: FrameType) -> Site:
         last = self._last
         if last and last[0] is frame and last[1].offset == frame.f_lasti:
             return last[1]  # one call often makes many ops, as `backward` does
-        known = self._seen.get(frame)
-        site = Site(frame.f_code, frame.f_lasti, *known) if known else self._in_new(frame)
+        site = self._of(frame) or self._in_new(frame)
         self._last = (frame, site)
         return site
 
+    def stand_in(self, frame: FrameType, site: Site) -> None:
+        """Lets a frame of a replay, and all above it, pass for the program's own site."""
+        self._stand_ins[frame] = self.latest = site
+
+    def _of(self, frame: FrameType) -> Site | None:
+        known = self._seen.get(frame)
+        return Site(frame.f_code, frame.f_lasti, *known) if known else self._stand_ins.get(frame)
+
     def _in_new(self, frame: FrameType) -> Site:
-        seen = self._seen
-        new = []
+        new, site = [], None
         outer: FrameType | None = frame
-        while outer is not None and outer not in seen:
+        while outer is not None and (site := self._of(outer)) is None:
             new.append(outer)
             outer = outer.f_back
-        site = outer and Site(outer.f_code, outer.f_lasti, *seen[outer])
         for each in reversed(new):
             modules = site.modules if site else ()
             if each.f_code is private.MODULE_CALL:
                 modules = (*modules, each.f_locals["self"])
-            seen[each] = (site, modules)
+            self._seen[each] = (site, modules)
             site = Site(each.f_code, each.f_lasti, site, modules)
         assert site is not None
         return site
@@ -82,3 +109,7 @@ class Sites:
         """Frames hold their local tensors."""
         self._seen.clear()
         self._last = None
+
+    def drop_stand_in(self, frame: FrameType) -> None:
+        del self._stand_ins[frame]
+        self.forget()

@@ -1,297 +1,320 @@
-"""One step of a PyTorch program, and what came of it."""
+"""One run: it notes what the program would feel, checks that, and reports to the observer."""
 
-import math
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-from types import FrameType
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
 import torch
 
-from graphdbg.backends.modes import Mode, Profile, Strategies
-from graphdbg.backends.protocol import Outcome, Trouble
-from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
-from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.describe import Description
-from graphdbg.backends.torch.journal import Journal
-from graphdbg.backends.torch.memory import Event, Value, values_in
-from graphdbg.backends.torch.naming import Names
-from graphdbg.backends.torch.ops import TRANSLATION
-from graphdbg.backends.torch.sites import Site
-from graphdbg.backends.torch.trace import Trace, starts_backward
-from graphdbg.backends.torch.tracer import Tracer, Watcher
-from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import Graph, Node
-from graphdbg.model.run import Failure, Run, RunBuilder, Selection
-from graphdbg.model.values import Array, NonFinite, count_non_finite
+from graphdbg.backends.modes import Mode
+from graphdbg.backends.protocol import Observer, Outcome, Trouble
+from graphdbg.backends.torch import hooks, private, tensors, trainers
+from graphdbg.backends.torch.check import StepCheck
+from graphdbg.backends.torch.earlier import EarlierSteps
+from graphdbg.backends.torch.environment import EAGER
+from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.nests import has_bad_number, leaves, named_tensors
+from graphdbg.backends.torch.recipe import StepRecipe
+from graphdbg.backends.torch.screen import Screen
+from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.strategies import strategy_for
+from graphdbg.backends.torch.suspects import (
+    Candidate,
+    Role,
+    Update,
+    buffers_of,
+    gradients_of,
+    suspects_among,
+    tensors_of_optimizer,
+)
+from graphdbg.backends.torch.tape import Entry, Tape
+from graphdbg.backends.torch.traced import Traced
+from graphdbg.backends.torch.tracer import Tracer
+from graphdbg.model.values import Array
 
-MOST_BYTES_HELD = 1 << 29
-_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+InReach = Callable[[], Iterable[tuple[str, Any]]]
+_MOST_TAKEN = 64
 
 
-@dataclass
-class Habits:
-    """What the steps before this one were like."""
+class StepCall:
+    """What is known before a step runs."""
 
-    bytes_made: float = math.inf
-
-
-class Step:
-    """What is known before it runs."""
-
-    def __init__(
-        self,
-        name: str,
-        given: Mapping[str, Any],
-        caller: FrameType,
-        in_reach: Callable[[], Iterable[tuple[str, Any]]],
-        run_bare: Callable[[], Any],
-        habits: Habits,
-    ) -> None:
-        self.habits = habits
+    def __init__(self, name: str, given: Mapping[str, Any], in_reach: InReach = tuple) -> None:
         self.arguments = (name, given)
-        self.caller = caller
         self.in_reach = in_reach
-        self.run_bare = run_bare
 
     def fetch_names(self) -> Sequence[str]:
         return [self.arguments[0]]
 
     def fed_tensors(self) -> list[tuple[str, Any]]:
-        leaves = (
-            leaf for item in self.arguments[1].items() for leaf in private.named_leaves(*item)
-        )
-        return [(name, leaf) for name, leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return [pair for item in self.arguments[1].items() for pair in named_tensors(*item)]
 
     def feeds(self) -> Mapping[str, Array]:
-        readable = (pair for pair in self.fed_tensors() if tensors.is_readable(pair[1]))
+        readable = (pair for pair in self.fed_tensors() if tensors.can_be_copied(pair[1]))
         return {f"{name}:0": tensors.to_host(tensor) for name, tensor in readable}
 
-    def execute(self, mode: Mode) -> Outcome:
-        capture = StepCapture(self, mode)
-        try:
-            with capture.watching():
-                capture.result = self.run_bare()
-        except Exception as error:
-            capture.error = error
-        return capture.outcome()
+
+class FoundCall(StepCall):
+    def __init__(self, given: Mapping[str, Any], give_way: Callable[[], None]) -> None:
+        super().__init__("step", given)
+        self.give_way = give_way
 
 
-class _Watchers(Strategies[Watcher | None]):
-    def __init__(self, step: Step, mode: Mode) -> None:
-        self._step, self._mode = step, mode
+class Step:
+    def __init__(
+        self, call: StepCall, mode: Mode, observer: Observer, tape: Tape, earlier: EarlierSteps
+    ) -> None:
+        self.strategy = strategy_for(mode)
+        self.trouble = Trouble()
+        self.evidence = Evidence(
+            tape, call.fetch_names(), call.in_reach, CallStack(sys._getframe())
+        )
+        self.has_updated = self.is_scaled = False
+        self.went_backward = False
+        self.raised: Exception | None = None
+        """By the observer, which has thereby had its say on this step."""
+        self.unjudged: list[Candidate] = []
+        """Results that count only if no backward pass follows."""
+        self.counts_inline_state = True
+        self._mode, self._observer, self._tape, self._earlier = mode, observer, tape, earlier
+        self._due: list[Candidate] = []
+        self._updates_due: list[Update] = []
+        self._gradients_are_due = False
+        self._states_checked = 0
+        self._taken: list[Candidate] = []
+        self._screen: Screen | None = None
+        self._modes = ExitStack()
+        with self.trouble, private.Quiet():
+            self.evidence.position = trainers.position_at(sys._getframe())
+            for name, tensor in call.fed_tensors():
+                tape.name_feeds(name, tensor)
+                if self.strategy.checks and tape.made(tensor) is None:
+                    self.evidence.feeds.append(tape.hold(tensor))
+            if self.strategy.traces or (self.strategy.checks and earlier.need_tracing):
+                self._trace()
+            elif self.strategy.screens:
+                self._screen = Screen()
+                self._push(self._screen)
 
-    def skip(self) -> Watcher | None:
-        return Tracer(math.inf) if self._mode.watch else None
+    def _push(self, mode: Any) -> None:
+        self._modes.enter_context(EAGER)
+        private.DISPATCH_MODES.add(mode)
+        self._modes.callback(private.DISPATCH_MODES.remove, mode)
 
-    def capture(self, selection: Selection, thorough: bool) -> Watcher:
-        return Tracer(math.inf)
+    def _trace(self) -> None:
+        tracer = Tracer(self.strategy.most_bytes)
+        live = self.evidence.live = Traced(tracer)
+        site = tracer.sites.latest = self.evidence.stack.site()
+        for held in self.evidence.feeds:
+            live.trace.memory.read(held.tensor, site)
+        self._modes.callback(tracer.sites.forget)
+        self._push(tracer)
 
-    def profile(self) -> Watcher:
-        return Tracer(MOST_BYTES_HELD)
-
-    def screen(self, selection: Selection) -> Watcher:
-        return Journal()
-
-    def guard(self) -> Watcher:
-        was_small = self._step.habits.bytes_made <= MOST_BYTES_HELD
-        return Journal() if was_small else Tracer(MOST_BYTES_HELD)
-
-
-class StepCapture:
-    def __init__(self, step: Step, mode: Mode) -> None:
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self._trouble = Trouble()
-        self._step = step
-        self._mode = mode
-        self._fed: list[tuple[str, Any]] = []
-        self._site: Site | None = None
-        chosen = mode.choose(_Watchers(step, mode))
-        self._is_skipped = chosen is None
-        self.watcher = chosen or Tracer(0)
-
-    def outcome(self) -> Outcome:
-        is_routine = isinstance(self.error, StopIteration)
-        trouble = self._trouble.error or self.watcher.trouble
-        return Outcome(self.result, self, self, self.error, is_routine, trouble)
-
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
-        raise GraphdbgError("This framework has no graph to replay, so inject cannot be used.")
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        if self._is_skipped:
-            yield
+    def trace_from_now(self, reason: str, is_late: bool) -> None:
+        """For a step that a replay could not repeat. `is_late` if that part has already run."""
+        if self.evidence.live or not self.strategy.checks:
             return
-        watcher = self.watcher
-        with self._trouble:
-            self._site = watcher.sites.at(self._step.caller)
-            self._fed = self._step.fed_tensors()
-            watcher.feed([tensor for _, tensor in self._fed], self._site)
-        try:
-            with watcher.watching():
-                yield
-        finally:
-            with self._trouble:
-                self._step.habits.bytes_made = watcher.bytes_made()
-
-    @cached_property
-    def _trace(self) -> Trace:
-        return self.watcher.trace()
-
-    @cached_property
-    def _feeds(self) -> dict[Value, str]:
-        pairs = zip(self._trace.fed, self._fed, strict=True)
-        return {value: name for value, (name, _) in reversed(list(pairs))}
-
-    def _returned(self) -> list[Any]:
-        return [each for each in private.tree_leaves(self.result) if isinstance(each, torch.Tensor)]
-
-    @cached_property
-    def _names(self) -> Names:
-        roots = {
-            id(e.site.modules[0]): e.site.modules[0] for e in self._trace.events if e.site.modules
-        }
-        return Names(roots.values(), self.watcher.optimizers, self._step.in_reach())
-
-    @cached_property
-    def _state(self) -> dict[Value, Any]:
-        """Each tensor that outlasts the step and was written, by its last value. Not gradients."""
-        memory = self._trace.memory
-        lasting = list(memory.outside.values())
-        parameters = [each for each in lasting if each.is_leaf and each.requires_grad]
-        gradients = {memory.storage_of(each.grad) for each in parameters if each.grad is not None}
-        states = (
-            state for optimizer in self.watcher.optimizers for state in optimizer.state.values()
+        self._earlier.need_tracing = True
+        self._observer.say_once(
+            "tracing",
+            f"A replay could not repeat these steps, since {reason}. So each is traced, which is slower.",
         )
-        kept = [
-            each for each in private.tree_leaves(list(states)) if isinstance(each, torch.Tensor)
-        ]
-        buckets = self._communicated()
-        state: dict[Value, Any] = {}
-        for tensor in [*kept, *lasting]:
-            storage = memory.storage_of(tensor)
-            if storage and storage.writes and storage not in gradients and self._site:
-                is_scratch = storage.outside in self._feeds or not buckets.isdisjoint(
-                    storage.writes
-                )
-                if not is_scratch or tensor.requires_grad:
-                    state.setdefault(memory.read(tensor, self._site), tensor)
-        for parameter in filter(tensors.is_readable, parameters):
-            now = tensors.alias(parameter)
-            storage = memory.storage_of(now)
-            if storage and storage.outside is None and self._site:  # assigned through `.data`
-                state.setdefault(memory.read(now, self._site), parameter)
-        return state
+        if is_late:
+            self.evidence.notes.append(f"The replay may differ from the real run, since {reason}.")
+        else:
+            self._trace()
 
-    def _communicated(self) -> set[Value]:
-        """Gradients on their way between processes."""
-        events = (e for e in self._trace.events if e.operator and e.operator.name == "allreduce_")
-        return {value for event in events for value in values_in(event.outputs)}
+    def screen_optimizer(self, is_on: bool) -> None:
+        """An optimizer's ops are many and small, and the check of its tensors covers them."""
+        if self._screen:
+            private.DISPATCH_MODES.remove(self._screen)
+            if is_on:
+                private.DISPATCH_MODES.add(self._screen)
 
-    @cached_property
-    def _results(self) -> list[Value]:
-        """What the step returned, and the losses that it went backward from."""
-        memory, events, site = self._trace.memory, self._trace.events, self._site
-        if site is None:
+    def candidate(self, role: Role, name: str, tensor: Any, stack: CallStack) -> Candidate:
+        slot = self._tape.made(tensor) or self._tape.hold(tensor)
+        # An alias, so that autograd's graph is not held.
+        found = Candidate(
+            role,
+            tensors.alias(tensor) if tensors.is_readable(tensor) else tensor,
+            name,
+            slot,
+            stack=stack,
+        )
+        if live := self.evidence.live:
+            found.value = live.value_of(tensor, stack.site())
+        return found
+
+    def note_backward(self, entry: Entry, losses: Sequence[Any]) -> None:
+        self.went_backward = self._gradients_are_due = True
+        self.unjudged.clear()
+        self.evidence.passes[entry] = hooks.thread.backward_passes + 1
+        if live := self.evidence.live:
+            self.evidence.pass_starts.append((len(live.trace.events), self.evidence.passes[entry]))
+        for tensor in losses:
+            count = sum(each.role is Role.LOSS for each in self.evidence.felt)
+            loss = self.candidate(Role.LOSS, f"loss{count or ''}", tensor, entry.stack)
+            entry.losses += [loss.slot]
+            self.evidence.felt.append(loss)
+            self._due.append(loss)
+
+    def note_taken(
+        self, tensor: Any, numbers: Any, stack: Callable[[], CallStack]
+    ) -> Candidate | None:
+        """Values that the program has brought to the host. Returns them if they are not finite."""
+        is_bad = has_bad_number(float(numbers) if _spells_a_fault(numbers) else numbers)
+        if not (is_bad or self.evidence.live) or len(self._taken) >= _MOST_TAKEN * (1 + is_bad):
+            return None
+        self._taken.append(
+            self.candidate(Role.RESULT, f"number{len(self._taken)}", tensor, stack())
+        )
+        self.evidence.took_a_fault |= is_bad
+        return self._taken[-1] if is_bad else None
+
+    def before_update(self, weights: Iterable[Any], update: Update | None) -> None:
+        """The last moment at which the step can be replayed as it was."""
+        weights, suspects = list(weights), []
+        with self.trouble, private.Quiet():
+            more = [] if self.is_scaled else gradients_of(weights)
+            if update and update.optimizer not in self._earlier.optimizers:
+                self._earlier.optimizers.add(update.optimizer)
+                more += tensors_of_optimizer(update, Role.FOUND)
+            suspects = self._check(more)
+        self._report(suspects)
+        with self.trouble, private.Quiet():
+            evidence = self.evidence
+            if evidence.live:
+                pass  # the trace keeps what is overwritten
+            elif evidence.suspects or evidence.took_a_fault or self._is_dirty():
+                self._tape.keep_values(weights)
+            else:
+                evidence.weights_changed = True
+        self._gradients_are_due, self.has_updated = False, True
+
+    def after_update(self, update: Update, is_opaque: bool) -> None:
+        update.is_opaque = is_opaque
+        self._updates_due.append(update)
+        self.evidence.optimizers[id(update.optimizer)] = update.optimizer
+
+    def check_now(self, results: Sequence[Candidate] = ()) -> None:
+        """Checks these results and all that is due, without ending the step."""
+        suspects = []
+        with self.trouble, private.Quiet():
+            self.evidence.felt += results
+            suspects = self._check([*results, *self._due_at_a_pause()])
+        self._report(suspects)
+
+    def forget_so_far(self) -> None:
+        """Keeps a long step from growing without bound. All must have been checked."""
+        self._tape.restart()
+        self._states_checked, self.has_updated = 0, False
+        self.evidence.restart()
+
+    @property
+    def can_forget(self) -> bool:
+        return not (
+            self.evidence.live
+            or (self.strategy.is_judged_at_the_end and (self.evidence.suspects or self._is_dirty()))
+        )
+
+    def _is_dirty(self) -> bool:
+        return self._screen is not None and self._screen.is_dirty()
+
+    def _due_at_a_pause(self) -> list[Candidate]:
+        states = self._tape.module_states
+        found = buffers_of(states[self._states_checked :])
+        self._states_checked = len(states)
+        if self._gradients_are_due and not self.is_scaled:
+            found += gradients_of(self._tape.weights())
+        self._gradients_are_due = False
+        known = {id(each.tensor) for each in found}
+        for held in self._tape.held:
+            is_input = held.feed or held.gradient_of is not None or not self.counts_inline_state
+            may_be_written = held.is_written or (held.copy is not None and held.is_inline)
+            if (
+                may_be_written
+                and (held.is_weight or not is_input)
+                and id(held.tensor) not in known
+                and not held.is_scratch
+            ):
+                found.append(Candidate(Role.STATE, held.tensor, slot=held))
+        return found
+
+    def _check(self, more: list[Candidate]) -> list[Candidate]:
+        if not self.strategy.checks:
             return []
-        leaves = self._returned()
-        found = [memory.read(each, site) for each in leaves]
-        seeds = [e for e in events if e.operator and starts_backward(e.operator, e.site)]
-        found += [self._unscaled(event.arguments[0]) for event in seeds]
-        if not leaves and (not seeds or self.result is not None):  # numbers, taken with item()
-            taken = (e for e in events if _is(e, "_local_scalar_dense") or _is(e, "item"))
-            found += [
-                e.arguments[0] for e in taken if not e.site.passes_through(private.OPTIMIZER_FILE)
+        updated = [
+            x for each in self._updates_due for x in tensors_of_optimizer(each, Role.UPDATED)
+        ]
+        candidates = [*self._due, *more, *updated]
+        self._due, self._updates_due = [], []
+        suspects = suspects_among(candidates, self._earlier)
+        live = self.evidence.live
+        for each in suspects:
+            each.slot = each.slot or self._tape.made(each.tensor)
+            if live and each.value is None and each.role in (Role.GRADIENT, Role.FOUND):
+                each.value = live.value_of(each.tensor, self.evidence.stack.site())
+        self.evidence.suspects += suspects
+        return suspects
+
+    def _report(self, suspects: list[Candidate]) -> None:
+        if suspects:
+            with hooks.silenced(OUR_MODES):
+                try:
+                    self._observer.interim(self._outcome(None, None))
+                except Exception as error:
+                    self.raised = error
+                    raise
+
+    def finish(self, result: Any, error: BaseException | None) -> None:
+        """Ends the step, and lets the observer act on it."""
+        self._modes.close()
+        error = error or self.raised
+        self._earlier.count += 0 if error else 1
+        outcome = None
+        with hooks.silenced(OUR_MODES):
+            try:
+                if isinstance(error, Exception | None):
+                    if error is None:
+                        with self.trouble, private.Quiet():
+                            self._check_at_the_end(result)
+                    outcome = self._outcome(result, error)
+            finally:
+                self._observer.end(outcome)
+
+    def _check_at_the_end(self, result: Any) -> None:
+        stack, named = self.evidence.stack, named_tensors("result", result)
+        results = [self.candidate(Role.RESULT, name, tensor, stack) for name, tensor in named]
+        has_numbers = len(named) < sum(1 for _ in leaves("", result))
+        if has_bad_number(result) or (not named and (result is not None or not self.went_backward)):
+            results += self._taken if self.counts_inline_state else ()
+        if has_numbers and has_bad_number(result) and not self._taken:
+            self.evidence.returned_a_fault = bool(self._tape.module_states)
+        if self.is_scaled:  # gradients overflow now and then by design, and that step is skipped
+            results = [
+                x
+                for x in results
+                if not getattr(getattr(x.slot, "entry", None), "from_gradients", False)
             ]
-        if any(_is(e, _UNSCALE) and _found_inf(e) for e in events):
-            # GradScaler skips this step, and what came of its gradients is expected to be bad.
-            forward = events[: events.index(seeds[0])] if seeds else []
-            made = {value for event in forward for value in values_in(event.outputs)}
-            found = [value for value in found if value in made]
-        return found
+        results += self.unjudged
+        self.evidence.felt += results
+        self._check([*results, *self._due_at_a_pause()])
 
-    def _unscaled(self, loss: Value) -> Value:
-        maker = next((e for e in reversed(self._trace.events) if loss in e.outputs), None)
-        is_scaled = maker and maker.site.passes_through(private.SCALER_FILE, depth=3)
-        return maker.arguments[0] if maker and is_scaled else loss
-
-    def watched(self) -> Mapping[str, Array]:
-        """A step that returns no number gives the losses that it went backward from."""
-        leaves = [] if self.result is None else private.named_leaves("result", self.result)
-        named = [pair for pair in leaves if _is_number(pair[1])]
-        if not named:
-            losses = filter(_is_number, self.watcher.losses())
-            named = [(f"loss{k or ''}", loss) for k, loss in enumerate(losses)]
-        found = {
-            name: np.array(each.item() if isinstance(each, torch.Tensor) else each)
-            for name, each in named
-        }
-        if self._mode.watch:
-            found |= self._mode.watched_in(self.run(thorough=False))
-        return found
-
-    def all_finite(self) -> bool:
-        return self.watcher.surely_all_finite()
-
-    def suspects(self) -> Mapping[str, NonFinite]:
-        if self.watcher.surely_healthy(self._returned()):
-            return {}
-        bad = self._trace.memory.check([*self._results, *self._state])
-        names = (self._names.tensors.get(id(self._state.get(value))) for value in bad)
-        counts = (count_non_finite(tensors.to_host(value.tensor)) for value in bad)
-        pairs = zip(names, counts, strict=True)
-        return {name or f"result {k}": each for k, (name, each) in enumerate(pairs) if each}
-
-    def run(self, thorough: bool) -> Run:
-        if self._site is None:
-            return self._unwatched_failure()
-        results = [] if self.error else self._results
-        description = Description(self._trace, self._names, self._feeds, self._state)
-        run = description.to_run(results)
-        if self.error is not None:
-            event, error = self._trace.failed, self.watcher.op_error
-            is_ours = error and str(error).partition("\n")[0] in str(self.error)
-            node = description.nodes_of[event] if event and is_ours else self._raising_node(run)
-            run.error = Failure(type(self.error).__name__, str(self.error), node)
-        elif isinstance(self._mode, Profile):
-            run = RunBuilder().build(run.graph, run.fetches, run.feeds)
-            run.timings = description.timings
-        return run
-
-    def _unwatched_failure(self) -> Run:
-        note = "This step was not watched, so its tensors are gone. `run -f` watches every step."
-        run = RunBuilder().build(
-            Graph([]), self._step.fetch_names(), self._step.feeds(), notes=[note]
-        )
-        run.error = Failure(type(self.error).__name__, str(self.error), self._raising_node(run))
-        return run
-
-    def _raising_node(self, run: Run) -> str:
-        """Adds a node that stands for Python code that raised outside any op."""
-        frames = traceback.walk_tb(self.error.__traceback__ if self.error else None)
-        stack = stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
-        run.graph = graph_with_sources(
-            [*run.graph.nodes.values(), Node("(raise)", "Python", stack=stack)], TRANSLATION
-        )
-        return "(raise)"
+    def _outcome(self, result: Any, error: Exception | None) -> Outcome:
+        evidence = self.evidence
+        trouble = self.trouble.error or (evidence.live and evidence.live.tracer.trouble)
+        recipe = StepRecipe(evidence, self.strategy, error)
+        check = StepCheck(evidence, recipe, self._mode, result, self._screen)
+        return Outcome(result, check, recipe, error, isinstance(error, StopIteration), trouble)
 
 
-def _is_number(item: Any) -> bool:
-    if isinstance(item, torch.Tensor):
-        return tensors.is_readable(item) and item.numel() == 1
-    return isinstance(item, float)
+def _spells_a_fault(item: Any) -> bool:
+    return type(item) is str and item.strip().lstrip("+-") in ("nan", "inf")
 
 
-def _is(event: Event, name: str) -> bool:
-    return event.operator is not None and event.operator.name == name
+class ListeningMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """The base of the modes by which graphdbg hears a step's calls."""
 
 
-def _found_inf(unscale: Event) -> bool:
-    flag = unscale.outputs[-1]
-    return flag.tensor is None or bool(flag.tensor.item())
+OUR_MODES = (ListeningMode, Tracer, Screen)

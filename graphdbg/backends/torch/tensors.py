@@ -1,27 +1,56 @@
 """Looks at tensors: on their own device for a check, on the host for a value."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from graphdbg.model.values import Array, dtype_named
+from graphdbg.backends.torch import private
+from graphdbg.model.values import Array, NonFinite, Summary, dtype_named
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_SUMMED_AS = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _BITS = {1: torch.uint8, 2: torch.int16}
+_PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
+HOST_DEVICES = ("cpu",)
+"""Where a number can be read without waiting for a queue of kernels."""
 
 
 def dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def wraps_others(tensor_type: Any) -> bool:
+    """Whether it is a subclass, such as DTensor, whose values lie in other tensors."""
+    return tensor_type not in _PLAIN_TYPES and tensor_type.__torch_dispatch__ is not _NO_DISPATCH
+
+
 def is_readable(tensor: Any) -> bool:
     return (
-        type(tensor) in _PLAIN_TYPES
+        not wraps_others(type(tensor))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+        and private.has_storage(tensor)
+        and (tensor.is_cpu or tensor.device.type not in ("xla", "lazy"))
     )
+
+
+def has_memory(tensor: Any) -> bool:
+    """FSDP frees a storage that tensors still point to, and reading one kills the process."""
+    if not tensor.numel():
+        return True
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum(
+            (size - 1) * each for size, each in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    return bool(needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr())
+
+
+def can_be_copied(tensor: Any) -> bool:
+    return is_readable(tensor) and has_memory(tensor)
 
 
 def why_unreadable(tensor: Any) -> str:
@@ -33,44 +62,161 @@ def why_unreadable(tensor: Any) -> str:
 
 def alias(tensor: Any) -> Any:
     """The same memory, in an object that keeps its shape and storage if the tensor's change."""
-    return tensor.data
+    with private.Quiet():
+        return tensor.data
 
 
 def to_host(tensor: Any) -> Array:
     # Always a copy: NumPy would otherwise pin the program's storage against resizing.
-    copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
-    if copy.dtype is torch.complex32:
-        copy = copy.to(torch.complex64)
-    if copy.is_floating_point() and copy.dtype not in (torch.float16, torch.float32, torch.float64):
-        bits = copy.view(_BITS[copy.element_size()]).numpy()
-        return bits.view(dtype_named(dtype_of(copy)))  # type: ignore[no-any-return]
-    return copy.numpy()  # type: ignore[no-any-return]
+    with private.Quiet():
+        copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
+        if copy.dtype is torch.complex32:
+            copy = copy.to(torch.complex64)
+        native = (torch.float16, torch.float32, torch.float64)
+        if copy.is_floating_point() and copy.dtype not in native:
+            bits = copy.view(_BITS[copy.element_size()]).numpy()
+            return bits.view(dtype_named(dtype_of(copy)))  # type: ignore[no-any-return]
+        return copy.numpy()  # type: ignore[no-any-return]
 
 
-def not_finite(tensors: Sequence[Any]) -> list[int]:
-    """The places of those that hold a NaN or an infinity, with one wait for each device."""
-    sums: dict[Any, dict[int, Any]] = {}
-    with torch.no_grad():
-        for place, tensor in enumerate(tensors):
-            if tensor.is_floating_point() or tensor.is_complex():
-                total = _checkable(tensor)
-                if total.ndim:
-                    wider = _SUMMED_AS.get(total.dtype)
-                    total = total.sum(dtype=wider) if wider else total.sum()
-                sums.setdefault((total.device, total.dtype), {})[place] = total
-        suspects = [
-            place
-            for group in sums.values()
-            for place, ok in zip(
-                group, torch.stack([*group.values()]).isfinite().tolist(), strict=True
-            )
-            if not ok
-        ]
-        # Large finite values overflow a sum, so only a finite sum is final.
+def from_host(array: Array, like: Any) -> Any:
+    """With the dtype and device of `like`."""
+    if array.dtype.kind not in "biufc" or array.dtype.name.startswith("float8"):
+        array = array.astype("float32")
+    return torch.from_numpy(array.copy()).to(like.device, like.dtype)
+
+
+def float_parts(tensor: Any) -> list[Any]:
+    """The plain tensors that hold its floats: itself, a shard, or a sparse tensor's values."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return []
+    if is_readable(tensor):
+        return [tensor] if has_memory(tensor) and tensor.numel() else []
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [
-            place for place in sorted(suspects) if not _checkable(tensors[place]).isfinite().all()
+            part for each in inner if isinstance(each, torch.Tensor) for part in float_parts(each)
         ]
+    if "sparse" in str(tensor.layout) or (tensor.is_nested and type(tensor) is torch.Tensor):
+        return float_parts(private.sparse_values(tensor))
+    return []
+
+
+def probe(tensor: Any) -> Any:
+    """A scalar on the tensor's device that is not finite if the tensor is not.
+
+    Large finite values can overflow it, so only a finite answer is final.
+    """
+    if tensor.dtype is torch.float32 or tensor.dtype is torch.float64:
+        return tensor.sum()
+    tensor = _checkable(tensor)
+    return tensor.sum(dtype=torch.float32 if tensor.dtype is torch.float16 else None)
+
+
+def read(scalars: Sequence[Any]) -> list[float]:
+    """With one wait for each device."""
+    numbers = [0.0] * len(scalars)
+    queued: dict[Any, list[int]] = {}
+    for place, scalar in enumerate(scalars):
+        if scalar.device.type in HOST_DEVICES:
+            numbers[place] = scalar.item()
+        else:
+            queued.setdefault(scalar.device, []).append(place)
+    for places in queued.values():
+        stacked = torch.stack([scalars[place] for place in places])
+        for place, number in zip(places, _transfer(stacked), strict=True):
+            numbers[place] = number
+    return numbers
+
+
+def _transfer(stacked: Any) -> list[float]:
+    return stacked.tolist()  # type: ignore[no-any-return]
+
+
+def probes(tensors: Sequence[Any]) -> list[Any]:
+    """Of plain float tensors. One with a single real element gives that element."""
+    found: list[Any] = [None] * len(tensors)
+    groups: dict[Any, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        if tensor.device.type in HOST_DEVICES or tensor.numel() == 1:
+            found[place] = probe(tensor)
+        else:
+            groups.setdefault((tensor.device, tensor.dtype), []).append(place)
+    for places in groups.values():  # a launch for each tensor would cost more than the reading
+        norms = private.norms([_checkable(tensors[place]) for place in places])
+        for place, norm in zip(places, norms, strict=True):
+            found[place] = norm
+    return found
+
+
+def measure(tensors: Sequence[Any]) -> tuple[list[float | None], list[int]]:
+    """The value of each that is one real float, and the places of those that are not finite."""
+    with private.Quiet():
+        parts = [(k, part) for k, each in enumerate(tensors) for part in float_parts(each)]
+        numbers = read(probes([part for _, part in parts]))
+        values: list[float | None] = [None] * len(tensors)
+        bad: dict[int, None] = {}
+        for (place, part), number in zip(parts, numbers, strict=True):
+            if part.numel() == 1 and not part.is_complex():
+                values[place] = number
+            if not math.isfinite(number) and not _is_finite(part):
+                bad[place] = None
+        return values, list(bad)
+
+
+def _is_finite(tensor: Any) -> bool:
+    return all(math.isfinite(each.item()) for each in torch.aminmax(_checkable(tensor)))
 
 
 def _checkable(tensor: Any) -> Any:
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
     return tensor.float() if tensor.element_size() == 1 else tensor  # float8 has few kernels
+
+
+def count_faults(tensor: Any) -> NonFinite:
+    """Of a readable tensor that is not finite."""
+    with private.Quiet():
+        values = tensor.float() if tensor.element_size() == 1 else tensor
+        nan = int(torch.count_nonzero(values != values))
+        if nan == values.numel():
+            return NonFinite(nan, 0, 0, 0)
+        bad = ~values.isfinite()
+        infinite = values[bad & ~values.isnan()]
+        negative = int(((infinite.real if infinite.is_complex() else infinite) < 0).sum())
+        first = int(bad.reshape(-1).view(torch.uint8).argmax())
+        return NonFinite(nan, negative, infinite.numel() - negative, first)
+
+
+def summarize(tensor: Any, faults: NonFinite | None) -> Summary:
+    """Like `model.values.summarize`, on the tensor's own device and with no copy of it."""
+    count = negative = nonzero = 0
+    low, high, mean, squares = math.inf, -math.inf, 0.0, 0.0
+    if faults and faults.total == tensor.numel():
+        return Summary(0, 0, 0, None, None, None, None)
+    with private.Quiet():
+        by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+        for piece in tensor.permute(by_stride).reshape(-1).split(_PIECE):
+            piece = piece.abs() if piece.is_complex() else piece
+            piece = piece if piece.dtype is torch.float64 else piece.float()
+            piece = piece[piece.isfinite()] if faults else piece
+            if not (size := piece.numel()):
+                continue
+            least, most = (each.item() for each in torch.aminmax(piece))
+            if max(-least, most) > 1e15:  # its squares would overflow
+                piece = piece.double()
+            signs = piece.sign()
+            piece_mean, balance = piece.mean().item(), round(signs.sum().item())
+            piece_nonzero = round(torch.dot(signs, signs).item())
+            centred = torch.sub(piece, piece_mean, out=signs)
+            gap = piece_mean - mean
+            squares += torch.dot(centred, centred).item() + gap * gap * count * size / (
+                count + size
+            )
+            count, nonzero = count + size, nonzero + piece_nonzero
+            negative += (piece_nonzero - balance) // 2
+            low, high, mean = min(low, least), max(high, most), mean + gap * size / count
+    if not count:
+        return Summary(0, 0, 0, None, None, None, None)
+    deviation = math.sqrt(squares / count)
+    return Summary(negative, count - nonzero, nonzero - negative, low, high, mean, deviation)

@@ -1,13 +1,14 @@
 """A step's ops as events, with the value that each took and made."""
 
+import copy
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.memory import Event, Memory, Value
+from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.sites import Site
 
@@ -32,7 +33,7 @@ def tensors_in(item: Any) -> list[Any]:
 def given_to(operator: Operator, args: Any, kwargs: Any) -> Any:
     """The arguments in the schema's order."""
     if not operator.arguments:
-        return private.tree_leaves(args)
+        return tensors_of(args)
     if operator.name == "lift_fresh":  # its argument is the literal itself
         return ()
     return (*args, *map(kwargs.get, operator.arguments[len(args) :])) if kwargs else args
@@ -47,21 +48,28 @@ def autograd_place(site: Site) -> tuple[bool, int]:
     return True, private.forward_sequence_number(node)
 
 
-def starts_backward(operator: Operator, site: Site) -> bool:
-    """Whether this op makes the gradient of ones for a loss, which is then its argument."""
-    return operator.name == "ones_like" and site.code is private.MAKE_GRADS
-
-
 class Trace:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.memory = Memory(self.events)
-        self.fed: list[Value] = []
         self.failed: Event | None = None
         self.started = time.perf_counter()
 
-    def feed(self, tensors: Sequence[Any], site: Site) -> None:
-        self.fed = [self.memory.read(tensor, site) for tensor in tensors]
+    def add(
+        self, operator: Operator, given: list[Any], results: list[Any], site: Site, name: str = ""
+    ) -> list[Value]:
+        """An op that happened out of the tracer's sight. `given` may hold Values."""
+        event = self.before(operator, given, site, (False, -1))
+        event.outputs, event.name = [self.memory.made(each) for each in results], name
+        return event.outputs
+
+    def add_same(self, operator: Operator, value: Value, site: Site, name: str) -> Value:
+        """Gives a value a node of another name."""
+        event = Event(operator, [value], [copy.copy(value)], site)
+        event.autograd, event.name = (False, -1), name
+        self.events.append(event)
+        self.memory.held += event.outputs
+        return event.outputs[0]  # type: ignore[no-any-return]
 
     def before(
         self, operator: Operator, given: Any, site: Site, autograd: tuple[bool, int]
@@ -78,7 +86,7 @@ class Trace:
                 item = [read(x, site, uses, place in places) for x in nested]
             arguments.append(item)
         for tensor in tensors_in([given[place] for place in places]):
-            self.memory.before_write(tensor)
+            self.memory.before_write(tensor, operator.writes_a_part)
         event = Event(operator, arguments, [], site)
         event.autograd = autograd
         self.events.append(event)
@@ -89,7 +97,8 @@ class Trace:
         memory, unset = self.memory, event.operator.leaves_uninitialized
         written = [given[place] for place in event.operator.written_in(given)]
         targets = set(map(id, tensors_in(written)))
-        made = [memory.made(each, unset) for each in tensors_in(result) if id(each) not in targets]
+        new = (each for each in tensors_in(result) if id(each) not in targets)
+        made = [memory.made(each, unset, event.operator.is_view) for each in new]
         event.outputs = [made] if type(result) is list and made else list(made)
         for item in written:
             values = [memory.written(each, unset) for each in tensors_in(item)]

@@ -8,7 +8,7 @@ from torch import nn
 
 import graphdbg
 from graphdbg.analysis.compare.changes import compare
-from graphdbg.backends.torch import step as step_module
+from graphdbg.backends.torch import retention
 from graphdbg.model.run import Missing
 from tests.support import ROOT, next_line, python
 
@@ -143,7 +143,7 @@ def test_guard_lets_go_of_finite_values_and_still_names_the_cause(monkeypatch):
             x = x - 1
         return (x.log() * 2).sum()
 
-    monkeypatch.setattr(step_module, "MOST_BYTES_HELD", 0)
+    monkeypatch.setattr(retention, "MOST_BYTES_HELD", 0)
     with pytest.raises(graphdbg.NumericsError, match=r"(?s)negative number.*\[1\] = -4") as raised:
         graphdbg.guard(step)(torch.tensor([9.0, 1.0]))
     assert graphdbg.open_dump(raised.value.dump_path).latest.record("sub").missing
@@ -164,7 +164,7 @@ def test_the_profiler(capsys):
 
 
 def is_watched():
-    return torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._len_torch_dispatch_stack() + torch._C._len_torch_function_stack() > 0
 
 
 def test_steps_go_on_through_epochs(capsys):

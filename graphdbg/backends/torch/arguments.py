@@ -1,0 +1,132 @@
+"""A call's arguments, kept so that the call can be made again after the program has changed them."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graphdbg.backends.torch.nests import ATOMS
+
+_DEEPEST = 6
+_MOST_OBJECTS = 1000
+_LARGEST_COPIED_ARRAY = 1 << 16
+_CACHE_BYTES_HELD = 1 << 23
+
+
+class Unrepeatable(Exception):
+    """A replay cannot go on. The message says why."""
+
+
+class _Copy(NamedTuple):
+    """An object or a container of a class of its own, such as a cache that the call will change."""
+
+    kind: Any
+    items: Any
+    attributes: dict[str, Any]
+
+
+class _GeneratorState(NamedTuple):
+    device: Any
+    state: Any
+
+
+class _Outgrown(NamedTuple):
+    """A tensor of a large cache, which holding would double. A cache that grows keeps it as a prefix."""
+
+    tensor: weakref.ref[Any]
+    shape: Any
+    owner: Any
+    name: str
+
+    def restore(self) -> Any:
+        now = self.tensor()
+        now = getattr(self.owner, self.name, None) if now is None else now
+        fits = isinstance(now, torch.Tensor) and now.ndim == len(self.shape)
+        if not fits or (now.shape == self.shape and now is not self.tensor()):
+            raise Unrepeatable("the step replaced a cache that was too large to keep")
+        return now[tuple(slice(size) for size in self.shape)]
+
+
+class Freezer:
+    """Copies the structure of one call's arguments, with `keep(tensor)` in place of each tensor."""
+
+    def __init__(self, keep: Callable[[Any], Any]) -> None:
+        self._keep = keep
+        self._objects = self._cache_bytes = 0
+
+    def freeze(self, item: Any, depth: int = 0) -> Any:
+        kind = type(item)
+        if kind in ATOMS:
+            return item
+        if isinstance(item, torch.Tensor):
+            return self._keep(item)
+        if depth > _DEEPEST:
+            return item
+        if kind is tuple or kind is list:
+            return kind([self.freeze(each, depth + 1) for each in item])
+        if kind is dict:
+            return {key: self.freeze(each, depth + 1) for key, each in item.items()}
+        if kind is torch.Generator:
+            return _GeneratorState(item.device, item.get_state())
+        if kind is np.ndarray and item.nbytes <= _LARGEST_COPIED_ARRAY:
+            return item.copy()
+        return self._copy(item, depth) if self._can_copy(item) else item
+
+    def _can_copy(self, item: Any) -> bool:
+        kind = type(item)
+        self._objects += 1
+        if self._objects > _MOST_OBJECTS or callable(item) or hasattr(kind, "__del__"):
+            return False
+        if isinstance(item, tuple):
+            return hasattr(kind, "_fields")
+        is_plain = kind.__new__ in (object.__new__, dict.__new__, OrderedDict.__new__)
+        is_special = hasattr(item, "default_factory") or isinstance(item, torch.optim.Optimizer)
+        return (
+            is_plain
+            and not is_special
+            and hasattr(item, "__dict__")
+            and not getattr(kind, "__slots__", ())
+        )
+
+    def _copy(self, item: Any, depth: int) -> _Copy:
+        plain = (
+            tuple(item)
+            if isinstance(item, tuple)
+            else dict(item)
+            if isinstance(item, dict)
+            else None
+        )
+        attributes = {}
+        for name, each in getattr(item, "__dict__", {}).items():
+            if depth > 2 and type(each) is torch.Tensor and not each.requires_grad:
+                self._cache_bytes += each.numel() * each.element_size()
+                if self._cache_bytes > _CACHE_BYTES_HELD:
+                    attributes[name] = _Outgrown(weakref.ref(each), each.shape, item, name)
+                    continue
+            attributes[name] = self.freeze(each, depth + 1)
+        return _Copy(type(item), self.freeze(plain, depth), attributes)
+
+
+def thaw(item: Any, resolve: Callable[[Any], Any]) -> Any:
+    """New arguments. `resolve` is given whatever is no container, and gives back tensors."""
+    kind = type(item)
+    if kind is tuple or kind is list:
+        return kind([thaw(each, resolve) for each in item])
+    if kind is dict:
+        return {key: thaw(each, resolve) for key, each in item.items()}
+    if kind is _GeneratorState:
+        return torch.Generator(item.device).set_state(item.state)
+    if kind is _Outgrown:
+        return item.restore()
+    if kind is not _Copy:
+        return resolve(item)
+    items = thaw(item.items, resolve)
+    made = tuple.__new__(item.kind, items) if type(items) is tuple else item.kind.__new__(item.kind)
+    for key, each in items.items() if type(items) is dict else ():
+        (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, each)
+    if item.attributes:
+        vars(made).update(thaw(item.attributes, resolve))
+    return made

@@ -1,0 +1,62 @@
+"""What can be told of a PyTorch step without a replay."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from graphdbg.backends.modes import Mode
+from graphdbg.backends.protocol import Faults, Recipe
+from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.naming import Names
+from graphdbg.backends.torch.nests import leaves
+from graphdbg.backends.torch.screen import Screen
+from graphdbg.backends.torch.suspects import Candidate, Role
+from graphdbg.model.values import Array, NonFinite
+
+
+def name_of(candidate: Candidate, names: Names) -> str:
+    if candidate.role is Role.GRADIENT:
+        return f"{names.of(candidate.weight)}/grad"
+    return candidate.name or names.of(candidate.tensor)
+
+
+class StepCheck:
+    def __init__(
+        self, evidence: Evidence, recipe: Recipe, mode: Mode, result: Any, screen: Screen | None
+    ) -> None:
+        self._evidence, self._recipe, self._mode = evidence, recipe, mode
+        self._result, self._screen = result, screen
+
+    def suspects(self) -> Faults:
+        evidence = self._evidence
+        found = {"result": NonFinite(1, 0, 0, 0)} if evidence.returned_a_fault else {}
+        if evidence.suspects:
+            names = evidence.names()
+            found |= {name_of(x, names): x.faults for x in evidence.suspects if x.faults}
+        return found
+
+    def all_finite(self) -> bool:
+        is_screened = self._screen is not None and not self._evidence.live
+        return is_screened and not (
+            self._evidence.suspects or (self._screen and self._screen.is_dirty())
+        )
+
+    def watched(self) -> Mapping[str, Array]:
+        """A step that returns no number gives the losses that it went backward from."""
+        evidence = self._evidence
+        known = {x.name: x.number for x in evidence.felt if x.role is Role.RESULT}
+        numbers: dict[str, Any] = {}
+        for name, each in leaves("result", self._result):
+            if isinstance(each, float):
+                numbers[name] = each
+            elif known.get(name) is not None:
+                numbers[name] = known[name]
+        if not numbers and (losses := [*evidence.earlier_losses, *evidence.losses()]):
+            numbers["loss"] = sum(losses) if len(losses) > 1 and evidence.sums_losses else losses[0]
+            if not evidence.sums_losses:
+                numbers |= {f"loss{k}": each for k, each in enumerate(losses) if k}
+        found = {name: np.array(each) for name, each in numbers.items()}
+        if self._mode.watch:
+            found |= self._mode.watched_in(self._recipe.run(thorough=False))
+        return found

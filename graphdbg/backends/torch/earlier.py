@@ -1,0 +1,20 @@
+"""What the earlier steps of one target have shown."""
+
+from dataclasses import dataclass, field
+from weakref import WeakSet
+
+
+@dataclass
+class EarlierSteps:
+    count: int = 0
+    need_tracing: bool = False
+    """A replay could not repeat them."""
+    write_to_inputs: bool = False
+    """A module wrote to a large argument or buffer, of which there was no copy."""
+    bad_buffers: set[int] = field(default_factory=set)
+    """The ids of those that were not finite before, such as masks."""
+    infinite_weights: dict[int, int] = field(default_factory=dict)
+    """By id, how many infinities an optimizer's tensor had before its first step."""
+    optimizers: WeakSet[object] = field(default_factory=WeakSet)
+    trained: WeakSet[object] = field(default_factory=WeakSet)
+    """The modules whose results have gone into a backward pass."""

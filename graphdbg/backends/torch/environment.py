@@ -1,0 +1,105 @@
+"""What a call depends on besides its arguments: autograd's mode, autocast and random numbers."""
+
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from graphdbg.backends.torch import private
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+
+
+class RandomState:
+    """Of every device's default generator. Reading them waits for no device."""
+
+    __slots__ = ("_generators", "_others")
+
+    def __init__(self, with_others: bool) -> None:
+        """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
+        devices = (each for each in (torch.cuda, torch.xpu) if each.is_initialized())
+        generators = [torch.default_generator, *(g for d in devices for g in d.default_generators)]
+        self._generators = [(each, each.get_state()) for each in generators]
+        self._others = (random.getstate(), np.random.get_state()) if with_others else None
+
+    def restore(self) -> None:
+        with private.Quiet():
+            for generator, state in self._generators:
+                generator.set_state(state)
+        if self._others:
+            random.setstate(self._others[0])
+            np.random.set_state(self._others[1])
+
+
+class Environment(NamedTuple):
+    has_grad: bool
+    is_inference: bool
+    autocast: tuple[tuple[str, Any], ...]
+    """The dtype for each kind of device on which it is on."""
+    random: RandomState | None
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The random state is not put back afterwards."""
+        dtypes = dict(self.autocast)
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            stack.enter_context(torch.set_grad_enabled(self.has_grad))
+            # The cache would outlive the replay, inside a block of the program's.
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            for device in _AUTOCAST_DEVICES:
+                stack.callback(
+                    torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
+                )
+                stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+                torch.set_autocast_enabled(device, device in dtypes)
+                torch.set_autocast_dtype(
+                    device, dtypes.get(device, torch.get_autocast_dtype(device))
+                )
+            if self.random:
+                self.random.restore()
+            yield
+
+
+def environment(has_grad: bool, random_state: RandomState | None) -> Environment:
+    devices = _AUTOCAST_DEVICES if private.any_autocast_enabled() else ()
+    casting = (each for each in devices if torch.is_autocast_enabled(each))
+    autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
+    return Environment(has_grad, torch.is_inference_mode_enabled(), autocast, random_state)
+
+
+def is_capturing() -> bool:
+    """Whether kernels go into a CUDA graph, where a check must neither run nor wait."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+class _EagerStance:
+    """Makes compiled code run eagerly for as long as any thread needs to see its ops.
+
+    Under a dispatch mode alone, a compiled function would stay eager for good, or raise.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undoing = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users and private.may_compile():
+                self._undoing.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undoing.close()
+
+
+EAGER = _EagerStance()

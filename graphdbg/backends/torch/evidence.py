@@ -1,0 +1,70 @@
+"""All that is known of a step, for its check and its recipe."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from graphdbg.backends.torch import private
+from graphdbg.backends.torch.naming import Names, variables_on
+from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.suspects import Candidate, Role
+from graphdbg.backends.torch.tape import Entry, Held, Tape
+from graphdbg.backends.torch.traced import Traced
+from graphdbg.backends.torch.trainers import Position
+
+
+class Evidence:
+    def __init__(
+        self,
+        tape: Tape,
+        fetch_names: Sequence[str],
+        in_reach: Callable[[], Iterable[tuple[str, Any]]],
+        stack: CallStack,
+    ) -> None:
+        self.tape, self.fetch_names, self.stack = tape, fetch_names, stack
+        self._in_reach = in_reach
+        self.position = Position()
+        self.live: Traced | None = None
+        self.drivers: dict[int, Any] = {}
+        """Modules that were called, and of which only the parts are on the tape."""
+        self.optimizers: dict[int, Any] = {}
+        self.notes: list[str] = []
+        self.sums_losses = False
+        """Whether its backward passes are micro-batches, whose losses make one."""
+        self.exchanges = False
+        """Whether values came from other processes in ways that a replay leaves out."""
+        self.earlier_losses: list[float] = []
+        """Of the part of a long step that has been forgotten."""
+        self.felt: list[Candidate] = []
+        """Losses and results."""
+        self.restart()
+
+    def restart(self) -> None:
+        self.earlier_losses = (
+            [*self.earlier_losses, *self.losses()][-64:] if self.felt else self.earlier_losses
+        )
+        self.felt = []
+        self.feeds: list[Held] = []
+        self.suspects: list[Candidate] = []
+        self.passes: dict[Entry, int] = {}
+        """For each backward pass, which one it is since the last update."""
+        self.pass_starts: list[tuple[int, int]] = []
+        """Likewise by the place in the live trace at which it begins."""
+        self.weights_changed = self.took_a_fault = self.returned_a_fault = False
+
+    def losses(self) -> list[float]:
+        return [x.number for x in self.felt if x.role is Role.LOSS and x.number is not None]
+
+    def names(self) -> Names:
+        states = self.tape.module_states
+        roots = [*self.drivers.values(), *(state.root for state in states)]
+        optimizers = [
+            *self.optimizers.values(),
+            *(x.update.optimizer for x in self.suspects if x.update),
+        ]
+        with private.Quiet():
+            names = Names(roots, optimizers, [*self._in_reach(), *variables_on(sys._getframe())])
+            for module, name, held, _ in (each for state in states for each in state.buffers()):
+                if held:
+                    names.add_buffer(held.tensor, module, name)
+        return names

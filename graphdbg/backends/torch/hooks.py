@@ -1,0 +1,308 @@
+"""Steps in where a program enters a module, `backward`, an optimizer or a compiled graph.
+
+The patches are in place while anything needs them, and do nothing on a thread with no listener.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from types import FrameType
+from typing import Any, Protocol
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from graphdbg.backends.shared.imports import when_imported
+from graphdbg.backends.torch import private, trainers
+from graphdbg.backends.torch.environment import is_capturing
+
+Proceed = Callable[..., Any]
+
+
+class Listener(Protocol):
+    """Each method that is given `proceed` calls it once, with the arguments, for the result."""
+
+    is_paused: bool
+
+    def on_module(
+        self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def on_function(
+        self, function: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def on_graph(self, graph: Any, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any: ...
+
+    def on_backward(
+        self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def on_batch(self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any: ...
+
+    def on_unwatched(
+        self, _: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def before_optimizer(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
+        """Returns the closure to use."""
+
+    def after_optimizer(self, optimizer: Any, frame: FrameType) -> None: ...
+
+    def abandon(self) -> None: ...
+
+    def recover(self, frame: FrameType) -> None:
+        """Resumes if it paused for an optimizer's step that has raised since."""
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.is_busy = False
+        """Every listener is inside a call, so nothing further in is of interest."""
+        self.is_silenced = False
+        self.joined: dict[object, Listener] = {}
+        self.backward_passes = 0
+        """Since the last update."""
+        self.passes_per_update = 1
+
+
+thread = _Thread()
+_joiners: list[Callable[[], Listener]] = []
+"""Each gives a listener for a thread that turns out to use PyTorch."""
+
+
+def listen_on_every_thread(join: Callable[[], Listener]) -> Callable[[], None]:
+    _joiners.append(join)
+    _join()
+    return partial(_joiners.remove, join)
+
+
+def _after_fork() -> None:
+    for listener in list(thread.listeners):
+        listener.abandon()
+    thread.joined.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _join() -> None:
+    for join in () if torch.utils.data.get_worker_info() else _joiners:
+        if join not in thread.joined:
+            thread.joined[join] = join()
+
+
+def note_update() -> None:
+    thread.passes_per_update = thread.backward_passes or thread.passes_per_update
+    thread.backward_passes = 0
+
+
+@contextmanager
+def silenced(modes: tuple[type, ...]) -> Iterator[None]:
+    """For the debugger's own work. Modes of these types are off for that long."""
+    stacks = (private.FUNCTION_MODES, private.DISPATCH_MODES)
+    ours = [(stack, x) for stack in stacks for x in stack.modes() if isinstance(x, modes)]
+    for stack, mode in ours:
+        stack.remove(mode)
+    before = thread.is_silenced, thread.is_busy
+    thread.is_silenced, thread.is_busy = True, False
+    try:
+        yield
+    finally:
+        thread.is_silenced, thread.is_busy = before
+        for stack, mode in reversed(ours):
+            stack.add(mode)
+
+
+def _listeners(frame: FrameType) -> list[Listener]:
+    if thread.is_silenced or private.in_backward():
+        return []
+    if _joiners:
+        _join()
+    for each in thread.listeners:
+        each.recover(frame)
+    return [each for each in thread.listeners if not each.is_paused]
+
+
+@private.not_compiled
+def _resumed(callback: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    private.set_compiler_callback(callback)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        private.set_compiler_callback(None)
+
+
+def resuming(callback: Any, function: Any) -> Any:
+    """The function, with dynamo switched back to what it did before our own work began."""
+    return function if callback is None else partial(_resumed, callback, function)
+
+
+@private.not_compiled
+def _tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Calls the function through each listener. Dynamo is kept from compiling any of them."""
+    callback = private.set_compiler_callback(None)
+    try:
+        frame = sys._getframe(2)
+        proceed = resuming(callback, function)
+        if listeners := _listeners(frame):
+            is_real = not (private.is_building_a_graph() or is_capturing())
+            event = event if is_real else "on_unwatched"
+        for listener in reversed(listeners):
+            proceed = partial(getattr(listener, event), subject, frame, proceed)
+        return proceed(*args, **kwargs)
+    finally:
+        private.set_compiler_callback(callback)
+
+
+def _patch(undoing: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    original = vars(owner).get(name)
+
+    def undo() -> None:
+        if vars(owner).get(name) is replacement:  # or else another library has built on ours
+            delattr(owner, name) if original is None else setattr(owner, name, original)
+
+    setattr(owner, name, replacement)
+    undoing.callback(undo)
+
+
+def _patch_modules(undoing: ExitStack) -> None:
+    original = torch.nn.Module.__call__
+
+    @private.not_compiled
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or thread.is_busy:
+            return original(self, *args, **kwargs)
+        if thread.is_silenced:  # a replay, which must not talk to other processes
+            while trainers.is_data_parallel(self):
+                self = self.module
+            return original(self, *args, **kwargs)
+        # The step of a compiled stand-in must begin outside the compiled code.
+        inner = private.compiled_from(self)
+        if as_step := getattr(type(inner), "_graphdbg_as_step", None):
+            call = partial(_tell, "on_module", self, partial(original, self))
+            return as_step(inner, inner.forward, lambda *a, **k: call(a, k), args, kwargs)
+        if not (thread.listeners or _joiners):
+            return original(self, *args, **kwargs)
+        return _tell("on_module", self, partial(original, self), args, kwargs)
+
+    _patch(undoing, torch.nn.Module, "__call__", __call__)
+
+
+def _patch_functions(undoing: ExitStack) -> None:
+    owner, name = private.CUSTOM_FUNCTION
+
+    @private.not_compiled
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = getattr(super(owner, cls), name)
+        if is_dynamo_compiling() or thread.is_busy or not thread.listeners:
+            return original(*args, **kwargs)
+        return _tell("on_function", cls, original, args, kwargs)
+
+    _patch(undoing, owner, name, classmethod(apply))
+
+
+def _patch_plainly(undoing: ExitStack, place: tuple[Any, str], event: str) -> None:
+    original = getattr(*place)
+
+    @private.not_compiled
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or thread.is_busy or not (thread.listeners or _joiners):
+            return original(*args, **kwargs)
+        return _tell(event, None, original, args, kwargs)
+
+    _patch(undoing, *place, wraps(original)(patched))
+
+
+def _patch_compiler(undoing: ExitStack) -> None:
+    module, class_name, name = private.GRAPH_COMPILER
+    owner = getattr(sys.modules[module], class_name)
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def compile_graph(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(output, graph, *args, **kwargs)
+        # Inside a module the whole call is on the tape. Dynamo keeps the two cases apart.
+        if all(each.is_paused for each in thread.listeners):
+            return compiled
+        return lambda *inputs: _tell("on_graph", graph, compiled, inputs, {})
+
+    _patch(undoing, owner, name, compile_graph)
+
+
+def _optimizer_frame() -> FrameType:
+    """Of the wrapper that calls an optimizer's hooks and its step."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename != private.OPTIMIZER_FILE:
+        frame = frame.f_back
+    return frame
+
+
+@private.outside_graphs
+def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """`args` begins with the optimizer."""
+    if not (thread.listeners or _joiners) or is_capturing():
+        return None
+    frame = _optimizer_frame()
+    by_position = len(args) > 1 and callable(args[1])
+    given = closure = args[1] if by_position else kwargs.get("closure")
+    for listener in _listeners(frame):
+        closure = listener.before_optimizer(optimizer, frame, closure)
+    if closure is given:
+        return None
+    return (
+        ((args[0], closure, *args[2:]), kwargs)
+        if by_position
+        else (args, {**kwargs, "closure": closure})
+    )
+
+
+@private.outside_graphs
+def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not thread.is_silenced:
+        try:
+            for listener in list(thread.listeners):
+                listener.after_optimizer(optimizer, _optimizer_frame())
+        finally:
+            note_update()
+
+
+class _Installation:
+    def __init__(self) -> None:
+        self._users = 0
+        self._lock = threading.RLock()
+        self._undoing = ExitStack()
+
+    def acquire(self) -> None:
+        with self._lock:
+            if not self._users:
+                undoing = self._undoing
+                _patch_modules(undoing)
+                _patch_functions(undoing)
+                _patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
+                _patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
+                compiler = private.GRAPH_COMPILER[0]
+                undoing.callback(when_imported(compiler, partial(_patch_compiler, undoing)))
+                undoing.enter_context(private.before_optimizer_step(_before_optimizer))
+                undoing.enter_context(private.after_optimizer_step(_after_optimizer))
+            self._users += 1
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undoing.close()
+
+
+_installed = _Installation()
+
+
+def install() -> Callable[[], None]:
+    """Returns the function to call once they are no longer needed."""
+    _installed.acquire()
+    return _installed.release

@@ -1,0 +1,229 @@
+"""Makes the run of a PyTorch step: from its live trace, or by a replay of its tape."""
+
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
+from graphdbg.backends.torch import hooks, private, retention, tensors
+from graphdbg.backends.torch.describe import Description
+from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.memory import Value, values_in
+from graphdbg.backends.torch.nests import tensors_of
+from graphdbg.backends.torch.ops import TRANSLATION
+from graphdbg.backends.torch.replay import Injection, Replay
+from graphdbg.backends.torch.strategies import Strategy
+from graphdbg.backends.torch.suspects import Role, weights_of
+from graphdbg.backends.torch.symptoms import Symptoms
+from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, with_ancestors
+from graphdbg.backends.torch.traced import Traced
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import Node
+from graphdbg.model.run import Failure, Run, RunBuilder
+from graphdbg.model.values import Array
+
+_NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
+_NEW_WEIGHTS = "The optimizer had already stepped, so the replay used the new weights."
+
+
+class StepRecipe:
+    def __init__(self, evidence: Evidence, strategy: Strategy, error: Exception | None) -> None:
+        self._evidence, self._strategy, self._error = evidence, strategy, error
+
+    def run(self, thorough: bool) -> Run:
+        evidence = self._evidence
+        if not self._strategy.checks:
+            feeds = {
+                f"{x.feed}:0": tensors.to_host(x.tensor)
+                for x in evidence.feeds
+                if tensors.can_be_copied(x.tensor)
+            }
+            run = RunBuilder().build(
+                graph_with_sources([], TRANSLATION),
+                evidence.fetch_names,
+                feeds,
+                notes=[_NOT_WATCHED],
+            )
+            return self._with_error(run, None)
+        if evidence.live:
+            traced, entries = self._from_live(evidence.live), evidence.tape.entries
+        else:
+            traced, entries = self._replayed
+        run, description = self._described(traced, is_real=True)
+        run.step = evidence.position.step
+        run.micro_batch = self._micro_batch(traced, entries)
+        if self._strategy.is_timed and self._error is None:
+            run = RunBuilder().build(run.graph, run.fetches, run.feeds)
+            run.timings = description.timings
+        event, error = traced.trace.failed, traced.tracer.op_error
+        is_an_ops = event and error and str(error).partition("\n")[0] in str(self._error)
+        return self._with_error(
+            run, description.nodes_of.get(event) if event and is_an_ops else None
+        )
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        entries, baseline, description = self._baseline
+        if not replaced:
+            return self._described(baseline, is_real=False)[0]
+        ((name, value),) = replaced.items()
+        events = baseline.trace.events
+        if name in description.literals:
+            event, place = description.literals[name]
+            injection = Injection(events.index(event), place, True, value)
+        else:
+            places = (
+                Injection(number, place, False, value)
+                for number, event in enumerate(events)
+                for place, each in enumerate(values_in(event.outputs))
+                if description.names_of.get(each) == name
+            )
+            if (found := next(places, None)) is None:
+                raise GraphdbgError(
+                    f"{name} is no part of the replay, which leaves out the optimizer. "
+                    "Inject a tensor of the forward or backward pass."
+                )
+            injection = found
+        return self._described(self._replay(entries, injection), is_real=False)[0]
+
+    @cached_property
+    def _baseline(self) -> tuple[Sequence[Entry], Traced, Description]:
+        tape, live = self._evidence.tape, self._evidence.live
+        for value, tensor in live.trace.memory.outside.items() if live else ():
+            if value.tensor is not None and value.shape == tensor.shape:
+                tape.values_before.setdefault(id(tensor), value.tensor)
+        entries = with_ancestors(tape.entries) if live else self._replayed[1]
+        traced = self._replay(entries)
+        return entries, traced, self._described(traced, is_real=False)[1]
+
+    def _from_live(self, live: Traced) -> Traced:
+        evidence, traced = self._evidence, Traced(live.tracer)
+        site = evidence.stack.site()
+        results = sorted(evidence.felt, key=lambda each: each.role is Role.LOSS)
+        traced.results = [] if self._error else [each.value for each in results if each.value]
+        traced.gradients = [
+            (x.weight, x.value) for x in evidence.suspects if x.value and x.role is Role.GRADIENT
+        ]
+        optimizers = evidence.optimizers.values()
+        lasting = [x for each in optimizers for own in each.state.values() for x in tensors_of(own)]
+        lasting += [weight for each in optimizers for weight in weights_of(each)]
+        for state in evidence.tape.module_states:
+            for _, _, held, now in state.buffers():
+                if held is None or held.tensor is not now:
+                    traced.note_rebound(held.tensor if held else now, now, site)
+        traced.note_state([*lasting, *evidence.tape.weights()], site, evidence.tape.is_scratch)
+        return traced
+
+    @cached_property
+    def _replayed(self) -> tuple[Traced, Sequence[Entry]]:
+        """The first micro-batch that shows a fault, or else the last."""
+        for entries in self._attempts():
+            traced = self._replay(entries)
+            if self._shows_a_fault(traced):
+                break
+        return traced, entries
+
+    def _attempts(self) -> Iterator[list[Entry]]:
+        evidence, entries = self._evidence, self._evidence.tape.entries
+        roles = {each.role for each in evidence.suspects}
+        if roles and roles <= {Role.UPDATED, Role.FOUND} and not evidence.tape.values_before:
+            yield []  # the gradients were finite, and the weights are no longer what they were
+            return
+        ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is Kind.BACKWARD]
+        if ends and any(held.is_stale and held.is_weight for held in evidence.tape.held):
+            yield with_ancestors(entries[ends[-1] :])  # the program's own update, alone
+            return
+        parts = [entries[a:b] for a, b in zip([0, *ends], [*ends[:-1], None], strict=False)]
+        known = [x.slot.entry for x in evidence.suspects if isinstance(x.slot, Made)]
+        first = next((k for k, part in enumerate(parts) if any(map(part.__contains__, known))), 0)
+        for part in parts[-1:] if self._error else [*parts[first:], *parts[:first]]:
+            yield _micro_batch_of(part, known)
+
+    def _replay(self, entries: Sequence[Entry], injection: Injection | None = None) -> Traced:
+        evidence = self._evidence
+        slots = [each.slot for each in evidence.felt if each.role is Role.RESULT]
+        slots += [x.slot for x in evidence.suspects if x.role is Role.GRADIENT]
+        wanted: list[Made | Held] = [] if self._error else [each for each in slots if each]
+        traced = Replay(evidence.tape, entries, injection).run(
+            evidence.feeds, wanted, evidence.stack.site()
+        )
+        if (
+            entries
+            and evidence.weights_changed
+            and any(each.from_weights for each in entries)
+            and not any(held.is_weight and held.is_written for held in evidence.tape.held)
+        ):
+            traced.notes.append(_NEW_WEIGHTS)
+        return traced
+
+    def _shows_a_fault(self, traced: Traced) -> bool:
+        if self._strategy.screens:
+            retention.check(traced.trace.memory.held)
+            return any(x.faults for event in traced.trace.events for x in values_in(event.outputs))
+        felt = [*traced.results, *(value for _, value in traced.gradients), *traced.state]
+        return bool(retention.check(felt))
+
+    def _described(self, traced: Traced, is_real: bool) -> tuple[Run, Description]:
+        """`is_real` adds what the real step showed, and the trace does not."""
+        evidence, names = self._evidence, self._evidence.names()
+        names.add_copies(traced.real)
+        with private.Quiet():
+            if traced.symptoms is None:
+                traced.symptoms = Symptoms(traced, evidence, names, is_real)
+            symptoms = traced.symptoms
+            if traced.tracer.is_bounded:
+                traced.tracer.retention.thin(is_final=True)
+            retention.check(traced.trace.memory.held)
+            outside = traced.trace.memory.outside.items()
+            named = (
+                (value, evidence.tape.feed_name(names.real(tensor))) for value, tensor in outside
+            )
+            feeds: dict[Value, str] = {value: name for value, name in named if name}
+            description = Description(traced.trace, names, feeds, traced.state)
+        run = description.to_run(symptoms.values)
+        run.unreproduced = tuple(description.names_of[each] for each in symptoms.unreproduced)
+        run.notes = tuple(dict.fromkeys([*evidence.notes, *traced.notes]))
+        return run, description
+
+    def _micro_batch(self, traced: Traced, entries: Sequence[Entry]) -> tuple[int, int] | None:
+        evidence = self._evidence
+        numbers = [evidence.passes[entry] for entry in entries if entry in evidence.passes]
+        if evidence.live and len(numbers) > 1:
+            events = enumerate(traced.trace.events)
+            first = next(
+                (
+                    k
+                    for k, e in events
+                    if any(x.faults and x.faults.nan for x in values_in(e.outputs))
+                ),
+                None,
+            )
+            numbers = [
+                number for end, number in evidence.pass_starts if first is not None and first < end
+            ][:1]
+        total = evidence.position.micro_batches or max(
+            [hooks.thread.passes_per_update, *evidence.passes.values()]
+            if evidence.optimizers or evidence.suspects
+            else [1]
+        )
+        return (numbers[-1], total) if numbers and numbers[-1] <= total and total > 1 else None
+
+    def _with_error(self, run: Run, node: str | None) -> Run:
+        if self._error is None:
+            return run
+        if node is None:  # Python code raised, outside any op
+            frames = traceback.walk_tb(self._error.__traceback__)
+            stack = stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
+            node, nodes = "(raise)", list(run.graph.nodes.values())
+            run.graph = graph_with_sources([*nodes, Node(node, "Python", stack=stack)], TRANSLATION)
+        run.error = Failure(type(self._error).__name__, str(self._error), node)
+        return run
+
+
+def _micro_batch_of(part: list[Entry], needed: list[Entry]) -> list[Entry]:
+    """With what it depends on, and without the logging of the micro-batch before it."""
+    roots = (each for each in part if each.kind is Kind.BACKWARD or each in needed)
+    chosen = set(with_ancestors(roots))
+    for entry in part:
+        if all(made.entry in chosen or not made.entry.from_weights for made in entry.sources):
+            chosen.add(entry)
+    return with_ancestors(chosen)

@@ -1,0 +1,105 @@
+"""Keeps a trace within a budget: the values that explain a fault, and statistics of the rest."""
+
+from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch.memory import FREED, Event, Value, values_in
+from graphdbg.backends.torch.trace import Trace
+
+MOST_BYTES_HELD = 1 << 27
+"""Of new values, before those that explain nothing are let go of."""
+MOST_BYTES_KEPT = 200 * 10**6
+"""In a run that is made at a fault."""
+_ALWAYS_KEPT_BYTES = 1 << 11
+_NOT_KEPT = "not kept"
+
+
+def check(values: list[Value]) -> list[Value]:
+    """Returns those that are not finite."""
+    new = [value for value in dict.fromkeys(values) if value.tensor is not None]
+    for value in new:
+        if not tensors.has_memory(value.tensor):
+            value.drop(FREED)
+    new = [value for value in new if value.tensor is not None and not value.is_checked]
+    for place in tensors.measure([value.tensor for value in new])[1]:
+        new[place].faults = tensors.count_faults(new[place].tensor)
+    for value in new:
+        value.is_checked = True
+    return [value for value in values if value.faults]
+
+
+def _starts_a_fault(event: Event) -> bool:
+    """Whether it made the first non-finite value, or the first NaN, on its path."""
+    made = [value.faults for value in values_in(event.outputs) if value.faults]
+    given = [value.faults for value in values_in(event.arguments) if value.faults]
+    if not made or not given:
+        return bool(made)
+    return any(each.nan for each in made) and not any(each.nan for each in given)
+
+
+class Retention:
+    def __init__(self, trace: Trace, keeps_statistics: bool) -> None:
+        self._trace = trace
+        self._keeps_statistics = keeps_statistics
+        self._judged = 0
+        self._explaining: set[Value] = set()
+        self._room = MOST_BYTES_KEPT
+        self._same_as: dict[Value, Value] = {}
+        """For a view of all of another value's elements, that value."""
+
+    def thin(self, is_final: bool = False) -> None:
+        """At the end, what fits is kept too, the smallest first."""
+        memory, events = self._trace.memory, self._trace.events[self._judged :]
+        self._judged = len(self._trace.events)
+        self._note_views(events)
+        check([value for value in memory.held if value not in self._same_as])
+        for value in memory.held:
+            if (base := self._same_as.get(value)) and base.is_checked and not base.faults:
+                value.is_checked = True
+        check(memory.held)
+        for event in filter(_starts_a_fault, events):
+            self._keep(values_in(event.arguments) + values_in(event.outputs))
+        held = [value for value in dict.fromkeys(memory.held) if value.tensor is not None]
+        others = [value for value in held if value not in self._explaining]
+        if is_final:
+            self._keep(sorted(others, key=lambda value: value.tensor.nbytes))
+        for value in others:
+            if value not in self._explaining:
+                self._let_go(value, is_final)
+        memory.held = [value for value in held if value.tensor is not None]
+        memory.held_bytes = 0
+        memory.forget_storages()
+
+    def _note_views(self, events: list[Event]) -> None:
+        for event in events:
+            if event.operator and event.operator.is_view:
+                base, view, *_ = [
+                    *values_in(event.arguments)[:1],
+                    *values_in(event.outputs),
+                    None,
+                    None,
+                ]
+                if base and view and _has_same_elements(event, base, view):
+                    self._same_as[view] = self._same_as.get(base, base)
+
+    def _keep(self, values: list[Value]) -> None:
+        for value in values:
+            is_new = value.tensor is not None and value not in self._explaining
+            if is_new and value.tensor.nbytes <= self._room:
+                self._room -= value.tensor.nbytes
+                self._explaining.add(value)
+
+    def _let_go(self, value: Value, is_final: bool) -> None:
+        tensor = value.tensor
+        if tensor.nbytes <= _ALWAYS_KEPT_BYTES:
+            if tensor.untyped_storage().nbytes() > _ALWAYS_KEPT_BYTES:  # it would pin the rest
+                value.tensor = tensor.clone()
+            return
+        if value.summary is None and (self._keeps_statistics or is_final):
+            base = self._same_as.get(value, value)
+            base.summary = value.summary = base.summary or tensors.summarize(tensor, value.faults)
+        value.drop(_NOT_KEPT)
+
+
+def _has_same_elements(event: Event, base: Value, view: Value) -> bool:
+    assert event.operator
+    is_whole = event.operator.name in ("alias", "detach", "permute", "t", "transpose", "view")
+    return is_whole and view.dtype is base.dtype and base.shape is not None

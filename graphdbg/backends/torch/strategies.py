@@ -1,0 +1,54 @@
+"""How a step is watched in each mode."""
+
+import math
+from dataclasses import dataclass
+
+from graphdbg.backends.modes import Mode, Strategies
+from graphdbg.backends.torch import retention
+from graphdbg.model.run import Selection
+
+
+@dataclass(frozen=True)
+class Strategy:
+    checks: bool = True
+    traces: bool = False
+    """Every op goes through the tracer as it runs. Otherwise a replay gives the run."""
+    keeps_all: bool = False
+    screens: bool = False
+    is_timed: bool = False
+    is_judged_at_the_end: bool = True
+
+    @property
+    def most_bytes(self) -> float:
+        return math.inf if self.keeps_all else retention.MOST_BYTES_HELD
+
+
+class _Strategies(Strategies[Strategy]):
+    def skip(self) -> Strategy:
+        return Strategy(checks=False)
+
+    def capture(self, selection: Selection, thorough: bool) -> Strategy:
+        return _CAPTURE
+
+    def profile(self) -> Strategy:
+        return Strategy(traces=True, is_timed=True)
+
+    def screen(self, selection: Selection) -> Strategy:
+        return Strategy(screens=True)
+
+    def screen_symptoms(self, selection: Selection) -> Strategy:
+        return Strategy()
+
+    def guard(self) -> Strategy:
+        return Strategy(is_judged_at_the_end=False)
+
+    def guard_tracing(self) -> Strategy:
+        return Strategy(traces=True, is_judged_at_the_end=False)
+
+
+_CAPTURE = Strategy(traces=True, keeps_all=True)
+
+
+def strategy_for(mode: Mode) -> Strategy:
+    strategy = mode.choose(_Strategies())
+    return _CAPTURE if mode.watch and not strategy.is_timed else strategy

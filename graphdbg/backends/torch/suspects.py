@@ -1,0 +1,122 @@
+"""The tensors of a step that must be finite, and the look at them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.earlier import EarlierSteps
+from graphdbg.backends.torch.memory import Value
+from graphdbg.backends.torch.module_state import ModuleState
+from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.tape import Held, Made
+from graphdbg.model.values import NonFinite
+
+
+class Role(Enum):
+    LOSS = auto()
+    RESULT = auto()
+    GRADIENT = auto()
+    STATE = auto()
+    """A buffer, or another lasting tensor that the step may have written."""
+    FOUND = auto()
+    """A tensor of an optimizer's, before its first step."""
+    UPDATED = auto()
+    """A tensor of an optimizer's, after a step."""
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """One step of an optimizer."""
+
+    optimizer: Any
+    stack: CallStack
+    is_opaque: bool = True
+    """Its ops are not on the tape."""
+
+
+@dataclass(eq=False, slots=True)
+class Candidate:
+    role: Role
+    tensor: Any
+    name: str = ""
+    """Of a loss or a result."""
+    slot: Made | Held | None = None
+    weight: Any = None
+    """That a gradient or an optimizer's tensor belongs to."""
+    update: Update | None = None
+    stack: CallStack | None = None
+    value: Value | None = None
+    """In the trace of a step that is being traced."""
+    number: float | None = None
+    faults: NonFinite | None = None
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def gradients_of(weights: Iterable[Any]) -> list[Candidate]:
+    pairs = ((each, each.grad) for each in weights if each.is_leaf)
+    return [Candidate(Role.GRADIENT, grad, weight=each) for each, grad in pairs if grad is not None]
+
+
+def tensors_of_optimizer(update: Update, role: Role) -> Iterator[Candidate]:
+    state = update.optimizer.state
+    for weight in weights_of(update.optimizer):
+        own = state.get(weight, {})
+        if weight.requires_grad or own:
+            yield Candidate(role, weight, weight=weight, update=update)
+        for key, each in own.items() if isinstance(own, dict) else ():
+            if isinstance(each, torch.Tensor) and key != "step":
+                yield Candidate(role, each, weight=weight, update=update)
+
+
+def buffers_of(states: Iterable[ModuleState]) -> list[Candidate]:
+    found: dict[int, Candidate] = {}
+    for state in states:
+        for held in state.held:
+            found.setdefault(id(held.tensor), Candidate(Role.STATE, held.tensor, slot=held))
+        for _, _, held, now in state.buffers() if state.has_buffers else ():
+            if held is None or held.tensor is not now:
+                found[id(now)] = Candidate(Role.STATE, now)
+    return list(found.values())
+
+
+def suspects_among(candidates: Sequence[Candidate], earlier: EarlierSteps) -> list[Candidate]:
+    """Reads from each device once, unless there are some. Each scalar gets its `number`."""
+    numbers, bad = tensors.measure([each.tensor for each in candidates])
+    for candidate, number in zip(candidates, numbers, strict=True):
+        candidate.number = number
+    suspects = []
+    with private.Quiet():
+        for candidate in map(candidates.__getitem__, bad):
+            parts = tensors.float_parts(candidate.tensor)
+            faults = candidate.faults = tensors.count_faults(parts[tensors.measure(parts)[1][0]])
+            if _is_new(candidate, faults, earlier):
+                suspects.append(candidate)
+    return suspects
+
+
+def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> bool:
+    """A mask in a buffer, or an infinity that a weight was made with, is none of the step's doing."""
+    key, held = id(candidate.tensor), candidate.slot
+    if candidate.role is Role.FOUND and not faults.nan:
+        earlier.infinite_weights[key] = faults.inf
+        return False
+    if candidate.role is Role.UPDATED:
+        return bool(faults.nan) or faults.inf > earlier.infinite_weights.get(key, 0)
+    if candidate.role is not Role.STATE or not isinstance(held, Held):
+        return True
+    was_bad = key in earlier.bad_buffers
+    earlier.bad_buffers.add(key)
+    if held.copy is None:
+        return held.is_written or (earlier.count > 0 and not was_bad)
+    now, before = held.tensor.detach(), held.copy
+    if now.shape != before.shape:
+        return True
+    is_same = (now == before) | (now.isnan() & before.isnan())
+    return not bool((is_same | now.isfinite()).all()) or (held.is_written and bool(faults.nan))

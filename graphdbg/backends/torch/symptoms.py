@@ -1,0 +1,138 @@
+"""The values of a trace that `why` starts from, held against what the real step showed."""
+
+from typing import Any
+
+from graphdbg.backends.torch import retention, tensors
+from graphdbg.backends.torch.check import name_of
+from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.memory import Value, values_in
+from graphdbg.backends.torch.naming import Names
+from graphdbg.backends.torch.operators import Operator
+from graphdbg.backends.torch.ops import GRADIENT, OPTIMIZER, UNTRACED
+from graphdbg.backends.torch.suspects import Candidate, Role
+from graphdbg.backends.torch.traced import Traced
+
+_MOST_SHOWN = 20
+_GRAD = Operator("grad", GRADIENT, arguments=("self",))
+_REAL = Operator("real_value", UNTRACED)
+_RECEIVED = Operator("all_reduce", "c10d")
+_WHOLE_UPDATE = (
+    "The optimizer's step is shown as one op: its gradients were finite, and what it wrote is not. "
+    "With `trace=True` (or `--trace`), each of its ops is kept."
+)
+_NOT_SHOWN = "With `trace=True` (or `--trace`), every step is traced and none needs a replay."
+
+
+class Symptoms:
+    def __init__(self, traced: Traced, evidence: Evidence, names: Names, is_real: bool) -> None:
+        """With `is_real`, each of the real step's suspects gets a value, shown or not."""
+        self._traced, self._evidence, self._names = traced, evidence, names
+        self._site = evidence.stack.site()
+        self.values = list(traced.results)
+        self.unreproduced: list[Value] = []
+        suspects = evidence.suspects
+        self._add_gradients(
+            {id(each.weight) for each in suspects if each.role is not Role.STATE}, is_real
+        )
+        if evidence.returned_a_fault:
+            self._add_loose_ends()
+        if not is_real:
+            return
+        found = (each for each in suspects if each.role is Role.FOUND)
+        self.values += [traced.value_of(each.tensor, self._site) for each in found]
+        if missed := self._missed():
+            self._add_real(missed)
+        if not evidence.live:
+            self._add_updates([each for each in suspects if each.role is Role.UPDATED])
+
+    def _add_gradients(self, suspected: set[int], is_real: bool) -> None:
+        traced = self._traced
+        gradients = [pair for pair in traced.gradients if id(pair[0]) in suspected or not is_real]
+        bad = set(retention.check([value for _, value in gradients]))
+        self._gradients: dict[int, Value] = {
+            id(weight): value for weight, value in traced.gradients
+        }
+        self._shows_a_gradient = bool(bad)
+        for weight, value in (pair for pair in gradients if pair[1] in bad):
+            name = f"{self._names.of(weight)}/grad"
+            self.values.append(traced.trace.add_same(_GRAD, value, self._site, name))
+
+    def _add_loose_ends(self) -> None:
+        """A module gave a bad number or array. It came from a tensor that no further op took."""
+        events = self._traced.trace.events
+        retention.check(self._traced.trace.memory.held)
+        used = {x for e in events if values_in(e.outputs) for x in values_in(e.arguments)}
+        made = (value for event in events if event.operator for value in values_in(event.outputs))
+        self.values += [value for value in made if value.faults and value not in used]
+
+    def _add_updates(self, updated: list[Candidate]) -> None:
+        by_weight: dict[int, list[Candidate]] = {}
+        is_on_the_tape = bool(retention.check(list(self._traced.state)))
+        was_given_faults = any(
+            x.role in (Role.GRADIENT, Role.FOUND) for x in self._evidence.suspects
+        )
+        for each in updated:
+            gradient = self._gradients.get(id(each.weight))
+            is_explained = is_on_the_tape and each.update and not each.update.is_opaque
+            if not is_explained and (not was_given_faults or (gradient and gradient.faults)):
+                by_weight.setdefault(id(each.weight), []).append(each)
+        for key, written in list(by_weight.items())[:_MOST_SHOWN]:
+            weight, update = written[0].weight, written[0].update
+            assert update
+            group = next(
+                g for g in update.optimizer.param_groups if any(p is weight for p in g["params"])
+            )
+            settings: dict[str, Any] = {
+                n: x for n, x in group.items() if type(x) in (float, int, bool)
+            }
+            gradient = self._gradients.get(key) or next(
+                iter(tensors.float_parts(weight.grad) if weight.grad is not None else ()), None
+            )
+            operator = Operator(
+                type(update.optimizer).__name__, OPTIMIZER, arguments=("grad", *settings)
+            )
+            parts = [tensors.float_parts(each.tensor)[0] for each in written]
+            values = self._traced.trace.add(
+                operator,
+                [gradient, *settings.values()],
+                parts,
+                update.stack.site(),
+                f"optimizer/{operator.name}",
+            )
+            self._traced.state.update(zip(values, (each.tensor for each in written), strict=True))
+            if not self._shows_a_gradient:
+                self._traced.notes.append(_WHOLE_UPDATE)
+
+    def _missed(self) -> Candidate | None:
+        """A suspect of the real step that nothing in the trace accounts for."""
+        shown = retention.check([*self.values, *self._traced.state])
+        if any(value.faults and value.faults.nan for value in shown):
+            return None
+        has_state = any(value in self._traced.state for value in shown)
+        for each in self._evidence.suspects:
+            if each.role is Role.UPDATED and not self._evidence.live:
+                continue  # it gets a node of its own
+            if each.role is Role.GRADIENT:
+                is_shown = self._shows_a_gradient or self._traced.skipped_backward
+            elif each.role in (Role.LOSS, Role.RESULT):
+                is_shown = bool(shown) and not (
+                    each.faults and each.faults.nan and not self._shows_a_gradient
+                )
+            else:
+                is_shown = has_state or self._shows_a_gradient
+            if not is_shown:
+                return each
+        return None
+
+    def _add_real(self, missed: Candidate) -> None:
+        parts = tensors.float_parts(missed.tensor)
+        bad = [parts[k] for k in tensors.measure(parts)[1]]
+        if not bad:  # the program has cleared it since
+            bad = [missed.tensor.new_full((), float("nan"))]
+        site = (missed.stack or next(reversed(self._evidence.passes), self._evidence).stack).site()
+        operator = _RECEIVED if self._evidence.exchanges else _REAL
+        values = self._traced.trace.add(operator, [], bad[:1], site, name_of(missed, self._names))
+        self.values += values
+        if not self._evidence.exchanges:
+            self.unreproduced += values
+            self._traced.notes += [_NOT_SHOWN] * (not self._evidence.live)

@@ -1,0 +1,67 @@
+"""What graphdbg knows of the libraries that people train with. It imports none of them."""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from graphdbg.backends.shared.stacks import locals_of
+
+STEP_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
+"""Methods of a model that a program or trainer calls directly, each for one step."""
+LOOP_METHODS = ("generate",)
+"""Those that make many steps, perhaps on an inner model."""
+_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+
+
+class Position(NamedTuple):
+    step: int | None = None
+    """As the trainer's own logs number it."""
+    micro_batches: int | None = None
+    """In each step."""
+
+
+def _class(module: str, name: str) -> Any:
+    return vars(sys.modules[module]).get(name, ()) if sys.modules.get(module) else ()
+
+
+def position_at(frame: FrameType | None) -> Position:
+    """Of the innermost trainer on the stack."""
+    hugging_face = _class("transformers.trainer", "Trainer")
+    lightnings = tuple(_class(f"{each}.trainer.trainer", "Trainer") for each in _LIGHTNINGS)
+    homes = ("transformers.trainer", *(f"{each}.trainer.trainer" for each in _LIGHTNINGS))
+    while frame is not None and (hugging_face or any(lightnings)):
+        if frame.f_globals.get("__name__") in homes and frame.f_code.co_varnames[:1] == ("self",):
+            trainer = locals_of(frame).get("self")
+            if isinstance(trainer, hugging_face) and trainer.is_in_train:
+                # It counts finished steps, and logs each under the count that includes it.
+                step = trainer.state.global_step + trainer.model.training
+                usual = trainer.args.gradient_accumulation_steps
+                return Position(
+                    step, getattr(trainer, "current_gradient_accumulation_steps", usual)
+                )
+            if isinstance(trainer, lightnings):
+                return Position(trainer.global_step, trainer.accumulate_grad_batches)
+        frame = frame.f_back
+    return Position()
+
+
+def is_data_parallel(module: Any) -> bool:
+    return isinstance(module, torch.nn.parallel.DistributedDataParallel)
+
+
+def is_driver(module: Any) -> bool:
+    """Whether calling it does more than compute, so that only its parts can be replayed."""
+    lightning = tuple(_class(f"{each}.core.module", "LightningModule") for each in _LIGHTNINGS)
+    return is_data_parallel(module) or isinstance(module, lightning)
+
+
+def needs_other_processes(module: Any) -> bool:
+    """Whether its forward pass cannot run on one rank alone."""
+    sharded = (
+        _class("torch.distributed.fsdp", "FSDPModule"),
+        _class("torch.distributed.fsdp", "FullyShardedDataParallel"),
+    )
+    is_synchronized = isinstance(module, torch.nn.SyncBatchNorm) and module.training
+    return is_synchronized or isinstance(module, sharded)

@@ -1,0 +1,93 @@
+"""An observer of all that the process runs, for good or for a block."""
+
+import atexit
+import os
+import sys
+from types import TracebackType
+from typing import Self
+from weakref import WeakSet
+
+from graphdbg.analysis.filters import TensorFilter
+from graphdbg.backends.registry import attach
+from graphdbg.session.base import BaseObserver
+from graphdbg.session.guard import NumericsError
+from graphdbg.ui.terminal import notify
+
+_NO_RUN = (
+    "Nothing was checked: the program ran no session and no PyTorch model in this process. Each "
+    "worker process needs its own graphdbg.guard(). For TensorFlow 2 eager code, use "
+    "tf.debugging.enable_check_numerics()."
+)
+_UNUSED = (
+    "Nothing was checked: the program never ran the stand-in that graphdbg returned. Use that in "
+    "place of the original, or call graphdbg.guard() with no target."
+)
+_of_stand_ins: WeakSet[BaseObserver] = WeakSet()
+
+
+class Attachment:
+    """What `wrap`, `guard` and `record` return when they have no target."""
+
+    def __init__(self, observer: BaseObserver) -> None:
+        self._observer = observer
+        self._process = os.getpid()
+        self._detach = attach(observer)
+        self._is_closed = self._has_failed = False
+        atexit.register(self._at_exit)
+
+    def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
+        self._observer.add_tensor_filter(filter_name, tensor_filter)
+
+    def close(self) -> None:
+        """Checks the last run, and stops watching."""
+        if not self._is_closed:
+            self._is_closed = True
+            atexit.unregister(self._at_exit)
+            try:
+                self.settle()
+            finally:
+                self._detach()
+            if not (self._observer.run_count or self._has_failed) and os.getpid() == self._process:
+                notify(_NO_RUN)
+
+    def settle(self, has_failed: bool = False) -> None:
+        """Checks what is still unchecked. After a failure, a fault is told and not raised."""
+        self._has_failed = self._has_failed or has_failed
+        try:
+            self._observer.close()
+        except NumericsError as error:
+            if not self._has_failed:
+                raise
+            notify(str(error))
+
+    def _at_exit(self) -> None:
+        self._has_failed = self._has_failed or _has_crashed()
+        try:
+            self.close()
+        except NumericsError as error:
+            notify(str(error))
+        except SystemExit:  # `exit` at the last prompt
+            pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        is_success = error is None or (isinstance(error, SystemExit) and not error.code)
+        self._has_failed = not is_success
+        self.close()
+
+
+def expect_runs(observer: BaseObserver) -> None:
+    """Of a stand-in's observer. If it has seen none when the program ends, that is said."""
+    _of_stand_ins.add(observer)
+
+
+def _has_crashed() -> bool:
+    return hasattr(sys, "last_value")
+
+
+@atexit.register
+def _say_if_unused() -> None:
+    if not _has_crashed() and any(not each.run_count for each in _of_stand_ins):
+        notify(_UNUSED)
