@@ -71,12 +71,16 @@ class Quiet:
             guard.__exit__(None, None, None)
 
 
+def callable_of(op: Any) -> Any:
+    """The op, less a Python wrapper that only passes the call on."""
+    return op._op if type(op) is torch._ops.OpOverload else op
+
+
 def call_op(op: Any, args: Any, kwargs: Any) -> Any:
     """From within a dispatch mode, where lazy conjugation is off and complex kernels go wrong."""
-    call = op._op if type(op) is torch._ops.OpOverload else op
     allow = _C._SetExcludeDispatchKeyGuard
     with allow(_LAZY_KEYS[0], False), allow(_LAZY_KEYS[1], False):
-        return call(*args, **kwargs)
+        return callable_of(op)(*args, **kwargs)
 
 
 class ModeStack:

@@ -268,7 +268,7 @@ class Replay:
             "The step overwrote a tensor that was too large to keep, so the replay began from its "
             "new value."
         )
-        if not tensors.measure([held.tensor])[1]:
+        if not tensors.measure([held.tensor]).bad:
             return held.tensor
         if not held.is_weight:
             raise Unrepeatable("that value is not finite")

@@ -19,7 +19,7 @@ def check(values: list[Value]) -> list[Value]:
         if not tensors.has_memory(value.tensor):
             value.drop(FREED)
     new = [value for value in new if value.tensor is not None and not value.is_checked]
-    for place in tensors.measure([value.tensor for value in new])[1]:
+    for place in tensors.measure([value.tensor for value in new]).bad:
         new[place].faults = tensors.count_faults(new[place].tensor)
     for value in new:
         value.is_checked = True

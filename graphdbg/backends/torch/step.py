@@ -82,6 +82,7 @@ class Step:
         self._updates_due: list[Update] = []
         self._gradients_are_due = False
         self._states_checked = 0
+        self._were_moderate = False
         self._taken: list[Candidate] = []
         self._screen: Screen | None = None
         self._modes = ExitStack()
@@ -181,6 +182,8 @@ class Step:
                 self._earlier.optimizers.add(update.optimizer)
                 more += tensors_of_optimizer(update, Role.FOUND)
             suspects = self._check(more)
+            if update:
+                update.has_moderate_gradients = self._were_moderate and not self.is_scaled
         self._report(suspects)
         with self.trouble, private.Quiet():
             evidence = self.evidence
@@ -249,7 +252,7 @@ class Step:
         ]
         candidates = [*self._due, *more, *updated]
         self._due, self._updates_due = [], []
-        suspects = suspects_among(candidates, self._earlier)
+        suspects, self._were_moderate = suspects_among(candidates, self._earlier)
         live = self.evidence.live
         for each in suspects:
             each.slot = each.slot or self._tape.made(each.tensor)

@@ -16,6 +16,9 @@ from graphdbg.backends.torch.tape import Held, Made
 from graphdbg.model.values import NonFinite
 
 
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
 class Role(Enum):
     LOSS = auto()
     RESULT = auto()
@@ -36,6 +39,7 @@ class Update:
     stack: CallStack
     is_opaque: bool = True
     """Its ops are not on the tape."""
+    has_moderate_gradients: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -66,13 +70,26 @@ def gradients_of(weights: Iterable[Any]) -> list[Candidate]:
 
 def tensors_of_optimizer(update: Update, role: Role) -> Iterator[Candidate]:
     state = update.optimizer.state
+    weights_tell = role is Role.UPDATED and _weights_tell(update)
     for weight in weights_of(update.optimizer):
         own = state.get(weight, {})
         if weight.requires_grad or own:
             yield Candidate(role, weight, weight=weight, update=update)
-        for key, each in own.items() if isinstance(own, dict) else ():
+        is_told = weights_tell and weight.dtype is not torch.float16
+        for key, each in own.items() if isinstance(own, dict) and not is_told else ():
             if isinstance(each, torch.Tensor) and key != "step":
                 yield Candidate(role, each, weight=weight, update=update)
+
+
+def _weights_tell(update: Update) -> bool:
+    """Whether the optimizer's own state is finite if the weights are.
+
+    A bad momentum spoils its weight at once. Only a mean of squares can overflow unnoticed.
+    """
+    kind = type(update.optimizer)
+    if kind is torch.optim.Adam and any(g["weight_decay"] for g in update.optimizer.param_groups):
+        return False  # it adds the weights to the gradients
+    return kind is torch.optim.SGD or (kind in _ADAMS and update.has_moderate_gradients)
 
 
 def buffers_of(states: Iterable[ModuleState]) -> list[Candidate]:
@@ -86,19 +103,24 @@ def buffers_of(states: Iterable[ModuleState]) -> list[Candidate]:
     return list(found.values())
 
 
-def suspects_among(candidates: Sequence[Candidate], earlier: EarlierSteps) -> list[Candidate]:
-    """Reads from each device once, unless there are some. Each scalar gets its `number`."""
-    numbers, bad = tensors.measure([each.tensor for each in candidates])
+def suspects_among(
+    candidates: Sequence[Candidate], earlier: EarlierSteps
+) -> tuple[list[Candidate], bool]:
+    """Also gives `Measurement.are_moderate`. Each scalar gets its `number`.
+
+    It reads from each device once, unless there are suspects.
+    """
+    numbers, bad, are_moderate = tensors.measure([each.tensor for each in candidates])
     for candidate, number in zip(candidates, numbers, strict=True):
         candidate.number = number
     suspects = []
     with private.Quiet():
         for candidate in map(candidates.__getitem__, bad):
             parts = tensors.float_parts(candidate.tensor)
-            faults = candidate.faults = tensors.count_faults(parts[tensors.measure(parts)[1][0]])
+            faults = candidate.faults = tensors.count_faults(parts[tensors.measure(parts).bad[0]])
             if _is_new(candidate, faults, earlier):
                 suspects.append(candidate)
-    return suspects
+    return suspects, are_moderate
 
 
 def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> bool:

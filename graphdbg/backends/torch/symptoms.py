@@ -126,7 +126,7 @@ class Symptoms:
 
     def _add_real(self, missed: Candidate) -> None:
         parts = tensors.float_parts(missed.tensor)
-        bad = [parts[k] for k in tensors.measure(parts)[1]]
+        bad = [parts[k] for k in tensors.measure(parts).bad]
         if not bad:  # the program has cleared it since
             bad = [missed.tensor.new_full((), float("nan"))]
         site = (missed.stack or next(reversed(self._evidence.passes), self._evidence).stack).site()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
+_MODERATE = 1e15
 HOST_DEVICES = ("cpu",)
 """Where a number can be read without waiting for a queue of kernels."""
 
@@ -107,7 +108,7 @@ def probe(tensor: Any) -> Any:
 
     Large finite values can overflow it, so only a finite answer is final.
     """
-    if tensor.dtype is torch.float32 or tensor.dtype is torch.float64:
+    if tensor.dtype is torch.float32:
         return tensor.sum()
     tensor = _checkable(tensor)
     return tensor.sum(dtype=torch.float32 if tensor.dtype is torch.float16 else None)
@@ -133,35 +134,54 @@ def _transfer(stacked: Any) -> list[float]:
     return stacked.tolist()  # type: ignore[no-any-return]
 
 
-def probes(tensors: Sequence[Any]) -> list[Any]:
-    """Of plain float tensors. One with a single real element gives that element."""
+def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], bool]:
+    """A probe of each, and whether each of those is also at least as large as any element.
+
+    A single real element is its own probe.
+    """
     found: list[Any] = [None] * len(tensors)
     groups: dict[Any, list[int]] = {}
+    are_bounds = True
     for place, tensor in enumerate(tensors):
-        if tensor.device.type in HOST_DEVICES or tensor.numel() == 1:
+        if tensor.numel() == 1:
             found[place] = probe(tensor)
-        else:
+        elif tensor.device.type not in HOST_DEVICES:
             groups.setdefault((tensor.device, tensor.dtype), []).append(place)
+        elif tensor.dtype is torch.float32 and tensor.is_contiguous():
+            flat = tensor.view(-1)
+            found[place] = flat.dot(flat)
+        else:
+            found[place], are_bounds = probe(tensor), False
     for places in groups.values():  # a launch for each tensor would cost more than the reading
         norms = private.norms([_checkable(tensors[place]) for place in places])
         for place, norm in zip(places, norms, strict=True):
             found[place] = norm
-    return found
+    return found, are_bounds
 
 
-def measure(tensors: Sequence[Any]) -> tuple[list[float | None], list[int]]:
-    """The value of each that is one real float, and the places of those that are not finite."""
+class Measurement(NamedTuple):
+    numbers: list[float | None]
+    """The value of each tensor that is one real float."""
+    bad: list[int]
+    """The places of those that are not finite."""
+    are_moderate: bool
+    """Whether the square of every element is sure to be far from overflowing float32."""
+
+
+def measure(tensors: Sequence[Any]) -> Measurement:
     with private.Quiet():
         parts = [(k, part) for k, each in enumerate(tensors) for part in float_parts(each)]
-        numbers = read(probes([part for _, part in parts]))
-        values: list[float | None] = [None] * len(tensors)
+        probes, are_moderate = _sizes([part for _, part in parts])
+        numbers: list[float | None] = [None] * len(tensors)
         bad: dict[int, None] = {}
-        for (place, part), number in zip(parts, numbers, strict=True):
+        for (place, part), number in zip(parts, read(probes), strict=True):
             if part.numel() == 1 and not part.is_complex():
-                values[place] = number
-            if not math.isfinite(number) and not _is_finite(part):
-                bad[place] = None
-        return values, list(bad)
+                numbers[place] = number
+            if not abs(number) < _MODERATE:
+                are_moderate = False
+                if not math.isfinite(number) and not _is_finite(part):
+                    bad[place] = None
+        return Measurement(numbers, list(bad), are_moderate)
 
 
 def _is_finite(tensor: Any) -> bool:
