@@ -90,7 +90,7 @@ class Guard(BaseObserver):
         thread = threading.get_ident()
         if earlier := self._unchecked.get(thread):
             self._judge_late(*earlier, at_the_end=False)
-        if outcome.error is None and not outcome.trouble:
+        if outcome.error is None:  # a failure to capture leaves the results to be checked
             self._judge(turn, outcome, outcome.check.suspects)
             if outcome.late_check:
                 self._unchecked[thread] = (turn, outcome)

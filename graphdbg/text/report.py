@@ -46,7 +46,10 @@ def _headline(diagnosis: Diagnosis, symptom: TensorRecord) -> Line:
         if symptom.variable
         else f"{symptom.tensor_name} is "
     )
-    return line(Span(subject, "strong"), word, Span(f" in run #{run.number}", "strong"))
+    places = [f"step {run.step}"] * (run.step is not None)
+    places += ["micro-batch {} of {}".format(*run.micro_batch)] if run.micro_batch else []
+    where = f"run #{run.number}" + f" ({', '.join(places)})" * bool(places)
+    return line(Span(subject, "strong"), word, Span(f" in {where}", "strong"))
 
 
 def _origin_lines(finding: Finding, shown: Run) -> list[Line]:

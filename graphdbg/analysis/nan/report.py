@@ -100,6 +100,8 @@ class Report:
         first, *others = [finding.as_json() for finding in self.findings] or [nothing]
         return {
             "run": diagnosis.run.number,
+            "step": diagnosis.run.step,
+            "micro_batch": diagnosis.run.micro_batch and list(diagnosis.run.micro_batch),
             "symptom": diagnosis.symptom and diagnosis.symptom.tensor_name,
             **first,
             "other_origins": others,

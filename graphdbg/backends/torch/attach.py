@@ -64,13 +64,11 @@ def _as_step(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) 
     try:
         result = function(*args, **kwargs)
     except BaseException as error:
-        scope.stop_listening()
-        scope.end(error=error)
+        scope.close(error=error)
         raise
-    scope.stop_listening()
     if step.strategy.checks and not (scope.tape.has_heard or step.has_updated):
         observer.say_once("no ops", _NO_OPS.format(name))
-    scope.end(result)
+    scope.close(result)
     return result
 
 
@@ -166,11 +164,9 @@ def _loop_method(original: Any) -> Any:
         try:
             result = original(self, *args, **kwargs)
         except BaseException as error:
-            finder.stop_listening()
-            finder.end(error=error)
+            finder.close(error=error)
             raise
-        finder.stop_listening()
-        finder.end()
+        finder.close()
         return result
 
     return method
@@ -189,21 +185,18 @@ def observed_iterations(
         for batch in batches:
             for unfinished in list(hooks.thread.listeners):  # of a loop that was left hanging
                 if isinstance(unfinished, Scope) and unfinished.observer is observer:
-                    unfinished.stop_listening()
-                    unfinished.end()
+                    unfinished.close()
             scope = Scope(observer, earlier)
             if (step := scope.begin(StepCall("step", {"batch": batch}))) and step.strategy.checks:
                 scope.listen()
             try:
                 yield batch
             except GeneratorExit:
-                scope.stop_listening()
                 try:
-                    scope.end(error=scope.last_error)
+                    scope.close(error=scope.tape.last_error)
                 except (Exception, SystemExit, KeyboardInterrupt) as error:
                     report(error)
                 return
-            scope.stop_listening()
-            scope.end()
+            scope.close()
     finally:
         uninstall()

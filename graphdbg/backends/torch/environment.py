@@ -26,6 +26,10 @@ class RandomState:
         self._generators = [(each, each.get_state()) for each in generators]
         self._others = (random.getstate(), np.random.get_state()) if with_others else None
 
+    def has_moved(self) -> bool:
+        with private.Quiet():
+            return any(not each.get_state().equal(state) for each, state in self._generators)
+
     def restore(self) -> None:
         with private.Quiet():
             for generator, state in self._generators:

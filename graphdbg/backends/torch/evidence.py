@@ -12,6 +12,8 @@ from graphdbg.backends.torch.tape import Entry, Held, Tape
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.backends.torch.trainers import Position
 
+_MOST_LOSSES = 1024
+
 
 class Evidence:
     def __init__(
@@ -28,6 +30,7 @@ class Evidence:
         self.drivers: dict[int, Any] = {}
         """Modules that were called, and of which only the parts are on the tape."""
         self.optimizers: dict[int, Any] = {}
+        self.saw_optimizer = False
         self.notes: list[str] = []
         self.sums_losses = False
         """Whether its backward passes are micro-batches, whose losses make one."""
@@ -40,16 +43,14 @@ class Evidence:
         self.restart()
 
     def restart(self) -> None:
-        self.earlier_losses = (
-            [*self.earlier_losses, *self.losses()][-64:] if self.felt else self.earlier_losses
-        )
+        self.earlier_losses = [*self.earlier_losses, *self.losses()][-_MOST_LOSSES:]
         self.felt = []
         self.feeds: list[Held] = []
         self.suspects: list[Candidate] = []
         self.passes: dict[Entry, int] = {}
         """For each backward pass, which one it is since the last update."""
-        self.pass_starts: list[tuple[int, int]] = []
-        """Likewise by the place in the live trace at which it begins."""
+        self.pass_ends: list[int] = []
+        """And the length of the live trace when it ended."""
         self.weights_changed = self.took_a_fault = self.returned_a_fault = False
 
     def losses(self) -> list[float]:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial, wraps
 from types import FrameType
 from typing import Any, Protocol
@@ -20,6 +21,15 @@ from graphdbg.backends.torch import private, trainers
 from graphdbg.backends.torch.environment import is_capturing
 
 Proceed = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class CompiledGraph:
+    """Part of a compiled function that is called outside any module."""
+
+    graph: Any
+    """As dynamo captured it."""
+    compiled: Callable[..., Any]
 
 
 class Listener(Protocol):
@@ -50,7 +60,7 @@ class Listener(Protocol):
     def before_optimizer(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
         """Returns the closure to use."""
 
-    def after_optimizer(self, optimizer: Any, frame: FrameType) -> None: ...
+    def after_optimizer(self, frame: FrameType) -> None: ...
 
     def abandon(self) -> None: ...
 
@@ -230,7 +240,8 @@ def _patch_compiler(undoing: ExitStack) -> None:
         # Inside a module the whole call is on the tape. Dynamo keeps the two cases apart.
         if all(each.is_paused for each in thread.listeners):
             return compiled
-        return lambda *inputs: _tell("on_graph", graph, compiled, inputs, {})
+        both = CompiledGraph(graph, compiled)
+        return lambda *inputs: _tell("on_graph", both, compiled, inputs, {})
 
     _patch(undoing, owner, name, compile_graph)
 
@@ -267,7 +278,7 @@ def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not thread.is_silenced:
         try:
             for listener in list(thread.listeners):
-                listener.after_optimizer(optimizer, _optimizer_frame())
+                listener.after_optimizer(_optimizer_frame())
         finally:
             note_update()
 

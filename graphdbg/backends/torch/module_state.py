@@ -59,7 +59,7 @@ class ModuleState:
             yield from (each for _, each in private.parts_of(module)[0].items() if each is not None)
 
     def buffers(self) -> Iterator[tuple[Any, str, Any, Any]]:
-        """Each one's module, its name, what `hold` gave for it or None, and the tensor there now."""
+        """Each one's module and name, what `hold` gave for it if any, and its tensor now."""
         for part in self._parts:
             for name, now in private.parts_of(part.module)[1].items():
                 if now is not None:

@@ -134,7 +134,7 @@ def not_compiled(function: _Function) -> _Function:
         strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
         eval_frame.set_code_exec_strategy(function.__code__, strategy)
     else:  # before 2.7
-        eval_frame.skip_code(function.__code__)
+        vars(eval_frame)["skip_code"](function.__code__)
     return function
 
 
@@ -221,13 +221,14 @@ def is_ddp_sink(function_class: type) -> bool:
     return function_class is getattr(torch.nn.parallel.distributed, "_DDPSink", None)
 
 
+def is_in_a_job() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def collectives_made() -> int:
     """So far, on the default process group. 0 where that cannot be told."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return 0
     try:
-        return int(distributed.group.WORLD._get_sequence_number_for_group())
+        return int(torch.distributed.group.WORLD._get_sequence_number_for_group())
     except RuntimeError:
         return 0
 

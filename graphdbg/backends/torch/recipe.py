@@ -11,7 +11,8 @@ from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.memory import Value, values_in
 from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.ops import TRANSLATION
-from graphdbg.backends.torch.replay import Injection, Replay
+from graphdbg.backends.torch.replay import Replay
+from graphdbg.backends.torch.replay_tracer import Injection
 from graphdbg.backends.torch.strategies import Strategy
 from graphdbg.backends.torch.suspects import Role, weights_of
 from graphdbg.backends.torch.symptoms import Symptoms
@@ -45,6 +46,7 @@ class StepRecipe:
                 notes=[_NOT_WATCHED],
             )
             return self._with_error(run, None)
+        entries: Sequence[Entry]
         if evidence.live:
             traced, entries = self._from_live(evidence.live), evidence.tape.entries
         else:
@@ -117,7 +119,7 @@ class StepRecipe:
     def _replayed(self) -> tuple[Traced, Sequence[Entry]]:
         """The first micro-batch that shows a fault, or else the last."""
         for entries in self._attempts():
-            traced = self._replay(entries)
+            traced = self._replay(entries, as_compiled=not self._strategy.screens)
             if self._shows_a_fault(traced):
                 break
         return traced, entries
@@ -138,20 +140,19 @@ class StepRecipe:
         for part in parts[-1:] if self._error else [*parts[first:], *parts[:first]]:
             yield _micro_batch_of(part, known)
 
-    def _replay(self, entries: Sequence[Entry], injection: Injection | None = None) -> Traced:
+    def _replay(
+        self,
+        entries: Sequence[Entry],
+        injection: Injection | None = None,
+        as_compiled: bool = False,
+    ) -> Traced:
         evidence = self._evidence
         slots = [each.slot for each in evidence.felt if each.role is Role.RESULT]
-        slots += [x.slot for x in evidence.suspects if x.role is Role.GRADIENT]
+        slots += [each.slot for each in evidence.suspects if each.role is Role.GRADIENT]
         wanted: list[Made | Held] = [] if self._error else [each for each in slots if each]
-        traced = Replay(evidence.tape, entries, injection).run(
-            evidence.feeds, wanted, evidence.stack.site()
-        )
-        if (
-            entries
-            and evidence.weights_changed
-            and any(each.from_weights for each in entries)
-            and not any(held.is_weight and held.is_written for held in evidence.tape.held)
-        ):
+        replay = Replay(evidence.tape, entries, injection, as_compiled)
+        traced = replay.run(evidence.feeds, wanted, evidence.stack.site())
+        if evidence.weights_changed and any(each.from_weights for each in entries):
             traced.notes.append(_NEW_WEIGHTS)
         return traced
 
@@ -185,27 +186,19 @@ class StepRecipe:
         return run, description
 
     def _micro_batch(self, traced: Traced, entries: Sequence[Entry]) -> tuple[int, int] | None:
+        """The one that the run shows, or in a live trace of several, the first with a NaN."""
         evidence = self._evidence
         numbers = [evidence.passes[entry] for entry in entries if entry in evidence.passes]
         if evidence.live and len(numbers) > 1:
-            events = enumerate(traced.trace.events)
-            first = next(
-                (
-                    k
-                    for k, e in events
-                    if any(x.faults and x.faults.nan for x in values_in(e.outputs))
-                ),
-                None,
-            )
-            numbers = [
-                number for end, number in evidence.pass_starts if first is not None and first < end
-            ][:1]
-        total = evidence.position.micro_batches or max(
-            [hooks.thread.passes_per_update, *evidence.passes.values()]
-            if evidence.optimizers or evidence.suspects
-            else [1]
+            first = _first_nan(traced)
+            ends = zip(evidence.pass_ends, numbers, strict=False)
+            numbers = [number for end, number in ends if first is not None and first < end][:1]
+        # Where no optimizer has been seen, nothing says that gradients are being accumulated.
+        seen = [hooks.thread.passes_per_update, *evidence.passes.values()]
+        total = evidence.position.micro_batches or (
+            max(seen) if evidence.saw_optimizer else seen[0]
         )
-        return (numbers[-1], total) if numbers and numbers[-1] <= total and total > 1 else None
+        return (numbers[-1], total) if numbers and numbers[-1] <= total > 1 else None
 
     def _with_error(self, run: Run, node: str | None) -> Run:
         if self._error is None:
@@ -227,3 +220,10 @@ def _micro_batch_of(part: list[Entry], needed: list[Entry]) -> list[Entry]:
         if all(made.entry in chosen or not made.entry.from_weights for made in entry.sources):
             chosen.add(entry)
     return with_ancestors(chosen)
+
+
+def _first_nan(traced: Traced) -> int | None:
+    for place, event in enumerate(traced.trace.events):
+        if any(value.faults and value.faults.nan for value in values_in(event.outputs)):
+            return place
+    return None

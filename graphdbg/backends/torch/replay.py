@@ -1,124 +1,47 @@
 """Makes a tape's calls again under the tracer, and leaves the program as it was."""
 
-import re
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from graphdbg.backends.shared.stacks import stack_of
 from graphdbg.backends.torch import private, retention, tensors
 from graphdbg.backends.torch.arguments import Unrepeatable, thaw
 from graphdbg.backends.torch.environment import EAGER, RandomState
-from graphdbg.backends.torch.memory import Event, values_in
 from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.operators import Operator
-from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES
+from graphdbg.backends.torch.ops import UNTRACED
+from graphdbg.backends.torch.replay_tracer import GraphRunner, Injection, ReplayTracer
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, Tape
-from graphdbg.backends.torch.trace import given_to, tensors_in
 from graphdbg.backends.torch.traced import Traced
-from graphdbg.backends.torch.tracer import Tracer
 from graphdbg.model.ordering import reachable
-from graphdbg.model.values import Array
 
 LARGE_WEIGHTS_BYTES = 1 << 26
 _COLLECTIVE = Operator("collective", "c10d", arguments=("tensors",))
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
-
-
-class Injection(NamedTuple):
-    """A value to put in place of one that an earlier replay of the same entries gave."""
-
-    event: int
-    place: int
-    """Among the event's outputs, or with `is_literal` among its arguments."""
-    is_literal: bool
-    value: Array
-
-
-class _ReplayTracer(Tracer):
-    """Backs up what the replay writes to of the program's own, and applies an injection."""
-
-    def __init__(self, most_bytes: float, injection: Injection | None) -> None:
-        super().__init__(most_bytes, keeps_statistics=True)
-        self._injection = injection
-        self._backups: dict[int, tuple[Any, Any]] = {}
-
-    def run(self, operator: Operator, event: Event, op: Any, args: Any, kwargs: Any) -> Any:
-        if operator.namespace in COLLECTIVE_NAMESPACES:
-            raise Unrepeatable("it would have to talk to other processes")
-        given = given_to(operator, args, kwargs)
-        for tensor in tensors_in([given[place] for place in operator.written_in(given)]):
-            self._back_up(tensor)
-        injection, events = self._injection, self.trace.events
-        if injection is None or injection.event >= len(events):
-            return private.call_op(op, args, kwargs)
-        if events[injection.event] is not event:  # a tensor from outside
-            self.after(events[injection.event])
-        elif injection.is_literal:
-            self._injection = None
-            number = event.arguments[injection.place] = injection.value.item()
-            args = [number if k == injection.place else each for k, each in enumerate(args)]
-        result = private.call_op(op, args, kwargs)
-        if self._injection and operator.is_view:  # its base must stay as it is
-            return [each.clone() for each in result] if type(result) is list else result.clone()
-        return result
-
-    def after(self, event: Event) -> None:
-        injection, events = self._injection, self.trace.events
-        if injection and injection.event < len(events) and events[injection.event] is event:
-            self._injection = None
-            tensor = values_in(event.outputs)[injection.place].tensor
-            self._back_up(tensor)
-            with private.Quiet():
-                tensor.data.copy_(tensors.from_host(injection.value, tensor))
-
-    def _back_up(self, tensor: Any) -> None:
-        storage = self.trace.memory.storage_of(tensor)
-        if storage and storage.outside and private.storage_key(tensor) not in self._backups:
-            with private.Quiet():
-                copy = tensor.untyped_storage().clone()
-            self._backups[private.storage_key(tensor)] = (tensors.alias(tensor), copy)
-
-    def undo_writes(self) -> None:
-        for tensor, backup in self._backups.values():
-            self.trace.memory.before_write(tensor)
-            tensor.untyped_storage().copy_(backup)
-
-
-class _GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]
-    """Runs what dynamo captured, and gives each op the lines that it was captured from."""
-
-    def __init__(self, graph: Any, tracer: Tracer, site: Site) -> None:
-        super().__init__(graph)
-        self._tracer, self._outer = tracer, site.stack()
-
-    def run_node(self, node: Any) -> Any:
-        found = _FRAME.findall(node.meta.get("stack_trace") or "")
-        inner = stack_of((file, int(line), function) for file, line, function in found)
-        frame, sites = sys._getframe(), self._tracer.sites
-        sites.stand_in(frame, Site(None, 0, None, (), self._outer + inner))
-        try:
-            return super().run_node(node)
-        finally:
-            sites.drop_stand_in(frame)
+_AS_COMPILED = Operator("as_compiled", UNTRACED, arguments=("self",), written=(0,))
+_OTHER_NUMBERS = (
+    "Compiled code drew random numbers. Its results here are the real ones, but the values inside "
+    "it are from other draws."
+)
 
 
 class Replay:
-    """Weights are stood in for by new leaves, so that no real gradient or gradient hook is touched."""
+    """New leaves stand in for the weights, so no real gradient or gradient hook is touched."""
 
     def __init__(
-        self, tape: Tape, entries: Sequence[Entry], injection: Injection | None = None
+        self, tape: Tape, entries: Sequence[Entry], injection: Injection | None, as_compiled: bool
     ) -> None:
+        """`as_compiled` says that compiled code ran compiled in the real step."""
+        self._as_compiled = as_compiled
         self._tape, self._entries = tape, entries
         weights = (each for each in tape.weights() if tensors.is_readable(each))
         self._is_large = sum(each.nbytes for each in weights) > LARGE_WEIGHTS_BYTES
-        self._tracer = _ReplayTracer(retention.MOST_BYTES_HELD, injection)
+        self._tracer = ReplayTracer(retention.MOST_BYTES_HELD, injection)
         self._traced = Traced(self._tracer)
         self._undoing = ExitStack()
         self._results: dict[Entry, list[Any]] = {}
@@ -136,7 +59,6 @@ class Replay:
             warnings.simplefilter("ignore")  # the real run has given them
             undoing.callback(RandomState(with_others=True).restore)
             undoing.callback(self._tracer.undo_writes)
-            undoing.enter_context(EAGER)
             try:
                 for held in feeds:
                     memory.read(self._resolve(held), site)
@@ -158,15 +80,12 @@ class Replay:
         return traced
 
     def _is_left_out(self, entry: Entry) -> bool:
-        """What was done to gradients: to old ones, or to those of a large model, which are not kept."""
+        """What was done to the last step's gradients, or to a large model's, which are not kept."""
         if not entry.from_gradients or entry.kind is Kind.BACKWARD or entry.awaits_backward:
             return False
-        return (
-            self._is_large
-            if self._went_backward
-            else self._entries[-1] is not entry
-            and any(each.kind is Kind.BACKWARD for each in self._entries)
-        )
+        if self._went_backward:
+            return self._is_large
+        return any(each.kind is Kind.BACKWARD for each in self._entries)
 
     def _replay(self, entry: Entry) -> None:
         args, kwargs = thaw(entry.arguments, self._resolve)
@@ -180,13 +99,15 @@ class Replay:
         if entry.module_state:
             entry.module_state.install(self._weight, self._resolve, self._undoing)
         elif entry.kind is Kind.GRAPH:
-            callee = _GraphRunner(callee, self._tracer, site).run
+            callee = GraphRunner(callee.graph, self._tracer, site).run
         elif entry.kind is Kind.BACKWARD and not self._before_backward(entry, args[0], site):
             return
         before = self._buffers_of(entry)
         try:
             with entry.environment.applied():
                 self._results[entry] = tensors_of(self._call(callee, args, kwargs, site))
+            if self._as_compiled and _is_compiled(entry) and _has_drawn(entry):
+                self._take_compiled_results(entry, site)
         except Unrepeatable:
             raise
         except Exception as error:
@@ -196,12 +117,39 @@ class Replay:
             if now is not before.get(place):
                 self._traced.note_rebound(before.get(place, now), now, site)
 
+    def _take_compiled_results(self, entry: Entry, site: Site) -> None:
+        """Inductor draws other random numbers than eager code, but it does repeat its own."""
+
+        def fresh(item: Any) -> Any:
+            is_tensor = isinstance(item, Made | Held)
+            if not is_tensor or (isinstance(item, Held) and item.is_weight):
+                return item.tensor if is_tensor else item
+            tensor = self._resolve(item)
+            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+        args, kwargs = thaw(entry.arguments, fresh)
+        with ExitStack() as undoing, entry.environment.applied():
+            if entry.module_state:
+                real = self._traced.real
+                entry.module_state.install(lambda x: real.get(id(x), x), fresh, undoing)
+            results = tensors_of(getattr(entry.callee, "compiled", entry.callee)(*args, **kwargs))
+        self._traced.notes.append(_OTHER_NUMBERS)
+        trace = self._tracer.trace
+        with private.Quiet():
+            for eager, compiled in zip(self._results[entry], results, strict=True):
+                event = trace.before(_AS_COMPILED, [eager], site, (False, -1))
+                eager.data.copy_(compiled)
+                trace.after(event, [eager], None)
+                if retention.check(event.outputs) and not retention.check(event.arguments):
+                    self._traced.only_when_compiled += event.outputs
+
     def _call(self, callee: Any, args: Any, kwargs: Any, site: Site) -> Any:
         frame: FrameType = sys._getframe()
         self._tracer.sites.stand_in(frame, site)
         private.DISPATCH_MODES.add(self._tracer)
         try:
-            return callee(*args, **kwargs)
+            with EAGER:
+                return callee(*args, **kwargs)
         finally:
             private.DISPATCH_MODES.remove(self._tracer)
             self._tracer.sites.drop_stand_in(frame)
@@ -295,3 +243,12 @@ class Replay:
             made = private.same_kind(real, value, requires_grad)
         self._traced.real[id(made)] = real
         return made
+
+
+def _is_compiled(entry: Entry) -> bool:
+    modules = entry.module_state.modules() if entry.module_state else ()
+    return entry.kind is Kind.GRAPH or any(map(private.is_compiled, modules))
+
+
+def _has_drawn(entry: Entry) -> bool:
+    return bool(entry.environment.random and entry.environment.random.has_moved())

@@ -15,7 +15,6 @@ from graphdbg.backends.torch.sites import CallStack
 from graphdbg.backends.torch.tape import Held, Made
 from graphdbg.model.values import NonFinite
 
-
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
@@ -124,7 +123,7 @@ def suspects_among(
 
 
 def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> bool:
-    """A mask in a buffer, or an infinity that a weight was made with, is none of the step's doing."""
+    """A mask in a buffer, or an infinity that a weight began with, is not the step's doing."""
     key, held = id(candidate.tensor), candidate.slot
     if candidate.role is Role.FOUND and not faults.nan:
         earlier.infinite_weights[key] = faults.inf

@@ -29,7 +29,7 @@ class Symptoms:
         self._traced, self._evidence, self._names = traced, evidence, names
         self._site = evidence.stack.site()
         self.values = list(traced.results)
-        self.unreproduced: list[Value] = []
+        self.unreproduced = [each for each in traced.only_when_compiled if each.faults]
         suspects = evidence.suspects
         self._add_gradients(
             {id(each.weight) for each in suspects if each.role is not Role.STATE}, is_real

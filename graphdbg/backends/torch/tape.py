@@ -160,6 +160,10 @@ class Tape:
         return entry not in with_ancestors(made.entry for _, made in self._live())
 
     @property
+    def last_error(self) -> Exception | None:
+        return self.entries[-1].error if self.entries else None
+
+    @property
     def has_heard(self) -> bool:
         return self._count > 0
 
@@ -284,14 +288,15 @@ class Tape:
         return bool(results)
 
     def add_collective(
-        self, given: Any, result: Any, is_over: bool, frame: FrameType, environment: Environment
+        self, given: Any, result: Any, frame: FrameType, environment: Environment
     ) -> None:
         """Afterwards. Each tensor that it took or gave counts as one of its results."""
         taken = [x for x in tensors_of(given) if self.made(x) or id(x) in self._current]
         plain = (x for x in tensors_of([given, result]) if tensors.can_be_copied(x))
         touched = [x for x in plain if not (x.requires_grad or id(x) in self._gradients)]
+        # One that returns something may still be at work, and its tensors are read later.
         is_small = sum(each.nbytes for each in touched) <= _ALWAYS_COPIED_BYTES
-        real = [each.clone() for each in touched] if is_over and is_small else touched
+        real = [each.clone() for each in touched] if result is None and is_small else touched
         entry = self.add(Kind.COLLECTIVE, real, (tuple(taken), {}), frame, environment)
         self._made.update((id(x), Made(entry, index, x)) for index, x in enumerate(touched))
 

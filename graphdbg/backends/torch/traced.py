@@ -21,6 +21,8 @@ class Traced:
         """The program's tensors that outlast the step and were written, by their last value."""
         self.real: dict[int, Any] = {}
         """By the id of a replay's tensor, the program's tensor that it stands for."""
+        self.only_when_compiled: list[Value] = []
+        """Results of compiled code that are not finite, although its eager form's were."""
         self.skipped_backward = False
         self.notes: list[str] = []
         self.symptoms: Any = None

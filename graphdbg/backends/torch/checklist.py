@@ -1,0 +1,140 @@
+"""What a step has still to check."""
+
+from collections.abc import Iterable, Sequence
+from types import FrameType
+from typing import Any
+
+from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch.earlier import EarlierSteps
+from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.nests import has_bad_number, named_tensors
+from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.suspects import (
+    Candidate,
+    Role,
+    Update,
+    buffers_of,
+    gradients_of,
+    suspects_among,
+    tensors_of_optimizer,
+)
+from graphdbg.backends.torch.tape import Held, Made
+
+_MOST_TAKEN = 64
+
+
+class Checklist:
+    """Its methods must be called in a `private.Quiet` block. Each check gives the new suspects."""
+
+    def __init__(self, evidence: Evidence, earlier: EarlierSteps, is_found: bool) -> None:
+        """In a step that `is_found`, and not marked by the program, much else may happen, such as
+        logging. So only weights and buffers count as its state."""
+        self.is_scaled = False
+        """Under a GradScaler, gradients overflow now and then by design."""
+        self.unjudged: list[Candidate] = []
+        """Results that count only if no backward pass follows."""
+        self._evidence, self._earlier, self._is_found = evidence, earlier, is_found
+        self._losses: list[Candidate] = []
+        self._updates: list[Update] = []
+        self._taken: list[Candidate] = []
+        self._gradients_are_due = self._has_losses = False
+        self._last_state: object = None
+        """The last module call whose buffers have been checked."""
+
+    def candidate(self, role: Role, name: str, tensor: Any, stack: CallStack) -> Candidate:
+        tape, live = self._evidence.tape, self._evidence.live
+        slot = tape.made(tensor) or tape.hold(tensor)
+        kept = tensors.alias(tensor) if tensors.is_readable(tensor) else tensor  # with no graph
+        value = live.value_of(tensor, stack.site()) if live else None
+        return Candidate(role, kept, name, slot, stack=stack, value=value)
+
+    def results(self, result: Any, stack: CallStack) -> list[Candidate]:
+        named = named_tensors("result", result)
+        return [self.candidate(Role.RESULT, name, tensor, stack) for name, tensor in named]
+
+    def note_loss(self, tensor: Any, stack: CallStack) -> Candidate:
+        felt = self._evidence.felt
+        count = sum(each.role is Role.LOSS for each in felt)
+        felt.append(self.candidate(Role.LOSS, f"loss{count or ''}", tensor, stack))
+        self._losses.append(felt[-1])
+        self._gradients_are_due = self._has_losses = True
+        self.unjudged.clear()
+        return felt[-1]
+
+    def note_taken(self, tensor: Any, numbers: Any, frame: FrameType) -> Candidate | None:
+        """Values that the program has brought to the host. Returns them if they are not finite."""
+        is_spelled = type(numbers) is str and numbers.strip().lstrip("+-") in ("nan", "inf")
+        is_bad = is_spelled or has_bad_number(numbers)
+        if not (is_bad or self._evidence.live) or len(self._taken) >= _MOST_TAKEN * (1 + is_bad):
+            return None
+        name = f"number{len(self._taken)}"
+        self._taken.append(self.candidate(Role.RESULT, name, tensor, CallStack(frame)))
+        self._evidence.took_a_fault |= is_bad
+        return self._taken[-1] if is_bad else None
+
+    def note_update(self, update: Update) -> None:
+        self._updates.append(update)
+
+    def check_before_update(self, weights: Iterable[Any], update: Update | None) -> list[Candidate]:
+        more = [] if self.is_scaled else gradients_of(weights)
+        if update and update.optimizer not in self._earlier.optimizers:
+            self._earlier.optimizers.add(update.optimizer)
+            more += tensors_of_optimizer(update, Role.FOUND)
+        suspects, are_moderate = self._check(more)
+        if update:
+            update.has_moderate_gradients = are_moderate and not self.is_scaled
+        self._gradients_are_due = False
+        return suspects
+
+    def check_all(self, results: Sequence[Candidate]) -> list[Candidate]:
+        self._evidence.felt += results
+        more = [*results, *self._state()]
+        if self._gradients_are_due and not self.is_scaled:
+            more += gradients_of(self._evidence.tape.weights())
+        self._gradients_are_due = False
+        return self._check(more)[0]
+
+    def check_at_the_end(self, result: Any) -> None:
+        """Numbers that were taken count if one is returned, or if nothing else could."""
+        evidence, returns_a_fault = self._evidence, has_bad_number(result)
+        results = self.results(result, evidence.stack)
+        has_nothing_else = not results and (result is not None or not self._has_losses)
+        if returns_a_fault or (has_nothing_else and not self._is_found):
+            results += self._taken
+        if returns_a_fault and not evidence.took_a_fault:
+            evidence.returned_a_fault = bool(evidence.tape.module_states)
+        if self.is_scaled:
+            results = [each for each in results if not _is_from_gradients(each.slot)]
+        self.check_all([*results, *self.unjudged])
+
+    def _state(self) -> list[Candidate]:
+        tape, states = self._evidence.tape, self._evidence.tape.module_states
+        first = next((k + 1 for k, each in enumerate(states) if each is self._last_state), 0)
+        found = {id(each.tensor): each for each in buffers_of(states[first:])}
+        self._last_state = states[-1] if states else None
+        for held in filter(self._is_state, tape.held):
+            found.setdefault(id(held.tensor), Candidate(Role.STATE, held.tensor, slot=held))
+        return list(found.values())
+
+    def _is_state(self, held: Held) -> bool:
+        """Not all writes are declared, so a tensor that has a copy to compare with is looked at."""
+        if not (held.is_written or (held.is_inline and held.copy is not None)):
+            return False
+        is_passing = held.feed or held.is_scratch or held.gradient_of is not None
+        return held.is_weight or not (is_passing or self._is_found)
+
+    def _check(self, more: list[Candidate]) -> tuple[list[Candidate], bool]:
+        updated = [x for each in self._updates for x in tensors_of_optimizer(each, Role.UPDATED)]
+        candidates, evidence = [*self._losses, *more, *updated], self._evidence
+        self._losses, self._updates = [], []
+        suspects, are_moderate = suspects_among(candidates, self._earlier)
+        for each in suspects:
+            each.slot = each.slot or evidence.tape.made(each.tensor)
+            if evidence.live and each.role is Role.GRADIENT:
+                each.value = evidence.live.value_of(each.tensor, evidence.stack.site())
+        evidence.suspects += suspects
+        return suspects, are_moderate
+
+
+def _is_from_gradients(slot: Made | Held | None) -> bool:
+    return isinstance(slot, Made) and slot.entry.from_gradients
