@@ -252,7 +252,7 @@ def cause_of(facts: Facts) -> Cause:
     if origin.is_unexplained:
         return Cause(
             f"the real run held {word} here, but the replay did not show the fault",
-            "a rewrite, a race or new random numbers may differ; capture the run itself, as `record` does",
+            "a rewrite, a race or random numbers may differ; capture the run itself, with `record`",
         )
     if origin.is_input:
         sample = f" in sample {facts.index[0]}" if facts.index else ""

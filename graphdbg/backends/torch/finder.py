@@ -103,7 +103,7 @@ class Finder(Scope):
             step.check_now([candidate])
 
     def tapes_between_steps(self, traits: Traits, args: Any) -> bool:
-        """Nothing is copied for it, so a write to a tensor from outside ends that part of the tape."""
+        """A write to a tensor from outside would need a copy, so the tape starts anew."""
         self._calls_between_steps += 1
         tape = self.tape
         is_short = self._calls_between_steps <= _MOST_CALLS_BETWEEN_STEPS

@@ -244,6 +244,10 @@ def _patch_compiler(undoing: ExitStack) -> None:
         return lambda *inputs: _tell("on_graph", both, compiled, inputs, {})
 
     _patch(undoing, owner, name, compile_graph)
+    # Told that ours is the plain call, dynamo traces and guards a module as it would alone.
+    module, name = private.PLAIN_MODULE_CALL
+    if hasattr(sys.modules.get(module), name):
+        _patch(undoing, sys.modules[module], name, torch.nn.Module.__call__)
 
 
 def _optimizer_frame() -> FrameType:
@@ -286,19 +290,20 @@ def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
 class _Installation:
     def __init__(self) -> None:
         self._users = 0
+        self._is_in_place = False
         self._lock = threading.RLock()
         self._undoing = ExitStack()
 
     def acquire(self) -> None:
         with self._lock:
-            if not self._users:
-                undoing = self._undoing
+            if not self._is_in_place:
+                undoing, self._is_in_place = self._undoing, True
                 _patch_modules(undoing)
                 _patch_functions(undoing)
                 _patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
                 _patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
-                compiler = private.GRAPH_COMPILER[0]
-                undoing.callback(when_imported(compiler, partial(_patch_compiler, undoing)))
+                patch_compiler = partial(_patch_compiler, undoing)
+                undoing.callback(when_imported(private.COMPILER, patch_compiler))
                 undoing.enter_context(private.before_optimizer_step(_before_optimizer))
                 undoing.enter_context(private.after_optimizer_step(_after_optimizer))
             self._users += 1
@@ -306,7 +311,9 @@ class _Installation:
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users:
+            # The collector may call this in the midst of a compilation, which has seen the patches.
+            if not self._users and not private.is_building_a_graph():
+                self._is_in_place = False
                 self._undoing.close()
 
 

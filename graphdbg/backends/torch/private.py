@@ -30,6 +30,8 @@ CUSTOM_FUNCTION = (torch.autograd.function._SingleLevelFunction, "apply")
 BACKWARD_ENGINE = (torch.autograd, "_engine_run_backward")
 BACKWARD = torch.autograd.graph._engine_run_backward
 NEXT_BATCH = (torch.utils.data.dataloader._BaseDataLoaderIter, "__next__")
+COMPILER = "torch._dynamo"
+PLAIN_MODULE_CALL = ("torch._dynamo.variables.nn_module", "unpatched_nn_module_call")
 GRAPH_COMPILER = ("torch._dynamo.output_graph", "OutputGraph", "call_user_compiler")
 
 next_sequence_number = torch.autograd._get_sequence_nr
@@ -234,7 +236,7 @@ def collectives_made() -> int:
 
 
 def may_compile() -> bool:
-    return "torch._dynamo" in sys.modules
+    return COMPILER in sys.modules
 
 
 def same_kind(tensor: Any, data: Any, requires_grad: bool) -> Any:

@@ -239,7 +239,7 @@ class Scope(Listening):
         self, kind: Kind, callee: Any, run: Proceed, args: Any, kwargs: Any, frame: FrameType,
         traits: Traits | None = None,
     ) -> Any:  # fmt: skip
-        """Makes a call as an entry. With no `traits` it is the program's code, and may do anything."""
+        """Makes a call as an entry. With no `traits` it is the program's own code."""
         step, tape, entry, has_grad = self.step, self.tape, None, torch.is_grad_enabled()
         trouble = step.trouble if step else Trouble()
         written: list[Held] = []

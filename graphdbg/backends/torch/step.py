@@ -185,7 +185,7 @@ class Step:
         self._report(lambda: self.checklist.check_all(results))
 
     def shorten(self) -> None:
-        """Before more goes on the tape: checks and forgets what would make it grow without bound."""
+        """Checks and forgets what would make the tape grow without bound."""
         tape, evidence = self._tape, self.evidence
         is_full = len(tape.entries) > MOST_ENTRIES
         is_heavy = self.went_backward and tape.bytes_held > MOST_BYTES_ON_TAPE

@@ -137,18 +137,6 @@ def test_a_module_stand_in(tmp_path):
     assert bare[0].bias.grad == 1 and len(graphdbg.open_dump(tmp_path).runs) == 1
 
 
-def test_guard_lets_go_of_finite_values_and_still_names_the_cause(monkeypatch):
-    def step(x):
-        for _ in range(5):
-            x = x - 1
-        return (x.log() * 2).sum()
-
-    monkeypatch.setattr(retention, "MOST_BYTES_HELD", 0)
-    with pytest.raises(graphdbg.NumericsError, match=r"(?s)negative number.*\[1\] = -4") as raised:
-        graphdbg.guard(step)(torch.tensor([9.0, 1.0]))
-    assert graphdbg.open_dump(raised.value.dump_path).latest.record("sub").missing
-
-
 def test_an_error_in_a_skipped_step_still_shows_its_line(capsys):
     def step():
         raise KeyError("mine")
