@@ -1,4 +1,4 @@
-"""DistributedDataParallel under torchrun, with two ranks on loopback."""
+"""DistributedDataParallel and FSDP2 under torchrun, with two ranks on loopback."""
 
 import json
 import os
@@ -32,16 +32,17 @@ JOB = """
 def launch(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
-    def arguments(stand_in):
+    def arguments(stand_in, job=JOB, runner=()):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        path = script(tmp_path, JOB.format(stand_in=stand_in))
+        path = script(tmp_path, job.format(stand_in=stand_in))
         where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
         return [
             "-m",
             "torch.distributed.run",
             "--nproc-per-node=2",
             *where,
+            *runner,
             path,
             tmp_path / "dump",
         ]
@@ -77,3 +78,42 @@ def test_one_rank_prompts_and_exit_leaves_none_hanging(launch, tmp_path):
         terminal.press("exit\r")
         assert terminal.exit_status() == 1 and terminal.raw.count(b"--- run-start") == 1
     check_dump(tmp_path / "dump")
+
+
+UNEDITED = """
+    import os, torch, torch.distributed as distributed
+    from torch.distributed.fsdp import fully_shard
+    from torch.nn.parallel import DistributedDataParallel
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(), torch.nn.Linear(4, 2))
+    model = {stand_in}
+    optimizer = torch.optim.AdamW(model.parameters())
+    for number in range(1, 5):
+        size = 0.0 if (rank, number) == (1, 4) else 1.0
+        loss = (model(torch.full((3, 4), rank + 1.0)) * size).square().sum().sqrt()
+        os.write(1, f"{{rank}} {{number}} {{loss.item().hex()}}\\n".encode())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    "parallel", ["DistributedDataParallel(model)", "[fully_shard(x) for x in (model[0], model)][1]"]
+)
+def test_an_unedited_job_is_unchanged_until_a_gradient_is_traced_to_its_rank(
+    launch, tmp_path, parallel
+):
+    def losses(done):
+        return sorted(x for x in done.stdout.splitlines() if x.split()[1] != "4")
+
+    bare = python(*launch(parallel, UNEDITED))
+    runner = ["-m", "graphdbg", "run", "--guard", "--dump-root", tmp_path / "dump"]
+    guarded = python(*launch(parallel, UNEDITED, runner))
+    assert losses(guarded) == losses(bare) and len(losses(bare)) == 6
+    assert (bare.returncode, guarded.returncode) == (0, 1)
+    answer = json.loads(shell("why", tmp_path / "dump", "--json").stdout)
+    assert (answer["rank"], answer["run"], answer["origin"]["line"]) == (1, 4, 13)

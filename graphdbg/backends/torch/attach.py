@@ -11,19 +11,24 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from graphdbg.backends.protocol import Observer
+from graphdbg.backends.protocol import Observer, Trouble
 from graphdbg.backends.shared.stand_in import Observed, StandIn
-from graphdbg.backends.torch import hooks, private, trainers
+from graphdbg.backends.torch import hooks, private, tensors, trainers
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import is_capturing
 from graphdbg.backends.torch.finder import Finder
 from graphdbg.backends.torch.naming import by_name, variables_in_reach
 from graphdbg.backends.torch.scope import Scope
 from graphdbg.backends.torch.step import StepCall
+from graphdbg.backends.torch.suspects import gradients_of, weights_of
 
 _NO_OPS = (
     "{} ran no PyTorch op on its own thread, so nothing in it was checked. Give graphdbg the "
     "function that runs the model, or call graphdbg.guard() with no target."
+)
+_BAD_GRADIENT = (
+    "The gradient of {} is not finite, and the optimizer is about to use it. A model that is given "
+    "to graphdbg shows only its forward pass. To find the line, call graphdbg.guard() with no target."
 )
 _UNWATCHED_COPY = (
     "A scripted, traced or exported copy of a model is not watched. Give that copy to graphdbg."
@@ -34,7 +39,25 @@ def stand_in_for(target: Any, observer: Observer) -> Any:
     is_module = isinstance(target, torch.nn.Module)
     stand_in = _module_stand_in(target, observer) if is_module else Function(target, observer)
     weakref.finalize(stand_in, hooks.install())
+    if is_module:
+        key, checks = object(), hooks.unheard_update_checks
+        checks[key] = partial(_say_if_gradient_is_bad, weakref.ref(stand_in))
+        weakref.finalize(stand_in, checks.pop, key)
     return stand_in
+
+
+def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> None:
+    """A model's runs end before its backward pass, so there is no run to report this in."""
+    model = reference()
+    if model is None or getattr(optimizer, "found_inf", None) is not None:  # a GradScaler's job
+        return
+    with Trouble(), private.Quiet():
+        updated = set(map(id, weights_of(optimizer)))
+        names = {id(x): name for name, x in model.named_parameters() if id(x) in updated}
+        gradients = gradients_of(x for x in model.parameters() if id(x) in names)
+        for index in tensors.measure([each.tensor for each in gradients]).bad[:1]:
+            message = _BAD_GRADIENT.format(names[id(gradients[index].weight)])
+            model._graphdbg_observer.say_once("gradient", message)
 
 
 def _listens_already(observer: Observer) -> bool:

@@ -34,9 +34,12 @@ class Finder(Scope):
         self._is_evaluation = False
         self._unjudged_calls: list[Entry] = []
         """Of models, whose results have not gone into a backward pass so far."""
+        self._evaluated: Any = None
+        """The last of those models that was in evaluation mode."""
 
     def _open(self, given: dict[str, Any]) -> None:
         self._calls_between_steps, self._is_evaluation, self._unjudged_calls = 0, False, []
+        self._evaluated = None
         self.begin(FoundCall(given, self._give_way))
 
     def _give_way(self) -> None:
@@ -67,6 +70,8 @@ class Finder(Scope):
         if self._is_evaluation or (tape.module_states and not torch.is_grad_enabled()):
             return not tape.awaits_backward
         # A model may be evaluated without `no_grad`. Then its results die with no backward pass.
+        if self._evaluated is not None and self._evaluated.training:
+            return True
         calls = self._unjudged_calls
         is_time_to_look = len(calls) > 1 and len(calls).bit_count() == 1
         if is_time_to_look or (tape.bytes_held > MOST_BYTES_ON_TAPE and not step.went_backward):
@@ -86,6 +91,8 @@ class Finder(Scope):
             results = step.checklist.results(result, entry.stack)
         if entry.awaits_backward or self.tape.awaits_backward:
             self._unjudged_calls.append(entry)
+            if state and not state.root.training:
+                self._evaluated = state.root
             step.checklist.unjudged += results
         else:
             self._is_evaluation = True
@@ -118,7 +125,7 @@ class Finder(Scope):
     def step_for_backward(self) -> Step | None:
         if self.step is None:
             self._open({})
-        self._unjudged_calls, self._is_evaluation = [], False
+        self._unjudged_calls, self._is_evaluation, self._evaluated = [], False, None
         return self.step
 
     def step_for_update(self, has_closure: bool) -> Step | None:

@@ -83,6 +83,8 @@ class _Thread(threading.local):
 thread = _Thread()
 _joiners: list[Callable[[], Listener]] = []
 """Each gives a listener for a thread that turns out to use PyTorch."""
+unheard_update_checks: dict[object, Callable[[Any], None]] = {}
+"""Each is given an optimizer that is about to step outside any run."""
 
 
 def listen_on_every_thread(join: Callable[[], Listener]) -> Callable[[], None]:
@@ -261,7 +263,11 @@ def _optimizer_frame() -> FrameType:
 @private.outside_graphs
 def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """`args` begins with the optimizer."""
-    if not (thread.listeners or _joiners) or is_capturing():
+    if is_capturing():
+        return None
+    if not (thread.listeners or _joiners):
+        for look in list(unheard_update_checks.values()):
+            look(optimizer)
         return None
     frame = _optimizer_frame()
     by_position = len(args) > 1 and callable(args[1])
@@ -322,5 +328,7 @@ _installed = _Installation()
 
 def install() -> Callable[[], None]:
     """Returns the function to call once they are no longer needed."""
+    if not thread.listeners:
+        thread.backward_passes, thread.passes_per_update = 0, 1
     _installed.acquire()
     return _installed.release

@@ -54,7 +54,8 @@ class Replay:
         """`wanted` are the step's results. `site` is where it was called from."""
         traced, memory = self._traced, self._tracer.trace.memory
         last_use = {made.entry: entry for entry in self._entries for made in entry.sources}
-        kept = {each.entry for each in wanted if isinstance(each, Made)}
+        losses = [loss for entry in self._entries for loss in entry.losses]
+        kept = {each.entry for each in (*wanted, *losses) if isinstance(each, Made)}
         with self._undoing as undoing, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real run has given them
             undoing.callback(RandomState(with_others=True).restore)

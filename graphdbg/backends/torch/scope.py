@@ -151,6 +151,8 @@ class Scope(Listening):
             result = self._taped(Kind.FUNCTION, function, function, args, kwargs, frame, traits)
             if frame.f_code.co_filename == private.SCALER_FILE:
                 step.note_scaler(function, args, result)
+            elif trainers.is_logging(function, frame) and not torch.is_grad_enabled():
+                step.note_logged(args[0])
             return result
         return self.paused(function, args, kwargs)
 

@@ -146,6 +146,11 @@ class Step:
         for held in self._tape.entries[-1].held if self._tape.entries else ():
             held.is_scratch = True
 
+    def note_logged(self, tensor: Any) -> None:
+        """An evaluation often returns nothing, and only logs its loss."""
+        with self.trouble, private.Quiet():
+            self.checklist.unjudged += self.checklist.results(tensor, CallStack(sys._getframe()))
+
     def before_backward(self, entry: Entry, roots: Iterable[Any]) -> None:
         self.went_backward = True
         self.evidence.passes[entry] = hooks.thread.backward_passes + 1

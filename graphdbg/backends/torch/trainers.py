@@ -13,6 +13,7 @@ STEP_METHODS = ("forward", "training_step", "validation_step", "test_step", "pre
 LOOP_METHODS = ("generate",)
 """Those that make many steps, perhaps on an inner model."""
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+_LIGHTNING_MODULES = tuple(f"{each}.core.module" for each in _LIGHTNINGS)
 
 
 class Position(NamedTuple):
@@ -53,8 +54,14 @@ def is_data_parallel(module: Any) -> bool:
 
 def is_driver(module: Any) -> bool:
     """Whether calling it does more than compute, so that only its parts can be replayed."""
-    lightning = tuple(_class(f"{each}.core.module", "LightningModule") for each in _LIGHTNINGS)
+    lightning = tuple(_class(each, "LightningModule") for each in _LIGHTNING_MODULES)
     return is_data_parallel(module) or isinstance(module, lightning)
+
+
+def is_logging(function: Any, frame: FrameType) -> bool:
+    """Whether Lightning is copying a value that a step has logged."""
+    is_copy = function is torch.Tensor.clone and frame.f_code.co_name == "__to_tensor"
+    return is_copy and frame.f_globals.get("__name__") in _LIGHTNING_MODULES
 
 
 def needs_other_processes(module: Any) -> bool:

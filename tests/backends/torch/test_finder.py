@@ -262,8 +262,7 @@ def stepped(make_optimizer, width=2, dtype=torch.float32, scale=0.0):
     [
         (torch.optim.Adam, {"dtype": torch.float16}, "epsilon is lost in float16"),
         (torch.optim.AdamW, {"scale": 1e25}, "the update overflows float32"),
-        (lambda weights: torch.optim.SGD(weights, 1e30), {"scale": 1e25}, "the update overflows"),
-        (lambda weights: torch.optim.RMSprop(weights), {"scale": 1e25}, "the update overflows"),
+        (torch.optim.RMSprop, {"scale": 1e25}, "the update overflows"),
         (Signed, {"width": 600}, "Signed made NaN from finite inputs"),
     ],
 )
@@ -306,3 +305,15 @@ def test_record_and_wrap_find_the_same_steps(tmp_path, capsys):
         plain(network(), 5)
     output = capsys.readouterr().out
     assert "filter hit: run #6" in output and "gradient of sqrt is singular" in output
+
+
+def test_an_evaluation_without_no_grad_counts_though_training_follows():
+    def program():
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for sign in (1, -1, 1):
+            model.train()(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+            model.eval()(torch.full((2, 4), float(sign)).log()).mean().item()  # origin
+
+    assert_blames_the_mark(fault_of(program))

@@ -39,17 +39,77 @@ def test_a_write_to_a_view_leads_to_its_forward_op():
     assert private.forward_sequence_number(base.grad_fn) == number
 
 
-def test_named_leaves():
-    assert private.named_leaves("batch", ({"image": 1}, 2)) == [
-        ("batch.0.image", 1),
-        ("batch.1", 2),
-    ]
-    assert private.tree_leaves({"a": [1, (2,)]}) == [1, 2]
-
-
 def test_the_optimizer_hook_comes_and_goes():
     optimizer, seen = torch.optim.SGD([torch.ones(1, requires_grad=True)]), []
     with private.before_optimizer_step(lambda each, *_: seen.append(each)):
         optimizer.step()
     optimizer.step()
     assert seen == [optimizer]
+
+
+def test_quiet_hides_ops_from_modes_and_autograd():
+    class Loud(private.DispatchMode):
+        def __torch_dispatch__(self, *_):
+            raise AssertionError
+
+    x = torch.ones(1, requires_grad=True)
+    with Loud(), private.Quiet():
+        y = x * 2
+    assert not y.requires_grad and torch.is_grad_enabled()
+
+
+def test_a_mode_goes_under_the_programs_own_and_leaves_from_there():
+    ours, theirs = torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode()
+    with theirs:
+        private.FUNCTION_MODES.add(ours)
+        assert private.FUNCTION_MODES.modes() == [ours, theirs]
+        assert private.FUNCTION_MODES.remove(ours) and not private.FUNCTION_MODES.remove(ours)
+    assert not private.FUNCTION_MODES.modes()
+
+
+def test_what_the_thread_is_doing():
+    seen = []
+
+    def look(x):
+        seen.append((private.in_backward(), private.in_function_transform()))
+        return x
+
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(look)
+    look(x).backward()
+    torch.vmap(look)(x)
+    assert seen == [(False, False), (True, False), (False, True)]
+    assert not private.is_building_a_graph()
+    with torch._subclasses.FakeTensorMode():
+        assert private.is_fake() and private.is_building_a_graph()
+
+
+def test_versions_storages_and_stand_ins():
+    weight = torch.nn.Parameter(torch.tensor([3.0, 4.0]))
+    weight.note = "kept"
+    twin = private.same_kind(weight, weight, requires_grad=False)
+    assert (type(twin), twin.note, twin.requires_grad) == (torch.nn.Parameter, "kept", False)
+    assert private.storage_key(twin) == private.storage_key(weight)
+    assert private.norms([twin.half()])[0].item() == 5
+    twin.zero_()
+    assert (private.version_of(twin), private.version_of(weight)) == (1, 0)
+
+
+def test_the_parts_of_a_module():
+    module = torch.nn.BatchNorm1d(1)
+    parameters, buffers, children = private.parts_of(module)
+    assert "weight" in parameters and "running_mean" in buffers and not children
+    assert private.compiled_from(torch.compile(module)) is module and private.may_compile()
+    assert not private.is_compiled(module) and not private.is_replica(module)
+    assert private.is_replica(module._replicate_for_data_parallel())
+    module.compile()
+    assert private.is_compiled(module)
+
+
+def test_the_places_where_graphdbg_steps_in():
+    torch.compile(abs)
+    module, owner, name = private.GRAPH_COMPILER
+    assert callable(getattr(getattr(sys.modules[module], owner), name))
+    assert getattr(*private.BACKWARD_ENGINE) is private.BACKWARD
+    assert callable(getattr(*private.NEXT_BATCH))
+    assert issubclass(torch.autograd.Function, private.CUSTOM_FUNCTION[0])
