@@ -1,19 +1,22 @@
-"""A call's arguments, kept so that the call can be made again after the program has changed them."""
+"""A call's arguments, kept so that it can be made again after the program has changed them."""
 
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from graphdbg.backends.torch.nests import ATOMS
+from graphdbg.backends.torch.nests import ATOMS, slot_values
 
 _DEEPEST = 6
 _MOST_OBJECTS = 1000
 _LARGEST_COPIED_ARRAY = 1 << 16
 _CACHE_BYTES_HELD = 1 << 23
+_PLAIN_MAKERS = (object.__new__, dict.__new__, OrderedDict.__new__, SimpleNamespace.__new__)
 
 
 class Unrepeatable(Exception):
@@ -26,6 +29,12 @@ class _Copy(NamedTuple):
     kind: Any
     items: Any
     attributes: dict[str, Any]
+    slots: dict[Any, Any]
+
+
+class _Collection(NamedTuple):
+    make: Callable[[Any], Any]
+    items: Any
 
 
 class _GeneratorState(NamedTuple):
@@ -34,7 +43,7 @@ class _GeneratorState(NamedTuple):
 
 
 class _Outgrown(NamedTuple):
-    """A tensor of a large cache, which holding would double. A cache that grows keeps it as a prefix."""
+    """A tensor of a large cache, which holding would double. A growing one keeps it as a prefix."""
 
     tensor: weakref.ref[Any]
     shape: Any
@@ -69,6 +78,13 @@ class Freezer:
             return kind([self.freeze(each, depth + 1) for each in item])
         if kind is dict:
             return {key: self.freeze(each, depth + 1) for key, each in item.items()}
+        if kind is set or kind is frozenset:
+            return _Collection(kind, self.freeze(tuple(item), depth))
+        if kind is deque:
+            return _Collection(partial(deque, maxlen=item.maxlen), self.freeze(tuple(item), depth))
+        if kind is defaultdict:
+            make = partial(defaultdict, item.default_factory)
+            return _Collection(make, self.freeze(dict(item), depth))
         if kind is torch.Generator:
             return _GeneratorState(item.device, item.get_state())
         if kind is np.ndarray and item.nbytes <= _LARGEST_COPIED_ARRAY:
@@ -82,13 +98,10 @@ class Freezer:
             return False
         if isinstance(item, tuple):
             return hasattr(kind, "_fields")
-        is_plain = kind.__new__ in (object.__new__, dict.__new__, OrderedDict.__new__)
+        is_plain = kind.__new__ in _PLAIN_MAKERS
         is_special = hasattr(item, "default_factory") or isinstance(item, torch.optim.Optimizer)
         return (
-            is_plain
-            and not is_special
-            and hasattr(item, "__dict__")
-            and not getattr(kind, "__slots__", ())
+            is_plain and not is_special and (hasattr(item, "__dict__") or bool(slot_values(item)))
         )
 
     def _copy(self, item: Any, depth: int) -> _Copy:
@@ -107,7 +120,8 @@ class Freezer:
                     attributes[name] = _Outgrown(weakref.ref(each), each.shape, item, name)
                     continue
             attributes[name] = self.freeze(each, depth + 1)
-        return _Copy(type(item), self.freeze(plain, depth), attributes)
+        slots = self.freeze(slot_values(item), depth)
+        return _Copy(type(item), self.freeze(plain, depth), attributes, slots)
 
 
 def thaw(item: Any, resolve: Callable[[Any], Any]) -> Any:
@@ -119,6 +133,8 @@ def thaw(item: Any, resolve: Callable[[Any], Any]) -> Any:
         return {key: thaw(each, resolve) for key, each in item.items()}
     if kind is _GeneratorState:
         return torch.Generator(item.device).set_state(item.state)
+    if kind is _Collection:
+        return item.make(thaw(item.items, resolve))
     if kind is _Outgrown:
         return item.restore()
     if kind is not _Copy:
@@ -129,4 +145,6 @@ def thaw(item: Any, resolve: Callable[[Any], Any]) -> Any:
         (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, each)
     if item.attributes:
         vars(made).update(thaw(item.attributes, resolve))
+    for slot, each in thaw(item.slots, resolve).items():
+        slot.__set__(made, each)  # a frozen dataclass refuses setattr
     return made

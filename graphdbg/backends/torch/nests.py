@@ -1,7 +1,10 @@
 """Finds the tensors in arguments and results, whatever holds them."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
-from types import ModuleType
+from contextlib import suppress
+from functools import lru_cache
+from types import MemberDescriptorType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -10,25 +13,43 @@ import torch
 ATOMS = frozenset(
     [int, float, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.Size]
 )
+_LEAVES = (torch.Tensor, float, complex, np.ndarray, np.inexact)
 _DEEPEST = 6
+
+
+@lru_cache(256)
+def _slots_of(kind: type) -> list[Any]:
+    own = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
+    return [x for each in own for x in each.values() if type(x) is MemberDescriptorType]
+
+
+def slot_values(item: Any) -> dict[Any, Any]:
+    """By descriptor, those that are set."""
+    kind: type = type(item)
+    found = {}
+    for slot in _slots_of(kind):
+        with suppress(AttributeError):
+            found[slot] = slot.__get__(item)
+    return found
 
 
 def attributes_of(item: Any) -> dict[str, Any]:
     """Of an object that only holds data: not of a function, a module or an optimizer."""
     if callable(item) or isinstance(item, ModuleType | torch.optim.Optimizer):
         return {}
-    slots = getattr(type(item), "__dataclass_fields__", ())
-    found = {name: getattr(item, name, None) for name in slots}
-    return found or getattr(item, "__dict__", {})
+    if fields := getattr(type(item), "__dataclass_fields__", ()):
+        return {name: getattr(item, name, None) for name in fields}
+    in_slots = {slot.__name__: each for slot, each in slot_values(item).items()}
+    return {**in_slots, **getattr(item, "__dict__", {})}
 
 
 def leaves(name: str, item: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Tensors, arrays and floats, as `batch.image` for `batch["image"]` and `batch.0` for `batch[0]`.
+    """Tensors, arrays and floats: `batch.image` for `batch["image"]`, `batch.0` for `batch[0]`.
 
     Of an object that is no container or dataclass, only the direct attributes count: deeper down
     lie such things as caches.
     """
-    if isinstance(item, torch.Tensor | float | np.ndarray | np.floating):
+    if isinstance(item, _LEAVES):
         yield name, item
     elif type(item) in ATOMS or depth > _DEEPEST:
         return
@@ -37,6 +58,9 @@ def leaves(name: str, item: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
             yield from leaves(f"{name}.{key}", each, depth + 1)
     elif isinstance(item, list | tuple):
         for key, each in zip(getattr(item, "_fields", range(len(item))), item, strict=True):
+            yield from leaves(f"{name}.{key}", each, depth + 1)
+    elif isinstance(item, deque | set | frozenset):
+        for key, each in enumerate(tuple(item)):  # another thread may be adding to it
             yield from leaves(f"{name}.{key}", each, depth + 1)
     else:
         inner = depth + 1 if hasattr(type(item), "__dataclass_fields__") else _DEEPEST + 1
