@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-from torch import Tensor
+from torch import Tensor, strided
 
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.sites import Site
 from graphdbg.model.run import Missing
@@ -81,6 +81,7 @@ class Storage:
         "current",
         "earlier",
         "keeper",
+        "may_have_gaps",
         "outside",
         "partial_writes",
         "uninitialized",
@@ -98,6 +99,8 @@ class Storage:
         self.outside: Value | None = None
         """Its first value, if it was there before the run."""
         self.uninitialized = uninitialized
+        self.may_have_gaps = uninitialized
+        """No op has set all of it, although one such as `index_copy_` may have given the whole."""
         self.partial_writes = 0
 
 
@@ -113,6 +116,15 @@ def _held(tensor: Any) -> Any:
     """A weight may be given other memory through `.data`, which is no op."""
     is_plain = type(tensor) is Tensor and not (tensor.requires_grad and tensor.is_leaf)
     return tensor if is_plain else tensors.alias(tensor)
+
+
+def _plain(tensor: Any) -> Any:
+    """A sparse or nested tensor is followed by way of the plain one that holds its floats."""
+    is_packed = tensor.is_nested or (tensor.layout is not strided and not tensor.is_mkldnn)
+    if not is_packed or tensors.wraps_others(type(tensor)):
+        return tensor
+    with private.Quiet():
+        return next(iter(tensors.float_parts(tensor)), tensor)
 
 
 def _unless_needed(storage: Storage | None, tensor: Any) -> str | None:
@@ -144,6 +156,7 @@ class Memory:
         self, tensor: Any, site: Site, uses_contents: bool = True, writes: bool = False
     ) -> Value:
         """The value of a tensor that an op is about to take."""
+        whole, tensor = tensor, _plain(tensor)
         if not tensors.is_readable(tensor):
             if id(tensor) not in self._unreadable:
                 self._came_from_outside(self.made(tensor), tensor, site)
@@ -161,7 +174,7 @@ class Memory:
             if parts := self._parts(storage, geometry):
                 self._events.append(Event(None, parts, [value], site))
             else:
-                self._came_from_outside(value, tensor, site)
+                self._came_from_outside(value, whole, site)
             storage.current[geometry] = value
         elif value.tensor is None and uses_contents:  # let go of earlier, and wanted again
             value.tensor, value.shape, value.missing = _held(tensor), tensor.shape, None
@@ -190,8 +203,9 @@ class Memory:
 
     def made(self, tensor: Any, uninitialized: bool = False, is_view: bool = False) -> Value:
         """The value of a tensor that an op has returned."""
+        tensor = _plain(tensor)
         if not tensors.is_readable(tensor):
-            value = Value(tensor, tensors.why_unreadable(tensor))
+            value = self._copy_or_absence(tensor, uninitialized)
             self._unreadable[id(tensor)] = (tensor, value)
             return value
         key = tensor.untyped_storage()
@@ -207,8 +221,16 @@ class Memory:
         storage.current[geometry] = value
         return value
 
+    def _copy_or_absence(self, tensor: Any, uninitialized: bool) -> Value:
+        if uninitialized or not tensor.is_mkldnn:
+            return Value(tensor, tensors.why_unreadable(tensor))
+        with private.Quiet():
+            copy = tensor.to_dense()
+        self.held_bytes += copy.nbytes
+        return self._new(copy, None)
+
     def before_write(self, tensor: Any, is_partial: bool = False) -> None:
-        storage = self.storage_of(tensor)
+        storage = self.storage_of(_plain(tensor))
         if storage is None:
             return
         for geometry, value in storage.current.items():
@@ -218,7 +240,7 @@ class Memory:
                 pass
             elif not tensors.has_memory(value.tensor):
                 value.drop(FREED)
-            elif is_passing and value.tensor.nbytes > _SMALL_BYTES:
+            elif is_passing and (storage.may_have_gaps or value.tensor.nbytes > _SMALL_BYTES):
                 value.drop(ONLY_VIEWED)
             else:
                 value.tensor = value.tensor.clone()
@@ -226,12 +248,14 @@ class Memory:
             storage.earlier[geometry] = (value, len(storage.writes))
         storage.current = {}
 
-    def written(self, tensor: Any, uninitialized: bool = False) -> Value:
+    def written(self, tensor: Any, uninitialized: bool = False, is_partial: bool = False) -> Value:
+        tensor = _plain(tensor)
         storage = self.storage_of(tensor)
         if storage is None:
             return self.made(tensor, uninitialized)
         if uninitialized or tensor.nbytes >= tensor.untyped_storage().nbytes():
             storage.uninitialized = uninitialized
+            storage.may_have_gaps = uninitialized or (is_partial and storage.may_have_gaps)
             storage.earlier, storage.writes, storage.partial_writes = {}, [], 0
         else:
             storage.partial_writes += 1

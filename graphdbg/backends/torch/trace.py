@@ -95,11 +95,12 @@ class Trace:
     def after(self, event: Event, given: Any, result: Any) -> None:
         assert event.operator
         memory, unset = self.memory, event.operator.leaves_uninitialized
+        is_partial = event.operator.writes_a_part
         written = [given[place] for place in event.operator.written_in(given)]
         targets = set(map(id, tensors_in(written)))
         new = (each for each in tensors_in(result) if id(each) not in targets)
         made = [memory.made(each, unset, event.operator.is_view) for each in new]
         event.outputs = [made] if type(result) is list and made else list(made)
         for item in written:
-            values = [memory.written(each, unset) for each in tensors_in(item)]
+            values = [memory.written(each, unset, is_partial) for each in tensors_in(item)]
             event.outputs += [values] if type(item) is list else values
