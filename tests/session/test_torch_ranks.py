@@ -74,7 +74,7 @@ def test_record_lets_the_job_finish(launch, tmp_path):
 def test_one_rank_prompts_and_exit_leaves_none_hanging(launch, tmp_path):
     with Terminal(*launch("graphdbg.wrap(step, dump_root=sys.argv[1], ui='plain')")) as terminal:
         terminal.expect("graphdbg>")
-        terminal.enter("run -f has_inf_or_nan", "pass has_inf_or_nan")
+        terminal.enter("run -f has_inf_or_nan", "has_inf_or_nan in run #3")
         terminal.press("exit\r")
         assert terminal.exit_status() == 1 and terminal.raw.count(b"--- run-start") == 1
     check_dump(tmp_path / "dump")

@@ -51,7 +51,7 @@ class _Outgrown(NamedTuple):
     name: str
 
     def restore(self) -> Any:
-        now = self.tensor()
+        now: Any = self.tensor()
         now = getattr(self.owner, self.name, None) if now is None else now
         fits = isinstance(now, torch.Tensor) and now.ndim == len(self.shape)
         if not fits or (now.shape == self.shape and now is not self.tensor()):
@@ -83,7 +83,7 @@ class Freezer:
         if kind is deque:
             return _Collection(partial(deque, maxlen=item.maxlen), self.freeze(tuple(item), depth))
         if kind is defaultdict:
-            make = partial(defaultdict, item.default_factory)
+            make: Any = partial(defaultdict, item.default_factory)
             return _Collection(make, self.freeze(dict(item), depth))
         if kind is torch.Generator:
             return _GeneratorState(item.device, item.get_state())

@@ -28,7 +28,8 @@ _NO_OPS = (
 )
 _BAD_GRADIENT = (
     "The gradient of {} is not finite, and the optimizer is about to use it. A model that is given "
-    "to graphdbg shows only its forward pass. To find the line, call graphdbg.guard() with no target."
+    "to graphdbg shows only its forward pass. To find the line, call graphdbg.guard() with no "
+    "target."
 )
 _UNWATCHED_COPY = (
     "A scripted, traced or exported copy of a model is not watched. Give that copy to graphdbg."
@@ -119,6 +120,11 @@ def _outside_graphs(stand_in: Any, signed: Any, function: Any, args: Any, kwargs
         private.set_compiler_callback(callback)
 
 
+def _compilable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo starts no graph in PyTorch's own files."""
+    return function(*args, **kwargs)
+
+
 def _module_stand_in(target: Any, observer: Observer) -> Any:
     """A second object with the module's own `__dict__`, so that trainers and compilers take it."""
     own = {
@@ -133,12 +139,15 @@ def _module_stand_in(target: Any, observer: Observer) -> Any:
 
 def _subclass(base: Any, own: dict[str, Any]) -> Any:
     def step_method(original: Any) -> Any:
+        is_built_in = original.__module__.startswith("torch.")
+
         @private.not_compiled
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(self, *args, **kwargs)
             bound = MethodType(original, self)
-            return _outside_graphs(self, bound, bound, args, kwargs)
+            call = partial(_compilable, bound) if is_built_in else bound
+            return _outside_graphs(self, bound, call, args, kwargs)
 
         return wraps(original)(method)
 

@@ -120,7 +120,7 @@ class Description:
         scope = self._scope(event.site.modules)
         if is_backward:
             scope = f"backward/{forward.name}/" if forward else "backward/"
-        elif not scope and event.site.passes_through(private.OPTIMIZER_FILE, "wrapper", depth=12):
+        elif not scope and event.site.is_in_optimizer:
             scope = "optimizer/"
         stack = self._stack(event.site)
         for arguments, outputs in _split(event):

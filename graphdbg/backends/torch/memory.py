@@ -35,7 +35,7 @@ class Value:
     )
 
     def __init__(self, tensor: Any, missing: str | None = None) -> None:
-        self.tensor = None if missing else tensor
+        self.tensor: Any = None if missing else tensor
         self.missing = missing
         self.dtype = tensor.dtype
         self.shape: Any = None if missing else tensor.shape

@@ -38,7 +38,6 @@ next_sequence_number = torch.autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
 any_autocast_enabled = _C._is_any_autocast_enabled
 has_storage = _C._has_storage
-in_function_transform = _C._are_functorch_transforms_active
 set_compiler_callback = eval_frame.set_eval_frame
 """Sets what dynamo does with new Python frames on this thread, and returns what it did."""
 
@@ -154,6 +153,12 @@ def is_building_a_graph() -> bool:
     return is_fake() or _C._is_tracing() or TracingContext.try_get() is not None
 
 
+def in_function_transform() -> bool:
+    """Of torch.func or of forward-mode AD, neither of which a tape hears begin."""
+    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return bool(is_forward_mode or _C._are_functorch_transforms_active())
+
+
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -168,12 +173,17 @@ def version_of(tensor: Any) -> int:
     return -1 if tensor.is_inference() else int(tensor._version)
 
 
+def is_zeros(tensor: Any) -> bool:
+    return bool(tensor._is_zerotensor())
+
+
 def storage_key(tensor: Any) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
 def sparse_values(tensor: Any) -> Any:
-    return tensor._values() if tensor.layout is torch.sparse_coo else tensor.values()
+    """Not as a view, since a further view would ask a sparse base for its strides."""
+    return (tensor._values() if tensor.layout is torch.sparse_coo else tensor.values()).data
 
 
 def norms(tensors: list[Any]) -> list[Any]:

@@ -91,7 +91,11 @@ class StepRecipe:
     def _baseline(self) -> tuple[Sequence[Entry], Traced, Description]:
         tape, live = self._evidence.tape, self._evidence.live
         for value, tensor in live.trace.memory.outside.items() if live else ():
-            if value.tensor is not None and value.shape == tensor.shape:
+            if (
+                value.tensor is not None
+                and tensors.is_readable(tensor)
+                and value.shape == tensor.shape
+            ):
                 tape.values_before.setdefault(id(tensor), value.tensor)
         entries = with_ancestors(tape.entries) if live else self._replayed[1]
         traced = self._replay(entries)
@@ -131,7 +135,8 @@ class StepRecipe:
             yield []  # the gradients were finite, and the weights are no longer what they were
             return
         ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is Kind.BACKWARD]
-        if ends and any(held.is_stale and held.is_weight for held in evidence.tape.held):
+        has_lost_weights = any(held.is_stale and held.is_weight for held in evidence.tape.held)
+        if ends and has_lost_weights and not roles & {Role.LOSS, Role.GRADIENT}:
             yield with_ancestors(entries[ends[-1] :])  # the program's own update, alone
             return
         parts = [entries[a:b] for a, b in zip([0, *ends], [*ends[:-1], None], strict=False)]

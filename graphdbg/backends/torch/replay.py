@@ -211,6 +211,8 @@ class Replay:
         before = self._tape.values_before.get(id(held.tensor)) if held.copy is None else held.copy
         if before is not None:
             return before
+        if held.was_lazy and held.is_stale:  # it had no value, so a fault in it is the step's
+            return held.tensor.detach().nan_to_num(0, 0, 0)
         if not held.is_stale:
             return held.tensor
         self._traced.notes.append(
@@ -238,10 +240,14 @@ class Replay:
 
     def _stand_in(self, real: Any, value: Any, requires_grad: bool) -> Any:
         """A new object on the same memory. A write to it is undone like any other."""
-        if not tensors.can_be_copied(real):
+        is_odd = not (tensors.is_readable(value) or tensors.wraps_others(type(value)))
+        if torch.nn.parameter.is_lazy(value) or not (is_odd or tensors.can_be_copied(value)):
             return real
         with private.Quiet(), torch.inference_mode(False):
-            made = private.same_kind(real, value, requires_grad)
+            if is_odd:  # a write to a sparse tensor, say, could not be undone
+                made = value.detach().clone().requires_grad_(requires_grad)
+            else:
+                made = private.same_kind(real, value, requires_grad)
         self._traced.real[id(made)] = real
         return made
 

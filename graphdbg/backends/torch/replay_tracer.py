@@ -42,6 +42,8 @@ class ReplayTracer(Tracer):
         if operator.namespace in COLLECTIVE_NAMESPACES:
             raise Unrepeatable("it would have to talk to other processes")
         given = given_to(operator, args, kwargs)
+        if not operator.is_view and any(map(tensors.was_freed, tensors_in(given))):
+            raise Unrepeatable("the step has freed the memory of a tensor that it used")
         for tensor in tensors_in([given[place] for place in operator.written_in(given)]):
             self._back_up(tensor)
         injection, events = self._injection, self.trace.events
@@ -77,7 +79,8 @@ class ReplayTracer(Tracer):
     def undo_writes(self) -> None:
         for tensor, backup in self._backups.values():
             self.trace.memory.before_write(tensor)
-            tensor.untyped_storage().copy_(backup)
+            if tensor.untyped_storage().nbytes() == backup.nbytes():  # the step may have freed it
+                tensor.untyped_storage().copy_(backup)
 
 
 class GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]

@@ -21,7 +21,7 @@ from graphdbg.backends.torch.tape import Entry, Held, Kind, Tape
 from graphdbg.backends.torch.updates import Updates
 
 _TALKS = "a module in them talks to other processes"
-_TRANSFORMS = "they use torch.func outside any module"
+_TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
 _HOOK = "a hook is put on a tensor outside any module"
 _STRAY = "the loss uses a tensor that no call returned, such as one that a module kept aside"
 

@@ -60,9 +60,19 @@ class Site:
     def stack(self) -> Stack:
         return tuple(self._outwards())[::-1]
 
-    def passes_through(self, file: str | None, function: str = "", depth: int = 1000) -> bool:
+    def passes_through(self, file: str | None, depth: int = 1000) -> bool:
         frames = zip(range(depth), self._outwards(), strict=False)
-        return any(each.file == file and function in ("", each.function) for _, each in frames)
+        return any(each.file == file for _, each in frames)
+
+    @property
+    def is_in_optimizer(self) -> bool:
+        """In its step, but not in the closure that it calls."""
+        for _, frame in zip(range(12), self._outwards(), strict=False):
+            if "closure" in frame.function:
+                return False
+            if (frame.file, frame.function) == (private.OPTIMIZER_FILE, "wrapper"):
+                return True
+        return False
 
 
 class Sites:

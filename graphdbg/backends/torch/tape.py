@@ -51,12 +51,14 @@ class Held:
         "requires_grad",
         "tensor",
         "version",
+        "was_lazy",
     )
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
         self.requires_grad: bool = tensor.requires_grad
         self.version = private.version_of(tensor)
+        self.was_lazy: bool = torch.nn.parameter.is_lazy(tensor)
         self.copy: Any = None
         """Its value when the step first used it."""
         self.is_inline = False

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from graphdbg.backends.torch import private
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_named
@@ -29,7 +30,7 @@ def wraps_others(tensor_type: Any) -> bool:
 
 def is_readable(tensor: Any) -> bool:
     return (
-        not wraps_others(type(tensor))
+        (type(tensor) in _PLAIN_TYPES or not (wraps_others(type(tensor)) or is_lazy(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
         and private.has_storage(tensor)
@@ -52,6 +53,11 @@ def has_memory(tensor: Any) -> bool:
 
 def can_be_copied(tensor: Any) -> bool:
     return is_readable(tensor) and has_memory(tensor)
+
+
+def was_freed(tensor: Any) -> bool:
+    """A tensor that is known to be all zeros never had memory, and needs none."""
+    return is_readable(tensor) and not has_memory(tensor) and not private.is_zeros(tensor)
 
 
 def why_unreadable(tensor: Any) -> str:
@@ -93,6 +99,8 @@ def float_parts(tensor: Any) -> list[Any]:
         return []
     if is_readable(tensor):
         return [tensor] if has_memory(tensor) and tensor.numel() else []
+    if tensor.is_mkldnn:
+        return float_parts(tensor.detach().to_dense())
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [

@@ -28,7 +28,8 @@ class Traced:
         self.symptoms: Any = None
 
     def value_of(self, tensor: Any, site: Site) -> Value:
-        return self.trace.memory.read(next(iter(tensors.float_parts(tensor)), tensor), site)
+        parts = tensors.float_parts(tensor) if tensors.wraps_others(type(tensor)) else ()
+        return self.trace.memory.read(next(iter(parts), tensor), site)
 
     def note_rebound(self, old: Any, new: Any, site: Site) -> None:
         """A module's buffer was assigned a new tensor."""

@@ -26,7 +26,9 @@ def assert_blames_the_mark(error):
 
 
 def state_of(*modules):
-    return [each.detach().cpu().numpy().tobytes() for m in modules for each in m.state_dict().values()]
+    return [
+        each.detach().cpu().numpy().tobytes() for m in modules for each in m.state_dict().values()
+    ]
 
 
 def network(*more, device="cpu"):

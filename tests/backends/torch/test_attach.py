@@ -8,7 +8,6 @@ from torch import nn
 
 import graphdbg
 from graphdbg.analysis.compare.changes import compare
-from graphdbg.backends.torch import retention
 from graphdbg.model.run import Missing
 from tests.support import ROOT, next_line, python
 

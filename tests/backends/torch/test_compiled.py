@@ -37,12 +37,24 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
+class Holder(nn.Module):
+    """Compiling one of PyTorch's own modules in place does nothing."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x)
+
+
 def loop(model, backend, part, bad=None, around=lambda step: step):
     def compiled(name, function):
         return torch.compile(function, backend=backend) if part == name else function
 
     optimizer = torch.optim.Adam(model.parameters())
     if part == "in place":
+        model = Holder(model)
         model.compile(backend=backend)
     forward, loss_of = compiled("module", model), compiled("loss", distance)
     both = compiled("forward", lambda x, spoil: loss_of(forward(x), spoil))

@@ -100,7 +100,9 @@ def under_autocast(model, bad):
 def checkpointed(model, bad):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     for k, x in batches():
-        hidden = checkpoint(lambda x: model[:3](x).tanh(), x.requires_grad_(), use_reentrant=k % 2 == 1)
+        hidden = checkpoint(
+            lambda x: model[:3](x).tanh(), x.requires_grad_(), use_reentrant=k % 2 == 1
+        )
         optimizer.zero_grad()
         distance(model[3](hidden), k == bad).backward()
         optimizer.step()

@@ -1,5 +1,6 @@
 """Pins the private API, so that a new PyTorch fails here and says what moved."""
 
+import inspect
 import sys
 
 import torch
@@ -110,6 +111,6 @@ def test_the_places_where_graphdbg_steps_in():
     torch.compile(abs)
     module, owner, name = private.GRAPH_COMPILER
     assert callable(getattr(getattr(sys.modules[module], owner), name))
-    assert getattr(*private.BACKWARD_ENGINE) is private.BACKWARD
+    assert inspect.unwrap(getattr(*private.BACKWARD_ENGINE)) is private.BACKWARD
     assert callable(getattr(*private.NEXT_BATCH))
     assert issubclass(torch.autograd.Function, private.CUSTOM_FUNCTION[0])

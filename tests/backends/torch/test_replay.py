@@ -51,9 +51,23 @@ def test_it_repeats_the_step_and_leaves_no_trace():
         generator, losses = torch.Generator().manual_seed(1), []
         error = around(step)
         gradients = [each.grad.numpy().tobytes() for each in model.parameters()]
-        draws = [torch.rand(1), torch.rand(1, generator=generator), random.random(), np.random.rand()]
+        draws = [
+            torch.rand(1),
+            torch.rand(1, generator=generator),
+            random.random(),
+            np.random.rand(),
+        ]
         last = model[-1]
-        return error, (state_of(model), gradients, draws, len(calls), last.calls, last.seen, last.total, losses)
+        return error, (
+            state_of(model),
+            gradients,
+            draws,
+            len(calls),
+            last.calls,
+            last.seen,
+            last.total,
+            losses,
+        )
 
     _, bare = run(lambda step: step(torch.randn(4, 4)))
     error, guarded = run(lambda step: fault_in(step, torch.randn(4, 4)))
@@ -118,7 +132,9 @@ doubling = Doubling.apply
 
 
 def test_a_function_that_was_bound_before_the_watching_began():
-    assert_blames_the_mark(fault_in(lambda x: doubling(x).sum().backward(), torch.ones(2, requires_grad=True)))
+    assert_blames_the_mark(
+        fault_in(lambda x: doubling(x).sum().backward(), torch.ones(2, requires_grad=True))
+    )
 
 
 def test_a_step_that_it_cannot_repeat_is_traced_from_then_on(capsys):
