@@ -29,7 +29,7 @@ def language_model(model, shape):
     return training(model.train(), lambda: model(input_ids=tokens, labels=tokens).loss)
 
 
-def llama(shape=(2, 128)):
+def llama_model():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -39,7 +39,7 @@ def llama(shape=(2, 128)):
         num_hidden_layers=4,
         num_attention_heads=4,
     )
-    return language_model(LlamaForCausalLM(config), shape)
+    return LlamaForCausalLM(config)
 
 
 def pretrained(name):
@@ -56,7 +56,7 @@ def generate():
 MODELS = {
     "encoder": encoder,
     "compiled": lambda: encoder(compiled=True),
-    "llama": llama,
+    "llama": lambda: language_model(llama_model(), (2, 128)),
     "distilgpt2": lambda: language_model(pretrained("distilbert/distilgpt2"), (2, 64)),
     "generate": generate,
 }

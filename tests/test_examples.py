@@ -45,3 +45,16 @@ def test_linear_fit(flags):
     values = [float(each) for each in re.findall(r"\[\] +(\S+)", printed)]
     assert values == pytest.approx([0.5, 0, 3, 2], abs=1e-3)
     assert printed.endswith("w = 3.000, b = 2.000\n")
+
+
+def test_trainer_hunt(tmp_path):
+    """On a tiny model of the same kind, so that no download is needed."""
+    import transformers
+
+    letters = {chr(code): code - 33 for code in range(33, 300)}
+    transformers.GPT2Tokenizer(letters, []).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    done = python("-m", "graphdbg", "run", "--guard", ROOT / "examples/trainer_hunt.py", tmp_path)
+    assert done.returncode == 1 and re.search(r"step \d, micro-batch \d of 4", done.stderr)
+    assert re.search(r"trainer_hunt.py:\d+ +return total / \(labels", done.stderr)
