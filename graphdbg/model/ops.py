@@ -106,7 +106,7 @@ _TABLE = (
     Op("variance", "x", Flow.REDUCE, all_outputs=True),
     Op("accumulate", "x", Flow.ALONG),
     Op("softmax", "x", Flow.ALONG),
-    Op("layer_norm", "x scale bias", Flow.ALONG),
+    Op("layer_norm", "x scale bias", Flow.ALONG, shows="x scale bias"),
     Op("softmax_loss", "x labels", absorbs=True),
     Op("loss", "x*", absorbs=True),
     # Linear algebra.

@@ -308,6 +308,8 @@ class _Installation:
                 _patch_functions(undoing)
                 _patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
                 _patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
+                # It asks twice for each gradient, and a listener has nothing to learn from that.
+                _patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_unwatched")
                 patch_compiler = partial(_patch_compiler, undoing)
                 undoing.callback(when_imported(private.COMPILER, patch_compiler))
                 undoing.enter_context(private.before_optimizer_step(_before_optimizer))

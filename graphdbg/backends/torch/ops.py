@@ -166,7 +166,7 @@ ROWS: dict[str, Entry] = {
         "tril triu",
         Row("rearrange"),
     ),
-    **rows("new_ones new_zeros ones_like zero zeros_like", Row("shape", "_")),
+    **rows("bernoulli new_ones new_zeros ones_like zero zeros_like", Row("shape", "_")),
     **rows("_fused_adam _fused_adamw", Row("update", epsilon=attribute("eps"))),
 }
 _RECEIVING = {

@@ -38,6 +38,7 @@ next_sequence_number = torch.autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
 any_autocast_enabled = _C._is_any_autocast_enabled
 has_storage = _C._has_storage
+storage_key: Callable[[Any], int] = _C._storage_id
 set_compiler_callback = eval_frame.set_eval_frame
 """Sets what dynamo does with new Python frames on this thread, and returns what it did."""
 
@@ -175,10 +176,6 @@ def version_of(tensor: Any) -> int:
 
 def is_zeros(tensor: Any) -> bool:
     return bool(tensor._is_zerotensor())
-
-
-def storage_key(tensor: Any) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def sparse_values(tensor: Any) -> Any:

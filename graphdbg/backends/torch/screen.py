@@ -12,7 +12,10 @@ from graphdbg.backends.torch.trace import given_to, tensors_in
 from graphdbg.model.graph import Node, Schema
 
 _Tensor = torch.Tensor
+_Parameter = torch.nn.Parameter
 _FLOAT32 = torch.float32
+_ORDINARY = (_FLOAT32, torch.bool, torch.int64)
+_has_storage, _storage_key = private.has_storage, private.storage_key
 _LONGEST_QUEUE = 4096
 _MOST_WAITING = 8
 
@@ -60,7 +63,7 @@ class Screen(private.DispatchMode):
         self._seen: set[int] = set()
         """The storages whose contents are covered."""
         self._waiting: dict[int, Any] = {}
-        """By storage, each a contiguous tensor that fills its own."""
+        """By storage, each a tensor that fills its own."""
 
     def is_dirty(self) -> bool:
         """False is final. True may come from large finite values."""
@@ -75,12 +78,14 @@ class Screen(private.DispatchMode):
         self._probes.clear()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        plan = _plans.get(id(op)) or _plan(op)
+        operator = plan.operator
+        if operator.is_view and not (types or kwargs) and self._is_covered(args[0]):
+            return plan.call(*args)
         if self._is_dirty or private.is_fake():
             return private.call_op(op, args, kwargs or {})
         if types and any(map(tensors.wraps_others, types)):
             return NotImplemented
-        plan = _plans.get(id(op)) or _plan(op)
-        operator = plan.operator
         try:
             given = given_to(operator, args, kwargs) if kwargs or not operator.arguments else args
             is_ordinary = self._before(operator, given)
@@ -97,32 +102,47 @@ class Screen(private.DispatchMode):
                 self._is_dirty = True
         return result
 
+    def _is_covered(self, item: Any) -> bool:
+        is_plain = type(item) is _Tensor and item.dtype is _FLOAT32 and _has_storage(item)
+        return is_plain and _storage_key(item) in self._seen
+
     def _before(self, operator: Operator, given: Any) -> bool:
         """Returns whether all that the op takes is dense float32, or is no float."""
         is_ordinary, seen = True, self._seen
         for item in given:
             kind = type(item)
-            if kind is float:
+            if kind is _Tensor or kind is _Parameter:
+                found: Any = (item,)
+            elif kind is float:
                 self._is_dirty |= not math.isfinite(item)
                 is_ordinary &= abs(item) < 1e38
-            elif kind is int or item is None:
                 continue
-            for tensor in (item,) if kind is _Tensor else tensors_in(item):
-                key = private.storage_key(tensor) if private.has_storage(tensor) else 0
-                dtype = tensor.dtype
-                is_ordinary &= bool(key) and (
-                    dtype is _FLOAT32 or dtype is torch.bool or dtype is torch.int64
-                )
+            elif kind is int or kind is bool or item is None:
+                continue
+            else:
+                found = tensors_in(item)
+            for tensor in found:
+                key = _storage_key(tensor) if _has_storage(tensor) else 0
+                if not key or tensor.dtype not in _ORDINARY:
+                    is_ordinary = False
                 if key not in seen:
-                    self._look_at(tensor)
-                    if key and tensor.nbytes >= tensor.untyped_storage().nbytes():
-                        seen.add(key)
+                    self._take_in(tensor, key)
         if operator.written:
             written = tensors_in([given[place] for place in operator.written_in(given)])
-            for key in (private.storage_key(x) for x in written if private.has_storage(x)):
+            for key in (_storage_key(x) for x in written if _has_storage(x)):
                 if key in self._waiting:
                     self._look_at(self._waiting.pop(key))
         return is_ordinary
+
+    def _take_in(self, tensor: Any, key: int) -> None:
+        """One from outside."""
+        is_whole = bool(key) and _is_whole(tensor)
+        if is_whole:
+            self._seen.add(key)
+        if is_whole and tensor.dtype is _FLOAT32 and type(tensor) is _Parameter:
+            self._waiting[key] = tensors.alias(tensor)  # `.data` may be given other memory
+        else:
+            self._look_at(tensor)
 
     def _after(
         self, plan: _Plan, given: Any, result: Any, is_ordinary: bool, may_cover: bool
@@ -133,19 +153,22 @@ class Screen(private.DispatchMode):
             written = tensors_in([given[place] for place in operator.written_in(given)])
             outputs += [each for each in written if each is not result]
         must_look = plan.makes_faults or not is_ordinary
-        if may_cover and plan.shown and waiting and outputs and outputs[0].dtype is _FLOAT32:
-            for tensor in (given[k] for k in plan.shown if k < len(given) and outputs[0].numel()):
-                if type(tensor) is _Tensor and self._takes_all_of_one_waiting(tensor):
-                    del waiting[private.storage_key(tensor)]
+        if may_cover and waiting and outputs and outputs[0].dtype is _FLOAT32:
+            for place in plan.shown:
+                tensor = given[place] if place < len(given) else None
+                is_plain = type(tensor) is _Tensor or type(tensor) is _Parameter
+                if is_plain and self._takes_all_of_one_waiting(tensor) and outputs[0].numel():
+                    del waiting[_storage_key(tensor)]
                     must_look = True
         for tensor in outputs:
-            key = private.storage_key(tensor) if private.has_storage(tensor) else 0
-            is_new = key and key not in waiting and not operator.written
+            key = _storage_key(tensor) if _has_storage(tensor) else 0
             if key:
                 self._seen.add(key)
-            if operator.leaves_uninitialized or not (must_look or tensor.dtype is not _FLOAT32):
+            is_single = tensor.dtype is _FLOAT32
+            if operator.leaves_uninitialized or (is_single and not must_look):
                 continue
-            if is_new and is_ordinary and tensor.dtype is _FLOAT32:
+            may_wait = key and key not in waiting and is_ordinary and is_single
+            if may_wait and (not operator.written or _is_whole(tensor)):
                 waiting[key] = tensor
             else:
                 self._look_at(tensor)
@@ -153,19 +176,26 @@ class Screen(private.DispatchMode):
             self._look_at(waiting.pop(next(iter(waiting))))
 
     def _takes_all_of_one_waiting(self, tensor: Any) -> bool:
-        waiting = self._waiting.get(private.storage_key(tensor))
+        waiting = self._waiting.get(_storage_key(tensor))
         if waiting is None or waiting is tensor:
             return waiting is not None
-        is_dense = tensor.is_contiguous() or (
-            tensor.ndim == 2 and tensor.stride() == (1, len(tensor))
-        )
-        return bool(
-            is_dense
-            and tensor.dtype is _FLOAT32
-            and tensor.nbytes == tensor.untyped_storage().nbytes()
-        )
+        return tensor.dtype is _FLOAT32 and _is_whole(tensor)
 
     def _look_at(self, tensor: Any) -> None:
         self._probes += map(tensors.probe, tensors.float_parts(tensor))
         if len(self._probes) > _LONGEST_QUEUE:
             self._read()
+
+
+def _is_whole(tensor: Any) -> bool:
+    """Whether it shows each element of its storage once, in whatever order."""
+    if tensor.nbytes != tensor.untyped_storage().nbytes():
+        return False
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True

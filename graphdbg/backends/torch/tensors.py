@@ -15,8 +15,9 @@ _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
 _MODERATE = 1e15
-HOST_DEVICES = ("cpu",)
-"""Where a number can be read without waiting for a queue of kernels."""
+_SMALL = 4096  # elements; the call costs more than the reading
+CPU_IS_HOST = True
+"""Its numbers are read one by one, with no queue to wait for. Tests pass it off as a device."""
 
 
 def dtype_of(tensor: Any) -> str:
@@ -40,9 +41,8 @@ def is_readable(tensor: Any) -> bool:
 
 def has_memory(tensor: Any) -> bool:
     """FSDP frees a storage that tensors still point to, and reading one kills the process."""
-    if not tensor.numel():
+    if (last := tensor.numel() - 1) < 0:
         return True
-    last = tensor.numel() - 1
     if not tensor.is_contiguous():
         last = sum(
             (size - 1) * each for size, each in zip(tensor.shape, tensor.stride(), strict=True)
@@ -127,7 +127,7 @@ def read(scalars: Sequence[Any]) -> list[float]:
     numbers = [0.0] * len(scalars)
     queued: dict[Any, list[int]] = {}
     for place, scalar in enumerate(scalars):
-        if scalar.device.type in HOST_DEVICES:
+        if CPU_IS_HOST and scalar.is_cpu:
             numbers[place] = scalar.item()
         else:
             queued.setdefault(scalar.device, []).append(place)
@@ -151,11 +151,12 @@ def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], bool]:
     groups: dict[Any, list[int]] = {}
     are_bounds = True
     for place, tensor in enumerate(tensors):
-        if tensor.numel() == 1:
+        size, dtype = tensor.numel(), tensor.dtype
+        if size == 1:
             found[place] = probe(tensor)
-        elif tensor.device.type not in HOST_DEVICES:
-            groups.setdefault((tensor.device, tensor.dtype), []).append(place)
-        elif tensor.dtype is torch.float32 and tensor.is_contiguous():
+        elif not (CPU_IS_HOST and tensor.is_cpu) or (size <= _SMALL and dtype is torch.float32):
+            groups.setdefault((tensor.device, dtype), []).append(place)
+        elif dtype is torch.float32 and tensor.is_contiguous():
             flat = tensor.view(-1)
             found[place] = flat.dot(flat)
         else:

@@ -77,6 +77,7 @@ KERNELS = [
     *(op("addmm", [(3,), SQUARE, SQUARE], **k) for k in ({}, {"alpha": 0}, {"beta": 0})),
     *map(fused_adam, ("_fused_adam_", "_fused_adamw_")),
     *tagged_pointwise(),
+    op("bernoulli_", [MATRIX], 0.5),
     op("acosh", [MATRIX], low=2),
     op("square", [MATRIX]),
     op("mul", [MATRIX], 0),

@@ -36,7 +36,7 @@ def test_a_healthy_step_reads_from_the_device_twice(device, monkeypatch):
         reads[-1] += 1
         return transfer(stacked)
 
-    monkeypatch.setattr(tensors, "HOST_DEVICES", ())  # so the CPU takes an accelerator's path
+    monkeypatch.setattr(tensors, "CPU_IS_HOST", False)  # so the CPU takes an accelerator's path
     monkeypatch.setattr(tensors, "_transfer", counted)
     with graphdbg.guard():
         train(network(device=device), device, after_step=lambda: reads.append(0))
