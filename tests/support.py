@@ -154,3 +154,7 @@ class Terminal:
         return (
             self.child.exitstatus if self.child.signalstatus is None else -self.child.signalstatus
         )
+
+
+def run_python(folder, source, *launcher):
+    return python(*launcher, script(folder, source))

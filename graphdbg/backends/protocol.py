@@ -12,13 +12,15 @@ from graphdbg.model.run import Run
 from graphdbg.model.values import Array, NonFinite
 
 Faults = Mapping[str, NonFinite]
+UNCERTAIN = NonFinite(0, 0, 0, -1)
+"""The counts of a suspect that only a replay can judge, such as an argmax that took a NaN."""
 
 
 class Check(Protocol):
     """What can be told of a call without a replay."""
 
     def suspects(self) -> Faults:
-        """The results, and the state written, that are not finite."""
+        """The results and written state that are not finite, and ops that may hide a fault."""
 
     def all_finite(self) -> bool:
         """Of every selected tensor. False may be a false alarm; True is final."""
@@ -88,8 +90,8 @@ class Call(Protocol):
 class OpenEnded(Protocol):
     """A call whose end the adapter learns of only later, such as a step that it has found."""
 
-    def give_way(self) -> None:
-        """Ends it now if it can, since the program is making another call on that thread."""
+    def give_way(self, error: Exception | None) -> None:
+        """Ends it now if it can, since its thread is making another call, or has raised."""
 
 
 class DirectCall(Call, Protocol):

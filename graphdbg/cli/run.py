@@ -13,7 +13,7 @@ from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.attachment import Attachment
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.debugger import Debugger
-from graphdbg.session.guard import Guard
+from graphdbg.session.guard import ON_FAULT, Guard
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 
@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--trace", action="store_true", help="with --guard, trace every PyTorch step as it runs"
+    )
+    parser.add_argument(
+        "--on-fault", choices=ON_FAULT, help="guard, and at a fault raise, or warn and carry on"
     )
     parser.add_argument("--dump-root", metavar="DIR", help="where to keep the captured runs")
     add_prompt_arguments(parser)
@@ -41,8 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise GraphdbgError(f"There is no script {words[0]}.")
     options = Options(arguments.dump_root)
     observer: BaseObserver
-    if arguments.guard:
-        observer = Guard(options, trace=arguments.trace)
+    if arguments.guard or arguments.on_fault:
+        observer = Guard(options, trace=arguments.trace, on_fault=arguments.on_fault or "raise")
     else:
         observer = Debugger(options, Prompt(arguments.ui, arguments.commands))
     attachment = Attachment(observer)  # it stays until exit, for the script's threads

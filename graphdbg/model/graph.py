@@ -51,8 +51,13 @@ class Forward(NamedTuple):
     name: str
     op_type: str
     stack: Stack
+    """Empty if the gradient was written by hand, and so keeps its own line."""
 
 
+GRADIENT_SUFFIX = "/grad"
+"""After a weight's name, it names the gradient that is accumulated for it."""
+MODULE = "module"
+"""The attribute that names a node's module, where the framework has them."""
 WRITE_ONLY = -1
 """The position of an input that only receives the op's result."""
 
@@ -92,6 +97,18 @@ class Node(NamedTuple):
     def location(self) -> Frame | None:
         """The line to blame: for a gradient node, that of its forward op."""
         return (self.forward and user_frame(self.forward.stack)) or user_frame(self.stack)
+
+    @property
+    def is_hand_written(self) -> bool:
+        """Of a gradient node."""
+        return bool(self.forward and self.stack and not self.forward.stack)
+
+    @property
+    def library_location(self) -> Frame | None:
+        """The innermost line of an installed library that `location` has called into."""
+        stack = self.forward.stack if self.forward and self.forward.stack else self.stack
+        inner = next((each for each in reversed(stack) if each.owner != Owner.FRAMEWORK), None)
+        return inner if inner and inner.owner == Owner.LIBRARY else None
 
 
 def node_of(tensor_name: str) -> str:

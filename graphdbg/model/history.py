@@ -16,6 +16,8 @@ from graphdbg.model.values import (
     widened,
 )
 
+GRADIENT_NORM = "gradient_norm"
+"""The tag of the norm of all of a step's gradients, before any clipping."""
 BINS = 30
 MOST_POINTS = 2000
 MOST_SERIES = 2000

@@ -39,6 +39,8 @@ class Flow(Enum):
     """Along a new `axis`."""
     INDEX = auto()
     """`index` is a NumPy index that picks the same elements."""
+    OVERWRITE = auto()
+    """`x`, with `new` put in at the NumPy index `index`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Op:
     """An infinity that comes out is a spoilt number, even if it went in as a mask."""
     takes_weights: bool = False
     """A variable that goes in is a weight, and never a mask."""
+    decides: bool = False
+    """A NaN that goes in can come out as an integer, a truth value or a draw that looks right."""
 
 
 def _elementwise(name: str, operands: str = "x", **claims: Any) -> Op:
@@ -70,12 +74,13 @@ def _copying(name: str, operands: str, flow: Flow, **claims: Any) -> Op:
 
 _TABLE = (
     Op("unknown", ""),
-    # Functions of single elements.
+    # Functions of single elements. The setting `saturates` gives the limits of an S-shaped one.
     _elementwise("elementwise", "x*"),
     _elementwise("bounded", "x*", makes_faults=False),
+    _elementwise("clamp", "x*", makes_faults=False),
     _elementwise("neg", shows="x", makes_faults=False),
     _elementwise("abs", shows="x"),  # of a complex number it can overflow
-    _elementwise("cast"),
+    _elementwise("cast", decides=True),
     _elementwise("exp"),
     _elementwise("log", shows="x"),
     _elementwise("log1p", shows="x"),
@@ -101,40 +106,59 @@ _TABLE = (
     Op("mean", "x", Flow.REDUCE, shows="x", absorbs=True),
     Op("prod", "x", Flow.REDUCE),
     Op("norm", "x", Flow.REDUCE),
-    Op("extreme", "x", Flow.REDUCE),
+    Op("extreme", "x", Flow.REDUCE, all_outputs=True, decides=True),
     Op("logsumexp", "x", Flow.REDUCE),
     Op("variance", "x", Flow.REDUCE, all_outputs=True),
     Op("accumulate", "x", Flow.ALONG),
     Op("softmax", "x", Flow.ALONG),
     Op("layer_norm", "x scale bias", Flow.ALONG, shows="x scale bias"),
+    Op("attention", "x* mask"),
+    # Losses. Classes lie along `axes`, and a label that equals `ignored` does not count.
     Op("softmax_loss", "x labels", absorbs=True),
-    Op("loss", "x*", absorbs=True),
+    Op("label_loss", "x labels weight", absorbs=True),
+    # The settings `frames` and `lengths` give those of each sample.
+    Op("ctc_loss", "x labels", absorbs=True),
+    # Deciding, and dealing with a NaN on purpose.
+    Op("argmax", "x", Flow.REDUCE, decides=True),
+    Op("sort", "x", Flow.ALONG, all_outputs=True, decides=True),
+    Op("choose", "x*", decides=True),
+    _elementwise("compare", "x y", decides=True),
+    _elementwise("both", "x y"),
+    _elementwise("is_bad"),
+    _elementwise("replace_bad"),
+    Op("assert", "x*"),
     # Linear algebra.
     Op("matmul", "a b bias", Flow.MATRIX_PRODUCT, "a b bias", absorbs=True, takes_weights=True),
     Op("contraction", "x*", absorbs=True, takes_weights=True),
     Op("convolution", "x*", absorbs=True, takes_weights=True),
     Op("cholesky", "x"),
     Op("log_determinant", "x"),
+    Op("invert", "x"),
+    Op("spectrum", "x"),  # the setting `values` is the output with the singular or eigenvalues
     # Moving elements about.
     _copying("identity", "x", Flow.ELEMENTWISE, shows="x"),
     _copying("route", "x", Flow.ELEMENTWISE, all_outputs=True),
-    _copying("assign", "x", Flow.ELEMENTWISE),
+    _copying("assign", "x", Flow.ELEMENTWISE, decides=True),
     _copying("select", "condition then otherwise", Flow.SELECT),
     _copying("reshape", "x", Flow.RESHAPE, shows="x"),
     _copying("transpose", "x", Flow.TRANSPOSE, shows="x"),
     _copying("concat", "x*", Flow.CONCAT, shows="x"),
     _copying("stack", "x*", Flow.STACK, shows="x"),
     _copying("index", "x", Flow.INDEX, all_outputs=True),
+    _copying("overwrite", "x new", Flow.OVERWRITE),
     _copying("rearrange", "x*", Flow.ANY),
     _copying("shape", "", Flow.ANY),
     # State, and the world outside. An update may have the setting `epsilon`.
     _elementwise("update", "x*", all_outputs=True, absorbs=True),
     Op("sparse_update", "x*", absorbs=True),
     Op("load", ""),
+    Op("allocate", ""),
     Op("summary", "x*"),
     Op("collective", "x*"),
 )
 OPS = {op.name: op for op in _TABLE}
+DIVISORS = {"div": "y", "add_quotient": "y", "reciprocal": "x", "rsqrt": "x"}
+"""The operand that each of these ops divides by."""
 
 OTHER = "?"
 """The role of an input that is no operand. If it is not finite, it may spoil anything."""

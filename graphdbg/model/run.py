@@ -76,6 +76,18 @@ class Failure(NamedTuple):
     node: str | None
 
 
+def names_a_fault(message: str) -> bool:
+    """Whether an error's message speaks of a NaN or an infinity."""
+    return bool(re.search(r"\bnans?\b|\binfs?\b|finite|infinity", message, re.IGNORECASE))
+
+
+class Skipped(NamedTuple):
+    """A loss scaler left out a step's update, since the scaled gradients were not finite."""
+
+    scale: float
+    in_a_row: int
+
+
 class Timing(NamedTuple):
     """One execution of an op, in microseconds."""
 
@@ -136,6 +148,7 @@ class Run:
     """The trainer's own step count."""
     micro_batch: tuple[int, int] | None = None
     """Which one of its step's this is, and of how many."""
+    skipped: Skipped | None = None
 
     def __repr__(self) -> str:
         return f"<Run #{self.number}: {len(self.records)} tensors>"
@@ -205,6 +218,11 @@ class Run:
         ):
             first -= 1
         return [self.seen_by(first, name) for name in node.inputs]
+
+    def failed_inputs(self) -> list[TensorRecord | None]:
+        """What the node that raised was given, in its order."""
+        node = self.graph.nodes.get(self.error.node or "") if self.error else None
+        return [self.seen_by(len(self.records), name) for name in node.inputs] if node else []
 
     @staticmethod
     def _same_execution(earlier: TensorRecord, later: TensorRecord) -> bool:

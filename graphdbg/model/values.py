@@ -79,9 +79,18 @@ def dtype_named(name: str) -> np.dtype[Any]:
 
 
 def largest_finite(dtype: str) -> float:
+    return float(_limits(dtype).max)
+
+
+def resolution(dtype: str) -> float:
+    """The gap between 1 and the next number; 0 for a dtype that does not round."""
+    return float(_limits(dtype).eps) if is_inexact(dtype_named(dtype)) else 0.0
+
+
+def _limits(dtype: str) -> Any:
     numpy_type = dtype_named(dtype)
     limits: Any = np.finfo if issubclass(numpy_type.type, np.inexact) else _ml_dtypes().finfo
-    return float(limits(numpy_type).max)
+    return limits(numpy_type)
 
 
 def _ml_dtypes() -> Any:

@@ -66,17 +66,19 @@ def guard(
     max_bytes: int = DEFAULT_MAX_BYTES,
     thread_name_filter: str | None = None,
     trace: bool = False,
+    on_fault: str = "raise",
 ) -> Target:
     """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
 
     That run is written to `dump_root`, by default a new folder among the temporary files, which
     is kept. `ignore` exempts nodes, variables and scopes, by name or regular expression. With
     `prompt`, or `commands`, the prompt opens in place of the error. With `trace`, every
-    PyTorch step is traced as it runs, and none is replayed.
+    PyTorch step is traced as it runs, and none is replayed. With `on_fault="warn"`, each
+    origin is reported and dumped once, and the program goes on.
     """
     opened = Prompt(ui, commands) if prompt or commands is not None else None
     options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return _observed(target, Guard(options, ignore, opened, trace))
+    return _observed(target, Guard(options, ignore, opened, trace, on_fault))
 
 
 def record(

@@ -3,8 +3,11 @@
 import atexit
 import os
 import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 from weakref import WeakSet
 
 from graphdbg.analysis.filters import TensorFilter
@@ -34,6 +37,32 @@ class Attachment:
         self._detach = attach(observer)
         self._is_closed = self._has_failed = False
         atexit.register(self._at_exit)
+        self._hooks = ExitStack()
+        self._hear_uncaught(sys, lambda kind, error, traceback: error)
+        self._hear_uncaught(threading, lambda arguments: arguments.exc_value)
+
+    def _hear_uncaught(self, module: Any, error_in: Callable[..., BaseException | None]) -> None:
+        """The report must be on the error before Python prints it."""
+        original = module.excepthook
+
+        def hook(*arguments: Any) -> None:
+            if not self._is_closed:
+                self._note_error(error_in(*arguments))
+            original(*arguments)
+
+        def undo() -> None:
+            if module.excepthook is hook:
+                module.excepthook = original
+
+        module.excepthook = hook
+        self._hooks.callback(undo)
+
+    def _note_error(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception) and not isinstance(error, NumericsError):
+            try:
+                self._observer.fail(error)
+            except NumericsError as fault:  # of an earlier run, which was checked late
+                notify(str(fault))
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         self._observer.add_tensor_filter(filter_name, tensor_filter)
@@ -47,6 +76,7 @@ class Attachment:
                 self.settle()
             finally:
                 self._detach()
+                self._hooks.close()
             if not (self._observer.run_count or self._has_failed) and os.getpid() == self._process:
                 notify(_NO_RUN)
 
@@ -72,10 +102,15 @@ class Attachment:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
         is_success = error is None or (isinstance(error, SystemExit) and not error.code)
         self._has_failed = not is_success
-        self.close()
+        try:
+            self._note_error(error)
+        finally:
+            self.close()
 
 
 def expect_runs(observer: BaseObserver) -> None:

@@ -95,6 +95,10 @@ class BaseObserver(ABC):
         finally:
             self._turns.close()
 
+    def fail(self, error: Exception) -> None:
+        """The program has raised, perhaps in the midst of a step."""
+        self._turns.settle(error)
+
     def close(self) -> None:
         """The program is done with the target."""
         self._turns.settle()

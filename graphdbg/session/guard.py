@@ -4,6 +4,8 @@ import os
 import re
 import tempfile
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,19 +14,32 @@ from typing import Any
 from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
 from graphdbg.backends import modes
-from graphdbg.backends.protocol import Call, Faults, Outcome
+from graphdbg.backends.protocol import UNCERTAIN, Call, Faults, Outcome
 from graphdbg.backends.registry import current_rank
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.run import Run
-from graphdbg.model.values import NonFinite
+from graphdbg.model.run import Run, names_a_fault
+from graphdbg.session.acceptance import Accepted
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.turns import Turn
+from graphdbg.session.warning import Tally
 from graphdbg.text.page import Page
 from graphdbg.text.report import full_report
+from graphdbg.ui.terminal import notify
+
+ON_FAULT = ("raise", "warn")
+_FEW_REPLAYS = 3
+_MOST_NAMES = 3
+_LONGEST_KEY = 200
+_MOST_OTHER_ERRORS = 1000
+_NOT_ABOUT_VALUES = re.compile(
+    r"^\w*(Memory|Exhausted|Cancelled|Deadline|Unavailable|Aborted|Timeout|Dist)|out of memory"
+    r"|allocate memory"
+)
+"""After these a replay could not succeed, and might make matters worse."""
 
 
 class NumericsError(GraphdbgError, ArithmeticError):
@@ -70,15 +85,24 @@ class Guard(BaseObserver):
         ignore: Iterable[str] | str = (),
         prompt: Prompt | None = None,
         trace: bool = False,
+        on_fault: str = "raise",
     ) -> None:
+        if on_fault not in ON_FAULT:
+            raise ValueError(f'on_fault must be "raise" or "warn", not {on_fault!r}.')
+        if on_fault == "warn" and prompt:
+            raise ValueError('on_fault="warn" carries on, so leave out `prompt` and `commands`.')
         super().__init__(options, _lasting_root)
         self._ignore = name_matcher(ignore)
         self._prompt = prompt
         self._mode = modes.Guard(traces=bool(trace))
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run that left some state to be checked later."""
-        self._accepted: dict[str, NonFinite] = {}
-        """The most infinities that each name was found to hold on purpose."""
+        self._accepted = Accepted()
+        self._needless_replays = 0
+        self._other_errors: Counter[tuple[type, str]] = Counter()
+        self._tally = Tally() if on_fault == "warn" else None
+        if self._tally:
+            weakref.finalize(self, self._tally.sum_up)
 
     def _is_ignored(self, name: str) -> bool:
         return bool(name and self._ignore.fullmatch(name))
@@ -94,6 +118,8 @@ class Guard(BaseObserver):
             self._judge(turn, outcome, outcome.check.suspects)
             if outcome.late_check:
                 self._unchecked[thread] = (turn, outcome)
+        elif not isinstance(outcome.error, NumericsError):
+            self._explain(turn, outcome, outcome.error)
 
     def interim(self, outcome: Outcome) -> None:
         with self._finishing_first():
@@ -103,46 +129,97 @@ class Guard(BaseObserver):
         super().close()
         while self._unchecked:
             self._judge_late(*self._unchecked.popitem()[1], at_the_end=True)
+        if self._tally:
+            self._tally.sum_up()
 
     def _judge_late(self, turn: Turn, outcome: Outcome, at_the_end: bool) -> None:
         if outcome.late_check:
             self._judge(turn, outcome, partial(outcome.late_check, at_the_end))
 
     def _judge(self, turn: Turn, outcome: Outcome, check: Callable[[], Faults]) -> None:
-        suspects = {} if turn.has_stopped else self._attempt(turn, check) or {}
-        if not any(map(self._is_news, suspects.keys(), suspects.values())):
+        found = {} if turn.has_stopped else self._attempt(turn, check) or {}
+        suspects = {name: counts for name, counts in found.items() if not self._is_ignored(name)}
+        if not suspects or self._attempt(turn, lambda: self._accepted.covers(turn.call, suspects)):
             return
+        if self._tally and self._tally.add_unexamined(turn.number):
+            turn.has_stopped = True
+            return
+        examined = self._examine(turn, outcome)
+        if examined is None:
+            if any(counts != UNCERTAIN for counts in suspects.values()):
+                self._report_no_cause(turn, ", ".join(suspects))
+        elif examined[0].findings:
+            self._report(turn, outcome, *examined)
+        else:
+            self._accept(turn, suspects, examined[0].diagnosis.run)
+
+    def _examine(self, turn: Turn, outcome: Outcome) -> tuple[Report, NumericsError] | None:
+        def examine(run: Run) -> tuple[Report, NumericsError]:
+            report = Report(diagnose(run, ignored=self._is_ignored), self._watches.history)
+            return report, NumericsError(Page(full_report(report)).text(), None, report.as_json())
+
         run = self._collect(turn, outcome, thorough=True)
-        error = self._attempt(turn, lambda: self._error_for(run)) if run and run.records else None
-        if run is None or error is None:
-            names = ", ".join(suspects)
-            raise NumericsError(f"Not finite in run #{turn.number}, for a cause not found: {names}")
-        if not error.details["symptom"]:
-            self._accepted |= suspects
+        return self._attempt(turn, lambda: examine(run)) if run and run.records else None
+
+    def _accept(self, turn: Turn, suspects: Faults, run: Run) -> None:
+        if run.skipped or self._attempt(turn, lambda: self._accepted.add(turn.call, suspects, run)):
             return
+        self._needless_replays += 1
+        if self._needless_replays > _FEW_REPLAYS:
+            names = list(suspects)[:_MOST_NAMES]
+            self.say_once(
+                "replays",
+                f"Runs are being replayed, which is slow, since only that shows whether "
+                f"{', '.join(names)} hides a fault. None has so far. To stop looking, pass "
+                f"ignore={names}.",
+            )
+
+    def _report_no_cause(self, turn: Turn, names: str) -> None:
+        message = f"Not finite in run #{turn.number}, for a cause not found: {names}"
+        if self._tally is None:
+            raise NumericsError(message)
+        turn.has_stopped = True
+        if self._tally.add_unexplained(names, turn.number):
+            notify(message)
+
+    def _report(self, turn: Turn, outcome: Outcome, report: Report, error: NumericsError) -> None:
         self._unchecked.clear()
         turn.has_stopped = True
-        path = self._write(run, fault=True)
-        if self._prompt is None:
-            raise NumericsError(error.report, path, error.details)
-        stop = Stop(
-            Reason.FAULT,
-            run,
-            replay=outcome.recipe.replay,
-            ignored=self._is_ignored,
-            filters=self.filters,
-        )
-        self._prompt.serve(stop, self._source())
+        if self._tally and not self._tally.add(report):
+            return
+        run = report.diagnosis.run
+        error = NumericsError(error.report, self._write(run, fault=True), error.details)
+        if self._tally:
+            self._tally.root = self._dumper.root_with_runs
+            notify(f"{error}\nThe program goes on. Repeats of this origin are only counted.")
+        elif self._prompt is None:
+            raise error
+        else:
+            self._open_prompt(self._prompt, run, outcome)
 
-    def _error_for(self, run: Run) -> NumericsError:
-        report = Report(diagnose(run, ignored=self._is_ignored), self._watches.history)
-        return NumericsError(Page(full_report(report)).text(), None, report.as_json())
+    def _explain(self, turn: Turn, outcome: Outcome, error: BaseException) -> None:
+        """Notes the cause on the program's own error, if that lies in the values."""
+        key = (type(error), str(error)[:_LONGEST_KEY])
+        is_about_values = not _NOT_ABOUT_VALUES.search(f"{key[0].__name__} {key[1]}")
+        if not is_about_values or self._other_errors[key] >= _FEW_REPLAYS:
+            return
+        examined = self._examine(turn, outcome)
+        details = examined[1].details if examined else {}
+        if examined is None or not (
+            details["remedy"] or names_a_fault(details["error"]["message"])
+        ):
+            if len(self._other_errors) < _MOST_OTHER_ERRORS:
+                self._other_errors[key] += 1  # a program may provoke and catch it again and again
+            return
+        run, report = examined[0].diagnosis.run, examined[1].report
+        error.add_note(f"graphdbg: {NumericsError(report, self._write(run, fault=True))}")
+        if self._prompt:
+            self._open_prompt(self._prompt, run, outcome)
 
-    def _is_news(self, name: str, counts: NonFinite) -> bool:
-        """A replay is slow, so a mask that was once found harmless is not looked into again."""
-        known = self._accepted.get(name, NonFinite(0, 0, 0, 0))
-        more = counts.negative_inf > known.negative_inf or counts.positive_inf > known.positive_inf
-        return bool(counts.nan or more) and not self._is_ignored(name)
+    def _open_prompt(self, prompt: Prompt, run: Run, outcome: Outcome) -> None:
+        replay, ignored = outcome.recipe.replay, self._is_ignored
+        stop = Stop(Reason.FAULT, run, replay=replay, ignored=ignored, filters=self.filters)
+        prompt.serve(stop, self._source())
 
 
 def _lasting_root(owner: object) -> Path:

@@ -48,11 +48,11 @@ class Turns:
             turn = self._open[thread] = Turn(self.count, call)
         return turn
 
-    def settle(self) -> None:
+    def settle(self, error: Exception | None = None) -> None:
         """Ends this thread's turn, if that was only waiting for a sign of its end."""
         turn = self._open.get(threading.current_thread()) if self._open else None
         if turn and isinstance(turn.call, OpenEnded):
-            turn.call.give_way()
+            turn.call.give_way(error)
 
     def close(self) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from graphdbg.formats.careful import checked
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
-from graphdbg.model.run import Failure, Run, TensorRecord, Timing
+from graphdbg.model.run import Failure, Run, Skipped, TensorRecord, Timing
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
 from graphdbg.store import layout
 from graphdbg.store.graph_files import StoredGraph
@@ -73,6 +73,7 @@ class RunEncoder:
             "session": run.session,
             "step": run.step,
             "micro_batch": run.micro_batch,
+            "skipped": run.skipped,
             "graph": graph.digest,
             "fetches": run.fetches,
             "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
@@ -128,6 +129,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             return shards.read(places[order], record.dtype, record.shape or ())
 
         error, step, micro_batch = index["error"], index.get("step"), index.get("micro_batch")
+        skipped = index.get("skipped")
         return Run(
             graph,
             records,
@@ -141,6 +143,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             session=str(index["session"]),
             step=None if step is None else int(step),
             micro_batch=None if micro_batch is None else (int(micro_batch[0]), int(micro_batch[1])),
+            skipped=None if skipped is None else Skipped(float(skipped[0]), int(skipped[1])),
             unreproduced=tuple(checked(str, index["unreproduced"])),
             timings=[
                 Timing._make([*map(str, each[:3]), *map(float, each[3:])])

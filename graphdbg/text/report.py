@@ -1,16 +1,20 @@
 """The answer to `why`."""
 
+import textwrap
 from collections.abc import Sequence
 
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.elements import value_of
 from graphdbg.analysis.nan.facts import Operand
-from graphdbg.analysis.nan.report import Finding, Report
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.analysis.nan.finding import Finding
+from graphdbg.analysis.nan.report import Report
+from graphdbg.analysis.nan.symptom import Harm, Symptom
+from graphdbg.model.graph import MODULE, Node, node_of
+from graphdbg.model.run import Run
 from graphdbg.model.values import is_numeric, summarize
 from graphdbg.text.bars import sparkline
 from graphdbg.text.page import Line, Span, joined, line, paragraph
-from graphdbg.text.source import quoted_line
+from graphdbg.text.source import quoted_frame, quoted_line
 from graphdbg.text.words import (
     command,
     counted,
@@ -24,6 +28,8 @@ from graphdbg.text.words import (
 )
 
 _MOST_HARMLESS = 6
+_MOST_ALIKE = 2
+_LONGEST_MESSAGE = 300
 _PATH_ENDS = 5
 _TREND_WIDTH = 24
 
@@ -38,42 +44,114 @@ def _name(shown: Run, run: Run, name: str) -> Span:
     return node_link(name) if run is shown else Span(name)
 
 
-def _headline(diagnosis: Diagnosis, symptom: TensorRecord) -> Line:
-    run = diagnosis.run
-    word = Span(run.non_finite[symptom.order].word, "bad")
-    subject = (
-        f"The variable {symptom.variable} was left "
-        if symptom.variable
-        else f"{symptom.tensor_name} is "
-    )
+def _where(run: Run) -> str:
     places = [f"step {run.step}"] * (run.step is not None)
     places += ["micro-batch {} of {}".format(*run.micro_batch)] if run.micro_batch else []
-    where = f"run #{run.number}" + f" ({', '.join(places)})" * bool(places)
-    return line(Span(subject, "strong"), word, Span(f" in {where}", "strong"))
+    return f"run #{run.number}" + f" ({', '.join(places)})" * bool(places)
+
+
+def _error_lines(run: Run) -> list[Line]:
+    if run.error is None:
+        return []
+    message = textwrap.shorten(run.error.message, _LONGEST_MESSAGE, placeholder=" ...")
+    headline = f"{_where(run).replace('run', 'Run', 1)} raised {run.error.type}"
+    return [line(Span(headline, "error")), *(paragraph(message) if message else ())]
+
+
+def _headline(run: Run, symptom: Symptom) -> list[Line]:
+    record, through = symptom.record, symptom.through
+    word = Span(run.non_finite[record.order].word, "bad")
+    if symptom.harm is Harm.ERROR:
+        return [*_error_lines(run), line(f"That is because {record.tensor_name} is ", word)]
+    if symptom.harm is Harm.WRONG_ANSWER and through and symptom.result:
+        return [
+            line(
+                Span(f"{symptom.result.tensor_name} is finite but wrong in {_where(run)}", "strong")
+            ),
+            line(
+                node_link(through.node_name),
+                " made an ordinary number of the ",
+                word,
+                f" in {record.tensor_name}",
+            ),
+        ]
+    if symptom.harm is Harm.NO_UPDATE:
+        return [
+            line(Span(f"Clipping made the gradients zero in {_where(run)}", "strong")),
+            line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing"),
+        ]
+    subject = (
+        f"The variable {record.variable} was left "
+        if record.variable
+        else f"{record.tensor_name} is "
+    )
+    lines: list[Line] = [line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))]
+    if skipped := run.skipped:
+        steps = f"{skipped.in_a_row:,} steps in a row" if skipped.in_a_row > 1 else "this step"
+        text = f"The loss scaler has skipped {steps}, at a scale of {skipped.scale:g} now."
+        lines.append(line(f"{text} No scale cures this fault."))
+    return [*lines, *_error_lines(run)]
+
+
+def _source_lines(run: Run, node: Node) -> list[Line]:
+    """The user's line, and under it the library's."""
+    inner = node.library_location
+    lines: list[Line] = [quoted_line(run.graph, node)]
+    return [*lines, quoted_frame(run.graph, inner)] if inner and inner != node.location else lines
+
+
+def _node_lines(run: Run, node: Node, shown: Run, iteration: int | None, cause: str) -> list[Line]:
+    about = [node.op_type]
+    if node.forward:
+        where = f"in the gradient of {node.forward.name}"
+        about.append("in a hand-written backward" if node.is_hand_written else where)
+    about += [f"iteration {iteration}"] * (iteration is not None)
+    about += [f"run #{run.number}"] * (run is not shown)
+    owner = run.graph.nodes.get(node.forward.name, node) if node.forward else node
+    scope = owner.attrs.get(MODULE) or (None if node.location else node.attrs.get("scope"))
+    return [
+        line(_name(shown, run, node.name), f" ({', '.join(about)})"),
+        line(Span(cause, "error")) if cause else [],
+        *_source_lines(run, node),
+        [Span(f"in {scope}")] if scope else [],
+    ]
 
 
 def _origin_lines(finding: Finding, shown: Run) -> list[Line]:
     origin = finding.origin
-    node, run = origin.node, origin.run
-    about = [node.op_type]
-    about += [f"in the gradient of {node.forward.name}"] if node.forward else []
-    about += [f"iteration {origin.record.iteration}"] * is_repeated(run, origin.record)
-    about += [f"run #{run.number}"] * (run is not shown)
-    scope = [Span(f"in {node.attrs['scope']}")] if node.attrs.get("scope") else []
-    lines = [
-        line(_name(shown, run, node.name), f" ({', '.join(about)})"),
-        line(Span(finding.sentence, "error")),
-        quoted_line(run.graph, node) or scope,
-    ]
+    iteration = origin.record.iteration if is_repeated(origin.run, origin.record) else None
+    lines = _node_lines(origin.run, origin.node, shown, iteration, finding.sentence)
+    if origin.alike:
+        names = [_name(shown, each.run, each.node.name) for each in origin.alike[:_MOST_ALIKE]]
+        more = len(origin.alike) - len(names)
+        lines.append(
+            line("the same fault shows at ", joined(names), f" and {more:,} more" * bool(more))
+        )
     return _labelled("Seen at" if origin.is_unexplained else "Origin", lines)
 
 
-def _input_lines(finding: Finding, operand: Operand, shown: Run) -> list[Line]:
-    run, record = finding.origin.run, operand.record
+def _because_lines(finding: Finding, shown: Run) -> list[Line]:
+    run, lines = finding.origin.run, []
+    for link in finding.links:
+        node = run.graph.nodes[link.record.node_name]
+        sentence = line(_name(shown, run, node.name), f" {link.what}")
+        # Inside a library, the user's line is the same for every op.
+        lines += _labelled("Because", [sentence, _source_lines(run, node)[-1]])
+    for tag, points in finding.trends:
+        values = [abs(each.value) for each in points]
+        bars = Span(sparkline(values, _TREND_WIDTH), "name", ("plot", "--", tag))
+        ends = (f"{number(points[k].value)} in run #{points[k].step}" for k in (0, -1))
+        lines += _labelled("Trend", [line(f"{tag} ", bars, f"  from {' to '.join(ends)}")])
+    return lines
+
+
+def _input_lines(run: Run, user: Node, operand: Operand, shown: Run) -> list[Line]:
+    record = operand.record
     if record is None:
         return [line(operand.name, Span("  [not kept]", "dim"))]
     name = Span(operand.name, "name", print_link(run, record) if run is shown else None)
-    spans = line(name, f"  {type_text(record)}")
+    view = f" (a view of {operand.view_of.tensor_name})" if operand.view_of else ""
+    spans = line(name, f"{view}  {type_text(record)}")
     value = value_of(run, record)
     if operand.index is not None:
         spans += line(
@@ -86,9 +164,31 @@ def _input_lines(finding: Finding, operand: Operand, shown: Run) -> list[Line]:
         spans += line("   ", Span(faults_text(counts), "bad"))
     if record.missing:
         spans.append(Span(f"  [{record.missing}]", "dim"))
-    producer = finding.producer(operand)
-    is_elsewhere = producer and producer.location != finding.origin.node.location
-    return [spans, quoted_line(run.graph, producer) if producer and is_elsewhere else []]
+    producer = run.graph.nodes.get(node_of((operand.view_of or record).tensor_name))
+    source = _source_lines(run, producer)[-1] if producer else []
+    return [spans, [] if source in _source_lines(run, user) else source]
+
+
+def _failure_lines(report: Report) -> list[Line]:
+    run, failed = report.diagnosis.run, report.failed
+    if failed is None:
+        return _error_lines(run)
+    about = _node_lines(run, failed.node, run, None, failed.cause.text if failed.cause else "")
+    lines = [*_error_lines(run), [], *_labelled("Origin", about)]
+    for operand in report.failed_operands:
+        lines += _labelled("Input", _input_lines(run, failed.node, operand, run))
+    return lines + _labelled("Try", [line(failed.cause.remedy)] if failed.cause else [])
+
+
+def _normal_skip(run: Run) -> list[Line]:
+    if run.skipped is None:
+        return []
+    text = (
+        f"The loss scaler skipped this step, since its gradients overflowed at a scale of "
+        f"{run.skipped.scale:g}. A few skipped steps are normal; this is number "
+        f"{run.skipped.in_a_row:,} in a row."
+    )
+    return list(paragraph(text, "good"))
 
 
 def _trend_lines(report: Report, finding: Finding, operand: Operand) -> list[Line]:
@@ -150,20 +250,24 @@ def full_report(report: Report) -> list[Line]:
     diagnosis, run = report.diagnosis, report.diagnosis.run
     notes = [each for note in run.notes for each in paragraph(note, "warning")]
     if diagnosis.symptom is None:
+        if run.error:
+            return [*_failure_lines(report), *([[], *notes] if notes else ())]
         if not run.non_finite:
             return [line(f"Run #{run.number} holds no NaN or infinity in what was kept."), *notes]
         verdict = (
             f"No NaN or unintended infinity reaches a result or a variable in run #{run.number}."
         )
-        return [line(verdict), *_harmless_lines(diagnosis), *notes]
-    lines = [_headline(diagnosis, diagnosis.symptom)]
+        return [line(verdict), *_normal_skip(run), *_harmless_lines(diagnosis), *notes]
+    lines = _headline(run, diagnosis.symptom)
     if len(diagnosis.origins) > 1:
         lines.append(line(f"It has {len(diagnosis.origins):,} independent origins."))
     for finding in report.findings:
+        origin = finding.origin
         lines += [[], *_origin_lines(finding, run)]
-        for operand in () if finding.origin.is_unexplained else finding.facts.operands:
-            lines += _labelled("Input", _input_lines(finding, operand, run))
+        for operand in () if origin.is_unexplained else finding.facts.operands:
+            lines += _labelled("Input", _input_lines(origin.run, origin.node, operand, run))
             lines += _labelled("Trend", _trend_lines(report, finding, operand))
+        lines += _because_lines(finding, run)
         lines += _labelled("Path", [_path_line(finding, run)])
         lines += _labelled("Try", [line(finding.cause.remedy)])
     if others := diagnosis.origins[len(report.findings) :]:
@@ -178,7 +282,8 @@ def short_report(report: Report) -> list[Line]:
     run = report.diagnosis.run
     if not report.findings:
         text = "These values are harmless: none reaches a result or a variable. "
-        return [line(Span(text, "good"), command("run -f harmful_inf_or_nan"), " skips such runs.")]
+        advice = line(Span(text, "good"), command("run -f harmful_inf_or_nan"), " skips such runs.")
+        return [*_normal_skip(run), advice]
     others = len(report.diagnosis.origins) - 1
     more = f", and {counted(others, 'other origin')}" * bool(others)
     advice = line(" " * 8, command("why"), f" gives the inputs, the path and a remedy{more}")

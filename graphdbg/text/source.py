@@ -52,9 +52,10 @@ def numbered_line(number: int, text: str) -> list[Span]:
 
 def quoted_line(graph: Graph, node: Node) -> list[Span]:
     """`gan.py:58   loss = ...`, or nothing if the node's line is not known."""
-    frame = node.location
-    if frame is None:
-        return []
+    return quoted_frame(graph, node.location) if node.location else []
+
+
+def quoted_frame(graph: Graph, frame: Frame) -> list[Span]:
     return line(place_link(frame), "   ", highlighted(graph.source_line(frame)))
 
 

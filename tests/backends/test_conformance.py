@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from graphdbg.analysis.nan.causes import cause_of
-from graphdbg.analysis.nan.diagnosis import Origin
 from graphdbg.analysis.nan.elements import Operation, bad_elements
 from graphdbg.analysis.nan.facts import facts_of
+from graphdbg.analysis.nan.origin import Origin
 from graphdbg.backends.modes import Capture
 from graphdbg.backends.registry import adapters
 from graphdbg.backends.shared.translation import Row
@@ -25,6 +25,7 @@ FRAMEWORKS = {
     for each in adapters()
 }
 LARGEST = np.finfo(np.float32).max
+SPREAD_IN_PART = ("accumulate", "sort")
 DIVISIONS = ("div", "floor_div", "mod", "add_quotient")
 
 
@@ -114,11 +115,20 @@ def test_faults_arrive_where_the_row_says(kernel):
                 about = f"{value} in input {which} at {place}, output {operation.record}"
                 assert not (arrived & ~before & ~allowed).any(), f"strays: {about}"
                 assert arrived.any() or not must_show(operation), f"vanishes: {about}"
-                is_exact = (
-                    operation.flow is not Flow.ANY and operation.meaning.op.name != "accumulate"
-                )
+                is_exact = operation.flow is not Flow.ANY and operation.op not in SPREAD_IN_PART
+                # oneDNN's softmax leaves the NaN in its place, and the rest of that row zero.
+                is_exact &= operation.op != "softmax" or arrived.sum() > 1
                 if is_exact and background is inputs and np.isnan(value) and arrived.any():
                     assert (arrived == allowed).all(), f"the row is vaguer than the op: {about}"
+
+
+def test_a_nan_changes_an_answer_only_where_the_row_says(kernel):
+    inputs, operations = kernel
+    before = operations(inputs)
+    for which, place, value in plantings(inputs, [np.nan] * before[0].meaning.op.decides):
+        for old, new in zip(before, operations(planted(inputs, which, place, value)), strict=True):
+            changed = old.run.value(old.record) != new.run.value(new.record)
+            assert not (changed & ~reach(new)).any(), f"input {which} at {place}"
 
 
 def test_finite_inputs_make_the_faults_that_the_row_says(kernel):

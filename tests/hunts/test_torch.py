@@ -110,7 +110,7 @@ def hunt_adams_epsilon_in_half_precision(guard):
 
 def hunt_batch_norm_statistics(guard):
     def step(x):
-        norm(x)  # origin: native_batch_norm made an infinity
+        norm(x)  # origin: overflow of float32 inside the op
 
     norm = nn.BatchNorm1d(1)
     guard(step)(torch.tensor([[1e25], [-1e25]]))
@@ -128,11 +128,11 @@ def hunt_a_custom_backward(guard):
     class Odd(torch.autograd.Function):
         @staticmethod
         def forward(context, y):
-            return y * 2  # origin: gradient of mul
+            return y * 2
 
         @staticmethod
         def backward(context, gradient):
-            return gradient / 0
+            return gradient / 0  # origin: division by zero
 
     x = parameter(1.0)
     train(guard, [x], lambda: Odd.apply(x).sum())

@@ -53,4 +53,4 @@ from graphdbg.cli.main import main
 main(["why", {f"{FIXTURE}-{framework}"!r}, "--json"])"""
     answer = json.loads(python("-c", program).stdout)
     assert answer["origin"]["node"] in ("origin", "div") and not answer["other_origins"]
-    assert answer["cause"] == "division by zero: 1 of 4 elements, first at [0, 0]"
+    assert answer["cause"].startswith("division by zero: 1 of 4 elements, first at [0, 0]")

@@ -6,62 +6,60 @@ and gives a `Cause`, or None if that is not what happened.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import value_of
+from graphdbg.analysis.nan import losses, remedies
+from graphdbg.analysis.nan.cause import Cause
+from graphdbg.analysis.nan.elements import Operation, value_of
 from graphdbg.analysis.nan.facts import Facts
-from graphdbg.model.graph import Kind
-from graphdbg.model.run import Missing, TensorRecord
-
-_HALF = ("float16",)
-
-
-class Cause(NamedTuple):
-    text: str
-    remedy: str
-    singular: bool = False
-    """The function has a pole or a branch point there."""
-
+from graphdbg.analysis.nan.given import cause_of_given
+from graphdbg.analysis.nan.links import Trait
+from graphdbg.analysis.nan.remedies import ADD_JITTER, CHECK_DATA, COMPARE_RANGES, FINITE_MASK
+from graphdbg.model.run import Missing
 
 Rule = Callable[[Facts], Cause | None]
 
-_KEEP_POSITIVE = "keep the input positive (a sigmoid, a clip), or use a loss that takes logits"
 _ADD_EPSILON = "add a small epsilon to the divisor, or handle the case in which it is zero"
-_ADD_JITTER = "add a small multiple of the identity matrix"
-_COMPARE_RANGES = "compare the inputs' ranges with what the op allows"
-_CHECK_DATA = "check the data, and how it is loaded and scaled"
-_FINITE_MASK = "mask with a large finite number, or select with `where` in place of arithmetic"
+_MASKED_ROW = Cause(
+    "softmax of a fully masked row, in which every logit is -inf, as when attention sees nothing",
+    "leave one position of each row unmasked, or mask with a large finite number",
+)
+_UNINITIALISED = Cause("uninitialised memory was read", remedies.INITIALISE)
+_LARGEST_DECOMPOSED = 1 << 22
 
 
 def _log(facts: Facts, shift: float = 0) -> Cause | None:
     if facts["x"] + shift < 0:
-        return Cause("log of a negative number", _KEEP_POSITIVE)
+        suspect = ("x", Trait.AT_A_LIMIT if shift else Trait.NEGATIVE)
+        return Cause("log of a negative number", remedies.KEEP_POSITIVE, suspect=suspect)
     if facts["x"] + shift == 0:
-        remedy = "add an epsilon or clip the input, or use log_softmax or a loss that takes logits"
-        return Cause("log of zero", remedy, singular=True)
+        remedy = f"keep the input at {remedies.epsilon_for(facts.dtype)} or more, with a clip"
+        return Cause("log of zero", remedy, True, ("x", Trait.AT_A_LIMIT if shift else Trait.ZERO))
     return None
+
+
+def _clip_above_zero(facts: Facts, what: str) -> str:
+    epsilon = remedies.epsilon_for(facts.dtype)
+    return f"clip the {what} at {epsilon}, and not at zero, where the gradient is infinite"
 
 
 def _root(facts: Facts) -> Cause | None:
     if facts["x"] < 0:
-        remedy = "clip the input at zero: rounding can make a variance or a distance negative"
-        return Cause("square root of a negative number", remedy)
-    return (
-        Cause("division by the square root of zero", _ADD_EPSILON, True)
-        if facts["x"] == 0
-        else None
-    )
+        remedy = _clip_above_zero(facts, "input")
+        return Cause("square root of a negative number", remedy, suspect=("x", Trait.NEGATIVE))
+    if facts["x"] == 0:
+        return Cause("division by the square root of zero", _ADD_EPSILON, True, ("x", Trait.ZERO))
+    return None
 
 
 def _power(facts: Facts) -> Cause | None:
     if facts["x"] < 0 and math.isfinite(facts["y"]) and not facts["y"].is_integer():
-        return Cause(
-            "a negative number to a fractional power", "clip the base at zero, or take its abs"
-        )
+        text = "a negative number to a fractional power"
+        return Cause(text, _clip_above_zero(facts, "base"), suspect=("x", Trait.NEGATIVE))
     if facts["x"] == 0 and facts["y"] < 0:
-        return Cause("zero to a negative power", "add a small epsilon to the base", True)
+        remedy = "add a small epsilon to the base"
+        return Cause("zero to a negative power", remedy, True, ("x", Trait.ZERO))
     return None
 
 
@@ -71,58 +69,54 @@ def _domain(low: float, high: float) -> Rule:
         if facts["x"] <= low or facts["x"] >= high:
             where = "at the edge of" if facts["x"] in (low, high) else "outside"
             text = f"{name} of a number {where} its domain [{low:g}, {high:g}]"
-            return Cause(text, "clip the input to just inside the domain")
+            suspect = ("x", Trait.AT_A_LIMIT if facts["x"] else Trait.ZERO)
+            return Cause(text, "clip the input to just inside the domain", suspect=suspect)
         return None
 
     return rule
 
 
 def _division(facts: Facts, top: str | None = "x", bottom: str = "y") -> Cause | None:
-    dividend, divisor = 1.0 if top is None else facts[top], facts.operand(bottom)
+    dividend = 1.0 if top is None else facts[top]
     if math.isinf(dividend) and math.isinf(facts[bottom]):
-        return Cause("inf / inf", _FINITE_MASK)
-    if divisor is None or divisor.value != 0:
+        return Cause("inf / inf", FINITE_MASK)
+    if facts[bottom] != 0:
         return None
-    if _lost_epsilon(facts, divisor.record):
-        return _epsilon_cause(facts)
     text = "zero divided by zero (0/0)" if dividend == 0 else "division by zero"
-    return Cause(text, _ADD_EPSILON, singular=True)
+    of_nothing = _loss_of_no_labels(facts) if dividend == 0 else None
+    return of_nothing or Cause(text, _ADD_EPSILON, True, (bottom, Trait.ZERO))
 
 
-def _lost_epsilon(facts: Facts, divisor: TensorRecord | None) -> bool:
-    """Whether the divisor is a sum with a scalar that is too small for the dtype."""
-    run = facts.origin.run
-    if divisor is None or facts.dtype not in _HALF:
-        return False
-    if run.graph.meaning(divisor.node_name).op.name != "add":
-        return False
-    terms = [value_of(run, each) for each in run.inputs_of(divisor)]
-    return any(term is not None and term.ndim == 0 and np.float16(term) == 0 for term in terms)
-
-
-def _epsilon_cause(facts: Facts) -> Cause:
-    return Cause(
-        f"the epsilon is lost in {facts.dtype}, where it rounds to zero, so the divisor is zero",
-        "raise epsilon to 1e-4 or more, or keep the weights and the optimizer's state in float32",
-    )
+def _loss_of_no_labels(facts: Facts) -> Cause | None:
+    """A loss may be summed first, and divided by the number of labels afterwards."""
+    run, record = facts.origin.run, facts.operation.operand("x")
+    while record is not None and record.shape is not None:
+        operation = Operation(run, record)
+        if operation.op not in ("sum", "cast", "identity", "reshape"):
+            return losses.every_label_ignored(operation)
+        record = operation.operand("x")
+    return None
 
 
 def _update(facts: Facts) -> Cause | None:
     epsilon = facts.operation.setting("epsilon")
     epsilon = epsilon if isinstance(epsilon, int | float) else math.nan
-    if facts.dtype in _HALF and np.float16(epsilon) == 0:
-        return _epsilon_cause(facts)
+    if facts.dtype == "float16" and np.float16(epsilon) == 0:
+        return Cause(
+            "the epsilon is lost in float16, where it rounds to zero, so the divisor is zero",
+            "raise epsilon to 1e-4 or more, or keep the weights and their state in float32",
+        )
     if epsilon == 0:
         return Cause("the optimizer's epsilon is zero, so it divides by zero", "raise epsilon")
     if math.isinf(facts.result):
-        remedy = "clip the gradients, or lower the learning rate"
-        return Cause(f"the update overflows {facts.dtype}, which ends at {facts.largest}", remedy)
+        text = f"the update overflows {facts.dtype}, which ends at {facts.largest}"
+        return Cause(text, remedies.LOWER_THE_RATE, overflows=True)
     return None
 
 
 def _product(facts: Facts) -> Cause | None:
     if 0 in (facts["x"], facts["y"]) and math.isinf(facts["x"] + facts["y"]):
-        return Cause("zero times infinity (0 * inf)", _FINITE_MASK)
+        return Cause("zero times infinity (0 * inf)", FINITE_MASK)
     return None
 
 
@@ -136,29 +130,30 @@ def _infinities_met(facts: Facts) -> bool:
 
 def _difference(facts: Facts) -> Cause | None:
     if _infinities_met(facts):
-        return Cause("infinity minus infinity (inf - inf)", _FINITE_MASK)
+        return Cause("infinity minus infinity (inf - inf)", FINITE_MASK)
     return None
 
 
 def _mean(facts: Facts) -> Cause | None:
     values = facts.whole("x")
     if values is not None and not values.size:
-        return Cause(
-            "mean of no elements (0/0)", "skip empty batches, or divide a sum by max(count, 1)"
-        )
+        return Cause("mean of no elements (0/0)", remedies.SKIP_EMPTY, suspect=("x", Trait.EMPTY))
     return _difference(facts)
 
 
 def _variance(facts: Facts) -> Cause | None:
     values, shape = facts.whole("x"), facts.origin.record.shape or ()
     if values is not None and values.size <= math.prod(shape):
-        return Cause("variance of a single element (0/0)", "use more elements, or no correction")
+        return Cause(
+            "the deviation of one sample: the variance of a single element is 0/0",
+            "drop batches of one, or turn off the correction (divide by n, not by n - 1)",
+        )
     return None
 
 
 def _matrix_product(facts: Facts) -> Cause | None:
     cause = _difference(facts)
-    return cause and Cause("0 * inf or inf - inf inside a matrix product", _FINITE_MASK)
+    return cause and Cause("0 * inf or inf - inf inside a matrix product", FINITE_MASK)
 
 
 def _softmax(facts: Facts) -> Cause | None:
@@ -166,18 +161,60 @@ def _softmax(facts: Facts) -> Cause | None:
     if logits is None or not logits.ndim:
         return None
     if np.isneginf(logits).all(tuple(np.ravel(axes) % logits.ndim)).any():
-        return Cause(
-            "softmax of a fully masked row, in which every logit is -inf",
-            "leave one position of each row unmasked, or mask with a large finite number",
-        )
+        return _MASKED_ROW._replace(suspect=("x", Trait.MASKED))
     if np.isinf(logits).any() and not np.isnan(logits).any():
-        return _difference(facts) or Cause("zero times infinity (0 * inf)", _FINITE_MASK)
+        return _difference(facts) or Cause("zero times infinity (0 * inf)", FINITE_MASK)
     return None
 
 
-def _saying(text: str, remedy: str) -> Rule:
-    """For an op that has one way to go wrong."""
-    return lambda facts: Cause(text, remedy)
+def _attention(facts: Facts) -> Cause | None:
+    mask = facts.whole("mask")
+    if mask is None or not mask.ndim:
+        return None
+    hidden = mask if mask.dtype == bool else np.isneginf(mask)
+    return _MASKED_ROW if hidden.all(-1).any() else None
+
+
+def not_positive_definite(operation: Operation) -> Cause | None:
+    matrix, least = value_of(operation.run, operation.operand("x")), ""
+    if matrix is not None and 0 < matrix.size <= _LARGEST_DECOMPOSED:
+        if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
+            return None
+        if np.isfinite(matrix).all():
+            least = f", as its smallest eigenvalue is {np.linalg.eigvalsh(matrix).min():.3g}"
+    return Cause(f"the matrix is not positive definite{least}", ADD_JITTER)
+
+
+def singular_matrix(operation: Operation) -> Cause | None:
+    shape = (x := operation.operand("x")) and x.shape
+    is_square = shape and len(shape) > 1 and shape[-1] == shape[-2]
+    made = operation.record.shape is not None
+    message = operation.run.error.message if operation.run.error else ""
+    is_singular = made or "invertible" in message or "singular" in message
+    return Cause("the matrix is singular", ADD_JITTER) if is_square and is_singular else None
+
+
+def _repeated_values(facts: Facts) -> Cause | None:
+    """The gradient of a decomposition divides by the gaps between its values."""
+    run, forward = facts.origin.run, facts.origin.node.forward
+    meaning = (
+        run.graph.meaning(forward.name) if forward and forward.name in run.graph.nodes else None
+    )
+    if not (forward and meaning and meaning.op.name == "spectrum"):
+        return None
+    slot = meaning.settings["values"]
+    values = value_of(run, run.seen_by(facts.origin.record.order, f"{forward.name}:{slot}"))
+    if values is None or not values.ndim:
+        return None
+    ordered = np.sort(values, -1)
+    repeated = ordered[..., 1:][np.diff(ordered) == 0]
+    if not repeated.size:
+        return None
+    return Cause(
+        f"the gradient of {forward.op_type} is undefined at repeated singular values or "
+        f"eigenvalues, and {repeated[0]:.6g} is repeated",
+        "add a little noise to the matrix, or use only the values and not the vectors",
+    )
 
 
 def _extreme(facts: Facts) -> Cause | None:
@@ -192,10 +229,11 @@ def _cast(facts: Facts) -> Cause | None:
     if source is None or source.dtype == facts.dtype or facts.faults_given:
         return None
     if source.dtype == "string":
-        return Cause(f"the text reads as {facts.result}", _CHECK_DATA)
+        return Cause(f"the text reads as {facts.result}", CHECK_DATA)
     return Cause(
         f"the cast from {source.dtype} overflows {facts.dtype}, which ends at {facts.largest}",
         f"scale or clip the values first, or keep this part in {source.dtype}",
+        overflows=True,
     )
 
 
@@ -207,11 +245,18 @@ def _exponential(facts: Facts) -> Cause | None:
 def _overflow(facts: Facts, remedy: str = "") -> Cause | None:
     if not math.isinf(facts.result):
         return None
-    remedy = (
-        remedy
-        or "scale the inputs down, clip gradients, lower the learning rate, or widen the dtype"
-    )
-    return Cause(f"overflow of {facts.dtype}, which ends at {facts.largest}", remedy)
+    text = f"overflow of {facts.dtype}, which ends at {facts.largest}"
+    return Cause(text, remedy or remedies.for_an_overflow(facts), overflows=True)
+
+
+def _sum_of_overflows(facts: Facts) -> Cause | None:
+    """Inside one kernel, terms may overflow in both directions and leave a NaN."""
+    wholes = [facts.operation.value(k) for k, _ in facts.operation.read()]
+    sizes = [float(np.abs(each).max()) for each in wholes if each is not None and each.size]
+    if facts.faults_given or not sizes or max(sizes) * max(sizes) < float(facts.largest) / 1e4:
+        return None
+    text = f"overflow of {facts.dtype} inside the op, whose input reaches {max(sizes):.3g}"
+    return Cause(text, remedies.for_an_overflow(facts), overflows=True)
 
 
 def _arithmetic(rule: Rule) -> Rule:
@@ -234,14 +279,19 @@ _RULES: dict[str, Rule] = {
     "mean": _arithmetic(_mean),
     "variance": _arithmetic(_variance),
     **dict.fromkeys(["matmul", "contraction"], _arithmetic(_matrix_product)),
-    **dict.fromkeys(["softmax", "softmax_loss"], _softmax),
+    "softmax": _softmax,
+    "attention": _attention,
+    "softmax_loss": lambda facts: losses.label_cause(facts.operation) or _softmax(facts),
+    "label_loss": lambda facts: losses.label_cause(facts.operation),
+    "ctc_loss": lambda facts: losses.unalignable_target(facts.operation),
+    "allocate": lambda facts: _UNINITIALISED,
     **dict.fromkeys(["cast", "assign"], _cast),
     "exp": _exponential,
     **dict.fromkeys(["square", "squared_difference", "add_product", "prod", "norm"], _overflow),
     **dict.fromkeys(["accumulate", "convolution"], _overflow),
     "extreme": _extreme,
-    "cholesky": _saying("the matrix is not positive definite", _ADD_JITTER),
-    "log_determinant": _saying("the matrix is singular", _ADD_JITTER),
+    "cholesky": lambda facts: not_positive_definite(facts.operation),
+    **dict.fromkeys(["log_determinant", "invert"], lambda facts: singular_matrix(facts.operation)),
     **dict.fromkeys(["update", "sparse_update"], _update),
 }
 
@@ -249,33 +299,17 @@ _RULES: dict[str, Rule] = {
 def cause_of(facts: Facts) -> Cause:
     origin = facts.origin
     word = "NaN" if math.isnan(facts.result) else "an infinity"
-    if origin.is_unexplained:
-        return Cause(
-            f"the real run held {word} here, but the replay did not show the fault",
-            "a rewrite, a race or random numbers may differ; capture the run itself, with `record`",
-        )
-    if origin.is_input:
-        sample = f" in sample {facts.index[0]}" if facts.index else ""
-        return Cause(f"the fed value holds {word}{sample}", _CHECK_DATA)
-    if origin.node.kind is Kind.CONSTANT:
-        return Cause(
-            f"the constant holds {word}", "use a finite value, or keep it out of the results"
-        )
-    if origin.node.kind is Kind.VARIABLE:
-        return Cause(
-            f"the variable already held {word} when run #{origin.run.number} began",
-            "check any checkpoint; if an earlier run wrote it, `guard` would stop at that run",
-        )
-    if origin.is_received:
-        remedy = "`graphdbg why ROOT`, on the root of all ranks, names the one where it was born"
-        return Cause(f"{word} was received from another process", remedy)
-    rule = None if origin.record.source else _RULES.get(facts.operation.meaning.op.name)
+    if given := cause_of_given(facts, word):
+        return given
+    rule = _RULES.get(facts.operation.op)
     with np.errstate(all="ignore"):
-        cause = (rule and rule(facts)) or _unlisted(facts, word)
-    if origin.node.forward and cause.singular:
-        return Cause(
-            f"the gradient of {origin.node.forward.op_type} is singular here ({cause.text})",
-            "keep its input away from that point, with an epsilon or a `where` on the input itself",
+        cause = _repeated_values(facts) or (rule and rule(facts)) or _sum_of_overflows(facts)
+    cause = cause or _unlisted(facts, word)
+    forward = origin.node.forward
+    if forward and cause.singular and not origin.node.is_hand_written:
+        return cause._replace(
+            text=f"the gradient of {forward.op_type} is singular here ({cause.text})",
+            remedy=remedies.for_a_singular_gradient(facts),
         )
     return cause
 
@@ -283,18 +317,21 @@ def cause_of(facts: Facts) -> Cause:
 def _unlisted(facts: Facts, word: str) -> Cause:
     node = facts.origin.node
     records = [operand.record for operand in facts.operands]
+    if any(each and each.missing == Missing.UNINITIALIZED for each in records):
+        return _UNINITIALISED
     if any(each is None or each.missing not in (None, Missing.HANDLE) for each in records):
         text = f"{node.op_type} is the first op seen to hold {word}, but an input was not kept"
-        return Cause(text, "capture the run with no filter, to see them")
+        remedy = "capture the whole run, with no filter or size cap, to see them"
+        return Cause(text, remedy, is_vague=True)
     is_load = facts.operation.meaning.op.name == "load"
     if is_load or all(each and each.missing for each in records):
         sample = f" in sample {facts.index[0]}" if facts.index else ""
         text = f"{node.op_type} brought {word} into the graph{sample}"
-        return Cause(text, _CHECK_DATA)
+        return Cause(text, CHECK_DATA)
     if any(each.nan for each in facts.faults_given):
         text = f"{node.op_type} made {word} in elements that its input's NaN does not reach"
-        return Cause(text, _COMPARE_RANGES)
+        return Cause(text, COMPARE_RANGES)
     if facts.faults_given:
-        return Cause(f"{node.op_type} turned an infinite input into {word}", _FINITE_MASK)
+        return Cause(f"{node.op_type} turned an infinite input into {word}", FINITE_MASK)
     text = f"{node.op_type} made {word} from finite inputs"
-    return Cause(text, _COMPARE_RANGES, bool(node.forward))
+    return Cause(text, COMPARE_RANGES, bool(node.forward), is_vague=True)

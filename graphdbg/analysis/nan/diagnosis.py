@@ -1,62 +1,64 @@
-"""The origins of a run's non-finite results and state."""
+"""The origins of a run's symptoms."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from graphdbg.analysis.nan.judgement import Judgement
+from graphdbg.analysis.nan.leaks import leak_of
+from graphdbg.analysis.nan.merging import merged
+from graphdbg.analysis.nan.origin import Origin
+from graphdbg.analysis.nan.scaling import is_cured_by_scaling
+from graphdbg.analysis.nan.symptom import Harm, Symptom
 from graphdbg.analysis.nan.symptoms import symptoms
 from graphdbg.analysis.nan.walk import Earlier, Walk
 from graphdbg.model.bulk import collector_paused
-from graphdbg.model.graph import Kind, Node
+from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array
 
 _harmful: WeakKeyDictionary[Run, set[int]] = WeakKeyDictionary()
-
-
-@dataclass
-class Origin:
-    run: Run
-    record: TensorRecord
-    elements: Array | None
-    """Those that went bad here and reach a symptom; None stands for all that are bad."""
-    path: list[tuple[Run, TensorRecord]]
-    """From here to the symptom."""
-
-    @property
-    def node(self) -> Node:
-        return self.run.graph.nodes[self.record.node_name]
-
-    @property
-    def is_input(self) -> bool:
-        return self.node.kind is Kind.FEED or self.record.tensor_name in self.run.feeds
-
-    @property
-    def is_received(self) -> bool:
-        """Whether it came from another process."""
-        return self.run.graph.meaning(self.record.node_name).op.name == "collective"
-
-    @property
-    def is_unexplained(self) -> bool:
-        return self.record.tensor_name in self.run.unreproduced
+_ABOUT_INFINITY = re.compile(r"\binf|finite", re.IGNORECASE)
 
 
 @dataclass
 class Diagnosis:
     run: Run
     origins: list[Origin] = field(default_factory=list)
-    """The likeliest first."""
+    """One for each fault, the likeliest first."""
     harmful: set[int] = field(default_factory=set)
     """The places of the run's bad records that lie between an origin and a symptom."""
+    symptoms: dict[int, Symptom] = field(default_factory=dict)
+    """By the place of their record."""
 
     @property
-    def symptom(self) -> TensorRecord | None:
-        return self.origins[0].path[-1][1] if self.origins else None
+    def symptom(self) -> Symptom | None:
+        return self.symptoms[self.origins[0].path[-1][1].order] if self.origins else None
 
-    @property
+    @cached_property
+    @collector_paused()
     def harmless(self) -> list[TensorRecord]:
-        return [self.run.records[k] for k in self.run.non_finite if k not in self.harmful]
+        """What a guilty op took or has spoilt is not, even where that reaches no symptom."""
+        run = self.run
+        origins = [x for each in self.origins for x in (each, *each.alike) if x.run is run]
+        nodes = [each.node for each in origins]
+        taken = reachable(
+            (each.record for each in origins),
+            lambda record: [x for x in run.inputs_of(record) if x and x.order in run.non_finite],
+        )
+        guilty = {node.forward.name if node.forward else node.name for node in nodes}
+        spoilt, found = set(self.harmful), []
+        for record in (run.records[k] for k in run.non_finite if k not in self.harmful):
+            node = run.graph.nodes[record.node_name]
+            is_guilty = (node.forward.name if node.forward else node.name) in guilty
+            if is_guilty or (
+                spoilt and any(x and x.order in spoilt for x in run.inputs_of(record))
+            ):
+                spoilt.add(record.order)
+            elif record not in taken:
+                found.append(record)
+        return found
 
 
 @collector_paused()
@@ -67,32 +69,36 @@ def diagnose(
     ignored: Callable[[str], bool] = lambda name: False,
 ) -> Diagnosis:
     """From the run's symptoms, or from one tensor."""
-    roots = [start] if start else symptoms(run)
-    roots = [
-        record
-        for record in roots
-        if record.order in run.non_finite
-        and not (ignored(record.tensor_name) or ignored(record.variable or ""))
-    ]
-    walks, writes = [Walk(run, dict.fromkeys(record.order for record in roots))], []
+    if start is None:
+        found = symptoms(run, ignored)
+    else:
+        is_ignored = ignored(start.tensor_name) or ignored(start.variable or "")
+        found = [Symptom(start)] * (start.order in run.non_finite and not is_ignored)
+    roots = {each.record.order: each.elements for each in found}
+    walks, writes = [Walk(run, roots)], []
     while earlier and (handed := walks[-1].handed_over(earlier)):
         walks.append(handed[0])
         writes.append(handed[1])
+    # An infinity is no longer intended once an op has refused it.
+    was_refused = any(each.harm is Harm.ERROR for each in found)
+    was_refused = was_refused and bool(run.error and _ABOUT_INFINITY.search(run.error.message))
     origins: list[Origin] = []
     judgement = None
     for walk, written in reversed(list(zip(walks, [*writes, {}], strict=True))):
-        judgement = Judgement(walk, ignored, start is not None, judgement, written)
+        judgement = Judgement(walk, ignored, start is not None or was_refused, judgement, written)
         entries = {there: here for here, there in written.items()}
         for origin in origins:  # of earlier runs, whose paths go on through this one
             origin.path += walk.path_from(entries[origin.path[-1][1].order])
-        origins += [
-            Origin(walk.run, walk.run.records[order], elements, walk.path_from(order))
-            for order, elements in judgement.origins.items()
-        ]
+        for order, elements in judgement.origins.items():
+            origin = Origin(walk.run, walk.run.records[order], elements, walk.path_from(order))
+            origins.append((start is None and leak_of(origin, walk)) or origin)
     first_of_each = {origin.record.node_name: origin for origin in reversed(origins)}
     ranked = [origin for origin in origins if first_of_each[origin.record.node_name] is origin]
+    if start is None and run.skipped:
+        ranked = [origin for origin in ranked if not is_cured_by_scaling(origin, run.skipped)]
     ranked.sort(key=lambda origin: (origin.is_unexplained, _looks_like_a_mask(origin)))
-    return Diagnosis(run, ranked, judgement.harmful if judgement else set())
+    harmful = judgement.harmful if judgement and ranked else set()
+    return Diagnosis(run, merged(ranked), harmful, {each.record.order: each for each in found})
 
 
 def harmful_places(run: Run) -> set[int]:

@@ -11,18 +11,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.ops import OTHER, Execution, Flow, Shape
+from graphdbg.model.ops import OTHER, UNREAD, Execution, Flow, Shape
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, widened
+from graphdbg.model.values import Array, is_numeric, widened
 
 _MOST_FOLLOWED_ELEMENTS = 1 << 25
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError)
 """What a setting that was not kept, or a shape that the flow does not foresee, leads to."""
 
 
+def can_be_followed(record: TensorRecord) -> bool:
+    """Element by element."""
+    return record.shape is not None and math.prod(record.shape) <= _MOST_FOLLOWED_ELEMENTS
+
+
+def holds_floats(record: TensorRecord) -> bool:
+    return record.dtype.startswith(("float", "bfloat", "complex"))
+
+
 def value_of(run: Run, record: TensorRecord | None) -> Array | None:
     """None if there is no value, or it is too large to follow element by element."""
-    if record is None or record.missing or math.prod(record.shape or ()) > _MOST_FOLLOWED_ELEMENTS:
+    if record is None or record.missing or not can_be_followed(record):
         return None
     try:
         return widened(run.value(record))
@@ -45,13 +54,38 @@ class Link(NamedTuple):
 class Operation:
     """How one record was made from its inputs."""
 
-    def __init__(self, run: Run, record: TensorRecord) -> None:
+    def __init__(
+        self, run: Run, record: TensorRecord, inputs: list[TensorRecord | None] | None = None
+    ) -> None:
+        """`inputs` are given for a node that raised, whose record is no part of the run."""
         self.run, self.record = run, record
-        self.inputs = run.inputs_of(record)
+        self.inputs = run.inputs_of(record) if inputs is None else inputs
         self.meaning = run.graph.meaning(record.node_name)
         # A record with a source has that as its only input, whatever the node's are.
         self.roles = (OTHER,) if record.source else self.meaning.roles
         self.flow = Flow.ANY if record.source else self.meaning.flow_to(record.output_slot)
+
+    @property
+    def op(self) -> str:
+        return "route" if self.record.source else self.meaning.op.name
+
+    def read(self) -> list[tuple[int, TensorRecord]]:
+        """The inputs whose values count, each with its place."""
+        pairs = enumerate(zip(self.inputs, self.roles, strict=False))
+        return [(k, each) for k, (each, role) in pairs if each and role != UNREAD]
+
+    def operand(self, role: str) -> TensorRecord | None:
+        return self.inputs[self.roles.index(role)] if role in self.roles else None
+
+    def spread(self, k: int) -> Array | None:
+        """An input of an elementwise op, in the shape of the output."""
+        value = self.value(k)
+        if value is None or not is_numeric(value.dtype):
+            return None
+        try:
+            return np.broadcast_to(value.reshape(self.lined_up(k)), self._execution.out_shape)
+        except _MISFITS:
+            return None
 
     @cached_property
     def _execution(self) -> Execution:
@@ -82,12 +116,26 @@ class Operation:
 
     def follow(self, k: int, bad_input: Array, bad_output: Array) -> Link:
         """Takes and gives boolean masks."""
+        return self.follow_exactly(k, bad_input, bad_output) or Link(bad_input, bad_output)
+
+    def follow_exactly(self, k: int, bad_input: Array, bad_output: Array) -> Link | None:
+        """None where the op does not tell."""
+        if self.record.source and bad_input.shape == bad_output.shape:
+            return Link(bad_input & bad_output, bad_input & bad_output)
         if self.flow is Flow.ANY or self.roles[k] == OTHER:
-            return Link(bad_input, bad_output)
+            return None
         try:
             return self._follow(k, bad_input, bad_output)
         except _MISFITS:
-            return Link(bad_input, bad_output)
+            return None
+
+    def sources(self, k: int, elements: Array) -> Array | None:
+        """The elements of an input that went into these of the output, if the op tells."""
+        given = self.inputs[k]
+        if given is None or not can_be_followed(given):
+            return None
+        link = self.follow_exactly(k, np.ones(given.shape or (), bool), elements)
+        return None if link is None else np.asarray(link.cause)
 
     def _follow(self, k: int, bad_input: Array, bad_output: Array) -> Link:
         role = self.roles[k]
@@ -109,6 +157,8 @@ class Operation:
             case Flow.INDEX:
                 index = self._setting("index")
                 return _moved(lambda places: np.asarray(places[index]), bad_input, bad_output)
+            case Flow.OVERWRITE:
+                return _moved(lambda places: self._put(role, places), bad_input, bad_output)
             case Flow.CONCAT | Flow.STACK:
                 return _moved(lambda places: self._joined(k, places), bad_input, bad_output)
         return _grouped(bad_input, bad_output, self.lined_up(k))
@@ -141,6 +191,11 @@ class Operation:
         cause = matrix & link.cause
         return Link(cause.swapaxes(-1, -2) if flipped else cause, link.effect)
 
+    def _put(self, role: str, places: Array) -> Array:
+        result = places.copy() if role == "x" else np.full(self._execution.out_shape, -1)
+        result[self._setting("index")] = -1 if role == "x" else places
+        return result
+
     def _joined(self, k: int, places: Array) -> Array:
         parts = []
         for other, (role, shape) in enumerate(zip(self.roles, self._execution.shapes, strict=True)):
@@ -163,7 +218,7 @@ def _grouped(
     source = bad_input.reshape(shape)
     sizes = zip(shape, bad_output.shape, strict=True)
     axes = {axis for axis, (given, made) in enumerate(sizes) if given != made}
-    if any(1 not in (shape[axis], bad_output.shape[axis]) for axis in axes):
+    if any(1 not in (shape[axis], bad_output.shape[axis]) for axis in axes - (mixed or set())):
         raise ValueError("the shapes do not broadcast")
     along = tuple(axes | (mixed or set()))
     hit = source.any(along, keepdims=True) & bad_output.any(along, keepdims=True)

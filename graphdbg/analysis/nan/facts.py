@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphdbg.analysis.nan.diagnosis import Origin
 from graphdbg.analysis.nan.elements import Operation, bad_elements, value_of
+from graphdbg.analysis.nan.origin import Origin
+from graphdbg.model.graph import Kind
 from graphdbg.model.ops import UNREAD, Flow
-from graphdbg.model.run import TensorRecord
+from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, index_of, is_numeric, largest_finite
 
 
@@ -21,6 +22,8 @@ class Operand:
     index: tuple[int, ...] | None
     """The element that went into the first bad one, where the op tells."""
     value: float
+    view_of: TensorRecord | None = None
+    """The tensor whose elements it has in another shape, if that has the better name."""
 
 
 @dataclass
@@ -87,7 +90,30 @@ def _operand(operation: Operation, k: int, name: str, index: tuple[int, ...] | N
     if array is not None and is_numeric(array.dtype):
         at = (0,) * array.ndim if array.size == 1 else _element_at(operation, k, array, index)
     found = math.nan if array is None or at is None else float(array[at].real)
-    return Operand(name, role, record, at, found)
+    return named_operand(operation.run, Operand(name, role, record, at, found))
+
+
+def named_operand(run: Run, operand: Operand) -> Operand:
+    """Under a name that tells something, and not that of a copy such as `detach:0`."""
+    if operand.record is None:
+        return operand
+    same = _before(run, operand.record, ("identity", "assign"), keeps_shape=True)
+    base = _before(run, same, ("identity", "reshape", "transpose"), keeps_shape=False)
+    name = operand.name if same is operand.record else same.tensor_name
+    return replace(operand, name=name, record=same, view_of=None if base is same else base)
+
+
+def _before(run: Run, record: TensorRecord, ops: Sequence[str], keeps_shape: bool) -> TensorRecord:
+    """Goes back through such ops, as long as they are only named after their type."""
+    while not record.source and (operation := Operation(run, record)).op in ops:
+        node, given = run.graph.nodes[record.node_name], operation.operand("x")
+        is_unnamed = node.name.rpartition("/")[2].lower().startswith(node.op_type.lower())
+        if given is None or not is_unnamed or node.kind is not Kind.OP:
+            break
+        if (keeps_shape and given.shape != record.shape) or given.missing != record.missing:
+            break
+        record = given
+    return record
 
 
 def _element_at(

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from graphdbg.analysis.nan.causes import Cause, cause_of
-from graphdbg.analysis.nan.diagnosis import Diagnosis, Origin
-from graphdbg.analysis.nan.facts import Facts, Operand, facts_of
+from graphdbg.analysis.nan.diagnosis import Diagnosis
+from graphdbg.analysis.nan.facts import Operand, named_operand
+from graphdbg.analysis.nan.failure import FailedOp, failed_op
+from graphdbg.analysis.nan.finding import Finding
+from graphdbg.analysis.nan.links import Link
+from graphdbg.analysis.nan.trend import trends_before
 from graphdbg.analysis.nan.walk import Earlier
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Node, node_of
@@ -20,65 +23,6 @@ _MOST_RUNS_SEARCHED = 200
 MOST_ORIGINS = 20
 
 
-class Finding:
-    """One origin and its cause."""
-
-    def __init__(self, origin: Origin) -> None:
-        self.origin = origin
-        self.facts: Facts = facts_of(origin)
-        self.cause: Cause = cause_of(self.facts)
-
-    @property
-    def extent(self) -> str:
-        """How many elements went bad, and where."""
-        shape, facts = self.origin.record.shape, self.facts
-        if not shape:
-            return ""
-        where = f", first at [{', '.join(map(str, facts.index))}]" if facts.index else ""
-        return f"{facts.count:,} of {math.prod(shape):,} elements{where}"
-
-    @property
-    def sentence(self) -> str:
-        return ": ".join(filter(None, [self.cause.text, self.extent]))
-
-    def producer(self, operand: Operand) -> Node | None:
-        return self.origin.run.graph.nodes.get(node_of(operand.name))
-
-    def as_json(self) -> dict[str, Any]:
-        origin = self.origin
-        place = {
-            "node": origin.node.name,
-            "op_type": origin.node.op_type,
-            **_location(origin.node),
-            "run": origin.run.number,
-            "iteration": origin.record.iteration,
-        }
-        return {
-            "origin": None if origin.is_unexplained else place,
-            "cause": self.sentence,
-            "inputs": [self._operand_json(each) for each in self.facts.operands],
-            "path": [record.node_name for _, record in origin.path],
-            "remedy": self.cause.remedy,
-        }
-
-    def _operand_json(self, operand: Operand) -> dict[str, Any]:
-        record = operand.record
-        value = operand.value if math.isfinite(operand.value) else str(operand.value)
-        return {
-            "tensor": operand.name,
-            "dtype": record and record.dtype,
-            "shape": record and record.shape,
-            "index": operand.index,
-            "value": None if operand.index is None else value,
-            **_location(self.producer(operand)),
-        }
-
-
-def _location(node: Node | None) -> dict[str, Any]:
-    frame = node and node.location
-    return {"file": frame.file if frame else None, "line": frame.line if frame else None}
-
-
 @dataclass
 class Report:
     diagnosis: Diagnosis
@@ -86,28 +30,98 @@ class Report:
 
     @cached_property
     def findings(self) -> list[Finding]:
-        return [Finding(origin) for origin in self.diagnosis.origins[:MOST_ORIGINS]]
+        symptoms = self.diagnosis.symptoms
+        return [
+            Finding(x, symptoms[x.path[-1][1].order].harm, trends_before(x.run, self.history))
+            for x in self.diagnosis.origins[:MOST_ORIGINS]
+        ]
+
+    @cached_property
+    def failed(self) -> FailedOp | None:
+        return failed_op(self.diagnosis.run)
+
+    @property
+    def failed_operands(self) -> list[Operand]:
+        inputs = self.failed.inputs if self.failed else ()
+        operands = (Operand(name, "", record, None, math.nan) for name, record in inputs)
+        return [named_operand(self.diagnosis.run, each) for each in operands]
 
     def as_json(self) -> dict[str, Any]:
-        diagnosis = self.diagnosis
-        nothing: dict[str, Any] = {
-            "origin": None,
-            "cause": None,
-            "inputs": [],
-            "path": [],
-            "remedy": None,
-        }
-        first, *others = [finding.as_json() for finding in self.findings] or [nothing]
+        diagnosis, run = self.diagnosis, self.diagnosis.run
+        first, *others = list(map(_finding_json, self.findings)) or [self._without_a_nan()]
         return {
-            "run": diagnosis.run.number,
-            "step": diagnosis.run.step,
-            "micro_batch": diagnosis.run.micro_batch and list(diagnosis.run.micro_batch),
-            "symptom": diagnosis.symptom and diagnosis.symptom.tensor_name,
+            "run": run.number,
+            "step": run.step,
+            "micro_batch": run.micro_batch and list(run.micro_batch),
+            "symptom": diagnosis.symptom and diagnosis.symptom.record.tensor_name,
+            "error": run.error and run.error._asdict(),
             **first,
             "other_origins": others,
             "harmless": list(dict.fromkeys(record.tensor_name for record in diagnosis.harmless)),
-            "notes": list(diagnosis.run.notes),
+            "notes": list(run.notes),
         }
+
+    def _without_a_nan(self) -> dict[str, Any]:
+        run, failed = self.diagnosis.run, self.failed
+        cause = failed and failed.cause
+        return {
+            "origin": failed and _place_json(failed.node, run, 0),
+            "cause": cause.text if cause else run.error and run.error.message,
+            "because": [],
+            "inputs": [_operand_json(run, each) for each in self.failed_operands],
+            "path": [],
+            "remedy": cause and cause.remedy,
+        }
+
+
+def _finding_json(finding: Finding) -> dict[str, Any]:
+    origin = finding.origin
+    place = _place_json(origin.node, origin.run, origin.record.iteration)
+    return {
+        "origin": None if origin.is_unexplained else place,
+        "cause": finding.sentence,
+        "because": [_link_json(origin.run, each) for each in finding.links],
+        "inputs": [_operand_json(origin.run, each) for each in finding.facts.operands],
+        "path": [record.node_name for _, record in origin.path],
+        "remedy": finding.cause.remedy,
+    }
+
+
+def _place_json(node: Node, run: Run, iteration: int) -> dict[str, Any]:
+    inner = node.library_location
+    return {
+        **_node_json(node),
+        "library": inner and {"file": inner.file, "line": inner.line, "function": inner.function},
+        "run": run.number,
+        "iteration": iteration,
+    }
+
+
+def _link_json(run: Run, link: Link) -> dict[str, Any]:
+    node = run.graph.nodes[link.record.node_name]
+    return {**_node_json(node), "what": f"{node.name} {link.what}"}
+
+
+def _node_json(node: Node) -> dict[str, Any]:
+    return {"node": node.name, "op_type": node.op_type, **_location(node)}
+
+
+def _operand_json(run: Run, operand: Operand) -> dict[str, Any]:
+    record = operand.record
+    value = operand.value if math.isfinite(operand.value) else str(operand.value)
+    return {
+        "tensor": operand.name,
+        "dtype": record and record.dtype,
+        "shape": record and record.shape,
+        "index": operand.index,
+        "value": None if operand.index is None else value,
+        **_location(run.graph.nodes.get(node_of(operand.name))),
+    }
+
+
+def _location(node: Node | None) -> dict[str, Any]:
+    frame = node and node.location
+    return {"file": frame.file if frame else None, "line": frame.line if frame else None}
 
 
 def writers_in(open_dump: Callable[[], Dump]) -> Earlier:

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphdbg.analysis.nan.elements import Operation, bad_elements
 from graphdbg.model.graph import Kind
-from graphdbg.model.ops import OTHER, UNREAD, Flow
+from graphdbg.model.ops import OTHER, Flow
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import Array
 
@@ -98,11 +98,7 @@ class Walk:
         if self.ends_at(record):
             return []
         operation, mask = Operation(run, record), self.reaching[order]
-        read = [
-            (k, each)
-            for k, each in enumerate(operation.inputs)
-            if each and each.order < order and operation.roles[k] != UNREAD
-        ]
+        read = [(k, each) for k, each in operation.read() if each.order < order]
         bad = [(k, each) for k, each in read if each.order in run.non_finite]
         if len(bad) == 1 and self._only_passes_on(operation, *bad[0]):
             return [(bad[0][1].order, mask)]

@@ -7,16 +7,20 @@ import io
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stderr
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from graphdbg import mini
+from graphdbg.backends.mini.ops import meaning_of
 from graphdbg.backends.modes import Capture, Mode, Strategies
-from graphdbg.backends.protocol import Faults, Outcome
+from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome
 from graphdbg.mini.session import flatten_fetches
+from graphdbg.model.graph import Node
+from graphdbg.model.ops import Op
 from graphdbg.model.run import Failure, Run, RunBuilder, Selection, Timing
-from graphdbg.model.values import Array, all_finite, faults_in
+from graphdbg.model.values import Array, all_finite, count_non_finite, faults_in, is_inexact
 
 _MakeRun = Callable[[], Run]
 
@@ -88,7 +92,8 @@ class Log(Strategies[_MakeRun]):
         results: dict[str, Any] = {tensor.name: values[tensor.op] for tensor in tensors}
         variables = self._call.session.variables
         written = {each.name: variables[each.name] for op in self._new_state for each in op.updates}
-        return faults_in(results | written)
+        hiding = (op for op, value in values.items() if _may_hide_a_fault(op, value, values))
+        return {**{op.name: UNCERTAIN for op in hiding}, **faults_in(results | written)}
 
     def watched(self) -> Mapping[str, Array]:
         mode, elements = self._mode, self._call.elements
@@ -168,6 +173,23 @@ class Log(Strategies[_MakeRun]):
         failure = error and Failure(type(error).__name__, error.message, error.op and error.op.name)
         graph = call.describe(targets, call.fed_ops)
         return builder.build(graph, call.fetch_names(), feeds, failure)
+
+
+@cache
+def _meaning(op_type: str) -> Op:
+    return meaning_of(Node("", op_type)).op
+
+
+def _may_hide_a_fault(op: Any, value: Array | None, values: Mapping[Any, Array | None]) -> bool:
+    """By making an integer of a NaN, or a zero of an infinite norm."""
+    meaning = _meaning(op.type)
+    is_a_decision = meaning.decides and value is not None and not is_inexact(value.dtype)
+    if not (is_a_decision or meaning.name == "div"):
+        return False
+    given = [each for tensor in op.inputs if (each := values.get(tensor.op)) is not None]
+    if not is_a_decision:
+        return given[-1].size == 1 and bool(np.isinf(given[-1]))
+    return any(x and (x.nan or meaning.name == "cast") for x in map(count_non_finite, given))
 
 
 def _is_random(op: Any) -> bool:

@@ -14,10 +14,10 @@ from graphdbg.backends.onnx import binding
 from graphdbg.backends.onnx.options import CallOptions
 from graphdbg.backends.onnx.subject import Subject
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
-from graphdbg.backends.protocol import Faults, Outcome, Trouble
+from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, RunBuilder, Selection
-from graphdbg.model.values import Array, all_finite, faults_in
+from graphdbg.model.values import Array, all_finite, faults_in, is_inexact
 
 if TYPE_CHECKING:
     from graphdbg.backends.onnx.twin import TwinRun
@@ -104,7 +104,7 @@ class SessionCall:
         passed_screen = False
         with trouble:
             passed_screen = screening is not None and screening.result()
-        made = _MadeCall(self, mode, result, error, passed_screen, strategy.is_timed)
+        made = _MadeCall(self, mode, result, error, passed_screen, strategy)
         if strategy.captures and not (passed_screen or error or trouble.error):
             with trouble:
                 _ = made.capture
@@ -138,7 +138,7 @@ class _MadeCall:
     result: Any
     error: Exception | None
     passed_screen: bool
-    _is_timed: bool
+    _strategy: _Strategy
 
     @cached_property
     def capture(self) -> "TwinRun":
@@ -159,6 +159,19 @@ class _MadeCall:
         return {name: readable(value, types[name]) for name, value in pairs}
 
     def suspects(self) -> Faults:
+        """A fault may also end in an integer. That shows in the feeds, or else in the twin."""
+        if found := self._result_faults():
+            return found
+        if self._strategy.screens:
+            is_clear = self.all_finite()
+        else:
+            results = (array for each in self._results.values() for array in arrays_in(each))
+            is_clear = any(is_inexact(each.dtype) for each in results) or all_finite(
+                array for each in self._call.inputs.values() for array in arrays_in(each)
+            )
+        return {} if is_clear else dict.fromkeys(self._results, UNCERTAIN)
+
+    def _result_faults(self) -> Faults:
         results = ((name, arrays_in(value)) for name, value in self._results.items())
         return faults_in({name: joined(arrays) for name, arrays in results if arrays})
 
@@ -171,7 +184,7 @@ class _MadeCall:
 
     def all_finite(self) -> bool:
         twin = self._call.subject.twin
-        if self.suspects() or not twin.model.weights_are_finite:
+        if self._result_faults() or not twin.model.weights_are_finite:
             return False
         values = list(self._call.inputs.values())
         if not self.passed_screen:
@@ -185,7 +198,7 @@ class _MadeCall:
         call, twin = self._call, self._call.subject.twin
         from graphdbg.backends.onnx.assembly import build_run
 
-        if self._is_timed and self.error is None:
+        if self._strategy.is_timed and self.error is None:
             note = "The times are from a second session, with graph optimization off."
             graph = twin.model.outline.graph
             run = RunBuilder().build(graph, call.fetch_names(), call.feeds(), notes=[note])

@@ -80,11 +80,14 @@ _SAME_NAME = "Abs Acos Acosh Asin Atanh Div Exp Log Mod Mul Neg Pow Reciprocal S
 ROWS: dict[str, Entry] = {
     **{name: Row(name.lower()) for name in _SAME_NAME.split()},
     **rows(
-        "Asinh Atan Celu Clip Cos Elu Gelu HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Selu "
+        "Asinh Atan Celu Cos Elu Gelu HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Selu "
         "Sin Softplus Softsign Tan",
         Row("elementwise"),
     ),
-    **rows("Ceil Erf Floor Max Min Relu Round Sigmoid Sign Tanh", Row("bounded")),
+    **rows("Ceil Erf Floor Round Sign", Row("bounded")),
+    "Sigmoid": Row("bounded", saturates=(0, 1)),
+    "Tanh": Row("bounded", saturates=(-1, 1)),
+    **rows("Clip Max Min Relu", Row("clamp")),
     "Cast": Row("cast"),
     "CastLike": Row("cast", "x _"),
     **rows("Sinh Cosh", Row("exp")),
@@ -98,8 +101,14 @@ ROWS: dict[str, Entry] = {
     "CumSum": Row("accumulate", axes=argument(1)),
     **rows("Softmax LogSoftmax", _softmax),
     "LayerNormalization": Row("layer_norm", axes=_from_axis_on),
-    "SoftmaxCrossEntropyLoss": Row("softmax_loss", axes=1),
-    "NegativeLogLikelihoodLoss": Row("loss"),
+    "SoftmaxCrossEntropyLoss": Row("softmax_loss", axes=1, ignored=attribute("ignore_index")),
+    "NegativeLogLikelihoodLoss": Row("label_loss", axes=1, ignored=attribute("ignore_index")),
+    **rows("ArgMax ArgMin", Row("argmax", axes=attribute("axis", 0))),
+    "TopK": Row("sort", axes=attribute("axis", -1)),
+    **rows("Bernoulli Hardmax Multinomial NonMaxSuppression NonZero", Row("choose")),
+    **rows("Equal Greater GreaterOrEqual Less LessOrEqual", Row("compare")),
+    "And": Row("both"),
+    **rows("IsInf IsNaN", Row("is_bad")),
     "MatMul": Row("matmul"),
     "Gemm": _gemm,
     "Einsum": _CONTRACTION,

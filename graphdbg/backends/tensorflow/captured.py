@@ -11,6 +11,7 @@ from graphdbg.backends.modes import SKIP, Mode
 from graphdbg.backends.protocol import Faults
 from graphdbg.backends.tensorflow import profile
 from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.lookouts import sightings
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.runner import FlatCall, Prepared, Runner
 from graphdbg.backends.tensorflow.snapshot import Snapshot
@@ -120,6 +121,13 @@ class Captured:
         rows = [(each, self.runner.look_up(each, known[each.inputs[1]])) for each in lookups]
         found = (faults_in({each.variables[0]: to_array(value)}) for each, value in rows)
         return {name: counts for faults in found for name, counts in faults.items()}
+
+    @cached_property
+    def sightings(self) -> Faults:
+        if not (self.strategy and self.strategy.lookouts):
+            return {}
+        known = {**dict(zip(self.names, self.values, strict=True)), **self.flat.feeds()}
+        return sightings(self.strategy.lookouts, known, self.plan.kernels)
 
     def faults_of(self, variables: tuple[str, ...]) -> Faults:
         return faults_in(self.runner.read(self.plan, variables, lasting=False)[0])

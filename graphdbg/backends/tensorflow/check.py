@@ -18,7 +18,8 @@ class SessionCheck:
 
     def suspects(self) -> Faults:
         captured = self._captured
-        return {**captured.result_faults, **captured.state_faults, **captured.row_faults}
+        faults = {**captured.result_faults, **captured.state_faults, **captured.row_faults}
+        return {**captured.sightings, **faults}
 
     def all_finite(self) -> bool:
         return self._captured.is_all_finite

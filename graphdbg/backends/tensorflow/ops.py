@@ -71,6 +71,12 @@ def _last_input(execution: Execution) -> Any:
     return argument(len(execution.positions) - 1)(execution)
 
 
+def _counts(execution: Execution) -> list[int]:
+    """Of the labels of each sample, which come as a sparse tensor."""
+    samples = [row[0] for row in argument(1)(execution)]
+    return [samples.count(k) for k in range(execution.shape()[1])]
+
+
 def _gather(node: Node) -> Row:
     return _REARRANGE if node.attrs.get("batch_dims") else _GATHER
 
@@ -95,13 +101,13 @@ ROWS: dict[str, Entry] = {
     **rows(
         "Asinh Atan2 ComplexAbs Cos Digamma DivNoNan Elu EluGrad Erfc LeakyRelu LeakyReluGrad "
         "Lgamma MulNoNan ReciprocalGrad RsqrtGrad Selu SeluGrad SigmoidGrad Sin Softplus "
-        "SoftplusGrad Softsign Tan TanhGrad Xlog1py Xlogy Atan Sigmoid Tanh Sign",
+        "SoftplusGrad Softsign Tan TanhGrad Xlog1py Xlogy Atan Sign",
         Row("elementwise"),
     ),
-    **rows(
-        "Ceil ClipByValue Erf Floor Maximum Minimum Relu Relu6 Relu6Grad ReluGrad Rint Round",
-        Row("bounded"),
-    ),
+    "Sigmoid": Row("elementwise", saturates=(0, 1)),
+    "Tanh": Row("elementwise", saturates=(-1, 1)),
+    **rows("Ceil Erf Floor Relu6Grad ReluGrad Rint Round", Row("bounded")),
+    **rows("ClipByValue Maximum Minimum Relu Relu6", Row("clamp")),
     **rows("Cast StringToNumber", Row("cast")),
     **rows("Expm1 Sinh Cosh", Row("exp")),
     "Inv": Row("reciprocal"),
@@ -126,6 +132,18 @@ ROWS: dict[str, Entry] = {
         "SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
         Row("softmax_loss", axes=-1),
     ),
+    **rows("CTCLoss CTCLossV2", Row("ctc_loss", "x ? labels", frames=argument(3), lengths=_counts)),
+    **rows("ArgMax ArgMin", _reduction("argmax")),
+    "TopKV2": Row("sort", axes=-1),
+    **rows(
+        "Bucketize CTCBeamSearchDecoder CTCGreedyDecoder InTopK InTopKV2 LowerBound Multinomial "
+        "NonMaxSuppressionV3 NonMaxSuppressionV4 StatelessMultinomial UpperBound Where",
+        Row("choose"),
+    ),
+    **rows("Equal Greater GreaterEqual Less LessEqual NotEqual", Row("compare")),
+    "LogicalAnd": Row("both"),
+    **rows("IsFinite IsInf IsNan", Row("is_bad")),
+    "Assert": Row("assert"),
     "MatMul": _matmul("transpose_a", "transpose_b"),
     **rows("BatchMatMul BatchMatMulV2 BatchMatMulV3", _matmul("adj_x", "adj_y")),
     "Einsum": Row("contraction"),
@@ -134,6 +152,8 @@ ROWS: dict[str, Entry] = {
         Row("convolution"),
     ),
     "LogMatrixDeterminant": Row("log_determinant"),
+    **rows("MatrixInverse MatrixSolve", Row("invert")),
+    **rows("Eig SelfAdjointEigV2 Svd", Row("spectrum", values=0)),
     **rows(
         "BroadcastTo EnsureShape Identity PlaceholderWithDefault PreventGradient "
         "ReadVariableOp Snapshot StopGradient",
@@ -161,7 +181,8 @@ ROWS: dict[str, Entry] = {
         _REARRANGE,
     ),
     **rows("BroadcastGradientArgs OnesLike Rank Shape ShapeN Size ZerosLike", Row("shape", "_*")),
-    **rows("Restore RestoreV2", Row("load")),
+    **rows("IteratorGetNext Restore RestoreV2", Row("load")),
+    "Empty": Row("allocate"),
     **rows(
         "AudioSummary AudioSummaryV2 HistogramSummary ImageSummary MergeSummary ScalarSummary "
         "TensorSummary TensorSummaryV2",

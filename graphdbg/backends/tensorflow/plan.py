@@ -8,6 +8,7 @@ import numpy as np
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.describe import describe
+from graphdbg.backends.tensorflow.kernels import Kernels
 from graphdbg.backends.tensorflow.program import Instruction, Program, Role
 from graphdbg.backends.tensorflow.strategies import Planner, Strategy
 from graphdbg.backends.tensorflow.variables import Variables
@@ -21,6 +22,7 @@ class Plan:
         self.program = program
         self.fetch_names = tuple(fetch_names)
         self.variables = Variables(program, self.fetch_names)
+        self.kernels = Kernels()
         self._strategies: dict[Mode, Strategy] = {}
 
     @cached_property

@@ -111,7 +111,9 @@ class Program:
         self._connections = connections
         self.fed = {tensor.name for tensor in feeds}
         self._calling: list[Any] = []
-        roots = [tensor.op for tensor in fetches if tensor.name not in self.fed] + list(targets)
+        roots = [tensor.op for tensor in fetches if tensor.name not in self.fed]
+        # By name, since tf.Assert, for one, returns its op in a wrapper.
+        roots += [graph.get_operation_by_name(op.name) for op in targets]
         needed = reachable(roots, self._needs)
         self._only_fed = {tensor.op for tensor in feeds} - needed
         ops = [op for op in graph.get_operations() if op in needed or op in self._only_fed]

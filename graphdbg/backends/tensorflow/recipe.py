@@ -47,6 +47,7 @@ class SessionRecipe:
             tape=captured.tape.read() if captured.tape else {},
             suspects=set(captured.result_faults),
             failed=captured.error is not None or captured.strategy is None,
+            may_redraw=bool(captured.strategy and captured.strategy.checks_rows),
         )
         if evidence.failed:
             values, uninitialized = captured.runner.read(captured.plan, self._unread)
@@ -132,7 +133,7 @@ class SessionRecipe:
         if evidence.before.keys() & set(self._unread) & set(plan.variables.written):
             notes.append("Variables were read after the failure, and may be partly updated.")
         replay = Replay(plan.program, evidence, compute=True).run()
-        return self._built(replay.builder, notes, self._failure(replay))
+        return self._built(replay.builder, [*notes, *_notes(replay)], self._failure(replay))
 
     def _failure(self, replay: Replay) -> Failure | None:
         error = self._captured.error

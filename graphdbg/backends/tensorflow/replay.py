@@ -42,6 +42,8 @@ class Evidence:
     suspects: set[str] = field(default_factory=set)
     """Non-finite results, which are recomputed to see if the replay shows the fault."""
     failed: bool = False
+    may_redraw: bool = False
+    """The random numbers of a failed run, for a guard, which has kept none."""
 
 
 class _Absent(NamedTuple):
@@ -240,11 +242,8 @@ class Replay:
                 next(self._tape.get(name, iter(())), self._unknown) for name in instruction.outputs
             ]
         values = list(map(self._read, inputs))
-        redraw = (
-            instruction.inner
-            and op_types.RANDOM.match(instruction.type)
-            and not self._evidence.failed
-        )
+        may_draw = self._evidence.may_redraw if self._evidence.failed else instruction.inner
+        redraw = may_draw and op_types.RANDOM.match(instruction.type)
         if redraw and self._compute and not _any_absent(values):
             self.redrawn.append(instruction.name)
             return self._kernels.run(instruction, values)

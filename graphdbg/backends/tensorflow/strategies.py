@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.lookouts import Lookout, lookouts
 from graphdbg.backends.tensorflow.program import Instruction, Program, Role
 from graphdbg.backends.tensorflow.screening import QuickLook, quick_look
 from graphdbg.backends.tensorflow.variables import Variables
@@ -34,6 +35,7 @@ class Strategy:
     """None if the fetched tensors cannot show that all the wanted ones are finite."""
     checks_rows: bool = False
     """Whether the rows that the call updates in large tables are checked."""
+    lookouts: tuple[Lookout, ...] = ()
     is_timed: bool = False
     watched_fetches: Mapping[str, int] = field(default_factory=dict)
     """The watched tensors that are fetched, with their places in `fetched`."""
@@ -72,6 +74,9 @@ class Planner(Strategies[Strategy]):
         strategy = self._fetching(lambda each, slot: not self._is_derivable(each), thorough=False)
         return replace(strategy, recomputes=True)
 
+    def screen_symptoms(self, selection: Selection) -> Strategy:
+        return self._with_lookouts(self.screen(selection))
+
     def guard(self) -> Strategy:
         schedule = self._variables.schedule
         if not schedule.can_wait:
@@ -104,7 +109,7 @@ class Planner(Strategies[Strategy]):
         )
 
     def _for_replay(self, thorough: bool, fetches_reads: bool = True) -> Strategy:
-        """Fetches nothing that is computed, since that could switch off a graph rewrite."""
+        """Fetches next to nothing that is computed, since that could switch off a graph rewrite."""
         # Fetching the call's own read of a variable is cheaper than a read before the call.
         reads = set(self._variables.first_reads.values()) if fetches_reads else set()
         strategy = self._fetching(lambda each, slot: each.outputs[slot] in reads, thorough)
@@ -112,9 +117,16 @@ class Planner(Strategies[Strategy]):
         fetched = dict.fromkeys(
             [*strategy.fetched, *(n for n in rows if n not in self._program.fed)]
         )
-        return replace(
-            strategy, fetched=tuple(fetched), recomputes=True, quick_look=None, checks_rows=True
-        )
+        strategy = replace(strategy, fetched=tuple(fetched), recomputes=True, quick_look=None)
+        return self._with_lookouts(replace(strategy, checks_rows=True))
+
+    def _with_lookouts(self, strategy: Strategy) -> Strategy:
+        program = self._program
+        unfetchable = self._variables.overwritten_later | program.opaque
+        found = lookouts(program, self._fetch_names, unfetchable)
+        wanted = (x.tensor for x in found if x.tensor and x.tensor not in program.fed)
+        fetched = tuple(dict.fromkeys([*strategy.fetched, *wanted]))
+        return replace(strategy, fetched=fetched, lookouts=tuple(found))
 
     def _fetching(self, wanted: _Wanted, thorough: bool) -> Strategy:
         """Fetches what is wanted, and what a replay could not compute."""

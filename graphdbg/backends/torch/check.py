@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 
 from graphdbg.backends.modes import Mode
-from graphdbg.backends.protocol import Faults, Recipe
+from graphdbg.backends.protocol import UNCERTAIN, Faults, Recipe
 from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.naming import Names
 from graphdbg.backends.torch.nests import leaves
 from graphdbg.backends.torch.screen import Screen
-from graphdbg.backends.torch.suspects import Candidate, Role
+from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
+from graphdbg.model.graph import GRADIENT_SUFFIX
+from graphdbg.model.history import GRADIENT_NORM
 from graphdbg.model.values import Array, NonFinite
 
 
 def name_of(candidate: Candidate, names: Names) -> str:
     if candidate.role is Role.GRADIENT:
-        return f"{names.of(candidate.weight)}/grad"
+        return names.of(candidate.weight) + GRADIENT_SUFFIX
     return candidate.name or names.of(candidate.tensor)
 
 
@@ -33,7 +35,15 @@ class StepCheck:
         found = {"result": NonFinite(1, 0, 0, 0)} if evidence.returned_a_fault else {}
         if evidence.suspects:
             names = evidence.names()
-            found |= {name_of(x, names): x.faults for x in evidence.suspects if x.faults}
+            found |= {
+                name_of(each, names): UNCERTAIN if each.role in UNCERTAIN_ROLES else each.faults
+                for each in evidence.suspects
+                if each.faults
+            }
+        if evidence.is_undecided:
+            found.setdefault("result", UNCERTAIN)
+        if evidence.scaling.is_suspicious:
+            found["GradScaler"] = UNCERTAIN
         return found
 
     def all_finite(self) -> bool:
@@ -56,6 +66,8 @@ class StepCheck:
             numbers["loss"] = sum(losses) if len(losses) > 1 and evidence.sums_losses else losses[0]
             if not evidence.sums_losses:
                 numbers |= {f"loss{k}": each for k, each in enumerate(losses) if k}
+        if evidence.gradient_norm is not None:
+            numbers[GRADIENT_NORM] = evidence.gradient_norm
         found = {name: np.array(each) for name, each in numbers.items()}
         if self._mode.watch:
             found |= self._mode.watched_in(self._recipe.run(thorough=False))

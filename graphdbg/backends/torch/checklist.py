@@ -1,10 +1,15 @@
 """What a step has still to check."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
+import torch
+
 from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch.decisions import Probe
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.nests import has_bad_number, named_tensors
@@ -29,13 +34,14 @@ class Checklist:
     def __init__(self, evidence: Evidence, earlier: EarlierSteps, is_found: bool) -> None:
         """In a step that `is_found`, and not marked by the program, much else may happen, such as
         logging. So only weights and buffers count as its state."""
-        self.is_scaled = False
-        """Under a GradScaler, gradients overflow now and then by design."""
+        self.decisions: list[Probe] = []
+        """They count only if no backward pass follows, whose loss would show the NaN."""
         self.unjudged: list[Candidate] = []
         """Results that count only if no backward pass follows."""
         self._evidence, self._earlier, self._is_found = evidence, earlier, is_found
         self._losses: list[Candidate] = []
         self._updates: list[Update] = []
+        self._norms: list[Candidate] = []
         self._taken: list[Candidate] = []
         self._gradients_are_due = self._has_losses = False
         self._last_state: object = None
@@ -59,7 +65,25 @@ class Checklist:
         self._losses.append(felt[-1])
         self._gradients_are_due = self._has_losses = True
         self.unjudged.clear()
+        self.decisions.clear()
         return felt[-1]
+
+    def note_norm(self, name: str, tensor: Any, stack: CallStack) -> None:
+        self._norms.append(self.candidate(Role.NORM, name, tensor, stack))
+
+    def note_question(self, tensor: Any, frame: FrameType) -> None:
+        if self._evidence.live or self._evidence.tape.made(tensor):
+            self._evidence.asked.append(self.candidate(Role.RESULT, "", tensor, CallStack(frame)))
+
+    def note_skip(self) -> bool:
+        """Returns whether the scaler has skipped so many updates that this one needs a look."""
+        evidence = self._evidence
+        if evidence.scaling.skipped and evidence.live:
+            site, found = evidence.stack.site(), gradients_of(evidence.tape.weights())
+            evidence.overflowed = [
+                (x.weight, evidence.live.value_of(x.tensor, site)) for x in found
+            ]
+        return evidence.scaling.is_suspicious
 
     def note_taken(self, tensor: Any, numbers: Any, frame: FrameType) -> Candidate | None:
         """Values that the program has brought to the host. Returns them if they are not finite."""
@@ -76,20 +100,45 @@ class Checklist:
         self._updates.append(update)
 
     def check_before_update(self, weights: Iterable[Any], update: Update | None) -> list[Candidate]:
-        more = [] if self.is_scaled else gradients_of(weights)
+        scaling, norms, self._norms = self._evidence.scaling, self._norms, []
+        gradients = [] if scaling.is_on else gradients_of(weights)
+        found_inf = getattr(update.optimizer, "found_inf", None) if update else None
+        signs = [Candidate(Role.SIGN, found_inf)] * isinstance(found_inf, torch.Tensor)
+        more = [*gradients, *norms, *signs]
         if update and update.optimizer not in self._earlier.optimizers:
             self._earlier.optimizers.add(update.optimizer)
             more += tensors_of_optimizer(update, Role.FOUND)
         suspects, are_moderate = self._check(more)
         if update:
-            update.has_moderate_gradients = are_moderate and not self.is_scaled
+            update.has_moderate_gradients = are_moderate and not scaling.is_on
         self._gradients_are_due = False
+        self._note_gradient_norm(gradients, norms)
+        scaling.note_step(has_overflowed=any(each.number for each in signs))
+        if scaling.skipped:  # the norm of gradients that have overflowed says nothing
+            kept = [each for each in self._evidence.suspects if each.role is not Role.NORM]
+            self._evidence.suspects, suspects = kept, [x for x in suspects if x in kept]
         return suspects
 
-    def check_all(self, results: Sequence[Candidate]) -> list[Candidate]:
+    def _note_gradient_norm(self, gradients: list[Candidate], norms: list[Candidate]) -> None:
+        """If the program has clipped the gradients, it has taken their norm before."""
+        evidence, squares = self._evidence, sum(each.squares for each in gradients)
+        known = [x.number for x in norms if "norm" in x.name and x.number is not None]
+        known += [math.sqrt(squares)] if gradients and squares >= 0 else []
+        if known:
+            evidence.gradient_norm = math.hypot(evidence.gradient_norm or 0, max(known))
+        if gradients and not squares:  # the program may have divided by the norm in Python
+            evidence.felt += [replace(x, role=Role.RESULT) for x in norms if x.faults][-1:]
+
+    def check_all(self, results: Sequence[Candidate], with_decisions: bool) -> list[Candidate]:
         self._evidence.felt += results
         more = [*results, *self._state()]
-        if self._gradients_are_due and not self.is_scaled:
+        if with_decisions:
+            more += [
+                Candidate(Role.CAST if each.is_a_cast else Role.DECIDED, each.scalar, each.name)
+                for each in self.decisions
+            ]
+            self.decisions.clear()
+        if self._gradients_are_due and not self._evidence.scaling.is_on:
             more += gradients_of(self._evidence.tape.weights())
         self._gradients_are_due = False
         return self._check(more)[0]
@@ -103,9 +152,10 @@ class Checklist:
             results += self._taken
         if returns_a_fault and not evidence.took_a_fault:
             evidence.returned_a_fault = bool(evidence.tape.module_states)
-        if self.is_scaled:
+        evidence.has_loose_answers = self._is_found or has_nothing_else
+        if evidence.scaling.is_on:
             results = [each for each in results if not _is_from_gradients(each.slot)]
-        self.check_all([*results, *self.unjudged])
+        self.check_all([*results, *self.unjudged], with_decisions=True)
 
     def _state(self) -> list[Candidate]:
         tape, states = self._evidence.tape, self._evidence.tape.module_states

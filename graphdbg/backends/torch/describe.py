@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names
-from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, TRANSLATION
+from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, INDEXED_AXES, TRANSLATION
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
 from graphdbg.model.attributes import plain
-from graphdbg.model.graph import WRITE_ONLY, Forward, Kind, Node, Schema
+from graphdbg.model.graph import MODULE, WRITE_ONLY, Forward, Kind, Node, Owner, Schema, Stack
 from graphdbg.model.run import Run, TensorRecord, Timing
 from graphdbg.model.values import Array, count_non_finite
 
@@ -49,6 +50,7 @@ class Description:
         self._forwards: dict[int, Forward] = {}
         self._stack = cache(Site.stack)
         self._scope = cache(names.scope)
+        self._module = cache(names.innermost)
         for event in trace.events:
             self._add_op(event) if event.operator else self._add_given(event)
 
@@ -123,10 +125,15 @@ class Description:
         elif not scope and event.site.is_in_optimizer:
             scope = "optimizer/"
         stack = self._stack(event.site)
+        if forward and _is_own_gradient(stack):
+            forward = forward._replace(stack=())
+        module = self._module(event.site.modules)
         for arguments, outputs in _split(event):
             name = self.nodes_of[event] = self._unique(event.name or scope + op_type)
             is_literal = op_type in _LITERALS and event.operator.namespace == "aten"
             inputs, attrs, schema = self._inputs(name, event, arguments, is_literal)
+            if module:
+                attrs[MODULE] = module
             writes = [self._variable(value) for value in outputs]
             device = next((str(v.tensor.device) for v in outputs if v.tensor is not None), "")
             self._nodes.append(
@@ -162,6 +169,8 @@ class Description:
         for position, (key, item) in enumerate(zip(keys, arguments, strict=False)):
             if found := values_in([item]):
                 inputs += [self.names_of[value] for value in found]
+                if key == "indices" and type(item) is list:
+                    attrs[INDEXED_AXES] = [each is not None for each in item]
             elif (
                 type(item) in (int, float) and key in event.operator.takes_values and not is_literal
             ):
@@ -205,6 +214,12 @@ class Description:
             )
         )
         self._contents.append(content)
+
+
+def _is_own_gradient(stack: Stack) -> bool:
+    """Whether the user wrote this `backward`, so that its line says more than the forward one."""
+    inside = takewhile(lambda frame: frame.file not in private.AUTOGRAD_FILES, reversed(stack))
+    return any(frame.owner is Owner.USER for frame in inside)
 
 
 def _split(event: Event) -> Iterator[tuple[list[Any], list[Value]]]:

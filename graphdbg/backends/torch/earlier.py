@@ -15,6 +15,10 @@ class EarlierSteps:
     """The ids of those that were not finite before, such as masks."""
     infinite_weights: dict[int, int] = field(default_factory=dict)
     """By id, how many infinities an optimizer's tensor had before its first step."""
+    skips: int = 0
+    """How many updates in a row a GradScaler has left out."""
+    deciding: WeakSet[object] = field(default_factory=WeakSet)
+    """The modules whose results have held no float."""
     optimizers: WeakSet[object] = field(default_factory=WeakSet)
     trained: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have gone into a backward pass."""

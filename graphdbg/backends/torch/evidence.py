@@ -1,13 +1,18 @@
 """All that is known of a step, for its check and its recipe."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.earlier import EarlierSteps
+from graphdbg.backends.torch.memory import Value
 from graphdbg.backends.torch.naming import Names, variables_on
+from graphdbg.backends.torch.raising import MOST_QUESTIONS
+from graphdbg.backends.torch.scaling import Scaling
 from graphdbg.backends.torch.sites import CallStack
-from graphdbg.backends.torch.suspects import Candidate, Role
+from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
 from graphdbg.backends.torch.tape import Entry, Held, Tape
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.backends.torch.trainers import Position
@@ -22,10 +27,15 @@ class Evidence:
         fetch_names: Sequence[str],
         in_reach: Callable[[], Iterable[tuple[str, Any]]],
         stack: CallStack,
+        earlier: EarlierSteps,
     ) -> None:
         self.tape, self.fetch_names, self.stack = tape, fetch_names, stack
         self._in_reach = in_reach
+        self._earlier = earlier
         self.position = Position()
+        self.gradient_norm: float | None = None
+        self.has_loose_answers = True
+        """Whether the program may use values that are not among the step's results."""
         self.live: Traced | None = None
         self.drivers: dict[int, Any] = {}
         """Modules that were called, and of which only the parts are on the tape."""
@@ -51,7 +61,19 @@ class Evidence:
         """For each backward pass, which one it is since the last update."""
         self.pass_ends: list[int] = []
         """And the length of the live trace when it ended."""
+        self.scaling = Scaling(self._earlier)
+        self.overflowed: list[tuple[Any, Value]] = []
+        """In a live trace, each weight with its gradient, if the scaler has skipped the update."""
+        self.asked: deque[Candidate] = deque(maxlen=MOST_QUESTIONS)
+        """The last tensors whose values Python code has looked at."""
+        self.is_undecided = False
+        """A module gave only integers, and nothing has looked inside it."""
         self.weights_changed = self.took_a_fault = self.returned_a_fault = False
+
+    def forget_doubts(self) -> None:
+        """A replay has cleared them, and need not be made again at the end of the step."""
+        self.suspects = [each for each in self.suspects if each.role not in UNCERTAIN_ROLES]
+        self.is_undecided, self.scaling.was_examined = False, True
 
     def losses(self) -> list[float]:
         return [x.number for x in self.felt if x.role is Role.LOSS and x.number is not None]

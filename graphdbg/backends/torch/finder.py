@@ -42,9 +42,9 @@ class Finder(Scope):
         self._evaluated = None
         self.begin(FoundCall(given, self._give_way))
 
-    def _give_way(self) -> None:
+    def _give_way(self, error: Exception | None) -> None:
         if not self.is_paused:
-            self.end()
+            self.end(error=error)
 
     def before_forward(self, callee: Any, args: Any, kwargs: Any) -> None:
         is_module = isinstance(callee, torch.nn.Module)
@@ -67,6 +67,10 @@ class Finder(Scope):
             return False
         if step.has_updated or step.raised or len(tape.entries) > MOST_ENTRIES:
             return True
+        with private.Quiet():
+            if step.has_dropped_its_gradients and not tape.awaits_backward:
+                hooks.thread.backward_passes = 0
+                return True
         if self._is_evaluation or (tape.module_states and not torch.is_grad_enabled()):
             return not tape.awaits_backward
         # A model may be evaluated without `no_grad`. Then its results die with no backward pass.
@@ -96,7 +100,7 @@ class Finder(Scope):
             step.checklist.unjudged += results
         else:
             self._is_evaluation = True
-            step.check_now(results)
+            step.check_now(results, is_an_answer=entry.callee in self.earlier.deciding)
 
     def on_bad_number(self, candidate: Candidate) -> None:
         """With no loss to go by, a number that comes from the model is the result."""

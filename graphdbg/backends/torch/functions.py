@@ -15,6 +15,8 @@ _QUESTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 _TAKERS = frozenset(["item", "tolist", "numpy", "__float__", "__array__", "__format__"])
+_ASKERS = frozenset(["__bool__", "__int__", "allclose", "equal"])
+_CASTS = frozenset(["byte", "char", "int", "long", "short", "to", "type", "type_as"])
 _WRITERS = frozenset(
     ["__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
      "__ipow__", "__ifloordiv__", "__imod__", "__iand__", "__ior__", "__ixor__"]
@@ -41,6 +43,12 @@ class Traits(NamedTuple):
     is_copy: bool
     is_conversion: bool
     """It is no sign of a forward pass, even on a weight."""
+    asks: bool
+    """It gives Python a value to act on, as an `assert` needs."""
+    may_decide: bool
+    """If it makes integers of floats, it may have made them of a NaN."""
+    is_a_cast: bool
+    name: str
 
 
 _known: dict[Any, Traits] = {}
@@ -73,6 +81,10 @@ def _traits(function: Any, owner: Any) -> Traits:
         is_backward=name == "backward",
         is_copy=name == "__deepcopy__",
         is_conversion=name in _CONVERSIONS or is_in_place or name == "__set__",
+        asks=name in _TAKERS or name in _ASKERS,
+        may_decide=not (name.startswith(("is", "new_")) or name.endswith("_like")),
+        is_a_cast=name in _CASTS,
+        name=name.strip("_"),
     )
 
 

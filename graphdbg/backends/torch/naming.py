@@ -1,7 +1,7 @@
 """Readable names for modules, parameters and the optimizer's state."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from graphdbg.backends.shared.stacks import locals_of, owner_of
 from graphdbg.backends.torch.tensors import float_parts
-from graphdbg.model.graph import Owner
+from graphdbg.model.graph import GRADIENT_SUFFIX, Owner
 
 _COMPILED = "_orig_mod"
 
@@ -95,6 +95,8 @@ class Names:
     def _add(self, tensor: Any, name: str) -> str:
         for part in float_parts(tensor):  # a shard goes by the name of the whole
             self.tensors.setdefault(id(part), name)
+        if tensor.is_leaf and tensor.grad is not None:
+            self.tensors.setdefault(id(tensor.grad), name + GRADIENT_SUFFIX)
         return self.tensors.setdefault(id(tensor), name)
 
     def _add_module(self, root: Any, prefix: str) -> None:
@@ -124,6 +126,13 @@ class Names:
 
     def of(self, tensor: Any) -> str:
         return self.tensors.get(id(tensor)) or self.others.get(id(tensor), "tensor")
+
+    def innermost(self, modules: Sequence[Any]) -> str:
+        """`encoder.layers.0.linear1 (Linear)` for a chain of calls."""
+        if not modules:
+            return ""
+        path, kind = self._paths.get(_key(modules[-1])), type(modules[-1]).__name__
+        return f"{path} ({kind})" if path and path != kind else kind
 
     def scope(self, modules: Iterable[Any]) -> str:
         """`encoder/layers.0/linear1/` for a chain of calls."""

@@ -1,11 +1,14 @@
 """What an operator's schema says, worked out once."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.ops import POINTWISE
+from graphdbg.backends.torch.ops import POINTWISE, meaning_of
+from graphdbg.model.graph import Node, Schema
+from graphdbg.model.ops import Meaning
 
 _UNINITIALIZED = frozenset(
     [
@@ -74,6 +77,13 @@ def operator_of(op: Any) -> Operator:
     if known is None:
         known = _known[id(op)] = (_from_schema(op), op)
     return known[0]
+
+
+@cache
+def meaning_of_operator(operator: Operator) -> Meaning:
+    """As if each of its arguments were a tensor."""
+    schema = Schema(operator.namespace, 0, (), operator.tags)
+    return meaning_of(Node("", operator.name, ("",) * len(operator.arguments), schema=schema))
 
 
 def _from_schema(op: Any) -> Operator:

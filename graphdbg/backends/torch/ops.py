@@ -6,10 +6,14 @@ are its attributes, under their names in the op's schema.
 
 from typing import Any
 
+import numpy as np
+
 from graphdbg.backends.shared.translation import (
     Entry,
     Row,
+    Setting,
     along_axis,
+    argument,
     at_axis,
     attribute,
     piece,
@@ -17,9 +21,11 @@ from graphdbg.backends.shared.translation import (
     translated,
 )
 from graphdbg.model.graph import WRITE_ONLY, Node, Translation
-from graphdbg.model.ops import Execution, Meaning
+from graphdbg.model.ops import Execution, Meaning, Shape, UnknownValue
 
 POINTWISE = "pointwise"
+INDEXED_AXES = "indexed_axes"
+"""An attribute that says, for each item of a subscript, whether it is a tensor or a colon."""
 OPTIMIZER, GRADIENT, UNTRACED = "graphdbg.optimizer", "graphdbg.gradient", "graphdbg.untraced"
 """The namespaces of nodes that stand for a whole update, a weight's `.grad`, and a real value."""
 _OWN_NAMESPACES = ("aten", "")  # dumps of format 1 have none
@@ -59,6 +65,34 @@ def _split(execution: Execution) -> tuple[Any, ...]:
     return piece(execution, execution.attrs.get("dim", 0), sizes)
 
 
+def _subscript(execution: Execution) -> tuple[Any, ...]:
+    given = [execution.load(k) for k, each in enumerate(execution.positions) if each == 1]
+    if any(each is None for each in given):
+        raise UnknownValue(1)
+    return tuple(given.pop(0) if each else slice(None) for each in execution.attrs[INDEXED_AXES])
+
+
+def _mask_of(execution: Execution, shape: Shape) -> tuple[Any, ...]:
+    return (np.broadcast_to(np.asarray(execution.argument(1), bool), shape),)
+
+
+def _class_axis(execution: Execution) -> int:
+    return min(len(execution.shape()) - 1, 1)
+
+
+def _lengths(name: str, position: int) -> Setting:
+    return lambda execution: execution.attrs.get(name) or argument(position)(execution)
+
+
+def _if_axes_are_known(row: Row) -> Entry:
+    """Dumps of format 1 do not have them."""
+    return lambda node: row if INDEXED_AXES in node.attrs else _REARRANGE
+
+
+def _index_put(node: Node) -> Row | None:
+    return _OVERWRITE if INDEXED_AXES in node.attrs and not node.attrs.get("accumulate") else None
+
+
 def _reduction(op: str) -> Row:
     return Row(op, axes=_reduced_axes)
 
@@ -71,7 +105,7 @@ def _unless_a_factor_is_zero(row: Row, otherwise: Row) -> Entry:
 
 def _extreme(node: Node) -> Row:
     read = [each for each in node.positions if each != WRITE_ONLY]
-    return _BOUNDED if len(read) > 1 else _EXTREME
+    return _CLAMP if len(read) > 1 else _EXTREME
 
 
 def _view(node: Node) -> Row | None:
@@ -82,8 +116,9 @@ def _div(node: Node) -> Row:
     return _FLOOR_DIV if node.attrs.get("rounding_mode") else _DIV
 
 
-_ELEMENTWISE, _BOUNDED, _EXTREME = Row("elementwise"), Row("bounded"), _reduction("extreme")
+_ELEMENTWISE, _CLAMP, _EXTREME = Row("elementwise"), Row("clamp"), _reduction("extreme")
 _CONTRACTION, _RESHAPE = Row("contraction"), Row("reshape")
+_REARRANGE, _OVERWRITE = Row("rearrange"), Row("overwrite", "x ? new", index=_subscript)
 _DIV, _FLOOR_DIV, _COLLECTIVE = Row("div"), Row("floor_div"), Row("collective")
 _SAME_NAME = (
     "abs acos acosh asin atanh erfinv exp log log1p logit mul neg pow reciprocal rsqrt sqrt square"
@@ -93,14 +128,14 @@ ROWS: dict[str, Entry] = {
     **{name: Row(name) for name in _SAME_NAME.split()},
     # These lack the tag that the other pointwise ops have, or had in no dump of format 1.
     **rows(
-        "atan2 cos digamma elu gelu gelu_backward leaky_relu lgamma sigmoid sigmoid_backward silu "
-        "silu_backward sin softplus tan tanh tanh_backward xlogy",
+        "atan2 cos digamma elu gelu gelu_backward leaky_relu lgamma sigmoid_backward silu "
+        "silu_backward sin softplus tan tanh_backward xlogy",
         _ELEMENTWISE,
     ),
-    **rows(
-        "ceil clamp clamp_max clamp_min erf floor maximum minimum relu round threshold_backward",
-        _BOUNDED,
-    ),
+    "sigmoid": Row("elementwise", saturates=(0, 1)),
+    "tanh": Row("elementwise", saturates=(-1, 1)),
+    **rows("ceil erf floor round threshold_backward", Row("bounded")),
+    **rows("clamp clamp_max clamp_min maximum minimum relu", _CLAMP),
     **rows("_to_copy to", Row("cast")),
     **rows("exp2 expm1 sinh cosh", Row("exp")),
     **rows("log2 log10", Row("log")),
@@ -130,13 +165,34 @@ ROWS: dict[str, Entry] = {
     **rows(
         "native_layer_norm layer_norm", Row("layer_norm", "x ? scale bias", axes=_normalized_axes)
     ),
-    **rows("nll_loss_forward nll_loss2d_forward", Row("loss")),
+    **rows(
+        "nll_loss nll_loss2d nll_loss_nd nll_loss_forward nll_loss2d_forward cross_entropy_loss",
+        Row("label_loss", axes=_class_axis, ignored=attribute("ignore_index", -100)),
+    ),
+    **rows(
+        "ctc_loss _ctc_loss _cudnn_ctc_loss",
+        Row("ctc_loss", frames=_lengths("input_lengths", 2), lengths=_lengths("target_lengths", 3)),
+    ),
+    "_native_multi_head_attention": Row("attention", "x x x ? ? ? ? ? ? mask"),
+    "_transformer_encoder_layer_fwd": Row("attention", f"x {'? ' * 17}mask"),
+    "_masked_softmax": Row("attention", "x mask"),
+    **rows("argmax argmin", _reduction("argmax")),
+    **rows("argsort sort topk", Row("sort", axes=attribute("dim", -1))),
+    **rows("bucketize histc kthvalue multinomial nonzero searchsorted", Row("choose")),
+    **rows("eq ge gt le lt ne", Row("compare")),
+    **rows("bitwise_and logical_and", Row("both")),
+    **rows("isfinite isinf isnan isneginf isposinf", Row("is_bad")),
+    "nan_to_num": Row("replace_bad"),
+    **rows("_assert_async _linalg_check_errors", Row("assert")),
     **rows("bmm matmul mm", Row("matmul", "a b")),
     **rows("addmm baddbmm", _unless_a_factor_is_zero(Row("matmul", "bias a b"), _CONTRACTION)),
     "linear": Row("matmul", transpose_b=True),
     **rows("addmv dot einsum mv", _CONTRACTION),
     **rows("conv1d conv2d conv3d convolution convolution_backward", Row("convolution")),
-    "linalg_cholesky_ex": Row("cholesky"),
+    **rows("cholesky linalg_cholesky linalg_cholesky_ex", Row("cholesky")),
+    **rows("linalg_inv linalg_inv_ex linalg_solve _linalg_solve_ex", Row("invert")),
+    "_linalg_svd": Row("spectrum", values=1),
+    **rows("_linalg_eigh linalg_eig", Row("spectrum", values=0)),
     "_linalg_slogdet": Row("log_determinant"),
     **rows("alias clone detach expand", Row("identity")),
     **rows("copy fill", Row("assign", "_ x")),
@@ -161,10 +217,17 @@ ROWS: dict[str, Entry] = {
     "slice": Row("index", index=_sliced),
     **rows("split split_with_sizes", Row("index", index=_split)),
     "unbind": Row("index", index=lambda each: _on_dim(each, each.slot)),
+    "index": _if_axes_are_known(Row("index", index=_subscript)),
+    **rows("index_put _index_put_impl", _index_put),
+    "masked_select": Row("index", index=lambda each: _mask_of(each, each.shape())),
     **rows(
-        "constant_pad_nd flip index reflection_pad2d repeat roll select_backward slice_backward "
-        "tril triu",
-        Row("rearrange"),
+        "constant_pad_nd flip reflection_pad2d repeat roll select_backward slice_backward tril "
+        "triu",
+        _REARRANGE,
+    ),
+    **rows(
+        "empty empty_like empty_permuted empty_strided new_empty new_empty_strided",
+        Row("allocate", "_"),
     ),
     **rows("bernoulli new_ones new_zeros ones_like zero zeros_like", Row("shape", "_")),
     **rows("_fused_adam _fused_adamw", Row("update", epsilon=attribute("eps"))),

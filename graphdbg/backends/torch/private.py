@@ -22,6 +22,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 OPTIMIZER_FILE = sys.modules["torch.optim.optimizer"].__file__
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 COLLECTIVES_FILE = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "__file__", None)
+AUTOGRAD_FILES = (torch.autograd.graph.__file__, torch.autograd.function.__file__)
 SCALER_FILE = torch.amp.grad_scaler.__file__
 UPDATE_SCALE = torch._amp_update_scale_
 

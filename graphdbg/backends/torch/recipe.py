@@ -1,17 +1,17 @@
 """Makes the run of a PyTorch step: from its live trace, or by a replay of its tape."""
 
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from graphdbg.backends.shared.stacks import graph_with_sources, stack_of
+from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import hooks, private, retention, tensors
 from graphdbg.backends.torch.describe import Description
 from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.memory import Value, values_in
 from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.ops import TRANSLATION
-from graphdbg.backends.torch.replay import Replay
+from graphdbg.backends.torch.raising import stack_at, values_tested
+from graphdbg.backends.torch.replay import Manner, Replay
 from graphdbg.backends.torch.replay_tracer import Injection
 from graphdbg.backends.torch.strategies import Strategy
 from graphdbg.backends.torch.suspects import Role, weights_of
@@ -24,6 +24,10 @@ from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array
 
 _NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
+_POISONED = (
+    "New memory holds other leftovers each time, so the replay filled it with NaN to see what "
+    "reads it unset."
+)
 _NEW_WEIGHTS = "The optimizer had already stepped, so the replay used the new weights."
 
 
@@ -45,23 +49,24 @@ class StepRecipe:
                 feeds,
                 notes=[_NOT_WATCHED],
             )
-            return self._with_error(run, None)
+            return self._with_error(run, None, ())
         entries: Sequence[Entry]
         if evidence.live:
             traced, entries = self._from_live(evidence.live), evidence.tape.entries
         else:
             traced, entries = self._replayed
         run, description = self._described(traced, is_real=True)
-        run.step = evidence.position.step
+        run.step, run.skipped = evidence.position.step, evidence.scaling.skipped
         run.micro_batch = self._micro_batch(traced, entries)
         if self._strategy.is_timed and self._error is None:
             run = RunBuilder().build(run.graph, run.fetches, run.feeds)
             run.timings = description.timings
         event, error = traced.trace.failed, traced.tracer.op_error
         is_an_ops = event and error and str(error).partition("\n")[0] in str(self._error)
-        return self._with_error(
-            run, description.nodes_of.get(event) if event and is_an_ops else None
-        )
+        tested = values_tested(self._error, traced.trace, traced.questions) if self._error else ()
+        node = description.nodes_of.get(event) if event and is_an_ops else None
+        names = filter(None, map(description.names_of.get, tested))
+        return self._with_error(run, node, tuple(dict.fromkeys(names)))
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
         entries, baseline, description = self._baseline
@@ -85,7 +90,7 @@ class StepRecipe:
                     "Inject a tensor of the forward or backward pass."
                 )
             injection = found
-        return self._described(self._replay(entries, injection), is_real=False)[0]
+        return self._described(self._replay(entries, Manner(injection)), is_real=False)[0]
 
     @cached_property
     def _baseline(self) -> tuple[Sequence[Entry], Traced, Description]:
@@ -98,7 +103,7 @@ class StepRecipe:
             ):
                 tape.values_before.setdefault(id(tensor), value.tensor)
         entries = with_ancestors(tape.entries) if live else self._replayed[1]
-        traced = self._replay(entries)
+        traced = self._replay(entries, Manner())
         return entries, traced, self._described(traced, is_real=False)[1]
 
     def _from_live(self, live: Traced) -> Traced:
@@ -108,7 +113,9 @@ class StepRecipe:
         traced.results = [] if self._error else [each.value for each in results if each.value]
         traced.gradients = [
             (x.weight, x.value) for x in evidence.suspects if x.value and x.role is Role.GRADIENT
-        ]
+        ] + evidence.overflowed
+        for each in evidence.asked:
+            traced.note_question(each.value, each.stack)
         optimizers = evidence.optimizers.values()
         lasting = [x for each in optimizers for own in each.state.values() for x in tensors_of(own)]
         lasting += [weight for each in optimizers for weight in weights_of(each)]
@@ -122,10 +129,17 @@ class StepRecipe:
     @cached_property
     def _replayed(self) -> tuple[Traced, Sequence[Entry]]:
         """The first micro-batch that shows a fault, or else the last."""
+        manner = Manner(as_compiled=not self._strategy.screens)
         for entries in self._attempts():
-            traced = self._replay(entries, as_compiled=not self._strategy.screens)
+            traced = self._replay(entries, manner)
             if self._shows_a_fault(traced):
-                break
+                return traced, entries
+        roles = {each.role for each in self._evidence.suspects}
+        if traced.has_allocated and roles & {Role.LOSS, Role.RESULT, Role.GRADIENT}:
+            poisoned = self._replay(entries, manner._replace(poisons=True))
+            if self._shows_a_fault(poisoned):
+                poisoned.notes.append(_POISONED)
+                return poisoned, entries
         return traced, entries
 
     def _attempts(self) -> Iterator[list[Entry]]:
@@ -133,6 +147,9 @@ class StepRecipe:
         roles = {each.role for each in evidence.suspects}
         if roles and roles <= {Role.UPDATED, Role.FOUND} and not evidence.tape.values_before:
             yield []  # the gradients were finite, and the weights are no longer what they were
+            return
+        if roles == {Role.NORM}:  # it is of the sum of all micro-batches
+            yield list(entries)
             return
         ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is Kind.BACKWARD]
         has_lost_weights = any(held.is_stale and held.is_weight for held in evidence.tape.held)
@@ -145,18 +162,15 @@ class StepRecipe:
         for part in parts[-1:] if self._error else [*parts[first:], *parts[:first]]:
             yield _micro_batch_of(part, known)
 
-    def _replay(
-        self,
-        entries: Sequence[Entry],
-        injection: Injection | None = None,
-        as_compiled: bool = False,
-    ) -> Traced:
+    def _replay(self, entries: Sequence[Entry], manner: Manner) -> Traced:
         evidence = self._evidence
         slots = [each.slot for each in evidence.felt if each.role is Role.RESULT]
         slots += [each.slot for each in evidence.suspects if each.role is Role.GRADIENT]
         wanted: list[Made | Held] = [] if self._error else [each for each in slots if each]
-        replay = Replay(evidence.tape, entries, injection, as_compiled)
-        traced = replay.run(evidence.feeds, wanted, evidence.stack.site())
+        is_about_a_norm = {each.role for each in evidence.suspects} == {Role.NORM}
+        replay = Replay(evidence.tape, entries, manner._replace(keeps_gradients=is_about_a_norm))
+        asked = list(evidence.asked) if self._error else []
+        traced = replay.run(evidence.feeds, wanted, evidence.stack.site(), asked)
         if evidence.weights_changed and any(each.from_weights for each in entries):
             traced.notes.append(_NEW_WEIGHTS)
         return traced
@@ -205,14 +219,13 @@ class StepRecipe:
         )
         return (numbers[-1], total) if numbers and numbers[-1] <= total > 1 else None
 
-    def _with_error(self, run: Run, node: str | None) -> Run:
+    def _with_error(self, run: Run, node: str | None, tested: tuple[str, ...]) -> Run:
         if self._error is None:
             return run
         if node is None:  # Python code raised, outside any op
-            frames = traceback.walk_tb(self._error.__traceback__)
-            stack = stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
             node, nodes = "(raise)", list(run.graph.nodes.values())
-            run.graph = graph_with_sources([*nodes, Node(node, "Python", stack=stack)], TRANSLATION)
+            raising = Node(node, "Python", tested, stack=stack_at(self._error))
+            run.graph = graph_with_sources([*nodes, raising], TRANSLATION)
         run.error = Failure(type(self._error).__name__, str(self._error), node)
         return run
 

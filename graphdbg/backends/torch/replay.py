@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,8 @@ from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.ops import UNTRACED
 from graphdbg.backends.torch.replay_tracer import GraphRunner, Injection, ReplayTracer
 from graphdbg.backends.torch.sites import Site
-from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, Tape
+from graphdbg.backends.torch.suspects import Candidate
+from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, Tape, is_compiled
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.model.ordering import reachable
 
@@ -30,18 +31,24 @@ _OTHER_NUMBERS = (
 )
 
 
+class Manner(NamedTuple):
+    injection: Injection | None = None
+    as_compiled: bool = False
+    """Compiled code ran compiled in the real step."""
+    keeps_gradients: bool = False
+    """Even those of a large model."""
+    poisons: bool = False
+
+
 class Replay:
     """New leaves stand in for the weights, so no real gradient or gradient hook is touched."""
 
-    def __init__(
-        self, tape: Tape, entries: Sequence[Entry], injection: Injection | None, as_compiled: bool
-    ) -> None:
-        """`as_compiled` says that compiled code ran compiled in the real step."""
-        self._as_compiled = as_compiled
+    def __init__(self, tape: Tape, entries: Sequence[Entry], manner: Manner) -> None:
+        self._as_compiled = manner.as_compiled
         self._tape, self._entries = tape, entries
-        weights = (each for each in tape.weights() if tensors.is_readable(each))
-        self._is_large = sum(each.nbytes for each in weights) > LARGE_WEIGHTS_BYTES
-        self._tracer = ReplayTracer(retention.MOST_BYTES_HELD, injection)
+        size = sum(each.nbytes for each in tape.weights() if tensors.is_readable(each))
+        self._is_large = size > LARGE_WEIGHTS_BYTES and not manner.keeps_gradients
+        self._tracer = ReplayTracer(retention.MOST_BYTES_HELD, manner.injection, manner.poisons)
         self._traced = Traced(self._tracer)
         self._undoing = ExitStack()
         self._results: dict[Entry, list[Any]] = {}
@@ -50,12 +57,22 @@ class Replay:
         self._weights: list[Any] = []
         self._went_backward = False
 
-    def run(self, feeds: Sequence[Held], wanted: Sequence[Made | Held], site: Site) -> Traced:
+    def run(
+        self,
+        feeds: Sequence[Held],
+        wanted: Sequence[Made | Held],
+        site: Site,
+        asked: Sequence[Candidate],
+    ) -> Traced:
         """`wanted` are the step's results. `site` is where it was called from."""
         traced, memory = self._traced, self._tracer.trace.memory
         last_use = {made.entry: entry for entry in self._entries for made in entry.sources}
         losses = [loss for entry in self._entries for loss in entry.losses]
-        kept = {each.entry for each in (*wanted, *losses) if isinstance(each, Made)}
+        kept = {
+            each.entry
+            for each in (*wanted, *losses, *(x.slot for x in asked))
+            if isinstance(each, Made)
+        }
         with self._undoing as undoing, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real run has given them
             undoing.callback(RandomState(with_others=True).restore)
@@ -73,9 +90,15 @@ class Replay:
                 traced.notes.append(f"The replay stopped early: {reason}.")
             available = (x for x in wanted if isinstance(x, Held) or x.entry in self._results)
             traced.results += [traced.value_of(self._resolve(each), site) for each in available]
+            for each in asked:
+                if isinstance(each.slot, Made) and each.slot.entry in self._results:
+                    traced.note_question(
+                        traced.value_of(self._resolve(each.slot), site), each.stack
+                    )
             for weight in self._weights:
                 self._note_gradient(weight, site)
             traced.note_state(self._weights, site, self._tape.is_scratch)
+        traced.has_allocated = self._tracer.has_allocated
         if self._tracer.trouble:
             raise self._tracer.trouble
         return traced
@@ -107,7 +130,7 @@ class Replay:
         try:
             with entry.environment.applied():
                 self._results[entry] = tensors_of(self._call(callee, args, kwargs, site))
-            if self._as_compiled and _is_compiled(entry) and _has_drawn(entry):
+            if self._as_compiled and is_compiled(entry) and _has_drawn(entry):
                 self._take_compiled_results(entry, site)
         except Unrepeatable:
             raise
@@ -250,11 +273,6 @@ class Replay:
                 made = private.same_kind(real, value, requires_grad)
         self._traced.real[id(made)] = real
         return made
-
-
-def _is_compiled(entry: Entry) -> bool:
-    modules = entry.module_state.modules() if entry.module_state else ()
-    return entry.kind is Kind.GRAPH or any(map(private.is_compiled, modules))
 
 
 def _has_drawn(entry: Entry) -> bool:

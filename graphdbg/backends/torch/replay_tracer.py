@@ -33,12 +33,28 @@ class Injection(NamedTuple):
 class ReplayTracer(Tracer):
     """Backs up what the replay writes to of the program's own, and applies an injection."""
 
-    def __init__(self, most_bytes: float, injection: Injection | None) -> None:
+    def __init__(self, most_bytes: float, injection: Injection | None, poisons: bool) -> None:
+        """With `poisons`, new memory is filled with NaN, which shows where it is read unset."""
         super().__init__(most_bytes, keeps_statistics=True)
+        self.has_allocated = False
+        self._poisons = poisons
         self._injection = injection
         self._backups: dict[int, tuple[Any, Any]] = {}
 
+    def operator_of(self, op: Any) -> Operator:
+        operator = super().operator_of(op)
+        self.has_allocated |= operator.leaves_uninitialized
+        is_poisoned = self._poisons and operator.leaves_uninitialized and not operator.written
+        return operator._replace(leaves_uninitialized=False) if is_poisoned else operator
+
     def run(self, operator: Operator, event: Event, op: Any, args: Any, kwargs: Any) -> Any:
+        result = self._run(operator, event, op, args, kwargs)
+        if self._poisons and operator is not super().operator_of(op) and result.is_floating_point():
+            with private.Quiet():
+                result.fill_(torch.nan)
+        return result
+
+    def _run(self, operator: Operator, event: Event, op: Any, args: Any, kwargs: Any) -> Any:
         if operator.namespace in COLLECTIVE_NAMESPACES:
             raise Unrepeatable("it would have to talk to other processes")
         given = given_to(operator, args, kwargs)

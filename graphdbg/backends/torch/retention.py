@@ -9,6 +9,9 @@ MOST_BYTES_HELD = 1 << 27
 MOST_BYTES_KEPT = 200 * 10**6
 """In a run that is made at a fault."""
 _ALWAYS_KEPT_BYTES = 1 << 11
+_MOST_STORIES = 2
+_LATEST_OPS = 4
+_OPS_IN_A_STORY = 12
 _NOT_KEPT = "not kept"
 
 
@@ -35,6 +38,16 @@ def _starts_a_fault(event: Event) -> bool:
     return any(each.nan for each in made) and not any(each.nan for each in given)
 
 
+def _before(event: Event, events: list[Event]) -> list[Value]:
+    """What its inputs were made from, nearest first."""
+    makers = {value: each for each in events for value in values_in(each.outputs)}
+    found = values_in(event.arguments)
+    for place in range(_OPS_IN_A_STORY):
+        maker = makers.get(found[place]) if place < len(found) else None
+        found += [x for x in values_in(maker.arguments) if x not in found] if maker else []
+    return found
+
+
 class Retention:
     def __init__(self, trace: Trace, keeps_statistics: bool) -> None:
         self._trace = trace
@@ -55,14 +68,19 @@ class Retention:
             if (base := self._same_as.get(value)) and base.is_checked and not base.faults:
                 value.is_checked = True
         check(memory.held)
-        for event in filter(_starts_a_fault, events):
+        starts = list(filter(_starts_a_fault, events))
+        for event in starts:
             self._keep(values_in(event.arguments) + values_in(event.outputs))
+        for event in starts[:_MOST_STORIES]:
+            self._keep(_before(event, self._trace.events))
+        # The next op may be the first to go wrong, and these would then tell why.
+        latest = {x for event in events[-_LATEST_OPS:] for x in values_in(event.outputs)}
         held = [value for value in dict.fromkeys(memory.held) if value.tensor is not None]
         others = [value for value in held if value not in self._explaining]
         if is_final:
             self._keep(sorted(others, key=lambda value: value.tensor.nbytes))
         for value in others:
-            if value not in self._explaining:
+            if value not in self._explaining and (is_final or value not in latest):
                 self._let_go(value, is_final)
         memory.held = [value for value in held if value.tensor is not None]
         memory.held_bytes = 0

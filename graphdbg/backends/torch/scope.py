@@ -1,6 +1,7 @@
 """Puts the calls that one thread makes outside any module on a tape, for one step at a time."""
 
 import sys
+from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer, Trouble
 from graphdbg.backends.torch import hooks, private, trainers
+from graphdbg.backends.torch.decisions import holds_no_float, probing_inside
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import RandomState, environment, is_capturing
 from graphdbg.backends.torch.functions import Traits, traits_of
@@ -17,9 +19,10 @@ from graphdbg.backends.torch.listening import Listening, silenced
 from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.step import Step, StepCall
 from graphdbg.backends.torch.suspects import Candidate
-from graphdbg.backends.torch.tape import Entry, Held, Kind, Tape
+from graphdbg.backends.torch.tape import Entry, Held, Kind, Tape, is_compiled
 from graphdbg.backends.torch.updates import Updates
 
+_NOTHING = nullcontext()
 _TALKS = "a module in them talks to other processes"
 _TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
 _HOOK = "a hook is put on a tensor outside any module"
@@ -97,6 +100,10 @@ class Scope(Listening):
             traits = traits_of(function)
             if traits.is_backward:  # the engine's hook takes it from here
                 return function(*args, **(kwargs or {}))
+            if traits.asks and self.step is not None:
+                with self.step.trouble, private.Quiet():
+                    for tensor in tensors_of(args):
+                        self.step.checklist.note_question(tensor, sys._getframe(1))
             if not (traits.is_question or traits.takes_numbers or traits.is_about_grad):
                 return self._inline(function, traits, args, kwargs or {}, sys._getframe(1))
             result = function(*args, **(kwargs or {}))
@@ -265,15 +272,35 @@ class Scope(Listening):
         ):
             step.trace_from_now(_TALKS, is_late=False)
         collectives = private.collectives_made() if in_a_job else 0
-        result = self._run(entry, run, args, kwargs)
+        is_probed = step is not None and self._looks_inside(step, entry)
+        with probing_inside(step.checklist.decisions) if step and is_probed else _NOTHING:
+            result = self._run(entry, run, args, kwargs)
         with trouble, private.Quiet():
             tape.finish(entry, result, written)
+            if step and traits:
+                step.note_inline(traits, entry, args, result)
+            elif step and kind is not Kind.FUNCTION and not (is_probed or step.went_backward):
+                self._note_integers(step, entry, result)
         if step and in_a_job and private.collectives_made() != collectives:
             step.evidence.exchanges = True
             step.trace_from_now(_TALKS, is_late=True)
         if kind is not Kind.FUNCTION:
             self.after_forward(entry, result)
         return result
+
+    def _looks_inside(self, step: Step, entry: Entry) -> bool:
+        if entry.kind is not Kind.MODULE or entry.callee not in self.earlier.deciding:
+            return False
+        return step.strategy.checks and not is_compiled(entry)
+
+    def _note_integers(self, step: Step, entry: Entry, result: Any) -> None:
+        """That a module gives no float is known only afterwards, when it takes a replay to tell."""
+        if not holds_no_float(result):
+            return
+        given = [*(x.tensor for x in entry.held), *(x.tensor() for x in entry.sources)]
+        if entry.from_weights or not all(map(holds_no_float, given)):
+            step.evidence.is_undecided = True
+            self.earlier.deciding.add(entry.callee)
 
     def _run(self, entry: Entry | None, run: Proceed, args: Any, kwargs: Any) -> Any:
         try:

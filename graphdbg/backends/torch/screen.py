@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.operators import Operator, operator_of
-from graphdbg.backends.torch.ops import meaning_of
+from graphdbg.backends.torch.operators import Operator, meaning_of_operator, operator_of
 from graphdbg.backends.torch.trace import given_to, tensors_in
-from graphdbg.model.graph import Node, Schema
 
 _Tensor = torch.Tensor
 _Parameter = torch.nn.Parameter
@@ -34,9 +32,7 @@ _plans: dict[int, _Plan] = {}
 
 def _plan(op: Any) -> _Plan:
     operator = operator_of(op)
-    count = len(operator.arguments)
-    schema = Schema(operator.namespace, 0, (), operator.tags)
-    meaning = meaning_of(Node("", operator.name, ("",) * count, schema=schema))
+    meaning = meaning_of_operator(operator)
     # Some ops have a row for each of their overloads, which only their attributes tell apart.
     makes_faults = meaning.op.makes_faults or operator.name in ("max", "min")
     is_plain = not (

@@ -12,11 +12,13 @@ from graphdbg.backends.protocol import Observer, Outcome, Trouble
 from graphdbg.backends.torch import hooks, private, tensors, trainers
 from graphdbg.backends.torch.check import StepCheck
 from graphdbg.backends.torch.checklist import Checklist
+from graphdbg.backends.torch.decisions import probes_of
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import EAGER
 from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.functions import Traits
 from graphdbg.backends.torch.listening import silenced
-from graphdbg.backends.torch.nests import named_tensors
+from graphdbg.backends.torch.nests import named_tensors, tensors_of
 from graphdbg.backends.torch.recipe import StepRecipe
 from graphdbg.backends.torch.screen import Screen
 from graphdbg.backends.torch.sites import CallStack
@@ -59,7 +61,9 @@ class StepCall:
 class FoundCall(StepCall):
     """A step that the program has not marked."""
 
-    def __init__(self, given: Mapping[str, Any], give_way: Callable[[], None]) -> None:
+    def __init__(
+        self, given: Mapping[str, Any], give_way: Callable[[Exception | None], None]
+    ) -> None:
         super().__init__("step", given)
         self.give_way = give_way
 
@@ -72,7 +76,7 @@ class Step:
         self.strategy = strategy_for(mode)
         self.trouble = Trouble()
         self.evidence = Evidence(
-            tape, call.fetch_names(), call.in_reach, CallStack(sys._getframe())
+            tape, call.fetch_names(), call.in_reach, CallStack(sys._getframe()), earlier
         )
         self.evidence.sums_losses = is_found
         self.checklist = Checklist(self.evidence, earlier, is_found)
@@ -81,8 +85,8 @@ class Step:
         """By the observer, which has thereby had its say on this step."""
         self._mode, self._observer, self._tape, self._earlier = mode, observer, tape, earlier
         self._first_node = private.next_sequence_number()
-        self._unscaled: dict[int, Any] = {}
-        """By the id of a loss that a GradScaler gave, the loss that it was given."""
+        self._trained: Any = None
+        """A weight that has got a gradient."""
         self._screen: Screen | None = None
         self._modes = ExitStack()
         with self.trouble, private.Quiet():
@@ -138,13 +142,29 @@ class Step:
 
     def note_scaler(self, function: Any, args: Any, result: Any) -> None:
         """A GradScaler made the last call on the tape."""
+        for held in self._tape.entries[-1].held if self._tape.entries else ():
+            held.is_scratch = True
+        scaling = self.evidence.scaling
+        with self.trouble, private.Quiet():
+            if function is private.UPDATE_SCALE:
+                scaling.note_new_scale(args[2])
+            elif isinstance(result, torch.Tensor) and result.requires_grad:
+                scaling.note_scaled(result, *args[:2])
         if function is private.UPDATE_SCALE:  # also when the optimizer's step was skipped
             self.has_updated = True
             hooks.note_update()
-        elif isinstance(result, torch.Tensor) and result.requires_grad:
-            self.checklist.is_scaled, self._unscaled[id(result)] = True, args[0]
-        for held in self._tape.entries[-1].held if self._tape.entries else ():
-            held.is_scratch = True
+            self._report(self.checklist.note_skip)
+
+    def note_inline(self, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
+        """In a `private.Quiet` block, after a torch function."""
+        if entry.from_gradients:
+            if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
+                self.checklist.note_norm(traits.name, result, entry.stack)
+        elif traits.may_decide and not self.went_backward and self.strategy.checks:
+            results = tensors_of(result)
+            if results and not results[-1].is_floating_point():
+                given = tensors_of(args)
+                self.checklist.decisions += probes_of(traits.name, given, results, traits.is_a_cast)
 
     def note_logged(self, tensor: Any) -> None:
         """An evaluation often returns nothing, and only logs its loss."""
@@ -154,11 +174,21 @@ class Step:
     def before_backward(self, entry: Entry, roots: Iterable[Any]) -> None:
         self.went_backward = True
         self.evidence.passes[entry] = hooks.thread.backward_passes + 1
-        losses = [self._unscaled.get(id(x), x) for x in roots if isinstance(x, torch.Tensor)]
+        losses = self.evidence.scaling.unscaled([x for x in roots if isinstance(x, torch.Tensor)])
         entry.losses = [self.checklist.note_loss(each, entry.stack).slot for each in losses]
-        self._unscaled.clear()
+        self.evidence.is_undecided = False
+
+    @property
+    def has_dropped_its_gradients(self) -> bool:
+        """As a program does that skips the update for a bad batch."""
+        return self._trained is not None and self._trained.grad is None
 
     def after_backward(self) -> None:
+        if self._trained is None and self.evidence.sums_losses:
+            states = self._tape.module_states
+            with self.trouble, private.Quiet():
+                weights = (each for state in states[:1] for each in state.parameters())
+                self._trained = next((x for x in weights if x.is_leaf and x.grad is not None), None)
         if live := self.evidence.live:
             self.evidence.pass_ends.append(len(live.trace.events))
 
@@ -172,6 +202,7 @@ class Step:
         """The last moment at which the step can be replayed as it was."""
         self.evidence.saw_optimizer = True
         self._report(lambda: self.checklist.check_before_update(weights, update))
+        self._report(self.checklist.note_skip)
         self.has_updated, evidence = True, self.evidence
         with self.trouble, private.Quiet():
             if evidence.live or not self.strategy.checks:
@@ -185,9 +216,15 @@ class Step:
         self.checklist.note_update(update)
         self.evidence.optimizers[id(update.optimizer)] = update.optimizer
 
-    def check_now(self, results: Sequence[Candidate] = ()) -> None:
-        """Checks these results and all that is due, without ending the step."""
-        self._report(lambda: self.checklist.check_all(results))
+    def check_now(self, results: Sequence[Candidate] = (), is_an_answer: bool = False) -> None:
+        """Checks these results and all that is due, without ending the step.
+
+        With `is_an_answer`, the program has had its chance to mask what it has decided so far.
+        """
+        evidence, check = self.evidence, self.checklist.check_all
+        self._report(
+            lambda: check(results, is_an_answer) or (is_an_answer and evidence.is_undecided)
+        )
 
     def shorten(self) -> None:
         """Checks and forgets what would make the tape grow without bound."""
@@ -199,7 +236,7 @@ class Step:
         is_needed_at_the_end = self.strategy.is_judged_at_the_end
         if evidence.live and is_needed_at_the_end:
             return
-        self.check_now()
+        self.check_now(is_an_answer=True)
         if not (is_needed_at_the_end and (evidence.suspects or self._is_dirty())):
             evidence.notes += [_FORGOTTEN] * (is_full and not evidence.live)
             self.has_updated = self.went_backward = False
@@ -210,8 +247,9 @@ class Step:
     def _is_dirty(self) -> bool:
         return self._screen is not None and self._screen.is_dirty()
 
-    def _report(self, check: Callable[[], Sequence[Candidate]]) -> None:
-        suspects: Sequence[Candidate] = ()
+    def _report(self, check: Callable[[], object]) -> None:
+        """`check` tells whether there are new suspects."""
+        suspects: object = None
         with self.trouble, private.Quiet():
             suspects = check() if self.strategy.checks else ()
         if suspects:
@@ -221,6 +259,8 @@ class Step:
             except Exception as error:
                 self.raised = error
                 raise
+            if not self.strategy.is_judged_at_the_end:
+                self.evidence.forget_doubts()
 
     def finish(self, result: Any, error: BaseException | None) -> None:
         """Ends the step, and lets the observer act on it."""

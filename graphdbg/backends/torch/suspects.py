@@ -28,6 +28,18 @@ class Role(Enum):
     """A tensor of an optimizer's, before its first step."""
     UPDATED = auto()
     """A tensor of an optimizer's, after a step."""
+    DECIDED = auto()
+    """A probe of what an op has made integers of."""
+    CAST = auto()
+    """The same for a cast, which can do nothing with an infinity either."""
+    NORM = auto()
+    """A scalar that was worked out from gradients."""
+    SIGN = auto()
+    """A number that is only to be read along with the rest."""
+
+
+UNCERTAIN_ROLES = (Role.DECIDED, Role.CAST, Role.NORM)
+"""Only a replay can tell whether such a suspect does any harm."""
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +67,7 @@ class Candidate:
     value: Value | None = None
     """In the trace of a step that is being traced."""
     number: float | None = None
+    squares: float = 0.0
     faults: NonFinite | None = None
 
 
@@ -109,9 +122,9 @@ def suspects_among(
 
     It reads from each device once, unless there are suspects.
     """
-    numbers, bad, are_moderate = tensors.measure([each.tensor for each in candidates])
-    for candidate, number in zip(candidates, numbers, strict=True):
-        candidate.number = number
+    numbers, bad, are_moderate, squares = tensors.measure([each.tensor for each in candidates])
+    for candidate, number, total in zip(candidates, numbers, squares, strict=True):
+        candidate.number, candidate.squares = number, total
     suspects = []
     with private.Quiet():
         for candidate in map(candidates.__getitem__, bad):
@@ -125,6 +138,10 @@ def suspects_among(
 def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> bool:
     """A mask in a buffer, or an infinity that a weight began with, is not the step's doing."""
     key, held = id(candidate.tensor), candidate.slot
+    if candidate.role in (Role.DECIDED, Role.SIGN):
+        return candidate.role is Role.DECIDED and bool(faults.nan)
+    if candidate.role is Role.NORM:  # a NaN would be in the gradients too
+        return not faults.nan
     if candidate.role is Role.FOUND and not faults.nan:
         earlier.infinite_weights[key] = faults.inf
         return False

@@ -4,13 +4,15 @@ from typing import Any
 
 from graphdbg.backends.torch import retention, tensors
 from graphdbg.backends.torch.check import name_of
+from graphdbg.backends.torch.decisions import loose_answers
 from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.memory import Value, values_in
 from graphdbg.backends.torch.naming import Names
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.ops import GRADIENT, OPTIMIZER, UNTRACED
-from graphdbg.backends.torch.suspects import Candidate, Role
+from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
 from graphdbg.backends.torch.traced import Traced
+from graphdbg.model.graph import GRADIENT_SUFFIX
 
 _MOST_SHOWN = 20
 _GRAD = Operator("grad", GRADIENT, arguments=("self",))
@@ -32,8 +34,13 @@ class Symptoms:
         self.unreproduced = [each for each in traced.only_when_compiled if each.faults]
         suspects = evidence.suspects
         self._add_gradients(
-            {id(each.weight) for each in suspects if each.role is not Role.STATE}, is_real
+            {id(each.weight) for each in suspects if each.role is not Role.STATE},
+            takes_all=not is_real or evidence.scaling.skipped is not None,
         )
+        has_decided = any(each.role in (Role.DECIDED, Role.CAST) for each in suspects)
+        if evidence.has_loose_answers and (has_decided or evidence.is_undecided):
+            retention.check(traced.trace.memory.held)
+            self.values += loose_answers(traced.trace)
         if evidence.returned_a_fault:
             self._add_loose_ends()
         if not is_real:
@@ -45,16 +52,16 @@ class Symptoms:
         if not evidence.live:
             self._add_updates([each for each in suspects if each.role is Role.UPDATED])
 
-    def _add_gradients(self, suspected: set[int], is_real: bool) -> None:
+    def _add_gradients(self, suspected: set[int], takes_all: bool) -> None:
         traced = self._traced
-        gradients = [pair for pair in traced.gradients if id(pair[0]) in suspected or not is_real]
+        gradients = [pair for pair in traced.gradients if id(pair[0]) in suspected or takes_all]
         bad = set(retention.check([value for _, value in gradients]))
         self._gradients: dict[int, Value] = {
             id(weight): value for weight, value in traced.gradients
         }
         self._shows_a_gradient = bool(bad)
         for weight, value in (pair for pair in gradients if pair[1] in bad):
-            name = f"{self._names.of(weight)}/grad"
+            name = self._names.of(weight) + GRADIENT_SUFFIX
             self.values.append(traced.trace.add_same(_GRAD, value, self._site, name))
 
     def _add_loose_ends(self) -> None:
@@ -110,6 +117,8 @@ class Symptoms:
             return None
         has_state = any(value in self._traced.state for value in shown)
         for each in self._evidence.suspects:
+            if each.role in UNCERTAIN_ROLES:
+                continue
             if each.role is Role.UPDATED and not self._evidence.live:
                 continue  # it gets a node of its own
             if each.role is Role.GRADIENT:

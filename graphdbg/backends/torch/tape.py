@@ -110,6 +110,11 @@ class Entry:
         self.from_gradients = self.from_weights = self.awaits_backward = False
 
 
+def is_compiled(entry: Entry) -> bool:
+    modules = entry.module_state.modules() if entry.module_state else ()
+    return entry.kind is Kind.GRAPH or any(map(private.is_compiled, modules))
+
+
 def with_ancestors(entries: Iterable[Entry]) -> list[Entry]:
     found = reachable(entries, lambda entry: [made.entry for made in entry.sources])
     return sorted(found, key=lambda entry: entry.number)

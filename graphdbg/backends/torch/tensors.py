@@ -122,6 +122,11 @@ def probe(tensor: Any) -> Any:
     return tensor.sum(dtype=torch.float32 if tensor.dtype is torch.float16 else None)
 
 
+def largest(tensor: Any) -> Any:
+    """A scalar that is NaN just if the tensor holds one, whatever its infinities."""
+    return _checkable(tensor).max()
+
+
 def read(scalars: Sequence[Any]) -> list[float]:
     """With one wait for each device."""
     numbers = [0.0] * len(scalars)
@@ -142,14 +147,14 @@ def _transfer(stacked: Any) -> list[float]:
     return stacked.tolist()  # type: ignore[no-any-return]
 
 
-def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], bool]:
-    """A probe of each, and whether each of those is also at least as large as any element.
+def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """A probe of each, and the power that makes a sum of squares of it, or 0 if none does.
 
     A single real element is its own probe.
     """
     found: list[Any] = [None] * len(tensors)
     groups: dict[Any, list[int]] = {}
-    are_bounds = True
+    powers = [2] * len(tensors)
     for place, tensor in enumerate(tensors):
         size, dtype = tensor.numel(), tensor.dtype
         if size == 1:
@@ -158,14 +163,14 @@ def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], bool]:
             groups.setdefault((tensor.device, dtype), []).append(place)
         elif dtype is torch.float32 and tensor.is_contiguous():
             flat = tensor.view(-1)
-            found[place] = flat.dot(flat)
+            found[place], powers[place] = flat.dot(flat), 1
         else:
-            found[place], are_bounds = probe(tensor), False
+            found[place], powers[place] = probe(tensor), 0
     for places in groups.values():  # a launch for each tensor would cost more than the reading
         norms = private.norms([_checkable(tensors[place]) for place in places])
         for place, norm in zip(places, norms, strict=True):
             found[place] = norm
-    return found, are_bounds
+    return found, powers
 
 
 class Measurement(NamedTuple):
@@ -175,22 +180,26 @@ class Measurement(NamedTuple):
     """The places of those that are not finite."""
     are_moderate: bool
     """Whether the square of every element is sure to be far from overflowing float32."""
+    squares: list[float]
+    """The sum of each tensor's squares; NaN where that was not found on the way."""
 
 
 def measure(tensors: Sequence[Any]) -> Measurement:
     with private.Quiet():
         parts = [(k, part) for k, each in enumerate(tensors) for part in float_parts(each)]
-        probes, are_moderate = _sizes([part for _, part in parts])
+        probes, powers = _sizes([part for _, part in parts])
+        are_moderate, squares = all(powers), [0.0] * len(tensors)
         numbers: list[float | None] = [None] * len(tensors)
         bad: dict[int, None] = {}
-        for (place, part), number in zip(parts, read(probes), strict=True):
+        for (place, part), number, power in zip(parts, read(probes), powers, strict=True):
+            squares[place] += number * number if power == 2 else number if power else math.nan
             if part.numel() == 1 and not part.is_complex():
                 numbers[place] = number
             if not abs(number) < _MODERATE:
                 are_moderate = False
                 if not math.isfinite(number) and not _is_finite(part):
                     bad[place] = None
-        return Measurement(numbers, list(bad), are_moderate)
+        return Measurement(numbers, list(bad), are_moderate, squares)
 
 
 def _is_finite(tensor: Any) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from graphdbg.backends.torch import tensors
-from graphdbg.backends.torch.memory import Value, values_in
-from graphdbg.backends.torch.sites import Site
+from graphdbg.backends.torch.memory import Event, Value, values_in
+from graphdbg.backends.torch.sites import CallStack, Site
 from graphdbg.backends.torch.tracer import Tracer
 
 
@@ -23,13 +23,19 @@ class Traced:
         """By the id of a replay's tensor, the program's tensor that it stands for."""
         self.only_when_compiled: list[Value] = []
         """Results of compiled code that are not finite, although its eager form's were."""
-        self.skipped_backward = False
+        self.questions: list[Event] = []
+        """Of Python code outside any module, which no op need stand for."""
+        self.skipped_backward = self.has_allocated = False
         self.notes: list[str] = []
         self.symptoms: Any = None
 
     def value_of(self, tensor: Any, site: Site) -> Value:
         parts = tensors.float_parts(tensor) if tensors.wraps_others(type(tensor)) else ()
         return self.trace.memory.read(next(iter(parts), tensor), site)
+
+    def note_question(self, value: Value | None, stack: CallStack | None) -> None:
+        if value and stack:
+            self.questions.append(Event(None, [value], [], stack.site()))
 
     def note_rebound(self, old: Any, new: Any, site: Site) -> None:
         """A module's buffer was assigned a new tensor."""

@@ -35,7 +35,7 @@ class Tracer(private.DispatchMode):
         if any(map(tensors.wraps_others, types)):
             return NotImplemented  # the subclass goes first, and its plain ops come back here
         try:
-            operator = operator_of(op)
+            operator = self.operator_of(op)
             given = given_to(operator, args, kwargs)
             with self._lock:
                 site = self._site()
@@ -60,6 +60,9 @@ class Tracer(private.DispatchMode):
         except Exception as trouble:
             self.trouble = trouble
         return result
+
+    def operator_of(self, op: Any) -> Operator:
+        return operator_of(op)
 
     def run(self, operator: Operator, event: Event, op: Any, args: Any, kwargs: Any) -> Any:
         return private.call_op(op, args, kwargs)

@@ -58,7 +58,8 @@ def _error_page(run: Run, error: Failure, is_live: bool) -> Page:
             lines.append(line(Span("Line    ", "strong"), source))
         inputs = small_table([Column("")] * 3, input_rows(run, node))
         lines += [line(Span("Input   ", "strong"), each) for each in inputs]
-    lines += [[], line(command("lt"), " lists what was computed before the error.")]
+    lines += [[], line(command("why"), " looks for the cause in the values.")]
+    lines.append(line(command("lt"), " lists what was computed before the error."))
     if is_live:
         lines.append(line(command("run"), " raises the error in the program."))
     return Page(lines, subject=error.node if node else None)

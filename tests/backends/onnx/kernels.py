@@ -10,8 +10,10 @@ CUBE = (3, 3, 3)
 UNARY = """
     Abs Acos Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf Exp Flatten Floor Gelu HardSigmoid
     HardSwish Identity LeakyRelu Log Mish Neg Reciprocal Relu Round Selu Shape Sigmoid Sign Sin Sinh
-    Size Softplus Softsign Sqrt Tan Tanh Transpose Trilu
+    Size Softplus Softsign Sqrt Tan Tanh Transpose Trilu IsInf IsNaN
 """
+WITHOUT_FLOAT_INPUTS = ["And"]
+COMPARISONS = "Equal Greater GreaterOrEqual Less LessOrEqual"
 REDUCTIONS = "Sum Mean Prod L1 L2 SumSquare Max Min LogSumExp"
 
 
@@ -39,6 +41,9 @@ KERNELS = [
     *(op(f"Reduce{name}", [CUBE], [0, -1], keepdims=0) for name in REDUCTIONS.split()),
     *(op(f"Reduce{name}", [CUBE], opset=11, axes=[1], keepdims=0) for name in REDUCTIONS.split()),
     *(op(name, [CUBE], opset=opset) for name in ("Softmax", "LogSoftmax") for opset in (11, 13)),
+    *(op(name, [(3, 1), (4,)]) for name in COMPARISONS.split()),
+    *(op(name, [CUBE], axis=1, keepdims=0) for name in ("ArgMax", "ArgMin")),
+    op("TopK", [(3, 5, 3)], [2], outputs=2, axis=1),
     op("Softmax", [CUBE], axis=1),
     op("ReduceSum", [CUBE], noop_with_empty_axes=1),
     op("Acosh", [MATRIX], low=2),

@@ -10,17 +10,19 @@ from tests.backends.kernels import MATRIX, Kernel
 CUBE = (3, 3, 3)
 MASK = np.arange(12).reshape(MATRIX) % 3 == 0
 ASSIGNMENTS = {"Assign": "assign", "AssignAdd": "assign_add", "AssignSub": "assign_sub"}
-WITHOUT_FLOAT_INPUTS = ["BroadcastGradientArgs", "StringToNumber"]
+WITHOUT_FLOAT_INPUTS = ["BroadcastGradientArgs", "LogicalAnd", "StringToNumber"]
 OF_EQUAL_SHAPES = """
     Abs Acos Asin Asinh Atan Atanh Ceil ClipByValue Cos Cosh Digamma Elu EluGrad Erf Erfc Erfinv Exp
     Expm1 Floor Identity Inv L2Loss LeakyRelu LeakyReluGrad Lgamma Log Log1p LogSoftmax Ndtri Neg
     OnesLike PreventGradient Rank Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Rint Round
     Rsqrt RsqrtGrad Selu SeluGrad Shape Sigmoid SigmoidGrad Sign Sin Sinh Size Snapshot Softmax
     Softplus SoftplusGrad Softsign Sqrt SqrtGrad Square StopGradient Tan Tanh TanhGrad ZerosLike
+    IsFinite IsInf IsNan
 """
 BROADCASTING = """
     Add AddV2 Atan2 Div DivNoNan FloorDiv FloorMod Maximum Minimum Mod Mul MulNoNan Pow RealDiv
-    SquaredDifference Sub TruncateMod Xdivy Xlog1py Xlogy
+    SquaredDifference Sub TruncateMod Xdivy Xlog1py Xlogy Equal Greater GreaterEqual Less LessEqual
+    NotEqual
 """
 
 
@@ -68,11 +70,15 @@ KERNELS = [
     *(raw(n, [MATRIX] * len(private.op_definition(n).input_arg)) for n in OF_EQUAL_SHAPES.split()),
     *(raw(name, [(3, 1), (4,)]) for name in BROADCASTING.split()),
     *(raw(n, [CUBE], [0, -1]) for n in ("Sum", "Mean", "Prod", "Max", "Min", "EuclideanNorm")),
-    *(raw(name, [CUBE], 1) for name in ("Sum", "Cumsum", "Cumprod", "ExpandDims")),
+    *(
+        raw(name, [CUBE], 1)
+        for name in ("Sum", "Cumsum", "Cumprod", "ExpandDims", "ArgMax", "ArgMin")
+    ),
     *(raw(name, [CUBE, CUBE], adj_x=True) for name in ("BatchMatMul", "BatchMatMulV2")),
     *(raw("BiasAdd", [(3, 3, 3, 3), (3,)], data_format=each) for each in ("NHWC", "NCHW")),
     *(raw("BiasAddGrad", [(3, 3, 3, 3)], data_format=each) for each in ("NHWC", "NCHW")),
     *(Kernel(name, old_loop) for name in ("Enter", "Exit", "NextIteration", "Switch")),
+    raw("TopKV2", [MATRIX], 2),
     raw("Acosh", [MATRIX], options={"low": 2}),
     raw("Cast", [MATRIX], DstT=tf.float16),
     raw("MatMul", [(3, 3), (3, 3)]),

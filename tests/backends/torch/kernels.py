@@ -6,15 +6,16 @@ from tests.backends.kernels import MATRIX, Kernel
 aten = torch.ops.aten
 CUBE, SQUARE = (3, 3, 3), (3, 3)
 MASK = torch.tensor([True, False, True])
+WITHOUT_FLOAT_INPUTS = ["bitwise_and"]
 UNARY = """
     abs acos alias asin atanh ceil clone cos cosh detach digamma elu erf erfinv exp exp2 expm1 floor
     gelu leaky_relu lgamma log log10 log1p log2 logit neg ones_like reciprocal relu round rsqrt
     sigmoid silu sin sinh softplus special_ndtri sqrt t tan tanh tril triu zeros_like zero_ max min
-    log_ sum
+    log_ sum isinf isnan isneginf isposinf nan_to_num
 """
 BROADCASTING = """
     add atan2 clamp_max clamp_min div floor_divide fmod maximum minimum mul pow remainder rsub
-    sub xlogy
+    sub xlogy eq ge gt le lt ne logical_and
 """
 OF_EQUAL_SHAPES = """
     gelu_backward sigmoid_backward silu_backward tanh_backward copy copy_ mul_ div_ mm
@@ -22,7 +23,7 @@ OF_EQUAL_SHAPES = """
 # These reach a dispatch mode whole only in inference mode.
 COMPOSITE = {
     "flatten", "layer_norm", "linear", "log_softmax", "matmul", "reshape", "softmax", "square",
-    "to",
+    "to", "argsort", "isfinite",
 }  # fmt: skip
 
 
@@ -78,6 +79,13 @@ KERNELS = [
     *map(fused_adam, ("_fused_adam_", "_fused_adamw_")),
     *tagged_pointwise(),
     op("bernoulli_", [MATRIX], 0.5),
+    *(op(name, [CUBE], 1) for name in ("argmax", "argmin", "sort", "argsort")),
+    *(op(n, [SQUARE], [MASK], torch.tensor(1.0)) for n in ("index_put", "_index_put_impl_")),
+    op("topk", [(3, 5, 3)], 2, 1),
+    op("isfinite", [MATRIX]),
+    op("masked_select", [SQUARE], MASK),
+    op("index", [CUBE], [MASK]),
+    Kernel("index_put", lambda x, y: aten.index_put(x, [None, MASK], y), (SQUARE, (3, 2))),
     op("acosh", [MATRIX], low=2),
     op("square", [MATRIX]),
     op("mul", [MATRIX], 0),

@@ -121,11 +121,11 @@ def test_a_cache_that_the_module_changes(rows):
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
-        return x.add(1)  # origin
+        return x.add(1)
 
     @staticmethod
     def backward(context, gradient):
-        return gradient / 0
+        return gradient / 0  # origin
 
 
 doubling = Doubling.apply

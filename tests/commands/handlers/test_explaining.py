@@ -10,7 +10,7 @@ def test_the_report(run):
         "loss/Mean:0 is nan in run #1",
         "",
         "Origin loss/Log (Log)",
-        "log of a negative number: 1 of 2 elements, first at [1, 0]",
+        "log of a negative number: 1 of 2 elements, first at [1, 0], in sample 1 of x",
         "conftest.py:14 loss = mini.reduce_mean(mini.log(score))",
         "Input net/add:0 float32 (2, 1) [1, 0] = -1.5 min -1.5 max 2.5",
         "conftest.py:12 score = mini.matmul(x, w) + 0.5",

@@ -1,0 +1,62 @@
+"""Explains the error that ended a run, from the inputs of the op that raised."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphdbg.analysis.nan.cause import Cause
+from graphdbg.analysis.nan.causes import not_positive_definite, singular_matrix
+from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.losses import label_out_of_range, unalignable_target
+from graphdbg.model.graph import Node
+from graphdbg.model.ops import OTHER
+from graphdbg.model.run import Run, TensorRecord
+
+
+@dataclass(frozen=True)
+class FailedOp:
+    node: Node
+    inputs: list[tuple[str, TensorRecord | None]]
+    cause: Cause | None
+    """None if only the framework's message tells."""
+
+
+def failed_op(run: Run) -> FailedOp | None:
+    node = run.graph.nodes.get(run.error.node or "") if run.error else None
+    if node is None:
+        return None
+    unmade = TensorRecord(len(run.records), node.name, 0, 0, "", None)
+    operation = Operation(run, unmade, run.failed_inputs())
+    if operation.op == "assert" and operation.read():  # it may raise for the op before it
+        checked = Operation(run, operation.read()[0][1])
+        operation = checked if checked.op in _RULES else operation
+    rule, node = _RULES.get(operation.op), run.graph.nodes[operation.record.node_name]
+    is_finite = not any(each.order in run.non_finite for _, each in operation.read())
+    with np.errstate(all="ignore"):
+        cause = rule(operation) if rule and is_finite else None
+    return FailedOp(node, list(zip(node.inputs, operation.inputs, strict=False)), cause)
+
+
+def _index_out_of_range(operation: Operation) -> Cause | None:
+    table = operation.operand("x")
+    given = [x for k, x in operation.read() if operation.roles[k] == OTHER and not holds_floats(x)]
+    indices = value_of(operation.run, given[0]) if given else None
+    if indices is None or not indices.size or table is None or not table.shape:
+        return None
+    index = operation.setting("index")
+    is_by_row = isinstance(index, tuple) and len(index) == 1 and indices.dtype.kind in "iu"
+    if not is_by_row or (rows := table.shape[0]) > indices.max():
+        return None
+    return Cause(
+        f"the index {indices.max()} is out of range: the table has {rows} rows, 0 to {rows - 1}",
+        "give the table a row for each id, or map the ids into its range",
+    )
+
+
+_RULES = {
+    **dict.fromkeys(["softmax_loss", "label_loss"], label_out_of_range),
+    "ctc_loss": unalignable_target,
+    "cholesky": not_positive_definite,
+    "invert": singular_matrix,
+    "index": _index_out_of_range,
+}

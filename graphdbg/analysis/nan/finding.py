@@ -1,0 +1,84 @@
+"""One origin, with all that can be said of it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from graphdbg.analysis.nan import remedies
+from graphdbg.analysis.nan.because import because
+from graphdbg.analysis.nan.cause import Cause
+from graphdbg.analysis.nan.causes import cause_of
+from graphdbg.analysis.nan.elements import can_be_followed
+from graphdbg.analysis.nan.facts import Facts, facts_of
+from graphdbg.analysis.nan.links import Link, Reason, Trait
+from graphdbg.analysis.nan.origin import Origin
+from graphdbg.analysis.nan.regions import Region
+from graphdbg.analysis.nan.samples import sample_of
+from graphdbg.analysis.nan.symptom import Harm
+from graphdbg.analysis.nan.trend import Trend
+
+_WIDER_NORM = (
+    "compute the norm in float64, or clip by value first; and find out why the gradient is so large"
+)
+
+
+class Finding:
+    def __init__(self, origin: Origin, harm: Harm, trends: Sequence[Trend] = ()) -> None:
+        self.origin = origin
+        self.facts: Facts = facts_of(origin)
+        cause = cause_of(self.facts)
+        self.links = _links(self.facts, cause)
+        is_of_a_weight = any(each.reason is Reason.WEIGHT for each in self.links)
+        has_diverged = any(each.has_diverged for each in trends) and remedies.is_training(
+            origin.run
+        )
+        self.trends = trends if has_diverged and (is_of_a_weight or cause.overflows) else ()
+        if has_diverged:
+            self.links = [_blown_up(x, trends[0]) for x in self.links]
+        self.cause: Cause = remedies.fitted(cause, self.links, self.facts, has_diverged)
+        if harm is Harm.NO_UPDATE:
+            text = f"the gradient norm is infinite, by {cause.text}"
+            self.cause = cause._replace(text=text, remedy=_WIDER_NORM)
+
+    @cached_property
+    def extent(self) -> str:
+        """How many elements went bad, and where."""
+        origin, facts = self.origin, self.facts
+        if not origin.record.shape:
+            return ""
+        words = [f"{facts.count:,} of {math.prod(origin.record.shape):,} elements"]
+        if facts.index:
+            words.append(f"first at [{', '.join(map(str, facts.index))}]")
+            sample = None if origin.is_input else sample_of(origin.run, origin.record, facts.index)
+            words += [f"in sample {sample.number} of {sample.batch}"] if sample else []
+        others = origin.run.non_finite[origin.record.order].total - facts.count
+        return ", ".join(words) + f" (not counting {others:,} that are not at fault)" * bool(others)
+
+    @property
+    def sentence(self) -> str:
+        return ": ".join(filter(None, [self.cause.text, self.extent]))
+
+
+def _blown_up(link: Link, trend: Trend) -> Link:
+    if link.reason is not Reason.WEIGHT:
+        return link
+    least, last = min(trend.points, key=lambda each: abs(each.value)), trend.points[-1]
+    since = f"{trend.tag} went from {least.value:.3g} to {last.value:.3g} since run #{least.step}"
+    return link._replace(what=f"{link.what}: recent updates blew it up, as {since}")
+
+
+def _links(facts: Facts, cause: Cause) -> list[Link]:
+    run, record = facts.origin.run, facts.origin.record
+    if facts.index is None or not can_be_followed(record):
+        return []
+    origin = Region.at(run, record, facts.index)
+    if cause.overflows:
+        return because(origin, Trait.HUGE)
+    if cause.suspect is None:
+        return []
+    role, trait = cause.suspect
+    if trait is Trait.EMPTY and (empty := facts.operation.operand(role)):
+        return because(Region(run, empty, np.zeros(empty.shape or (), bool)), trait)
+    return [link for each in origin.sources(role)[:1] for link in because(each, trait)]

@@ -1,0 +1,59 @@
+"""The cause of a fault that no op of the run has computed."""
+
+import numpy as np
+
+from graphdbg.analysis.nan import remedies
+from graphdbg.analysis.nan.cause import Cause
+from graphdbg.analysis.nan.elements import value_of
+from graphdbg.analysis.nan.facts import Facts
+from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
+
+_ORDINARY = 1e6
+
+
+def cause_of_given(facts: Facts, word: str) -> Cause | None:
+    origin = facts.origin
+    if origin.is_unexplained:
+        return Cause(
+            f"the real run held {word} here, but the replay did not show the fault",
+            "a rewrite, a race or random numbers may differ; capture the run itself, with `record`",
+        )
+    if origin.leaked and origin.node.forward:
+        return Cause(
+            f"the non-finite values fed to {origin.leaked.node_name} are masked out of the "
+            f"results, but leak into the gradient of {origin.node.forward.op_type} (0 * NaN)",
+            "replace them with zeros before they enter the model, and keep the mask as it is",
+        )
+    if origin.is_input:
+        sample = f" in sample {facts.index[0]}" if facts.index else ""
+        return Cause(f"the fed value holds {word}{sample}", remedies.CHECK_DATA)
+    if origin.is_received:
+        remedy = "`graphdbg why ROOT`, on the root of all ranks, names the one where it was born"
+        return Cause(f"{word} was received from another process", remedy)
+    if origin.node.kind is Kind.OP:
+        return None
+    if _looks_uninitialised(facts):
+        text = f"it holds {word} among stray numbers, as uninitialised memory does"
+        return Cause(text, "initialise it: `empty` and a bare Tensor(size) do not")
+    if origin.node.kind is Kind.CONSTANT:
+        remedy = "use a finite value, or keep it out of the results"
+        return Cause(f"the constant holds {word}", remedy)
+    since = f"already held {word} when run #{origin.run.number} began"
+    if origin.node.name.endswith(GRADIENT_SUFFIX):
+        remedy = "clear the gradients after a bad backward pass, or look at the run that made it"
+        return Cause(f"the accumulated gradient {since}", remedy)
+    if origin.run.number <= 1:
+        return Cause(f"the variable {since}", "check how it is initialised, and any checkpoint")
+    remedy = "look at what last wrote it: an earlier run, code between runs, or a checkpoint"
+    return Cause(f"the variable {since}", remedy)
+
+
+def _looks_uninitialised(facts: Facts) -> bool:
+    """Pointers and counts, read as floats, are subnormal or vast."""
+    value = value_of(facts.origin.run, facts.origin.record)
+    if value is None or facts.dtype not in ("float32", "float64"):
+        return False
+    sizes = np.abs(value[np.isfinite(value)])
+    is_subnormal = (sizes > 0) & (sizes < np.finfo(value.dtype).tiny)
+    is_ordinary = (sizes > 1 / _ORDINARY) & (sizes < _ORDINARY)
+    return bool(is_subnormal.any() and is_ordinary.mean() < 0.9)

@@ -1,0 +1,91 @@
+"""A non-finite feed that the forward pass masks out is intended. Its gradient may still leak."""
+
+from collections.abc import Sequence, Set
+
+import numpy as np
+
+from graphdbg.analysis.nan.elements import Operation, bad_elements, holds_floats
+from graphdbg.analysis.nan.origin import Origin
+from graphdbg.analysis.nan.walk import Walk
+from graphdbg.model.ops import Flow
+from graphdbg.model.ordering import reachable
+from graphdbg.model.run import Run, TensorRecord
+
+_MASKING = ("select", "index", "overwrite", "rearrange", "replace_bad")
+
+
+def leak_of(origin: Origin, walk: Walk) -> Origin | None:
+    """The gradient op to blame in place of a feed, if the feed harms nothing but gradients."""
+    run, graph = origin.run, origin.run.graph
+    if not (origin.is_input or graph.meaning(origin.node.name).op.name == "load"):
+        return None
+    # With the ops that add gradients up and carry them through loops, which have no forward op.
+    backward = reachable((x.name for x in graph.nodes.values() if x.forward), graph.recipients)
+    children: dict[int, list[int]] = {}
+    for order, parents in walk.parents.items():
+        for parent in parents:
+            children.setdefault(parent, []).append(order)
+
+    def forward_children(order: int) -> list[int]:
+        return [k for k in children.get(order, ()) if run.records[k].node_name not in backward]
+
+    forward = reachable([origin.record.order], forward_children)
+    if not forward.isdisjoint(walk.roots):
+        return None
+    for order in sorted(reachable(forward, lambda order: children.get(order, ())) - forward):
+        record = run.records[order]
+        if order not in run.non_finite or not graph.nodes[record.node_name].forward:
+            continue
+        operation = Operation(run, record)
+        gradients = [
+            k
+            for k, each in operation.read()
+            if each.node_name in backward and holds_floats(each) and each.order not in walk.parents
+        ]
+        if gradients and not _is_masked(operation, gradients, origin.record, backward):
+            return None
+        if gradients:
+            return Origin(run, record, walk.reaching[order], walk.path_from(order), origin.record)
+    return None
+
+
+def _is_masked(
+    operation: Operation, gradients: Sequence[int], feed: TensorRecord, backward: Set[str]
+) -> bool:
+    """What is masked out has a gradient of exactly zero."""
+    run, bad = operation.run, bad_elements(operation.run, operation.record)
+    for k in gradients:
+        value = operation.spread(k) if operation.flow is Flow.ELEMENTWISE else None
+        if value is not None and bad is not None:
+            if not value[bad].any():
+                return True
+        elif (value := operation.value(k)) is None or not np.all(value):
+            gradient = operation.inputs[k]
+            return _is_dropped(run, feed, backward) or _comes_through_a_mask(run, gradient)
+    return False
+
+
+def _is_dropped(run: Run, feed: TensorRecord, backward: Set[str]) -> bool:
+    """Whether some forward op takes what the feed has spoilt, and leaves the faults out."""
+    spoilt = {feed.order}
+    for record in (x for x in run.records[feed.order + 1 :] if x.node_name not in backward):
+        operation = Operation(run, record)
+        if all(each.order not in spoilt for _, each in operation.read()):
+            continue
+        if record.order in run.non_finite:
+            spoilt.add(record.order)
+        elif operation.op in _MASKING and holds_floats(record):
+            return True
+    return False
+
+
+def _comes_through_a_mask(run: Run, gradient: TensorRecord | None) -> bool:
+    """A run that asks for no loss lacks the forward mask, and has only the mask's gradient."""
+
+    def copied_from(record: TensorRecord) -> list[TensorRecord]:
+        operation = Operation(run, record)
+        is_a_copy = operation.op in ("identity", "reshape", "transpose", "sum")
+        return [each for _, each in operation.read() if is_a_copy and holds_floats(each)]
+
+    earlier = reachable([gradient] if gradient else [], copied_from)
+    return any(Operation(run, each).op == "select" for each in earlier)

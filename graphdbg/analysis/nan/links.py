@@ -1,0 +1,39 @@
+"""One step in the story of the finite value that broke an op."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+from graphdbg.model.run import TensorRecord
+
+
+class Trait(Enum):
+    """What is wrong with that value."""
+
+    ZERO = auto()
+    NEGATIVE = auto()
+    AT_A_LIMIT = auto()
+    """It is 1 or -1, or just beyond."""
+    HUGE = auto()
+    EMPTY = auto()
+    MASKED = auto()
+
+
+class Reason(Enum):
+    SATURATION = auto()
+    SOFTMAX_UNDERFLOW = auto()
+    UNDERFLOW = auto()
+    CANCELLATION = auto()
+    LOST_EPSILON = auto()
+    EMPTY_MASK = auto()
+    GROWTH = auto()
+    WEIGHT = auto()
+    FEED = auto()
+    UNINITIALISED = auto()
+    OTHER = auto()
+
+
+class Link(NamedTuple):
+    record: TensorRecord
+    reason: Reason
+    what: str
+    """The rest of a sentence that begins with the node's name."""

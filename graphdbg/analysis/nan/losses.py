@@ -1,0 +1,64 @@
+"""The causes that lie in a loss's labels. They serve an op that raised as well as a NaN."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from graphdbg.analysis.nan.cause import Cause
+from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
+from graphdbg.model.values import Array
+
+_SKIP = "skip batches that have no label, and look for truncation or padding that removed them"
+
+
+def _labels(operation: Operation) -> Array | None:
+    record = operation.operand("labels")
+    is_sparse = record is not None and not holds_floats(record)
+    return value_of(operation.run, record) if is_sparse else None
+
+
+def every_label_ignored(operation: Operation) -> Cause | None:
+    labels, ignored = _labels(operation), operation.setting("ignored")
+    if labels is None or ignored is None or not labels.size or (labels != ignored).any():
+        return None
+    text = f"every label is ignored ({ignored}), so the loss is a mean of nothing (0/0)"
+    return Cause(text, _SKIP)
+
+
+def label_out_of_range(operation: Operation) -> Cause | None:
+    labels, scores = _labels(operation), operation.operand("x")
+    if labels is None or scores is None or not scores.shape:
+        return None
+    classes = scores.shape[operation.setting("axes", -1)]
+    ignored = operation.setting("ignored")
+    strays = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
+    if not strays.size:
+        return None
+    return Cause(
+        f"the label {strays[0]} is out of range: there are {classes} classes, 0 to {classes - 1}",
+        "number the labels from 0, and give the last layer an output for each class",
+    )
+
+
+def label_cause(operation: Operation) -> Cause | None:
+    return label_out_of_range(operation) or every_label_ignored(operation)
+
+
+def unalignable_target(operation: Operation) -> Cause | None:
+    labels, frames = _labels(operation), operation.setting("frames")
+    lengths = operation.setting("lengths")
+    if labels is None or frames is None or lengths is None:
+        return None
+    frames, lengths = np.ravel(frames), np.ravel(lengths)
+    starts = np.cumsum([0, *lengths])
+    for sample, (available, length) in enumerate(zip(frames, lengths, strict=False)):
+        target = (labels[sample] if labels.ndim == 2 else labels[starts[sample] :])[:length]
+        repeats = sum(first == second for first, second in pairwise(target))
+        if length + repeats > available:
+            blanks = f", with a blank between each of {repeats} repeats," * bool(repeats)
+            return Cause(
+                f"the CTC target of sample {sample} cannot be aligned: its {length} labels{blanks} "
+                f"need {length + repeats} frames, and there are {available}",
+                "drop such samples, have the loss count them as zero, or downsample the input less",
+            )
+    return None

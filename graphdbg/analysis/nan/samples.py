@@ -1,0 +1,72 @@
+"""Finds the sample in the batch that an element belongs to."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from graphdbg.analysis.nan.elements import Operation, can_be_followed
+from graphdbg.model.graph import Kind
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Array
+
+
+class Sample(NamedTuple):
+    number: int
+    """Along the first axis of the batch."""
+    batch: str
+
+
+def sample_of(run: Run, record: TensorRecord, index: tuple[int, ...]) -> Sample | None:
+    """None unless the element leads back to one row of a feed."""
+    if not index or not can_be_followed(record):
+        return None
+    mask: Array | None = np.zeros(record.shape or (), bool)
+    assert mask is not None
+    mask[index] = True
+    for k in _way_to_a_batch(run, record) or ():
+        operation = Operation(run, record)
+        given = operation.inputs[k]
+        assert given
+        exact = operation.sources(k, mask)
+        mask, record = _same_rows(mask, given) if exact is None else exact, given
+        if mask is None:
+            return None
+    if not _is_a_batch(run, record):
+        return None
+    rows = np.flatnonzero(mask.reshape(len(mask), -1).any(1))
+    return Sample(int(rows[0]), record.node_name) if len(rows) == 1 else None
+
+
+def _same_rows(mask: Array, given: TensorRecord) -> Array | None:
+    """An op with no known flow, such as a convolution, is taken to keep its samples apart."""
+    shape = given.shape or ()
+    if not (mask.ndim and shape[:1] == mask.shape[:1] and can_be_followed(given)):
+        return None
+    rows = mask.reshape(len(mask), -1).any(1)
+    return np.broadcast_to(rows.reshape(-1, *[1] * (len(shape) - 1)), shape)
+
+
+def _is_a_batch(run: Run, record: TensorRecord) -> bool:
+    node = run.graph.nodes[record.node_name]
+    is_given = node.kind is Kind.FEED or run.graph.meaning(node.name).op.name == "load"
+    return is_given and bool(record.shape) and (record.shape or (0,))[0] > 1
+
+
+def _way_to_a_batch(run: Run, start: TensorRecord) -> list[int] | None:
+    """The shortest, as the input to take at each op. A scalar has lost its samples."""
+    came_from: dict[int, tuple[TensorRecord, int] | None] = {start.order: None}
+    pending = deque([start])
+    while pending:
+        record = pending.popleft()
+        if _is_a_batch(run, record):
+            way = []
+            while step := came_from[record.order]:
+                record = step[0]
+                way.append(step[1])
+            return way[::-1]
+        for k, given in Operation(run, record).read():
+            if given.shape and given.order not in came_from:
+                came_from[given.order] = (record, k)
+                pending.append(given)
+    return None

@@ -1,0 +1,24 @@
+"""Tells the overflow that a loss scaler expects from a fault that no scale cures."""
+
+import math
+
+from graphdbg.analysis.nan.causes import cause_of
+from graphdbg.analysis.nan.facts import facts_of
+from graphdbg.analysis.nan.origin import Origin
+from graphdbg.model.run import Skipped
+
+HOPELESS_SCALE = 2.0**-14
+"""Below it, an ordinary gradient is lost in float16, so scaling cannot be the cure."""
+
+
+def is_cured_by_scaling(origin: Origin, skipped: Skipped) -> bool:
+    if skipped.scale < HOPELESS_SCALE or origin.leaked:
+        return False
+    facts = facts_of(origin)
+    is_the_scale = any(each.value == skipped.scale for each in facts.operands)
+    if not (origin.node.forward or is_the_scale):
+        return origin.is_unexplained  # another draw of a compiled dropout may not overflow
+    # A kernel that is not elementwise may go from an overflow inside it to a NaN.
+    cause = cause_of(facts)
+    is_unknown = facts.operation.op == "unknown" and not facts.faults_given
+    return cause.overflows or is_unknown or (math.isnan(facts.result) and cause.is_vague)

@@ -1,0 +1,117 @@
+"""The tensors to fetch, so as to notice a fault that no result or variable would show."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graphdbg.backends.protocol import UNCERTAIN, Faults
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.kernels import Kernels, to_array
+from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.model.ops import DIVISORS, UNREAD, Flow
+from graphdbg.model.ordering import reachable
+from graphdbg.model.values import count_non_finite
+
+_MOST_OPS_IN_A_NORM = 8
+
+
+class Lookout(NamedTuple):
+    node: str
+    """That would hide the fault."""
+    tensor: str | None
+    """None if it cannot be fetched, so that only a replay can tell."""
+    counts_infinity: bool = False
+    through: tuple[Instruction, ...] = ()
+    """The ops from the tensor to the node, which are computed apart."""
+
+
+def lookouts(program: Program, fetch_names: Sequence[str], unfetchable: set[str]) -> list[Lookout]:
+    found = [*_on_decisions(program, fetch_names), *_on_norms(program)]
+    return [each for each in found if each.tensor not in unfetchable]
+
+
+def sightings(found: Sequence[Lookout], known: Mapping[str, Any], kernels: Kernels) -> Faults:
+    seen = {}
+    for each in found:
+        if each.tensor is not None:
+            value = known[each.tensor]
+            for instruction in each.through:
+                with private.eager_execution():
+                    value = to_array(kernels.run(instruction, [to_array(value)])[0])
+            counts = count_non_finite(to_array(value))
+            if not (counts and (counts.nan or each.counts_infinity)):
+                continue
+        seen[each.node] = UNCERTAIN
+    return seen
+
+
+def _sources(program: Program, instruction: Instruction) -> list[Instruction]:
+    pairs = zip(instruction.inputs, instruction.meaning.roles, strict=True)
+    names = [name for name, role in pairs if role != UNREAD]
+    names += [name for body in instruction.bodies.values() for name in body.results]
+    return [program.producer(name) for name in names if name not in program.fed]
+
+
+def _on_decisions(program: Program, fetch_names: Sequence[str]) -> Iterator[Lookout]:
+    """Of the ops that make the integer results out of floats."""
+    floats, tensors = program.float_tensors, [name for name in fetch_names if ":" in name]
+    wanted = [program.producer(x) for x in tensors if x not in floats and x not in program.fed]
+    wanted = [each for each in wanted if each.meaning.op.name != "summary"]
+    for each in reachable(wanted, lambda each: _sources(program, each)):
+        op = each.meaning.op
+        if not op.decides or each.forward or floats.issuperset(each.outputs):
+            continue
+        for name in (x for x in each.inputs if x in floats and not _is_plain(program, x)):
+            if not (each.inner or program.producer(name).inner):
+                tensor, through = _before_rewrites(program, name, op.name == "argmax")
+                yield Lookout(each.name, tensor, op.name == "cast", through)
+            elif floats.isdisjoint(tensors):
+                yield Lookout(each.name, None)
+
+
+def _is_plain(program: Program, name: str) -> bool:
+    """Whether it is a constant or a random draw, as on both sides of dropout's comparison."""
+    each = program.producer(name)
+    return name not in program.fed and (
+        each.role is Role.CONSTANT or each.type.startswith("Random")
+    )
+
+
+def _before_rewrites(
+    program: Program, name: str, is_an_argmax: bool
+) -> tuple[str, tuple[Instruction, ...]]:
+    """The runtime drops a monotonic function from under an argmax, unless that is fetched."""
+    through: list[Instruction] = []
+    while is_an_argmax and name not in program.fed:
+        each = program.producer(name)
+        is_unary = len(each.inputs) == 1 and each.meaning.op.flow is Flow.ELEMENTWISE
+        if not (is_unary and each.role is Role.PURE and each.inputs[0] in program.float_tensors):
+            break
+        through.insert(0, each)
+        name = each.inputs[0]
+    return name, tuple(through)
+
+
+def _on_norms(program: Program) -> Iterator[Lookout]:
+    """Of the sums over gradients that something is divided by."""
+    if not any(each.forward for each in program):
+        return
+    for each in (x for x in program if not (x.forward or x.inner)):
+        k = each.meaning.input_of(DIVISORS.get(each.meaning.op.name, ""))
+        if k is not None and each.inputs[k] not in program.fed:
+            sums = _sums_of_gradients(program, program.producer(each.inputs[k]))
+            yield from (Lookout(each.name, x.outputs[0], True) for x in sums if _is_one(x))
+
+
+def _sums_of_gradients(program: Program, divisor: Instruction) -> list[Instruction]:
+    level, sums = [divisor], list[Instruction]()
+    for _ in range(_MOST_OPS_IN_A_NORM):
+        sums = sums or [each for each in level if each.meaning.op.name in ("sum", "norm")]
+        if any(each.forward for each in level):
+            return sums
+        level = list({source for each in level for source in _sources(program, each)})
+    return []
+
+
+def _is_one(instruction: Instruction) -> bool:
+    shape = instruction.op.outputs[0].shape
+    return not (instruction.inner or instruction.forward) and shape.num_elements() == 1

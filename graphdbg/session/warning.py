@@ -1,0 +1,78 @@
+"""Counts the faults of a job that goes on, so that each origin is told once."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphdbg.analysis.nan.merging import place_of
+from graphdbg.analysis.nan.report import Report
+from graphdbg.model.graph import Kind
+from graphdbg.text.words import counted
+from graphdbg.ui.terminal import notify
+
+
+@dataclass
+class _Entry:
+    title: str
+    first: int
+    last: int
+    count: int = 1
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.root: Path | None = None
+        self._entries: dict[Hashable, _Entry] = {}
+        self._lock = threading.Lock()
+        self._is_told = True
+        self._spoilt_runs = 0
+        """Faulty runs in a row whose variables were bad from the start."""
+
+    def add(self, report: Report) -> bool:
+        """Returns whether it has an origin that is new."""
+        number, is_new = report.diagnosis.run.number, False
+        with self._lock:
+            for finding in report.findings:
+                node, key = finding.origin.node, place_of(finding.origin)
+                where = (
+                    f" at {Path(node.location.file).name}:{node.location.line}"
+                    if node.location
+                    else ""
+                )
+                is_new |= key not in self._entries
+                self._count(key, f"{node.name}{where}, {finding.cause.text}", number)
+            is_spoilt = all(each.origin.node.kind is Kind.VARIABLE for each in report.findings)
+            self._spoilt_runs = self._spoilt_runs + 1 if is_spoilt else 0
+        return is_new
+
+    def add_unexamined(self, number: int) -> bool:
+        """Once the weights are spoilt every run is faulty, and few are worth a replay."""
+        with self._lock:
+            last = self._entries[Kind.VARIABLE].last if self._spoilt_runs else None
+            if last != number - 1 or self._spoilt_runs.bit_count() == 1:
+                return False
+            self._spoilt_runs += 1
+            self._count(Kind.VARIABLE, "", number)
+        return True
+
+    def add_unexplained(self, names: str, number: int) -> bool:
+        with self._lock:
+            is_new = names not in self._entries
+            self._count(names, f"{names}, for a cause not found", number)
+        return is_new
+
+    def _count(self, key: Hashable, title: str, number: int) -> None:
+        entry = self._entries.setdefault(key, _Entry(title, number, number))
+        entry.count += entry.last != number
+        entry.last, self._is_told = number, False
+
+    def sum_up(self) -> None:
+        if self._is_told:
+            return
+        self._is_told = True
+        lines = [f"The program went on past {counted(len(self._entries), 'origin')} of faults:"]
+        for entry in self._entries.values():
+            runs = f"#{entry.first}" + f" to #{entry.last}" * (entry.count > 1)
+            lines.append(f"  {counted(entry.count, 'run')} ({runs}): {entry.title}")
+        notify("\n".join(lines + [f"The first run of each is in {self.root}."] * bool(self.root)))
