@@ -7,9 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 from graphdbg.backends.protocol import Adapter, Observer
+from graphdbg.backends.shared.arguments import variables_in_reach
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.observers import StackedObservers
 from graphdbg.backends.shared.stand_in import observer_of, target_of
@@ -42,10 +44,8 @@ def adapter_for(target: object) -> Adapter:
     for adapter in _in_use():
         if not packages.isdisjoint(adapter.packages) and adapter.claims(target):
             return adapter
-    foreign = _WITHOUT_ADAPTER.union(
-        *(adapter.packages for adapter in adapters() if not adapter.takes_functions)
-    )
-    if callable(target) and packages.isdisjoint(foreign) and (fallback := _for_functions()):
+    foreign = _WITHOUT_ADAPTER.union(*(adapter.packages for adapter in adapters()))
+    if callable(target) and packages.isdisjoint(foreign) and (fallback := _for_function(target)):
         return fallback
     origin = "".join(f" of {name}" for name in sorted(packages & foreign)[:1])
     raise TypeError(
@@ -54,8 +54,22 @@ def adapter_for(target: object) -> Adapter:
     )
 
 
-def _for_functions() -> Adapter | None:
-    return next((adapter for adapter in _in_use() if adapter.takes_functions), None)
+def _for_function(function: object) -> Adapter | None:
+    """Of several frameworks, the one that the function refers to most, or else the last."""
+    candidates = [adapter for adapter in _in_use() if adapter.takes_functions]
+    if len(candidates) < 2:
+        return next(iter(candidates), None)
+    function = function.func if isinstance(function, partial) else function
+    found = [*variables_in_reach(function), *getattr(function, "__dict__", {}).items()]
+    used = [_packages_behind(each) for _, each in found]
+    return max(reversed(candidates), key=lambda x: sum(not x.packages.isdisjoint(y) for y in used))
+
+
+def _packages_behind(item: object) -> set[str]:
+    """By its type alone, since asking a lazy object may run code."""
+    if issubclass(type(item), ModuleType):
+        return {str(vars(item).get("__name__")).partition(".")[0]}
+    return {str(each.__module__).partition(".")[0] for each in type(item).__mro__}
 
 
 def stand_in_for(target: object, observer: Observer) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from graphdbg.model.errors import unknown_name
 from graphdbg.model.ops import Meaning, unknown
+from graphdbg.model.ordering import reachable
 
 
 class Owner(IntEnum):
@@ -56,6 +57,8 @@ class Forward(NamedTuple):
 
 GRADIENT_SUFFIX = "/grad"
 """After a weight's name, it names the gradient that is accumulated for it."""
+SOURCE = "source"
+"""The attribute that says, in words, what a node's values come from outside the graph."""
 MODULE = "module"
 """The attribute that names a node's module, where the framework has them."""
 WRITE_ONLY = -1
@@ -171,6 +174,11 @@ class Graph:
             for slot, alias in enumerate(node.aliases)
             if alias
         }
+
+    @cached_property
+    def backward(self) -> set[str]:
+        """The gradient nodes, with those that add gradients up, carry them and apply them."""
+        return reachable((x.name for x in self.nodes.values() if x.forward), self.recipients)
 
     @cached_property
     def writers(self) -> dict[str, list[Node]]:

@@ -87,6 +87,11 @@ class Skipped(NamedTuple):
     scale: float
     in_a_row: int
 
+    @property
+    def needs_a_look(self) -> bool:
+        """Only a replay tells whether a lower scale will help, and that is too slow for each skip."""
+        return self.scale < 1 or (self.in_a_row >= 8 and self.in_a_row.bit_count() == 1)
+
 
 class Timing(NamedTuple):
     """One execution of an op, in microseconds."""
@@ -148,6 +153,8 @@ class Run:
     """The trainer's own step count."""
     micro_batch: tuple[int, int] | None = None
     """Which one of its step's this is, and of how many."""
+    position: str = ""
+    """In the trainer's own words, such as `epoch 2, batch 5`."""
     skipped: Skipped | None = None
 
     def __repr__(self) -> str:

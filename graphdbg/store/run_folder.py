@@ -73,6 +73,7 @@ class RunEncoder:
             "session": run.session,
             "step": run.step,
             "micro_batch": run.micro_batch,
+            "position": run.position,
             "skipped": run.skipped,
             "graph": graph.digest,
             "fetches": run.fetches,
@@ -143,6 +144,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             session=str(index["session"]),
             step=None if step is None else int(step),
             micro_batch=None if micro_batch is None else (int(micro_batch[0]), int(micro_batch[1])),
+            position=str(index.get("position", "")),
             skipped=None if skipped is None else Skipped(float(skipped[0]), int(skipped[1])),
             unreproduced=tuple(checked(str, index["unreproduced"])),
             timings=[

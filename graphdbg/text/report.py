@@ -46,6 +46,7 @@ def _name(shown: Run, run: Run, name: str) -> Span:
 
 def _where(run: Run) -> str:
     places = [f"step {run.step}"] * (run.step is not None)
+    places += [run.position] * bool(run.position)
     places += ["micro-batch {} of {}".format(*run.micro_batch)] if run.micro_batch else []
     return f"run #{run.number}" + f" ({', '.join(places)})" * bool(places)
 
@@ -108,7 +109,7 @@ def _node_lines(run: Run, node: Node, shown: Run, iteration: int | None, cause: 
     about += [f"iteration {iteration}"] * (iteration is not None)
     about += [f"run #{run.number}"] * (run is not shown)
     owner = run.graph.nodes.get(node.forward.name, node) if node.forward else node
-    scope = owner.attrs.get(MODULE) or (None if node.location else node.attrs.get("scope"))
+    scope = owner.attrs.get(MODULE) or owner.attrs.get("scope") or node.attrs.get("scope")
     return [
         line(_name(shown, run, node.name), f" ({', '.join(about)})"),
         line(Span(cause, "error")) if cause else [],

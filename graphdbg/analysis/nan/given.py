@@ -6,7 +6,7 @@ from graphdbg.analysis.nan import remedies
 from graphdbg.analysis.nan.cause import Cause
 from graphdbg.analysis.nan.elements import value_of
 from graphdbg.analysis.nan.facts import Facts
-from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
+from graphdbg.model.graph import GRADIENT_SUFFIX, SOURCE, Kind
 
 _ORDINARY = 1e6
 
@@ -24,6 +24,10 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
             f"results, but leak into the gradient of {origin.node.forward.op_type} (0 * NaN)",
             "replace them with zeros before they enter the model, and keep the mask as it is",
         )
+    if source := origin.node.attrs.get(SOURCE):
+        sample = f" in sample {facts.index[0]}" if facts.index else ""
+        remedy = "check what that function computes, and the data that it is given"
+        return Cause(f"{word}{sample} came from {source}", remedy)
     if origin.is_input:
         sample = f" in sample {facts.index[0]}" if facts.index else ""
         return Cause(f"the fed value holds {word}{sample}", remedies.CHECK_DATA)

@@ -19,8 +19,7 @@ def leak_of(origin: Origin, walk: Walk) -> Origin | None:
     run, graph = origin.run, origin.run.graph
     if not (origin.is_input or graph.meaning(origin.node.name).op.name == "load"):
         return None
-    # With the ops that add gradients up and carry them through loops, which have no forward op.
-    backward = reachable((x.name for x in graph.nodes.values() if x.forward), graph.recipients)
+    backward = graph.backward
     children: dict[int, list[int]] = {}
     for order, parents in walk.parents.items():
         for parent in parents:

@@ -16,7 +16,7 @@ def is_cured_by_scaling(origin: Origin, skipped: Skipped) -> bool:
         return False
     facts = facts_of(origin)
     is_the_scale = any(each.value == skipped.scale for each in facts.operands)
-    if not (origin.node.forward or is_the_scale):
+    if not (origin.node.name in origin.run.graph.backward or is_the_scale):
         return origin.is_unexplained  # another draw of a compiled dropout may not overflow
     # A kernel that is not elementwise may go from an overflow inside it to a NaN.
     cause = cause_of(facts)

@@ -16,11 +16,12 @@ from graphdbg import mini
 from graphdbg.backends.mini.ops import meaning_of
 from graphdbg.backends.modes import Capture, Mode, Strategies
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome
+from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Failure, Run, RunBuilder, Selection, Timing
-from graphdbg.model.values import Array, all_finite, count_non_finite, faults_in, is_inexact
+from graphdbg.model.values import Array, all_finite, faults_in, is_inexact
 
 _MakeRun = Callable[[], Run]
 
@@ -181,15 +182,8 @@ def _meaning(op_type: str) -> Op:
 
 
 def _may_hide_a_fault(op: Any, value: Array | None, values: Mapping[Any, Array | None]) -> bool:
-    """By making an integer of a NaN, or a zero of an infinite norm."""
-    meaning = _meaning(op.type)
-    is_a_decision = meaning.decides and value is not None and not is_inexact(value.dtype)
-    if not (is_a_decision or meaning.name == "div"):
-        return False
-    given = [each for tensor in op.inputs if (each := values.get(tensor.op)) is not None]
-    if not is_a_decision:
-        return given[-1].size == 1 and bool(np.isinf(given[-1]))
-    return any(x and (x.nan or meaning.name == "cast") for x in map(count_non_finite, given))
+    given = (each for tensor in op.inputs if (each := values.get(tensor.op)) is not None)
+    return may_hide_a_fault(_meaning(op.type), value is None or is_inexact(value.dtype), given)
 
 
 def _is_random(op: Any) -> bool:

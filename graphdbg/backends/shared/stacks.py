@@ -8,9 +8,9 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from graphdbg.backends.registry import adapters
@@ -53,6 +53,34 @@ def frame(file: str, line: int, function: str) -> Frame:
 
 def stack_of(entries: Iterable[tuple[str, int, str]]) -> Stack:
     return tuple(frame(file, line or 0, function) for file, line, function in entries)
+
+
+def stack_at(error: BaseException) -> Stack:
+    frames = traceback.walk_tb(error.__traceback__)
+    return stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
+
+
+@lru_cache(4096)
+def frame_at(code: CodeType, offset: int) -> Frame:
+    """A frame's own f_lineno searches this table anew each time, which is too slow for each op."""
+    line = next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
+    return frame(code.co_filename, line, code.co_name)
+
+
+class NotedStack:
+    """A stack, noted at the least cost. It holds no frame, since frames hold their tensors."""
+
+    __slots__ = ("_places",)
+
+    def __init__(self, innermost: FrameType | None) -> None:
+        places: list[Any] = []
+        while innermost is not None:
+            places += (innermost.f_code, innermost.f_lasti)
+            innermost = innermost.f_back
+        self._places = places
+
+    def stack(self) -> Stack:
+        return tuple(map(frame_at, self._places[::2], self._places[1::2]))[::-1]
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""The adapter for TensorFlow's graph sessions."""
+"""The adapter for TensorFlow: its sessions, its functions and eager code, and Keras on it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from graphdbg.backends.protocol import Adapter, Observer
@@ -12,24 +13,32 @@ class TensorFlowAdapter(Adapter):
     title = "TensorFlow"
     module = "tensorflow"
     packages = frozenset(["tensorflow", "tensorflow_estimator", "keras", "tf_keras"])
-    targets = "a TensorFlow Session or MonitoredSession"
+    targets = "a TensorFlow Session, tf.function, loaded model, eager step function or Keras model"
+    takes_functions = True
     translation = TRANSLATION
     background_threads = ("QueueRunnerThread",)
 
     def claims(self, target: object) -> bool:
         from graphdbg.backends.tensorflow import private
+        from graphdbg.backends.tensorflow.tf2.attach import is_a_target
 
-        return private.is_session(target) or private.is_monitored(target)
+        return private.is_session(target) or private.is_monitored(target) or is_a_target(target)
 
     def stand_in(self, target: Any, observer: Observer) -> Any:
-        from graphdbg.backends.tensorflow.attach import stand_in_for
+        from graphdbg.backends.tensorflow import attach, private
+        from graphdbg.backends.tensorflow.tf2 import attach as tf2_attach
 
-        return stand_in_for(target, observer)
+        is_a_session = private.is_session(target) or private.is_monitored(target)
+        return (attach if is_a_session else tf2_attach).stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
         from graphdbg.backends.tensorflow.attach import observe_sessions
+        from graphdbg.backends.tensorflow.tf2.attach import find_runs
 
-        return observe_sessions(observer)
+        undoing = ExitStack()
+        undoing.callback(observe_sessions(observer))
+        undoing.callback(find_runs(observer))
+        return undoing.close
 
     def wrote(self, nodes: Sequence[Node]) -> bool:
         return any("T" in node.attrs and not node.aliases for node in nodes)

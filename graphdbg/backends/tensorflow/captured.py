@@ -127,7 +127,8 @@ class Captured:
         if not (self.strategy and self.strategy.lookouts):
             return {}
         known = {**dict(zip(self.names, self.values, strict=True)), **self.flat.feeds()}
-        return sightings(self.strategy.lookouts, known, self.plan.kernels)
+        values = {name: [each] for name, each in known.items()}
+        return sightings(self.strategy.lookouts, values, self.plan.kernels)
 
     def faults_of(self, variables: tuple[str, ...]) -> Faults:
         return faults_in(self.runner.read(self.plan, variables, lasting=False)[0])

@@ -1,5 +1,6 @@
 """Runs single ops eagerly, on copies of the variables, so that the program's state is safe."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.program import Instruction, Role
+from graphdbg.model.run import Timing
 from graphdbg.model.values import Array, as_array
 
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the name that TensorFlow makes unique
@@ -23,6 +25,10 @@ def to_array(value: Any) -> Array:
     return value  # type: ignore[no-any-return]
 
 
+def is_readable(tensor: Any) -> bool:
+    return tensor.dtype not in (tf.resource, tf.variant)
+
+
 def _eager(value: Any, dtype: Any) -> Any:
     if isinstance(value, tf.Tensor):
         return value
@@ -33,17 +39,35 @@ def _eager(value: Any, dtype: Any) -> Any:
 
 
 class Kernels:
-    def __init__(self) -> None:
+    def __init__(self, is_timed: bool = False) -> None:
         self._attributes: dict[Instruction, dict[str, Any]] = {}
+        self._started = time.perf_counter() if is_timed else None
+        self.timings: list[Timing] = []
 
     def run(self, instruction: Instruction, inputs: Sequence[Any]) -> list[Any]:
+        if self._started is None:
+            return self._run(instruction, inputs)
+        start, outputs = time.perf_counter(), self._run(instruction, inputs)
+        offset, took = (start - self._started) * 1e6, (time.perf_counter() - start) * 1e6
+        self.timings.append(Timing(instruction.name, instruction.type, "host", offset, took, took))
+        return outputs
+
+    def _run(self, instruction: Instruction, inputs: Sequence[Any]) -> list[Any]:
         op = instruction.op
         eager = [
             _eager(value, tensor.dtype) for value, tensor in zip(inputs, op.inputs, strict=True)
         ]
-        return list(
-            private.run_kernel(op.type, len(instruction.outputs), eager, self._attrs(instruction))
-        )
+        # XLA draws other numbers from a seed, and gives a value where the plain kernel raises.
+        if instruction.is_compiled and "Random" in op.type and not private.is_stateful(op):
+            return _run_compiled(op, eager)
+        try:
+            return list(
+                private.run_kernel(op.type, len(op.outputs), eager, self._attrs(instruction))
+            )
+        except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
+            if not instruction.is_compiled:
+                raise
+        return _run_compiled(op, eager)
 
     def run_on_variables(
         self, instruction: Instruction, inputs: Sequence[Any]
@@ -88,6 +112,15 @@ class Kernels:
                 attrs.update({key: 0 for key in ("seed", "seed2") if key in attrs})
             self._attributes[instruction] = {key: _plain(value) for key, value in attrs.items()}
         return self._attributes[instruction]
+
+
+def _run_compiled(op: Any, inputs: Sequence[Any]) -> list[Any]:
+    def alone() -> list[Any]:
+        graph = tf.compat.v1.get_default_graph()
+        given = [graph.capture(each) for each in inputs]
+        return list(graph.create_op(op.type, given, attrs=dict(op.node_def.attr)).outputs)
+
+    return tf.function(alone, autograph=False, jit_compile=True)()  # type: ignore[no-any-return]
 
 
 def _plain(value: Any) -> Any:

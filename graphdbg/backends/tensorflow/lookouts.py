@@ -1,6 +1,6 @@
 """The tensors to fetch, so as to notice a fault that no result or variable would show."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphdbg.backends.protocol import UNCERTAIN, Faults
@@ -11,6 +11,7 @@ from graphdbg.model.ops import DIVISORS, UNREAD, Flow
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import count_non_finite
 
+_Test = Callable[[Instruction], bool]
 _MOST_OPS_IN_A_NORM = 8
 
 
@@ -24,24 +25,32 @@ class Lookout(NamedTuple):
     """The ops from the tensor to the node, which are computed apart."""
 
 
-def lookouts(program: Program, fetch_names: Sequence[str], unfetchable: set[str]) -> list[Lookout]:
-    found = [*_on_decisions(program, fetch_names), *_on_norms(program)]
+def lookouts(
+    program: Program,
+    fetch_names: Sequence[str],
+    unfetchable: set[str],
+    is_visible: _Test = lambda each: not each.inner,
+) -> list[Lookout]:
+    found = [*_on_decisions(program, fetch_names, is_visible), *_on_norms(program, is_visible)]
     return [each for each in found if each.tensor not in unfetchable]
 
 
-def sightings(found: Sequence[Lookout], known: Mapping[str, Any], kernels: Kernels) -> Faults:
-    seen = {}
-    for each in found:
-        if each.tensor is not None:
-            value = known[each.tensor]
-            for instruction in each.through:
-                with private.eager_execution():
-                    value = to_array(kernels.run(instruction, [to_array(value)])[0])
-            counts = count_non_finite(to_array(value))
-            if not (counts and (counts.nan or each.counts_infinity)):
-                continue
-        seen[each.node] = UNCERTAIN
-    return seen
+def sightings(
+    found: Sequence[Lookout], known: Mapping[str, Sequence[Any]], kernels: Kernels
+) -> Faults:
+    """`known` has each execution of a tensor."""
+
+    def is_bad(lookout: Lookout, value: Any) -> bool:
+        for instruction in lookout.through:
+            with private.eager_execution():
+                value = to_array(kernels.run(instruction, [to_array(value)])[0])
+        counts = count_non_finite(to_array(value))
+        return bool(counts and (counts.nan or lookout.counts_infinity))
+
+    seen = (
+        x for x in found if x.tensor is None or any(is_bad(x, each) for each in known[x.tensor])
+    )
+    return {each.node: UNCERTAIN for each in seen}
 
 
 def _sources(program: Program, instruction: Instruction) -> list[Instruction]:
@@ -51,7 +60,9 @@ def _sources(program: Program, instruction: Instruction) -> list[Instruction]:
     return [program.producer(name) for name in names if name not in program.fed]
 
 
-def _on_decisions(program: Program, fetch_names: Sequence[str]) -> Iterator[Lookout]:
+def _on_decisions(
+    program: Program, fetch_names: Sequence[str], is_visible: _Test
+) -> Iterator[Lookout]:
     """Of the ops that make the integer results out of floats."""
     floats, tensors = program.float_tensors, [name for name in fetch_names if ":" in name]
     wanted = [program.producer(x) for x in tensors if x not in floats and x not in program.fed]
@@ -61,8 +72,8 @@ def _on_decisions(program: Program, fetch_names: Sequence[str]) -> Iterator[Look
         if not op.decides or each.forward or floats.issuperset(each.outputs):
             continue
         for name in (x for x in each.inputs if x in floats and not _is_plain(program, x)):
-            if not (each.inner or program.producer(name).inner):
-                tensor, through = _before_rewrites(program, name, op.name == "argmax")
+            tensor, through = _before_rewrites(program, name, op.name == "argmax")
+            if tensor in program.fed or is_visible(program.producer(tensor)):
                 yield Lookout(each.name, tensor, op.name == "cast", through)
             elif floats.isdisjoint(tensors):
                 yield Lookout(each.name, None)
@@ -91,15 +102,17 @@ def _before_rewrites(
     return name, tuple(through)
 
 
-def _on_norms(program: Program) -> Iterator[Lookout]:
+def _on_norms(program: Program, is_visible: _Test) -> Iterator[Lookout]:
     """Of the sums over gradients that something is divided by."""
     if not any(each.forward for each in program):
         return
-    for each in (x for x in program if not (x.forward or x.inner)):
+    for each in (x for x in program if is_visible(x) and not x.forward):
         k = each.meaning.input_of(DIVISORS.get(each.meaning.op.name, ""))
         if k is not None and each.inputs[k] not in program.fed:
             sums = _sums_of_gradients(program, program.producer(each.inputs[k]))
-            yield from (Lookout(each.name, x.outputs[0], True) for x in sums if _is_one(x))
+            yield from (
+                Lookout(each.name, x.outputs[0], True) for x in sums if is_visible(x) and _is_one(x)
+            )
 
 
 def _sums_of_gradients(program: Program, divisor: Instruction) -> list[Instruction]:
@@ -114,4 +127,4 @@ def _sums_of_gradients(program: Program, divisor: Instruction) -> list[Instructi
 
 def _is_one(instruction: Instruction) -> bool:
     shape = instruction.op.outputs[0].shape
-    return not (instruction.inner or instruction.forward) and shape.num_elements() == 1
+    return not instruction.forward and shape.num_elements() == 1

@@ -35,6 +35,8 @@ CALLS_OUT = re.compile(r"PyFuncStateless|EagerPyFunc|.*Dataset|TemporaryVariable
 
 RANDOM = re.compile(r"Random(?!Shuffle.*Queue)|(Parameterized)?TruncatedNormal|Multinomial")
 
+DRAWS_FROM_A_SHAPE = re.compile(r"RandomUniform$|RandomStandardNormal|TruncatedNormal")
+
 VIEWS = frozenset(
     [
         "AddN", "All", "Any", "Bitcast", "BroadcastTo", "Cast", "CheckNumerics", "Concat",

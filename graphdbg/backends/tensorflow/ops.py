@@ -181,7 +181,7 @@ ROWS: dict[str, Entry] = {
         _REARRANGE,
     ),
     **rows("BroadcastGradientArgs OnesLike Rank Shape ShapeN Size ZerosLike", Row("shape", "_*")),
-    **rows("IteratorGetNext Restore RestoreV2", Row("load")),
+    **rows("DatasetElement IteratorGetNext OptionalGetValue Restore RestoreV2", Row("load")),
     "Empty": Row("allocate"),
     **rows(
         "AudioSummary AudioSummaryV2 HistogramSummary ImageSummary MergeSummary ScalarSummary "

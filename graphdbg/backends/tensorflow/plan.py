@@ -35,6 +35,12 @@ class Plan:
         values = (program.constant(each) for each in program if each.role is Role.CONSTANT)
         return all_finite(value for value in values if isinstance(value, np.ndarray))
 
+    @cached_property
+    def external(self) -> set[str]:
+        """The tensors that a replay cannot compute."""
+        roles = (Role.EXTERNAL, Role.ELEMENT)
+        return {name for each in self.program if each.role in roles for name in each.outputs}
+
     def strategy(self, mode: Mode) -> Strategy:
         if mode not in self._strategies:
             planner = Planner(self.program, self.variables, self.fetch_names, mode)
@@ -54,6 +60,6 @@ class Plan:
             for each in program
             if each in after
             and each.role is Role.EXTERNAL
-            and not op_types.RANDOM.match(each.type)  # these take only a shape
-            and program.float_tensors.intersection(each.outputs)
+            and not op_types.DRAWS_FROM_A_SHAPE.match(each.type)
+            and not program.opaque.issuperset(each.outputs)
         ]

@@ -1,7 +1,9 @@
 """Every use of TensorFlow's private API. Each has a test in test_private.py."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CodeType
 from typing import Any
 
 from tensorflow.core.protobuf import config_pb2
@@ -9,7 +11,7 @@ from tensorflow.core.util import event_pb2
 from tensorflow.python.client.session import BaseSession as BaseSession
 from tensorflow.python.eager import context, execute, imperative_grad
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
-from tensorflow.python.ops import gradients_util
+from tensorflow.python.ops import gradients_util, script_ops
 from tensorflow.python.training import monitored_session
 
 from graphdbg.backends.shared.stand_in import Proxy
@@ -150,3 +152,20 @@ def run_kernel(op_type: str, output_count: int, inputs: list[Any], attrs: dict[s
         op_type.encode(), output_count, inputs, flat_attrs, context.context()
     )
     return outputs or []
+
+
+def must_compile(call: Any) -> bool:
+    """Whether XLA compiles the function that the op calls."""
+    return "_XlaMustCompile" in call.node_def.attr and bool(call.get_attr("_XlaMustCompile"))
+
+
+def function_definition(name: str) -> Any:
+    """A copy."""
+    return context.context().get_function_def(name)
+
+
+def python_function(op: Any) -> CodeType | None:
+    """The code that a py_func calls, past TensorFlow's and AutoGraph's wrappers."""
+    function = script_ops._py_funcs._funcs.get(op.get_attr("token").decode())
+    function = inspect.unwrap(getattr(function, "_func", function)) if function else None
+    return getattr(function, "__code__", None)

@@ -31,6 +31,10 @@ class Role(Enum):
     LOOP = auto()
     CARRIED = auto()
     """A v2 loop's variable."""
+    FOLD = auto()
+    """A loop over a dataset."""
+    ELEMENT = auto()
+    """What that loop's body is given from the dataset."""
 
 
 @dataclass(eq=False, slots=True)
@@ -58,6 +62,10 @@ class Instruction:
     carried: dict[int, "Instruction"] = field(default_factory=dict)
     forward: tuple[str, Any] | None = None
     """The name and op that this one differentiates."""
+    is_compiled: bool = False
+    """By XLA."""
+    function: str = ""
+    """The name of the function that it lies in."""
 
     @property
     def meaning(self) -> Meaning:
@@ -89,6 +97,9 @@ class _Scope:
     """The run's names for tensors that come from outside the scope."""
     forward: tuple[str, Any] | None = None
     """The name and graph of the body that this one differentiates."""
+    function: str = ""
+    """Empty for the top graph."""
+    is_compiled: bool = False
 
 
 class Program:
@@ -101,7 +112,10 @@ class Program:
         targets: Sequence[Any],
         feeds: Sequence[Any],
         connections: Mapping[str, str],
+        flattens_calls: bool = False,
     ) -> None:
+        """With `flattens_calls`, the ops of a function are not named under the op that calls it."""
+        self._flattens_calls = flattens_calls
         self.by_name: dict[str, Instruction] = {}
         self.variable_of: dict[str, str] = {}
         """The variable behind each tensor that is a handle or a reference."""
@@ -175,7 +189,7 @@ class Program:
         # Where the graph leaves the order open, reads come before updates, as in practice.
         ops.sort(key=lambda op: bool(op_types.WRITES.match(op.type)))
         ops = in_dependency_order(ops, self._comes_after)
-        names = {op: self._name(_own_name(op), scope) if scope.prefix else op.name for op in ops}
+        names = {op: self._name(_own_name(op), scope) if scope.function else op.name for op in ops}
         for op, name in names.items():
             for slot in range(len(op.outputs)):
                 scope.tensors[f"{op.name}:{slot}"] = f"{name}:{slot}"
@@ -206,9 +220,13 @@ class Program:
             outputs=[f"{name}:{slot}" for slot in range(len(op.outputs))],
             dtypes=[tensor.dtype.base_dtype.name for tensor in op.outputs],
             runtime_name=scope.runtime_prefix + op.name,
-            inner=bool(scope.prefix),
+            inner=bool(scope.function),
             forward=gradients.forward_of(op, scope.prefix, scope.forward),
+            is_compiled=scope.is_compiled,
+            function=scope.function,
         )
+        if instruction.forward and (forward := instruction.forward[1]) in names:
+            instruction.forward = (names[forward], forward)
         self._mark_opaque(instruction)
         if f"{name}:0" in self._connections:
             instruction.role, instruction.type = Role.ROUTE, "Identity"
@@ -328,11 +346,15 @@ class Program:
             functions = {f"branch{k}": each.name for k, each in enumerate(op.get_attr("branches"))}
         elif instruction.type in op_types.CALLS:
             role, functions = Role.CALL, {"": op.get_attr("f").name}
+        elif self._flattens_calls and _is_a_fold(op):
+            role, functions = Role.FOLD, {"body": op.get_attr("f").name}
         elif private.op_definition(op.type) is None:  # a function that is called by its name
             role, functions = Role.CALL, {"": op.type}
         else:
             return None
         arguments = instruction.inputs[1:] if role is Role.BRANCH else instruction.inputs
+        if role is Role.FOLD:
+            return self._spell_out_fold(instruction, functions["body"])
         graphs = {
             key: private.function_graph(op.graph, name, len(arguments))
             for key, name in functions.items()
@@ -354,6 +376,37 @@ class Program:
             if result in self.variable_of:
                 self.variable_of[output] = self.variable_of[result]
         return role
+
+    def _spell_out_fold(self, fold: Instruction, function: str) -> Role:
+        """Its function takes the state, an element, and what it has captured."""
+        op = fold.op
+        count = len(op.get_attr("Tstate"))
+        state, captured = fold.inputs[1 : 1 + count], fold.inputs[1 + count :]
+        total = len(private.function_definition(function).signature.input_arg)
+        graph = private.function_graph(op.graph, function, total)
+        if graph is None:
+            return Role.EXTERNAL
+        dtypes = [each.dtype.name for each in graph.inputs]
+        name = self._names.take(f"{fold.name}/element")
+        parts = [f"{name}:{slot}" for slot in range(total - count - len(captured))]
+        element = self.by_name[name] = Instruction(
+            name, op, "DatasetElement", Role.ELEMENT, fold.inputs[:1], [], parts,
+            dtypes[count : count + len(parts)], runtime_name="", inner=True,
+        )  # fmt: skip
+        self._mark_opaque(element)
+        for position, given in enumerate(state):
+            name = self._names.take(f"{fold.name}/state")
+            fold.carried[position] = self.by_name[name] = Instruction(
+                name, op, "LoopVariable", Role.CARRIED, [given], [], [f"{name}:0"],
+                [dtypes[position]], runtime_name="", inner=True,
+            )  # fmt: skip
+            self._mark_opaque(fold.carried[position])
+        carried = [each.outputs[0] for each in fold.carried.values()]
+        body = fold.bodies["body"] = self._body(fold, "body", graph, [*carried, *parts, *captured])
+        body.schedule.insert(0, element)
+        for position, each in fold.carried.items():
+            each.inputs.append(body.results[position])
+        return Role.FOLD
 
     def _carry(self, loop: Instruction, body: Any) -> list[str]:
         """Makes an instruction for each value that the loop changes. The rest keep their names."""
@@ -379,17 +432,31 @@ class Program:
         self, instruction: Instruction, key: str, graph: Any, arguments: Sequence[str]
     ) -> Body:
         given = {tensor.name: name for tensor, name in zip(graph.inputs, arguments, strict=True)}
+        is_flat = self._flattens_calls and instruction.type in op_types.CALLS
         scope = _Scope(
-            prefix=instruction.name + "/",
+            prefix="".join(instruction.name.rpartition("/")[:2])
+            if is_flat
+            else instruction.name + "/",
+            function=str(graph.name or "function"),
+            is_compiled=instruction.is_compiled or private.must_compile(instruction.op),
             runtime_prefix="/".join(filter(None, [instruction.runtime_name, key])) + "/",
             tensors=given,
             forward=instruction.forward and gradients.forward_body(*instruction.forward, key),
         )
-        outputs = graph.outputs[: 1 if key == "cond" else len(instruction.outputs)]
+        count = (
+            len(instruction.outputs) if instruction.type != "ScanDataset" else len(graph.outputs)
+        )
+        outputs = graph.outputs[: 1 if key == "cond" else count]
         roots = [tensor.op for tensor in outputs] + list(graph.control_outputs)
         needed = reachable(roots, self._needs) - {tensor.op for tensor in graph.inputs}
         schedule = self._spell_out([op for op in graph.get_operations() if op in needed], scope)
         return Body(schedule, [scope.tensors[tensor.name] for tensor in outputs])
+
+
+def _is_a_fold(op: Any) -> bool:
+    """AutoGraph makes a scan of `for batch in dataset`, and tells it by this attribute."""
+    is_a_loop = op.type == "ScanDataset" and not op.get_attr("use_default_device")
+    return is_a_loop or op.type == "ReduceDataset"
 
 
 def _own_name(op: Any) -> str:

@@ -9,7 +9,8 @@ from graphdbg.backends.tensorflow import profile
 from graphdbg.backends.tensorflow.captured import Captured
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.layout import Layout
-from graphdbg.backends.tensorflow.program import Role
+from graphdbg.backends.tensorflow.plan import Plan
+from graphdbg.backends.tensorflow.program import Program, Role
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.strategies import Strategy
 from graphdbg.backends.tensorflow.tape import instruction_for
@@ -62,15 +63,8 @@ class SessionRecipe:
         return tuple(name for name in declared if name not in captured.state_before)
 
     def replay(self, replaced: Mapping[str, Array]) -> Run:
-        plan = self._captured.plan
-        replay = Replay(plan.program, self._evidence, compute=True, replaced=replaced).run()
-        failure = None
-        if replay.failures:
-            failure = Failure("OpError", "the op fails", replay.failures[0].name)
-        notes = _notes(replay)
-        if stale := ", ".join(each.name for each in plan.external_after(replaced.keys())):
-            notes.append(f"The change stops at {stale}, which must not run twice.")
-        return self._built(replay.builder, notes, failure)
+        captured = self._captured
+        return replayed(captured.plan, self._evidence, captured.flat.feeds(), replaced)
 
     def run(self, thorough: bool) -> Run:
         captured, strategy = self._captured, self._captured.strategy
@@ -86,7 +80,7 @@ class SessionRecipe:
         if (thorough or variables.are_small or captured.state_faults) and not evidence.after:
             evidence.after = captured.runner.read(plan, variables.written)[0]
         builder = self._recomputed() if strategy.recomputes else self._laid_out(strategy)
-        run = self._built(builder, _notes(self._replay))
+        run = self._built(builder, notes_on(self._replay))
         run.unreproduced = tuple(dict.fromkeys(self._replay.unreproduced)) if self._replay else ()
         if (
             variables.schedule.leaves_some
@@ -105,12 +99,7 @@ class SessionRecipe:
     def _recomputed(self) -> RunBuilder:
         if self._replay is not None:
             return self._replay.with_state()
-        program = self._captured.plan.program
-        for _ in range(_MOST_DRAWS):
-            replay = self._replay = Replay(program, self._evidence, compute=True).run()
-            builder = replay.with_state()
-            if not (replay.redrawn and replay.unreproduced):
-                break
+        self._replay, builder = with_draws_that_show(self._captured.plan.program, self._evidence)
         return builder
 
     def _laid_out(self, strategy: Strategy) -> RunBuilder:
@@ -133,23 +122,45 @@ class SessionRecipe:
         if evidence.before.keys() & set(self._unread) & set(plan.variables.written):
             notes.append("Variables were read after the failure, and may be partly updated.")
         replay = Replay(plan.program, evidence, compute=True).run()
-        return self._built(replay.builder, [*notes, *_notes(replay)], self._failure(replay))
-
-    def _failure(self, replay: Replay) -> Failure | None:
         error = self._captured.error
-        if error is None:
-            return None
-        message = getattr(error, "message", str(error))
-        by_runtime_name = {each.runtime_name: each for each in self._captured.plan.program}
-        named = (instruction_for(name, by_runtime_name) for name in _FAILED_NODE.findall(message))
-        failed = next(filter(None, named), None)
-        if replay.failures and (failed is None or failed.bodies or failed.role is Role.ROUTE):
-            failed = replay.failures[0]
-        brief = _WORDY_PARTS.sub("", message).strip()
-        return Failure(type(error).__name__, brief, failed.name if failed else None)
+        failure = error and failure_of(error, plan.program, replay)
+        return self._built(replay.builder, [*notes, *notes_on(replay)], failure)
 
 
-def _notes(replay: Replay | None) -> list[str]:
+def with_draws_that_show(program: Program, evidence: Evidence) -> tuple[Replay, RunBuilder]:
+    """Random numbers that were not kept are drawn again, until the replay shows the fault."""
+    for _ in range(_MOST_DRAWS):
+        replay = Replay(program, evidence, compute=True).run()
+        builder = replay.with_state()
+        if not (replay.redrawn and replay.unreproduced):
+            break
+    return replay, builder
+
+
+def replayed(
+    plan: Plan, evidence: Evidence, feeds: Mapping[str, Array], replaced: Mapping[str, Array]
+) -> Run:
+    replay = Replay(plan.program, evidence, compute=True, replaced=replaced).run()
+    failed = replay.failures[0].name if replay.failures else None
+    notes = notes_on(replay)
+    if stale := ", ".join(each.name for each in plan.external_after(replaced.keys())):
+        notes.append(f"The change stops at {stale}, which must not run twice.")
+    failure = Failure("OpError", "the op fails", failed) if failed else None
+    return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
+
+
+def failure_of(error: Exception, program: Program, replay: Replay) -> Failure:
+    message = getattr(error, "message", str(error))
+    by_runtime_name = {each.runtime_name: each for each in program}
+    named = (instruction_for(name, by_runtime_name) for name in _FAILED_NODE.findall(message))
+    failed = next(filter(None, named), None)
+    if replay.failures and (failed is None or failed.bodies or failed.role is Role.ROUTE):
+        failed = replay.failures[0]
+    brief = _WORDY_PARTS.sub("", message).strip()
+    return Failure(type(error).__name__, brief, failed.name if failed else None)
+
+
+def notes_on(replay: Replay | None) -> list[str]:
     if replay is None or not replay.redrawn:
         return []
     names = ", ".join(dict.fromkeys(replay.redrawn))

@@ -74,6 +74,7 @@ class Replay:
         evidence: Evidence,
         compute: bool,
         replaced: Mapping[str, Array] | None = None,
+        kernels: Kernels | None = None,
     ) -> None:
         """With `replaced`, even if empty, kept values fill only what cannot be computed."""
         self.unreproduced: list[str] = []
@@ -87,7 +88,7 @@ class Replay:
         self._replaced = replaced or {}
         self._afresh = replaced is not None
         self._unknown = _Absent(Missing.LOST if evidence.failed else Missing.NOT_KEPT)
-        self._kernels = Kernels()
+        self._kernels = kernels or Kernels()
         self._values: dict[str, Any] = {}
         self._state: dict[str, Any] = {}
         self._skipped: dict[str, _Absent] = {}
@@ -204,7 +205,7 @@ class Replay:
         is_kept = instruction.outputs and all(name in known for name in instruction.outputs)
         if is_kept and not self._afresh and self._evidence.suspects.isdisjoint(instruction.outputs):
             return unknown  # the kept values take their place
-        if instruction.role is Role.EXTERNAL:
+        if instruction.role in (Role.EXTERNAL, Role.ELEMENT):
             return self._external(instruction, inputs)
         values = list(map(self._read, inputs))
         if instruction.type in op_types.INITIALIZED_CHECKS:
@@ -314,6 +315,8 @@ class Replay:
         results: Sequence[str] | None = None
         if instruction.role is Role.LOOP:
             results = self._v2_loop(instruction)
+        elif instruction.role is Role.FOLD:
+            results = self._fold(instruction)
         elif (key := self._branch(instruction, inputs)) is not None:
             self._schedule(instruction.bodies[key].schedule)
             results = instruction.bodies[key].results
@@ -325,7 +328,10 @@ class Replay:
             del self._skipped[instruction.name]
             return self._emit(instruction, [self._unknown] * len(instruction.outputs))
         outputs = [self._values[name] for name in results]
-        return self._emit(instruction, outputs, list(map(self._source, results)))
+        is_a_dataset = instruction.type == "ScanDataset"  # which `describe` links to its body
+        return self._emit(
+            instruction, outputs, () if is_a_dataset else [*map(self._source, results)]
+        )
 
     def _branch(self, instruction: Instruction, inputs: list[Any]) -> str | None:
         if instruction.role is Role.CALL:
@@ -360,6 +366,20 @@ class Replay:
             names = body.results
         return None
 
+    def _fold(self, instruction: Instruction) -> Sequence[str] | None:
+        body = instruction.bodies["body"]
+        element = next(instructions_in(body.schedule))
+        names = [each.inputs[0] for each in instruction.carried.values()]
+        if not element.outputs or element.outputs[0] not in self._evidence.tape:
+            return None
+        for _ in self._evidence.tape[element.outputs[0]]:
+            given = [(self._values[name], self._source(name)) for name in names]
+            for carried, (value, source) in zip(instruction.carried.values(), given, strict=True):
+                self._emit(carried, [value], [source])
+            self._schedule(body.schedule)
+            names = body.results[: len(names)]
+        return names if instruction.type == "ReduceDataset" else instruction.inputs[:1]
+
     def _source(self, name: str) -> Source:
         return (name, self._latest[name]) if name in self._latest else None
 
@@ -392,7 +412,7 @@ class Replay:
     def _compare(self, name: str, computed: Any, real: Array) -> None:
         if name in self._program.opaque or isinstance(computed, _Absent) or computed is None:
             return
-        if not is_finite(real) and is_finite(to_array(computed)):
+        if not is_finite(to_array(real)) and is_finite(to_array(computed)):
             self.unreproduced.append(name)
 
     def _emit_write(

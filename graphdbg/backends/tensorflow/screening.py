@@ -29,21 +29,21 @@ class QuickLook(NamedTuple):
 
 def quick_look(program: Program, fetched: Sequence[str]) -> QuickLook:
     places = {name: k for k, name in enumerate(fetched) if name in program.float_tensors}
-    removable = _removable(program)
+    dropped = removable(program)
     ops = [
         (each.meaning, each.inputs, each.outputs[0])
         for each in program
         if each.role in (Role.PURE, Role.ROUTE)
         and each.outputs
         and each.outputs[0] not in program.fed
-        and each not in removable
+        and each not in dropped
     ]
     covered, sized = screening(ops, places)
     telling = [k for name, k in places.items() if name not in covered]
     return QuickLook(list(places.values()), telling, [places[name] for name in sized])
 
 
-def _removable(program: Program) -> set[Instruction]:
+def removable(program: Program) -> set[Instruction]:
     """Products that the graph optimizer may replace by zeros, since a factor folds to zero."""
     folded: set[str] = set()
     """Tensors that may become constants."""

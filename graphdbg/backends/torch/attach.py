@@ -12,12 +12,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer, Trouble
+from graphdbg.backends.shared.arguments import by_name, variables_in_reach
 from graphdbg.backends.shared.stand_in import Observed, StandIn
 from graphdbg.backends.torch import hooks, private, tensors, trainers
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import is_capturing
 from graphdbg.backends.torch.finder import Finder
-from graphdbg.backends.torch.naming import by_name, variables_in_reach
 from graphdbg.backends.torch.scope import Scope
 from graphdbg.backends.torch.step import StepCall
 from graphdbg.backends.torch.suspects import gradients_of, weights_of

@@ -13,11 +13,11 @@ from weakref import WeakSet
 import torch
 
 from graphdbg.backends.protocol import Observer, Trouble
+from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.torch import hooks, private
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.functions import Traits
 from graphdbg.backends.torch.hooks import Proceed
-from graphdbg.backends.torch.naming import by_name
 from graphdbg.backends.torch.scope import Scope
 from graphdbg.backends.torch.step import MOST_BYTES_ON_TAPE, MOST_ENTRIES, FoundCall, Step
 from graphdbg.backends.torch.suspects import Candidate

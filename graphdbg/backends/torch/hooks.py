@@ -17,6 +17,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.shared.imports import when_imported
+from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private, trainers
 from graphdbg.backends.torch.environment import is_capturing
 
@@ -172,17 +173,6 @@ def _tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> An
         private.set_compiler_callback(callback)
 
 
-def _patch(undoing: ExitStack, owner: Any, name: str, replacement: Any) -> None:
-    original = vars(owner).get(name)
-
-    def undo() -> None:
-        if vars(owner).get(name) is replacement:  # or else another library has built on ours
-            delattr(owner, name) if original is None else setattr(owner, name, original)
-
-    setattr(owner, name, replacement)
-    undoing.callback(undo)
-
-
 def _patch_modules(undoing: ExitStack) -> None:
     original = torch.nn.Module.__call__
 
@@ -203,7 +193,7 @@ def _patch_modules(undoing: ExitStack) -> None:
             return original(self, *args, **kwargs)
         return _tell("on_module", self, partial(original, self), args, kwargs)
 
-    _patch(undoing, torch.nn.Module, "__call__", __call__)
+    patch(undoing, torch.nn.Module, "__call__", __call__)
 
 
 def _patch_functions(undoing: ExitStack) -> None:
@@ -216,7 +206,7 @@ def _patch_functions(undoing: ExitStack) -> None:
             return original(*args, **kwargs)
         return _tell("on_function", cls, original, args, kwargs)
 
-    _patch(undoing, owner, name, classmethod(apply))
+    patch(undoing, owner, name, classmethod(apply))
 
 
 def _patch_plainly(undoing: ExitStack, place: tuple[Any, str], event: str) -> None:
@@ -228,7 +218,7 @@ def _patch_plainly(undoing: ExitStack, place: tuple[Any, str], event: str) -> No
             return original(*args, **kwargs)
         return _tell(event, None, original, args, kwargs)
 
-    _patch(undoing, *place, wraps(original)(patched))
+    patch(undoing, *place, wraps(original)(patched))
 
 
 def _patch_compiler(undoing: ExitStack) -> None:
@@ -245,11 +235,11 @@ def _patch_compiler(undoing: ExitStack) -> None:
         both = CompiledGraph(graph, compiled)
         return lambda *inputs: _tell("on_graph", both, compiled, inputs, {})
 
-    _patch(undoing, owner, name, compile_graph)
+    patch(undoing, owner, name, compile_graph)
     # Told that ours is the plain call, dynamo traces and guards a module as it would alone.
     module, name = private.PLAIN_MODULE_CALL
     if hasattr(sys.modules.get(module), name):
-        _patch(undoing, sys.modules[module], name, torch.nn.Module.__call__)
+        patch(undoing, sys.modules[module], name, torch.nn.Module.__call__)
 
 
 def _optimizer_frame() -> FrameType:
@@ -293,44 +283,24 @@ def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
             note_update()
 
 
-class _Installation:
-    def __init__(self) -> None:
-        self._users = 0
-        self._is_in_place = False
-        self._lock = threading.RLock()
-        self._undoing = ExitStack()
-
-    def acquire(self) -> None:
-        with self._lock:
-            if not self._is_in_place:
-                undoing, self._is_in_place = self._undoing, True
-                _patch_modules(undoing)
-                _patch_functions(undoing)
-                _patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
-                _patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
-                # It asks twice for each gradient, and a listener has nothing to learn from that.
-                _patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_unwatched")
-                patch_compiler = partial(_patch_compiler, undoing)
-                undoing.callback(when_imported(private.COMPILER, patch_compiler))
-                undoing.enter_context(private.before_optimizer_step(_before_optimizer))
-                undoing.enter_context(private.after_optimizer_step(_after_optimizer))
-            self._users += 1
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            # The collector may call this in the midst of a compilation, which has seen the patches.
-            if not self._users and not private.is_building_a_graph():
-                self._is_in_place = False
-                self._undoing.close()
+def _patch_all(undoing: ExitStack) -> None:
+    _patch_modules(undoing)
+    _patch_functions(undoing)
+    _patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
+    _patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
+    # It asks twice for each gradient, and a listener has nothing to learn from that.
+    _patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_unwatched")
+    undoing.callback(when_imported(private.COMPILER, partial(_patch_compiler, undoing)))
+    undoing.enter_context(private.before_optimizer_step(_before_optimizer))
+    undoing.enter_context(private.after_optimizer_step(_after_optimizer))
 
 
-_installed = _Installation()
+# The collector may release it in the midst of a compilation, which has seen the patches.
+_installed = Installation(_patch_all, can_undo=lambda: not private.is_building_a_graph())
 
 
 def install() -> Callable[[], None]:
     """Returns the function to call once they are no longer needed."""
     if not thread.listeners:
         thread.backward_passes, thread.passes_per_update = 0, 1
-    _installed.acquire()
-    return _installed.release
+    return _installed.acquire()

@@ -1,9 +1,8 @@
 """Finds the values that Python code was looking at when it raised."""
 
-import traceback
 from collections.abc import Sequence
 
-from graphdbg.backends.shared.stacks import stack_of
+from graphdbg.backends.shared.stacks import stack_at
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.trace import Trace
 from graphdbg.model.graph import Stack
@@ -12,11 +11,6 @@ from graphdbg.model.run import names_a_fault
 MOST_QUESTIONS = 4
 _ABOUT_VALUES = (AssertionError, ValueError, ArithmeticError, RuntimeError)
 _LINES_AFTER_A_TEST = range(-5, 13)  # a statement may span lines, and a message takes some
-
-
-def stack_at(error: BaseException) -> Stack:
-    frames = traceback.walk_tb(error.__traceback__)
-    return stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
 
 
 def values_tested(error: BaseException, trace: Trace, inline: Sequence[Event]) -> Sequence[Value]:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
-from graphdbg.backends.shared.stacks import graph_with_sources
+from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
 from graphdbg.backends.torch import hooks, private, retention, tensors
 from graphdbg.backends.torch.describe import Description
 from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.memory import Value, values_in
 from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.ops import TRANSLATION
-from graphdbg.backends.torch.raising import stack_at, values_tested
+from graphdbg.backends.torch.raising import values_tested
 from graphdbg.backends.torch.replay import Manner, Replay
 from graphdbg.backends.torch.replay_tracer import Injection
 from graphdbg.backends.torch.strategies import Strategy

@@ -7,8 +7,6 @@ import torch
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.model.run import Skipped
 
-_FEW_SKIPS = 8
-
 
 class Scaling:
     """Its methods must be called in a `private.Quiet` block."""
@@ -28,11 +26,7 @@ class Scaling:
 
     @property
     def is_suspicious(self) -> bool:
-        """Whether to ask a replay if a lower scale will help. That is too slow for each skip."""
-        if self.skipped is None or self.was_examined:
-            return False
-        scale, count = self.skipped
-        return scale < 1 or (count >= _FEW_SKIPS and count.bit_count() == 1)
+        return bool(self.skipped and self.skipped.needs_a_look and not self.was_examined)
 
     def note_scaled(self, result: Any, loss: Any, scale: Any) -> None:
         self._unscaled[id(result)] = loss

@@ -1,37 +1,19 @@
 """Where an op was called from: the Python stack, and the modules on it."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from graphdbg.backends.shared.stacks import frame as frame_record
+from graphdbg.backends.shared.stacks import NotedStack, frame_at
 from graphdbg.backends.torch import private
 from graphdbg.model.graph import Frame, Stack
 
 
-@lru_cache(4096)
-def _frame_at(code: CodeType, offset: int) -> Frame:
-    """A frame's own f_lineno searches this table anew each time, which is too slow for each op."""
-    line = next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
-    return frame_record(code.co_filename, line, code.co_name)
-
-
-class CallStack:
-    """A stack, noted at the least cost. It holds no frame, since frames hold their tensors."""
-
-    __slots__ = ("_places",)
-
-    def __init__(self, frame: FrameType | None) -> None:
-        places: list[Any] = []
-        while frame is not None:
-            places += (frame.f_code, frame.f_lasti)
-            frame = frame.f_back
-        self._places = places
+class CallStack(NotedStack):
+    __slots__ = ()
 
     def site(self) -> "Site":
-        frames = map(_frame_at, self._places[::2], self._places[1::2])
-        return Site(None, 0, None, (), tuple(frames)[::-1])
+        return Site(None, 0, None, (), self.stack())
 
 
 class Site:
@@ -54,7 +36,7 @@ class Site:
     def _outwards(self) -> Iterator[Frame]:
         site: Site | None = self
         while site:
-            yield from [_frame_at(site.code, site.offset)] if site.code else reversed(site.base)
+            yield from [frame_at(site.code, site.offset)] if site.code else reversed(site.base)
             site = site.caller
 
     def stack(self) -> Stack:

@@ -1,0 +1,1 @@
+"""TensorFlow 2: calls of functions, eager steps, and Keras models."""

@@ -1,0 +1,167 @@
+"""Steps in where a program calls a traced function, opens a gradient tape or calls a layer.
+
+The patches are in place while anything needs them, and do nothing on a thread with no listener.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from graphdbg.backends.shared.imports import when_imported
+from graphdbg.backends.shared.patches import Installation, patch
+from graphdbg.backends.shared.stacks import owner_of
+from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
+from graphdbg.model.graph import Owner
+
+
+class Listener(Protocol):
+    def on_function(self, function: Any, arguments: Any, proceed: Callable[..., Any]) -> Any: ...
+
+    def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
+
+    def on_tape(self) -> None: ...
+
+    def on_gradient(self, target: Any) -> None: ...
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.listeners: list[Listener] = []
+        self.is_busy = False
+        self.layers: list[Any] = []
+        self.layer: layers.Layer | None = None
+
+
+thread = _Thread()
+everywhere: list[Listener] = []
+
+
+def listener() -> Listener | None:
+    """The innermost. The runtime's own threads run Python functions in the midst of a call."""
+    if thread.is_busy or not (thread.listeners or everywhere) or not tf.executing_eagerly():
+        return None
+    if thread.listeners:
+        return thread.listeners[-1]
+    return None if threading.current_thread().name.startswith("Dummy-") else everywhere[-1]
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    was_busy, thread.is_busy = thread.is_busy, True
+    try:
+        yield
+    finally:
+        thread.is_busy = was_busy
+
+
+@contextmanager
+def busy() -> Iterator[None]:
+    """Around the debugger's own ops, and a call that is being watched as a whole."""
+    with unheard(), private.unrecorded():
+        yield
+
+
+def _patch_functions(undoing: ExitStack) -> None:
+    original = getattr(*private.FUNCTION_CALL)
+
+    @wraps(original)
+    def call(function: Any, /, *arguments: Any) -> Any:
+        if (heard := listener()) is None:
+            return original(function, *arguments)
+
+        def proceed(name: str | None = None) -> Any:
+            return original(private.renamed(function, name) if name else function, *arguments)
+
+        return heard.on_function(function, arguments, proceed)
+
+    patch(undoing, *private.FUNCTION_CALL, call)
+
+
+def _patch_tapes(undoing: ExitStack) -> None:
+    enter, gradient = tf.GradientTape.__enter__, tf.GradientTape.gradient
+
+    @wraps(enter)
+    def enter_and_tell(tape: Any) -> Any:
+        if heard := listener():
+            heard.on_tape()
+        return enter(tape)
+
+    @wraps(gradient)
+    def tell_and_differentiate(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        if heard := listener():
+            heard.on_gradient(target)
+        return gradient(tape, target, *args, **kwargs)
+
+    patch(undoing, tf.GradientTape, "__enter__", enter_and_tell)
+    patch(undoing, tf.GradientTape, "gradient", tell_and_differentiate)
+
+
+def _patch_iterators(undoing: ExitStack) -> None:
+    original = getattr(*private.NEXT_BATCH)
+
+    @wraps(original)
+    def next_batch(iterator: Any) -> Any:
+        batch = original(iterator)
+        if listener():
+            pipelines.note_batch(iterator, batch)
+        return batch
+
+    patch(undoing, *private.NEXT_BATCH, next_batch)
+
+
+def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
+    make, original = layer_class.__init__, layer_class.__call__
+
+    @private.not_converted
+    def __init__(layer: Any, /, *args: Any, **kwargs: Any) -> None:
+        make(layer, *args, **kwargs)
+        layers.note_use(layer, sys._getframe(1), is_by_the_user=False)
+
+    @private.not_converted
+    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1)
+        if not thread.layers and owner_of(caller.f_code.co_filename) is Owner.USER:
+            layers.note_use(layer, caller, is_by_the_user=True)
+        heard = None if thread.layers else listener()
+        proceed = partial(_call_layer, original, layer)
+        return heard.on_layer(layer, proceed, args, kwargs) if heard else proceed(*args, **kwargs)
+
+    patch(undoing, layer_class, "__init__", wraps(make)(__init__))
+    patch(undoing, layer_class, "__call__", wraps(original)(__call__))
+
+
+def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    outer, described = thread.layer, layers.described(layer, thread.layers)
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    thread.layers.append(layer)
+    thread.layer = described
+    try:
+        with layers.tracing(graph, described) if graph else nullcontext():
+            return original(layer, *args, **kwargs)
+    finally:
+        thread.layers.pop()
+        thread.layer = outer
+
+
+def _patch_all(undoing: ExitStack) -> None:
+    patched: set[type] = set()
+
+    def patch_layers() -> None:
+        for each in set(layers.classes("Layer")) - patched:
+            patched.add(each)
+            _patch_layer(undoing, each)
+
+    _patch_functions(undoing)
+    _patch_tapes(undoing)
+    _patch_iterators(undoing)
+    for package in layers.PACKAGES:
+        undoing.callback(when_imported(package, patch_layers))
+
+
+install = Installation(_patch_all).acquire
+"""Returns the function to call once the patches are no longer needed."""

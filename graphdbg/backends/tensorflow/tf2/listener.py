@@ -1,0 +1,158 @@
+"""Makes runs of what a thread does: of each call of a traced function, and of each eager step.
+
+Where the program does not mark its eager steps, one begins with a gradient tape, and lasts until
+the next forward pass after an update. A call of a layer outside any step is a run of its own.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import tensorflow as tf
+
+from graphdbg.backends.protocol import Observer, Trouble, observe
+from graphdbg.backends.tensorflow.tf2 import hooks, private
+from graphdbg.backends.tensorflow.tf2.eager_step import EagerCall, EagerStep, FoundCall
+from graphdbg.backends.tensorflow.tf2.function_call import FunctionCall
+from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
+from graphdbg.model.errors import describe
+
+_MOST_EVENTS = 100_000
+_MOST_BYTES_AFTER_AN_UPDATE = 1 << 30
+_plans: WeakKeyDictionary[Any, dict[bytes, FunctionPlan | None]] = WeakKeyDictionary()
+"""By a function's graph, and its name: under a gradient tape one graph has several."""
+
+
+class _State(threading.local):
+    step: EagerStep | None = None
+    is_found = False
+    callback: Any = None
+    has_gradients = False
+
+
+class RunFinder:
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
+        self._state = _State()
+        self.was_idle = False
+        """Whether the last step ran no op."""
+
+    def on_function(self, function: Any, arguments: Any, proceed: Callable[..., Any]) -> Any:
+        self._end_if_over()
+        step = self._state.step
+        with hooks.busy():
+            if step is not None:
+                with step.trouble:
+                    step.before_function(function, arguments)
+                outputs = proceed()
+                with step.trouble:
+                    step.note(function, arguments, (), outputs, None, hooks.thread.layer)
+                return outputs
+            plan = self._plan(function, arguments)
+            return (
+                observe(self.observer, FunctionCall(plan, arguments, proceed))
+                if plan
+                else proceed()
+            )
+
+    def _plan(self, function: Any, arguments: Any) -> FunctionPlan | None:
+        if private.is_called_by_tensorflow(sys._getframe(2)) or private.is_initializer(function):
+            return None
+        plans = _plans.setdefault(function.graph, {})
+        if function.name not in plans:
+            plans[function.name], trouble = None, Trouble()
+            with trouble:
+                plans[function.name] = FunctionPlan(function, arguments)
+            if trouble.error:
+                self.observer.say_once(
+                    f"plan {function.name!r}",
+                    f"{function.graph.name} goes unchecked, since graphdbg could not read it "
+                    f"({describe(trouble.error)}).",
+                )
+        return plans[function.name]
+
+    def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = tf.nest.flatten([args, kwargs])
+        if not any(private.is_eager_tensor(each) or type(each) is np.ndarray for each in given):
+            return proceed(*args, **kwargs)  # a model is being put together
+        self._end_if_over()
+        named = {"inputs": args[0] if len(args) == 1 else args, **kwargs}
+        return self.as_step(layer.name, named, partial(proceed, *args, **kwargs))
+
+    def on_tape(self) -> None:
+        self._end_if_over()
+        if self._state.step is None and self._begin(FoundCall(self.settle)):
+            self._state.is_found = True
+
+    def on_gradient(self, target: Any) -> None:
+        if (step := self._state.step) is not None:
+            self._state.has_gradients = True
+            step.losses += [x for x in tf.nest.flatten(target) if private.is_eager_tensor(x)]
+
+    def as_step(self, name: str, given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
+        """Makes the call as one step, unless it is part of one."""
+        if self._state.step is not None:
+            return run()
+        if not self._begin(EagerCall(name, given)):
+            with hooks.unheard():
+                return run()
+        try:
+            result = run()
+        except BaseException as error:
+            self._end(None, error)
+            raise
+        self._end(result, None)
+        return result
+
+    def _begin(self, call: EagerCall) -> bool:
+        state = self._state
+        with hooks.busy():
+            mode = self.observer.begin(call)
+        if mode is None:
+            return False
+        step = state.step = EagerStep(call, mode)
+
+        def callback(
+            op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
+        ) -> None:
+            if graph is None and not hooks.thread.is_busy:
+                op = op.decode() if isinstance(op, bytes) else op
+                with step.trouble:
+                    step.note(op, inputs, attrs, outputs, op_name, hooks.thread.layer)
+                if len(step.events) > _MOST_EVENTS and state.is_found:
+                    self._stop_hearing()
+
+        state.callback, state.is_found, state.has_gradients = callback, False, False
+        private.add_op_callback(callback)
+        return True
+
+    def _stop_hearing(self) -> None:
+        callback, self._state.callback = self._state.callback, None
+        if callback is not None:
+            private.remove_op_callback(callback)
+
+    def _end(self, result: Any, error: BaseException | None) -> None:
+        step, self._state.step = self._state.step, None
+        self._stop_hearing()
+        if step is not None:
+            self.was_idle = not step.events
+            with hooks.busy():
+                is_an_outcome = error is None or isinstance(error, Exception)
+                self.observer.end(step.outcome(result, error) if is_an_outcome else None)  # type: ignore[arg-type]
+
+    def _end_if_over(self) -> None:
+        state, step = self._state, self._state.step
+        if step is None or not state.is_found or private.is_taping():
+            return
+        is_large = step.bytes_since_a_write > _MOST_BYTES_AFTER_AN_UPDATE or not state.callback
+        if state.has_gradients or is_large:
+            self._end(None, None)
+
+    def settle(self, error: Exception | None) -> None:
+        """Ends a step that was only waiting for a sign of its end."""
+        if self._state.is_found:
+            self._end(None, error)

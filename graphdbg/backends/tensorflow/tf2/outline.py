@@ -1,0 +1,96 @@
+"""A graph that describes what a program ran eagerly. It is read like a session's, and never run."""
+
+import gc
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graphdbg.backends.tensorflow.describe import describe
+from graphdbg.backends.tensorflow.program import Instruction, Program
+from graphdbg.backends.tensorflow.tf2 import layers, private
+from graphdbg.model.graph import MODULE, Graph, Kind, Node, Stack
+
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_./]|^[_/]+")
+_REPLICA = re.compile(r"(?:^|/)replica_(\d+)/")
+
+
+def op_name(name: str) -> str:
+    return _NOT_IN_A_NAME.sub("", name.removesuffix(":0").replace("-", "_")).rstrip("/") or "tensor"
+
+
+def named_leaves(name: str, structure: Any) -> list[tuple[str, Any]]:
+    """`result.loss` for `result["loss"]`, in the order in which TensorFlow flattens them."""
+    pairs = private.flatten_with_paths(structure)
+    return [(".".join(map(str, (name, *path))), leaf) for path, leaf in pairs]
+
+
+def variable_names(handles: Iterable[Any], known: Iterable[Any]) -> dict[int, str]:
+    """By the id of each handle that is a variable's."""
+    wanted = set(map(id, handles))
+    names = _names_among(wanted, known)
+    if wanted - names.keys():
+        everything = (each for each in gc.get_objects() if private.is_variable_type(type(each)))
+        names |= _names_among(wanted - names.keys(), everything)
+    return names
+
+
+def _names_among(wanted: set[int], variables: Iterable[Any]) -> dict[int, str]:
+    parts = (part for each in variables for part in private.components_of(each))
+    return {id(handle): name for handle, name in parts if id(handle) in wanted}
+
+
+class Outline:
+    def __init__(self) -> None:
+        self.graph = tf.Graph()
+        self.fed: list[Any] = []
+        self.constants: set[str] = set()
+        """The fed tensors that the program took from outside, and was not given as arguments."""
+        self.stacks: dict[Any, Stack] = {}
+        """Of the ops that were not traced, but run."""
+
+    def given(self, name: str, tensor: Any, variable: str | None, is_argument: bool) -> Any:
+        """The tensor that stands for one from outside."""
+        with self.graph.as_default():
+            if variable is not None and (kind := private.variable_type(tensor)):
+                dtype, shape = kind
+                return tf.raw_ops.VarHandleOp(dtype=dtype, shape=shape, name=op_name(variable))
+            self.fed.append(tf.raw_ops.Placeholder(dtype=tensor.dtype, name=op_name(name)))
+        if not is_argument:
+            self.constants.add(self.fed[-1].op.name)
+        return self.fed[-1]
+
+    def results(self, named: Iterable[tuple[str, Any]]) -> list[Any]:
+        with self.graph.as_default():
+            return [tf.raw_ops.Identity(input=each, name=op_name(name)) for name, each in named]
+
+    def program(self, results: Sequence[Any], targets: Sequence[Any]) -> Program:
+        return Program(self.graph, results, targets, self.fed, {}, flattens_calls=True)
+
+    def described(self, program: Program, layer_of: Mapping[Any, Any] | None = None) -> Graph:
+        graph = describe(program, self.stacks)
+        replicas = _replicas(program)
+        nodes = []
+        for instruction in program:
+            node = graph.nodes[instruction.name]
+            if node.name in self.constants:
+                node = node._replace(kind=Kind.CONSTANT, op_type="tensor")
+            op = instruction.forward[1] if instruction.forward else instruction.op
+            node = layers.placed(node, (layer_of or {}).get(op) or layers.layer_at(op))
+            nodes.append(_with_replica(node, replicas.get(instruction)))
+        return layers.with_sources(graph, nodes)
+
+
+def _replicas(program: Program) -> dict[Instruction, int]:
+    """Replica 0 has no scope of its own, and is known by being on the first device."""
+    found = {x: int(match[1]) for x in program if (match := _REPLICA.search(x.op.name))}
+    devices = {each.op.device: number for each, number in found.items() if each.op.device}
+    return {x: devices.get(x.op.device, 0) for x in program if x.op.device} if found else {}
+
+
+def _with_replica(node: Node, replica: int | None) -> Node:
+    if replica is None or node.kind is not Kind.OP:
+        return node
+    module = " of ".join(filter(None, [node.attrs.get(MODULE), f"replica {replica}"]))
+    return node._replace(attrs={**node.attrs, MODULE: module})

@@ -1,0 +1,90 @@
+"""Makes the run of a function's call or of an eager step, by a replay."""
+
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Protocol
+
+from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
+from graphdbg.backends.tensorflow.kernels import Kernels
+from graphdbg.backends.tensorflow.plan import Plan
+from graphdbg.backends.tensorflow.recipe import failure_of, notes_on, replayed, with_draws_that_show
+from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.tf2 import layers, pipelines
+from graphdbg.model.graph import Node
+from graphdbg.model.run import Failure, Run, RunBuilder, Skipped, names_a_fault
+from graphdbg.model.values import Array
+
+_TIMED = (
+    "The times are those of each op on its own, in a replay. The real call fuses and overlaps them."
+)
+
+
+class Kept(Protocol):
+    error: Exception | None
+    skipped: Skipped | None
+
+    @property
+    def plan(self) -> Plan: ...
+
+    def evidence(self) -> Evidence: ...
+
+    def feeds(self) -> Mapping[str, Array]: ...
+
+    def sources(self) -> Mapping[str, pipelines.Source]:
+        """By node, the pipeline that a feed or an iterator comes from."""
+
+
+class EagerRecipe:
+    def __init__(self, kept: Kept, is_timed: bool) -> None:
+        self._kept, self._is_timed = kept, is_timed
+
+    @cached_property
+    def _evidence(self) -> Evidence:
+        return self._kept.evidence()
+
+    def replay(self, replaced: Mapping[str, Array]) -> Run:
+        return replayed(self._kept.plan, self._evidence, self._kept.feeds(), replaced)
+
+    def run(self, thorough: bool) -> Run:
+        kept, plan = self._kept, self._kept.plan
+        if self._is_timed and kept.error is None:
+            return self._timed()
+        replay, builder = self._replayed
+        failure = failure_of(kept.error, plan.program, replay) if kept.error else None
+        run = builder.build(plan.graph, plan.fetch_names, kept.feeds(), failure, notes_on(replay))
+        run.unreproduced = tuple(dict.fromkeys(replay.unreproduced))
+        run.step, run.position = layers.position_at(sys._getframe())
+        if run.non_finite:
+            run.graph = pipelines.with_sources(run.graph, kept.sources())
+        if kept.skipped:
+            run.skipped, run.fetches = kept.skipped, (*run.fetches, *_tested(run))
+        if kept.error and failure and failure.node is None:
+            _add_the_raise(run, kept.error, failure)
+        return run
+
+    @cached_property
+    def _replayed(self) -> tuple[Replay, RunBuilder]:
+        return with_draws_that_show(self._kept.plan.program, self._evidence)
+
+    def _timed(self) -> Run:
+        plan, kernels = self._kept.plan, Kernels(is_timed=True)
+        Replay(plan.program, self._evidence, compute=True, replaced={}, kernels=kernels).run()
+        run = RunBuilder().build(plan.graph, plan.fetch_names, self._kept.feeds(), notes=[_TIMED])
+        run.timings = kernels.timings
+        return run
+
+
+def _tested(run: Run) -> list[str]:
+    """The gradients, which a loss scaler tests before it skips an update."""
+    nodes = (x for x in run.graph.nodes.values() if run.graph.meaning(x.name).op.name == "is_bad")
+    return [name for node in nodes for name in node.inputs if name in run.by_name]
+
+
+def _add_the_raise(run: Run, error: Exception, failure: Failure) -> None:
+    """Python code, or an eager op, of which no callback tells."""
+    is_about_a_fault = names_a_fault(failure.message) or isinstance(error, AssertionError)
+    last = [run.records[order].tensor_name for order in run.non_finite][-1:] * is_about_a_fault
+    node = Node("(raise)", "Python", tuple(last), stack=stack_at(error))
+    run.graph = graph_with_sources([*run.graph.nodes.values(), node], run.graph.translation)
+    run.error = failure._replace(node=node.name)
