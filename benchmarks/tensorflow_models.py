@@ -1,4 +1,4 @@
-"""The three models, each trained with Adam on a 10-class softmax loss."""
+"""The models, each trained with Adam on a 10-class softmax loss."""
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -29,13 +29,34 @@ def cnn(x):
     return dense(tf.reshape(x, [-1, 4 * 4 * 128]), 10)
 
 
-MODELS = {"mlp": (mlp, (128, 784)), "deep": (deep, (32, 64)), "cnn": (cnn, (64, 32, 32, 3))}
+def lstm(x, dropout=0.0):
+    kernel, bias = weights(28 + 64, 4 * 64), tf.Variable(tf.zeros(4 * 64))
+
+    def cell(state, row):
+        hidden, memory = state
+        gates = tf.matmul(tf.concat([row, hidden], 1), kernel) + bias
+        enter, forget, new, leave = tf.split(gates, 4, 1)
+        memory = tf.sigmoid(forget) * memory + tf.sigmoid(enter) * tf.tanh(new)
+        hidden = tf.sigmoid(leave) * tf.tanh(memory)
+        return tf.nn.dropout(hidden, rate=dropout) if dropout else hidden, memory
+
+    zeros = tf.zeros([32, 64])
+    return dense(tf.scan(cell, tf.transpose(x, [1, 0, 2]), (zeros, zeros))[0][-1], 10)
+
+
+MODELS = {
+    "mlp": (mlp, (128, 784)),
+    "deep": (deep, (32, 64)),
+    "cnn": (cnn, (64, 32, 32, 3)),
+    "lstm": (lstm, (32, 28, 28)),
+    "lstm-dropout": (lambda x: lstm(x, 0.1), (32, 28, 28)),
+}
 
 
 def build(name):
     """In the default graph. Returns the loss, the train op and a feed dictionary."""
     network, shape = MODELS[name]
-    x = tf.placeholder(tf.float32, (None, *shape[1:]))
+    x = tf.placeholder(tf.float32, shape if "lstm" in name else (None, *shape[1:]))
     labels = tf.placeholder(tf.int32, [None])
     losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=network(x))
     loss = tf.reduce_mean(losses)

@@ -1,6 +1,6 @@
 """The cost of a training step under graphdbg, beside the bare session and tfdbg.
 
-python benchmarks/tensorflow_steps.py [mlp] [deep] [cnn] [--no-peers]
+python benchmarks/tensorflow_steps.py [MODEL...] [--no-peers]
 """
 
 import contextlib
@@ -88,7 +88,9 @@ def main():
             tempfile.TemporaryDirectory() as folder,
             contextlib.redirect_stdout(io.StringIO()),
         ):
-            columns[name] = measure(name, Path(folder), "--no-peers" not in sys.argv)
+            columns[name] = measure(
+                name, Path(folder), "--no-peers" not in sys.argv and "lstm" not in name
+            )
     print_table(columns)
 
 

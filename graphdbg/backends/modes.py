@@ -101,6 +101,8 @@ class ScreenSymptoms(Mode):
 @dataclass(frozen=True)
 class Guard(Mode):
     traces: bool = False
+    warns: bool = False
+    """The program will go on, so even a batch that it skips itself is worth a report."""
 
     def choose(self, strategies: Strategies[Strategy]) -> Strategy:
         return strategies.guard_tracing() if self.traces else strategies.guard()

@@ -74,7 +74,7 @@ def _copying(name: str, operands: str, flow: Flow, **claims: Any) -> Op:
 
 _TABLE = (
     Op("unknown", ""),
-    # Functions of single elements. The setting `saturates` gives the limits of an S-shaped one.
+    # Functions of single elements. The setting `saturates` gives the limits that one tends to.
     _elementwise("elementwise", "x*"),
     _elementwise("bounded", "x*", makes_faults=False),
     _elementwise("clamp", "x*", makes_faults=False),

@@ -94,7 +94,7 @@ class Guard(BaseObserver):
         super().__init__(options, _lasting_root)
         self._ignore = name_matcher(ignore)
         self._prompt = prompt
-        self._mode = modes.Guard(traces=bool(trace))
+        self._mode = modes.Guard(traces=bool(trace), warns=on_fault == "warn")
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run that left some state to be checked later."""
         self._accepted = Accepted()

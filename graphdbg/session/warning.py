@@ -1,10 +1,12 @@
 """Counts the faults of a job that goes on, so that each origin is told once."""
 
+import re
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.merging import place_of
 from graphdbg.analysis.nan.report import Report
 from graphdbg.model.graph import Kind
@@ -33,16 +35,15 @@ class Tally:
         """Returns whether it has an origin that is new."""
         number, is_new = report.diagnosis.run.number, False
         with self._lock:
-            for finding in report.findings:
-                node, key = finding.origin.node, place_of(finding.origin)
-                where = (
-                    f" at {Path(node.location.file).name}:{node.location.line}"
-                    if node.location
-                    else ""
-                )
+            follows_a_fault = any(each.last == number - 1 for each in self._entries.values())
+            findings = report.findings
+            # Such as a cache of keys and values, which that fault has spoilt.
+            fresh = [x for x in findings if x.origin.node.kind is not Kind.CONSTANT]
+            for finding in (fresh or findings) if follows_a_fault else findings:
+                key, title = _key(finding), _title(finding)
                 is_new |= key not in self._entries
-                self._count(key, f"{node.name}{where}, {finding.cause.text}", number)
-            is_spoilt = all(each.origin.node.kind is Kind.VARIABLE for each in report.findings)
+                self._count(key, title, number)
+            is_spoilt = all(each.origin.node.kind is Kind.VARIABLE for each in findings)
             self._spoilt_runs = self._spoilt_runs + 1 if is_spoilt else 0
         return is_new
 
@@ -76,3 +77,15 @@ class Tally:
             runs = f"#{entry.first}" + f" to #{entry.last}" * (entry.count > 1)
             lines.append(f"  {counted(entry.count, 'run')} ({runs}): {entry.title}")
         notify("\n".join(lines + [f"The first run of each is in {self.root}."] * bool(self.root)))
+
+
+def _key(finding: Finding) -> Hashable:
+    """One line may go wrong in two ways. The numbers in a cause differ from run to run."""
+    place, is_an_op = place_of(finding.origin), finding.origin.node.kind is Kind.OP
+    return (place, re.sub(r"[-+.\d]+(e[-+]\d+)?", "", finding.cause.text)) if is_an_op else place
+
+
+def _title(finding: Finding) -> str:
+    node = finding.origin.node
+    where = f" at {Path(node.location.file).name}:{node.location.line}" if node.location else ""
+    return f"{node.name}{where}, {finding.cause.text}"

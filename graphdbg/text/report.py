@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.elements import value_of
-from graphdbg.analysis.nan.facts import Operand
+from graphdbg.analysis.nan.facts import Operand, original_of
 from graphdbg.analysis.nan.finding import Finding
+from graphdbg.analysis.nan.links import Link
 from graphdbg.analysis.nan.report import Report
 from graphdbg.analysis.nan.symptom import Harm, Symptom
 from graphdbg.model.graph import MODULE, Node, node_of
@@ -62,6 +63,8 @@ def _error_lines(run: Run) -> list[Line]:
 def _headline(run: Run, symptom: Symptom) -> list[Line]:
     record, through = symptom.record, symptom.through
     word = Span(run.non_finite[record.order].word, "bad")
+    if symptom.harm is not Harm.RESULT:
+        record = original_of(run, record)
     if symptom.harm is Harm.ERROR:
         return [*_error_lines(run), line(f"That is because {record.tensor_name} is ", word)]
     if symptom.harm is Harm.WRONG_ANSWER and through and symptom.result:
@@ -131,13 +134,18 @@ def _origin_lines(finding: Finding, shown: Run) -> list[Line]:
     return _labelled("Seen at" if origin.is_unexplained else "Origin", lines)
 
 
-def _because_lines(finding: Finding, shown: Run) -> list[Line]:
-    run, lines = finding.origin.run, []
-    for link in finding.links:
+def _because_lines(run: Run, links: Sequence[Link], shown: Run) -> list[Line]:
+    lines = []
+    for link in links:
         node = run.graph.nodes[link.record.node_name]
         sentence = line(_name(shown, run, node.name), f" {link.what}")
         # Inside a library, the user's line is the same for every op.
         lines += _labelled("Because", [sentence, _source_lines(run, node)[-1]])
+    return lines
+
+
+def _divergence_lines(finding: Finding) -> list[Line]:
+    lines = []
     for tag, points in finding.trends:
         values = [abs(each.value) for each in points]
         bars = Span(sparkline(values, _TREND_WIDTH), "name", ("plot", "--", tag))
@@ -178,6 +186,7 @@ def _failure_lines(report: Report) -> list[Line]:
     lines = [*_error_lines(run), [], *_labelled("Origin", about)]
     for operand in report.failed_operands:
         lines += _labelled("Input", _input_lines(run, failed.node, operand, run))
+    lines += _because_lines(run, failed.links, run)
     return lines + _labelled("Try", [line(failed.cause.remedy)] if failed.cause else [])
 
 
@@ -265,10 +274,11 @@ def full_report(report: Report) -> list[Line]:
     for finding in report.findings:
         origin = finding.origin
         lines += [[], *_origin_lines(finding, run)]
-        for operand in () if origin.is_unexplained else finding.facts.operands:
+        operands = {each.name: each for each in finding.facts.operands}
+        for operand in () if origin.is_unexplained else operands.values():
             lines += _labelled("Input", _input_lines(origin.run, origin.node, operand, run))
             lines += _labelled("Trend", _trend_lines(report, finding, operand))
-        lines += _because_lines(finding, run)
+        lines += _because_lines(origin.run, finding.links, run) + _divergence_lines(finding)
         lines += _labelled("Path", [_path_line(finding, run)])
         lines += _labelled("Try", [line(finding.cause.remedy)])
     if others := diagnosis.origins[len(report.findings) :]:

@@ -86,11 +86,14 @@ def in_folder(folder, name):
 KITS = {
     "mini": on_engine(session_kit, "graphdbg.mini"),
     "tensorflow": on_engine(session_kit, "tensorflow.compat.v1"),
+    "tf.function": in_folder("tensorflow", "function_kit"),
     "onnx": in_folder("onnx", "kit"),
     "torch": in_folder("torch", "kit"),
 }
 TRAINING_KITS = {
     "mini": on_engine(session_training_kit, "graphdbg.mini"),
     "tensorflow": on_engine(session_training_kit, "tensorflow.compat.v1"),
+    "tf.function": in_folder("tensorflow", "function_training_kit"),
+    "eager": in_folder("tensorflow", "eager_training_kit"),
     "torch": in_folder("torch", "training_kit"),
 }

@@ -44,10 +44,15 @@ def test_plain_callables_are_pytorch_steps(target):
         lambda: functools.partial(traced, 1.0),
         lambda: tf.keras.Sequential(),
         lambda: tf.keras.Sequential().predict,
-        lambda: tf.compat.v1.Session().run,
-        lambda: 3,
+        lambda: lambda x: tf.sqrt(x),
+        lambda: lambda x: traced(x),
     ],
 )
+def test_tensorflows_own_are_not_taken_for_pytorch_steps(make):
+    assert adapter_for(make()).title == "TensorFlow"
+
+
+@pytest.mark.parametrize("make", [lambda: tf.compat.v1.Session().run, lambda: 3])
 def test_what_cannot_be_watched_is_refused_although_torch_is_imported(make):
     with pytest.raises(TypeError, match=r"cannot debug .* Give it a TensorFlow Session"):
         graphdbg.guard(make())

@@ -185,7 +185,7 @@ class _Story:
                 what = (
                     f"is {region.value:.3g} by cancellation: its terms are as large as {size:.6g}"
                 )
-                return _link(region, Reason.CANCELLATION, f"{what}, and the rest is rounding")
+                return _link(region, Reason.ROUNDING, f"{what}, and the rest is rounding")
         if op == "sub" and len(given) == 2 and not below:
             first, second = (region.sources(role)[0].value for role in "xy")
             return _link(region, Reason.OTHER, f"is negative there: {first:.6g} - {second:.6g}")
@@ -200,7 +200,7 @@ class _Story:
         value, dtype = region.value, region.record.dtype
         if not given:
             return []
-        if abs(value) == 1 and (op == "softmax" or region.operation.setting("saturates")):
+        if abs(value) == 1 and (op == "softmax" or 1 in region.operation.setting("saturates", ())):
             return _saturated(region, given[0])
         same = [each.where(np.abs(each.values) == abs(value)) for each in given]
         same = [each for each in same if each.mask.any()]
@@ -282,7 +282,7 @@ def _vanished(region: Region) -> list[Link]:
     if region.op == "exp" and given.value < 0:
         what = f"underflowed to 0 in {region.record.dtype}: its input is {given.value:.3g}"
         return _link(region, Reason.UNDERFLOW, what) + growth(given)
-    if region.operation.setting("saturates") == (0, 1):
+    if 0 in region.operation.setting("saturates", ()):
         return _saturated(region, given)
     return []
 

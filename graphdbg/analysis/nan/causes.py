@@ -32,7 +32,7 @@ _LARGEST_DECOMPOSED = 1 << 22
 def _log(facts: Facts, shift: float = 0) -> Cause | None:
     if facts["x"] + shift < 0:
         suspect = ("x", Trait.AT_A_LIMIT if shift else Trait.NEGATIVE)
-        return Cause("log of a negative number", remedies.KEEP_POSITIVE, suspect=suspect)
+        return Cause("log of a negative number", remedies.keep_positive(facts), suspect=suspect)
     if facts["x"] + shift == 0:
         remedy = f"keep the input at {remedies.epsilon_for(facts.dtype)} or more, with a clip"
         return Cause("log of zero", remedy, True, ("x", Trait.AT_A_LIMIT if shift else Trait.ZERO))
@@ -135,10 +135,16 @@ def _difference(facts: Facts) -> Cause | None:
 
 
 def _mean(facts: Facts) -> Cause | None:
-    values = facts.whole("x")
-    if values is not None and not values.size:
-        return Cause("mean of no elements (0/0)", remedies.SKIP_EMPTY, suspect=("x", Trait.EMPTY))
-    return _difference(facts)
+    return _of_nothing(facts) or _difference(facts)
+
+
+def _of_nothing(facts: Facts) -> Cause | None:
+    """Most losses end in a mean."""
+    empty = [each for each in facts.operands if each.record and 0 in (each.record.shape or ())]
+    if not empty or not math.isnan(facts.result) or facts.faults_given:
+        return None
+    suspect = (empty[0].role, Trait.EMPTY)
+    return Cause("mean of no elements (0/0)", remedies.SKIP_EMPTY, suspect=suspect)
 
 
 def _variance(facts: Facts) -> Cause | None:
@@ -303,7 +309,8 @@ def cause_of(facts: Facts) -> Cause:
         return given
     rule = _RULES.get(facts.operation.op)
     with np.errstate(all="ignore"):
-        cause = _repeated_values(facts) or (rule and rule(facts)) or _sum_of_overflows(facts)
+        cause = _repeated_values(facts) or (rule and rule(facts))
+        cause = cause or _of_nothing(facts) or _sum_of_overflows(facts)
     cause = cause or _unlisted(facts, word)
     forward = origin.node.forward
     if forward and cause.singular and not origin.node.is_hand_written:

@@ -97,10 +97,14 @@ def named_operand(run: Run, operand: Operand) -> Operand:
     """Under a name that tells something, and not that of a copy such as `detach:0`."""
     if operand.record is None:
         return operand
-    same = _before(run, operand.record, ("identity", "assign"), keeps_shape=True)
+    same = original_of(run, operand.record)
     base = _before(run, same, ("identity", "reshape", "transpose"), keeps_shape=False)
     name = operand.name if same is operand.record else same.tensor_name
     return replace(operand, name=name, record=same, view_of=None if base is same else base)
+
+
+def original_of(run: Run, record: TensorRecord) -> TensorRecord:
+    return _before(run, record, ("identity", "assign"), keeps_shape=True)
 
 
 def _before(run: Run, record: TensorRecord, ops: Sequence[str], keeps_shape: bool) -> TensorRecord:
@@ -110,7 +114,7 @@ def _before(run: Run, record: TensorRecord, ops: Sequence[str], keeps_shape: boo
         is_unnamed = node.name.rpartition("/")[2].lower().startswith(node.op_type.lower())
         if given is None or not is_unnamed or node.kind is not Kind.OP:
             break
-        if (keeps_shape and given.shape != record.shape) or given.missing != record.missing:
+        if keeps_shape and (given.shape, given.missing) != (record.shape, record.missing):
             break
         record = given
     return record

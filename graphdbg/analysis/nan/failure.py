@@ -4,12 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphdbg.analysis.nan.because import because
 from graphdbg.analysis.nan.cause import Cause
 from graphdbg.analysis.nan.causes import not_positive_definite, singular_matrix
 from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.links import Link, Trait
 from graphdbg.analysis.nan.losses import label_out_of_range, unalignable_target
+from graphdbg.analysis.nan.regions import Region
+from graphdbg.analysis.nan.remedies import epsilon_for
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import OTHER
+from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
 
@@ -19,6 +24,7 @@ class FailedOp:
     inputs: list[tuple[str, TensorRecord | None]]
     cause: Cause | None
     """None if only the framework's message tells."""
+    links: list[Link]
 
 
 def failed_op(run: Run) -> FailedOp | None:
@@ -34,7 +40,33 @@ def failed_op(run: Run) -> FailedOp | None:
     is_finite = not any(each.order in run.non_finite for _, each in operation.read())
     with np.errstate(all="ignore"):
         cause = rule(operation) if rule and is_finite else None
-    return FailedOp(node, list(zip(node.inputs, operation.inputs, strict=False)), cause)
+    zero = _refused_zero(operation) if is_finite and cause is None else None
+    links = because(zero, Trait.ZERO) if zero else []
+    if zero and links:
+        cause = Cause(
+            f"{zero.uncopied().record.tensor_name} is 0 where it must be positive",
+            f"keep it at {epsilon_for(zero.record.dtype)} or more, or work with logarithms",
+        )
+    return FailedOp(node, list(zip(node.inputs, operation.inputs, strict=False)), cause, links)
+
+
+def _refused_zero(operation: Operation) -> Region | None:
+    """Chances that are all zero, or the zeros that have failed a comparison."""
+    run, given = operation.run, [each for _, each in operation.read()]
+    chances = value_of(run, given[0]) if operation.op == "choose" and given else None
+    if chances is not None and chances.ndim and (empty := ~chances.any(-1, keepdims=True)).any():
+        return Region(run, given[0], np.broadcast_to(empty, chances.shape).copy())
+
+    def verdicts(record: TensorRecord) -> list[TensorRecord]:
+        return [each for _, each in Operation(run, record).read() if each.dtype == "bool"]
+
+    for record in sorted(reachable((x for x in given if x.dtype == "bool"), verdicts)):
+        holds = value_of(run, record)
+        if holds is not None and Operation(run, record).op == "compare":
+            for each in Region(run, record, np.asarray(~holds)).sources():
+                if holds_floats(each.record) and each.op and (each.values == 0).any():
+                    return each.where(each.values == 0)
+    return None
 
 
 def _index_out_of_range(operation: Operation) -> Cause | None:

@@ -1,7 +1,6 @@
 """One origin, with all that can be said of it."""
 
 import math
-from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,27 +16,31 @@ from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.regions import Region
 from graphdbg.analysis.nan.samples import sample_of
 from graphdbg.analysis.nan.symptom import Harm
-from graphdbg.analysis.nan.trend import Trend
+from graphdbg.analysis.nan.trend import Trend, trends_before
+from graphdbg.model.history import GRADIENT_NORM, History
 
+_OF_TRAINING = ("loss", GRADIENT_NORM)
 _WIDER_NORM = (
     "compute the norm in float64, or clip by value first; and find out why the gradient is so large"
 )
 
 
 class Finding:
-    def __init__(self, origin: Origin, harm: Harm, trends: Sequence[Trend] = ()) -> None:
+    def __init__(self, origin: Origin, harm: Harm, history: History | None = None) -> None:
         self.origin = origin
         self.facts: Facts = facts_of(origin)
-        cause = cause_of(self.facts)
+        cause, run = cause_of(self.facts), origin.run
         self.links = _links(self.facts, cause)
+        # A large model's replay ends at a bad loss, and then has no gradient to show for it.
+        has_trained = history is not None and not history.tags.keys().isdisjoint(_OF_TRAINING)
+        is_updated = has_trained or (remedies.is_training(run) and run.number > 1)
+        trends = trends_before(run, history) if is_updated else []
         is_of_a_weight = any(each.reason is Reason.WEIGHT for each in self.links)
-        has_diverged = any(each.has_diverged for each in trends) and remedies.is_training(
-            origin.run
-        )
-        self.trends = trends if has_diverged and (is_of_a_weight or cause.overflows) else ()
+        has_diverged = any(each.has_diverged for each in trends)
+        self.trends = trends if has_diverged and (is_of_a_weight or cause.overflows) else []
         if has_diverged:
-            self.links = [_blown_up(x, trends[0]) for x in self.links]
-        self.cause: Cause = remedies.fitted(cause, self.links, self.facts, has_diverged)
+            self.links = [_blown_up(each, trends[0]) for each in self.links]
+        self.cause: Cause = remedies.fitted(cause, self.links, self.facts, is_updated)
         if harm is Harm.NO_UPDATE:
             text = f"the gradient norm is infinite, by {cause.text}"
             self.cause = cause._replace(text=text, remedy=_WIDER_NORM)

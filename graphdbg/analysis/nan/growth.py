@@ -36,7 +36,9 @@ def growth(region: Region) -> list[Link]:
     run, size = region.run, abs(region.value)
     stage: _Stage | None = _Stage(region.record, size, region.mask)
     if not math.isfinite(size):
-        stage = _largest_input(run, _Stage(region.record, math.inf, region.mask))
+        stage = _largest_input(
+            run, _Stage(region.record, math.inf, None if region.op in _RESETTING else region.mask)
+        )
     chain: list[_Stage] = []
     while stage and len(chain) < _MOST_OPS:
         chain.append(stage)
@@ -69,14 +71,11 @@ def _largest_input(run: Run, stage: _Stage) -> _Stage | None:
     if run.graph.nodes[stage.record.node_name].kind is not Kind.OP:
         return None
     found, is_known = [], operation.op != "unknown" and not stage.record.source
+    is_reset = operation.op in _RESETTING and math.isfinite(stage.size)
     for k, given in operation.read():
         role = operation.roles[k]
         is_passed_over = role == DIVISORS.get(operation.op) or (role == OTHER and is_known)
-        if (
-            is_passed_over
-            or not holds_floats(given)
-            or (role == "x" and operation.op in _RESETTING)
-        ):
+        if is_passed_over or not holds_floats(given) or (role == "x" and is_reset):
             continue
         is_small = math.prod(given.shape or ()) <= _MOST_SINGLED_OUT
         mask = operation.sources(k, stage.mask) if is_small and stage.mask is not None else None
@@ -104,7 +103,7 @@ def _rise(run: Run, chain: Sequence[_Stage]) -> list[Link]:
         by_place[_place(run, stage.record)] += rise  # type: ignore[assignment]
     place = by_place.most_common(1)[0][0]
     there = [stage.record for stage, _, _ in rises if _place(run, stage.record) == place]
-    if len(there) < 3 and steepest > 0.6 * sum(each[2] for each in rises):
+    if len(there) < 3 and (len(rises) < 3 or steepest > 0.6 * sum(each[2] for each in rises)):
         return [Link(later.record, Reason.GROWTH, _jump(run, later, earlier))]
     way = _way(run, [stage.record for stage, _, _ in rises], there)
     return [

@@ -41,10 +41,11 @@ def leak_of(origin: Origin, walk: Walk) -> Origin | None:
             for k, each in operation.read()
             if each.node_name in backward and holds_floats(each) and each.order not in walk.parents
         ]
-        if gradients and not _is_masked(operation, gradients, origin.record, backward):
-            return None
-        if gradients:
+        if _is_masked(operation, gradients, origin.record, backward):
             return Origin(run, record, walk.reaching[order], walk.path_from(order), origin.record)
+        # A scalar may be a mere factor of the derivative, such as the 2 of a square.
+        if any(each and each.shape for each in map(operation.inputs.__getitem__, gradients)):
+            return None
     return None
 
 

@@ -23,6 +23,8 @@ class Reason(Enum):
     SOFTMAX_UNDERFLOW = auto()
     UNDERFLOW = auto()
     CANCELLATION = auto()
+    ROUNDING = auto()
+    """A cancellation has left a value of the wrong sign."""
     LOST_EPSILON = auto()
     EMPTY_MASK = auto()
     GROWTH = auto()

@@ -36,7 +36,7 @@ def label_out_of_range(operation: Operation) -> Cause | None:
         return None
     return Cause(
         f"the label {strays[0]} is out of range: there are {classes} classes, 0 to {classes - 1}",
-        "number the labels from 0, and give the last layer an output for each class",
+        "number the labels from 0, with an output for each class; or have the loss ignore this one",
     )
 
 

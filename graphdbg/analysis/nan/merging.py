@@ -42,6 +42,8 @@ def place_of(origin: Origin) -> Hashable:
     node = origin.node
     if node.kind is Kind.VARIABLE:
         return Kind.VARIABLE
+    if node.kind is Kind.CONSTANT and node.location:
+        return node.location
     if origin.is_input or node.location is None:
         return node.forward.name if node.forward else node.name
     op_type = node.forward.op_type if node.forward else node.op_type

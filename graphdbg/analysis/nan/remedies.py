@@ -8,7 +8,6 @@ from graphdbg.analysis.nan.facts import Facts
 from graphdbg.analysis.nan.links import Link, Reason
 from graphdbg.model.run import Run
 
-KEEP_POSITIVE = "keep the input positive (a sigmoid, a clip), or use a loss that takes logits"
 ADD_JITTER = "add a small multiple of the identity matrix"
 COMPARE_RANGES = "compare the inputs' ranges with what the op allows"
 CHECK_DATA = "check the data, and how it is loaded and scaled"
@@ -34,6 +33,11 @@ def is_training(run: Run) -> bool:
     return any(node.forward for node in graph.nodes.values()) or any(
         graph.meaning(node.name).op.name in ("update", "sparse_update") for node in updates
     )
+
+
+def keep_positive(facts: Facts) -> str:
+    in_a_loss = ", or use a loss that takes logits" * is_training(facts.origin.run)
+    return f"keep the input positive (a sigmoid, a clip){in_a_loss}"
 
 
 def lost_epsilon(dtype: str, is_beside_one: bool = False) -> str:
@@ -71,10 +75,12 @@ def _is_followed_by_an_epsilon(run: Run, name: str) -> bool:
     return False
 
 
-def fitted(cause: Cause, links: Sequence[Link], facts: Facts, has_diverged: bool) -> Cause:
-    """The cause and its remedy, given what lies behind it."""
+def fitted(cause: Cause, links: Sequence[Link], facts: Facts, is_updated: bool) -> Cause:
+    """The cause and its remedy, given what lies behind it. `is_updated` is said of the weights."""
     by_reason = {link.reason: link for link in reversed(links)}
-    takes_a_log = facts.operation.op in ("log", "log1p")
+    graph, forward = facts.origin.run.graph, facts.origin.node.forward
+    name = forward.name if forward and forward.name in graph.nodes else facts.origin.node.name
+    takes_a_log = graph.meaning(name).op.name in ("log", "log1p")
     if lost := by_reason.get(Reason.LOST_EPSILON):
         dtype = lost.record.dtype
         text = f"{cause.text}, since the epsilon is lost in {dtype}"
@@ -85,8 +91,13 @@ def fitted(cause: Cause, links: Sequence[Link], facts: Facts, has_diverged: bool
         return cause._replace(remedy=SKIP_EMPTY)
     if Reason.SOFTMAX_UNDERFLOW in by_reason and takes_a_log:
         return cause._replace(remedy="use log_softmax, or a loss that takes logits")
-    if Reason.SATURATION in by_reason and takes_a_log:
+    if (saturated := by_reason.get(Reason.SATURATION)) and takes_a_log:
+        if -1 in graph.meaning(saturated.record.node_name).settings.get("saturates", ()):
+            return cause._replace(remedy="add an epsilon inside the log, after any subtraction")
         return cause._replace(remedy="use a loss that takes logits, or log-sigmoid or log_softmax")
-    if Reason.WEIGHT in by_reason and cause.overflows and has_diverged:
+    if Reason.WEIGHT in by_reason and cause.overflows and is_updated:
         return cause._replace(remedy=LOWER_THE_RATE)
+    if Reason.ROUNDING in by_reason:
+        exact = "subtract first and square afterwards, or compute this part in float64"
+        return cause._replace(remedy=f"{exact}; failing that, {cause.remedy}")
     return cause

@@ -11,7 +11,6 @@ from graphdbg.analysis.nan.facts import Operand, named_operand
 from graphdbg.analysis.nan.failure import FailedOp, failed_op
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.links import Link
-from graphdbg.analysis.nan.trend import trends_before
 from graphdbg.analysis.nan.walk import Earlier
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Node, node_of
@@ -32,7 +31,7 @@ class Report:
     def findings(self) -> list[Finding]:
         symptoms = self.diagnosis.symptoms
         return [
-            Finding(x, symptoms[x.path[-1][1].order].harm, trends_before(x.run, self.history))
+            Finding(x, symptoms[x.path[-1][1].order].harm, self.history)
             for x in self.diagnosis.origins[:MOST_ORIGINS]
         ]
 
@@ -67,7 +66,7 @@ class Report:
         return {
             "origin": failed and _place_json(failed.node, run, 0),
             "cause": cause.text if cause else run.error and run.error.message,
-            "because": [],
+            "because": [_link_json(run, each) for each in (failed.links if failed else ())],
             "inputs": [_operand_json(run, each) for each in self.failed_operands],
             "path": [],
             "remedy": cause and cause.remedy,

@@ -35,7 +35,10 @@ def sample_of(run: Run, record: TensorRecord, index: tuple[int, ...]) -> Sample 
     if not _is_a_batch(run, record):
         return None
     rows = np.flatnonzero(mask.reshape(len(mask), -1).any(1))
-    return Sample(int(rows[0]), record.node_name) if len(rows) == 1 else None
+    # The way is often shortest to a mask, but people think of the batch as its tokens or images.
+    alike = (x for x in run.records if x.shape and x.shape[0] == len(mask) and _is_a_batch(run, x))
+    name = next(alike).node_name if "mask" in record.node_name else record.node_name
+    return Sample(int(rows[0]), name) if len(rows) == 1 else None
 
 
 def _same_rows(mask: Array, given: TensorRecord) -> Array | None:

@@ -7,12 +7,14 @@ from graphdbg.analysis.nan.facts import facts_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.model.run import Skipped
 
-HOPELESS_SCALE = 2.0**-14
+_MOST_SKIPS = 64  # for a scaler that never goes below 1
+_HOPELESS_SCALE = 2.0**-14
 """Below it, an ordinary gradient is lost in float16, so scaling cannot be the cure."""
 
 
 def is_cured_by_scaling(origin: Origin, skipped: Skipped) -> bool:
-    if skipped.scale < HOPELESS_SCALE or origin.leaked:
+    is_stuck = skipped.scale <= 1 and skipped.in_a_row >= _MOST_SKIPS
+    if skipped.scale < _HOPELESS_SCALE or is_stuck or origin.leaked:
         return False
     facts = facts_of(origin)
     is_the_scale = any(each.value == skipped.scale for each in facts.operands)

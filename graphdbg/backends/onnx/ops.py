@@ -81,11 +81,12 @@ ROWS: dict[str, Entry] = {
     **{name: Row(name.lower()) for name in _SAME_NAME.split()},
     **rows(
         "Asinh Atan Celu Cos Elu Gelu HardSigmoid HardSwish LeakyRelu Mean Mish PRelu Selu "
-        "Sin Softplus Softsign Tan",
+        "Sin Softsign Tan",
         Row("elementwise"),
     ),
     **rows("Ceil Erf Floor Round Sign", Row("bounded")),
     "Sigmoid": Row("bounded", saturates=(0, 1)),
+    "Softplus": Row("elementwise", saturates=(0,)),
     "Tanh": Row("bounded", saturates=(-1, 1)),
     **rows("Clip Max Min Relu", Row("clamp")),
     "Cast": Row("cast"),

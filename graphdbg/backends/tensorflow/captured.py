@@ -17,6 +17,7 @@ from graphdbg.backends.tensorflow.runner import FlatCall, Prepared, Runner
 from graphdbg.backends.tensorflow.snapshot import Snapshot
 from graphdbg.backends.tensorflow.strategies import Strategy
 from graphdbg.backends.tensorflow.tape import Tape
+from graphdbg.model.run import Skipped
 from graphdbg.model.values import Array, faults_in
 
 _Make = Callable[[], list[Any]]
@@ -129,6 +130,18 @@ class Captured:
         known = {**dict(zip(self.names, self.values, strict=True)), **self.flat.feeds()}
         values = {name: [each] for name, each in known.items()}
         return sightings(self.strategy.lookouts, values, self.plan.kernels)
+
+    @cached_property
+    def skipped(self) -> Skipped | None:
+        scaler = self.plan.scaler if self.strategy else None
+        if (
+            scaler is None
+            or scaler.verdict not in self.names
+            or scaler.scale not in self.state_before
+        ):
+            return None
+        are_finite = bool(self.values[self.names.index(scaler.verdict)])
+        return scaler.skipped(float(self.state_before[scaler.scale]), [are_finite])
 
     def faults_of(self, variables: tuple[str, ...]) -> Faults:
         return faults_in(self.runner.read(self.plan, variables, lasting=False)[0])

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Mapping
 
 from graphdbg.backends.modes import Mode
-from graphdbg.backends.protocol import Faults, Recipe
+from graphdbg.backends.protocol import UNCERTAIN, Faults, Recipe
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.captured import Captured
 from graphdbg.backends.tensorflow.kernels import to_array
@@ -19,6 +19,8 @@ class SessionCheck:
     def suspects(self) -> Faults:
         captured = self._captured
         faults = {**captured.result_faults, **captured.state_faults, **captured.row_faults}
+        if captured.skipped and captured.skipped.needs_a_look:
+            faults["LossScaleOptimizer"] = UNCERTAIN
         return {**captured.sightings, **faults}
 
     def all_finite(self) -> bool:

@@ -1,6 +1,6 @@
 """The tensors to fetch, so as to notice a fault that no result or variable would show."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphdbg.backends.protocol import UNCERTAIN, Faults
@@ -63,11 +63,17 @@ def _sources(program: Program, instruction: Instruction) -> list[Instruction]:
 def _on_decisions(
     program: Program, fetch_names: Sequence[str], is_visible: _Test
 ) -> Iterator[Lookout]:
-    """Of the ops that make the integer results out of floats."""
-    floats, tensors = program.float_tensors, [name for name in fetch_names if ":" in name]
-    wanted = [program.producer(x) for x in tensors if x not in floats and x not in program.fed]
-    wanted = [each for each in wanted if each.meaning.op.name != "summary"]
-    for each in reachable(wanted, lambda each: _sources(program, each)):
+    """Of the ops that make integer results of floats, and of an argmax under any result."""
+    floats = program.float_tensors
+    tensors = [name for name in fetch_names if ":" in name and name not in program.fed]
+
+    def behind(names: Iterable[str]) -> set[Instruction]:
+        wanted = (x for x in map(program.producer, names) if x.meaning.op.name != "summary")
+        return reachable(wanted, lambda each: _sources(program, each))
+
+    # Comparisons are many and large in a training step, and its loss shows what they took.
+    choosing = {each for each in behind(tensors) if each.meaning.op.name in ("argmax", "sort")}
+    for each in choosing | behind(name for name in tensors if name not in floats):
         op = each.meaning.op
         if not op.decides or each.forward or floats.issuperset(each.outputs):
             continue

@@ -100,11 +100,12 @@ ROWS: dict[str, Entry] = {
     **{name: Row(name.lower()) for name in _SAME_NAME.split()},
     **rows(
         "Asinh Atan2 ComplexAbs Cos Digamma DivNoNan Elu EluGrad Erfc LeakyRelu LeakyReluGrad "
-        "Lgamma MulNoNan ReciprocalGrad RsqrtGrad Selu SeluGrad SigmoidGrad Sin Softplus "
+        "Lgamma MulNoNan ReciprocalGrad RsqrtGrad Selu SeluGrad SigmoidGrad Sin "
         "SoftplusGrad Softsign Tan TanhGrad Xlog1py Xlogy Atan Sign",
         Row("elementwise"),
     ),
     "Sigmoid": Row("elementwise", saturates=(0, 1)),
+    "Softplus": Row("elementwise", saturates=(0,)),
     "Tanh": Row("elementwise", saturates=(-1, 1)),
     **rows("Ceil Erf Floor Relu6Grad ReluGrad Rint Round", Row("bounded")),
     **rows("ClipByValue Maximum Minimum Relu Relu6", Row("clamp")),

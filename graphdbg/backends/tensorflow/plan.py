@@ -10,6 +10,7 @@ from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.describe import describe
 from graphdbg.backends.tensorflow.kernels import Kernels
 from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.scaling import scaler_in
 from graphdbg.backends.tensorflow.strategies import Planner, Strategy
 from graphdbg.backends.tensorflow.variables import Variables
 from graphdbg.model.graph import Graph
@@ -22,6 +23,7 @@ class Plan:
         self.program = program
         self.fetch_names = tuple(fetch_names)
         self.variables = Variables(program, self.fetch_names)
+        self.scaler = scaler_in(program)
         self.kernels = Kernels()
         self._strategies: dict[Mode, Strategy] = {}
 

@@ -12,6 +12,7 @@ from graphdbg.backends.tensorflow.layout import Layout
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.program import Program, Role
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.scaling import mark_skipped
 from graphdbg.backends.tensorflow.strategies import Strategy
 from graphdbg.backends.tensorflow.tape import instruction_for
 from graphdbg.backends.tensorflow.variables import FULL_CHECK_EVERY
@@ -90,6 +91,7 @@ class SessionRecipe:
             run.notes += (_LATE,)
         if captured.is_all_finite and all_finite(evidence.after.values()):
             run.counted = {}
+        mark_skipped(run, captured.skipped)
         return run
 
     def _built(self, builder: RunBuilder, notes: list[str], failure: Failure | None = None) -> Run:

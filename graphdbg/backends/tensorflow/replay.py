@@ -113,7 +113,10 @@ class Replay:
         for variable, order in self._last_writes.items():
             if variable in self._evidence.after:
                 real, record = self._evidence.after[variable], self.builder.records[order]
-                self._compare(record.tensor_name, self.builder.values[order], real)
+                computed = self.builder.values[order]
+                self._compare(record.tensor_name, computed, real)
+                if self.redrawn and computed is not None and not is_finite(computed):
+                    continue  # other draws spoil other elements, which would look like a new fault
                 self.builder.fill(order, real)
         return self.builder
 

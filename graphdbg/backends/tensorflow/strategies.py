@@ -7,6 +7,7 @@ from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.lookouts import Lookout, lookouts
 from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.scaling import scaler_in
 from graphdbg.backends.tensorflow.screening import QuickLook, quick_look
 from graphdbg.backends.tensorflow.variables import Variables
 from graphdbg.model.ordering import reachable
@@ -125,7 +126,9 @@ class Planner(Strategies[Strategy]):
         unfetchable = self._variables.overwritten_later | program.opaque
         found = lookouts(program, self._fetch_names, unfetchable)
         wanted = (x.tensor for x in found if x.tensor and x.tensor not in program.fed)
-        fetched = tuple(dict.fromkeys([*strategy.fetched, *wanted]))
+        scaler = scaler_in(program)
+        verdicts = [scaler.verdict] if scaler and not program.producer(scaler.verdict).inner else []
+        fetched = tuple(dict.fromkeys([*strategy.fetched, *wanted, *verdicts]))
         return replace(strategy, fetched=fetched, lookouts=tuple(found))
 
     def _fetching(self, wanted: _Wanted, thorough: bool) -> Strategy:

@@ -24,8 +24,10 @@ from graphdbg.backends.torch.suspects import (
     tensors_of_optimizer,
 )
 from graphdbg.backends.torch.tape import Held, Made
+from graphdbg.model.run import FEW_SKIPS
 
 _MOST_TAKEN = 64
+_SKIPPED = "The program has tested this loss, and left out its backward pass."
 
 
 class Checklist:
@@ -35,7 +37,9 @@ class Checklist:
         """In a step that `is_found`, and not marked by the program, much else may happen, such as
         logging. So only weights and buffers count as its state."""
         self.decisions: list[Probe] = []
-        """They count only if no backward pass follows, whose loss would show the NaN."""
+        """Most count only if no backward pass follows, whose loss would show the NaN."""
+        self._tested: list[Candidate] = []
+        """Losses that the program has tested for a NaN, and not gone backward from so far."""
         self.unjudged: list[Candidate] = []
         """Results that count only if no backward pass follows."""
         self._evidence, self._earlier, self._is_found = evidence, earlier, is_found
@@ -65,8 +69,32 @@ class Checklist:
         self._losses.append(felt[-1])
         self._gradients_are_due = self._has_losses = True
         self.unjudged.clear()
-        self.decisions.clear()
+        self._tested.clear()
+        self.decisions[:] = [each for each in self.decisions if each.is_a_target]
+        self._earlier.skipped_batches = 0
         return felt[-1]
+
+    def note_tested(self, tensor: Any, stack: CallStack) -> None:
+        made, states = self._evidence.tape.made(tensor), self._evidence.tape.module_states
+        is_an_evaluation = not all(each.root.training for each in states[-1:])
+        if (
+            not is_an_evaluation
+            and made
+            and made.requires_grad
+            and made.entry.awaits_backward
+            and tensor.numel() == 1
+        ):
+            self._tested.append(self.candidate(Role.RESULT, "loss", tensor, stack))
+
+    def skipped_losses(self) -> list[Candidate]:
+        bad = tensors.measure([each.tensor for each in self._tested]).bad if self._tested else []
+        self._tested = [self._tested[k] for k in bad[:1]]
+        return self._tested
+
+    def _take_decisions(self) -> list[Candidate]:
+        taken, self.decisions[:] = list(self.decisions), []
+        roles = (Role.CAST if each.is_a_cast else Role.DECIDED for each in taken)
+        return [Candidate(role, x.scalar, x.name) for role, x in zip(roles, taken, strict=True)]
 
     def note_norm(self, name: str, tensor: Any, stack: CallStack) -> None:
         self._norms.append(self.candidate(Role.NORM, name, tensor, stack))
@@ -91,6 +119,8 @@ class Checklist:
         is_bad = is_spelled or has_bad_number(numbers)
         if not (is_bad or self._evidence.live) or len(self._taken) >= _MOST_TAKEN * (1 + is_bad):
             return None
+        if is_bad and self._is_found:
+            self.note_tested(tensor, CallStack(frame))
         name = f"number{len(self._taken)}"
         self._taken.append(self.candidate(Role.RESULT, name, tensor, CallStack(frame)))
         self._evidence.took_a_fault |= is_bad
@@ -104,7 +134,7 @@ class Checklist:
         gradients = [] if scaling.is_on else gradients_of(weights)
         found_inf = getattr(update.optimizer, "found_inf", None) if update else None
         signs = [Candidate(Role.SIGN, found_inf)] * isinstance(found_inf, torch.Tensor)
-        more = [*gradients, *norms, *signs]
+        more = [*gradients, *norms, *signs, *self._take_decisions()]
         if update and update.optimizer not in self._earlier.optimizers:
             self._earlier.optimizers.add(update.optimizer)
             more += tensors_of_optimizer(update, Role.FOUND)
@@ -132,18 +162,13 @@ class Checklist:
     def check_all(self, results: Sequence[Candidate], with_decisions: bool) -> list[Candidate]:
         self._evidence.felt += results
         more = [*results, *self._state()]
-        if with_decisions:
-            more += [
-                Candidate(Role.CAST if each.is_a_cast else Role.DECIDED, each.scalar, each.name)
-                for each in self.decisions
-            ]
-            self.decisions.clear()
+        more += self._take_decisions() if with_decisions else []
         if self._gradients_are_due and not self._evidence.scaling.is_on:
             more += gradients_of(self._evidence.tape.weights())
         self._gradients_are_due = False
         return self._check(more)[0]
 
-    def check_at_the_end(self, result: Any) -> None:
+    def check_at_the_end(self, result: Any, reports_each_skip: bool) -> None:
         """Numbers that were taken count if one is returned, or if nothing else could."""
         evidence, returns_a_fault = self._evidence, has_bad_number(result)
         results = self.results(result, evidence.stack)
@@ -153,6 +178,16 @@ class Checklist:
         if returns_a_fault and not evidence.took_a_fault:
             evidence.returned_a_fault = bool(evidence.tape.module_states)
         evidence.has_loose_answers = self._is_found or has_nothing_else
+        if skipped := self.skipped_losses():
+            self._earlier.skipped_batches += 1
+            self.unjudged.clear()
+            self.decisions.clear()
+            count = self._earlier.skipped_batches
+            if reports_each_skip or count >= FEW_SKIPS:
+                results += skipped
+                evidence.notes.append(
+                    _SKIPPED + f" It has done so {count:,} times in a row." * (count > 1)
+                )
         if evidence.scaling.is_on:
             results = [each for each in results if not _is_from_gradients(each.slot)]
         self.check_all([*results, *self.unjudged], with_decisions=True)

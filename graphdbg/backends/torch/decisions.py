@@ -24,6 +24,8 @@ class Probe(NamedTuple):
     scalar: Any
     is_a_cast: bool
     """Then an infinity counts too."""
+    is_a_target: bool = False
+    """No gradient flows through it, as with a teacher's labels, so no loss would show the NaN."""
 
 
 def probes_of(name: str, given: list[Any], results: list[Any], is_a_cast: bool) -> list[Probe]:

@@ -17,6 +17,8 @@ class EarlierSteps:
     """By id, how many infinities an optimizer's tensor had before its first step."""
     skips: int = 0
     """How many updates in a row a GradScaler has left out."""
+    skipped_batches: int = 0
+    """How many in a row the program itself has left out, for a loss that was not finite."""
     deciding: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have held no float."""
     optimizers: WeakSet[object] = field(default_factory=WeakSet)

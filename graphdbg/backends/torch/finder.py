@@ -67,7 +67,9 @@ class Finder(Scope):
             return False
         if step.has_updated or step.raised or len(tape.entries) > MOST_ENTRIES:
             return True
-        with private.Quiet():
+        with step.trouble, private.Quiet():
+            if step.checklist.skipped_losses():
+                return True
             if step.has_dropped_its_gradients and not tape.awaits_backward:
                 hooks.thread.backward_passes = 0
                 return True

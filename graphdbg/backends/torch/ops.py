@@ -129,10 +129,11 @@ ROWS: dict[str, Entry] = {
     # These lack the tag that the other pointwise ops have, or had in no dump of format 1.
     **rows(
         "atan2 cos digamma elu gelu gelu_backward leaky_relu lgamma sigmoid_backward silu "
-        "silu_backward sin softplus tan tanh_backward xlogy",
+        "silu_backward sin tan tanh_backward xlogy",
         _ELEMENTWISE,
     ),
     "sigmoid": Row("elementwise", saturates=(0, 1)),
+    "softplus": Row("elementwise", saturates=(0,)),
     "tanh": Row("elementwise", saturates=(-1, 1)),
     **rows("ceil erf floor round threshold_backward", Row("bounded")),
     **rows("clamp clamp_max clamp_min maximum minimum relu", _CLAMP),

@@ -14,7 +14,7 @@ from graphdbg.backends.torch.raising import values_tested
 from graphdbg.backends.torch.replay import Manner, Replay
 from graphdbg.backends.torch.replay_tracer import Injection
 from graphdbg.backends.torch.strategies import Strategy
-from graphdbg.backends.torch.suspects import Role, weights_of
+from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Role, weights_of
 from graphdbg.backends.torch.symptoms import Symptoms
 from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, with_ancestors
 from graphdbg.backends.torch.traced import Traced
@@ -55,7 +55,7 @@ class StepRecipe:
             traced, entries = self._from_live(evidence.live), evidence.tape.entries
         else:
             traced, entries = self._replayed
-        run, description = self._described(traced, is_real=True)
+        run, description = self._described(traced, is_real=self._error is None)
         run.step, run.skipped = evidence.position.step, evidence.scaling.skipped
         run.micro_batch = self._micro_batch(traced, entries)
         if self._strategy.is_timed and self._error is None:
@@ -148,7 +148,7 @@ class StepRecipe:
         if roles and roles <= {Role.UPDATED, Role.FOUND} and not evidence.tape.values_before:
             yield []  # the gradients were finite, and the weights are no longer what they were
             return
-        if roles == {Role.NORM}:  # it is of the sum of all micro-batches
+        if roles and roles <= set(UNCERTAIN_ROLES):  # no micro-batch's own results would show it
             yield list(entries)
             return
         ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is Kind.BACKWARD]

@@ -31,6 +31,7 @@ from graphdbg.model.values import Array
 
 MOST_BYTES_ON_TAPE = 1 << 24
 MOST_ENTRIES = 50_000
+_TESTS = ("isfinite", "isinf", "isnan")
 _FORGOTTEN = "The step was too long to keep whole, so the replay begins part of the way through."
 
 
@@ -160,11 +161,16 @@ class Step:
         if entry.from_gradients:
             if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
                 self.checklist.note_norm(traits.name, result, entry.stack)
-        elif traits.may_decide and not self.went_backward and self.strategy.checks:
+        elif traits.name in _TESTS:
+            self.checklist.note_tested(args[0], entry.stack)
+        elif traits.may_decide and self.strategy.checks:
             results = tensors_of(result)
-            if results and not results[-1].is_floating_point():
-                given = tensors_of(args)
-                self.checklist.decisions += probes_of(traits.name, given, results, traits.is_a_cast)
+            if not results or results[-1].is_floating_point():
+                return
+            is_a_target = entry.from_weights and not entry.environment.has_grad
+            if is_a_target or not self.went_backward:
+                probes = probes_of(traits.name, tensors_of(args), results, traits.is_a_cast)
+                self.checklist.decisions += [x._replace(is_a_target=is_a_target) for x in probes]
 
     def note_logged(self, tensor: Any) -> None:
         """An evaluation often returns nothing, and only logs its loss."""
@@ -270,7 +276,7 @@ class Step:
             try:
                 if error is None and self.strategy.checks:
                     with self.trouble, private.Quiet():
-                        self.checklist.check_at_the_end(result)
+                        self.checklist.check_at_the_end(result, self.strategy.reports_each_skip)
                     self._earlier.count += 1
                 if isinstance(error, Exception | None):
                     outcome = self._outcome(result, error)

@@ -1,9 +1,9 @@
 """How a step is watched in each mode."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from graphdbg.backends.modes import Mode, Strategies
+from graphdbg.backends.modes import Guard, Mode, Strategies
 from graphdbg.backends.torch import retention
 from graphdbg.model.run import Selection
 
@@ -17,6 +17,7 @@ class Strategy:
     screens: bool = False
     is_timed: bool = False
     is_judged_at_the_end: bool = True
+    reports_each_skip: bool = False
 
     @property
     def most_bytes(self) -> float:
@@ -51,4 +52,6 @@ _CAPTURE = Strategy(traces=True, keeps_all=True)
 
 def strategy_for(mode: Mode) -> Strategy:
     strategy = mode.choose(_Strategies())
-    return _CAPTURE if mode.watch and not strategy.is_timed else strategy
+    strategy = _CAPTURE if mode.watch and not strategy.is_timed else strategy
+    is_warning = isinstance(mode, Guard) and mode.warns
+    return replace(strategy, reports_each_skip=True) if is_warning else strategy

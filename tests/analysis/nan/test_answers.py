@@ -7,7 +7,7 @@ from torch import nn
 
 import graphdbg
 from graphdbg.analysis.filters import harmful_inf_or_nan, matches
-from tests.analysis.nan.support import INF, NAN, code, fault, raised
+from tests.analysis.nan.support import INF, NAN, code, fault, raised, trained
 from tests.backends.onnx.models import INT, feed, node, session
 from tests.support import started
 
@@ -150,6 +150,17 @@ def test_a_decision_after_a_healthy_model_in_an_unedited_loop():
     assert raised(serve).details["cause"].startswith("log of a negative")
 
 
+def test_a_teachers_nan_becomes_a_label():
+    teacher, student = nn.Linear(2, 3), nn.Linear(2, 3)
+
+    def loss():
+        with torch.no_grad():
+            labels = teacher(torch.tensor(BAD).sqrt()).argmax(1)
+        return nn.functional.cross_entropy(student(torch.tensor(BAD)), labels)
+
+    assert "finite but wrong" in raised(lambda: trained(loss, student.parameters())).report
+
+
 def test_ignore_exempts_the_deciding_op():
     step = graphdbg.guard(lambda x: x.sqrt().argmax(1), ignore=["argmax"])
     assert step(torch.tensor(BAD)).tolist() == [1, 0]
@@ -161,10 +172,11 @@ def endings(tf):
         lambda y: tf.argmax(tf.sigmoid(y), 1),
         lambda y: tf.cast(y, tf.int32),
         lambda y: tf.greater(y, 0.5),
+        lambda y: tf.reduce_mean(tf.cast(tf.equal(tf.argmax(y, 1), 1), tf.float32)),
     ]
 
 
-@pytest.mark.parametrize("which", range(4))
+@pytest.mark.parametrize("which", range(5))
 def test_on_a_session(engine, which):
     x = engine.placeholder(engine.float32, [2, 2])
     y = engine.sqrt(x)

@@ -70,6 +70,7 @@ STORIES = {
         [[1, 0], [0, 0]],
     ),
     "is an empty mask: it is false in all 2": (lambda x: x[x > 5].mean(), [1.0, 2]),
+    "lt is an empty mask": (lambda x: functional.mse_loss(x[x < 0], x[:0]), [1.0, 2]),
     "masks all 2 elements": (
         lambda x, hidden: x.masked_fill(hidden, -INF).softmax(-1),
         [[1.0, 2], [3, 4]],
@@ -143,6 +144,14 @@ def test_a_weight_that_updates_blew_up_comes_with_the_trend():
     assert "recent updates blew it up" in story(error)
     assert "Trend   gradient_norm " in error.report and "Trend   result " in error.report
     assert error.details["remedy"].startswith("lower the learning rate")
+
+
+def test_a_normalization_overflows_by_its_input_and_not_by_its_scale():
+    norm = nn.LayerNorm(768)
+    nn.init.constant_(norm.weight, 1e8)
+    assert story(fault(lambda x: norm(x * 1e15), torch.linspace(-1e12, 1e12, 768))).startswith(
+        "mul took it from"
+    )
 
 
 def test_on_a_session(engine):

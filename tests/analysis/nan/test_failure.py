@@ -95,6 +95,14 @@ def test_an_error_that_a_nan_caused(kind, refuse, form, tmp_path, capsys):
             "the label 2 is out of range: there are 2 classes",
         ),
         (lambda: nn.Embedding(3, 2)(torch.tensor([1, 7])), "the index 7 is out of range"),
+        (
+            lambda: (torch.tensor([200.0, 0]).softmax(0) * torch.tensor([0, 1])).multinomial(1),
+            "mul:0 is 0",
+        ),
+        (
+            lambda: torch.distributions.Normal(0, functional.softplus(-200 * torch.ones(1)), True),
+            "softplus:0 is 0 where it must be positive",
+        ),
     ],
 )
 def test_an_error_that_finite_values_caused(step, words, tmp_path, capsys):

@@ -54,3 +54,13 @@ def test_a_session_that_fetches_no_loss(engine, is_masked):
     step = engine.train.GradientDescentOptimizer(0.1).minimize(engine.reduce_sum(kept))
     error = raised(lambda: graphdbg.guard(started(engine)).run(step, {x: X.numpy()}))
     assert code(error.details["origin"]).startswith("y =" if is_masked else "x, w =")
+
+
+@pytest.mark.parametrize("power", ["square", "pow"])
+def test_through_a_derivative_that_has_a_constant_factor(tf, power):
+    x, w = tf.placeholder(tf.float32, [2, 1]), tf.Variable([[2.0]])
+    y = tf.square(w - x) if power == "square" else (w - x) ** 2
+    loss = tf.reduce_sum(tf.where(tf.is_nan(x), tf.zeros_like(y), y))
+    step = tf.train.AdamOptimizer().minimize(loss)
+    error = raised(lambda: graphdbg.guard(started(tf)).run([loss, step], {x: X.numpy()}))
+    assert code(error.details["origin"]).startswith("y =")

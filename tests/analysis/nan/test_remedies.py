@@ -34,6 +34,16 @@ CASES = {
         lambda w: w.clamp(1e-12).sqrt(),
     ),
     "clip the base at 1e-12": ([-1.0, 0], lambda w: w**0.3, lambda w: w.clamp(1e-12) ** 0.3),
+    "add an epsilon inside the log": (
+        [12.0],
+        lambda w: (1 - w.tanh() ** 2).log(),
+        lambda w: (1 - w.tanh() ** 2 + 1e-6).log(),
+    ),
+    "subtract first and square afterwards": (
+        [10000.0, 10000.001],
+        lambda w: (w[0] * w[0] - w[0] * w[1] + 1).sqrt(),
+        lambda w: ((w[0] - w[1]).square() + 1).sqrt(),
+    ),
     "add a small epsilon to the divisor": ([0.0], lambda w: 1 / w, lambda w: 1 / (w + 1e-6)),
     "add a small epsilon to the base": ([0.0], lambda w: w**-1.5, lambda w: (w + 1e-6) ** -1.5),
     "just inside the domain": ([1.5], lambda w: w.acos(), lambda w: w.clamp(-0.999, 0.999).acos()),

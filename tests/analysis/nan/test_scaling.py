@@ -1,11 +1,14 @@
 """A loss scaler's skipped steps: normal, or the sign of a fault that no scale cures."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import graphdbg
 from tests.analysis.nan.support import code, raised
+from tests.support import started
 
 
 def train(loss_of, steps, scale=2.0**16, fused=False, optimizers=1, clips=False):
@@ -76,3 +79,47 @@ def test_a_skipped_step_is_labelled(capsys, tmp_path):
         train(healthy, 2, 2.0**30)
     assert capsys.readouterr().out.count("A few skipped steps are normal") == 2
     assert graphdbg.open_dump(tmp_path).latest.skipped == (2.0**30, 1)
+
+
+@pytest.mark.parametrize("is_singular", [True, False])
+def test_a_sessions_scaler(tf, control_flow, is_singular):
+    x, w = tf.placeholder(tf.float32, [2]), tf.Variable([1.0, 1])
+    loss = (
+        tf.sqrt(tf.reduce_sum(tf.square(w - x)))
+        if is_singular
+        else tf.reduce_sum(tf.cast(tf.cast(w, tf.half) * 9e3, tf.float32))
+    )
+    descent = tf.train.GradientDescentOptimizer(1e-9)
+    step = tf.train.experimental.MixedPrecisionLossScaleOptimizer(descent, "dynamic").minimize(loss)
+    session = graphdbg.guard(started(tf))
+
+    def train():
+        for _ in range(20):
+            session.run(step, {x: [1, 1]})
+        return session.run(w)
+
+    if is_singular:
+        assert "skipped 8 steps in a row" in raised(train).report
+    else:
+        assert train()[0] < 1
+
+
+def skipping(bad_batches, is_bad, **options):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with graphdbg.guard(**options):
+        for number in range(20):
+            loss = (model(torch.ones(1)).square() - 99 * (number in bad_batches) + 1).log()
+            if is_bad(loss):
+                continue
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+@pytest.mark.parametrize("is_bad", [torch.isnan, lambda loss: math.isnan(loss.item())])
+def test_a_program_that_skips_bad_batches_itself(is_bad, capsys):
+    skipping({3, 4, 5, 19}, is_bad)
+    assert "8 times in a row" in raised(lambda: skipping(range(5, 20), is_bad)).report
+    skipping({3, 4, 9}, is_bad, on_fault="warn")
+    assert "3 runs (#4 to #10): log" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
 from graphdbg.backends.tensorflow.replay import Evidence
-from graphdbg.backends.tensorflow.tf2 import pipelines, private
+from graphdbg.backends.tensorflow.tf2 import hooks, layers, pipelines, private
 from graphdbg.backends.tensorflow.tf2.layers import Layer
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, op_name, variable_names
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
@@ -80,34 +80,58 @@ class EagerStep:
         self._call, self._mode = call, mode
         self.events: list[Event] = []
         self.losses: list[Any] = []
+        self.gradients: list[Any] = []
+        """They count if no update follows, as when the program adds them up itself."""
         self.written: dict[int, Any] = {}
         """Handles, by id."""
         self.error: Exception | None = None
         self.skipped: Skipped | None = None
         self.trouble = Trouble()
-        self.bytes_since_a_write = 0
+        self._position = layers.position_at(sys._getframe(), is_finished=False)
+        self._made: set[int] = set()
         self._before: dict[int, Any] = {}
         self._results: dict[str, Any] = {}
         self._differentiated: set[int] = set()
         self._gradient: tuple[object, int | None] = (None, None)
         """What stands for the running gradient function, and its forward event."""
 
-    def note(
-        self, op: Any, inputs: Any, attrs: Any, outputs: Any, name: str | None, layer: Layer | None
-    ) -> None:
+    def note(self, op: Any, inputs: Any, attrs: Any, outputs: Any, name: str | None) -> None:
         frame, outputs = sys._getframe(2), outputs or ()
+        if not self._made.issuperset(map(id, inputs)):
+            for variable, value in zip(
+                private.variables_read_for(frame, len(inputs)), inputs, strict=True
+            ):
+                if variable is not None and value.dtype != tf.resource:
+                    self._add(
+                        "ReadVariableOp",
+                        [variable.handle],
+                        ("dtype", value.dtype),
+                        [value],
+                        None,
+                        frame,
+                    )
+        self._add(op, inputs, attrs, outputs, name, frame)
+
+    def _add(
+        self, op: Any, inputs: Any, attrs: Any, outputs: Any, name: str | None, frame: FrameType
+    ) -> None:
         if op == "ReadVariableOp" and id(inputs[0]) not in self.written:
             self._before.setdefault(id(inputs[0]), outputs[0])
         elif isinstance(op, str) and op_types.WRITES.match(op):
-            self.written.update((id(x), x) for x in inputs if getattr(x, "dtype", 0) == tf.resource)
-        if self.written:
-            self.bytes_since_a_write += sum(map(private.size_in_bytes, outputs))
-        scope = private.eager_scope()
-        forward = self._forward(frame) if scope.startswith("gradient_tape/") else None
-        title = scope + (name or (op if isinstance(op, str) else "call")).rpartition("/")[2]
-        self.events.append(
-            Event(op, inputs, attrs, outputs, title, NotedStack(frame), layer, forward)
+            self.written.update((id(x), x) for x in inputs if x.dtype == tf.resource)
+        self._made.update(map(id, outputs))
+        forward = self._forward(frame) if hooks.thread.gradients else None
+        scope = (
+            private.eager_scope()
+            if forward is None
+            else f"gradient_tape/{self.events[forward].name}/"
         )
+        title = scope + (name or (op if isinstance(op, str) else "call")).rpartition("/")[2]
+        stack, layer = NotedStack(frame), hooks.thread.layer
+        self.events.append(Event(op, inputs, attrs, outputs, title, stack, layer, forward))
+
+    def has_made_any_of(self, tensors: Sequence[Any]) -> bool:
+        return not self._made.isdisjoint(map(id, tensors))
 
     def before_function(self, function: Any, arguments: Sequence[Any]) -> None:
         """What it does to its variables goes unseen, so each may be read and written."""
@@ -144,12 +168,11 @@ class EagerStep:
     def outcome(self, result: Any, error: Exception | None) -> Outcome:
         self.error = error
         with self.trouble:
-            losses = {f"loss{k or ''}": each for k, each in enumerate(self.losses)}
-            results = _tensors("result", result)
-            self._results = {
-                **{k: x for k, x in losses.items() if all(x is not y for y in results.values())},
-                **results,
-            }
+            self._results = _tensors("result", result)
+            returned = set(map(id, self._results.values()))
+            losses = [each for each in self.losses if id(each) not in returned]
+            self._results |= {f"loss{k or ''}": each for k, each in enumerate(losses)}
+            self._results |= {} if self.written else _tensors("gradient", self.gradients)
         self._recipe = EagerRecipe(self, isinstance(self._mode, Profile))
         is_routine = isinstance(error, StopIteration | tf.errors.OutOfRangeError)
         return Outcome(result, self, self._recipe, error, is_routine, self.trouble.error)
@@ -201,6 +224,9 @@ class EagerStep:
     def feeds(self) -> Mapping[str, Array]:
         feeds = self._call.feeds()
         return {name: each for name, each in feeds.items() if name in self.plan.known}
+
+    def position(self) -> layers.Position:
+        return self._position
 
     def sources(self) -> Mapping[str, pipelines.Source]:
         return pipelines.sources_of(self.plan.outside, sys._getframe())

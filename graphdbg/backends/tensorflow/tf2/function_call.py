@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array
 from graphdbg.backends.tensorflow.lookouts import sightings
 from graphdbg.backends.tensorflow.replay import Evidence
-from graphdbg.backends.tensorflow.tf2 import pipelines
+from graphdbg.backends.tensorflow.tf2 import layers, pipelines
 from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan, Variant
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
 from graphdbg.backends.tensorflow.tf2.state import items_of, value_of
@@ -134,10 +134,18 @@ class _MadeCall:
         if self.variant:
             found = self.variant.after(self._call.handles(plan.checked))
             self._state_size, self._inner_size, self._lists = found
-        if plan.scale in self._before and plan.scale and self.error is None:
-            before, after = float(self._before[plan.scale]), self._read([plan.scale])[plan.scale]
-            plan.skips = plan.skips + 1 if after < before else 0
-            self.skipped = Skipped(before, plan.skips) if plan.skips else None
+        if (scaler := plan.scaler) and scaler.scale in self._before and self.error is None:
+            scale = float(self._before[scaler.scale])
+            if scaler.verdict in plan.kept and self.variant:
+                verdicts = list(map(bool, self._values_of(scaler.verdict)))
+            else:  # under XLA, only the scale itself tells
+                verdicts = [bool(self._read([scaler.scale])[scaler.scale] >= scale)]
+            self.skipped = scaler.skipped(scale, verdicts)
+
+    def _values_of(self, name: str) -> list[Any]:
+        assert self.variant and self.variant.tapped
+        place = self.plan.kept.index(name)
+        return items_of(self._lists[place], self.variant.tapped.dtypes[place])
 
     def _read(self, names: Sequence[str]) -> dict[str, Array]:
         handles, dtypes = self._call.handles(names), map(self.plan.dtypes.get, names)
@@ -149,18 +157,17 @@ class _MadeCall:
         pairs = zip(self.plan.result_names, self.outputs or (), strict=False)
         return {name: to_array(each) for name, each in pairs if is_readable(each)}
 
-    @cached_property
-    def _tape(self) -> dict[str, list[Any]]:
-        tapped = self.variant and self.variant.tapped
-        lists = map(items_of, self._lists, tapped.dtypes if tapped else ())
-        return dict(zip(self.plan.kept, lists, strict=False))
+    def _kept(self, names: Container[str]) -> dict[str, list[Any]]:
+        kept = self.plan.kept if self._lists else ()
+        return {name: self._values_of(name) for name in kept if name in names}
 
     def suspects(self) -> Faults:
         plan, found = self.plan, dict(faults_in(self._results))
         if not math.isfinite(self._state_size):
             found |= faults_in(self._read(plan.checked))
         if plan.lookouts and self.variant:
-            known = {name: [each] for name, each in self._call.inputs().items()} | self._tape
+            known = {name: [each] for name, each in self._call.inputs().items()}
+            known |= self._kept({each.tensor or "" for each in plan.lookouts})
             found = {**sightings(plan.lookouts, known, plan.kernels), **found}
         if self.skipped and self.skipped.needs_a_look:
             found["LossScaleOptimizer"] = UNCERTAIN
@@ -181,6 +188,9 @@ class _MadeCall:
     def feeds(self) -> Mapping[str, Array]:
         return self._call.feeds()
 
+    def position(self) -> layers.Position:
+        return layers.position_at(sys._getframe(), is_finished=True)
+
     def sources(self) -> Mapping[str, pipelines.Source]:
         pairs = zip(self.plan.inputs, self._call.given, strict=True)
         return pipelines.sources_of({x.op.name: each for x, each in pairs}, sys._getframe())
@@ -193,7 +203,7 @@ class _MadeCall:
             before={name: to_array(each) for name, each in self._before.items()},
             after={} if self.error else self._read(plan.written),
             uninitialized=set(plan.used) - self._before.keys(),
-            tape={name: each for name, each in self._tape.items() if name in plan.external},
+            tape=self._kept(plan.external),
             failed=self.error is not None,
             may_redraw=True,
         )

@@ -14,9 +14,7 @@ import tensorflow as tf
 
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
-from graphdbg.backends.shared.stacks import owner_of
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
-from graphdbg.model.graph import Owner
 
 
 class Listener(Protocol):
@@ -26,13 +24,15 @@ class Listener(Protocol):
 
     def on_tape(self) -> None: ...
 
-    def on_gradient(self, target: Any) -> None: ...
+    def on_gradient(self, target: Any, gradients: Any) -> None: ...
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.listeners: list[Listener] = []
         self.is_busy = False
+        self.gradients = 0
+        """How many are being worked out."""
         self.layers: list[Any] = []
         self.layer: layers.Layer | None = None
 
@@ -92,13 +92,18 @@ def _patch_tapes(undoing: ExitStack) -> None:
         return enter(tape)
 
     @wraps(gradient)
-    def tell_and_differentiate(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    def differentiate_and_tell(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        thread.gradients += 1
+        try:
+            found = gradient(tape, target, *args, **kwargs)
+        finally:
+            thread.gradients -= 1
         if heard := listener():
-            heard.on_gradient(target)
-        return gradient(tape, target, *args, **kwargs)
+            heard.on_gradient(target, found)
+        return found
 
     patch(undoing, tf.GradientTape, "__enter__", enter_and_tell)
-    patch(undoing, tf.GradientTape, "gradient", tell_and_differentiate)
+    patch(undoing, tf.GradientTape, "gradient", differentiate_and_tell)
 
 
 def _patch_iterators(undoing: ExitStack) -> None:
@@ -115,24 +120,20 @@ def _patch_iterators(undoing: ExitStack) -> None:
 
 
 def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
-    make, original = layer_class.__init__, layer_class.__call__
+    original = layer_class.__call__
 
     @private.not_converted
-    def __init__(layer: Any, /, *args: Any, **kwargs: Any) -> None:
-        make(layer, *args, **kwargs)
-        layers.note_use(layer, sys._getframe(1), is_by_the_user=False)
-
-    @private.not_converted
+    @wraps(original)
     def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        if not thread.layers and owner_of(caller.f_code.co_filename) is Owner.USER:
-            layers.note_use(layer, caller, is_by_the_user=True)
+        if not thread.layers and any(
+            type(x).__name__ == "KerasTensor" for x in tf.nest.flatten(args)
+        ):
+            layers.note_applied(layer, sys._getframe(1))
         heard = None if thread.layers else listener()
         proceed = partial(_call_layer, original, layer)
         return heard.on_layer(layer, proceed, args, kwargs) if heard else proceed(*args, **kwargs)
 
-    patch(undoing, layer_class, "__init__", wraps(make)(__init__))
-    patch(undoing, layer_class, "__call__", wraps(original)(__call__))
+    patch(undoing, layer_class, "__call__", __call__)
 
 
 def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:

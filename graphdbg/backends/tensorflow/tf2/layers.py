@@ -2,10 +2,10 @@
 
 import ast
 import sys
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from itertools import pairwise
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -34,8 +34,9 @@ class Position(NamedTuple):
 
 
 _applied: WeakKeyDictionary[Any, Frame | None] = WeakKeyDictionary()
+_assembled: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()
 _changes: WeakKeyDictionary[Any, list[tuple[int, Layer | None]]] = WeakKeyDictionary()
-"""For each graph, the layer that was being traced from each op number on."""
+"""For each graph, the layer that was being traced from each count of ops on."""
 
 
 def classes(name: str) -> tuple[type, ...]:
@@ -56,14 +57,12 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def note_use(layer: Any, frame: FrameType, is_by_the_user: bool) -> None:
-    """Its making counts until the user applies it. A Sequential model applies its own."""
-    if is_by_the_user or layer not in _applied:
-        own = (x for x in _frames(frame) if owner_of(x.f_code.co_filename) is Owner.USER)
-        if (user := next(own, None)) is not None:
-            _applied[layer] = frame_record(
-                user.f_code.co_filename, user.f_lineno, user.f_code.co_name
-            )
+def note_applied(layer: Any, caller: FrameType) -> None:
+    """While a model is put together. A Sequential model applies its layers itself."""
+    user = next((x for x in _frames(caller) if owner_of(x.f_code.co_filename) is Owner.USER), None)
+    if user is not None and layer not in _applied:
+        place = frame_record(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
+        (_applied if user is caller else _assembled)[layer] = place
 
 
 def described(layer: Any, outer: Sequence[Any]) -> Layer:
@@ -72,8 +71,8 @@ def described(layer: Any, outer: Sequence[Any]) -> Layer:
     models = classes("Model")
     # A part of a built-in layer goes by the whole, which is what the user has applied.
     shown = next((each for each in built_in if not isinstance(each, models)), layer)
-    if shown not in _applied and shown in built_in:
-        _applied[shown] = _found_in_source(shown, outer[0] if outer else layer)
+    if outer and shown not in _applied and shown in built_in:
+        _applied[shown] = _found_in_source(shown, [*outer, layer][0]) or _assembled.get(shown)
     title = f"{layer.name} ({type(layer).__name__})"
     return Layer(f"the layer {title}", _applied.get(shown) if shown in built_in else None)
 
@@ -82,17 +81,18 @@ def described(layer: Any, outer: Sequence[Any]) -> Layer:
 def tracing(graph: Any, layer: Layer) -> Iterator[None]:
     changes = _changes.setdefault(graph, [])
     outer = changes[-1][1] if changes else None
-    changes.append((private.next_op_number(graph), layer))
+    changes.append((graph.num_operations(), layer))
     try:
         yield
     finally:
-        changes.append((private.next_op_number(graph), outer))
+        changes.append((graph.num_operations(), outer))
 
 
-def layer_at(op: Any) -> Layer | None:
-    changes = _changes.get(op.graph, [])
-    place = bisect_right(changes, private.op_number(op), key=lambda each: each[0])
-    return changes[place - 1][1] if place else None
+def layers_of(graph: Any) -> dict[Any, Layer]:
+    """By op."""
+    changes, ops = _changes.get(graph, []), graph.get_operations()
+    stretches = pairwise([*changes, (len(ops), None)])
+    return {op: layer for (start, layer), (end, _) in stretches if layer for op in ops[start:end]}
 
 
 def placed(node: Node, layer: Layer | None) -> Node:
@@ -164,7 +164,7 @@ def keras_frames(frame: FrameType | None) -> Iterator[tuple[str, dict[str, Any]]
             yield each.f_code.co_name, locals_of(each)
 
 
-def position_at(frame: FrameType | None) -> Position:
+def position_at(frame: FrameType | None, is_finished: bool) -> Position:
     """As Keras's progress bar counts, from 1."""
     words: list[str] = []
     step = None
@@ -177,6 +177,7 @@ def position_at(frame: FrameType | None) -> Position:
             ]
             words[0] += f" of {name}" * (name != "fit")
             step = int(known["self"].optimizer.iterations.numpy()) if name == "fit" else None
+            step = step if is_finished or step is None else step + 1
         if name == "fit" and "epoch" in known:
             words.insert(0, f"epoch {known['epoch'] + 1}")
     return Position(step, ", ".join(words))

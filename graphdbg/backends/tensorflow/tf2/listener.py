@@ -22,7 +22,7 @@ from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from graphdbg.model.errors import describe
 
 _MOST_EVENTS = 100_000
-_MOST_BYTES_AFTER_AN_UPDATE = 1 << 30
+_TOO_LONG = f"Only the first {_MOST_EVENTS:,} ops of an eager step are checked."
 _plans: WeakKeyDictionary[Any, dict[bytes, FunctionPlan | None]] = WeakKeyDictionary()
 """By a function's graph, and its name: under a gradient tape one graph has several."""
 
@@ -42,7 +42,9 @@ class RunFinder:
         """Whether the last step ran no op."""
 
     def on_function(self, function: Any, arguments: Any, proceed: Callable[..., Any]) -> Any:
-        self._end_if_over()
+        step = self._state.step
+        if step is not None and step.written and not step.has_made_any_of(arguments):
+            self._end_if_over()
         step = self._state.step
         with hooks.busy():
             if step is not None:
@@ -50,7 +52,7 @@ class RunFinder:
                     step.before_function(function, arguments)
                 outputs = proceed()
                 with step.trouble:
-                    step.note(function, arguments, (), outputs, None, hooks.thread.layer)
+                    step.note(function, arguments, (), outputs, None)
                 return outputs
             plan = self._plan(function, arguments)
             return (
@@ -88,10 +90,12 @@ class RunFinder:
         if self._state.step is None and self._begin(FoundCall(self.settle)):
             self._state.is_found = True
 
-    def on_gradient(self, target: Any) -> None:
+    def on_gradient(self, target: Any, gradients: Any) -> None:
         if (step := self._state.step) is not None:
             self._state.has_gradients = True
-            step.losses += [x for x in tf.nest.flatten(target) if private.is_eager_tensor(x)]
+            if not private.is_taping():  # or else it is a part of the loss, such as a penalty
+                step.losses += filter(private.is_eager_tensor, tf.nest.flatten(target))
+                step.gradients += [gradients] * self._state.is_found
 
     def as_step(self, name: str, given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
         """Makes the call as one step, unless it is part of one."""
@@ -122,9 +126,11 @@ class RunFinder:
             if graph is None and not hooks.thread.is_busy:
                 op = op.decode() if isinstance(op, bytes) else op
                 with step.trouble:
-                    step.note(op, inputs, attrs, outputs, op_name, hooks.thread.layer)
+                    step.note(op, inputs, attrs, outputs, op_name)
                 if len(step.events) > _MOST_EVENTS and state.is_found:
                     self._stop_hearing()
+                    if not step.written:
+                        self.observer.say_once("long step", _TOO_LONG)
 
         state.callback, state.is_found, state.has_gradients = callback, False, False
         private.add_op_callback(callback)
@@ -148,8 +154,7 @@ class RunFinder:
         state, step = self._state, self._state.step
         if step is None or not state.is_found or private.is_taping():
             return
-        is_large = step.bytes_since_a_write > _MOST_BYTES_AFTER_AN_UPDATE or not state.callback
-        if state.has_gradients or is_large:
+        if state.has_gradients or not state.callback:
             self._end(None, None)
 
     def settle(self, error: Exception | None) -> None:

@@ -71,13 +71,15 @@ class Outline:
     def described(self, program: Program, layer_of: Mapping[Any, Any] | None = None) -> Graph:
         graph = describe(program, self.stacks)
         replicas = _replicas(program)
-        nodes = []
+        nodes, layer_of = [], dict(layer_of or {})
+        for each in {each.op.graph for each in program}:
+            layer_of |= layers.layers_of(each)
         for instruction in program:
             node = graph.nodes[instruction.name]
             if node.name in self.constants:
                 node = node._replace(kind=Kind.CONSTANT, op_type="tensor")
             op = instruction.forward[1] if instruction.forward else instruction.op
-            node = layers.placed(node, (layer_of or {}).get(op) or layers.layer_at(op))
+            node = layers.placed(node, layer_of.get(op))
             nodes.append(_with_replica(node, replicas.get(instruction)))
         return layers.with_sources(graph, nodes)
 

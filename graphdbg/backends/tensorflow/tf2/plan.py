@@ -20,7 +20,6 @@ from graphdbg.backends.tensorflow.tf2.state import After, Before
 from graphdbg.backends.tensorflow.tf2.taps import Tapped, can_be_tapped
 from graphdbg.model.graph import Graph
 
-_SCALES = ("dynamic_scale", "current_loss_scale")
 _COMPUTED = (Role.PURE, Role.READ, Role.EXTERNAL, Role.ELEMENT)
 
 
@@ -37,18 +36,19 @@ class FunctionPlan(Plan):
     def __init__(self, function: Any, arguments: Sequence[Any]) -> None:
         traced, self._outline = function.graph, Outline()
         handles = [each for each in arguments if private.variable_type(each)]
-        names = variable_names(handles, private.variables_of(traced))
+        variables = variable_names(handles, private.variables_of(traced))
         own = len(arguments) - private.capture_count(traced)
         self.inputs = [
-            self._outline.given(formal.op.name, each, names.get(id(each)), k < own)
+            self._outline.given(formal.op.name, each, variables.get(id(each)), k < own)
             for k, (formal, each) in enumerate(zip(traced.inputs, arguments, strict=True))
         ]
         call = private.call_in_graph(function, self.inputs, self._outline.graph)
+        leaves = named_leaves("result", traced.structured_outputs)
+        names = [name for name, x in leaves if tf.is_tensor(x) or isinstance(x, tf.TensorSpec)]
         # Under a gradient tape, a function also returns what its gradient will need.
-        declared = [
-            name for name, x in named_leaves("result", traced.structured_outputs) if tf.is_tensor(x)
-        ]
-        results = self._outline.results(zip(declared, call.outputs, strict=False))
+        if not private.is_for_a_tape(function):
+            names += [f"result.{k}" for k in range(len(names), len(call.outputs))]
+        results = self._outline.results(zip(names, call.outputs, strict=False))
         super().__init__(
             self._outline.program(results, [call]), [x.name for x in results] or [call.name]
         )
@@ -62,8 +62,6 @@ class FunctionPlan(Plan):
         self.used = [name for name in self.places if name in self.variables.used]
         self.written = [name for name in self.variables.written if name in self.places]
         self.checked = [name for name in self.variables.schedule.written if name in self.places]
-        self.scale = next((name for name in self.checked if name.endswith(_SCALES)), None)
-        self.skips = 0
         self._variants: dict[tuple[int, bool], Variant] = {}
         self.last_used = threading.local()
 
@@ -91,7 +89,9 @@ class FunctionPlan(Plan):
             if name not in program.opaque or "Optional" in each.type or each.role is Role.ELEMENT
         ]
         wanted = (x.tensor for x in self.lookouts if x.tensor and x.tensor not in program.fed)
-        return list(dict.fromkeys([*external, *wanted]))
+        verdicts = [self.scaler.verdict] if self.scaler else []
+        verdicts = [name for name in verdicts if can_be_tapped(program.producer(name))]
+        return list(dict.fromkeys([*external, *wanted, *verdicts]))
 
     @cached_property
     def has_seeded_draws(self) -> bool:

@@ -66,6 +66,10 @@ def is_initializer(function: Any) -> bool:
     return bool(function.graph.name == "initialize_variables")
 
 
+def is_for_a_tape(function: Any) -> bool:
+    return bool(function.name.startswith(b"__forward"))
+
+
 def may_write(function: Any) -> bool:
     return _may_write(function.name.decode())
 
@@ -180,8 +184,13 @@ def is_eager_tensor(item: object) -> bool:
     return isinstance(item, ops.EagerTensor)
 
 
-def size_in_bytes(tensor: Any) -> int:
-    return int(tensor._num_elements() * tensor.dtype.size)
+def variables_read_for(frame: FrameType, count: int) -> list[Any]:
+    """For each input of an op, its variable or None. The fast path reads them with no callback."""
+    code, known = frame.f_code, frame.f_locals
+    given = tf.nest.flatten([known.get(name) for name in code.co_varnames[: code.co_argcount]])
+    is_generated = os.path.basename(code.co_filename).startswith("gen_")
+    variables = [each if is_generated and is_variable_type(type(each)) else None for each in given]
+    return [*variables, *[None] * count][:count]
 
 
 def eager_scope() -> str:
@@ -221,14 +230,6 @@ def add_op(op_type: str, inputs: Sequence[Any], flat_attrs: Sequence[Any], name:
     }
     graph = tf.compat.v1.get_default_graph()
     return graph.create_op(op_type, list(inputs), attrs=attrs, name=name)
-
-
-def op_number(op: Any) -> int:
-    return int(op._id)
-
-
-def next_op_number(graph: Any) -> int:
-    return int(graph.num_operations()) + 1
 
 
 # Datasets.

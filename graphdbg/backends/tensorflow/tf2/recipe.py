@@ -1,6 +1,5 @@
 """Makes the run of a function's call or of an eager step, by a replay."""
 
-import sys
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Protocol
@@ -10,6 +9,7 @@ from graphdbg.backends.tensorflow.kernels import Kernels
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.recipe import failure_of, notes_on, replayed, with_draws_that_show
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.scaling import mark_skipped
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines
 from graphdbg.model.graph import Node
 from graphdbg.model.run import Failure, Run, RunBuilder, Skipped, names_a_fault
@@ -30,6 +30,8 @@ class Kept(Protocol):
     def evidence(self) -> Evidence: ...
 
     def feeds(self) -> Mapping[str, Array]: ...
+
+    def position(self) -> layers.Position: ...
 
     def sources(self) -> Mapping[str, pipelines.Source]:
         """By node, the pipeline that a feed or an iterator comes from."""
@@ -54,11 +56,10 @@ class EagerRecipe:
         failure = failure_of(kept.error, plan.program, replay) if kept.error else None
         run = builder.build(plan.graph, plan.fetch_names, kept.feeds(), failure, notes_on(replay))
         run.unreproduced = tuple(dict.fromkeys(replay.unreproduced))
-        run.step, run.position = layers.position_at(sys._getframe())
+        run.step, run.position = kept.position()
         if run.non_finite:
             run.graph = pipelines.with_sources(run.graph, kept.sources())
-        if kept.skipped:
-            run.skipped, run.fetches = kept.skipped, (*run.fetches, *_tested(run))
+        mark_skipped(run, kept.skipped)
         if kept.error and failure and failure.node is None:
             _add_the_raise(run, kept.error, failure)
         return run
@@ -73,12 +74,6 @@ class EagerRecipe:
         run = RunBuilder().build(plan.graph, plan.fetch_names, self._kept.feeds(), notes=[_TIMED])
         run.timings = kernels.timings
         return run
-
-
-def _tested(run: Run) -> list[str]:
-    """The gradients, which a loss scaler tests before it skips an update."""
-    nodes = (x for x in run.graph.nodes.values() if run.graph.meaning(x.name).op.name == "is_bad")
-    return [name for node in nodes for name in node.inputs if name in run.by_name]
 
 
 def _add_the_raise(run: Run, error: Exception, failure: Failure) -> None:

@@ -1,0 +1,77 @@
+"""The cost of a training step in a tf.function, beside enable_check_numerics.
+
+python benchmarks/keras_steps.py [MODEL...]
+"""
+
+import contextlib
+import io
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import keras
+import tensorflow as tf
+from timing import print_table, ratios
+
+import graphdbg
+
+
+def mlp():
+    hidden = [keras.layers.Dense(512, "relu"), keras.layers.Dropout(0.1)]
+    return [*hidden, keras.layers.Dense(256, "relu")], (128, 784)
+
+
+MODELS = {"keras": mlp, "lstm": lambda: ([keras.layers.LSTM(64)], (32, 28, 28))}
+
+
+def training(name):
+    """A step that takes its batch, and the batch."""
+    keras.utils.set_random_seed(0)
+    layers, shape = MODELS[name]()
+    model = keras.Sequential([keras.Input(shape[1:]), *layers, keras.layers.Dense(10)])
+    optimizer = keras.optimizers.Adam(1e-7)
+    optimizer.build(model.trainable_weights)
+
+    def step(x, labels):
+        with tf.GradientTape() as tape:
+            logits = model(x, training=True)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    return step, (tf.random.normal(shape), tf.random.uniform(shape[:1], 0, 10, tf.int32))
+
+
+def measure(name, folder):
+    step, batch = training(name)
+    traced, checked = tf.function(step), tf.function(step)
+    tf.debugging.enable_check_numerics()
+    checked(*batch)
+    tf.debugging.disable_check_numerics()
+    targets = {
+        "bare": traced,
+        "`guard`": graphdbg.guard(traced),
+        "`run -f has_inf_or_nan`": graphdbg.wrap(traced, commands=["run -f has_inf_or_nan"]),
+        "`record`": graphdbg.record(traced, folder),
+        "`enable_check_numerics`": checked,
+    }
+
+    def remove_recorded_runs():
+        for run in folder.glob("run_*"):
+            shutil.rmtree(run)
+
+    variants = {key: lambda target=target: target(*batch) for key, target in targets.items()}
+    return ratios(variants, rounds=25, between_rounds=remove_recorded_runs)
+
+
+def main():
+    columns = {}
+    for name in sys.argv[1:] or MODELS:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            columns[name] = measure(name, Path(folder))
+    print_table(columns)
+
+
+if __name__ == "__main__":
+    main()

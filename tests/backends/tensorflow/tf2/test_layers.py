@@ -1,0 +1,145 @@
+"""Keras 3 and tf-keras, and reports in their words."""
+
+import contextlib
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import graphdbg
+from tests.analysis.nan.support import code, raised
+
+X = np.linspace(1, 2, 32, dtype="f").reshape(16, 2)
+FORMS = [{}, {"steps_per_execution": 2}, {"jit_compile": True}, {"run_eagerly": True}]
+
+
+@pytest.fixture(params=[keras, tf_keras], ids=["keras", "tf_keras"])
+def library(request):
+    return request.param
+
+
+def built(library, **options):
+    library.utils.set_random_seed(0)
+    # Under XLA tf-keras draws from one stream for the whole process, which no seed resets.
+    rate = 0 if library is tf_keras and "jit_compile" in options else 0.2
+    root = library.layers.Lambda(lambda x: tf.sqrt(x), name="root")
+    layers = [root, library.layers.Dense(4), library.layers.Dropout(rate), library.layers.Dense(1)]
+    model = library.Sequential([library.Input((2,)), *layers])
+    model.compile("adam", "mse", **options)
+    return model
+
+
+def fit(model, x=X, **options):
+    return model.fit(x, np.ones(16), batch_size=4, epochs=2, shuffle=False, verbose=0, **options)
+
+
+def spoilt(row):
+    return np.where(np.arange(16)[:, None] == row, -1, X).astype("f")
+
+
+@pytest.mark.parametrize("options", FORMS)
+def test_training_is_unchanged(library, options, capsys):
+    bare = built(library, **options)
+    expected = fit(bare, validation_data=(X, np.ones(16))).history
+    guarded = graphdbg.guard(built(library, **options))
+    assert fit(guarded, validation_data=(X, np.ones(16))).history == expected
+    assert all(
+        (a == b).all() for a, b in zip(bare.get_weights(), guarded.get_weights(), strict=True)
+    )
+    assert guarded.run_call_count >= 6 and "graphdbg" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("in_a_block", [False, True])
+@pytest.mark.parametrize("options", FORMS)
+def test_a_fault_in_fit(library, options, in_a_block):
+    def train():
+        model = built(library, **options)
+        with graphdbg.guard() if in_a_block else contextlib.nullcontext():
+            fit(model if in_a_block else graphdbg.guard(model), spoilt(9))
+
+    error = raised(train)
+    assert "tf.sqrt" in code(error.details["origin"]) and not error.details["other_origins"]
+    assert "in the layer root (Lambda)" in error.report
+    where = "batches 3 to 4" if "steps_per_execution" in options else "batch 3"
+    assert f"epoch 1, {where})" in error.report
+
+
+def test_evaluate_predict_and_a_plain_call(library):
+    model = graphdbg.guard(built(library))
+    for words, call in {
+        "batch 2 of evaluate": lambda: model.evaluate(spoilt(5), np.ones(16), 4, verbose=0),
+        "batch 2 of predict": lambda: model.predict(spoilt(5), 4, verbose=0),
+        "in sample 5": lambda: model(tf.constant(spoilt(5))),
+    }.items():
+        assert words in raised(call).report
+
+
+def functional(library):
+    inputs = library.Input((2,))
+    hidden = library.layers.Dense(1, kernel_initializer="ones", name="first")(inputs)
+    outputs = library.layers.Activation("exponential")(hidden)
+    model = library.Model(inputs, outputs)
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.parametrize("is_built_first", [False, True])
+def test_a_built_in_layer_has_the_line_that_applied_it(library, is_built_first):
+    model = functional(library) if is_built_first else None
+    with graphdbg.guard():
+        error = raised(lambda: fit(model or functional(library), X * 50))
+    assert code(error.details["origin"]).startswith("outputs =") and "(Activation)" in error.report
+
+
+def test_weights_go_by_their_paths(library, tmp_path):
+    fit(graphdbg.record(functional(library), tmp_path, runs=[1]), X / 9)
+    assert "first/kernel" in graphdbg.open_dump(tmp_path).latest.writes
+
+
+def test_a_nan_from_the_pipeline(library):
+    dataset = tf.data.Dataset.from_tensor_slices((spoilt(5), np.ones(16))).batch(4)
+    dataset = dataset.map(lambda x, y: (tf.sqrt(x), y))
+    details = raised(lambda: graphdbg.guard(built(library)).fit(dataset, verbose=0)).details
+    assert "input pipeline" in details["cause"] and "dataset.map" in code(details["origin"])
+
+
+@pytest.mark.parametrize("is_singular", [False, True])
+def test_a_loss_scaler(library, is_singular):
+    library.utils.set_random_seed(0)
+    dense = library.layers.Dense(1, dtype="mixed_float16")
+    model = library.Sequential([library.Input((2,)), dense])
+    scaling = library.mixed_precision.LossScaleOptimizer
+    power = 0.5 if is_singular else 2
+
+    def loss(_, y):
+        return tf.reduce_mean((tf.cast(y, tf.float32) * (not is_singular)) ** power)
+
+    model.compile(scaling(library.optimizers.SGD(), initial_scale=2.0**30), loss)
+    before = model.get_weights()[0]
+
+    def train():
+        graphdbg.guard(model).fit(X, np.ones(16), batch_size=1, epochs=2, verbose=0)
+
+    if is_singular:
+        assert "skipped 8 steps in a row" in raised(train).report
+    else:
+        train()
+        assert (model.get_weights()[0] != before).any()
+
+
+def test_an_unedited_eager_loop():
+    model, optimizer = built(keras), keras.optimizers.Adam()
+
+    def train():
+        with graphdbg.guard():
+            for x in (X, X, spoilt(3), X):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean(model(x, training=True) ** 2)
+                optimizer.apply(
+                    tape.gradient(loss, model.trainable_weights), model.trainable_weights
+                )
+
+    error = raised(train)
+    assert error.report.startswith("loss:0 is nan in run #3") and "root (Lambda)" in error.report
