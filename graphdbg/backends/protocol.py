@@ -7,11 +7,14 @@ from types import TracebackType
 from typing import Any, Protocol, runtime_checkable
 
 from graphdbg.backends.modes import Mode
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Node, Translation
 from graphdbg.model.run import Run
 from graphdbg.model.values import Array, NonFinite
 
 Faults = Mapping[str, NonFinite]
+Replaced = Mapping[str, Sequence[Array]]
+"""The new value of each execution of some tensors."""
 UNCERTAIN = NonFinite(0, 0, 0, -1)
 """The counts of a suspect that only a replay can judge, such as an argmax that took a NaN."""
 
@@ -38,8 +41,19 @@ class Recipe(Protocol):
         With `thorough` someone is about to look at it, and completeness matters more than speed.
         """
 
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
+    def replay(self, replaced: Replaced) -> Run:
         """The call as it would have been with these tensors replaced."""
+
+
+def one_value_each(replaced: Replaced) -> dict[str, Array]:
+    """For a recipe that cannot tell a loop's iterations apart."""
+    for name, (first, *others) in replaced.items():
+        if any(each.shape != first.shape or each.tobytes() != first.tobytes() for each in others):
+            raise GraphdbgError(
+                f"On this framework {name} can only be given one value for all its iterations. "
+                f"Use a constant, or one iteration, as in `{name}[0]`."
+            )
+    return {name: values[0] for name, values in replaced.items()}
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,3 +15,10 @@ class InvalidArgumentError(OpError):
 
 class FailedPreconditionError(OpError):
     """An op needs a variable that has no value yet."""
+
+
+def missing(module: str, name: str) -> AttributeError:
+    return AttributeError(
+        f"{module} has no {name}: it is only a small part of TensorFlow 1. For the rest, install "
+        "TensorFlow and use `import tensorflow.compat.v1 as tf`; graphdbg works on that too."
+    )

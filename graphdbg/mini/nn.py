@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from graphdbg.mini import ops
+from graphdbg.mini.errors import missing
 from graphdbg.mini.graph import name_scope
 from graphdbg.mini.op_type import NUMBERS, OpType, convert_to_tensor
 from graphdbg.mini.ops import Name, unary, where
@@ -90,3 +91,7 @@ def dropout(
         result = where(random_uniform(ops.shape(x), dtype=x.dtype, seed=seed) < kept, x / kept, 0)
         result.shape = x.shape
         return result
+
+
+def __getattr__(name: str) -> Any:
+    raise missing(__name__, name)

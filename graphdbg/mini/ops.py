@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdbg.mini.errors import missing
 from graphdbg.mini.graph import name_scope
 from graphdbg.mini.op_type import FLOATS, NUMBERS, OpType, Rule, constant, convert_to_tensor
 from graphdbg.mini.tensor import Array, Shape, Tensor, as_dtype, bool_, flatten, float32, int32
@@ -271,3 +272,16 @@ one_hot = OpType(
     name="one_hot",
 )
 argmax = OpType("ArgMax", "input axis:index", np.argmax, axis=0, out=as_dtype("int64"))
+argmin = OpType("ArgMin", "input axis:index", np.argmin, axis=0, out=as_dtype("int64"))
+
+
+def arg_max(input: Any, dimension: Any, *, name: Name = None) -> Tensor:
+    return argmax(input, dimension, name=name)
+
+
+def arg_min(input: Any, dimension: Any, *, name: Name = None) -> Tensor:
+    return argmin(input, dimension, name=name)
+
+
+def __getattr__(name: str) -> Any:
+    raise missing(__name__, name)

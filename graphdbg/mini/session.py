@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +24,17 @@ class RunOptions:
     """`on_op(op, value)` sees each feed, then each op that executes. It must not change `value`."""
 
     on_op: Callable[[Operation, Array | None], object] | None = None
+
+
+class GPUOptions(SimpleNamespace):
+    """Takes any setting and ignores it, since there is only the CPU."""
+
+
+class ConfigProto(SimpleNamespace):
+    """Likewise."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**{"gpu_options": GPUOptions(), "device_count": {}, **settings})
 
 
 @dataclass

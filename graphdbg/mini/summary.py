@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphdbg.formats.events import writer
+from graphdbg.mini.errors import missing
 from graphdbg.mini.graph import Graph, get_default_graph, name_scope
 from graphdbg.mini.op_type import NUMBERS, OpType
 from graphdbg.mini.tensor import Array, Tensor, string
@@ -107,4 +108,4 @@ class FileWriter:
 def __getattr__(name: str) -> Any:
     if name == "Summary":  # on first use, as it needs the tensorboard package
         return writer.summary_class()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise missing(__name__, name)

@@ -22,8 +22,9 @@ class DType:
         self.is_floating = self.numpy.kind == "f"
 
 
-_DTYPES = {n: DType(n) for n in ("float32", "float64", "int32", "int64", "uint8", "bool", "string")}
-float32, float64, int32, int64, uint8, bool_, string = _DTYPES.values()
+_NAMES = ("float32", "float64", "int16", "int32", "int64", "uint8", "bool", "string")
+_DTYPES = {name: DType(name) for name in _NAMES}
+float32, float64, int16, int32, int64, uint8, bool_, string = _DTYPES.values()
 
 
 def as_dtype(spec: Any) -> DType:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from graphdbg.mini.errors import missing
 from graphdbg.mini.graph import Operation, ancestors, control_dependencies, name_scope
 from graphdbg.mini.op_type import convert_to_tensor
-from graphdbg.mini.ops import Name, add_n, cast, ones_like, zeros
+from graphdbg.mini.ops import Name, add_n, cast, ones, ones_like, zeros
 from graphdbg.mini.stateful import Variable, assign, group, trainable_variables, updater
 from graphdbg.mini.tensor import Array, Tensor, flatten
 
@@ -54,6 +55,16 @@ def _adam_step(value: Array, mean: Array, square: Array, *inputs: Array) -> list
     return [value - unbiased_rate * mean / (np.sqrt(square) + epsilon), mean, square]
 
 
+def _rms_prop_step(value: Array, square: Array, speed: Array, *inputs: Array) -> list[Array]:
+    rate, decay, momentum, epsilon, grad = inputs
+    square = square + (grad * grad - square) * (np.ones_like(decay) - decay)
+    speed = speed * momentum + grad * rate / np.sqrt(square + epsilon)
+    return [value - speed, square, speed]
+
+
+_rms_prop = updater(
+    "ApplyRMSProp", "var ms mom lr rho momentum epsilon grad", _rms_prop_step, writes=3
+)
 _descend = updater("ApplyGradientDescent", "var alpha delta", lambda x, rate, g: [x - rate * g])
 _BETAS = ("beta1", "beta2")
 _ADAM_INPUTS = "var m v beta1_power beta2_power lr beta1 beta2 epsilon grad"
@@ -110,3 +121,29 @@ class AdamOptimizer(GradientDescentOptimizer):
                 updates.append(_adam(variable, *moments, *scalars, grad))
         with control_dependencies(updates):
             return updates + [assign(p, p * b) for p, b in zip(powers, settings[1:3], strict=True)]
+
+
+class RMSPropOptimizer(GradientDescentOptimizer):
+    """Each `minimize` adds variables of its own, so make the initializer afterwards."""
+
+    def __init__(
+        self, learning_rate: Any, decay: Any = 0.9, momentum: Any = 0.0, epsilon: Any = 1e-10
+    ) -> None:
+        super().__init__(learning_rate, name="RMSProp")
+        self._settings |= {"decay": decay, "momentum": momentum, "epsilon": epsilon}
+
+    def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
+        updates = []
+        for variable, grad in grads.items():
+            name = variable.op.name
+            with name_scope(None):
+                starts = (partial(each, variable.shape, variable.dtype) for each in (ones, zeros))
+                slots = [Variable(each, False, name=f"{name}/{self._name}") for each in starts]
+            with name_scope(f"update_{name}"):
+                scalars = [cast(scalar, variable.dtype) for scalar in settings]
+                updates.append(_rms_prop(variable, *slots, *scalars, grad))
+        return updates
+
+
+def __getattr__(name: str) -> Any:
+    raise missing(__name__, name)

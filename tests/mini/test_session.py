@@ -173,3 +173,17 @@ def test_assert_stops_the_ops_that_depend_on_it(sess):
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[x is\] \[-1.0\]") as failure:
         sess.run(root, {x: -1})
     assert failure.value.op is check
+
+
+def test_what_tutorials_set_up_is_there(mini):
+    config = mini.ConfigProto(allow_soft_placement=True)
+    config.gpu_options.allow_growth = True
+    least = mini.cast(mini.arg_min(mini.constant([3.0, 1, 2]), 0), mini.int16)
+    found = mini.Session(config=config).run(least)
+    assert found == 1 and found.dtype == "int16"
+
+
+@pytest.mark.parametrize("part", ["", "nn", "train", "math", "summary"])
+def test_a_missing_name_says_to_use_tensorflow(mini, part):
+    with pytest.raises(AttributeError, match=r"has no conv9d.*tensorflow\.compat\.v1"):
+        _ = getattr(mini, part, mini).conv9d if part else mini.conv9d

@@ -60,7 +60,9 @@ def test_forward_graphs_have_the_same_names_types_and_inputs(build):
     assert nodes(mini, build) == nodes(real, build)
 
 
-@pytest.mark.parametrize("optimizer", ["GradientDescentOptimizer", "AdamOptimizer"])
+@pytest.mark.parametrize(
+    "optimizer", ["GradientDescentOptimizer", "AdamOptimizer", "RMSPropOptimizer"]
+)
 def test_gradient_and_update_nodes_have_the_same_names(optimizer):
     def build(tf):
         getattr(tf.train, optimizer)(0.1).minimize(discriminator(tf))
@@ -101,7 +103,9 @@ def test_shared_variables_have_the_same_names():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("optimizer", ["GradientDescentOptimizer", "AdamOptimizer"])
+@pytest.mark.parametrize(
+    "optimizer", ["GradientDescentOptimizer", "AdamOptimizer", "RMSPropOptimizer"]
+)
 def test_a_classifier_trains_to_the_same_weights(optimizer, dtype):
     def train(tf):
         rng = np.random.default_rng(0)

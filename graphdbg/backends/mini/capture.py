@@ -15,7 +15,7 @@ import numpy as np
 from graphdbg import mini
 from graphdbg.backends.mini.ops import meaning_of
 from graphdbg.backends.modes import Capture, Mode, Strategies
-from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome
+from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Replaced, one_value_each
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Node
@@ -121,7 +121,7 @@ class Log(Strategies[_MakeRun]):
     def profile(self) -> _MakeRun:
         return self._run_of_tensors if self.error else self._run_of_timings
 
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
+    def replay(self, replaced: Replaced) -> Run:
         call, graph = self._call, self._call.session.graph
         scratch = mini.Session(graph=graph)
         scratch.variables.update(self._state_before)
@@ -129,7 +129,7 @@ class Log(Strategies[_MakeRun]):
             op: value for op, value, _ in self._executed if op in call.fed_ops or _is_random(op)
         }
         feeds = {op.outputs[0]: value for op, value in kept.items()}
-        for name, value in replaced.items():
+        for name, value in one_value_each(replaced).items():
             tensor = graph.get_tensor_by_name(name)
             if tensor.op.type == "VariableV2":
                 scratch.variables[tensor.op.name] = value

@@ -14,7 +14,7 @@ from graphdbg.backends.onnx import binding
 from graphdbg.backends.onnx.options import CallOptions
 from graphdbg.backends.onnx.subject import Subject
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
-from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
+from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Replaced, Trouble, one_value_each
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, RunBuilder, Selection
 from graphdbg.model.values import Array, all_finite, faults_in, is_inexact
@@ -213,15 +213,16 @@ class _MadeCall:
         run.notes += call.subject.notes
         return run
 
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
+    def replay(self, replaced: Replaced) -> Run:
         from graphdbg.backends.onnx.assembly import build_run
 
         call, twin = self._call, self._call.subject.twin
-        for tensor in replaced:
+        values = one_value_each(replaced)
+        for tensor in values:
             node = twin.model.outline.graph.node(tensor)
             if node.op_type in ("LoopInput", "ScanInput"):
                 raise GraphdbgError(
                     f"{tensor} is an input of a body. Inject the tensor that feeds it."
                 )
-        capture = twin.capture(call.given(), call.options, replaced)
-        return build_run(twin.model, capture, call.fetch_names(), call.inputs, {}, None, replaced)
+        capture = twin.capture(call.given(), call.options, values)
+        return build_run(twin.model, capture, call.fetch_names(), call.inputs, {}, None, values)

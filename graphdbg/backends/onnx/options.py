@@ -20,6 +20,7 @@ _RUN_ENTRIES = (
     "qnn.rpc_control_latency",
     "qnn.lora_config",
 )
+_GRAPH_CAPTURE = ("enable_cuda_graph", "enable_hip_graph", "trt_cuda_graph_enable")
 _lock = threading.Lock()
 
 
@@ -57,6 +58,23 @@ def configure(options: Any, key: str, value: str) -> None:
         if options.get_session_config_entry(key) == value:
             return  # setting it twice logs a warning
     options.add_session_config_entry(key, value)
+
+
+def providers_like(
+    names: Sequence[str], given: Mapping[str, Mapping[str, str]], options: Any
+) -> dict[str, dict[str, str]]:
+    """For a second session, each with its options.
+
+    A captured device graph needs fixed outputs. The CPU is always listed, but must not be asked
+    for where falling back on it is forbidden.
+    """
+    with suppress(RuntimeError):  # raised if the entry is not set
+        if options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1":
+            names = [each for each in names if each != "CPUExecutionProvider"] or names
+    return {
+        name: {key: x for key, x in given.get(name, {}).items() if key not in _GRAPH_CAPTURE}
+        for name in names
+    }
 
 
 def entries_only(given: Any) -> Any:

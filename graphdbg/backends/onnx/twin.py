@@ -21,6 +21,7 @@ from graphdbg.backends.onnx.options import (
     borrowed,
     configure,
     entries_only,
+    providers_like,
     run_with,
 )
 from graphdbg.backends.onnx.overrides import Overrides
@@ -195,9 +196,11 @@ class Twin:
         return timings
 
     def open(self, proto: Any, **settings: Any) -> Any:
-        providers = self._original.get_providers()
-        given = self._original.get_provider_options()
-        with borrowed(self._original.get_session_options(), **settings) as options:
+        original = self._original
+        with borrowed(original.get_session_options(), **settings) as options:
+            providers = providers_like(
+                original.get_providers(), original.get_provider_options(), options
+            )
             if self.model.weights_folder:
                 configure(options, WEIGHTS_FOLDER, self.model.weights_folder)
             # Idle threads that spin would take cores from the program's own session.
@@ -205,8 +208,8 @@ class Twin:
             return onnxruntime.InferenceSession(
                 proto.SerializeToString(),
                 options,
-                providers,
-                [given.get(each, {}) for each in providers],
+                list(providers),
+                list(providers.values()),
                 enable_fallback=0,
             )
 

@@ -38,7 +38,7 @@ class SessionCall:
         captured, trouble = Captured(self._runner, self._flat), Trouble()
         run = self.run_bare
         with trouble:
-            run = captured.prepare(mode) or run
+            run = captured.prepare(mode, run) or run
         if tell := self._runner.awaiting.pop(threading.get_ident(), None):
             tell(captured)
         captured.make(run)

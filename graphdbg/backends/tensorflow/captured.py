@@ -1,8 +1,8 @@
 """What is kept of one call on a TensorFlow session."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,12 +14,14 @@ from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.lookouts import sightings
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.runner import FlatCall, Prepared, Runner
+from graphdbg.backends.tensorflow.shadow import Shadow, shadow_of
 from graphdbg.backends.tensorflow.snapshot import Snapshot
 from graphdbg.backends.tensorflow.strategies import Strategy
 from graphdbg.backends.tensorflow.tape import Tape
 from graphdbg.model.run import Skipped
-from graphdbg.model.values import Array, faults_in
+from graphdbg.model.values import Array, all_finite, faults_in
 
+_Result = TypeVar("_Result")
 _Make = Callable[[], list[Any]]
 
 
@@ -46,7 +48,7 @@ class Captured:
     def plan(self) -> Plan:
         return self.runner.plan(self.flat)
 
-    def prepare(self, mode: Mode) -> _Make | None:
+    def prepare(self, mode: Mode, run_bare: _Make) -> _Make | None:
         """Does all that comes before the call, and gives the function that makes it."""
         if mode == SKIP:  # not even a plan is needed
             return None
@@ -68,6 +70,10 @@ class Captured:
         if self.tape:
             self.tape.clear()
         self.strategy = strategy
+        # Ref variables race with their readers, and another executor would shift the odds.
+        needs_nothing = not (strategy.fetched or strategy.is_timed or self.tape)
+        if needs_nothing and plan.variables.has_references:
+            return partial(self._as_the_program_would, run_bare)
 
         def make() -> list[Any]:
             values = prepared.call(
@@ -77,6 +83,12 @@ class Captured:
             return prepared.own_results(values)
 
         return make
+
+    def _as_the_program_would(self, run_bare: _Make) -> list[Any]:
+        results = run_bare()
+        self.names = [tensor.name for tensor in self.flat.fetches]
+        self.values = [np.array(each) if isinstance(each, np.ndarray) else each for each in results]
+        return results
 
     def make(self, run: _Make) -> None:
         try:
@@ -152,4 +164,39 @@ class Captured:
         if not look or self.error is not None or not self.plan.constants_are_finite:
             return False
         given = [*self.flat.feeds().values(), *self.read_before.values()]
-        return look.all_finite(self.values, given) and not self.state_faults
+        if not look.all_finite(self.values, given) or self.state_faults:
+            return False
+        if self.strategy and self.strategy.has_bodies and self.strategy.screens:
+            return bool(self._in_shadow(Shadow.all_finite))
+        if self.strategy and self.strategy.has_bodies:
+            inner = self.inner_values
+            return inner is not None and all_finite(x for each in inner.values() for x in each)
+        return True
+
+    @cached_property
+    def taped(self) -> dict[str, list[Array]]:
+        return self.tape.read() if self.tape else {}
+
+    @cached_property
+    def inner_values(self) -> dict[str, list[Array]] | None:
+        """Each execution of the ops in bodies, if they can be had without a replay."""
+        found = None if self.strategy and self.strategy.screens else self._in_shadow(Shadow.values)
+        return None if found is None else self.taped | found
+
+    def _in_shadow(self, work: Callable[..., _Result]) -> _Result | None:
+        strategy, plan = self.strategy, self.plan
+        if strategy is None or not strategy.is_shadowed:
+            return None
+        known = {
+            **dict(zip(self.names, map(to_array, self.values), strict=True)),
+            **self.flat.feeds(),
+        }
+        try:
+            if strategy not in plan.shadows:
+                plan.shadows[strategy] = None
+                plan.shadows[strategy] = shadow_of(plan.program, known.keys(), not strategy.screens)
+            shadow = plan.shadows[strategy]
+            return work(shadow, known, self.state_before, self.taped) if shadow else None
+        except (tf.errors.OpError, LookupError):  # the replay can do without
+            plan.shadows[strategy] = None
+            return None

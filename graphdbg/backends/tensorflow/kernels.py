@@ -12,7 +12,6 @@ from graphdbg.backends.tensorflow.program import Instruction, Role
 from graphdbg.model.run import Timing
 from graphdbg.model.values import Array, as_array
 
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # the name that TensorFlow makes unique
 _RESOURCE_FORMS = {"AssignAdd": "AssignAddVariableOp", "AssignSub": "AssignSubVariableOp"}
 
 
@@ -23,6 +22,14 @@ def to_array(value: Any) -> Array:
     if value.dtype.names:
         return value[value.dtype.names[0]]  # type: ignore[no-any-return]
     return value  # type: ignore[no-any-return]
+
+
+def value_of(handle: Any, dtype: Any) -> Array | None:
+    """Of an eager variable. None if it has none yet."""
+    try:
+        return to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+    except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+        return None
 
 
 def is_readable(tensor: Any) -> bool:
@@ -78,9 +85,7 @@ class Kernels:
         for position, (value, tensor) in enumerate(zip(inputs, op.inputs, strict=True)):
             if position in instruction.variables:
                 value = tf.convert_to_tensor(value)
-                handle = tf.raw_ops.VarHandleOp(
-                    dtype=value.dtype, shape=value.shape, shared_name=_ANONYMOUS
-                )
+                handle = private.scratch_variable(value)
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
                 handles.append((handle, value.dtype))
                 eager.append(handle)

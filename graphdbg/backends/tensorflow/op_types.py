@@ -30,8 +30,10 @@ HARMLESS_STATEFUL = re.compile(
 )
 """Marked stateful, yet safe to run again: their state ends with the run."""
 
-CALLS_OUT = re.compile(r"PyFuncStateless|EagerPyFunc|.*Dataset|TemporaryVariable")
-"""Not marked stateful, yet not safe to run again."""
+CALLS_OUT = re.compile(
+    r"PyFuncStateless|EagerPyFunc|.*Dataset|TemporaryVariable|Fractional(Avg|Max)Pool$"
+)
+"""Not marked stateful, yet not safe to run again, or sure to draw other random numbers."""
 
 RANDOM = re.compile(r"Random(?!Shuffle.*Queue)|(Parameterized)?TruncatedNormal|Multinomial")
 
@@ -64,6 +66,7 @@ _SCRATCH_OUTPUTS = {
     "FusedBatchNormGrad": (3, 4),
     "FusedBatchNormGradV2": (3, 4),
     "FusedBatchNormGradV3": (3, 4),
+    **dict.fromkeys(["CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"], (3, 4)),
     "Empty": (0,),
 }
 FLOW_CARRIERS = ROUTES | {"AddN", "Add", "AddV2", "ZerosLike", "StackPushV2"}

@@ -11,7 +11,7 @@ from tensorflow.core.util import event_pb2
 from tensorflow.python.client.session import BaseSession as BaseSession
 from tensorflow.python.eager import context, execute, imperative_grad
 from tensorflow.python.framework import function_def_to_graph, op_def_registry
-from tensorflow.python.ops import gradients_util, script_ops
+from tensorflow.python.ops import gen_resource_variable_ops, gradients_util, script_ops
 from tensorflow.python.training import monitored_session
 
 from graphdbg.backends.shared.stand_in import Proxy
@@ -169,3 +169,18 @@ def python_function(op: Any) -> CodeType | None:
     function = script_ops._py_funcs._funcs.get(op.get_attr("token").decode())
     function = inspect.unwrap(getattr(function, "_func", function)) if function else None
     return getattr(function, "__code__", None)
+
+
+def scratch_variable(like: Any) -> Any:
+    """The handle of a new eager variable, which goes with the handle."""
+    name = context.anonymous_name()
+    return gen_resource_variable_ops.var_handle_op(like.dtype, like.shape, shared_name=name)
+
+
+def share_gpu_options(session: Any) -> None:
+    """With the eager runtime that a replay will start, which would otherwise take every GPU."""
+    eager, config = context.context(), session._config
+    if config is not None and config.HasField("gpu_options") and not eager._initialized:
+        if eager._config is None:
+            eager._config = config_pb2.ConfigProto()
+        eager._config.gpu_options.CopyFrom(config.gpu_options)

@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
-from weakref import WeakKeyDictionary
 
+from graphdbg.backends.protocol import Replaced
 from graphdbg.backends.tensorflow import profile
 from graphdbg.backends.tensorflow.captured import Captured
 from graphdbg.backends.tensorflow.kernels import to_array
-from graphdbg.backends.tensorflow.layout import Layout
+from graphdbg.backends.tensorflow.layout import laid_out
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.program import Program, Role
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.scaling import mark_skipped
-from graphdbg.backends.tensorflow.strategies import Strategy
 from graphdbg.backends.tensorflow.tape import instruction_for
 from graphdbg.backends.tensorflow.variables import FULL_CHECK_EVERY
 from graphdbg.model.run import Failure, Run, RunBuilder
@@ -24,13 +24,13 @@ _LATE = (
     f"The optimizer's own state and large tables are checked every {FULL_CHECK_EVERY} runs, so a "
     "fault that shows only there may be a few runs older."
 )
+READ_AFTER_A_FAILURE = "Variables were read after the failure, and may be partly updated."
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
 _WORDY_PARTS = re.compile(
     r"Graph execution error:\s*|Detected at node .*?\nNode: '[^\n]*'\n"
     r"|\s*\[\[\{\{node [^} ]+\}\}\]\]|\s*Original stack trace for .*",
     re.DOTALL,
 )
-_layouts: WeakKeyDictionary[Strategy, Layout] = WeakKeyDictionary()
 
 
 class SessionRecipe:
@@ -46,7 +46,7 @@ class SessionRecipe:
             known=known | captured.flat.feeds(),
             before=captured.state_before,
             uninitialized=captured.uninitialized,
-            tape=captured.tape.read() if captured.tape else {},
+            tape=captured.taped,
             suspects=set(captured.result_faults),
             failed=captured.error is not None or captured.strategy is None,
             may_redraw=bool(captured.strategy and captured.strategy.checks_rows),
@@ -63,7 +63,7 @@ class SessionRecipe:
         declared = captured.plan.variables.declarations
         return tuple(name for name in declared if name not in captured.state_before)
 
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
+    def replay(self, replaced: Replaced) -> Run:
         captured = self._captured
         return replayed(captured.plan, self._evidence, captured.flat.feeds(), replaced)
 
@@ -80,7 +80,14 @@ class SessionRecipe:
         evidence.after = captured.state_after or evidence.after
         if (thorough or variables.are_small or captured.state_faults) and not evidence.after:
             evidence.after = captured.runner.read(plan, variables.written)[0]
-        builder = self._recomputed() if strategy.recomputes else self._laid_out(strategy)
+        inner = captured.inner_values
+        is_known = inner is not None or not strategy.recomputes
+        builder = (
+            laid_out(strategy, plan.program, replace(evidence, tape=inner or {}))
+            if is_known
+            else None
+        )
+        builder = builder or self._recomputed()
         run = self._built(builder, notes_on(self._replay))
         run.unreproduced = tuple(dict.fromkeys(self._replay.unreproduced)) if self._replay else ()
         if (
@@ -104,25 +111,11 @@ class SessionRecipe:
         self._replay, builder = with_draws_that_show(self._captured.plan.program, self._evidence)
         return builder
 
-    def _laid_out(self, strategy: Strategy) -> RunBuilder:
-        evidence = self._evidence
-        arrays = [*evidence.known.values(), *evidence.before.values(), *evidence.after.values()]
-        layout = None if evidence.uninitialized else _layouts.get(strategy)
-        builder = layout.filled(arrays) if layout else None
-        if builder is None:
-            program = self._captured.plan.program
-            builder = Replay(program, evidence, compute=False).run().with_state()
-            # One array under two names, such as a value fed twice, would hide which is which.
-            distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)
-            if distinct and not evidence.uninitialized:
-                _layouts[strategy] = Layout(builder, arrays)
-        return builder
-
     def _failed_run(self) -> Run:
         plan, evidence = self._captured.plan, self._evidence
         notes = ["A failed run returns nothing, so these values were recomputed from its inputs."]
         if evidence.before.keys() & set(self._unread) & set(plan.variables.written):
-            notes.append("Variables were read after the failure, and may be partly updated.")
+            notes.append(READ_AFTER_A_FAILURE)
         replay = Replay(plan.program, evidence, compute=True).run()
         error = self._captured.error
         failure = error and failure_of(error, plan.program, replay)
@@ -139,9 +132,7 @@ def with_draws_that_show(program: Program, evidence: Evidence) -> tuple[Replay, 
     return replay, builder
 
 
-def replayed(
-    plan: Plan, evidence: Evidence, feeds: Mapping[str, Array], replaced: Mapping[str, Array]
-) -> Run:
+def replayed(plan: Plan, evidence: Evidence, feeds: Mapping[str, Array], replaced: Replaced) -> Run:
     replay = Replay(plan.program, evidence, compute=True, replaced=replaced).run()
     failed = replay.failures[0].name if replay.failures else None
     notes = notes_on(replay)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from graphdbg.backends.protocol import Replaced
 from graphdbg.backends.tensorflow import op_types, private
 from graphdbg.backends.tensorflow.containers import Source, is_container_op, run_container_op
 from graphdbg.backends.tensorflow.kernels import Kernels, to_array
@@ -26,6 +27,7 @@ from graphdbg.model.run import Missing, RunBuilder
 from graphdbg.model.values import Array, is_finite
 
 MAX_ITERATIONS = 1_000_000
+UNDECIDED = "its condition was not kept"
 
 
 @dataclass
@@ -36,6 +38,8 @@ class Evidence:
     """Tensors outside every loop and branch."""
     before: dict[str, Array] = field(default_factory=dict)
     after: dict[str, Array] = field(default_factory=dict)
+    only_after: set[str] = field(default_factory=set)
+    """Variables that are written once, and whose earlier values were not kept."""
     uninitialized: set[str] = field(default_factory=set)
     tape: dict[str, list[Array]] = field(default_factory=dict)
     """Each execution of the outputs of external ops that could not be fetched."""
@@ -57,7 +61,7 @@ class _Variable(NamedTuple):
 
 
 _DEAD = _Absent(Missing.UNTAKEN, stops=True)
-_UNDECIDED = _Absent("its condition was not kept", stops=True)
+_UNDECIDED = _Absent(UNDECIDED, stops=True)
 _FAILED = _Absent("the op failed", stops=True)
 _NOT_RUN = _Absent("did not run", stops=True)
 _UNINITIALIZED = _Absent(Missing.UNINITIALIZED)
@@ -73,7 +77,7 @@ class Replay:
         program: Program,
         evidence: Evidence,
         compute: bool,
-        replaced: Mapping[str, Array] | None = None,
+        replaced: Replaced | None = None,
         kernels: Kernels | None = None,
     ) -> None:
         """With `replaced`, even if empty, kept values fill only what cannot be computed."""
@@ -208,7 +212,8 @@ class Replay:
         is_kept = instruction.outputs and all(name in known for name in instruction.outputs)
         if is_kept and not self._afresh and self._evidence.suspects.isdisjoint(instruction.outputs):
             return unknown  # the kept values take their place
-        if instruction.role in (Role.EXTERNAL, Role.ELEMENT):
+        is_taped = not self._afresh and any(name in self._tape for name in instruction.outputs)
+        if is_taped or instruction.role in (Role.EXTERNAL, Role.ELEMENT):
             return self._external(instruction, inputs)
         values = list(map(self._read, inputs))
         if instruction.type in op_types.INITIALIZED_CHECKS:
@@ -234,14 +239,14 @@ class Replay:
             value = self._evidence.before.get(
                 instruction.name, _UNINITIALIZED if never_set else self._unknown
             )
-            self._state[instruction.name] = self._replaced.get(instruction.outputs[0], value)
+            self._state[instruction.name] = self._replaced.get(instruction.outputs[0], [value])[0]
         return _Variable(instruction.name)
 
     def _read(self, value: Any) -> Any:
         return self._state[value.name] if isinstance(value, _Variable) else value
 
     def _external(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
-        if instruction.outputs and instruction.outputs[0] in self._tape:
+        if any(name in self._tape for name in instruction.outputs):
             return [
                 next(self._tape.get(name, iter(())), self._unknown) for name in instruction.outputs
             ]
@@ -394,7 +399,9 @@ class Replay:
             source = sources[slot] if slot < len(sources) else None
             if instruction.role is not Role.VARIABLE:
                 if name in replaced:
-                    value, source = replaced[name], None
+                    # The change may make a loop longer. Then its last value serves from there on.
+                    execution = min(self._latest.get(name, -1) + 1, len(replaced[name]) - 1)
+                    value, source = replaced[name][execution], None
                 elif name in known and self._prefers_kept(name, value):
                     if (
                         instruction.bodies
@@ -433,6 +440,8 @@ class Replay:
             name = f"{instruction.name}:{slot}"
             if not self._afresh:
                 value = self._evidence.known.get(name, value)
+                if variable in self._evidence.only_after:
+                    value = self._evidence.after.get(variable, value)
             self._state[variable] = value
             if instruction.inner or not self._evidence.failed:
                 self._last_writes[variable] = len(self.builder.records)

@@ -93,6 +93,7 @@ class Runner:
 
     def plan(self, flat: FlatCall) -> Plan:
         def make() -> Plan:
+            private.share_gpu_options(self.session)
             program = Program(
                 self.session.graph, flat.fetches, flat.targets, flat.fed,
                 dict(flat.connections),

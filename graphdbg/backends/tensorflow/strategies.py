@@ -33,7 +33,11 @@ class Strategy:
     recomputes: bool = False
     """Whether some wanted values are not fetched, and come from a replay."""
     quick_look: QuickLook | None = None
-    """None if the fetched tensors cannot show that all the wanted ones are finite."""
+    """None if the fetched tensors cannot show that all the wanted ones outside bodies are finite."""
+    is_shadowed: bool = False
+    """Whether a compiled copy of the bodies may stand in for their replay."""
+    has_bodies: bool = False
+    screens: bool = False
     checks_rows: bool = False
     """Whether the rows that the call updates in large tables are checked."""
     lookouts: tuple[Lookout, ...] = ()
@@ -73,7 +77,7 @@ class Planner(Strategies[Strategy]):
         if selection != EVERYTHING:
             return self.capture(selection, thorough=False)
         strategy = self._fetching(lambda each, slot: not self._is_derivable(each), thorough=False)
-        return replace(strategy, recomputes=True)
+        return replace(strategy, recomputes=True, screens=True)
 
     def screen_symptoms(self, selection: Selection) -> Strategy:
         return self._with_lookouts(self.screen(selection))
@@ -118,7 +122,9 @@ class Planner(Strategies[Strategy]):
         fetched = dict.fromkeys(
             [*strategy.fetched, *(n for n in rows if n not in self._program.fed)]
         )
-        strategy = replace(strategy, fetched=tuple(fetched), recomputes=True, quick_look=None)
+        strategy = replace(
+            strategy, fetched=tuple(fetched), recomputes=True, quick_look=None, is_shadowed=False
+        )
         return self._with_lookouts(replace(strategy, checks_rows=True))
 
     def _with_lookouts(self, strategy: Strategy) -> Strategy:
@@ -151,8 +157,10 @@ class Planner(Strategies[Strategy]):
             and each.role not in (Role.ROUTE, Role.VARIABLE)
             and wanted(each, slot)
         ]
-        has_unseen = variables.any_written_twice or any(each.inner for each in program)
-        hides_faults = has_unseen or any(each.meaning.op.makes_faults for each in overwritten)
+        has_bodies = any(each.inner for each in program)
+        hides_faults = variables.any_written_twice or any(
+            each.meaning.op.makes_faults for each in overwritten
+        )
         return Strategy(
             fetched=tuple(fetched),
             read_before=tuple(
@@ -160,7 +168,9 @@ class Planner(Strategies[Strategy]):
             ),
             fetched_reads=reads,
             taped=self._taped(thorough),
-            recomputes=has_unseen or bool(overwritten),
+            recomputes=has_bodies or variables.any_written_twice or bool(overwritten),
+            is_shadowed=has_bodies and not (thorough or hides_faults or overwritten),
+            has_bodies=has_bodies,
             quick_look=None if hides_faults else quick_look(program, fetched),
         )
 

@@ -8,11 +8,13 @@ from functools import cached_property
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import op_types
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.program import Instruction, Program, Role, instructions_in
+from graphdbg.model.ordering import reachable
 
 FULL_CHECK_EVERY = 64
 _SMALL_STATE_BYTES = 1 << 18
 _SMALL_STATE_COUNT = 48
+_SMALL_SLOT_BYTES = 1 << 14
 _LARGE_TABLE_BYTES = 1 << 24
 
 
@@ -44,8 +46,8 @@ class CheckSchedule:
 
 class Variables:
     def __init__(self, program: Program, fetch_names: Iterable[str]) -> None:
-        self._program = program
-        self._fetched = {program.variable_of.get(name, "") for name in fetch_names} - {""}
+        self._program, self._fetch_names = program, tuple(fetch_names)
+        self._fetched = {program.variable_of.get(name, "") for name in self._fetch_names} - {""}
         self.declarations = {each.name: each for each in program if each.role is Role.VARIABLE}
         self.has_references = any(each.type != "VarHandleOp" for each in self.declarations.values())
         writers = (each for each in program if each.role is Role.WRITE)
@@ -114,6 +116,32 @@ class Variables:
                 continue
             needed.add(name)
         return needed & self.used
+
+    @cached_property
+    def any_written_in_a_loop(self) -> bool:
+        loops = (each for each in self._program if each.role in (Role.LOOP, Role.FOLD))
+        return any(each.role is Role.WRITE for each in instructions_in(loops))
+
+    @cached_property
+    def large_optimizer_state(self) -> set[str]:
+        """Of an optimizer that is spelled out in ops: what serves only to update other variables.
+
+        Each is written once, so its new value can be read afterwards.
+        """
+        program = self._program
+        if self.any_written_in_a_loop:
+            return set()
+
+        def sources(each: Instruction) -> list[Instruction]:
+            names = [*each.inputs, *(x for body in each.bodies.values() for x in body.results)]
+            return [program.producer(x) for x in names if x not in program.variable_of]
+
+        gradients = [each for each in program if each.forward]
+        ends = [*gradients, *(program.producer(x) for x in self._fetch_names if ":" in x)]
+        needed = {name for each in reachable(ends, sources) for name in each.variables.values()}
+        found = {name for name, count in self._write_counts.items() if count == 1} - needed
+        found = {name for name in found if self._bytes_of(name) > _SMALL_SLOT_BYTES}
+        return found if gradients and not self._are_small(found) else set()
 
     @cached_property
     def _early_reads(self) -> dict[str, Instruction]:

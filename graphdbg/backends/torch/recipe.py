@@ -1,8 +1,9 @@
 """Makes the run of a PyTorch step: from its live trace, or by a replay of its tape."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+from graphdbg.backends.protocol import Replaced, one_value_each
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
 from graphdbg.backends.torch import hooks, private, retention, tensors
 from graphdbg.backends.torch.describe import Description
@@ -21,7 +22,6 @@ from graphdbg.backends.torch.traced import Traced
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Node
 from graphdbg.model.run import Failure, Run, RunBuilder
-from graphdbg.model.values import Array
 
 _NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
 _POISONED = (
@@ -68,11 +68,11 @@ class StepRecipe:
         names = filter(None, map(description.names_of.get, tested))
         return self._with_error(run, node, tuple(dict.fromkeys(names)))
 
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
+    def replay(self, replaced: Replaced) -> Run:
         entries, baseline, description = self._baseline
         if not replaced:
             return self._described(baseline, is_real=False)[0]
-        ((name, value),) = replaced.items()
+        ((name, value),) = one_value_each(replaced).items()
         events = baseline.trace.events
         if name in description.literals:
             event, place = description.literals[name]

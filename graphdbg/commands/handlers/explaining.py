@@ -90,9 +90,12 @@ def _inject(context: Context, arguments: Arguments) -> Page:
             f"{name} is an update's result. Inject one of its inputs, or {record.variable}."
         )
     run.value(record)  # raises if there is none to replace
-    value = _fitted(evaluate(context, arguments.expression), record)
+    values = [
+        _fitted(evaluate(context, arguments.expression, each.iteration), each)
+        for each in run.executions(name)
+    ]
     # Two replays are compared, so that rounding and rewrites in the real run show no change.
-    before, after = context.stop.replay({}), context.stop.replay({name: value})
+    before, after = context.stop.replay({}), context.stop.replay({name: values})
     after.number = run.number
     found = compare(before, after, rtol=0, atol=0).changes
     results = {*run.fetches, *(run.graph.aliases.get(each) for each in run.fetches)}
@@ -149,5 +152,6 @@ INJECT = Command(
         Operand("expression", "Its new value, written as for eval.", free_text=True),
     ],
     examples=["inject Discrim/add_2 1 / (1 + np.exp(-`Discrim/add_2`))"],
-    details="The program's variables, data and random numbers are not touched.",
+    details="In a loop the expression is worked out for each iteration, from the values that "
+    "the run had there. The program's variables, data and random numbers are not touched.",
 )

@@ -50,7 +50,9 @@ def _watch(context: Context, arguments: Arguments) -> Page:
         line(f"Watching {', '.join(each.pattern for each in watches) or 'only scalar results'}.")
     ]
     if pattern is not None and context.current and not arguments.off:
-        names = [name for name in context.current.by_name if pattern.match(name)]
+        run = context.current  # one that was timed has its graph, but no tensors
+        known = run.by_name or [f"{name}:0" for name in run.graph.nodes]
+        names = [name for name in known if pattern.match(name)]
         found = f"{counted(len(names), 'tensor')} of this run: {', '.join(names[:8])}"
         lines.append(
             line(

@@ -170,13 +170,16 @@ PRINT_FEED = Command(
 )
 
 
-def evaluate(context: Context, expression: str) -> Any:
-    """The value of a Python expression in which tensors' names stand in backticks."""
+def evaluate(context: Context, expression: str, iteration: int | None = None) -> Any:
+    """The value of a Python expression in which tensors' names stand in backticks.
+
+    `iteration` is for a tensor in a loop whose name does not choose one.
+    """
     scope: dict[str, Any] = {"np": np}
 
     def bind(match: re.Match[str]) -> str:
         variable = f"_tensor_{len(scope)}"
-        scope[variable] = _referenced(context, match[1])
+        scope[variable] = _referenced(context, match[1], iteration)
         return variable
 
     code = _REFERENCE.sub(bind, expression)
@@ -189,15 +192,22 @@ def evaluate(context: Context, expression: str) -> Any:
         raise GraphdbgError(f"{describe(error)}.{advice}") from None
 
 
-def _referenced(context: Context, text: str) -> Array:
+def _referenced(context: Context, text: str, iteration: int | None) -> Array:
     if context.stop.upcoming:
         for name in (text, f"{text}:0"):
             if name in context.stop.upcoming.feeds:
                 return context.stop.upcoming.feeds[name].copy()  # the program's own array
     run = context.run
     name, execution = _name_and_slice(text, run.by_name, run.graph.nodes)
-    iteration = syntax.whole_number(execution[1:-1]) if execution else 0
-    return run.tensor(_DEBUG_OP.sub("", _DEVICE.sub("", name)), iteration)
+    name = _DEBUG_OP.sub("", _DEVICE.sub("", name))
+    count = len(run.executions(name))
+    if execution or count == 1:
+        return run.tensor(name, syntax.whole_number(execution[1:-1]) if execution else 0)
+    if iteration is None or iteration >= count:
+        raise GraphdbgError(
+            f"{name} ran {count} times. Choose one, from `{name}[0]` to `{name}[{count - 1}]`."
+        )
+    return run.tensor(name, iteration)
 
 
 def _eval(context: Context, arguments: Arguments) -> Page:

@@ -43,7 +43,7 @@ class Stop:
     """What led here."""
     remarks: Sequence[str] = ()
     """Shown first."""
-    replay: Callable[[Mapping[str, Array]], Run] | None = None
+    replay: Callable[[Mapping[str, Sequence[Array]]], Run] | None = None
     """Makes `run` again, with some tensors replaced."""
     ignored: Callable[[str], bool] = lambda name: False
     filters: Filters = field(default_factory=Filters)

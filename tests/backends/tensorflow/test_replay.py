@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import graphdbg
-from tests.support import recorded, started
+from graphdbg.backends.tensorflow import op_types
+from tests.support import recorded, run_python, started
 
 
 def injected(session, capsys, command, *arguments):
@@ -66,3 +67,65 @@ def test_a_broken_graph_does_not_make_variables_look_uninitialized(tf, tmp_path)
     with pytest.raises(tf.errors.InvalidArgumentError):
         recorded(session, tmp_path, gradients)
     assert graphdbg.open_dump(tmp_path).latest.record("w").missing == "lost with the failed run"
+
+
+def typed(tf, fetches, feeds, capsys, *commands):
+    graphdbg.wrap(tf.Session(), commands=["run", *commands]).run(fetches, feeds)
+    return "".join(capsys.readouterr())
+
+
+def test_inject_and_eval_go_by_iteration(tf, control_flow, capsys):
+    x = tf.placeholder(tf.float32, [])
+    _, y = tf.while_loop(lambda i, _: i < 5, lambda i, a: (i + 1, tf.log(a, name="log")), (0, x))
+    same = typed(tf, y, {x: 10}, capsys, "inject while/log `while/log`")
+    assert "0 tensors changed" in same and "Cured" not in same
+    assert "Cured" in typed(tf, y, {x: 10}, capsys, "inject while/log np.nan_to_num(`while/log`)")
+    assert "ran 5 times. Choose one" in typed(tf, y, {x: 10}, capsys, "eval `while/log`")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_inject_says_that_it_stops_at_a_shuffle(tf, dtype, capsys):
+    x = tf.placeholder(dtype, [2])
+    y = tf.random_shuffle(tf.multiply(x, 2, "a")) + 1
+    assert "The change stops at RandomShuffle" in typed(tf, y, {x: [1, 1]}, capsys, "inject a 7")
+
+
+def test_a_random_op_that_is_not_marked_stateful_shows_its_real_draw(tf):
+    x = tf.placeholder(tf.float32, [1, 30, 30, 1])
+    pooled = tf.nn.fractional_max_pool(x, [1, 1.4, 1.4, 1])[0]
+    results = []
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        keep = tf.py_func(
+            lambda value: results.append(value.copy()) or np.float32(0), [pooled], tf.float32
+        )
+        graphdbg.guard(tf.Session()).run(1 / keep, {x: np.arange(900).reshape(1, 30, 30, 1)})
+    run = graphdbg.open_dump(raised.value.dump_path).latest
+    assert (run.tensor(pooled.name) == results[0]).all()
+
+
+def test_watch_after_a_timed_run_finds_its_tensor(tf, capsys):
+    x = tf.placeholder(tf.float32, [])
+    graphdbg.wrap(tf.Session(), commands=["run -p", "watch log"]).run(tf.log(x, "log"), {x: 1})
+    assert "It matches 1 tensor" in capsys.readouterr().out
+
+
+def test_a_replay_starts_its_runtime_with_the_sessions_gpu_options(tmp_path):
+    program = """
+        import graphdbg, tensorflow.compat.v1 as tf
+        from tensorflow.python.eager import context
+        with tf.Graph().as_default():
+            options = tf.GPUOptions(per_process_gpu_memory_fraction=0.25, allow_growth=True)
+            session = graphdbg.guard(tf.Session(config=tf.ConfigProto(gpu_options=options)), on_fault="warn")
+            session.run(tf.log(0.0))
+        found = context.context().config.gpu_options
+        print(found.per_process_gpu_memory_fraction, found.allow_growth)
+    """
+    assert run_python(tmp_path, program).stdout == "0.25 True\n"
+
+
+def test_the_scratch_space_of_a_cudnn_kernel_is_no_value(tf):
+    given = [tf.placeholder(tf.float32, shape) for shape in [(1, 1, 1)] * 3 + [(16,)]]
+    op = tf.raw_ops.CudnnRNN(
+        **dict(zip(("input", "input_h", "input_c", "params"), given, strict=True))
+    )[0].op
+    assert [op_types.is_opaque(op, slot, "float32") for slot in range(4)] == [False] * 3 + [True]

@@ -13,7 +13,7 @@ from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
-from graphdbg.backends.tensorflow.kernels import is_readable, to_array
+from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
@@ -22,7 +22,6 @@ from graphdbg.backends.tensorflow.tf2 import hooks, layers, pipelines, private
 from graphdbg.backends.tensorflow.tf2.layers import Layer
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, op_name, variable_names
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
-from graphdbg.backends.tensorflow.tf2.state import value_of
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Skipped
@@ -86,6 +85,7 @@ class EagerStep:
         """Handles, by id."""
         self.error: Exception | None = None
         self.skipped: Skipped | None = None
+        self.complete: object = None
         self.trouble = Trouble()
         self._position = layers.position_at(sys._getframe(), is_finished=False)
         self._made: set[int] = set()

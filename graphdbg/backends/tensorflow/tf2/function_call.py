@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,35 +11,37 @@ import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
-from graphdbg.backends.tensorflow.kernels import is_readable, to_array
+from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.lookouts import sightings
 from graphdbg.backends.tensorflow.replay import Evidence
-from graphdbg.backends.tensorflow.tf2 import layers, pipelines
-from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan, Variant
+from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
+from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
-from graphdbg.backends.tensorflow.tf2.state import items_of, value_of
+from graphdbg.backends.tensorflow.tf2.variant import Extras, Variant
 from graphdbg.model.run import Selection, Skipped
 from graphdbg.model.values import Array, all_finite, faults_in
 
-Proceed = Callable[[str | None], Any]
-"""Makes the call, with the function of that name in place of the program's own."""
+Proceed = Callable[[Any], Any]
+"""Makes the call: of the program's own function, or else of the copy that it is given."""
 
 
 @dataclass(frozen=True)
 class _Strategy:
     screens: bool = False
+    collects: bool = False
     is_exact: bool = False
+    is_lean: bool = False
     is_timed: bool = False
 
 
 class _Strategies(Strategies[_Strategy]):
-    """Every run comes from a replay, so the modes differ only in what is checked on the way."""
+    """A run comes from a replay, which computes what the call has not kept."""
 
     def skip(self) -> _Strategy:
-        return _Strategy()
+        return _Strategy(is_lean=True)
 
     def capture(self, selection: Selection, thorough: bool) -> _Strategy:
-        return _Strategy()
+        return _Strategy(collects=not thorough)
 
     def profile(self) -> _Strategy:
         return _Strategy(is_timed=True)
@@ -51,15 +53,21 @@ class _Strategies(Strategies[_Strategy]):
         return _Strategy()
 
     def guard(self) -> _Strategy:
-        return _Strategy(is_exact=True)
+        return _Strategy(is_exact=True, is_lean=True)
 
     def capture_exactly(self) -> _Strategy:
         return _Strategy(is_exact=True)
 
 
+_STRATEGIES = _Strategies()
+
+
 class FunctionCall:
-    def __init__(self, plan: FunctionPlan, given: Sequence[Any], proceed: Proceed) -> None:
-        self.plan, self.given, self._proceed = plan, given, proceed
+    def __init__(
+        self, plan: FunctionPlan, function: Any, given: Sequence[Any], proceed: Proceed
+    ) -> None:
+        self.plan, self.given = plan, given
+        self._function, self._proceed = function, proceed
         self.arguments = (plan.fetch_names, given)
 
     def fetch_names(self) -> Sequence[str]:
@@ -77,28 +85,30 @@ class FunctionCall:
     def handles(self, names: Sequence[str]) -> list[Any]:
         return [self.given[self.plan.places[name]] for name in names]
 
+    def _make(self, variant: Variant | None) -> tuple[Any, Sequence[Any]]:
+        """The function's own results, and the variant's further ones."""
+        if variant is None or variant.name is None:
+            return self._proceed(None), ()
+        count = variant.extra_count
+        variant.copy = variant.copy or private.renamed(self._function, variant.name, count)
+        outputs = self._proceed(variant.copy)
+        return outputs[:-count] or None, outputs[-count:]
+
     def run_bare(self) -> Any:
-        variant = (
-            getattr(self.plan.last_used, "variant", None) if self.plan.has_seeded_draws else None
-        )
-        if variant is None or variant.tapped is None:
-            return self._proceed(None)
-        variant.before(self.handles(self.plan.used))
-        return self._proceed(variant.tapped.name)
+        variant = getattr(self.plan.last_used, "variant", None)
+        return self._make(variant if self.plan.has_seeded_draws else None)[0]
 
     def execute(self, mode: Mode) -> Outcome:
-        plan, strategy, trouble = self.plan, mode.choose(_Strategies()), Trouble()
-        made = _MadeCall(self, mode)
+        strategy, trouble = mode.choose(_STRATEGIES), Trouble()
+        made, extras = _MadeCall(self, mode), list[Any]()
         with trouble:
-            is_shared = plan.has_seeded_draws and not strategy.is_exact
-            made.prepare(plan.variant(strategy.screens or is_shared))
-        tapped = made.variant and made.variant.tapped
+            made.prepare(strategy)
         try:
-            made.outputs = self._proceed(tapped.name if tapped else None)
+            made.outputs, extras[:] = self._make(made.variant)
         except tf.errors.OpError as error:
             made.error = error
         with trouble:
-            made.finish()
+            made.finish(extras)
         recipe = made.recipe = EagerRecipe(made, strategy.is_timed)
         is_routine = isinstance(made.error, tf.errors.OutOfRangeError)
         return Outcome(made.outputs, made, recipe, made.error, is_routine, trouble.error)
@@ -115,37 +125,42 @@ class _MadeCall:
         self.outputs: Any = None
         self.error: Any = None
         self.skipped: Skipped | None = None
+        self.complete: object = None
+        self._is_screened = False
         self._before: dict[str, Any] = {}
-        self._state_size = self._inner_size = math.nan
-        self._lists: list[Any] = []
+        self._extras = Extras({}, math.nan, math.nan)
 
-    def prepare(self, variant: Variant) -> None:
+    def prepare(self, strategy: _Strategy) -> None:
         plan = self.plan
-        try:
-            values = variant.before(self._call.handles(plan.used))
-        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-            self._before = self._read(plan.used)  # the call itself may initialize some
-            return
-        self._before = dict(zip(plan.used, values, strict=True))
+        is_shared = plan.has_seeded_draws and not strategy.is_exact
+        screens, collects = strategy.screens or is_shared, strategy.collects and not is_shared
+        variant = plan.variant(
+            screens, collects, strategy.is_lean and not is_shared, self._call.given
+        )
+        if len(variant.written) < len(plan.written):
+            self._before = self._read(
+                [name for name in plan.written if name not in variant.written]
+            )
+        variables = plan.variables
+        writes_once = not (variables.any_written_twice or variables.any_written_in_a_loop)
+        self.complete = variant if collects and plan.can_be_collected and writes_once else None
+        self._is_screened = screens and plan.can_be_screened
         self.variant = plan.last_used.variant = variant
 
-    def finish(self) -> None:
-        plan = self.plan
-        if self.variant:
-            found = self.variant.after(self._call.handles(plan.checked))
-            self._state_size, self._inner_size, self._lists = found
-        if (scaler := plan.scaler) and scaler.scale in self._before and self.error is None:
+    def finish(self, extras: Sequence[Any]) -> None:
+        if self.variant is None or self.error is not None:
+            return
+        self._extras, scaler = self.variant.extras(extras), self.plan.scaler
+        self._before |= self._extras.before
+        if len(self.variant.written) < len(self.plan.written):
+            self._extras = self._extras._replace(state_size=math.nan)
+        if scaler and scaler.scale in self._before:
             scale = float(self._before[scaler.scale])
-            if scaler.verdict in plan.kept and self.variant:
-                verdicts = list(map(bool, self._values_of(scaler.verdict)))
+            if scaler.verdict in self.variant.kept:
+                verdicts = list(map(bool, self.variant.taps.arrays(scaler.verdict)))
             else:  # under XLA, only the scale itself tells
                 verdicts = [bool(self._read([scaler.scale])[scaler.scale] >= scale)]
             self.skipped = scaler.skipped(scale, verdicts)
-
-    def _values_of(self, name: str) -> list[Any]:
-        assert self.variant and self.variant.tapped
-        place = self.plan.kept.index(name)
-        return items_of(self._lists[place], self.variant.tapped.dtypes[place])
 
     def _read(self, names: Sequence[str]) -> dict[str, Array]:
         handles, dtypes = self._call.handles(names), map(self.plan.dtypes.get, names)
@@ -157,14 +172,17 @@ class _MadeCall:
         pairs = zip(self.plan.result_names, self.outputs or (), strict=False)
         return {name: to_array(each) for name, each in pairs if is_readable(each)}
 
-    def _kept(self, names: Container[str]) -> dict[str, list[Any]]:
-        kept = self.plan.kept if self._lists else ()
-        return {name: self._values_of(name) for name in kept if name in names}
+    def _kept(self, names: Iterable[str]) -> dict[str, list[Any]]:
+        if self.variant is None:
+            return {}
+        taps, opaque = self.variant.taps, self.plan.program.opaque
+        kept = filter(set(names).__contains__, self.variant.kept)
+        return {name: (taps.tensors if name in opaque else taps.arrays)(name) for name in kept}
 
     def suspects(self) -> Faults:
         plan, found = self.plan, dict(faults_in(self._results))
-        if not math.isfinite(self._state_size):
-            found |= faults_in(self._read(plan.checked))
+        if not math.isfinite(self._extras.state_size):
+            found |= faults_in(self._read(plan.written))
         if plan.lookouts and self.variant:
             known = {name: [each] for name, each in self._call.inputs().items()}
             known |= self._kept({each.tensor or "" for each in plan.lookouts})
@@ -174,10 +192,12 @@ class _MadeCall:
         return found
 
     def all_finite(self) -> bool:
-        if not (self.variant and self.variant.screens) or self.error is not None:
+        if not self._is_screened or self.error is not None:
             return False
         given = (to_array(each) for each in self._call.inputs().values() if is_readable(each))
-        return math.isfinite(self._state_size + self._inner_size) and all_finite(given)
+        return math.isfinite(self._extras.state_size + self._extras.inner_size) and all_finite(
+            given
+        )
 
     def watched(self) -> Mapping[str, Array]:
         found = {name: each for name, each in self._results.items() if each.size == 1}
@@ -198,12 +218,19 @@ class _MadeCall:
     def evidence(self) -> Evidence:
         plan = self.plan
         outputs = dict(zip(plan.call.outputs, self.outputs or (), strict=False))
+        # After a failure the earlier values are lost, but most errors come before any write.
+        unchanged = (x for x in plan.used if self.error or x not in plan.written)
+        before = self._read([name for name in unchanged if name not in self._before])
+        before |= {name: to_array(each) for name, each in self._before.items()}
+        known = self._call.inputs() | outputs
+        left_out = plan.variables.large_optimizer_state - before.keys()
         return Evidence(
-            known=self._call.inputs() | outputs,
-            before={name: to_array(each) for name, each in self._before.items()},
+            known={name: to_array(x) if is_readable(x) else x for name, x in known.items()},
+            before=before,
             after={} if self.error else self._read(plan.written),
-            uninitialized=set(plan.used) - self._before.keys(),
-            tape=self._kept(plan.external),
+            uninitialized=set(plan.used) - before.keys() - left_out,
+            only_after=left_out,
+            tape=self._kept(self.variant.kept if self.variant else ()),
             failed=self.error is not None,
             may_redraw=True,
         )

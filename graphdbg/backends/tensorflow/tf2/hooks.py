@@ -74,8 +74,8 @@ def _patch_functions(undoing: ExitStack) -> None:
         if (heard := listener()) is None:
             return original(function, *arguments)
 
-        def proceed(name: str | None = None) -> Any:
-            return original(private.renamed(function, name) if name else function, *arguments)
+        def proceed(copy: Any = None) -> Any:
+            return original(copy or function, *arguments)
 
         return heard.on_function(function, arguments, proceed)
 

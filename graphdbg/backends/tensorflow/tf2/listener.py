@@ -56,17 +56,19 @@ class RunFinder:
                 return outputs
             plan = self._plan(function, arguments)
             return (
-                observe(self.observer, FunctionCall(plan, arguments, proceed))
+                observe(self.observer, FunctionCall(plan, function, arguments, proceed))
                 if plan
                 else proceed()
             )
 
     def _plan(self, function: Any, arguments: Any) -> FunctionPlan | None:
-        if private.is_called_by_tensorflow(sys._getframe(2)) or private.is_initializer(function):
-            return None
-        plans = _plans.setdefault(function.graph, {})
+        plans = _plans.get(function.graph) or _plans.setdefault(function.graph, {})
         if function.name not in plans:
             plans[function.name], trouble = None, Trouble()
+            if private.is_called_by_tensorflow(sys._getframe(2)) or private.is_initializer(
+                function
+            ):
+                return None
             with trouble:
                 plans[function.name] = FunctionPlan(function, arguments)
             if trouble.error:

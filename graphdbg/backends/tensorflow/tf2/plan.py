@@ -3,33 +3,21 @@
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.shared.screening import screening
 from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.kernels import value_of
 from graphdbg.backends.tensorflow.lookouts import Lookout, lookouts
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
 from graphdbg.backends.tensorflow.program import Role
-from graphdbg.backends.tensorflow.screening import removable
 from graphdbg.backends.tensorflow.tf2 import private
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, variable_names
-from graphdbg.backends.tensorflow.tf2.state import After, Before
-from graphdbg.backends.tensorflow.tf2.taps import Tapped, can_be_tapped
+from graphdbg.backends.tensorflow.tf2.taps import can_be_tapped, computed_inside, telling_inside
+from graphdbg.backends.tensorflow.tf2.variant import Variant, Written
 from graphdbg.model.graph import Graph
-
-_COMPUTED = (Role.PURE, Role.READ, Role.EXTERNAL, Role.ELEMENT)
-
-
-class Variant(NamedTuple):
-    """One way to make the call."""
-
-    tapped: Tapped | None
-    before: Before
-    after: After
-    screens: bool
 
 
 class FunctionPlan(Plan):
@@ -61,8 +49,7 @@ class FunctionPlan(Plan):
         self.dtypes = {name: self.inputs[k].op.get_attr("dtype") for name, k in self.places.items()}
         self.used = [name for name in self.places if name in self.variables.used]
         self.written = [name for name in self.variables.written if name in self.places]
-        self.checked = [name for name in self.variables.schedule.written if name in self.places]
-        self._variants: dict[tuple[int, bool], Variant] = {}
+        self._variants: dict[tuple[int, bool, bool, bool], Variant] = {}
         self.last_used = threading.local()
 
     @cached_property
@@ -105,53 +92,30 @@ class FunctionPlan(Plan):
     def can_be_screened(self) -> bool:
         return self.constants_are_finite and not any(each.is_compiled for each in self.program)
 
-    def _to_check(self) -> set[str]:
-        """A write is covered by the check of its variable, unless another write follows."""
-        program, dropped = self.program, removable(self.program)
-        floats = program.float_tensors - program.opaque
-        computed = [x for x in program if x.role in _COMPUTED and can_be_tapped(x) and x.outputs]
-        visible = {name for each in computed for name in each.outputs if name in floats}
-        # Only an op of the same body is sure to run, and only a known shape is sure not to be empty.
-        ops = [
-            (
-                each.meaning,
-                [x if _in_graph_of(program, x, each) else "" for x in each.inputs],
-                each.outputs[0],
-            )
-            for each in computed
-            if each.role is Role.PURE
-            and each not in dropped
-            and _is_never_empty(each.op.outputs[0])
-        ]
-        covered = screening(ops, visible).covered
-        passing = {
-            name
-            for each in computed
-            if each.role is Role.PURE and not each.meaning.op.makes_faults
-            if covered.isdisjoint(each.inputs)
-            for name in each.outputs
-        }
-        return visible - covered - passing
+    @cached_property
+    def can_be_collected(self) -> bool:
+        """That pays where a loop would have to be replayed op by op."""
+        has_a_loop = any(each.role in (Role.LOOP, Role.FOLD) for each in self.program)
+        return has_a_loop and not any(each.is_compiled for each in self.program)
 
-    def variant(self, screens: bool) -> Variant:
-        screens = screens and self.can_be_screened
-        key = (threading.get_ident(), screens)
+    def variant(
+        self, screens: bool, collects: bool, is_lean: bool, arguments: Sequence[Any]
+    ) -> Variant:
+        """One that `is_lean` spares the copy of an optimizer's large state."""
+        screens, collects = screens and self.can_be_screened, collects and self.can_be_collected
+        key = (threading.get_ident(), screens, collects, is_lean)
         if key not in self._variants:
-            checked = self._to_check() if screens else set()
-            tapped = (
-                Tapped(self.program, self.call, self.kept, checked)
-                if self.kept or checked
-                else None
+            used = set(self.used) - (self.variables.large_optimizer_state if is_lean else set())
+            # The call itself may be the one to give a variable its first value.
+            ready = (
+                x
+                for x in self.written
+                if value_of(arguments[self.places[x]], self.dtypes[x]) is not None
             )
-            before = Before([self.dtypes[name] for name in self.used], tapped)
-            after = After([self.dtypes[name] for name in self.checked], tapped)
-            self._variants[key] = Variant(tapped, before, after, screens)
+            written = {x: Written(self.places[x], self.dtypes[x], x in used) for x in ready}
+            kept = list(
+                dict.fromkeys([*self.kept, *(computed_inside(self.program) if collects else ())])
+            )
+            checked = telling_inside(self.program) if screens else ()
+            self._variants[key] = Variant(self.program, self.call, written, kept, checked)
         return self._variants[key]
-
-
-def _in_graph_of(program: Any, name: str, user: Any) -> bool:
-    return bool(program.producer(name).op.graph is user.op.graph)
-
-
-def _is_never_empty(tensor: Any) -> bool:
-    return bool(tensor.shape.is_fully_defined() and tensor.shape.num_elements())

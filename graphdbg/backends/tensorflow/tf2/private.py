@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.core.framework import function_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
@@ -36,6 +37,7 @@ _ROOT = os.path.dirname(os.path.dirname(backprop.__file__))
 _FOR_ITSELF = tuple(
     os.path.join(_ROOT, each, "") for each in ("checkpoint", "data", "summary", "training")
 )
+_ANY_TENSOR = tf.TensorSpec(None)
 _MOST_FRAMES_TO_A_CALLER = 14
 
 
@@ -107,14 +109,50 @@ class _Renamed(atomic_function.AtomicFunction):  # type: ignore[misc]
     def __del__(self) -> None:
         """It owns nothing."""
 
+    @property
+    def graph_debug_info(self) -> Any:
+        """The original's, from which an error's message takes the program's lines."""
+        return self._bound_context.get_graph_debug_info(self._cached_definition.signature.name)
 
-def renamed(function: Any, name: str) -> Any:
-    """An object that passes for the function, and calls the runtime's function of that name."""
+
+def renamed(function: Any, name: str, extra_count: int) -> Any:
+    """An object that passes for the function, and calls a copy that has further results."""
     other = object.__new__(_Renamed)
     for slot in atomic_function.AtomicFunction.__slots__:
         setattr(other, slot, getattr(function, slot))
+    other._cached_graph = other._generated_graph = None  # or else it would keep its plan alive
+    outputs = [*function.function_type.flat_outputs, *[_ANY_TENSOR] * extra_count]
     other._name, other._cached_definition = name.encode(), function.cached_definition
+    other._function_type = SimpleNamespace(flat_outputs=outputs)
     return other
+
+
+def definition_of(body: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    """A function with no result, of some ops of a graph. It leaves out their control inputs."""
+    definition, names = function_pb2.FunctionDef(), {}
+    definition.signature.name = "shadow"
+    for place, tensor in enumerate(inputs):
+        names[tensor.name] = f"graphdbg_argument_{place}"
+        dtype = tensor.dtype.base_dtype.as_datatype_enum
+        definition.signature.input_arg.add(name=names[tensor.name], type=dtype)
+    for op in body:
+        names.update(
+            zip((each.name for each in op.outputs), references_to(op, op.name), strict=True)
+        )
+    for op in body:
+        node = definition.node_def.add()
+        node.CopyFrom(op.node_def)
+        node.input[:], node.device = [names[each.name] for each in op.inputs], ""
+        node.attr.pop("_class", None)
+    return definition
+
+
+def references_to(op: Any, node_name: str) -> Iterator[str]:
+    """To its outputs, as a function's definition spells them."""
+    for argument in op.op_def.output_arg:
+        count = op.get_attr(argument.number_attr) if argument.number_attr else 1
+        count = len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else count
+        yield from (f"{node_name}:{argument.name}:{k}" for k in range(count))
 
 
 def register_function(definition: Any) -> None:

@@ -4,10 +4,18 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Protocol
 
+from graphdbg.backends.protocol import Replaced
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
 from graphdbg.backends.tensorflow.kernels import Kernels
+from graphdbg.backends.tensorflow.layout import laid_out
 from graphdbg.backends.tensorflow.plan import Plan
-from graphdbg.backends.tensorflow.recipe import failure_of, notes_on, replayed, with_draws_that_show
+from graphdbg.backends.tensorflow.recipe import (
+    READ_AFTER_A_FAILURE,
+    failure_of,
+    notes_on,
+    replayed,
+    with_draws_that_show,
+)
 from graphdbg.backends.tensorflow.replay import Evidence, Replay
 from graphdbg.backends.tensorflow.scaling import mark_skipped
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines
@@ -23,6 +31,8 @@ _TIMED = (
 class Kept(Protocol):
     error: Exception | None
     skipped: Skipped | None
+    complete: object
+    """If every value was kept, an object that stands for the way in which that was done."""
 
     @property
     def plan(self) -> Plan: ...
@@ -45,7 +55,7 @@ class EagerRecipe:
     def _evidence(self) -> Evidence:
         return self._kept.evidence()
 
-    def replay(self, replaced: Mapping[str, Array]) -> Run:
+    def replay(self, replaced: Replaced) -> Run:
         return replayed(self._kept.plan, self._evidence, self._kept.feeds(), replaced)
 
     def run(self, thorough: bool) -> Run:
@@ -53,9 +63,12 @@ class EagerRecipe:
         if self._is_timed and kept.error is None:
             return self._timed()
         replay, builder = self._replayed
-        failure = failure_of(kept.error, plan.program, replay) if kept.error else None
+        failure = failure_of(kept.error, plan.program, replay) if kept.error and replay else None
         run = builder.build(plan.graph, plan.fetch_names, kept.feeds(), failure, notes_on(replay))
-        run.unreproduced = tuple(dict.fromkeys(replay.unreproduced))
+        run.notes += (READ_AFTER_A_FAILURE,) * bool(
+            failure and self._evidence.failed and plan.variables.written
+        )
+        run.unreproduced = tuple(dict.fromkeys(replay.unreproduced if replay else ()))
         run.step, run.position = kept.position()
         if run.non_finite:
             run.graph = pipelines.with_sources(run.graph, kept.sources())
@@ -65,8 +78,12 @@ class EagerRecipe:
         return run
 
     @cached_property
-    def _replayed(self) -> tuple[Replay, RunBuilder]:
-        return with_draws_that_show(self._kept.plan.program, self._evidence)
+    def _replayed(self) -> tuple[Replay | None, RunBuilder]:
+        kept, program = self._kept, self._kept.plan.program
+        if kept.complete and not kept.error:
+            if builder := laid_out(kept.complete, program, self._evidence):
+                return None, builder
+        return with_draws_that_show(program, self._evidence)
 
     def _timed(self) -> Run:
         plan, kernels = self._kept.plan, Kernels(is_timed=True)

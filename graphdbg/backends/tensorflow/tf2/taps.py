@@ -1,185 +1,235 @@
-"""Copies of a function that keep some of their inner values, and check the rest as they go.
-
-What is kept goes into variables that each body finds by name, so no signature changes.
-"""
+"""Copies of a function's bodies that keep some of their values, and check others as they go."""
 
 import itertools
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.tensorflow.private import function_definition, op_definition
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role, instructions_in
+from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.private import function_definition
+from graphdbg.backends.tensorflow.program import (
+    Instruction,
+    Program,
+    Role,
+    Schedule,
+    instructions_in,
+)
+from graphdbg.backends.tensorflow.screening import removable
 from graphdbg.backends.tensorflow.tf2 import private
+from graphdbg.backends.tensorflow.tf2.editing import HOST, STATEFUL_FORMS, Editor, after
+from graphdbg.model.values import Array
 
-_HOST = "/device:CPU:0"
-_STATEFUL_FORMS = {
-    "PartitionedCall": "StatefulPartitionedCall", "StatelessWhile": "While", "StatelessIf": "If",
-    "StatelessCase": "Case",
-}  # fmt: skip
 _ATTRIBUTES = {"": "f", "then": "then_branch", "else": "else_branch"}
+_COMPUTED = (Role.PURE, Role.READ, Role.EXTERNAL, Role.ELEMENT)
 _numbers = itertools.count()
-
-
-class Tapped:
-    """For one thread, since its variables hold the values of one call at a time."""
-
-    def __init__(
-        self, program: Program, call: Instruction, kept: Sequence[str], checked: Collection[str]
-    ) -> None:
-        """`kept` and `checked` name tensors inside the call."""
-        self._program, self._checked = program, checked
-        self._prefix = f"graphdbg_{next(_numbers)}"
-        self._kept = {name: f"{self._prefix}_{k}" for k, name in enumerate(kept)}
-        self._made: list[str] = []
-        self.dtypes = [_dtype_of(program, name) for name in kept]
-        with tf.device(_HOST):
-            self.lists = [private.shared_variable(x, tf.variant) for x in self._kept.values()]
-            self.flag = private.shared_variable(self._prefix, tf.float32)
-        weakref.finalize(self, private.release, self._made, [*self.lists, self.flag])
-        self.name = self._copy(call, "", call.op.get_attr("f").name)
-
-    def _copy(self, owner: Instruction, key: str, name: str) -> str:
-        """Returns the name of the body's copy, or its own if it needs none."""
-        own = [each for each in owner.bodies[key].schedule if isinstance(each, Instruction)]
-        if not any(map(self._is_tapped, instructions_in(own))):
-            return name
-        editor = _Editor(function_definition(name))
-        probes = []
-        for instruction in own:
-            for tensor in instruction.outputs:
-                if tensor in self._kept:
-                    editor.keep(instruction, tensor, self._kept[tensor], self._program)
-                if tensor in self._checked:
-                    probes.append(editor.probe(instruction, tensor, self._program))
-            if any(map(self._is_tapped, instructions_in([instruction]))) and instruction.bodies:
-                self._redirect(instruction, editor)
-        editor.add_up(probes, self._prefix)
-        self._made.append(f"{name}_{self._prefix}_{len(self._made)}")
-        private.register_function(editor.finished(self._made[-1]))
-        return self._made[-1]
-
-    def _is_tapped(self, instruction: Instruction) -> bool:
-        return any(each in self._kept or each in self._checked for each in instruction.outputs)
-
-    def _redirect(self, instruction: Instruction, editor: "_Editor") -> None:
-        node, is_changed = editor.node_of(instruction), False
-        for key in instruction.bodies:
-            if key.startswith("branch"):
-                function = node.attr["branches"].list.func[int(key.removeprefix("branch"))]
-            else:
-                is_a_fold = instruction.role is Role.FOLD
-                function = node.attr["f" if is_a_fold else _ATTRIBUTES.get(key, key)].func
-            name = self._copy(instruction, key, function.name)
-            function.name, is_changed = name, is_changed or name != function.name
-        inside = [x for body in instruction.bodies.values() for x in instructions_in(body.schedule)]
-        is_kept = any(name in self._kept for each in inside for name in each.outputs)
-        if instruction.role is Role.LOOP and is_kept:  # so that the values are kept in order
-            node.attr["parallel_iterations"].i = 1
-        if is_changed:
-            node.op = _STATEFUL_FORMS.get(node.op, node.op)
-            editor.require(node.name)
 
 
 def can_be_tapped(instruction: Instruction) -> bool:
     """XLA would compile a tap with the rest, and could then fuse differently."""
-    return (
-        instruction.inner and not instruction.is_compiled and instruction.role is not Role.CARRIED
-    )
+    is_an_op = instruction.role not in (Role.CARRIED, Role.CONSTANT) and not instruction.bodies
+    return instruction.inner and is_an_op and not instruction.is_compiled
 
 
-def _dtype_of(program: Program, name: str) -> Any:
-    return tf.as_dtype(program.producer(name).dtypes[int(name.rpartition(":")[2])])
+def computed_inside(program: Program) -> list[str]:
+    """The tensors with values that the ops of bodies make."""
+    ops = (each for each in program if each.role in _COMPUTED and can_be_tapped(each))
+    return [name for each in ops for name in each.outputs if name not in program.opaque]
 
 
-class _Editor:
-    def __init__(self, definition: Any) -> None:
-        self._definition = definition
-        self._nodes: Mapping[str, Any] = {each.name: each for each in definition.node_def}
-        self._count = 0
+def telling_inside(program: Program) -> set[str]:
+    """Those of them of which one is not finite if any is."""
+    visible = program.float_tensors.intersection(computed_inside(program))
+    dropped = removable(program)
+    pure = [x for x in program if x.role is Role.PURE and x.outputs and can_be_tapped(x)]
 
-    def finished(self, name: str) -> Any:
-        signature = self._definition.signature
-        signature.name, signature.is_stateful = name, True
-        return self._definition
+    def in_its_body(user: Instruction) -> list[str]:  # only such an op is sure to run
+        return [x if program.producer(x).op.graph is user.op.graph else "" for x in user.inputs]
 
-    def node_of(self, instruction: Instruction) -> Any:
-        """An op that is named as one of the function's arguments or results has gained `_0`."""
-        name = instruction.op.name
-        found = (self._nodes.get(each) for each in (name, f"{name}_0", name.removesuffix("_0")))
-        return next(each for each in found if each and each.op in _forms_of(instruction.op.type))
+    ops = [
+        (each.meaning, in_its_body(each), each.outputs[0])
+        for each in pure
+        if each not in dropped and each.op.outputs[0].shape.num_elements()  # known, and not 0
+    ]
+    covered = screening(ops, visible).covered
+    passing = (x for x in pure if not x.meaning.op.makes_faults and covered.isdisjoint(x.inputs))
+    return visible - covered - {name for each in passing for name in each.outputs}
 
-    def _reference(self, instruction: Instruction, tensor: str) -> str:
-        slot = int(tensor.rpartition(":")[2])
-        if instruction.role is Role.ELEMENT:
-            first = len(instruction.op.get_attr("Tstate"))
-            return str(self._definition.signature.input_arg[first + slot].name)
-        outputs = list(_outputs_of(instruction.op))
-        return f"{self.node_of(instruction).name}:{outputs[slot]}"
 
-    def _add(self, op_type: str, *inputs: str, device: str = "", **attrs: Any) -> str:
-        self._count += 1
-        node = self._definition.node_def.add(
-            name=f"graphdbg_{self._count}", op=op_type, input=inputs, device=device
+class Taps:
+    """For one thread, since its variables hold the values of one call at a time."""
+
+    def __init__(
+        self,
+        program: Program,
+        kept: Sequence[str],
+        checked: Collection[str] = (),
+        given: Sequence[str] = (),
+    ) -> None:
+        """Each names tensors in bodies. Random numbers that are `given` are not drawn."""
+        self._program, self._checked, self._given = program, checked, given
+        self._prefix = f"graphdbg_{next(_numbers)}"
+        self._lists = {name: f"{self._prefix}_{k}" for k, name in enumerate([*kept, *given])}
+        self._functions: list[str] = []
+        with tf.device(HOST):
+            self._handles = {
+                x: private.shared_variable(y, tf.variant) for x, y in self._lists.items()
+            }
+            self._sum = private.shared_variable(self._prefix, tf.float32)
+        weakref.finalize(
+            self, private.release, self._functions, [*self._handles.values(), self._sum]
         )
-        definition = op_definition(op_type)
-        for each in definition.attr:
-            if each.name in attrs:
-                node.attr[each.name].CopyFrom(private.attribute_value(attrs[each.name], each))
-            elif each.HasField("default_value"):
-                node.attr[each.name].CopyFrom(each.default_value)
-        if not definition.output_arg:
-            self.require(node.name)
-            return ""
-        return f"{node.name}:{definition.output_arg[0].name}:0"
 
-    def require(self, name: str) -> None:
-        if name not in self._definition.control_ret.values():
-            self._definition.signature.control_output.append(f"graphdbg_{name}")
-            self._definition.control_ret[f"graphdbg_{name}"] = name
-
-    def _variable(self, name: str, dtype: Any) -> str:
-        return self._add("VarHandleOp", device=_HOST, shared_name=name, dtype=dtype, shape=())
-
-    def keep(self, instruction: Instruction, tensor: str, variable: str, program: Program) -> None:
-        value, handle = self._reference(instruction, tensor), self._variable(variable, tf.variant)
-        # After the value, so that the last iteration's write is seen.
-        after = f"^{value.partition(':')[0]}"
-        so_far = self._add("ReadVariableOp", handle, after, device=_HOST, dtype=tf.variant)
-        dtype = _dtype_of(program, tensor)
-        longer = self._add("TensorListPushBack", so_far, value, device=_HOST, element_dtype=dtype)
-        self._add("AssignVariableOp", handle, longer, device=_HOST, dtype=tf.variant)
-
-    def probe(self, instruction: Instruction, tensor: str, program: Program) -> str:
-        """A float32 scalar that is not finite if the tensor is not."""
-        value, dtype = self._reference(instruction, tensor), _dtype_of(program, tensor)
-        if dtype.is_complex:
-            value, dtype = (
-                self._add("ComplexAbs", value, T=dtype, Tout=dtype.real_dtype),
-                dtype.real_dtype,
+    def add_to(self, editor: Editor, schedule: Schedule) -> str:
+        """Taps the outermost function, which clears the taps first. Gives the sum of the checks."""
+        if not (self._lists or self._checked):
+            return editor.total([])
+        handle, zero = editor.variable(self._prefix, tf.float32), editor.constant(0, tf.float32)
+        clearing = [editor.add("AssignVariableOp", handle, zero, device=HOST, dtype=tf.float32)]
+        unknown = editor.constant(-1, tf.int32)
+        for name in (each for each in self._lists if each not in self._given):
+            types = {"element_dtype": self.dtype_of(name), "shape_type": tf.int32}
+            empty = editor.add("EmptyTensorList", unknown, unknown, device=HOST, **types)
+            clearing.append(
+                self._assign(editor, editor.variable(self._lists[name], tf.variant), empty)
             )
-        if dtype != tf.float32:
-            value = self._add("Cast", value, SrcT=dtype, DstT=tf.float32)
-        return self._add("L2Loss", value, T=tf.float32)
+        cleared = editor.add("NoOp", *map(after, clearing))
+        last = self._tap(editor, schedule, [after(cleared)])
+        return editor.add(
+            "ReadVariableOp", handle, *map(after, [cleared, *last]), device=HOST, dtype=tf.float32
+        )
 
-    def add_up(self, probes: Sequence[str], variable: str) -> None:
+    def register(self, editor: Editor) -> str:
+        """Returns the name of the edited copy."""
+        name = f"{editor.definition.signature.name}_{self._prefix}_{len(self._functions)}"
+        editor.register(name)
+        self._functions.append(name)
+        return name
+
+    def dtype_of(self, name: str) -> Any:
+        return tf.as_dtype(self._program.producer(name).dtypes[int(name.rpartition(":")[2])])
+
+    def give(self, name: str, values: Sequence[Array]) -> None:
+        """For the next call, which takes them from the end."""
+        stacked = tf.stack(values[::-1]) if values else tf.zeros([0], self.dtype_of(name))
+        items = tf.raw_ops.TensorListFromTensor(tensor=stacked, element_shape=-1)
+        tf.raw_ops.AssignVariableOp(resource=self._handles[name], value=items)
+
+    def tensors(self, name: str) -> list[Any]:
+        """Each execution in the last call."""
+        items, dtype = self._read(name), self.dtype_of(name)
+        count = int(tf.raw_ops.TensorListLength(input_handle=items))
+        get = tf.raw_ops.TensorListGetItem
+        return [
+            get(input_handle=items, index=k, element_shape=-1, element_dtype=dtype)
+            for k in range(count)
+        ]
+
+    def arrays(self, name: str) -> list[Array]:
+        """The same, far quicker where they have one shape."""
+        try:
+            stacked = to_array(
+                tf.raw_ops.TensorListStack(
+                    input_handle=self._read(name),
+                    element_shape=-1,
+                    element_dtype=self.dtype_of(name),
+                )
+            )
+        except tf.errors.InvalidArgumentError:
+            return list(map(to_array, self.tensors(name)))
+        return [stacked[k, ...] for k in range(len(stacked))]
+
+    def _read(self, name: str) -> Any:
+        return tf.raw_ops.ReadVariableOp(resource=self._handles[name], dtype=tf.variant)
+
+    def _has_taps(self, instructions: Iterable[Instruction]) -> bool:
+        names = (name for each in instructions for name in each.outputs)
+        return any(name in self._lists or name in self._checked for name in names)
+
+    def _tap(self, editor: Editor, schedule: Schedule, first: Sequence[str]) -> list[str]:
+        """The taps wait for `first`. Returns the nodes that add to the sum of the checks."""
+        probes, last = [], []
+        for instruction in (each for each in schedule if isinstance(each, Instruction)):
+            for slot, name in enumerate(instruction.outputs):
+                if name in self._given:
+                    self._substitute(editor, instruction, name)
+                    continue
+                if name in self._lists:
+                    self._keep(editor, editor.reference(instruction, slot), name, first)
+                if name in self._checked:
+                    probes.append(
+                        editor.probe(editor.reference(instruction, slot), self.dtype_of(name))
+                    )
+            if instruction.bodies and self._has_taps(_inside(instruction)):
+                last.append(self._redirect(editor, instruction, first))
         if probes:
-            total = self._add("AddN", *probes, T=tf.float32, N=len(probes))
-            handle = self._variable(variable, tf.float32)
-            self._add("AssignAddVariableOp", handle, total, device=_HOST, dtype=tf.float32)
+            given = (editor.variable(self._prefix, tf.float32), editor.total(probes), *first)
+            last.append(editor.add("AssignAddVariableOp", *given, device=HOST, dtype=tf.float32))
+        return last
+
+    def _redirect(self, editor: Editor, owner: Instruction, first: Sequence[str]) -> str:
+        node = editor.node_of(owner)
+        for key, body in owner.bodies.items():
+            if key.startswith("branch"):
+                function = node.attr["branches"].list.func[int(key.removeprefix("branch"))]
+            else:
+                function = node.attr[
+                    "f" if owner.role is Role.FOLD else _ATTRIBUTES.get(key, key)
+                ].func
+            if self._has_taps(instructions_in(body.schedule)):
+                inner = Editor(function_definition(function.name))
+                self._tap(inner, body.schedule, ())
+                if key == "cond":  # the runtime waits only for its result
+                    inner.delay_results()
+                function.name = self.register(inner)
+        has_lists = any(name in self._lists for each in _inside(owner) for name in each.outputs)
+        if owner.role is Role.LOOP and has_lists:  # so that the values stay in order
+            node.attr["parallel_iterations"].i = 1
+        node.op = STATEFUL_FORMS.get(node.op, node.op)
+        node.input.extend(first)
+        # A dataset's function runs only when that dataset is read.
+        for user in self._readers_of(owner):
+            editor.require(editor.node_of(user).name)
+            node = editor.node_of(user)
+        return str(node.name)
+
+    def _readers_of(self, owner: Instruction) -> list[Instruction]:
+        found = [owner]
+        while "Dataset" in found[-1].type and found[-1].dtypes[:1] == ["variant"]:
+            users = self._program.consumers.get(found[-1].outputs[0], [])
+            users = [each for each in users if each.role is not Role.ELEMENT]
+            if not users:
+                break
+            found.append(users[0])
+        return found
+
+    @staticmethod
+    def _assign(editor: Editor, handle: str, items: str) -> str:
+        return editor.add("AssignVariableOp", handle, items, device=HOST, dtype=tf.variant)
+
+    def _keep(self, editor: Editor, value: str, name: str, first: Sequence[str]) -> None:
+        handle = editor.variable(self._lists[name], tf.variant)
+        so_far = editor.add(
+            "ReadVariableOp", handle, after(value), *first, device=HOST, dtype=tf.variant
+        )
+        dtype = self.dtype_of(name)
+        longer = editor.add("TensorListPushBack", so_far, value, device=HOST, element_dtype=dtype)
+        self._assign(editor, handle, longer)
+
+    def _substitute(self, editor: Editor, draw: Instruction, name: str) -> None:
+        node, dtype = editor.node_of(draw), self.dtype_of(name)
+        handle = editor.variable(self._lists[name], tf.variant)
+        items = editor.add("ReadVariableOp", handle, device=HOST, dtype=tf.variant)
+        unknown = editor.constant(-1, tf.int32)
+        rest = editor.add("TensorListPopBack", items, unknown, device=HOST, element_dtype=dtype)
+        self._assign(editor, handle, rest)
+        node.op = "Identity"
+        node.input[:] = [f"{rest.partition(':')[0]}:tensor:0"]
+        node.attr.clear()
+        node.attr["T"].type = dtype.as_datatype_enum
 
 
-def _forms_of(op_type: str) -> tuple[str, ...]:
-    """The graph and its definition may differ in this, and an edit may have made them differ."""
-    pairs = (pair for pair in _STATEFUL_FORMS.items() if op_type in pair)
-    return next(pairs, (op_type,))
-
-
-def _outputs_of(op: Any) -> Iterator[str]:
-    """As a function's definition names them."""
-    for argument in op.op_def.output_arg:
-        count = op.get_attr(argument.number_attr) if argument.number_attr else 1
-        count = len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else count
-        yield from (f"{argument.name}:{k}" for k in range(count))
+def _inside(owner: Instruction) -> list[Instruction]:
+    return [each for body in owner.bodies.values() for each in instructions_in(body.schedule)]

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -162,3 +163,46 @@ def test_mirrored_replicas(tmp_path):
     assert done.stdout.startswith("True\n") and "goes on" not in done.stderr, done.stderr
     assert done.stdout.index("of replica 0") < done.stdout.index("of replica 1")
     assert done.stdout.count("log of a negative number") == 2
+
+
+def test_a_large_optimizer_state_is_not_copied_and_faults_are_still_traced():
+    def train(watch, size):
+        keras.utils.set_random_seed(0)
+        weight, optimizer = keras.Variable(np.ones(1 << 17, "f")), keras.optimizers.Adam()
+        optimizer.build([weight])
+
+        @tf.function
+        def step(x):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.sqrt(weight * x))
+            optimizer.apply(tape.gradient(loss, [weight]), [weight])
+
+        step = watch(step)
+        for each in (1.0, size):
+            step(tf.constant(each))
+        return weight.numpy()
+
+    assert (train(graphdbg.guard, 2.0) == train(lambda step: step, 2.0)).all()
+    details = raised(lambda: train(graphdbg.guard, 0.0)).details
+    assert code(details["origin"]).startswith("loss =") and not details["other_origins"]
+
+
+def test_a_recorded_loop_has_each_iteration_of_each_call(tmp_path):
+    total = tf.Variable(0.0, name="total")
+
+    @tf.function
+    def step(x):
+        for _ in tf.range(3):
+            x = tf.multiply(x, 2, name="twice")
+        total.assign_add(x)
+
+    step = graphdbg.record(step, tmp_path)
+    for x in (1.0, 2.0, 3.0):
+        step(tf.constant(x))
+    runs = graphdbg.open_dump(tmp_path).runs
+    assert [[run.tensor("while/twice", k) for k in range(3)] for run in runs] == [
+        [2, 4, 8],
+        [4, 8, 16],
+        [6, 12, 24],
+    ]
+    assert [run.value(run.writes["total"][-1]) for run in runs] == [8, 24, 48]
