@@ -22,7 +22,18 @@ def mlp():
     return [*hidden, keras.layers.Dense(256, "relu")], (128, 784)
 
 
-MODELS = {"keras": mlp, "lstm": lambda: ([keras.layers.LSTM(64)], (32, 28, 28))}
+class DroppingCell(keras.layers.LSTMCell):
+    """With TensorFlow's own dropout, which draws new numbers in each iteration."""
+
+    def call(self, inputs, states, training=False):
+        return super().call(tf.nn.dropout(inputs, 0.1), states, training)
+
+
+MODELS = {
+    "keras": mlp,
+    "lstm": lambda: ([keras.layers.LSTM(64)], (32, 28, 28)),
+    "lstm-dropout": lambda: ([keras.layers.RNN(DroppingCell(64))], (32, 28, 28)),
+}
 
 
 def training(name):

@@ -58,3 +58,9 @@ def test_trainer_hunt(tmp_path):
     done = python("-m", "graphdbg", "run", "--guard", ROOT / "examples/trainer_hunt.py", tmp_path)
     assert done.returncode == 1 and re.search(r"step \d, micro-batch \d of 4", done.stderr)
     assert re.search(r"trainer_hunt.py:\d+ +return total / \(labels", done.stderr)
+
+
+def test_keras_hunt():
+    done = python(ROOT / "examples" / "keras_hunt.py")
+    assert done.returncode == 1 and "epoch 1, batch 4" in done.stderr
+    assert "division by zero" in done.stderr and "estimate / price" in done.stderr

@@ -93,7 +93,7 @@ class Skipped(NamedTuple):
 
     @property
     def needs_a_look(self) -> bool:
-        """Only a replay tells whether a lower scale will help, and that is too slow for each skip."""
+        """Only a replay tells whether a lower scale will help, which is too slow for each skip."""
         return self.scale < 1 or (self.in_a_row >= FEW_SKIPS and self.in_a_row.bit_count() == 1)
 
 

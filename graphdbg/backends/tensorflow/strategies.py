@@ -33,7 +33,7 @@ class Strategy:
     recomputes: bool = False
     """Whether some wanted values are not fetched, and come from a replay."""
     quick_look: QuickLook | None = None
-    """None if the fetched tensors cannot show that all the wanted ones outside bodies are finite."""
+    """None if the fetched tensors cannot show that all outside the bodies are finite."""
     is_shadowed: bool = False
     """Whether a compiled copy of the bodies may stand in for their replay."""
     has_bodies: bool = False

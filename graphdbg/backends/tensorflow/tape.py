@@ -84,9 +84,14 @@ class Tape:
         return [Path(folder, file) for folder, _, files in os.walk(self._folder) for file in files]
 
     def clear(self) -> None:
-        for path in self._files():
-            Tape.bytes_written += path.stat().st_size
-            path.unlink()
+        folders = [str(self._folder)]  # on every run, so without the cost of `Path`
+        while folders:
+            for entry in os.scandir(folders.pop()):
+                if entry.is_dir():
+                    folders.append(entry.path)
+                else:
+                    Tape.bytes_written += entry.stat().st_size
+                    os.unlink(entry.path)
 
     def read(self) -> dict[str, list[Array]]:
         """The values written since the tape was cleared, in order."""

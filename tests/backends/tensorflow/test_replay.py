@@ -115,8 +115,8 @@ def test_a_replay_starts_its_runtime_with_the_sessions_gpu_options(tmp_path):
         from tensorflow.python.eager import context
         with tf.Graph().as_default():
             options = tf.GPUOptions(per_process_gpu_memory_fraction=0.25, allow_growth=True)
-            session = graphdbg.guard(tf.Session(config=tf.ConfigProto(gpu_options=options)), on_fault="warn")
-            session.run(tf.log(0.0))
+            session = tf.Session(config=tf.ConfigProto(gpu_options=options))
+            graphdbg.guard(session, on_fault="warn").run(tf.log(0.0))
         found = context.context().config.gpu_options
         print(found.per_process_gpu_memory_fraction, found.allow_growth)
     """

@@ -74,8 +74,8 @@ def test_a_body_with_an_effect_is_not_run_again(tf, tmp_path):
     calls, count = [], tf.Variable(0.0)
 
     def body(i):
-        tf.py_func(lambda: calls.append(1), [], [])
-        with tf.control_dependencies([count.assign_add(1)]):
+        noted = tf.py_func(lambda: calls.append(1), [], [])
+        with tf.control_dependencies([noted, count.assign_add(1)]):
             return [i + 1]
 
     loop = tf.while_loop(lambda i: i < 3, body, [0])

@@ -15,7 +15,7 @@ def test_the_report(run):
         "Input net/add:0 float32 (2, 1) [1, 0] = -1.5 min -1.5 max 2.5",
         "conftest.py:12 score = mini.matmul(x, w) + 0.5",
         "Path loss/Log > loss/Mean",
-        "Try keep the input positive (a sigmoid, a clip), or use a loss that takes logits",
+        "Try keep the input positive (a sigmoid, a clip)",
     ]
     assert ask(run, "why net/add") == "net/add:0 is finite.\n"
 

@@ -53,7 +53,7 @@ def find_runs(observer: Observer) -> Callable[[], None]:
 
 @private.not_converted
 def _watched(finder: RunFinder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Inside another function's tracing it is only a part, and that function's calls are the runs."""
+    """While another function is traced it is only a part, whose calls are no runs."""
     if not tf.executing_eagerly() or hooks.thread.is_busy:
         return private.converted(function, args, kwargs)
     name = getattr(function, "__name__", type(function).__name__)

@@ -80,10 +80,9 @@ class EagerRecipe:
     @cached_property
     def _replayed(self) -> tuple[Replay | None, RunBuilder]:
         kept, program = self._kept, self._kept.plan.program
-        if kept.complete and not kept.error:
-            if builder := laid_out(kept.complete, program, self._evidence):
-                return None, builder
-        return with_draws_that_show(program, self._evidence)
+        is_complete = kept.complete and not kept.error
+        builder = laid_out(kept.complete, program, self._evidence) if is_complete else None
+        return (None, builder) if builder else with_draws_that_show(program, self._evidence)
 
     def _timed(self) -> Run:
         plan, kernels = self._kept.plan, Kernels(is_timed=True)

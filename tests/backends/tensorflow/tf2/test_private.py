@@ -49,7 +49,10 @@ def test_functions_for_a_tape_and_for_an_initializer_are_told_apart(calls):
 
 
 def test_a_copy_is_called_in_the_functions_place_and_keeps_its_lines(calls):
-    step = tf.function(lambda x: tf.debugging.check_numerics(x, "bad"))
+    @tf.function
+    def step(x):
+        return tf.debugging.check_numerics(x, "bad")
+
     step(tf.ones(1))
     function = calls[0][0]
     definition = function_definition(function.name.decode())
