@@ -215,6 +215,18 @@ class Run:
         position = bisect_left(records, consumer, key=lambda record: record.order)
         return records[position - 1] if position else None
 
+    def loop_iteration(self, record: TensorRecord) -> int | None:
+        """Of the innermost loop. In a branch, a record's own number counts only the times taken."""
+        name, counted = record.node_name, [record]
+        while name := name.rpartition("/")[0]:
+            node = self.graph.nodes.get(name)
+            if node and not node.attrs.keys().isdisjoint(("then_branch", "branches")):
+                counted += filter(None, [self.seen_by(record.order, x) for x in node.inputs[:1]])
+            elif node and "body" in node.attrs:
+                break
+        repeated = (x for x in counted if x.iteration or len(self.by_name[x.tensor_name]) > 1)
+        return max((each.iteration for each in repeated), default=None)
+
     def inputs_of(self, record: TensorRecord) -> list[TensorRecord | None]:
         """What the record was made from, in the node's order; None for what is not in the run."""
         if record.source:

@@ -21,7 +21,6 @@ from graphdbg.text.words import (
     counted,
     faults_text,
     index_text,
-    is_repeated,
     node_link,
     number,
     print_link,
@@ -123,7 +122,7 @@ def _node_lines(run: Run, node: Node, shown: Run, iteration: int | None, cause: 
 
 def _origin_lines(finding: Finding, shown: Run) -> list[Line]:
     origin = finding.origin
-    iteration = origin.record.iteration if is_repeated(origin.run, origin.record) else None
+    iteration = origin.run.loop_iteration(origin.record)
     lines = _node_lines(origin.run, origin.node, shown, iteration, finding.sentence)
     if origin.alike:
         names = [_name(shown, each.run, each.node.name) for each in origin.alike[:_MOST_ALIKE]]

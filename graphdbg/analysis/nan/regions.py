@@ -100,5 +100,5 @@ class Region:
     def is_a_mask(self) -> bool:
         whole = value_of(self.run, self.record)
         return not holds_floats(self.record) or bool(
-            whole is not None and not self.op and ((whole == 0) | (whole == 1)).all()
+            whole is not None and whole.ndim and not self.op and ((whole == 0) | (whole == 1)).all()
         )

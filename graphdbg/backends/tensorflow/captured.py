@@ -148,6 +148,7 @@ class Captured:
         scaler = self.plan.scaler if self.strategy else None
         if (
             scaler is None
+            or scaler.verdict is None
             or scaler.verdict not in self.names
             or scaler.scale not in self.state_before
         ):

@@ -23,10 +23,8 @@ def forward_of(op: Any, prefix: str, body: tuple[str, Any] | None) -> tuple[str,
     # A gradient's body is a graph of its own, and only its ops' names lead back.
     if body and (match := _GRADIENT_SCOPE.search(op.name)):
         name, graph = body
-        try:
-            return f"{name}/{match[1]}", graph.get_operation_by_name(match[1])
-        except KeyError:
-            pass
+        if (forward := _named(graph, match[1])) is not None:
+            return f"{name}/{match[1]}", forward
     return None
 
 
@@ -50,7 +48,14 @@ def _taped_forward(op: Any) -> Any:
     takes_input = (
         each for each in candidates if uses_result or any(t is u for t in each.inputs for u in used)
     )
-    return next(by_name, None) or next(takes_input, None)
+    return next(by_name, None) or next(takes_input, None) or _named(op.graph, scope)
+
+
+def _named(graph: Any, name: str) -> Any:
+    try:
+        return graph.get_operation_by_name(name)
+    except (KeyError, ValueError):
+        return None
 
 
 def forward_body(name: str, op: Any, key: str) -> tuple[str, Any] | None:

@@ -9,11 +9,11 @@ _ON_THE_WAY = ("All", "Cast", "Identity", "IsFinite", "LogicalAnd", "Pack", "Squ
 
 
 class Scaler:
-    def __init__(self, scale: str, verdict: str) -> None:
+    def __init__(self, scale: str, verdict: str | None) -> None:
         self.scale = scale
         """Its variable."""
         self.verdict = verdict
-        """The tensor that says whether all gradients are finite."""
+        """The tensor that says whether all gradients are finite. None if that is tested later."""
         self._in_a_row = 0
 
     def skipped(self, scale: float, are_finite: list[bool]) -> Skipped | None:
@@ -38,7 +38,8 @@ def scaler_in(program: Program) -> Scaler | None:
         condition = each.inputs[-1 if each.type == "Switch" else 0] if each.inputs else ""
         if scale and (each.role is Role.BRANCH or each.type == "Switch") and condition in verdicts:
             return Scaler(scale, condition)
-    return None
+    only_scales = scale and not tests and any(each.forward for each in program)
+    return Scaler(scale, None) if scale and only_scales else None
 
 
 def mark_skipped(run: Run, skipped: Skipped | None) -> None:

@@ -133,7 +133,8 @@ class Planner(Strategies[Strategy]):
         found = lookouts(program, self._fetch_names, unfetchable)
         wanted = (x.tensor for x in found if x.tensor and x.tensor not in program.fed)
         scaler = scaler_in(program)
-        verdicts = [scaler.verdict] if scaler and not program.producer(scaler.verdict).inner else []
+        verdict = scaler and scaler.verdict
+        verdicts = [verdict] if verdict and not program.producer(verdict).inner else []
         fetched = tuple(dict.fromkeys([*strategy.fetched, *wanted, *verdicts]))
         return replace(strategy, fetched=fetched, lookouts=tuple(found))
 

@@ -96,7 +96,8 @@ class EagerStep:
         """What stands for the running gradient function, and its forward event."""
 
     def note(self, op: Any, inputs: Any, attrs: Any, outputs: Any, name: str | None) -> None:
-        frame, outputs = sys._getframe(2), outputs or ()
+        # The lists are the program's own, and a TensorArray empties its list as it is read.
+        frame, inputs, outputs = sys._getframe(2), tuple(inputs), tuple(outputs or ())
         if not self._made.issuperset(map(id, inputs)):
             for variable, value in zip(
                 private.variables_read_for(frame, len(inputs)), inputs, strict=True
@@ -120,7 +121,9 @@ class EagerStep:
         elif isinstance(op, str) and op_types.WRITES.match(op):
             self.written.update((id(x), x) for x in inputs if x.dtype == tf.resource)
         self._made.update(map(id, outputs))
-        forward = self._forward(frame) if hooks.thread.gradients else None
+        forward = None
+        if hooks.thread.gradients:
+            forward = self._forward(frame) if isinstance(op, str) else self._forward_call(inputs)
         scope = (
             private.eager_scope()
             if forward is None
@@ -165,6 +168,16 @@ class EagerStep:
             self._gradient = (key, number)
         return self._gradient[1]
 
+    def _forward_call(self, inputs: Sequence[Any]) -> int | None:
+        """A function's gradient is a function too, and is given tensors of that call."""
+        given = set(map(id, inputs))
+        calls = [
+            number
+            for number, each in reversed(list(enumerate(self.events)))
+            if not isinstance(each.op, str) and private.is_for_a_tape(each.op)
+        ]
+        return next((k for k in calls if given & set(map(id, self.events[k].outputs))), None)
+
     def outcome(self, result: Any, error: Exception | None) -> Outcome:
         self.error = error
         with self.trouble:
@@ -192,7 +205,7 @@ class EagerStep:
         found = dict(faults_in(self._result_values))
         if not all_finite(self._after.values()):
             names = variable_names(self.written.values(), ())
-            found |= faults_in({names.get(key, "variable"): x for key, x in self._after.items()})
+            found |= faults_in({names[key]: x for key, x in self._after.items()})
         for each in (x for x in self.events if isinstance(x.op, str) and x.forward is None):
             dtype = each.outputs[-1].dtype if each.outputs else tf.float32
             given = (

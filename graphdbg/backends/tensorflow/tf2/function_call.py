@@ -154,7 +154,13 @@ class _MadeCall:
         self._before |= self._extras.before
         if len(self.variant.written) < len(self.plan.written):
             self._extras = self._extras._replace(state_size=math.nan)
-        if scaler and scaler.scale in self._before:
+        if scaler and scaler.verdict is None:
+            scale = float(self._read([scaler.scale])[scaler.scale])
+            are_finite = math.isfinite(self._extras.state_size) and all_finite(
+                self._results.values()
+            )
+            self.skipped = scaler.skipped(scale, [are_finite])
+        elif scaler and scaler.verdict and scaler.scale in self._before:
             scale = float(self._before[scaler.scale])
             if scaler.verdict in self.variant.kept:
                 verdicts = list(map(bool, self.variant.taps.arrays(scaler.verdict)))

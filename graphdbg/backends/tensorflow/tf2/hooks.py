@@ -22,6 +22,10 @@ class Listener(Protocol):
 
     def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
+    def on_replicas(self, proceed: Callable[[], Any], given: Any) -> Any: ...
+
+    def on_reduction(self, reduce_op: Any, given: Any, result: Any) -> None: ...
+
     def on_tape(self) -> None: ...
 
     def on_gradient(self, target: Any, gradients: Any) -> None: ...
@@ -47,7 +51,8 @@ def listener() -> Listener | None:
         return None
     if thread.listeners:
         return thread.listeners[-1]
-    return None if threading.current_thread().name.startswith("Dummy-") else everywhere[-1]
+    is_a_part = threading.current_thread().name.startswith("Dummy-")
+    return None if is_a_part or private.is_a_replicas_thread() else everywhere[-1]
 
 
 @contextmanager
@@ -106,13 +111,44 @@ def _patch_tapes(undoing: ExitStack) -> None:
     patch(undoing, tf.GradientTape, "gradient", differentiate_and_tell)
 
 
+def _patch_strategies(undoing: ExitStack) -> None:
+    owner = next(each for each in tf.distribute.Strategy.__mro__ if "run" in vars(each))
+    original = owner.run
+
+    @private.not_converted
+    @wraps(original)
+    def run(strategy: Any, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
+        proceed = partial(original, strategy, fn, args, kwargs, options)
+        heard = None if private.is_traced(fn) else listener()
+        return heard.on_replicas(proceed, args) if heard else proceed()
+
+    patch(undoing, owner, "run", run)
+
+
+def _patch_reductions(undoing: ExitStack) -> None:
+    original = tf.distribute.StrategyExtended.batch_reduce_to
+
+    @private.not_converted
+    @wraps(original)
+    def reduce(
+        extended: Any, reduce_op: Any, value_destination_pairs: Any, options: Any = None
+    ) -> Any:
+        made = original(extended, reduce_op, value_destination_pairs, options)
+        if heard := listener():
+            for (given, _), result in zip(value_destination_pairs, made, strict=False):
+                heard.on_reduction(reduce_op, given, result)
+        return made
+
+    patch(undoing, tf.distribute.StrategyExtended, "batch_reduce_to", reduce)
+
+
 def _patch_iterators(undoing: ExitStack) -> None:
     original = getattr(*private.NEXT_BATCH)
 
     @wraps(original)
     def next_batch(iterator: Any) -> Any:
         batch = original(iterator)
-        if listener():
+        if not thread.is_busy and tf.executing_eagerly():  # a stand-in is given it later
             pipelines.note_batch(iterator, batch)
         return batch
 
@@ -159,6 +195,8 @@ def _patch_all(undoing: ExitStack) -> None:
 
     _patch_functions(undoing)
     _patch_tapes(undoing)
+    _patch_strategies(undoing)
+    _patch_reductions(undoing)
     _patch_iterators(undoing)
     for package in layers.PACKAGES:
         undoing.callback(when_imported(package, patch_layers))

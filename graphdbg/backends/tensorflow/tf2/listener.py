@@ -87,6 +87,27 @@ class RunFinder:
         named = {"inputs": args[0] if len(args) == 1 else args, **kwargs}
         return self.as_step(layer.name, named, partial(proceed, *args, **kwargs))
 
+    def on_replicas(self, proceed: Callable[[], Any], given: Any) -> Any:
+        self._end_if_over()
+        return self.as_step("run", {"args": given}, proceed)
+
+    def on_reduction(self, reduce_op: Any, given: Any, result: Any) -> None:
+        """Collectives run on threads that no callback hears, so the sum is made again here."""
+        if (step := self._state.step) is None:
+            return
+        with step.trouble, private.unrecorded():
+            terms, copies = (
+                list(x.values) if isinstance(x, tf.distribute.DistributedValues) else [x]
+                for x in (given, result)
+            )
+            is_dense = all(map(private.is_eager_tensor, (*terms, *copies)))
+            if is_dense and terms[0].dtype.is_floating and not step.has_made_any_of(copies):
+                total = tf.add_n(terms, name="all_reduce")
+                is_a_mean = str(reduce_op).upper().endswith("MEAN")
+                total = total / len(terms) if is_a_mean else total
+                for each in copies:
+                    step.note("Identity", [total], ("T", total.dtype), [each], None)
+
     def on_tape(self) -> None:
         self._end_if_over()
         if self._state.step is None and self._begin(FoundCall(self.settle)):

@@ -27,13 +27,14 @@ def named_leaves(name: str, structure: Any) -> list[tuple[str, Any]]:
 
 
 def variable_names(handles: Iterable[Any], known: Iterable[Any]) -> dict[int, str]:
-    """By the id of each handle that is a variable's."""
-    wanted = set(map(id, handles))
+    """By the id of each handle."""
+    by_id = {id(each): each for each in handles}
+    wanted = set(by_id)
     names = _names_among(wanted, known)
     if wanted - names.keys():
         everything = (each for each in gc.get_objects() if private.is_variable_type(type(each)))
         names |= _names_among(wanted - names.keys(), everything)
-    return names
+    return {key: names.get(key) or private.name_on(each) for key, each in by_id.items()}
 
 
 def _names_among(wanted: set[int], variables: Iterable[Any]) -> dict[int, str]:

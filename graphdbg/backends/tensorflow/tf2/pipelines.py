@@ -1,11 +1,13 @@
 """Finds the function of an input pipeline that a batch has come through."""
 
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.shared.stacks import graph_with_sources
@@ -60,8 +62,10 @@ def _source_in(dataset: Any) -> Source | None:
     if not lines:
         return None
     frame = likely[-1] if likely else lines[-1][0]
-    others = f", among {len(likely)} lines that can make one" * (len(likely) > 1)
-    return Source(f"the input pipeline, whose Dataset.map runs {frame.function}{others}", frame)
+    places = ", ".join(f"{os.path.basename(x.file)}:{x.line}" for x in likely[:-1])
+    others = f" (it can also be made at {places})" * bool(places)
+    function = frame.function or "<lambda>"
+    return Source(f"the input pipeline, whose Dataset.map runs {function}{others}", frame)
 
 
 def _lines_of(dataset: Any) -> Iterator[tuple[Frame, bool]]:
@@ -74,7 +78,15 @@ def _lines_of(dataset: Any) -> Iterator[tuple[Frame, bool]]:
                 frame = user_frame(traced_stack(op))
                 is_inside = frame and frame.function in graph.name.replace("lambda", "<lambda>")
                 if frame and frame.owner is Owner.USER and is_inside and op.inputs:
-                    yield frame, meaning.name in _PARTIAL
+                    yield frame, meaning.name in _PARTIAL and not _is_total(op, meaning.name)
+
+
+def _is_total(op: Any, name: str) -> bool:
+    """Whether a constant rules the fault out, as in `x / 255` and `x ** 2`."""
+    second = tf.get_static_value(op.inputs[1]) if name in ("div", "pow") else None
+    if second is None:
+        return False
+    return bool(np.all(second != 0 if name == "div" else (second >= 0) & (second % 1 == 0)))
 
 
 def with_sources(graph: Graph, sources: Mapping[str, Source]) -> Graph:

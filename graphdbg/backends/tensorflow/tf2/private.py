@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -13,6 +14,7 @@ from tensorflow.core.framework import function_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.eager import backprop, context, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import op_callbacks, op_def_library, ops
@@ -204,6 +206,11 @@ def components_of(variable: Any) -> Iterator[tuple[Any, str]]:
             yield handle, each.name
 
 
+def name_on(handle: Any) -> str:
+    """For a variable that the program no longer holds."""
+    return getattr(handle, "_name", None) or "Variable"
+
+
 def variable_type(handle: Any) -> tuple[Any, Any] | None:
     """The dtype and shape, if it is the handle of a variable."""
     if not is_eager_tensor(handle) or handle.dtype != tf.resource:
@@ -229,6 +236,11 @@ def variables_read_for(frame: FrameType, count: int) -> list[Any]:
     is_generated = os.path.basename(code.co_filename).startswith("gen_")
     variables = [each if is_generated and is_variable_type(type(each)) else None for each in given]
     return [*variables, *[None] * count][:count]
+
+
+def is_a_replicas_thread() -> bool:
+    """Such threads take turns, and have the op callbacks of the one that waits for them."""
+    return isinstance(threading.current_thread(), mirrored_run._MirroredReplicaThread)
 
 
 def eager_scope() -> str:

@@ -207,3 +207,47 @@ def test_a_recorded_loop_has_each_iteration_of_each_call(tmp_path):
         [6, 12, 24],
     ]
     assert [run.value(run.writes["total"][-1]) for run in runs] == [8, 24, 48]
+
+
+def test_a_branch_in_a_loop_has_the_loops_iteration():
+    @tf.function
+    def divided(x):
+        for k in tf.range(8):
+            if k > 4:
+                x /= tf.cast(k - 6, tf.float32)
+        return x
+
+    assert "iteration 6)" in raised(lambda: graphdbg.guard(divided)(tf.ones(2))).report
+
+
+def test_a_division_by_a_constant_in_a_map_is_no_suspect():
+    dataset = batches(2.0, 1).map(normalize).map(lambda x: (x / 255) ** 2)
+    double = graphdbg.guard(tf.function(lambda x: x * 2))
+    details = raised(lambda: list(map(double, dataset))).details
+    assert code(details["origin"]) == "return centred / centred"
+
+
+@pytest.mark.parametrize("is_singular", [False, True])
+def test_scaled_gradients_that_are_applied_elsewhere(is_singular):
+    dense = keras.layers.Dense(1, dtype="mixed_float16", kernel_initializer="ones")
+    dense.build((None, 2))
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1e-3))
+    optimizer.build(dense.weights)
+
+    @graphdbg.guard
+    @tf.function
+    def gradients(x):
+        with tf.GradientTape() as tape:
+            y = tf.cast(dense(x), tf.float32)
+            loss = optimizer.scale_loss(tf.reduce_mean(tf.sqrt(y * 0) if is_singular else y * y))
+        return tape.gradient(loss, dense.weights)
+
+    def train():
+        for _ in range(12):
+            optimizer.apply(gradients(tf.fill((4, 2), 5.0)), dense.weights)
+
+    if is_singular:
+        assert "tf.sqrt" in code(raised(train).details["origin"])
+    else:
+        train()
+        assert (dense.kernel.numpy() < 1).all()

@@ -106,3 +106,22 @@ def test_a_model_gives_its_layers_and_its_steps_per_execution(library):
     model = library.Sequential([library.Input((1,)), layer])
     model.compile(steps_per_execution=3)
     assert layer in private.layers_in(model) and private.steps_per_execution(model) == 3
+
+
+def test_a_handle_keeps_its_name():
+    assert private.name_on(tf.Variable(1.0, name="weight").handle) == "weight:0"
+
+
+def test_a_replicas_thread_has_the_callers_callbacks():
+    heard = []
+
+    def callback(op, *args, **kwargs):
+        heard.append((op, private.is_a_replicas_thread()))
+
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    private.add_op_callback(callback)
+    try:
+        tf.exp(strategy.run(lambda: tf.sqrt(2.0)))
+    finally:
+        private.remove_op_callback(callback)
+    assert {("Sqrt", True), ("Exp", False)} <= set(heard)
