@@ -70,7 +70,7 @@ def main():
         step = MODELS[name]()
         variants = variants_of(step, name != "generate", name == "compiled")
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            columns[name] = ratios(variants, rounds=11, seconds_per_turn=0.4)
+            columns[name] = ratios(variants, rounds=21, seconds_per_turn=0.4)
     print_table(columns)
 
 

@@ -10,6 +10,8 @@ from graphdbg.model.graph import Kind
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array
 
+_MOST_SEARCHED = 4000  # tensors; the sample is a hint, and not worth a wait
+
 
 class Sample(NamedTuple):
     number: int
@@ -60,7 +62,7 @@ def _way_to_a_batch(run: Run, start: TensorRecord) -> list[int] | None:
     """The shortest, as the input to take at each op. A scalar has lost its samples."""
     came_from: dict[int, tuple[TensorRecord, int] | None] = {start.order: None}
     pending = deque([start])
-    while pending:
+    while pending and len(came_from) <= _MOST_SEARCHED:
         record = pending.popleft()
         if _is_a_batch(run, record):
             way = []

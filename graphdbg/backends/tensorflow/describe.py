@@ -7,8 +7,9 @@ from typing import Any
 
 from graphdbg.backends.shared.stacks import frame, graph_with_sources, stack_of
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.ops import TRANSLATION
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.formats.protos import attributes_of
 from graphdbg.model.graph import SOURCE, Forward, Frame, Graph, Kind, Node, Owner, Stack
 

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.program import Instruction, Role
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.model.run import Timing
 from graphdbg.model.values import Array, as_array
 

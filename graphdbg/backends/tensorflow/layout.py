@@ -5,8 +5,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from graphdbg.backends.tensorflow.program import Program, Role, instructions_in
-from graphdbg.backends.tensorflow.replay import UNDECIDED, Evidence, Replay
+from graphdbg.backends.tensorflow.evidence import Evidence
+from graphdbg.backends.tensorflow.instructions import Role, instructions_in
+from graphdbg.backends.tensorflow.program import Program
+from graphdbg.backends.tensorflow.replay import UNDECIDED, Replay
 from graphdbg.model.run import RunBuilder
 from graphdbg.model.values import Array
 

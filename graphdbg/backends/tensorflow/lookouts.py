@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from graphdbg.backends.protocol import UNCERTAIN, Faults
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.kernels import Kernels, to_array
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.ops import DIVISORS, UNREAD, Flow
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import count_non_finite

@@ -8,8 +8,9 @@ import numpy as np
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.describe import describe
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.kernels import Kernels
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.scaling import scaler_in
 from graphdbg.backends.tensorflow.shadow import Shadow
 from graphdbg.backends.tensorflow.strategies import Planner, Strategy

@@ -1,8 +1,7 @@
 """The ops that a call executes, with the bodies of loops, branches and functions spelled out."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
@@ -10,81 +9,15 @@ import tensorflow as tf
 
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.tensorflow import gradients, op_types, private
-from graphdbg.backends.tensorflow.ops import meaning_of
-from graphdbg.model.graph import Node, node_of
-from graphdbg.model.ops import Meaning
+from graphdbg.backends.tensorflow.instructions import (
+    Body,
+    Instruction,
+    Role,
+    Schedule,
+    grouped_by_loop,
+)
+from graphdbg.model.graph import node_of
 from graphdbg.model.ordering import in_dependency_order, reachable
-
-
-class Role(Enum):
-    FED = auto()
-    CONSTANT = auto()
-    VARIABLE = auto()
-    PURE = auto()
-    ROUTE = auto()
-    READ = auto()
-    WRITE = auto()
-    EXTERNAL = auto()
-    """Its effect or its result belongs to the program, so it must never run twice."""
-    CALL = auto()
-    BRANCH = auto()
-    LOOP = auto()
-    CARRIED = auto()
-    """A v2 loop's variable."""
-    FOLD = auto()
-    """A loop over a dataset."""
-    ELEMENT = auto()
-    """What that loop's body is given from the dataset."""
-
-
-@dataclass(eq=False, slots=True)
-class Instruction:
-    """One op, under a name that is unique in the run. Tensors and instructions go by such names."""
-
-    name: str
-    op: Any
-    type: str
-    role: Role
-    inputs: list[str]
-    after: list[str]
-    outputs: list[str]
-    dtypes: list[str]
-    runtime_name: str
-    inner: bool
-    """Inside a loop, branch or function, where nothing can be fetched."""
-    variables: dict[int, str] = field(default_factory=dict)
-    """The variables that the op reads or writes, by input position."""
-    frame: tuple[str, ...] = ()
-    """The v1 loops around the op."""
-    conditions: frozenset[tuple[str, int]] = frozenset()
-    """The v1 branches that must be taken for the op to run."""
-    bodies: dict[str, "Body"] = field(default_factory=dict)
-    carried: dict[int, "Instruction"] = field(default_factory=dict)
-    forward: tuple[str, Any] | None = None
-    """The name and op that this one differentiates."""
-    is_compiled: bool = False
-    """By XLA."""
-    function: str = ""
-    """The name of the function that it lies in."""
-
-    @property
-    def meaning(self) -> Meaning:
-        """Without its attributes, on which only the flow of single elements depends."""
-        return meaning_of(Node(self.name, self.type, tuple(self.inputs)))
-
-
-@dataclass(eq=False)
-class V1Loop:
-    schedule: "Schedule"
-
-
-Schedule = list[Instruction | V1Loop]
-
-
-@dataclass
-class Body:
-    schedule: Schedule
-    results: list[str]
 
 
 @dataclass
@@ -195,7 +128,7 @@ class Program:
                 scope.tensors[f"{op.name}:{slot}"] = f"{name}:{slot}"
         instructions = [self._instruction(op, names, scope) for op in ops]
         return (
-            _grouped_by_loop(instructions, 0)
+            grouped_by_loop(instructions, 0)
             if any(instruction.frame for instruction in instructions)
             else list(instructions)
         )
@@ -463,38 +396,3 @@ def _own_name(op: Any) -> str:
     """In a saved function, an op that is named as one of the function's results gains `_0`."""
     base = op.name.removesuffix("_0")
     return base if not op.traceback and base.islower() else op.name  # type: ignore[no-any-return]
-
-
-def _grouped_by_loop(instructions: Sequence[Instruction], depth: int) -> Schedule:
-    """Gathers each v1 loop's instructions into one item of the schedule."""
-    members: dict[str, list[Instruction]] = {}
-    for instruction in instructions:
-        if len(instruction.frame) > depth:
-            members.setdefault(instruction.frame[depth], []).append(instruction)
-    loops = {frame: V1Loop(_grouped_by_loop(each, depth + 1)) for frame, each in members.items()}
-    item_of = {
-        instruction.name: loops[instruction.frame[depth]]
-        if len(instruction.frame) > depth
-        else instruction
-        for instruction in instructions
-    }
-    needs: dict[Instruction | V1Loop, list[Instruction | V1Loop]] = {
-        item: [] for item in item_of.values()
-    }
-    for instruction in instructions:
-        for name in [*map(node_of, instruction.inputs), *instruction.after]:
-            needed = item_of.get(name)
-            if needed and not (isinstance(needed, Instruction) and needed.type == "NextIteration"):
-                needs[item_of[instruction.name]].append(needed)
-    return in_dependency_order(list(needs), needs.__getitem__)
-
-
-def instructions_in(schedule: Iterable[Instruction | V1Loop]) -> Iterator[Instruction]:
-    """Every instruction of a schedule, those of bodies too."""
-    for item in schedule:
-        if isinstance(item, V1Loop):
-            yield from instructions_in(item.schedule)
-            continue
-        for body in item.bodies.values():
-            yield from instructions_in(body.schedule)
-        yield item

@@ -8,11 +8,13 @@ from functools import cached_property
 from graphdbg.backends.protocol import Replaced
 from graphdbg.backends.tensorflow import profile
 from graphdbg.backends.tensorflow.captured import Captured
+from graphdbg.backends.tensorflow.evidence import Evidence
+from graphdbg.backends.tensorflow.instructions import Role
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.layout import laid_out
 from graphdbg.backends.tensorflow.plan import Plan
-from graphdbg.backends.tensorflow.program import Program, Role
-from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.program import Program
+from graphdbg.backends.tensorflow.replay import Replay
 from graphdbg.backends.tensorflow.scaling import mark_skipped
 from graphdbg.backends.tensorflow.tape import instruction_for
 from graphdbg.backends.tensorflow.variables import FULL_CHECK_EVERY

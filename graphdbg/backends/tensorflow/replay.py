@@ -5,7 +5,6 @@ Nothing here touches the session. Variables are copies, and an external op never
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,40 +13,21 @@ import tensorflow as tf
 from graphdbg.backends.protocol import Replaced
 from graphdbg.backends.tensorflow import op_types, private
 from graphdbg.backends.tensorflow.containers import Source, is_container_op, run_container_op
-from graphdbg.backends.tensorflow.kernels import Kernels, to_array
-from graphdbg.backends.tensorflow.program import (
+from graphdbg.backends.tensorflow.evidence import Evidence
+from graphdbg.backends.tensorflow.instructions import (
     Instruction,
-    Program,
     Role,
     Schedule,
     V1Loop,
     instructions_in,
 )
+from graphdbg.backends.tensorflow.kernels import Kernels, to_array
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.run import Missing, RunBuilder
 from graphdbg.model.values import Array, is_finite
 
 MAX_ITERATIONS = 1_000_000
 UNDECIDED = "its condition was not kept"
-
-
-@dataclass
-class Evidence:
-    """What was kept of a run."""
-
-    known: dict[str, Any] = field(default_factory=dict)
-    """Tensors outside every loop and branch."""
-    before: dict[str, Array] = field(default_factory=dict)
-    after: dict[str, Array] = field(default_factory=dict)
-    only_after: set[str] = field(default_factory=set)
-    """Variables that are written once, and whose earlier values were not kept."""
-    uninitialized: set[str] = field(default_factory=set)
-    tape: dict[str, list[Array]] = field(default_factory=dict)
-    """Each execution of the outputs of external ops that could not be fetched."""
-    suspects: set[str] = field(default_factory=set)
-    """Non-finite results, which are recomputed to see if the replay shows the fault."""
-    failed: bool = False
-    may_redraw: bool = False
-    """The random numbers of a failed run, for a guard, which has kept none."""
 
 
 class _Absent(NamedTuple):

@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.instructions import Instruction
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.plan import Plan
-from graphdbg.backends.tensorflow.program import Instruction, Program
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.tape import Tape
 from graphdbg.model.values import Array
 

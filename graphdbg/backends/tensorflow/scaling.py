@@ -1,6 +1,7 @@
 """Follows a loss scaler, and counts the updates that it skips."""
 
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, Skipped
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from graphdbg.backends.shared.screening import screening
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.ops import UNREAD
 from graphdbg.model.values import Array, all_finite
 

@@ -12,7 +12,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import op_types, private
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role, instructions_in
+from graphdbg.backends.tensorflow.instructions import Instruction, Role, instructions_in
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.tf2 import private as eager
 from graphdbg.backends.tensorflow.tf2.editing import Editor
 from graphdbg.backends.tensorflow.tf2.taps import Taps, computed_inside, telling_inside

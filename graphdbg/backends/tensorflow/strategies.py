@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.lookouts import Lookout, lookouts
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.scaling import scaler_in
 from graphdbg.backends.tensorflow.screening import QuickLook, quick_look
 from graphdbg.backends.tensorflow.variables import Variables

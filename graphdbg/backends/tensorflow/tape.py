@@ -13,8 +13,9 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.instructions import Instruction
 from graphdbg.backends.tensorflow.kernels import to_array
-from graphdbg.backends.tensorflow.program import Instruction, Program
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.values import Array
 from graphdbg.temporary import temporary_folder
 

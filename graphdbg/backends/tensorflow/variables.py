@@ -8,7 +8,8 @@ from functools import cached_property
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import op_types
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role, instructions_in
+from graphdbg.backends.tensorflow.instructions import Instruction, Role, instructions_in
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.ordering import reachable
 
 FULL_CHECK_EVERY = 64

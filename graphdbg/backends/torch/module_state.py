@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,47 +13,50 @@ _Tensor = torch.Tensor
 _CONTAINERS = (list, dict, set)
 
 
-class _Part(NamedTuple):
-    module: Any
-    attributes: dict[str, Any]
+class _Held(NamedTuple):
     buffers: dict[str, Any]
     """What `hold` gave for each."""
     tensors: dict[str, Any]
     """Likewise, for plain attributes."""
 
 
+_NONE_HELD = _Held({}, {})
+
+
 class ModuleState:
+    """It is made for each generated token, so a module with no tensor to hold costs one copy."""
+
     def __init__(self, root: Any, hold: Callable[[Any], Any]) -> None:
         self.root = root
-        self.has_weights = self.has_buffers = False
         self.held: list[Any] = []
-        self._parts: list[_Part] = []
-        seen, pending = {id(root)}, [root]
+        self._modules: list[Any] = []
+        self._attributes: list[dict[str, Any]] = []
+        self._all_buffers: list[Any] = []
+        self._held_by: dict[int, _Held] = {}
+        has_weights, seen, pending = False, {id(root), id(None)}, [root]
         while pending:
             module = pending.pop()
             parameters, buffers, submodules = private.parts_of(module)
             attributes = vars(module).copy()
-            part = _Part(module, attributes, {}, {})
-            if len(buffers):
-                part.buffers.update(
-                    (n, hold(each)) for n, each in buffers.items() if each is not None
+            if len(buffers) or _Tensor in map(type, attributes.values()):
+                own = self._held_by[id(module)] = _Held(
+                    {n: hold(each) for n, each in buffers.items() if each is not None},
+                    {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
                 )
-            if _Tensor in map(type, attributes.values()):
-                part.tensors.update(
-                    (n, hold(x)) for n, x in attributes.items() if type(x) is _Tensor
-                )
-            if part.buffers or part.tensors:
-                self.held += [*part.buffers.values(), *part.tensors.values()]
-            self.has_buffers = self.has_buffers or bool(len(buffers))
-            self.has_weights = self.has_weights or bool(len(parameters) or part.buffers)
-            self._parts.append(part)
+                self.held += [*own.buffers.values(), *own.tensors.values()]
+                has_weights = has_weights or bool(own.buffers)
+            has_weights = has_weights or bool(len(parameters))
+            self._modules.append(module)
+            self._attributes.append(attributes)
+            self._all_buffers.append(buffers)
             for each in submodules.values():
-                if each is not None and id(each) not in seen:
+                if id(each) not in seen:
                     seen.add(id(each))
                     pending.append(each)
+        self.has_weights, self.has_buffers = has_weights, any(map(len, self._all_buffers))
 
     def modules(self) -> Iterator[Any]:
-        return (part.module for part in self._parts)
+        return iter(self._modules)
 
     def parameters(self) -> Iterator[Any]:
         for module in self.modules():
@@ -60,16 +64,18 @@ class ModuleState:
 
     def buffers(self) -> Iterator[tuple[Any, str, Any, Any]]:
         """Each one's module and name, what `hold` gave for it if any, and its tensor now."""
-        for part in self._parts:
-            for name, now in private.parts_of(part.module)[1].items():
+        for module in compress(self._modules, map(len, self._all_buffers)):
+            held = self._held_by.get(id(module), _NONE_HELD).buffers
+            for name, now in private.parts_of(module)[1].items():
                 if now is not None:
-                    yield part.module, name, part.buffers.get(name), now
+                    yield module, name, held.get(name), now
 
     def install(
         self, weight: Callable[[Any], Any], resolve: Callable[[Any], Any], undoing: ExitStack
     ) -> None:
         """Puts the modules back as they were, with other tensors, until `undoing` closes."""
-        for module, attributes, buffers, plain in self._parts:
+        for module, attributes in zip(self._modules, self._attributes, strict=True):
+            buffers, plain = self._held_by.get(id(module), _NONE_HELD)
             parameters, all_buffers, _ = private.parts_of(module)
             if not isinstance(parameters, dict):  # a scripted module, whose tensors lie in C++
                 continue

@@ -13,11 +13,11 @@ from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
-from graphdbg.backends.tensorflow.replay import Evidence
 from graphdbg.backends.tensorflow.tf2 import hooks, layers, pipelines, private
 from graphdbg.backends.tensorflow.tf2.layers import Layer
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, op_name, variable_names

@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.private import op_definition
-from graphdbg.backends.tensorflow.program import Instruction, Role
 from graphdbg.backends.tensorflow.tf2 import private
 
 HOST = "/device:CPU:0"

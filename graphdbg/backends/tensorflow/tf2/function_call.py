@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
+from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.lookouts import sightings
-from graphdbg.backends.tensorflow.replay import Evidence
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
 from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe

@@ -8,7 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow.describe import describe
-from graphdbg.backends.tensorflow.program import Instruction, Program
+from graphdbg.backends.tensorflow.instructions import Instruction
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.tf2 import layers, private
 from graphdbg.model.graph import MODULE, Graph, Kind, Node, Stack
 

@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.instructions import Role
 from graphdbg.backends.tensorflow.kernels import value_of
 from graphdbg.backends.tensorflow.lookouts import Lookout, lookouts
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
-from graphdbg.backends.tensorflow.program import Role
 from graphdbg.backends.tensorflow.tf2 import private
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, variable_names
 from graphdbg.backends.tensorflow.tf2.taps import can_be_tapped, computed_inside, telling_inside

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from graphdbg.backends.protocol import Replaced
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
+from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import Kernels
 from graphdbg.backends.tensorflow.layout import laid_out
 from graphdbg.backends.tensorflow.plan import Plan
@@ -16,7 +17,7 @@ from graphdbg.backends.tensorflow.recipe import (
     replayed,
     with_draws_that_show,
 )
-from graphdbg.backends.tensorflow.replay import Evidence, Replay
+from graphdbg.backends.tensorflow.replay import Replay
 from graphdbg.backends.tensorflow.scaling import mark_skipped
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines
 from graphdbg.model.graph import Node

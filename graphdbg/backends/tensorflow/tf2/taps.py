@@ -8,15 +8,10 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.tensorflow.instructions import Instruction, Role, Schedule, instructions_in
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.private import function_definition
-from graphdbg.backends.tensorflow.program import (
-    Instruction,
-    Program,
-    Role,
-    Schedule,
-    instructions_in,
-)
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.screening import removable
 from graphdbg.backends.tensorflow.tf2 import private
 from graphdbg.backends.tensorflow.tf2.editing import HOST, STATEFUL_FORMS, Editor, after

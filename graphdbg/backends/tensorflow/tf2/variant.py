@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from graphdbg.backends.tensorflow.instructions import Instruction, Role, instructions_in
 from graphdbg.backends.tensorflow.private import function_definition, must_compile
-from graphdbg.backends.tensorflow.program import Instruction, Program, Role, instructions_in
+from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.tf2.editing import Editor, after, calling
 from graphdbg.backends.tensorflow.tf2.taps import Taps
 
