@@ -75,9 +75,9 @@ class Freezer:
         if depth > _DEEPEST:
             return item
         if kind is tuple or kind is list:
-            return kind([self.freeze(each, depth + 1) for each in item])
+            return kind([x if type(x) in ATOMS else self.freeze(x, depth + 1) for x in item])
         if kind is dict:
-            return {key: self.freeze(each, depth + 1) for key, each in item.items()}
+            return {key: self.freeze(each, depth + 1) for key, each in item.items()} if item else {}
         if kind is set or kind is frozenset:
             return _Collection(kind, self.freeze(tuple(item), depth))
         if kind is deque:
@@ -112,8 +112,10 @@ class Freezer:
             if isinstance(item, dict)
             else None
         )
-        attributes = {}
-        for name, each in getattr(item, "__dict__", {}).items():
+        attributes = dict(getattr(item, "__dict__", {}))
+        for name, each in attributes.items():
+            if type(each) in ATOMS:
+                continue
             if depth > 2 and type(each) is torch.Tensor and not each.requires_grad:
                 self._cache_bytes += each.numel() * each.element_size()
                 if self._cache_bytes > _CACHE_BYTES_HELD:

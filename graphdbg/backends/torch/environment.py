@@ -71,9 +71,10 @@ class Environment(NamedTuple):
 
 
 def environment(has_grad: bool, random_state: RandomState | None) -> Environment:
-    devices = _AUTOCAST_DEVICES if private.any_autocast_enabled() else ()
-    casting = (each for each in devices if torch.is_autocast_enabled(each))
-    autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
+    autocast: tuple[tuple[str, Any], ...] = ()
+    if private.any_autocast_enabled():
+        casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
     return Environment(has_grad, torch.is_inference_mode_enabled(), autocast, random_state)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -57,9 +58,12 @@ class Listening(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                     private.FUNCTION_MODES.add(self)
 
 
+_IS_PAUSED = attrgetter("is_paused")
+
+
 def _note_busy() -> None:
     listeners = hooks.thread.listeners
-    hooks.thread.is_busy = bool(listeners) and all(each.is_paused for each in listeners)
+    hooks.thread.is_busy = bool(listeners) and all(map(_IS_PAUSED, listeners))
 
 
 def silenced() -> AbstractContextManager[None]:

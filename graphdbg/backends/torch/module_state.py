@@ -10,6 +10,7 @@ import torch
 from graphdbg.backends.torch import private
 
 _Tensor = torch.Tensor
+_JUST_TENSOR = frozenset([_Tensor])
 _CONTAINERS = (list, dict, set)
 
 
@@ -29,44 +30,38 @@ class ModuleState:
     def __init__(self, root: Any, hold: Callable[[Any], Any]) -> None:
         self.root = root
         self.held: list[Any] = []
-        self._modules: list[Any] = []
-        self._attributes: list[dict[str, Any]] = []
-        self._all_buffers: list[Any] = []
+        self._modules = modules = _with_descendants(root)
+        parameters, self._all_buffers = zip(*map(private.weights_of, modules), strict=True)
+        self._attributes: list[dict[str, Any]] = [vars(each).copy() for each in modules]
         self._held_by: dict[int, _Held] = {}
-        has_weights, seen, pending = False, {id(root), id(None)}, [root]
-        while pending:
-            module = pending.pop()
-            parameters, buffers, submodules = private.parts_of(module)
-            attributes = vars(module).copy()
-            if len(buffers) or _Tensor in map(type, attributes.values()):
+        for module, buffers, attributes in zip(
+            modules, self._all_buffers, self._attributes, strict=True
+        ):
+            if len(buffers) or not _JUST_TENSOR.isdisjoint(map(type, attributes.values())):
                 own = self._held_by[id(module)] = _Held(
                     {n: hold(each) for n, each in buffers.items() if each is not None},
                     {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
                 )
                 self.held += [*own.buffers.values(), *own.tensors.values()]
-                has_weights = has_weights or bool(own.buffers)
-            has_weights = has_weights or bool(len(parameters))
-            self._modules.append(module)
-            self._attributes.append(attributes)
-            self._all_buffers.append(buffers)
-            for each in submodules.values():
-                if id(each) not in seen:
-                    seen.add(id(each))
-                    pending.append(each)
-        self.has_weights, self.has_buffers = has_weights, any(map(len, self._all_buffers))
+        self.has_buffers = any(map(len, self._all_buffers))
+        self.has_weights = any(map(len, parameters)) or any(
+            x.buffers for x in self._held_by.values()
+        )
 
     def modules(self) -> Iterator[Any]:
         return iter(self._modules)
 
     def parameters(self) -> Iterator[Any]:
         for module in self.modules():
-            yield from (each for _, each in private.parts_of(module)[0].items() if each is not None)
+            yield from (
+                each for _, each in private.weights_of(module)[0].items() if each is not None
+            )
 
     def buffers(self) -> Iterator[tuple[Any, str, Any, Any]]:
         """Each one's module and name, what `hold` gave for it if any, and its tensor now."""
         for module in compress(self._modules, map(len, self._all_buffers)):
             held = self._held_by.get(id(module), _NONE_HELD).buffers
-            for name, now in private.parts_of(module)[1].items():
+            for name, now in private.weights_of(module)[1].items():
                 if now is not None:
                     yield module, name, held.get(name), now
 
@@ -76,7 +71,7 @@ class ModuleState:
         """Puts the modules back as they were, with other tensors, until `undoing` closes."""
         for module, attributes in zip(self._modules, self._attributes, strict=True):
             buffers, plain = self._held_by.get(id(module), _NONE_HELD)
-            parameters, all_buffers, _ = private.parts_of(module)
+            parameters, all_buffers = private.weights_of(module)
             if not isinstance(parameters, dict):  # a scripted module, whose tensors lie in C++
                 continue
             undoing.callback(_set_attributes, module, vars(module).copy())
@@ -86,6 +81,17 @@ class ModuleState:
             weights = {n: None if x is None else weight(x) for n, x in parameters.items()}
             state = {n: resolve(buffers[n]) if n in buffers else None for n in all_buffers}
             _set_attributes(module, private.with_parts(own, weights, state))
+
+
+def _with_descendants(root: Any) -> list[Any]:
+    found, seen, pending = [], {id(root), id(None)}, [root]
+    while pending:
+        found.append(module := pending.pop())
+        for each in private.submodules_of(module).values():
+            if id(each) not in seen:
+                seen.add(id(each))
+                pending.append(each)
+    return found
 
 
 def _set_attributes(module: Any, attributes: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ import torch
 ATOMS = frozenset(
     [int, float, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.Size]
 )
+_FLAT = ATOMS | {torch.Tensor, torch.nn.Parameter}
 _LEAVES = (torch.Tensor, float, complex, np.ndarray, np.inexact)
 _DEEPEST = 6
 
@@ -75,6 +76,8 @@ def named_tensors(name: str, item: Any) -> list[tuple[str, Any]]:
 def tensors_of(item: Any) -> list[Any]:
     if isinstance(item, torch.Tensor):
         return [item]
+    if type(item) is tuple and _FLAT.issuperset(map(type, item)):  # as most arguments are
+        return [each for each in item if type(each) not in ATOMS]
     return [] if type(item) in ATOMS else [tensor for _, tensor in named_tensors("", item)]
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -62,16 +63,17 @@ class Quiet:
     __slots__ = ("_guards", "_had_grad")
 
     def __enter__(self) -> None:
-        self._guards = (_C.DisableTorchFunction(), _C._DisableTorchDispatch())
-        for guard in self._guards:
-            guard.__enter__()
+        functions, dispatch = self._guards = (_C.DisableTorchFunction(), _C._DisableTorchDispatch())
+        functions.__enter__()
+        dispatch.__enter__()
         self._had_grad = torch.is_grad_enabled()
         _C._set_grad_enabled(False)
 
     def __exit__(self, *exception: object) -> None:
         _C._set_grad_enabled(self._had_grad)
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+        functions, dispatch = self._guards
+        dispatch.__exit__(None, None, None)
+        functions.__exit__(None, None, None)
 
 
 def callable_of(op: Any) -> Any:
@@ -108,7 +110,7 @@ class ModeStack:
 
     def remove(self, mode: Any) -> bool:
         """Returns whether it was there."""
-        if not any(each is mode for each in self.modes()):
+        if not self._size() or not any(each is mode for each in self.modes()):
             return False
         above = list(iter(self._pop, mode))
         for each in reversed(above):
@@ -200,9 +202,9 @@ def is_composite(op: Any) -> bool:
     return bool(op._can_decompose())
 
 
-def parts_of(module: Any) -> tuple[Any, Any, Any]:
-    """Its own parameters, buffers and submodules, each by name and perhaps None."""
-    return module._parameters, module._buffers, module._modules
+weights_of = attrgetter("_parameters", "_buffers")
+"""A module's own parameters and buffers, each by name and perhaps None."""
+submodules_of = attrgetter("_modules")
 
 
 def with_parts(attributes: dict[str, Any], parameters: Any, buffers: Any) -> dict[str, Any]:

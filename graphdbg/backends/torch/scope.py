@@ -313,8 +313,9 @@ class Scope(Listening):
 
 def _starts_autograd(args: Any) -> bool:
     """Whether one of them is a weight that is being trained."""
-    tensors = (each for each in args if isinstance(each, torch.Tensor))
-    return bool(torch.is_grad_enabled() and any(x.requires_grad and x.is_leaf for x in tensors))
+    if not torch.is_grad_enabled():
+        return False
+    return any(isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf for x in args)
 
 
 def _all_but_the_first(*inputs: Any) -> Any:

@@ -252,29 +252,32 @@ class Tape:
     ) -> Entry:
         self._count += 1
         entry = Entry(kind, callee, self._count, CallStack(frame), environment)
+        is_inline = kind is Kind.FUNCTION or kind is Kind.GRAPH
 
         def keep(tensor: Any) -> Made | Held:
             if (made := self.made(tensor)) is not None:
                 entry.sources.append(made)
                 return made
-            entry.held.append(self.hold(tensor))
-            entry.held[-1].is_inline |= kind in (Kind.FUNCTION, Kind.GRAPH)
-            return entry.held[-1]
+            entry.held.append(held := self.hold(tensor))
+            held.is_inline |= is_inline
+            return held
 
         entry.arguments = Freezer(keep).freeze(arguments)
-        has_weights = any(each.is_weight for each in entry.held)
+        has_weights = takes_gradients = comes_from_weights = awaits_backward = False
+        for held in entry.held:  # in plain loops, since this runs for every inline op
+            has_weights = has_weights or held.is_weight
+            takes_gradients = takes_gradients or held.gradient_of is not None
+        for made in entry.sources:
+            comes_from_weights = comes_from_weights or made.entry.from_weights
+            takes_gradients = takes_gradients or made.entry.from_gradients
+            awaits_backward = awaits_backward or (made.requires_grad and made.entry.awaits_backward)
         if kind is Kind.MODULE:
             entry.module_state = ModuleState(callee, self.hold)
             self.module_states.append(entry.module_state)
             has_weights = has_weights or entry.module_state.has_weights
-        before = [made.entry for made in entry.sources]
-        entry.from_weights = has_weights or any(each.from_weights for each in before)
-        entry.from_gradients = any(each.from_gradients for each in before) or any(
-            each.gradient_of is not None for each in entry.held
-        )
-        entry.awaits_backward = environment.has_grad and (
-            has_weights or any(m.requires_grad and m.entry.awaits_backward for m in entry.sources)
-        )
+        entry.from_weights = has_weights or comes_from_weights
+        entry.from_gradients = takes_gradients
+        entry.awaits_backward = environment.has_grad and (has_weights or awaits_backward)
         self.entries.append(entry)
         return entry
 

@@ -98,7 +98,7 @@ def test_versions_storages_and_stand_ins():
 
 def test_the_parts_of_a_module():
     module = torch.nn.BatchNorm1d(1)
-    parameters, buffers, children = private.parts_of(module)
+    (parameters, buffers), children = private.weights_of(module), private.submodules_of(module)
     assert "weight" in parameters and "running_mean" in buffers and not children
     assert private.compiled_from(torch.compile(module)) is module and private.may_compile()
     assert not private.is_compiled(module) and not private.is_replica(module)
