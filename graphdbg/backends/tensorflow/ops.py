@@ -1,6 +1,7 @@
 """What TensorFlow's ops mean."""
 
 import re
+from functools import cache
 from typing import Any
 
 from graphdbg.backends.shared.translation import (
@@ -201,6 +202,7 @@ _UPDATES = {
 _COLLECTIVE_ROW = Row("collective")
 
 
+@cache
 def entry_for(op_type: str) -> Entry | None:
     if entry := ROWS.get(plain_type(op_type)):
         return entry

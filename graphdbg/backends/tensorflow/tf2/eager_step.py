@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Profile
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
+from graphdbg.backends.shared import stacks
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
@@ -22,7 +23,7 @@ from graphdbg.backends.tensorflow.tf2 import hooks, layers, pipelines, private
 from graphdbg.backends.tensorflow.tf2.layers import Layer
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, op_name, variable_names
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
-from graphdbg.model.graph import Graph, Node
+from graphdbg.model.graph import Frame, Graph, Node
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Skipped
 from graphdbg.model.values import Array, all_finite, faults_in
@@ -269,6 +270,7 @@ class _StepPlan(Plan):
         self.variable_names: dict[int, str] = {}
         self._layers: dict[Any, Layer] = {}
         self._symbols: dict[int, Any] = {}
+        self._original_lines = private.original_lines()
         handles = {id(x): x for each in events for x in each.inputs if private.variable_type(x)}
         self._variables = variable_names(handles.values(), ())
         for name, tensor in arguments.items():
@@ -297,8 +299,13 @@ class _StepPlan(Plan):
                 self.known[symbol.name] = self.outside[symbol.op.name] = tensor
         return self._symbols[id(tensor)]
 
+    def _original(self, place: Frame) -> Frame:
+        """AutoGraph rewrites the function of a `tf.map_fn`, say, even if it then runs eagerly."""
+        original = self._original_lines.get((place.file, place.line))
+        return stacks.frame(*original) if original else place
+
     def _op(self, event: Event, forward: Any, after: Sequence[Any]) -> Any:
-        outline, stack = self._outline, event.stack.stack()
+        outline, stack = self._outline, tuple(map(self._original, event.stack.stack()))
         count = len(outline.fed)
         inputs = list(map(self._symbol, event.inputs))
         outline.stacks.update((each.op, stack) for each in outline.fed[count:])

@@ -243,6 +243,17 @@ def is_a_replicas_thread() -> bool:
     return isinstance(threading.current_thread(), mirrored_run._MirroredReplicaThread)
 
 
+def original_lines() -> dict[tuple[str, int], tuple[str, int, str]]:
+    """For each line that AutoGraph has generated, its original's file, line and function."""
+    by_code = list(autograph._TRANSPILER._cache._cache.values())
+    factories = (each for by_options in by_code for each in list(by_options.values()))
+    return {
+        (made.filename, made.lineno): (x.loc.filename, x.loc.lineno, x.function_name or "<lambda>")
+        for factory in factories
+        for made, x in factory.source_map.items()
+    }
+
+
 def eager_scope() -> str:
     return str(context.context().scope_name)
 

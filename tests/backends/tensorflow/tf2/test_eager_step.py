@@ -96,3 +96,11 @@ def test_eager_replicas_with_no_target(tmp_path):
     done = run_python(tmp_path, program)
     assert "log of a negative number" in done.stdout, done.stderr
     assert "independent" not in done.stdout and "goes on" not in done.stderr
+
+
+def test_a_line_that_autograph_has_rewritten():
+    def root(x):
+        return tf.sqrt(x)
+
+    step = graphdbg.guard(lambda x: tf.map_fn(root, x))
+    assert code(raised(lambda: step(-tf.ones(2))).details["origin"]) == "return tf.sqrt(x)"

@@ -125,3 +125,12 @@ def test_a_replicas_thread_has_the_callers_callbacks():
     finally:
         private.remove_op_callback(callback)
     assert {("Sqrt", True), ("Exp", False)} <= set(heard)
+
+
+def test_generated_lines_lead_back_to_their_originals():
+    def doubled(x):
+        return x * 2
+
+    tf.map_fn(doubled, tf.ones(1))
+    place = (__file__, doubled.__code__.co_firstlineno + 1, "doubled")
+    assert place in private.original_lines().values()
