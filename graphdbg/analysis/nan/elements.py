@@ -91,8 +91,13 @@ class Operation:
     def _execution(self) -> Execution:
         node, record = self.run.graph.nodes[self.record.node_name], self.record
         shapes = [each and each.shape for each in self.inputs]
+        run, inputs = self.run, self.inputs
+
+        def value(k: int) -> Array | None:  # no method, since a cycle would keep the run alive
+            return value_of(run, inputs[k])
+
         return Execution(
-            node.attrs, node.positions, shapes, self.value, record.output_slot, record.shape or ()
+            node.attrs, node.positions, shapes, value, record.output_slot, record.shape or ()
         )
 
     def value(self, k: int) -> Array | None:
