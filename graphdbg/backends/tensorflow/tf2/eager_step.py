@@ -206,7 +206,8 @@ class EagerStep:
         found = dict(faults_in(self._result_values))
         if not all_finite(self._after.values()):
             names = variable_names(self.written.values(), ())
-            found |= faults_in({names[key]: x for key, x in self._after.items()})
+            for key, value in self._after.items():  # one by one, since names may repeat
+                found |= faults_in({names[key]: value})
         for each in (x for x in self.events if isinstance(x.op, str) and x.forward is None):
             dtype = each.outputs[-1].dtype if each.outputs else tf.float32
             given = (

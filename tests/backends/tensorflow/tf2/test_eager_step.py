@@ -104,3 +104,13 @@ def test_a_line_that_autograph_has_rewritten():
 
     step = graphdbg.guard(lambda x: tf.map_fn(root, x))
     assert code(raised(lambda: step(-tf.ones(2))).details["origin"]) == "return tf.sqrt(x)"
+
+
+def test_variables_that_share_a_name():
+    spoilt, sound = tf.Variable(1.0), tf.Variable(1.0)
+
+    def step(x):
+        spoilt.assign(tf.sqrt(x))
+        sound.assign(x)
+
+    assert "tf.sqrt" in code(raised(lambda: graphdbg.guard(step)(-tf.ones(()))).details["origin"])
