@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from graphdbg.analysis.nan.elements import Operation, bad_elements
-from graphdbg.model.graph import Kind, Node
+from graphdbg.model.graph import Kind
 from graphdbg.model.ops import OTHER, UNREAD, Flow
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import Array
@@ -95,10 +95,10 @@ class Walk:
     def _look_back(self, record: TensorRecord) -> _Parents:
         """The inputs to visit, with their elements. Notes the elements that none explains."""
         run, order = self.run, record.order
-        node, mask = run.graph.nodes[record.node_name], self.reaching[order]
-        if node.kind is not Kind.OP or order in self._given:
+        if self.ends_at(record):
             return []
-        if (given := self._passed_straight_on(node, record)) is not None:
+        mask = self.reaching[order]
+        if (given := self._passed_straight_on(record)) is not None:
             return [(given, mask)]
         operation = Operation(run, record)
         read = [(k, each) for k, each in operation.read() if each.order < order]
@@ -113,8 +113,9 @@ class Walk:
             return hidden
         return self._follow_elements(operation, bad) + hidden * (order in self.unexplained)
 
-    def _passed_straight_on(self, node: Node, record: TensorRecord) -> int | None:
+    def _passed_straight_on(self, record: TensorRecord) -> int | None:
         """`_only_passes_on` for an op of one input, as most on a long path are, at less cost."""
+        node = self.run.graph.nodes[record.node_name]
         if len(node.inputs) != 1 or record.source or record.output_slot:
             return None
         run, order = self.run, record.order

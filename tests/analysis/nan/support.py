@@ -44,3 +44,13 @@ def trained(loss_of, weights, steps=1, optimizer=torch.optim.SGD, watch=graphdbg
 
 def weight(*values, dtype=None):
     return torch.nn.Parameter(torch.tensor(values, dtype=dtype))
+
+
+class RootThen(torch.nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.scale, self.ending = torch.nn.Parameter(torch.ones(())), ending
+
+    def forward(self, x):
+        y = (x * self.scale).sqrt()
+        return self.ending(y)

@@ -7,7 +7,7 @@ from torch import nn
 
 import graphdbg
 from graphdbg.analysis.filters import harmful_inf_or_nan, matches
-from tests.analysis.nan.support import INF, NAN, code, fault, raised, trained
+from tests.analysis.nan.support import INF, NAN, RootThen, code, fault, raised, trained
 from tests.backends.onnx.models import INT, feed, node, session
 from tests.support import started
 
@@ -74,20 +74,10 @@ def test_a_wrong_answer_in_a_step(name, trace):
     assert "finite but wrong in run #2" in error.report
 
 
-class Head(nn.Module):
-    def __init__(self, ending):
-        super().__init__()
-        self.scale, self.ending = nn.Parameter(torch.ones(())), ending
-
-    def forward(self, x):
-        y = (x * self.scale).sqrt()
-        return self.ending(y)
-
-
 @pytest.mark.parametrize("healthy_calls", [0, 3])
 @pytest.mark.parametrize("name", sorted(WRONG.keys() - {"lookup"}))
 def test_a_wrong_answer_inside_a_module(name, healthy_calls):
-    model = Head(WRONG[name])
+    model = RootThen(WRONG[name])
 
     def serve():
         with graphdbg.guard(), torch.no_grad():
@@ -99,7 +89,7 @@ def test_a_wrong_answer_inside_a_module(name, healthy_calls):
 
 @pytest.mark.parametrize("name", HANDLED)
 def test_a_nan_that_is_dealt_with_is_no_fault(name):
-    x, model = torch.tensor(BAD), Head(HANDLED[name])
+    x, model = torch.tensor(BAD), RootThen(HANDLED[name])
     expected = torch.as_tensor(HANDLED[name](x.sqrt()))
     for step in (lambda x: HANDLED[name](x.sqrt()), model):
         guarded = graphdbg.guard(step)
@@ -125,14 +115,14 @@ def test_no_integer_stands_for_an_infinity():
 
 def test_only_the_first_call_of_a_healthy_module_is_replayed():
     calls = []
-    guarded = graphdbg.guard(Head(lambda y: calls.append(y) or y.argmax(1)))
+    guarded = graphdbg.guard(RootThen(lambda y: calls.append(y) or y.argmax(1)))
     assert [guarded(torch.tensor(GOOD)).tolist() for _ in range(5)] == [[1, 0]] * 5
     assert len(calls) == 6
 
 
 def test_a_compiled_module_stays_compiled_and_is_still_checked():
     graphs = []
-    model = torch.compile(Head(WRONG["argmax"]), backend=lambda g, _: graphs.append(g) or g)
+    model = torch.compile(RootThen(WRONG["argmax"]), backend=lambda g, _: graphs.append(g) or g)
     guarded = graphdbg.guard(model)
     for _ in range(2):
         guarded(torch.tensor(GOOD))

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import graphdbg
 from graphdbg.cli.main import main
-from tests.analysis.nan.support import INF, code, tensors
+from tests.analysis.nan.support import INF, RootThen, code, tensors
 from tests.backends.onnx.models import INT, node, session
 from tests.support import run_python, started
 
@@ -58,24 +58,14 @@ REFUSALS = [
 ]
 
 
-class Model(nn.Module):
-    def __init__(self, ending):
-        super().__init__()
-        self.scale, self.ending = nn.Parameter(torch.ones(())), ending
-
-    def forward(self, x):
-        y = (x * self.scale).sqrt()
-        return self.ending(y)
-
-
 @pytest.mark.parametrize("form", ["function", "traced", "module", "block"])
 @pytest.mark.parametrize(("kind", "refuse"), REFUSALS)
 def test_an_error_that_a_nan_caused(kind, refuse, form, tmp_path, capsys):
-    x, model = torch.tensor([1.0, -1]), Model(refuse)
+    x, model = torch.tensor([1.0, -1]), RootThen(refuse)
 
     def in_a_block():
         with graphdbg.guard(dump_root=tmp_path):
-            refuse(Model(lambda y: y)(x))
+            refuse(RootThen(lambda y: y)(x))
 
     target = model if form == "module" else lambda x: model.forward(x)
     call = lambda: graphdbg.guard(target, dump_root=tmp_path, trace=form == "traced")(x)  # noqa: E731
