@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.shared.stand_in import StandIn
 from graphdbg.backends.tensorflow.tf2 import hooks, layers, private
@@ -26,14 +27,14 @@ _STEP_METHODS = ("call", "predict_step", "test_step", "train_step")
 
 def is_a_target(target: Any) -> bool:
     owner = getattr(target, "__self__", None)
-    is_a_method = isinstance(owner, (tf.Module, *layers.classes("Layer"))) and callable(target)
+    is_a_method = isinstance(owner, (tf.Module, *layers.classes())) and callable(target)
     if isinstance(target, partial):
         return is_a_target(target.func)
     return is_a_method or private.is_traced(target) or _is_an_object(target)
 
 
 def _is_an_object(target: Any) -> bool:
-    return isinstance(target, layers.classes("Layer")) or private.is_trackable_object(target)
+    return isinstance(target, layers.classes()) or private.is_trackable_object(target)
 
 
 def stand_in_for(target: Any, observer: Observer) -> StandIn:
@@ -83,7 +84,7 @@ def _finds_its_own_runs(function: Any, name: str) -> bool:
     if private.is_traced(function):
         return not tf.config.functions_run_eagerly()
     owner = getattr(function, "__self__", function)
-    return isinstance(owner, layers.classes("Layer")) and name not in _STEP_METHODS
+    return isinstance(owner, layers.classes()) and name not in _STEP_METHODS
 
 
 class _Function(StandIn):
@@ -111,7 +112,7 @@ class _Model(_Function):
         found = super().__getattr__(name)
         if name == "signatures" and isinstance(found, Mapping):
             return {key: self._graphdbg_part(each) for key, each in found.items()}
-        is_a_run = name in layers.RUNNING_METHODS and isinstance(found, MethodType)
+        is_a_run = name in keras.RUNNING_METHODS and isinstance(found, MethodType)
         is_public = not name.startswith("_") and not name.endswith("_function")
         return (
             self._graphdbg_part(found)
@@ -125,7 +126,7 @@ class _Model(_Function):
     @private.not_converted
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._graphdbg_target
-        call = target if isinstance(target, layers.classes("Layer")) else target.__call__
+        call = target if isinstance(target, layers.classes()) else target.__call__
         return _watched(self._graphdbg_finder, call, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

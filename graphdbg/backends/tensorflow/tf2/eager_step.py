@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Profile
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
-from graphdbg.backends.shared import stacks
+from graphdbg.backends.shared import keras, stacks
+from graphdbg.backends.shared.keras import Layer
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
@@ -19,8 +20,7 @@ from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
-from graphdbg.backends.tensorflow.tf2 import hooks, layers, pipelines, private
-from graphdbg.backends.tensorflow.tf2.layers import Layer
+from graphdbg.backends.tensorflow.tf2 import hooks, pipelines, private
 from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, op_name, variable_names
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
 from graphdbg.model.graph import Frame, Graph, Node
@@ -88,7 +88,7 @@ class EagerStep:
         self.skipped: Skipped | None = None
         self.complete: object = None
         self.trouble = Trouble()
-        self._position = layers.position_at(sys._getframe(), is_finished=False)
+        self._position = keras.position_at(sys._getframe(), is_finished=False)
         self._made: set[int] = set()
         self._before: dict[int, Any] = {}
         self._results: dict[str, Any] = {}
@@ -240,7 +240,7 @@ class EagerStep:
         feeds = self._call.feeds()
         return {name: each for name, each in feeds.items() if name in self.plan.known}
 
-    def position(self) -> layers.Position:
+    def position(self) -> keras.Position:
         return self._position
 
     def sources(self) -> Mapping[str, pipelines.Source]:

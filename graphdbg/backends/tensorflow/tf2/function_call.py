@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
+from graphdbg.backends.shared import keras
 from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.lookouts import sightings
-from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
+from graphdbg.backends.tensorflow.tf2 import pipelines, private
 from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
 from graphdbg.backends.tensorflow.tf2.variant import Extras, Variant
@@ -214,8 +215,8 @@ class _MadeCall:
     def feeds(self) -> Mapping[str, Array]:
         return self._call.feeds()
 
-    def position(self) -> layers.Position:
-        return layers.position_at(sys._getframe(), is_finished=True)
+    def position(self) -> keras.Position:
+        return keras.position_at(sys._getframe(), is_finished=True)
 
     def sources(self) -> Mapping[str, pipelines.Source]:
         pairs = zip(self.plan.inputs, self._call.given, strict=True)

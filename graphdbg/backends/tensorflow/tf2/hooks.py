@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
@@ -38,7 +39,7 @@ class _Thread(threading.local):
         self.gradients = 0
         """How many are being worked out."""
         self.layers: list[Any] = []
-        self.layer: layers.Layer | None = None
+        self.layer: keras.Layer | None = None
 
 
 thread = _Thread()
@@ -164,7 +165,7 @@ def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
         if not thread.layers and any(
             type(x).__name__ == "KerasTensor" for x in tf.nest.flatten(args)
         ):
-            layers.note_applied(layer, sys._getframe(1))
+            keras.note_applied(layer, sys._getframe(1))
         heard = None if thread.layers else listener()
         proceed = partial(_call_layer, original, layer)
         return heard.on_layer(layer, proceed, args, kwargs) if heard else proceed(*args, **kwargs)
@@ -173,7 +174,7 @@ def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
 
 
 def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer, described = thread.layer, layers.described(layer, thread.layers)
+    outer, described = thread.layer, keras.described(layer, thread.layers)
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     thread.layers.append(layer)
     thread.layer = described
@@ -189,7 +190,7 @@ def _patch_all(undoing: ExitStack) -> None:
     patched: set[type] = set()
 
     def patch_layers() -> None:
-        for each in set(layers.classes("Layer")) - patched:
+        for each in set(layers.classes()) - patched:
             patched.add(each)
             _patch_layer(undoing, each)
 
@@ -198,7 +199,7 @@ def _patch_all(undoing: ExitStack) -> None:
     _patch_strategies(undoing)
     _patch_reductions(undoing)
     _patch_iterators(undoing)
-    for package in layers.PACKAGES:
+    for package in keras.PACKAGES:
         undoing.callback(when_imported(package, patch_layers))
 
 

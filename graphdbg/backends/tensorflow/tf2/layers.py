@@ -1,84 +1,24 @@
-"""What graphdbg knows of Keras 3 and tf-keras. It imports neither."""
+"""Notes which Keras layer made each op of a graph that is being traced."""
 
-import ast
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import pairwise
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from graphdbg.backends.shared.stacks import frame as frame_record
-from graphdbg.backends.shared.stacks import graph_with_sources, locals_of, owner_of, source_of
-from graphdbg.backends.tensorflow.tf2 import private
-from graphdbg.model.graph import MODULE, Frame, Graph, Node, Owner, Stack
+from graphdbg.backends.shared import keras
 
-PACKAGES = ("keras", "tf_keras")
-RUNNING_METHODS = frozenset(
-    ["call", "evaluate", "fit", "predict", "predict_on_batch", "predict_step", "test_on_batch",
-     "test_step", "train_on_batch", "train_step"]
-)  # fmt: skip
-
-
-class Layer(NamedTuple):
-    title: str
-    applied_at: Frame | None
-    """Where the user put it into a model that Keras itself then runs."""
-
-
-class Position(NamedTuple):
-    step: int | None = None
-    text: str = ""
-
-
-_applied: WeakKeyDictionary[Any, Frame | None] = WeakKeyDictionary()
-_assembled: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()
-_changes: WeakKeyDictionary[Any, list[tuple[int, Layer | None]]] = WeakKeyDictionary()
+_changes: WeakKeyDictionary[Any, list[tuple[int, keras.Layer | None]]] = WeakKeyDictionary()
 """For each graph, the layer that was being traced from each count of ops on."""
 
 
-def classes(name: str) -> tuple[type, ...]:
-    packages: Iterator[Any] = (sys.modules.get(each) for each in PACKAGES)
-    found = (getattr(x.layers if name == "Layer" else x, name) for x in packages if _runs_here(x))
-    return tuple(found)
-
-
-def _runs_here(package: Any) -> bool:
-    """Keras 3 may have another framework underneath."""
-    backend = getattr(package, "backend", None) if hasattr(package, "layers") else None
-    return backend is not None and backend.backend() == "tensorflow"
-
-
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def note_applied(layer: Any, caller: FrameType) -> None:
-    """While a model is put together. A Sequential model applies its layers itself."""
-    user = next((x for x in _frames(caller) if owner_of(x.f_code.co_filename) is Owner.USER), None)
-    if user is not None and layer not in _applied:
-        place = frame_record(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
-        (_applied if user is caller else _assembled)[layer] = place
-
-
-def described(layer: Any, outer: Sequence[Any]) -> Layer:
-    """`outer` are the layers that have called it, outermost first."""
-    built_in = [x for x in (*outer, layer) if type(x).__module__.partition(".")[0] in PACKAGES]
-    models = classes("Model")
-    # A part of a built-in layer goes by the whole, which is what the user has applied.
-    shown = next((each for each in built_in if not isinstance(each, models)), layer)
-    if outer and shown not in _applied and shown in built_in:
-        _applied[shown] = _found_in_source(shown, [*outer, layer][0]) or _assembled.get(shown)
-    title = f"{layer.name} ({type(layer).__name__})"
-    return Layer(f"the layer {title}", _applied.get(shown) if shown in built_in else None)
+def classes() -> tuple[type, ...]:
+    """The base class of the layers, in each Keras that runs on TensorFlow."""
+    return keras.layer_classes("tensorflow")
 
 
 @contextmanager
-def tracing(graph: Any, layer: Layer) -> Iterator[None]:
+def tracing(graph: Any, layer: keras.Layer) -> Iterator[None]:
     changes = _changes.setdefault(graph, [])
     outer = changes[-1][1] if changes else None
     changes.append((graph.num_operations(), layer))
@@ -88,96 +28,8 @@ def tracing(graph: Any, layer: Layer) -> Iterator[None]:
         changes.append((graph.num_operations(), outer))
 
 
-def layers_of(graph: Any) -> dict[Any, Layer]:
+def layers_of(graph: Any) -> dict[Any, keras.Layer]:
     """By op."""
     changes, ops = _changes.get(graph, []), graph.get_operations()
     stretches = pairwise([*changes, (len(ops), None)])
     return {op: layer for (start, layer), (end, _) in stretches if layer for op in ops[start:end]}
-
-
-def placed(node: Node, layer: Layer | None) -> Node:
-    """The node with its layer's name, and with the user's line if Keras's own code made it."""
-    if layer is None:
-        return node
-    node = node._replace(attrs={**node.attrs, MODULE: layer.title})
-    if layer.applied_at is None:
-        return node
-    if node.forward and node.forward.stack:
-        stack = _through(node.forward.stack, layer.applied_at)
-        return node._replace(forward=node.forward._replace(stack=stack))
-    return node._replace(stack=_through(node.stack, layer.applied_at))
-
-
-def _through(stack: Stack, applied_at: Frame) -> Stack:
-    """Unless the user's own code has called the layer, or the layer has called the user's."""
-    calls = [
-        k
-        for k, each in enumerate(stack)
-        if each.function in ("call", "_run_through_graph", "_run_internal_graph")
-    ]
-    first = calls[0] if calls else len(stack)
-    if not calls or any(each.owner is Owner.USER for each in stack[first:]):
-        return stack
-    return (*stack[:first], applied_at, *stack[first:])
-
-
-def with_sources(graph: Graph, nodes: Sequence[Node]) -> Graph:
-    return graph_with_sources(nodes, graph.translation)
-
-
-def _found_in_source(layer: Any, model: Any) -> Frame | None:
-    """For a model that was built before the watching began: the one call that can have made it."""
-    kind = type(layer).__name__
-    files = {x.f_code.co_filename for x in _frames(sys._getframe())}
-    calls = [
-        (file, line, name)
-        for file in sorted(files)
-        if owner_of(file) is Owner.USER
-        for called, line, name in _calls_in(file)
-        if called == kind
-    ]
-    named = [each for each in calls if each[2] == layer.name]
-    alike = [x for x in private.layers_in(model) if type(x) is type(layer)]
-    if len(named) != 1 and len(calls) == len(alike):
-        named = [call for call, each in zip(calls, alike, strict=True) if each is layer]
-    found = named if len(named) == 1 else calls
-    return frame_record(found[0][0], found[0][1], "<model>") if len(found) == 1 else None
-
-
-@lru_cache(64)
-def _calls_in(file: str) -> list[tuple[str, int, object]]:
-    """Each with the last word of what is called, its line, and its `name` argument."""
-    found = []
-    with suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse("\n".join(source_of(file)))):
-            if isinstance(node, ast.Call):
-                called = getattr(node.func, "attr", getattr(node.func, "id", ""))
-                names = (getattr(x.value, "value", None) for x in node.keywords if x.arg == "name")
-                found.append((node.lineno, node.col_offset, called, next(names, None)))
-    return [(called, line, name) for line, _, called, name in sorted(found, key=lambda x: x[:2])]
-
-
-def keras_frames(frame: FrameType | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The name and the variables of each of Keras's own functions on the stack, innermost first."""
-    for each in _frames(frame):
-        if str(each.f_globals.get("__name__")).partition(".")[0] in PACKAGES:
-            yield each.f_code.co_name, locals_of(each)
-
-
-def position_at(frame: FrameType | None, is_finished: bool) -> Position:
-    """As Keras's progress bar counts, from 1."""
-    words: list[str] = []
-    step = None
-    for name, known in keras_frames(frame):
-        first = known.get("begin_step", known.get("step"))
-        if name in ("fit", "evaluate", "predict") and not words and isinstance(first, int):
-            last = first + int(private.steps_per_execution(known["self"])) - 1
-            words = [
-                f"batch {first + 1}" if last == first else f"batches {first + 1} to {last + 1}"
-            ]
-            words[0] += f" of {name}" * (name != "fit")
-            step = int(known["self"].optimizer.iterations.numpy()) if name == "fit" else None
-            step = step if is_finished or step is None else step + 1
-        if name == "fit" and "epoch" in known:
-            words.insert(0, f"epoch {known['epoch'] + 1}")
-    return Position(step, ", ".join(words))

@@ -7,6 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.tensorflow.describe import describe
 from graphdbg.backends.tensorflow.instructions import Instruction
 from graphdbg.backends.tensorflow.program import Program
@@ -81,9 +83,9 @@ class Outline:
             if node.name in self.constants:
                 node = node._replace(kind=Kind.CONSTANT, op_type="tensor")
             op = instruction.forward[1] if instruction.forward else instruction.op
-            node = layers.placed(node, layer_of.get(op))
+            node = keras.placed(node, layer_of.get(op))
             nodes.append(_with_replica(node, replicas.get(instruction)))
-        return layers.with_sources(graph, nodes)
+        return graph_with_sources(nodes, graph.translation)
 
 
 def _replicas(program: Program) -> dict[Instruction, int]:

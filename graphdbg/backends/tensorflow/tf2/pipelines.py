@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from graphdbg.backends.shared.keras import keras_frames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.tensorflow.describe import python_function_of, traced_stack
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.tf2 import private
-from graphdbg.backends.tensorflow.tf2.layers import keras_frames
 from graphdbg.model.graph import SOURCE, Frame, Graph, Kind, Node, Owner, user_frame
 from graphdbg.model.ordering import reachable
 

@@ -319,12 +319,3 @@ def functions_in(dataset: Any) -> Iterator[Any]:
 
 
 # Keras.
-
-
-def layers_in(model: Any) -> list[Any]:
-    return list(model._flatten_layers())
-
-
-def steps_per_execution(model: Any) -> int:
-    found = getattr(model, "steps_per_execution", None) or model._steps_per_execution
-    return 1 if found is None else int(found)

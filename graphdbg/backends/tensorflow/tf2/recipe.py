@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Protocol
 
 from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
 from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import Kernels
@@ -19,7 +20,7 @@ from graphdbg.backends.tensorflow.recipe import (
 )
 from graphdbg.backends.tensorflow.replay import Replay
 from graphdbg.backends.tensorflow.scaling import mark_skipped
-from graphdbg.backends.tensorflow.tf2 import layers, pipelines
+from graphdbg.backends.tensorflow.tf2 import pipelines
 from graphdbg.model.graph import Node
 from graphdbg.model.run import Failure, Run, RunBuilder, Skipped, names_a_fault
 from graphdbg.model.values import Array
@@ -42,7 +43,7 @@ class Kept(Protocol):
 
     def feeds(self) -> Mapping[str, Array]: ...
 
-    def position(self) -> layers.Position: ...
+    def position(self) -> keras.Position: ...
 
     def sources(self) -> Mapping[str, pipelines.Source]:
         """By node, the pipeline that a feed or an iterator comes from."""

@@ -2,10 +2,8 @@
 
 import sys
 
-import keras
 import pytest
 import tensorflow as tf
-import tf_keras
 
 from graphdbg.backends.tensorflow.private import function_definition, python_function
 from graphdbg.backends.tensorflow.tf2 import private
@@ -98,14 +96,6 @@ def test_an_iterator_leads_to_its_pipeline():
     assert private.datasets_behind([dataset._variant_tensor]) == {
         id(dataset._variant_tensor): dataset
     }
-
-
-@pytest.mark.parametrize("library", [keras, tf_keras])
-def test_a_model_gives_its_layers_and_its_steps_per_execution(library):
-    layer = library.layers.Dense(1)
-    model = library.Sequential([library.Input((1,)), layer])
-    model.compile(steps_per_execution=3)
-    assert layer in private.layers_in(model) and private.steps_per_execution(model) == 3
 
 
 def test_a_handle_keeps_its_name():
