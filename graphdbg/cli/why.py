@@ -7,6 +7,7 @@ from graphdbg.cli.opening import open_job
 from graphdbg.model.bulk import collector_paused
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
+from graphdbg.text.source import without_highlighting
 from graphdbg.ui.plain import show, write
 from graphdbg.ui.terminal import notify, ticking
 
@@ -28,5 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         write([json.dumps({**report.as_json(), "rank": job.rank}), "\n"])
     else:
-        show(Page([*(line(each) for each in job.verdict), *full_report(report)]))
+        with without_highlighting():
+            show(Page([*(line(each) for each in job.verdict), *full_report(report)]))
     return 0

@@ -28,6 +28,7 @@ from graphdbg.session.turns import Turn
 from graphdbg.session.warning import Tally
 from graphdbg.text.page import Page
 from graphdbg.text.report import full_report
+from graphdbg.text.source import without_highlighting
 from graphdbg.ui.terminal import notify
 
 ON_FAULT = ("raise", "warn")
@@ -154,6 +155,7 @@ class Guard(BaseObserver):
             self._accept(turn, suspects, examined[0].diagnosis.run)
 
     def _examine(self, turn: Turn, outcome: Outcome) -> tuple[Report, NumericsError] | None:
+        @without_highlighting()
         def examine(run: Run) -> tuple[Report, NumericsError]:
             report = Report(diagnose(run, ignored=self._is_ignored), self._watches.history)
             return report, NumericsError(Page(full_report(report)).text(), None, report.as_json())

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from graphdbg.backends.registry import framework_of, translation_for
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
+from graphdbg.model.bulk import from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner, Schema
 from graphdbg.store import layout
@@ -90,7 +91,7 @@ def read_graph(root: Path, digest: str) -> Graph:
             file: layout.content_path(root, layout.SOURCES, digest)
             for file, digest in content["sources"].items()
         }
-        nodes = list(map(Node._make, rows))
+        nodes = from_rows(Node, rows)
         framework = str(content["framework"]) if "framework" in content else framework_of(nodes)
         return Graph(nodes, _StoredSources(root, paths), translation_for(framework))
 

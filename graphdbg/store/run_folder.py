@@ -8,7 +8,7 @@ from typing import Any
 
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
-from graphdbg.model.bulk import collector_paused
+from graphdbg.model.bulk import collector_paused, from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.run import Failure, Run, Skipped, TensorRecord, Timing
@@ -200,7 +200,7 @@ def _records(columns: Any, types: Any) -> list[TensorRecord]:
         checked(int, columns["microseconds"], optional=True),
         strict=True,
     )
-    return list(map(TensorRecord._make, rows))
+    return from_rows(TensorRecord, rows)
 
 
 class _StoredFeeds(Mapping[str, Array]):

@@ -53,9 +53,10 @@ def _same_rows(mask: Array, given: TensorRecord) -> Array | None:
 
 
 def _is_a_batch(run: Run, record: TensorRecord) -> bool:
+    if not record.shape or record.shape[0] < 2:
+        return False
     node = run.graph.nodes[record.node_name]
-    is_given = node.kind is Kind.FEED or run.graph.meaning(node.name).op.name == "load"
-    return is_given and bool(record.shape) and (record.shape or (0,))[0] > 1
+    return node.kind is Kind.FEED or run.graph.meaning(node.name).op.name == "load"
 
 
 def _way_to_a_batch(run: Run, start: TensorRecord) -> list[int] | None:

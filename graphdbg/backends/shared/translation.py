@@ -30,18 +30,19 @@ class Row:
         self._roles = (self.op.operands if arguments is None else arguments).split()
         self._trailing = trailing
         self._settings = settings
-        self._meanings: dict[tuple[int, ...], Meaning] = {}
+        self._meanings: dict[tuple[int, ...] | int, Meaning] = {}
         allowed = {*self.op.operands.replace("*", "").split(), OTHER, UNREAD}
         if strangers := {role.rstrip("*") for role in self._roles} - allowed:
             raise ValueError(f"{op} has no operand {', '.join(strangers)}")
 
     def meaning_of(self, node: Node) -> Meaning:
-        positions = node.positions
-        if positions not in self._meanings:
+        key = node.schema.positions or len(node.inputs)
+        if key not in self._meanings:
+            positions = node.positions
             count = len(positions) - self._trailing
             roles = [self._role(each) if k < count else OTHER for k, each in enumerate(positions)]
-            self._meanings[positions] = Meaning(self.op, tuple(roles), self._settings)
-        return self._meanings[positions]
+            self._meanings[key] = Meaning(self.op, tuple(roles), self._settings)
+        return self._meanings[key]
 
     def _role(self, position: int) -> str:
         if position == WRITE_ONLY:
