@@ -14,6 +14,7 @@ from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.lookouts import sightings
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.runner import FlatCall, Prepared, Runner
+from graphdbg.backends.tensorflow.scaling import Scaler, worst
 from graphdbg.backends.tensorflow.shadow import Shadow, shadow_of
 from graphdbg.backends.tensorflow.snapshot import Snapshot
 from graphdbg.backends.tensorflow.strategies import Strategy
@@ -145,10 +146,11 @@ class Captured:
 
     @cached_property
     def skipped(self) -> Skipped | None:
-        scaler = self.plan.scaler if self.strategy else None
+        return worst(map(self._follow, self.plan.scalers)) if self.strategy else None
+
+    def _follow(self, scaler: Scaler) -> Skipped | None:
         if (
-            scaler is None
-            or scaler.verdict is None
+            scaler.verdict is None
             or scaler.verdict not in self.names
             or scaler.scale not in self.state_before
         ):

@@ -11,7 +11,7 @@ from graphdbg.backends.tensorflow.describe import describe
 from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.kernels import Kernels
 from graphdbg.backends.tensorflow.program import Program
-from graphdbg.backends.tensorflow.scaling import scaler_in
+from graphdbg.backends.tensorflow.scaling import scalers_in
 from graphdbg.backends.tensorflow.shadow import Shadow
 from graphdbg.backends.tensorflow.strategies import Planner, Strategy
 from graphdbg.backends.tensorflow.variables import Variables
@@ -25,7 +25,7 @@ class Plan:
         self.program = program
         self.fetch_names = tuple(fetch_names)
         self.variables = Variables(program, self.fetch_names)
-        self.scaler = scaler_in(program)
+        self.scalers = scalers_in(program)
         self.shadows: dict[Strategy, Shadow | None] = {}
         self.kernels = Kernels()
         self._strategies: dict[Mode, Strategy] = {}

@@ -8,7 +8,7 @@ from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.lookouts import Lookout, lookouts
 from graphdbg.backends.tensorflow.program import Program
-from graphdbg.backends.tensorflow.scaling import scaler_in
+from graphdbg.backends.tensorflow.scaling import scalers_in
 from graphdbg.backends.tensorflow.screening import QuickLook, quick_look
 from graphdbg.backends.tensorflow.variables import Variables
 from graphdbg.model.ordering import reachable
@@ -133,9 +133,8 @@ class Planner(Strategies[Strategy]):
         unfetchable = self._variables.overwritten_later | program.opaque
         found = lookouts(program, self._fetch_names, unfetchable)
         wanted = (x.tensor for x in found if x.tensor and x.tensor not in program.fed)
-        scaler = scaler_in(program)
-        verdict = scaler and scaler.verdict
-        verdicts = [verdict] if verdict and not program.producer(verdict).inner else []
+        verdicts = [each.verdict for each in scalers_in(program) if each.verdict]
+        verdicts = [name for name in verdicts if not program.producer(name).inner]
         fetched = tuple(dict.fromkeys([*strategy.fetched, *wanted, *verdicts]))
         return replace(strategy, fetched=fetched, lookouts=tuple(found))
 

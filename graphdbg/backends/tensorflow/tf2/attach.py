@@ -14,7 +14,7 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.shared.stand_in import StandIn
-from graphdbg.backends.tensorflow.tf2 import hooks, layers, private
+from graphdbg.backends.tensorflow.tf2 import hooks, layers, private, threads
 from graphdbg.backends.tensorflow.tf2.listener import RunFinder
 
 _NO_OPS = (
@@ -47,6 +47,8 @@ def find_runs(observer: Observer) -> Callable[[], None]:
     """On every thread, until the function that it returns is called."""
     finder, undoing = RunFinder(observer), ExitStack()
     undoing.callback(hooks.install())
+    undoing.callback(threads.install())
+    undoing.callback(finder.say_if_unchecked)
     hooks.everywhere.append(finder)
     undoing.callback(hooks.everywhere.remove, finder)
     return undoing.close

@@ -1,47 +1,39 @@
 """A step of eager ops. Their tensors never change, so keeping them is all the capture."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
+from itertools import takewhile
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Profile
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
-from graphdbg.backends.shared import keras, stacks
-from graphdbg.backends.shared.keras import Layer
+from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.ops import meaning_of
-from graphdbg.backends.tensorflow.plan import Plan
-from graphdbg.backends.tensorflow.private import is_stateful
+from graphdbg.backends.tensorflow.scaling import Streak, is_a_scale, worst
 from graphdbg.backends.tensorflow.tf2 import hooks, pipelines, private
-from graphdbg.backends.tensorflow.tf2.outline import Outline, named_leaves, op_name, variable_names
+from graphdbg.backends.tensorflow.tf2.outline import VariableNames, named_leaves, op_name
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
-from graphdbg.model.graph import Frame, Graph, Node
+from graphdbg.backends.tensorflow.tf2.step_plan import Event, StepPlan
+from graphdbg.model.graph import Node
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Skipped
 from graphdbg.model.values import Array, all_finite, faults_in
 
 _MOST_FRAMES_TO_A_GRADIENT = 16
-
-
-class Event(NamedTuple):
-    op: Any
-    """Its type, or the function that was called."""
-    inputs: Sequence[Any]
-    attrs: Sequence[Any]
-    outputs: Sequence[Any]
-    name: str
-    stack: NotedStack
-    layer: Layer | None
-    forward: int | None
-    """The number of the event that this one differentiates."""
+_FROM_OUTSIDE = (
+    "The step took {} from outside: from NumPy, or from ops that ran before it began. To see "
+    "those ops, put them in one function with the step, and pass that through graphdbg.guard()."
+)
 
 
 @cache
@@ -54,6 +46,25 @@ def _tensors(name: str, structure: Any) -> dict[str, Any]:
     return {name: each for name, each in leaves if private.is_eager_tensor(each)}
 
 
+def _values(tensors: Iterable[Any]) -> Iterable[Array]:
+    return (to_array(x) for x in tensors if private.is_eager_tensor(x) and is_readable(x))
+
+
+def _as_feeds(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    return {f"{op_name(name)}:0": to_array(x) for name, x in tensors.items() if is_readable(x)}
+
+
+class Memory:
+    """What one step leaves to the next."""
+
+    def __init__(self) -> None:
+        self.names = VariableNames()
+        self.streaks: dict[tuple[str, bool], Streak] = defaultdict(Streak)
+        """By a loss scale's name, and by whether the step itself tests its gradients."""
+        self.has_overflowed = False
+        """Whether a step has left scaled gradients that are not finite for a later one to test."""
+
+
 class EagerCall:
     def __init__(self, name: str, given: Mapping[str, Any]) -> None:
         self.arguments = (name, given)
@@ -63,8 +74,7 @@ class EagerCall:
         return [self.arguments[0]]
 
     def feeds(self) -> Mapping[str, Array]:
-        readable = (pair for pair in self.tensors.items() if is_readable(pair[1]))
-        return {f"{op_name(name)}:0": to_array(each) for name, each in readable}
+        return _as_feeds(self.tensors)
 
 
 class FoundCall(EagerCall):
@@ -76,12 +86,17 @@ class FoundCall(EagerCall):
 
 
 class EagerStep:
-    def __init__(self, call: EagerCall, mode: Mode) -> None:
-        self._call, self._mode = call, mode
+    def __init__(self, call: EagerCall, mode: Mode, memory: Memory) -> None:
+        self._call, self._mode, self._memory = call, mode, memory
         self.events: list[Event] = []
         self.losses: list[Any] = []
         self.gradients: list[Any] = []
-        """They count if no update follows, as when the program adds them up itself."""
+        self.outputs: list[Any] = []
+        """Of the functions and layers that were called outside any tape."""
+        self.lead_in: list[Event] = []
+        """What ran just before the step, and may have prepared its data."""
+        self.first_scale: float | None = None
+        """Of a loss scaler that has no variables yet."""
         self.written: dict[int, Any] = {}
         """Handles, by id."""
         self.error: Exception | None = None
@@ -89,10 +104,14 @@ class EagerStep:
         self.complete: object = None
         self.trouble = Trouble()
         self._position = keras.position_at(sys._getframe(), is_finished=False)
+        self._batch = pipelines.latest_batch()  # the next has come by the time of the check
         self._made: set[int] = set()
+        self._of_the_tape: set[int] = set()
+        """What was made under a tape or for a gradient, and all that is computed from that."""
         self._before: dict[int, Any] = {}
         self._results: dict[str, Any] = {}
         self._differentiated: set[int] = set()
+        self._looks_at_skips = True
         self._gradient: tuple[object, int | None] = (None, None)
         """What stands for the running gradient function, and its forward event."""
 
@@ -122,6 +141,8 @@ class EagerStep:
         elif isinstance(op, str) and op_types.WRITES.match(op):
             self.written.update((id(x), x) for x in inputs if x.dtype == tf.resource)
         self._made.update(map(id, outputs))
+        if hooks.thread.gradients or private.is_taping() or self.goes_on_with(inputs):
+            self._of_the_tape.update(id(each) for each in outputs if each.dtype != tf.resource)
         forward = None
         if hooks.thread.gradients:
             forward = self._forward(frame) if isinstance(op, str) else self._forward_call(inputs)
@@ -131,8 +152,12 @@ class EagerStep:
             else f"gradient_tape/{self.events[forward].name}/"
         )
         title = scope + (name or (op if isinstance(op, str) else "call")).rpartition("/")[2]
-        stack, layer = NotedStack(frame), hooks.thread.layer
-        self.events.append(Event(op, inputs, attrs, outputs, title, stack, layer, forward))
+        stack, layer, replica = NotedStack(frame), hooks.thread.layer, private.replica_number()
+        self.events.append(Event(op, inputs, attrs, outputs, title, stack, layer, forward, replica))
+
+    def goes_on_with(self, tensors: Sequence[Any]) -> bool:
+        """Whether what is given these belongs to the step, as its update does."""
+        return not self._of_the_tape.isdisjoint(map(id, tensors))
 
     def has_made_any_of(self, tensors: Sequence[Any]) -> bool:
         return not self._made.isdisjoint(map(id, tensors))
@@ -182,16 +207,97 @@ class EagerStep:
     def outcome(self, result: Any, error: Exception | None) -> Outcome:
         self.error = error
         with self.trouble:
+            self._take_in_the_lead()
             self._results = _tensors("result", result)
             returned = set(map(id, self._results.values()))
             losses = [each for each in self.losses if id(each) not in returned]
             self._results |= {f"loss{k or ''}": each for k, each in enumerate(losses)}
-            self._results |= {} if self.written else _tensors("gradient", self.gradients)
+            self._results |= self._loose_ends()
+            self._follow_scalers()
         self._recipe = EagerRecipe(self, isinstance(self._mode, Profile))
         is_routine = isinstance(error, StopIteration | tf.errors.OutOfRangeError)
         return Outcome(result, self, self._recipe, error, is_routine, self.trouble.error)
 
+    def tail(self) -> list[Event]:
+        """The ops after the last update or gradient that use no state."""
+        found = takewhile(
+            lambda x: isinstance(x.op, str) and x.forward is None and not x.may_write,
+            reversed(self.events),
+        )
+        return [x for x in found if all(each.dtype != tf.resource for each in x.inputs)][::-1]
+
+    def _take_in_the_lead(self) -> None:
+        """Those earlier ops that have handed this step a fault become a part of it."""
+        lead_in, self.lead_in = self.lead_in, []
+        given = {id(x) for each in self.events for x in each.inputs} if lead_in else set()
+        handed = (x for each in lead_in for x in each.outputs if id(x) in given)
+        wanted = {id(each) for each in handed if not all_finite(_values([each]))}
+        taken = []
+        for each in reversed(lead_in) if wanted else ():
+            if not wanted.isdisjoint(map(id, each.outputs)):
+                taken.append(each)
+                wanted.update(map(id, each.inputs))
+        if shift := len(taken):
+            self.events = taken[::-1] + [
+                each if each.forward is None else each._replace(forward=each.forward + shift)
+                for each in self.events
+            ]
+
+    def _loose_ends(self) -> dict[str, Any]:
+        """The gradients and outputs that reach no variable and no result, and are not tested.
+
+        The program may add them up itself, say, or update its weights in NumPy.
+        """
+        ends = _tensors("gradient", self.gradients) | _tensors("output", self.outputs)
+        reached = set(map(id, self._results.values()))
+        for each in reversed(self.events) if ends else ():
+            is_a_test = isinstance(each.op, str) and _meaning(each.op).name == "is_bad"
+            if is_a_test or each.may_write or not reached.isdisjoint(map(id, each.outputs)):
+                reached.update(map(id, each.inputs))
+        return {name: each for name, each in ends.items() if id(each) not in reached}
+
+    # Loss scalers.
+
+    def _follow_scalers(self) -> None:
+        memory = self._memory
+        scales = [each for each in self._handles.values() if is_a_scale(private.name_on(each))]
+        if not scales and self.first_scale is None:
+            return
+        tested = [each.inputs[0] for each in self.events if each.op == "IsFinite"]
+        is_decided = bool(tested) or any(id(each) in self.written for each in scales)
+        gradients = tested or list(_tensors("gradient", self.gradients).values())
+        if scales:
+            self.skipped = worst(self._follow(each, is_decided, gradients) for each in scales)
+        elif self.first_scale and not all_finite(_values(gradients)):
+            self.skipped = Skipped(self.first_scale, 1)
+        # An earlier step's overflow was judged there, and here would pass for bad data.
+        self._looks_at_skips = not memory.has_overflowed
+        memory.has_overflowed = not is_decided and bool(memory.has_overflowed or self.skipped)
+
+    def _follow(self, handle: Any, is_decided: bool, gradients: Sequence[Any]) -> Skipped | None:
+        """A scaler lowers its scale when it skips an update, unless that is as low as it goes."""
+        reads = (x for x in self.events if x.op == "ReadVariableOp" and x.inputs[0] is handle)
+        now = _value_of(handle)
+        before = self._before.get(id(handle), next((x.outputs[0] for x in reads), now))
+        if now is None or before is None or now.size != 1:
+            return None
+        scale = float(before)
+        is_lowest = id(handle) in self.written and now == scale <= 1
+        is_sound = now >= scale if is_decided and not is_lowest else all_finite(_values(gradients))
+        name = self._memory.names.of([handle])[id(handle)]
+        return self._memory.streaks[name, is_decided].skipped(scale, [bool(is_sound)])
+
     # The check.
+
+    @cached_property
+    def _handles(self) -> dict[int, Any]:
+        """Of the variables, by id, in the order of their first use."""
+        given = {id(x): x for each in self.events for x in each.inputs}
+        return {key: each for key, each in given.items() if private.variable_type(each)}
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return self._memory.names.of(list((self._handles | self.written).values()))
 
     @cached_property
     def _after(self) -> dict[int, Array]:
@@ -205,14 +311,12 @@ class EagerStep:
     def suspects(self) -> Faults:
         found = dict(faults_in(self._result_values))
         if not all_finite(self._after.values()):
-            names = variable_names(self.written.values(), ())
-            for key, value in self._after.items():  # one by one, since names may repeat
-                found |= faults_in({names[key]: value})
+            found |= faults_in({self._names[key]: each for key, each in self._after.items()})
+        if self.skipped and self.skipped.needs_a_look and self._looks_at_skips:
+            found["LossScaleOptimizer"] = UNCERTAIN
         for each in (x for x in self.events if isinstance(x.op, str) and x.forward is None):
             dtype = each.outputs[-1].dtype if each.outputs else tf.float32
-            given = (
-                to_array(x) for x in each.inputs if private.is_eager_tensor(x) and is_readable(x)
-            )
+            given = _values(each.inputs)
             if may_hide_a_fault(_meaning(each.op), dtype.is_floating or dtype.is_complex, given):
                 found.setdefault(each.name, UNCERTAIN)
         return found
@@ -221,8 +325,7 @@ class EagerStep:
         if not all(isinstance(each.op, str) for each in self.events):
             return False
         seen = {id(x): x for each in self.events for x in (*each.inputs, *each.outputs)}
-        floats = (x for x in seen.values() if private.is_eager_tensor(x) and is_readable(x))
-        return all_finite([*map(to_array, floats), *self._after.values()])
+        return all_finite([*_values(seen.values()), *self._after.values()])
 
     def watched(self) -> Mapping[str, Array]:
         found = {name: each for name, each in self._result_values.items() if each.size == 1}
@@ -233,18 +336,34 @@ class EagerStep:
     # What a replay needs.
 
     @cached_property
-    def plan(self) -> "_StepPlan":
-        return _StepPlan(self.events, self._call.tensors, self._results)
+    def _arguments(self) -> dict[str, Any]:
+        """With the batch that the step has used, though it was not passed."""
+        used = {id(x) for each in self.events for x in each.inputs}
+        used -= set(map(id, self._call.tensors.values()))
+        batch = _tensors("batch", self._batch.tensors)
+        return {name: x for name, x in batch.items() if id(x) in used} | self._call.tensors
+
+    @cached_property
+    def plan(self) -> StepPlan:
+        return StepPlan(self.events, self._arguments, self._results, self._names)
 
     def feeds(self) -> Mapping[str, Array]:
-        feeds = self._call.feeds()
+        feeds = _as_feeds(self._arguments)
         return {name: each for name, each in feeds.items() if name in self.plan.known}
 
     def position(self) -> keras.Position:
         return self._position
 
+    def notes(self) -> tuple[str, ...]:
+        """A scalar, or -inf alone, is more likely a real constant."""
+        given = set(map(id, self._arguments.values()))
+        others = {k: x for k, x in self.plan.outside.items() if id(x) not in given and x.shape.rank}
+        faults = faults_in(_as_feeds(others))
+        names = [name for name, each in faults.items() if each.total > each.negative_inf]
+        return (_FROM_OUTSIDE.format(", ".join(names)),) if names else ()
+
     def sources(self) -> Mapping[str, pipelines.Source]:
-        return pipelines.sources_of(self.plan.outside, sys._getframe())
+        return pipelines.sources_of(self.plan.outside, sys._getframe(), self._batch)
 
     def evidence(self) -> Evidence:
         names = self.plan.variable_names
@@ -259,66 +378,3 @@ class EagerStep:
 def _value_of(handle: Any) -> Array | None:
     kind = private.variable_type(handle)
     return kind and value_of(handle, kind[0])
-
-
-class _StepPlan(Plan):
-    def __init__(
-        self, events: Sequence[Event], arguments: Mapping[str, Any], results: Mapping[str, Any]
-    ) -> None:
-        outline = self._outline = Outline()
-        self.known: dict[str, Any] = {}
-        self.outside: dict[str, Any] = {}
-        self.variable_names: dict[int, str] = {}
-        self._layers: dict[Any, Layer] = {}
-        self._symbols: dict[int, Any] = {}
-        self._original_lines = private.original_lines()
-        handles = {id(x): x for each in events for x in each.inputs if private.variable_type(x)}
-        self._variables = variable_names(handles.values(), ())
-        for name, tensor in arguments.items():
-            self._symbol(tensor, name)
-        ops: list[Any] = []
-        stateful: list[Any] = []
-        for event in events:
-            forward = None if event.forward is None else ops[event.forward]
-            ops.append(self._op(event, forward, stateful[-1:]))
-            stateful += ops[-1:] * is_stateful(ops[-1])
-        fetched = outline.results((name, self._symbol(each)) for name, each in results.items())
-        super().__init__(outline.program(fetched, ops), [x.name for x in fetched] or ["step"])
-
-    @cached_property
-    def graph(self) -> Graph:
-        return self._outline.described(self.program, self._layers)
-
-    def _symbol(self, tensor: Any, argument: str = "") -> Any:
-        if id(tensor) not in self._symbols:
-            variable = self._variables.get(id(tensor))
-            symbol = self._outline.given(argument or "tensor", tensor, variable, bool(argument))
-            self._symbols[id(tensor)] = symbol
-            if symbol.op.type == "VarHandleOp":
-                self.variable_names[id(tensor)] = symbol.op.name
-            else:
-                self.known[symbol.name] = self.outside[symbol.op.name] = tensor
-        return self._symbols[id(tensor)]
-
-    def _original(self, place: Frame) -> Frame:
-        """AutoGraph rewrites the function of a `tf.map_fn`, say, even if it then runs eagerly."""
-        original = self._original_lines.get((place.file, place.line))
-        return stacks.frame(*original) if original else place
-
-    def _op(self, event: Event, forward: Any, after: Sequence[Any]) -> Any:
-        outline, stack = self._outline, tuple(map(self._original, event.stack.stack()))
-        count = len(outline.fed)
-        inputs = list(map(self._symbol, event.inputs))
-        outline.stacks.update((each.op, stack) for each in outline.fed[count:])
-        with private.building(outline.graph, forward, after):
-            if isinstance(event.op, str):
-                op = private.add_op(event.op, inputs, event.attrs, op_name(event.name))
-            else:
-                op = private.call_in_graph(event.op, inputs, outline.graph)
-        outline.stacks[op] = stack
-        if event.layer:
-            self._layers[op] = event.layer
-        for symbol, tensor in zip(op.outputs, event.outputs, strict=False):
-            if op.type != "VarHandleOp" and id(tensor) not in self._variables:
-                self._symbols[id(tensor)], self.known[symbol.name] = symbol, tensor
-        return op

@@ -15,6 +15,7 @@ from graphdbg.backends.shared import keras
 from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.lookouts import sightings
+from graphdbg.backends.tensorflow.scaling import Scaler, worst
 from graphdbg.backends.tensorflow.tf2 import pipelines, private
 from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
@@ -151,23 +152,28 @@ class _MadeCall:
     def finish(self, extras: Sequence[Any]) -> None:
         if self.variant is None or self.error is not None:
             return
-        self._extras, scaler = self.variant.extras(extras), self.plan.scaler
+        self._extras = self.variant.extras(extras)
         self._before |= self._extras.before
         if len(self.variant.written) < len(self.plan.written):
             self._extras = self._extras._replace(state_size=math.nan)
-        if scaler and scaler.verdict is None:
+        if self.plan.scalers:
+            self.skipped = worst(self._follow(each, self.variant) for each in self.plan.scalers)
+
+    def _follow(self, scaler: Scaler, variant: Variant) -> Skipped | None:
+        if scaler.verdict is None:
             scale = float(self._read([scaler.scale])[scaler.scale])
             are_finite = math.isfinite(self._extras.state_size) and all_finite(
                 self._results.values()
             )
-            self.skipped = scaler.skipped(scale, [are_finite])
-        elif scaler and scaler.verdict and scaler.scale in self._before:
-            scale = float(self._before[scaler.scale])
-            if scaler.verdict in self.variant.kept:
-                verdicts = list(map(bool, self.variant.taps.arrays(scaler.verdict)))
-            else:  # under XLA, only the scale itself tells
-                verdicts = [bool(self._read([scaler.scale])[scaler.scale] >= scale)]
-            self.skipped = scaler.skipped(scale, verdicts)
+            return scaler.skipped(scale, [are_finite])
+        if scaler.scale not in self._before:
+            return None
+        scale = float(self._before[scaler.scale])
+        if scaler.verdict in variant.kept:
+            verdicts = list(map(bool, variant.taps.arrays(scaler.verdict)))
+        else:  # under XLA, only the scale itself tells
+            verdicts = [bool(self._read([scaler.scale])[scaler.scale] >= scale)]
+        return scaler.skipped(scale, verdicts)
 
     def _read(self, names: Sequence[str]) -> dict[str, Array]:
         handles, dtypes = self._call.handles(names), map(self.plan.dtypes.get, names)
@@ -218,9 +224,13 @@ class _MadeCall:
     def position(self) -> keras.Position:
         return keras.position_at(sys._getframe(), is_finished=True)
 
+    def notes(self) -> tuple[str, ...]:
+        return ()
+
     def sources(self) -> Mapping[str, pipelines.Source]:
         pairs = zip(self.plan.inputs, self._call.given, strict=True)
-        return pipelines.sources_of({x.op.name: each for x, each in pairs}, sys._getframe())
+        given = {x.op.name: each for x, each in pairs}
+        return pipelines.sources_of(given, sys._getframe(), pipelines.latest_batch())
 
     def evidence(self) -> Evidence:
         plan = self.plan

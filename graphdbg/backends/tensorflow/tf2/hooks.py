@@ -29,6 +29,8 @@ class Listener(Protocol):
 
     def on_tape(self) -> None: ...
 
+    def on_first_scale(self, scale: float) -> None: ...
+
     def on_gradient(self, target: Any, gradients: Any) -> None: ...
 
 
@@ -89,7 +91,7 @@ def _patch_functions(undoing: ExitStack) -> None:
 
 
 def _patch_tapes(undoing: ExitStack) -> None:
-    enter, gradient = tf.GradientTape.__enter__, tf.GradientTape.gradient
+    enter = tf.GradientTape.__enter__
 
     @wraps(enter)
     def enter_and_tell(tape: Any) -> Any:
@@ -97,19 +99,24 @@ def _patch_tapes(undoing: ExitStack) -> None:
             heard.on_tape()
         return enter(tape)
 
-    @wraps(gradient)
+    patch(undoing, tf.GradientTape, "__enter__", enter_and_tell)
+    for name in ("gradient", "jacobian", "batch_jacobian"):
+        patch(undoing, tf.GradientTape, name, _telling(getattr(tf.GradientTape, name)))
+
+
+def _telling(differentiate: Any) -> Any:
+    @wraps(differentiate)
     def differentiate_and_tell(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         thread.gradients += 1
         try:
-            found = gradient(tape, target, *args, **kwargs)
+            found = differentiate(tape, target, *args, **kwargs)
         finally:
             thread.gradients -= 1
-        if heard := listener():
+        if not thread.gradients and (heard := listener()):  # or else it is a part of another
             heard.on_gradient(target, found)
         return found
 
-    patch(undoing, tf.GradientTape, "__enter__", enter_and_tell)
-    patch(undoing, tf.GradientTape, "gradient", differentiate_and_tell)
+    return differentiate_and_tell
 
 
 def _patch_strategies(undoing: ExitStack) -> None:
@@ -186,6 +193,19 @@ def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread.layer = outer
 
 
+def _patch_scaler(undoing: ExitStack, scaler_class: Any) -> None:
+    original = scaler_class.scale_loss
+
+    @private.not_converted
+    @wraps(original)
+    def scale_loss(scaler: Any, loss: Any) -> Any:
+        if not scaler.built and (heard := listener()):
+            heard.on_first_scale(float(scaler.initial_scale))
+        return original(scaler, loss)
+
+    patch(undoing, scaler_class, "scale_loss", scale_loss)
+
+
 def _patch_all(undoing: ExitStack) -> None:
     patched: set[type] = set()
 
@@ -193,6 +213,9 @@ def _patch_all(undoing: ExitStack) -> None:
         for each in set(layers.classes()) - patched:
             patched.add(each)
             _patch_layer(undoing, each)
+        for each in set(layers.scaler_classes()) - patched:
+            patched.add(each)
+            _patch_scaler(undoing, each)
 
     _patch_functions(undoing)
     _patch_tapes(undoing)

@@ -15,14 +15,18 @@ import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.protocol import Observer, Trouble, observe
-from graphdbg.backends.tensorflow.tf2 import hooks, private
-from graphdbg.backends.tensorflow.tf2.eager_step import EagerCall, EagerStep, FoundCall
+from graphdbg.backends.tensorflow.tf2 import hooks, private, threads
+from graphdbg.backends.tensorflow.tf2.eager_step import EagerCall, EagerStep, FoundCall, Memory
 from graphdbg.backends.tensorflow.tf2.function_call import FunctionCall
 from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from graphdbg.model.errors import describe
 
 _MOST_EVENTS = 100_000
 _TOO_LONG = f"Only the first {_MOST_EVENTS:,} ops of an eager step are checked."
+_LEFT_OPEN = (
+    "The last eager step of the thread {} went unchecked, since graphdbg could not tell when it "
+    "ended. Pass the step's function through graphdbg.guard()."
+)
 _plans: WeakKeyDictionary[Any, dict[bytes, FunctionPlan | None]] = WeakKeyDictionary()
 """By a function's graph, and its name: under a gradient tape one graph has several."""
 
@@ -38,12 +42,14 @@ class RunFinder:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self._state = _State()
+        self._memory = Memory()
+        self._with_a_step: set[threading.Thread] = set()
         self.was_idle = False
         """Whether the last step ran no op."""
 
     def on_function(self, function: Any, arguments: Any, proceed: Callable[..., Any]) -> Any:
         step = self._state.step
-        if step is not None and step.written and not step.has_made_any_of(arguments):
+        if step is not None and not step.goes_on_with(arguments):
             self._end_if_over()
         step = self._state.step
         with hooks.busy():
@@ -53,6 +59,7 @@ class RunFinder:
                 outputs = proceed()
                 with step.trouble:
                     step.note(function, arguments, (), outputs, None)
+                self._note_output(outputs)
                 return outputs
             plan = self._plan(function, arguments)
             return (
@@ -85,7 +92,15 @@ class RunFinder:
             return proceed(*args, **kwargs)  # a model is being put together
         self._end_if_over()
         named = {"inputs": args[0] if len(args) == 1 else args, **kwargs}
-        return self.as_step(layer.name, named, partial(proceed, *args, **kwargs))
+        result = self.as_step(layer.name, named, partial(proceed, *args, **kwargs))
+        self._note_output(result)
+        return result
+
+    def _note_output(self, result: Any) -> None:
+        """Of a call that would be a run of its own, if no step had been left open."""
+        state, is_a_part = self._state, hooks.thread.gradients or hooks.thread.layers
+        if state.step is not None and state.is_found and not (is_a_part or private.is_taping()):
+            state.step.outputs.append(result)
 
     def on_replicas(self, proceed: Callable[[], Any], given: Any) -> Any:
         self._end_if_over()
@@ -108,17 +123,25 @@ class RunFinder:
                 for each in copies:
                     step.note("Identity", [total], ("T", total.dtype), [each], None)
 
+    def on_first_scale(self, scale: float) -> None:
+        if (step := self._state.step) is not None:
+            step.first_scale = scale
+
     def on_tape(self) -> None:
+        last = self._state.step
         self._end_if_over()
-        if self._state.step is None and self._begin(FoundCall(self.settle)):
+        if self._state.step is None and (step := self._begin(FoundCall(self.settle))):
+            step.lead_in = last.tail() if last else []
             self._state.is_found = True
+            self._with_a_step.add(threading.current_thread())
+            threads.when_done(self.settle)
 
     def on_gradient(self, target: Any, gradients: Any) -> None:
         if (step := self._state.step) is not None:
             self._state.has_gradients = True
             if not private.is_taping():  # or else it is a part of the loss, such as a penalty
                 step.losses += filter(private.is_eager_tensor, tf.nest.flatten(target))
-                step.gradients += [gradients] * self._state.is_found
+                step.gradients.append(gradients)
 
     def as_step(self, name: str, given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
         """Makes the call as one step, unless it is part of one."""
@@ -135,13 +158,13 @@ class RunFinder:
         self._end(result, None)
         return result
 
-    def _begin(self, call: EagerCall) -> bool:
+    def _begin(self, call: EagerCall) -> EagerStep | None:
         state = self._state
         with hooks.busy():
             mode = self.observer.begin(call)
         if mode is None:
-            return False
-        step = state.step = EagerStep(call, mode)
+            return None
+        step = state.step = EagerStep(call, mode, self._memory)
 
         def callback(
             op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
@@ -157,7 +180,7 @@ class RunFinder:
 
         state.callback, state.is_found, state.has_gradients = callback, False, False
         private.add_op_callback(callback)
-        return True
+        return step
 
     def _stop_hearing(self) -> None:
         callback, self._state.callback = self._state.callback, None
@@ -167,6 +190,7 @@ class RunFinder:
     def _end(self, result: Any, error: BaseException | None) -> None:
         step, self._state.step = self._state.step, None
         self._stop_hearing()
+        self._with_a_step.discard(threading.current_thread())
         if step is not None:
             self.was_idle = not step.events
             with hooks.busy():
@@ -175,7 +199,7 @@ class RunFinder:
 
     def _end_if_over(self) -> None:
         state, step = self._state, self._state.step
-        if step is None or not state.is_found or private.is_taping():
+        if step is None or not state.is_found or hooks.thread.gradients or private.is_taping():
             return
         if state.has_gradients or not state.callback:
             self._end(None, None)
@@ -184,3 +208,8 @@ class RunFinder:
         """Ends a step that was only waiting for a sign of its end."""
         if self._state.is_found:
             self._end(None, error)
+
+    def say_if_unchecked(self) -> None:
+        """When the watching ends. Only its own thread can end a step."""
+        for thread in self._with_a_step - {threading.current_thread()}:
+            self.observer.say_once("left open", _LEFT_OPEN.format(thread.name))

@@ -2,15 +2,17 @@
 
 import gc
 import re
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.tensorflow.describe import describe
-from graphdbg.backends.tensorflow.instructions import Instruction
+from graphdbg.backends.tensorflow.instructions import Instruction, instructions_in
 from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.tf2 import layers, private
 from graphdbg.model.graph import MODULE, Graph, Kind, Node, Stack
@@ -45,6 +47,23 @@ def _names_among(wanted: set[int], variables: Iterable[Any]) -> dict[int, str]:
     return {id(handle): name for handle, name in parts if id(handle) in wanted}
 
 
+class VariableNames:
+    """Names that tell variables apart from step to step. TensorFlow's own may repeat."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
+
+    def of(self, handles: Sequence[Any]) -> dict[int, str]:
+        """By the id of each handle."""
+        known = {key: each for key, each in self._known.items() if each[0]() is not None}
+        new = {id(each): each for each in handles if id(each) not in known}
+        unique = UniqueNames(name for _, name in known.values())
+        for key, name in variable_names(new.values(), ()).items():
+            known[key] = (weakref.ref(new[key]), unique.take(op_name(name)))
+        self._known = known
+        return {id(each): known[id(each)][1] for each in handles}
+
+
 class Outline:
     def __init__(self) -> None:
         self.graph = tf.Graph()
@@ -53,6 +72,8 @@ class Outline:
         """The fed tensors that the program took from outside, and was not given as arguments."""
         self.stacks: dict[Any, Stack] = {}
         """Of the ops that were not traced, but run."""
+        self.replicas: dict[Any, int] = {}
+        """Likewise."""
 
     def given(self, name: str, tensor: Any, variable: str | None, is_argument: bool) -> Any:
         """The tensor that stands for one from outside."""
@@ -75,6 +96,9 @@ class Outline:
     def described(self, program: Program, layer_of: Mapping[Any, Any] | None = None) -> Graph:
         graph = describe(program, self.stacks)
         replicas = _replicas(program)
+        for each in program:
+            if (replica := self.replicas.get(each.op)) is not None:
+                replicas |= dict.fromkeys(instructions_in([each]), replica)
         nodes, layer_of = [], dict(layer_of or {})
         for each in {each.op.graph for each in program}:
             layer_of |= layers.layers_of(each)

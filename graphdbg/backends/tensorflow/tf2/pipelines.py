@@ -27,6 +27,11 @@ class Source(NamedTuple):
     frame: Frame
 
 
+class Batch(NamedTuple):
+    tensors: Any
+    dataset: Any
+
+
 class _Latest(threading.local):
     batch: Any = None
     iterator: Any = None
@@ -39,16 +44,20 @@ def note_batch(iterator: Any, batch: Any) -> None:
     _latest.batch, _latest.iterator = batch, weakref.ref(iterator)
 
 
-def sources_of(given: Mapping[str, Any], frame: FrameType) -> dict[str, Source]:
+def latest_batch() -> Batch:
+    return Batch(_latest.batch, _latest.iterator and private.dataset_of(_latest.iterator()))
+
+
+def sources_of(given: Mapping[str, Any], frame: FrameType, latest: Batch) -> dict[str, Source]:
     """By the names of those given tensors that are a dataset, an iterator, or a batch of one."""
-    batch = set(map(id, tf.nest.flatten(_latest.batch, expand_composites=True)))
+    batch = set(map(id, tf.nest.flatten(latest.tensors, expand_composites=True)))
     in_keras = (x.get("iterator") for name, x in keras_frames(frame) if name == "function")
     kerass = private.dataset_of(next(in_keras, None))
     handles = [each for each in given.values() if each.dtype in (tf.resource, tf.variant)]
     by_handle = private.datasets_behind([x for x in handles if not private.variable_type(x)])
     found = {}
     for name, tensor in given.items():
-        dataset = private.dataset_of(_latest.iterator()) if id(tensor) in batch else None
+        dataset = latest.dataset if id(tensor) in batch else None
         datasets = (x for x in (by_handle.get(id(tensor)), dataset, kerass) if x is not None)
         if (dataset := next(datasets, None)) is not None and (source := _source_in(dataset)):
             found[name] = source

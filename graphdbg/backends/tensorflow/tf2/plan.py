@@ -76,7 +76,7 @@ class FunctionPlan(Plan):
             if name not in program.opaque or "Optional" in each.type or each.role is Role.ELEMENT
         ]
         wanted = (x.tensor for x in self.lookouts if x.tensor and x.tensor not in program.fed)
-        verdicts = [self.scaler.verdict] if self.scaler and self.scaler.verdict else []
+        verdicts = [each.verdict for each in self.scalers if each.verdict]
         verdicts = [name for name in verdicts if can_be_tapped(program.producer(name))]
         return list(dict.fromkeys([*external, *wanted, *verdicts]))
 

@@ -243,6 +243,12 @@ def is_a_replicas_thread() -> bool:
     return isinstance(threading.current_thread(), mirrored_run._MirroredReplicaThread)
 
 
+def replica_number() -> int | None:
+    """Of the replica that this thread runs, if there are several."""
+    thread: Any = threading.current_thread()
+    return thread.replica_id if is_a_replicas_thread() and len(thread.devices) > 1 else None
+
+
 def original_lines() -> dict[tuple[str, int], tuple[str, int, str]]:
     """For each line that AutoGraph has generated, its original's file, line and function."""
     by_code = list(autograph._TRANSPILER._cache._cache.values())
@@ -316,6 +322,3 @@ def functions_in(dataset: Any) -> Iterator[Any]:
     for each in dataset._inputs():
         yield from functions_in(each)
     yield from (each.function.graph for each in dataset._functions())
-
-
-# Keras.

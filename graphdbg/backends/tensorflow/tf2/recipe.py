@@ -45,6 +45,8 @@ class Kept(Protocol):
 
     def position(self) -> keras.Position: ...
 
+    def notes(self) -> tuple[str, ...]: ...
+
     def sources(self) -> Mapping[str, pipelines.Source]:
         """By node, the pipeline that a feed or an iterator comes from."""
 
@@ -74,6 +76,7 @@ class EagerRecipe:
         run.step, run.position = kept.position()
         if run.non_finite:
             run.graph = pipelines.with_sources(run.graph, kept.sources())
+            run.notes += kept.notes()
         mark_skipped(run, kept.skipped)
         if kept.error and failure and failure.node is None:
             _add_the_raise(run, kept.error, failure)

@@ -95,6 +95,7 @@ def test_eager_replicas_with_no_target(tmp_path):
     """
     done = run_python(tmp_path, program)
     assert "log of a negative number" in done.stdout, done.stderr
+    assert "replica 1" in done.stdout
     assert "independent" not in done.stdout and "goes on" not in done.stderr
 
 
@@ -114,3 +115,111 @@ def test_variables_that_share_a_name():
         sound.assign(x)
 
     assert "tf.sqrt" in code(raised(lambda: graphdbg.guard(step)(-tf.ones(()))).details["origin"])
+
+
+def found(program):
+    """The error of a program that is guarded with no target."""
+
+    def watched():
+        with graphdbg.guard():
+            program()
+
+    return raised(watched)
+
+
+def descend(weight, x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(weight * x)
+    weight.assign_sub(0.1 * tape.gradient(loss, weight))
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_an_intended_infinity_does_not_vouch_for_a_variable_of_the_same_name(together):
+    best, weight = tf.Variable(np.inf), tf.Variable(1.0)
+
+    @graphdbg.guard
+    def step(writes_best, divisor):
+        if divisor is not None:
+            weight.assign(tf.ones(()) / divisor)
+        if writes_best:
+            best.assign(np.inf)
+
+    step(True, 1.0 if together else None)
+    assert "/ divisor" in code(raised(lambda: step(together, 0.0)).details["origin"])
+
+
+@pytest.mark.parametrize("method", ["gradient", "jacobian", "batch_jacobian"])
+def test_a_gradient_that_no_update_takes(method):
+    count, x = tf.Variable(0), tf.zeros((2, 2))
+
+    def program():
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            root = tf.sqrt(x)
+        count.assign_add(1)
+        getattr(tape, method)(root, x)
+
+    assert "singular" in found(program).report
+
+
+def test_an_update_in_numpy():
+    weight = tf.Variable([0.0, 1])
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sqrt(weight))
+        weight.assign(weight.numpy() - tape.gradient(loss, weight).numpy())
+
+    assert "tf.sqrt" in code(found(step).details["origin"])
+    weight.assign([0, 1])
+    assert "tf.sqrt" in code(raised(graphdbg.guard(step)).details["origin"])
+
+
+def test_a_gradient_that_the_program_tests_and_drops():
+    weight = tf.Variable([0.0, 1])
+    with graphdbg.guard():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sqrt(weight))
+        assert not tf.reduce_all(tf.math.is_finite(tape.gradient(loss, weight)))
+
+
+@pytest.mark.parametrize("differentiates", [False, True])
+@pytest.mark.parametrize("kind", [tf.function, keras.layers.Lambda])
+def test_a_call_after_the_last_tape(kind, differentiates):
+    weight, validate = tf.Variable([1.0]), kind(lambda x: tf.math.log(x))
+
+    def program():
+        if differentiates:
+            descend(weight, 1.0)
+        else:
+            with tf.GradientTape():
+                tf.square(weight)
+        validate(-tf.ones((1, 1)))
+
+    assert "tf.math.log" in code(found(program).details["origin"])
+
+
+def test_data_that_is_prepared_before_the_tape():
+    weight = tf.Variable([1.0, 2])
+
+    def program(signs):
+        for sign in signs:
+            logs = tf.math.log(tf.ones(2) * sign)
+            descend(weight, logs / 2)
+
+    assert "tf.math.log" in code(found(lambda: program([1, -1, 1])).details["origin"])
+    weight.assign([1, 2])
+    assert "from outside" in found(lambda: program([-1])).report
+
+
+def test_a_batch_from_a_pipeline():
+    weight = tf.Variable([1.0, 2])
+
+    def prepare(x):
+        return tf.math.log(x)
+
+    def program():
+        for x in tf.data.Dataset.from_tensor_slices([1.0, 2, 3, -4, 5, 6]).map(prepare).batch(2):
+            descend(weight, x / 2)
+
+    assert code(found(program).details["origin"]) == "return tf.math.log(x)"

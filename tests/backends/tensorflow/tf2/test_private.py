@@ -117,6 +117,11 @@ def test_a_replicas_thread_has_the_callers_callbacks():
     assert {("Sqrt", True), ("Exp", False)} <= set(heard)
 
 
+def test_a_lone_replica_has_no_number():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    assert private.replica_number() is None and strategy.run(private.replica_number) is None
+
+
 def test_generated_lines_lead_back_to_their_originals():
     def doubled(x):
         return x * 2
