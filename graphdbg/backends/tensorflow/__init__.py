@@ -14,7 +14,7 @@ class TensorFlowAdapter(Adapter):
     module = "tensorflow"
     packages = frozenset(["tensorflow", "tensorflow_estimator", "keras", "tf_keras"])
     targets = "a TensorFlow Session, tf.function, loaded model, eager step function or Keras model"
-    takes_functions = True
+    claim_on_functions = 2
     translation = TRANSLATION
     background_threads = ("QueueRunnerThread",)
 

@@ -91,5 +91,5 @@ def _inputs(instruction: Instruction) -> tuple[str, ...]:
     )
     return tuple(
         f"{instruction.variables[position]}:0" if position in instruction.variables else name
-        for position, name in enumerate([*instruction.inputs, *made])
+        for position, name in enumerate([*instruction.inputs, *made, *instruction.from_peers])
     )

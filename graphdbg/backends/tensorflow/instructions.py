@@ -49,6 +49,8 @@ class Instruction:
     """Inside a loop, branch or function, where nothing can be fetched."""
     variables: dict[int, str] = field(default_factory=dict)
     """The variables that the op reads or writes, by input position."""
+    from_peers: tuple[str, ...] = ()
+    """What the other replicas put into the same collective op."""
     frame: tuple[str, ...] = ()
     """The v1 loops around the op."""
     conditions: frozenset[tuple[str, int]] = frozenset()

@@ -164,6 +164,7 @@ def test_mirrored_replicas(tmp_path):
     assert done.stdout.startswith("True\n") and "goes on" not in done.stderr, done.stderr
     assert done.stdout.index("of replica 0") < done.stdout.index("of replica 1")
     assert done.stdout.count("log of a negative number") == 2
+    assert "another process" not in done.stdout
 
 
 def test_a_large_optimizer_state_is_not_copied_and_faults_are_still_traced():
