@@ -30,6 +30,7 @@ from graphdbg.model.run import Skipped
 from graphdbg.model.values import Array, all_finite, faults_in
 
 _MOST_FRAMES_TO_A_GRADIENT = 16
+_MOST_NAMES = 3
 _FROM_OUTSIDE = (
     "The step took {} from outside: from NumPy, or from ops that ran before it began. To see "
     "those ops, put them in one function with the step, and pass that through graphdbg.guard()."
@@ -360,7 +361,7 @@ class EagerStep:
         others = {k: x for k, x in self.plan.outside.items() if id(x) not in given and x.shape.rank}
         faults = faults_in(_as_feeds(others))
         names = [name for name, each in faults.items() if each.total > each.negative_inf]
-        return (_FROM_OUTSIDE.format(", ".join(names)),) if names else ()
+        return (_FROM_OUTSIDE.format(", ".join(names[:_MOST_NAMES])),) if names else ()
 
     def sources(self) -> Mapping[str, pipelines.Source]:
         return pipelines.sources_of(self.plan.outside, sys._getframe(), self._batch)

@@ -91,17 +91,20 @@ def _patch_functions(undoing: ExitStack) -> None:
 
 
 def _patch_tapes(undoing: ExitStack) -> None:
-    enter = tf.GradientTape.__enter__
+    for kind in (tf.GradientTape, tf.autodiff.ForwardAccumulator):
+        patch(undoing, kind, "__enter__", _announcing(kind.__enter__))
+    for name in ("gradient", "jacobian", "batch_jacobian"):
+        patch(undoing, tf.GradientTape, name, _telling(getattr(tf.GradientTape, name)))
 
+
+def _announcing(enter: Any) -> Any:
     @wraps(enter)
     def enter_and_tell(tape: Any) -> Any:
         if heard := listener():
             heard.on_tape()
         return enter(tape)
 
-    patch(undoing, tf.GradientTape, "__enter__", enter_and_tell)
-    for name in ("gradient", "jacobian", "batch_jacobian"):
-        patch(undoing, tf.GradientTape, name, _telling(getattr(tf.GradientTape, name)))
+    return enter_and_tell
 
 
 def _telling(differentiate: Any) -> Any:

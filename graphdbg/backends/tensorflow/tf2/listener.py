@@ -175,7 +175,7 @@ class RunFinder:
                     step.note(op, inputs, attrs, outputs, op_name)
                 if len(step.events) > _MOST_EVENTS and state.is_found:
                     self._stop_hearing()
-                    if not step.written:
+                    if not state.has_gradients:
                         self.observer.say_once("long step", _TOO_LONG)
 
         state.callback, state.is_found, state.has_gradients = callback, False, False

@@ -8,6 +8,7 @@ from graphdbg.backends.shared import stacks
 from graphdbg.backends.shared.keras import Layer
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
+from graphdbg.backends.tensorflow.describe import python_function_of
 from graphdbg.backends.tensorflow.plan import Plan
 from graphdbg.backends.tensorflow.private import is_stateful
 from graphdbg.backends.tensorflow.tf2 import private
@@ -91,7 +92,7 @@ class StepPlan(Plan):
                 op = private.add_op(event.op, inputs, event.attrs, op_name(event.name))
             else:
                 op = private.call_in_graph(event.op, inputs, outline.graph)
-        outline.stacks[op] = stack
+        outline.stacks[op] = stack + tuple(filter(None, [python_function_of(op)]))
         if event.replica is not None:
             outline.replicas[op] = event.replica
         if event.layer:

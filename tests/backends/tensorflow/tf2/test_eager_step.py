@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 
 import graphdbg
+from graphdbg.backends.tensorflow.tf2 import listener
 from tests.analysis.nan.support import code, raised
 from tests.support import run_python
 
@@ -223,3 +224,32 @@ def test_a_batch_from_a_pipeline():
             descend(weight, x / 2)
 
     assert code(found(program).details["origin"]) == "return tf.math.log(x)"
+
+
+def test_a_python_function_has_its_own_line():
+    def root(x):
+        return tf.sqrt(x)
+
+    step = graphdbg.guard(lambda x: tf.py_function(root, [x], tf.float32))
+    assert code(raised(lambda: step(-tf.ones(2))).details["origin"]) == "def root(x):"
+
+
+def test_a_step_may_begin_with_a_forward_accumulator():
+    weight = tf.Variable([1.0, 2])
+
+    def program():
+        for x in (1.0, np.inf, 1.0):
+            with tf.autodiff.ForwardAccumulator(weight, tf.ones(2)), tf.GradientTape() as tape:
+                loss = tf.reduce_sum(weight * x)
+            weight.assign_sub(tape.gradient(loss, weight))
+
+    assert "in run #2" in found(program).report
+
+
+def test_a_step_that_is_too_long_is_said_to_be_though_it_writes(monkeypatch, capsys):
+    monkeypatch.setattr(listener, "_MOST_EVENTS", 5)
+    count = tf.Variable(0)
+    with graphdbg.guard(), tf.GradientTape():
+        for _ in range(9):
+            count.assign_add(1)
+    assert "ops of an eager step are checked" in capsys.readouterr().err
