@@ -72,6 +72,8 @@ class Outcome:
     late_check: Callable[[bool], Faults] | None = None
     """Gives the suspects that are cheaper to find later: it is asked after each following call,
     and with True at the end. The recipe stays valid for as long."""
+    is_unfinished: bool = False
+    """The device may still be at work, so `check.watched` is asked only after the next call."""
 
 
 class Trouble:
@@ -131,6 +133,9 @@ class Observer(Protocol):
     def end(self, outcome: Outcome | None) -> None:
         """The outcome is None if the call was interrupted."""
 
+    def settle(self) -> None:
+        """Reads the checks that were left for later."""
+
     def close(self) -> None: ...
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None: ...
@@ -167,8 +172,9 @@ class Adapter(ABC):
     translation: Translation
     background_threads: tuple[str, ...] = ()
     """How the names of its own threads begin, whose calls are not the program's."""
-    takes_functions = False
-    """Whether it is given the Python functions and callable objects that belong to no framework."""
+    claim_on_functions = 0
+    """Above 0, it may be given a Python function or callable object that belongs to no framework.
+    Of those that the function refers to equally, the one with the highest claim gets it."""
 
     @abstractmethod
     def claims(self, target: object) -> bool:

@@ -17,8 +17,8 @@ from graphdbg.backends.shared.observers import StackedObservers
 from graphdbg.backends.shared.stand_in import observer_of, target_of
 from graphdbg.model.graph import Node, Translation, no_translation
 
-_FOLDERS = ("tensorflow", "onnx", "torch", "mini")
-_WITHOUT_ADAPTER = frozenset(["jax", "jaxlib", "flax", "equinox", "mlx", "mxnet", "paddle"])
+_FOLDERS = ("tensorflow", "onnx", "torch", "jax", "mini")
+_WITHOUT_ADAPTER = frozenset(["mlx", "mxnet", "paddle"])
 """Frameworks whose functions must be refused, and not taken for plain Python ones."""
 
 
@@ -55,14 +55,22 @@ def adapter_for(target: object) -> Adapter:
 
 
 def _for_function(function: object) -> Adapter | None:
-    """Of several frameworks, the one that the function refers to most, or else the last."""
-    candidates = [adapter for adapter in _in_use() if adapter.takes_functions]
+    """Of several frameworks, the one that the function refers to most, or else claims most."""
+    candidates = [adapter for adapter in _in_use() if adapter.claim_on_functions]
     if len(candidates) < 2:
         return next(iter(candidates), None)
     function = function.func if isinstance(function, partial) else function
     found = [*variables_in_reach(function), *getattr(function, "__dict__", {}).items()]
-    used = [_packages_behind(each) for _, each in found]
-    return max(reversed(candidates), key=lambda x: sum(not x.packages.isdisjoint(y) for y in used))
+    used = [(_packages_behind(each), each) for _, each in found]
+
+    def weight(adapter: Adapter) -> tuple[int, int]:
+        own = adapter.packages.difference(*(x.packages for x in candidates if x is not adapter))
+        shared = adapter.packages - own
+        count = sum(not own.isdisjoint(packages) for packages, _ in used)
+        count += sum(not shared.isdisjoint(x) and adapter.claims(item) for x, item in used)
+        return count, adapter.claim_on_functions
+
+    return max(candidates, key=weight)
 
 
 def _packages_behind(item: object) -> set[str]:

@@ -61,6 +61,8 @@ SOURCE = "source"
 """The attribute that says, in words, what a node's values come from outside the graph."""
 MODULE = "module"
 """The attribute that names a node's module, where the framework has them."""
+ONLY_COMPILED = "only_compiled"
+"""The attribute of a result that is finite op by op, and was not when the ops were compiled."""
 WRITE_ONLY = -1
 """The position of an input that only receives the op's result."""
 

@@ -145,6 +145,8 @@ _TABLE = (
     _copying("concat", "x*", Flow.CONCAT, shows="x"),
     _copying("stack", "x*", Flow.STACK, shows="x"),
     _copying("index", "x", Flow.INDEX, all_outputs=True),
+    # The setting `stray` gives an index that is out of range, and the size of its axis.
+    Op("index_or_fill", "x", Flow.INDEX),
     _copying("overwrite", "x new", Flow.OVERWRITE),
     _copying("rearrange", "x*", Flow.ANY),
     _copying("shape", "", Flow.ANY),

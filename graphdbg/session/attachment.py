@@ -17,8 +17,8 @@ from graphdbg.session.guard import NumericsError
 from graphdbg.ui.terminal import notify
 
 _NO_RUN = (
-    "Nothing was checked: the program ran no session, no tf.function and no model in this process. "
-    "Each worker process needs its own graphdbg.guard()."
+    "Nothing was checked: the program ran no session, no traced or jitted function and no model in "
+    "this process. Each worker process needs its own graphdbg.guard()."
 )
 _UNUSED = (
     "Nothing was checked: the program never ran the stand-in that graphdbg returned. Use that in "

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +41,8 @@ class BaseObserver(ABC):
         self._watches = Watches(options.watch)
         self._dumper = Dumper(options, self._watches, default_root)
         self._said: set[str] = set()
+        self._unfinished: dict[int, tuple[Turn, Outcome]] = {}
+        """By thread, the last run if its values are not yet in the history."""
 
     @abstractmethod
     def _before(self, turn: Turn, call: Call) -> Mode | None: ...
@@ -85,23 +87,35 @@ class BaseObserver(ABC):
                 )
             if outcome is None or outcome.is_routine:
                 return
+            self._take_unfinished(threading.get_ident())
             if outcome.error is None and not outcome.trouble:
-                self._attempt(
-                    turn, lambda: self._watches.take(turn.number, outcome.check.watched())
-                )
+                self._unfinished[threading.get_ident()] = (turn, outcome)
+                if not outcome.is_unfinished:
+                    self._take_unfinished(threading.get_ident())
             with self._finishing_first():
                 self._after(turn, outcome)
             self._save_history(only_if_due=True)
         finally:
             self._turns.close()
 
+    def _take_unfinished(self, *threads: int) -> None:
+        for turn, outcome in filter(None, (self._unfinished.pop(x, None) for x in threads)):
+            self._attempt(turn, partial(self._take_watched, turn, outcome))
+
+    def _take_watched(self, turn: Turn, outcome: Outcome) -> None:
+        self._watches.take(turn.number, outcome.check.watched())
+
     def fail(self, error: Exception) -> None:
         """The program has raised, perhaps in the midst of a step."""
         self._turns.settle(error)
 
+    def settle(self) -> None:
+        self._take_unfinished(*self._unfinished)
+
     def close(self) -> None:
         """The program is done with the target."""
         self._turns.settle()
+        self._take_unfinished(*self._unfinished)
         self._save_history(only_if_due=False)
 
     def say_once(self, kind: str, message: str) -> None:
@@ -159,5 +173,6 @@ class BaseObserver(ABC):
             self._complain("write", describe(error))
 
     def _source(self) -> LiveSession:
+        self._take_unfinished(*self._unfinished)
         watches, root = self._watches, self._dumper.root_with_runs
         return LiveSession(watches.history, root, lambda: watches.patterns, watches.set_patterns)

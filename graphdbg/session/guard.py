@@ -126,10 +126,14 @@ class Guard(BaseObserver):
         with self._finishing_first():
             self._judge(self._turns.current, outcome, outcome.check.suspects)
 
-    def close(self) -> None:
-        super().close()
+    def settle(self) -> None:
+        super().settle()
         while self._unchecked:
             self._judge_late(*self._unchecked.popitem()[1], at_the_end=True)
+
+    def close(self) -> None:
+        super().close()
+        self.settle()
         if self._tally:
             self._tally.sum_up()
 

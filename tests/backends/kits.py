@@ -89,6 +89,8 @@ KITS = {
     "tf.function": in_folder("tensorflow", "function_kit"),
     "onnx": in_folder("onnx", "kit"),
     "torch": in_folder("torch", "kit"),
+    "jax": in_folder("jax", "kit"),
+    "plain jax": in_folder("jax", "plain_kit"),
 }
 TRAINING_KITS = {
     "mini": on_engine(session_training_kit, "graphdbg.mini"),
@@ -96,4 +98,6 @@ TRAINING_KITS = {
     "tf.function": in_folder("tensorflow", "function_training_kit"),
     "eager": in_folder("tensorflow", "eager_training_kit"),
     "torch": in_folder("torch", "training_kit"),
+    "jax": in_folder("jax", "training_kit"),
+    "plain jax": in_folder("jax", "plain_training_kit"),
 }

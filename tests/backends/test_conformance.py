@@ -40,6 +40,9 @@ class Collector:
     def interim(self, outcome):
         pass
 
+    def close(self):
+        pass
+
     def end(self, outcome):
         assert not (outcome.error or outcome.trouble), outcome.error or outcome.trouble
         self.run = outcome.recipe.run(thorough=True)

@@ -63,7 +63,7 @@ def test_the_list_of_adapters_imports_no_framework():
 import sys
 from graphdbg.backends.registry import adapters
 print(len(adapters()), [each.module for each in adapters() if each.module in sys.modules])"""
-    assert python("-c", program).stdout == "4 []\n"
+    assert python("-c", program).stdout == "5 []\n"
 
 
 def test_the_ops_of_a_later_releases_framework_are_unknown():

@@ -229,6 +229,17 @@ def _extreme(facts: Facts) -> Cause | None:
     return Cause("maximum or minimum of no elements", "skip empty batches") if is_empty else None
 
 
+def _filled_in(facts: Facts) -> Cause | None:
+    index, size = facts.operation.setting("stray") or (None, 0)
+    if index is None:
+        return None
+    return Cause(
+        f"the index {index} is out of range for an axis of size {size}, so the gather filled in "
+        f"{'NaN' if math.isnan(facts.result) else facts.result}",
+        f"keep labels and ids within 0 to {size - 1}, or give the axis an entry for each",
+    )
+
+
 def _cast(facts: Facts) -> Cause | None:
     operand = facts.operand("x")
     source = operand.record if operand else None
@@ -296,6 +307,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["square", "squared_difference", "add_product", "prod", "norm"], _overflow),
     **dict.fromkeys(["accumulate", "convolution"], _overflow),
     "extreme": _extreme,
+    "index_or_fill": _filled_in,
     "cholesky": lambda facts: not_positive_definite(facts.operation),
     **dict.fromkeys(["log_determinant", "invert"], lambda facts: singular_matrix(facts.operation)),
     **dict.fromkeys(["update", "sparse_update"], _update),

@@ -6,13 +6,18 @@ from graphdbg.analysis.nan import remedies
 from graphdbg.analysis.nan.cause import Cause
 from graphdbg.analysis.nan.elements import value_of
 from graphdbg.analysis.nan.facts import Facts
-from graphdbg.model.graph import GRADIENT_SUFFIX, SOURCE, Kind
+from graphdbg.model.graph import GRADIENT_SUFFIX, ONLY_COMPILED, SOURCE, Kind
 
 _ORDINARY = 1e6
 
 
 def cause_of_given(facts: Facts, word: str) -> Cause | None:
     origin = facts.origin
+    if origin.is_unexplained and origin.node.attrs.get(ONLY_COMPILED):
+        return Cause(
+            f"{word} appears only when compiled: op by op, the replay did not show the fault",
+            "fused ops round differently, so clip what goes into a root, a log or a division",
+        )
     if origin.is_unexplained:
         return Cause(
             f"the real run held {word} here, but the replay did not show the fault",

@@ -3,21 +3,22 @@
 import ast
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import ExitStack, suppress
+from functools import lru_cache, wraps
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.shared.stacks import frame as frame_record
 from graphdbg.backends.shared.stacks import locals_of, owner_of, source_of
 from graphdbg.model.graph import MODULE, Frame, Node, Owner, Stack
 
 PACKAGES = ("keras", "tf_keras")
-RUNNING_METHODS = frozenset(
-    ["call", "evaluate", "fit", "predict", "predict_on_batch", "predict_step", "test_on_batch",
-     "test_step", "train_on_batch", "train_step"]
-)  # fmt: skip
+LOOPING_METHODS = frozenset(
+    ["evaluate", "fit", "predict", "predict_on_batch", "test_on_batch", "train_on_batch"]
+)
+RUNNING_METHODS = LOOPING_METHODS | {"call", "predict_step", "test_step", "train_step"}
 
 
 class Layer(NamedTuple):
@@ -56,6 +57,29 @@ def note_applied(layer: Any, caller: FrameType) -> None:
     if user is not None and layer not in _applied:
         place = frame_record(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
         (_applied if user is caller else _assembled)[layer] = place
+
+
+def note_applications(undoing: ExitStack, backend: str) -> None:
+    """For a back end that has no other reason to step in where a layer is called."""
+    for each in layer_classes(backend):
+        patch(undoing, each, "__call__", _noting(each.__call__))
+
+
+def _noting(original: Any) -> Any:
+    @wraps(original)
+    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = [x for each in args for x in (each if isinstance(each, list | tuple) else [each])]
+        if any(type(each).__name__ == "KerasTensor" for each in given):
+            note_applied(layer, sys._getframe(1))
+        return original(layer, *args, **kwargs)
+
+    return __call__
+
+
+def layers_by_path(layer: Any, outer: Sequence[Any] = ()) -> Iterator[tuple[str, Layer]]:
+    yield "/".join(each.name for each in (*outer, layer)), described(layer, outer)
+    for each in _layers_in(layer, is_deep=False):
+        yield from layers_by_path(each, (*outer, layer))
 
 
 def described(layer: Any, outer: Sequence[Any]) -> Layer:
@@ -135,8 +159,8 @@ def keras_frames(frame: FrameType | None) -> Iterator[tuple[str, dict[str, Any]]
             yield each.f_code.co_name, locals_of(each)
 
 
-def position_at(frame: FrameType | None, is_finished: bool) -> Position:
-    """As Keras's progress bar counts, from 1."""
+def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Position:
+    """As Keras's progress bar counts, from 1. Without `is_finished`, the step is not looked up."""
     words: list[str] = []
     step = None
     for name, known in keras_frames(frame):
@@ -147,8 +171,8 @@ def position_at(frame: FrameType | None, is_finished: bool) -> Position:
                 f"batch {first + 1}" if last == first else f"batches {first + 1} to {last + 1}"
             ]
             words[0] += f" of {name}" * (name != "fit")
-            step = int(known["self"].optimizer.iterations.numpy()) if name == "fit" else None
-            step = step if is_finished or step is None else step + 1
+            if name == "fit" and is_finished is not None:
+                step = int(known["self"].optimizer.iterations.numpy()) + (not is_finished)
         if name == "fit" and "epoch" in known:
             words.insert(0, f"epoch {known['epoch'] + 1}")
     return Position(step, ", ".join(words))
@@ -157,8 +181,8 @@ def position_at(frame: FrameType | None, is_finished: bool) -> Position:
 # The uses of Keras's private API.
 
 
-def _layers_in(model: Any) -> list[Any]:
-    return list(model._flatten_layers())
+def _layers_in(model: Any, is_deep: bool = True) -> list[Any]:
+    return list(model._flatten_layers(include_self=is_deep, recursive=is_deep))
 
 
 def _steps_per_execution(model: Any) -> int:

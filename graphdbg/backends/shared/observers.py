@@ -43,6 +43,10 @@ class StackedObservers:
             for observer in rest:
                 observer.end(outcome)
 
+    def settle(self) -> None:
+        for observer in self._observers:
+            observer.settle()
+
     def close(self) -> None:
         for observer in self._observers:
             observer.close()

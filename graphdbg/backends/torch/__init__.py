@@ -15,7 +15,7 @@ class TorchAdapter(Adapter):
     packages = frozenset(["torch"])
     targets = "a PyTorch module or, once torch is imported, a step function"
     translation = TRANSLATION
-    takes_functions = True
+    claim_on_functions = 3
 
     def claims(self, target: object) -> bool:
         return callable(target)

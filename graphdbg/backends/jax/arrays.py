@@ -1,0 +1,53 @@
+"""Between JAX's arrays and NumPy's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.values import Array
+
+
+def is_key(value: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key))
+
+
+def is_gone(value: Any) -> bool:
+    """Donated, or deleted."""
+    return isinstance(value, jax.Array) and value.is_deleted()
+
+
+def any_gone(values: Iterable[Any]) -> bool:
+    return any(map(is_gone, values))
+
+
+def is_whole(value: Any) -> bool:
+    """Whether this process has all of it."""
+    return getattr(value, "is_fully_addressable", True) or value.is_fully_replicated
+
+
+def on_host(value: Any, dtype: Any = None) -> Any:
+    """A copy, since a view would keep the program from donating the buffer. A key stays one."""
+    if not is_whole(value):
+        raise GraphdbgError("an array is spread over several processes, so there is no replay")
+    if is_key(value):
+        data = np.array(jax.random.key_data(value))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
+    return np.array(jax.device_get(value), dtype)
+
+
+def own_part(value: Any) -> Array:
+    """The whole, or else the elements that this process has."""
+    if is_whole(value):
+        return np.array(jax.device_get(value))
+    return np.concatenate([np.ravel(each.data) for each in value.addressable_shards])
+
+
+def shown(value: Any) -> Array | None:
+    """None for what holds no numbers, such as the gradient of an integer."""
+    if is_key(value):
+        return np.asarray(jax.random.key_data(value))
+    is_plain = isinstance(value, np.ndarray) and value.dtype != jax.dtypes.float0
+    return value if is_plain else None

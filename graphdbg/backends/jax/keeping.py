@@ -1,0 +1,96 @@
+"""Keeps what a call was given, although the call donates it.
+
+To copy hundreds of small arrays costs a CPU as much as the step. But there a step always gives the
+same bits, so a copy is made only now and then, and the steps since are made again at a fault.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphdbg.backends.jax import arrays, private
+from graphdbg.model.errors import GraphdbgError
+
+MOST_STEPS = 32
+"""From one copy to the next."""
+_MOST_BYTES = 1 << 26
+"""Of the batches of those steps."""
+
+
+@jax.jit  # type: ignore[untyped-decorator]
+def _copies(*values: Any) -> list[Any]:
+    return [each.copy() for each in values]
+
+
+def with_copies(given: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """A loader may refill a NumPy array, so those are copied too."""
+    kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
+    places = [k for k in places if isinstance(kept[k], jax.Array)]
+    for k, copy in zip(places, _copies(*(kept[k] for k in places)) if places else (), strict=True):
+        kept[k] = copy
+    return kept
+
+
+class Kept:
+    """The arguments of one call."""
+
+    def __init__(self, keeper: "Keeper", own: list[Any]) -> None:
+        self._keeper, self.own = keeper, own
+        self.earlier: Kept | None = None
+        self.links: list[int | None] = []
+        """For each argument, the result of the earlier call that it is. `own` has the others."""
+        self.steps = self.bytes = 0
+
+    def values(self) -> list[Any]:
+        if arrays.any_gone(self.own):
+            raise GraphdbgError("the program has deleted or donated an argument since the call")
+        if self.earlier is None:
+            return self.own
+        results, own = self.earlier.results(), iter(self.own)
+        return [next(own) if k is None else results[k] for k in self.links]
+
+    def results(self) -> list[Any]:
+        keeper = self._keeper
+        return private.call_compiled(keeper.traced, with_copies(self.values(), keeper.donated))
+
+
+class Keeper:
+    def __init__(
+        self,
+        traced: private.Traced,
+        donated: Sequence[int],
+        references: Sequence[int],
+        can_rerun: bool,
+    ) -> None:
+        self.traced, self.donated, self._references = traced, donated, references
+        self.can_rerun = can_rerun and bool(donated) and jax.default_backend() == "cpu"
+
+    def keep(self, given: list[Any], earlier: Kept | None, results: Sequence[Any]) -> Kept:
+        """`results` are those of the call before, whose arguments are `earlier`."""
+        if self.can_rerun and earlier and (following := self._following(given, earlier, results)):
+            return following
+        own = with_copies(given, self.donated)
+        for k in self._references:
+            own[k] = given[k][...]
+        return Kept(self, own)
+
+    def _following(self, given: list[Any], earlier: Kept, results: Sequence[Any]) -> Kept | None:
+        if earlier.steps + 1 >= MOST_STEPS or earlier.bytes > _MOST_BYTES:
+            return None
+        if earlier.earlier and arrays.any_gone(earlier.own):
+            self.can_rerun = False
+            return None
+        places = dict(zip(map(id, results), range(len(results)), strict=True))
+        links = list(map(places.get, map(id, given)))
+        if None in map(links.__getitem__, self.donated):
+            return None
+        own = [each for each, k in zip(given, links, strict=True) if k is None]
+        kept = Kept(self, with_copies(own, ()))
+        # What each step is given anew, such as frozen weights, takes no more memory.
+        held = set(map(id, earlier.own))
+        size = sum(getattr(each, "nbytes", 0) for each in own if id(each) not in held)
+        kept.earlier, kept.links = earlier, links
+        kept.steps, kept.bytes = earlier.steps + 1, earlier.bytes + size
+        return kept

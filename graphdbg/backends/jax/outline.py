@@ -1,0 +1,150 @@
+"""A traced function as named instructions, and as a graph."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from graphdbg.backends.jax import state
+from graphdbg.backends.jax.flatten import CALLBACKS, Flattener
+from graphdbg.backends.jax.gradients import link_gradients
+from graphdbg.backends.jax.instructions import Instruction, Value, all_in
+from graphdbg.backends.jax.ops import TRANSLATION
+from graphdbg.backends.jax.sites import Sites
+from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.names import UniqueNames
+from graphdbg.backends.shared.stacks import graph_with_sources
+from graphdbg.model.graph import MODULE, SOURCE, Forward, Graph, Kind, Node, Stack
+
+LOSS = "loss"
+
+
+class Outline:
+    def __init__(
+        self,
+        jaxpr: Any,
+        arguments: Sequence[tuple[str, Any]],
+        result_names: Sequence[str],
+        states: set[int],
+        caller: Stack,
+    ) -> None:
+        """`arguments` has a name and a type for each. Those at `states` are known to be state."""
+        self.arguments = [
+            Instruction("argument", [], [aval], kind=Kind.FEED, name=name)
+            for name, aval in arguments
+        ]
+        flattener = Flattener()
+        made = flattener.flatten(jaxpr, list(map(Value, self.arguments)))
+        self.body, self._constants = flattener.instructions, flattener.constants
+        self.results = [
+            Instruction("result", [value], [value.aval], name=name)
+            for name, value in zip(result_names, made, strict=True)
+        ]
+        self.inner = list(all_in(self.body))
+        self.has_gradients = any(each.site.is_transposed for each in self.inner)
+        self.writes = self._find_state(states)
+        """The argument that each of these results is the new value of."""
+        self.names_of_constants: Mapping[int, str] = {}
+        self.layers: Mapping[str, keras.Layer] = {}
+        self._sites = Sites(caller)
+
+    def _find_state(self, states: set[int]) -> dict[Instruction, Instruction]:
+        for k, each in enumerate(self.arguments):
+            if k in states or state.is_named_as_state(each.name):
+                each.kind = Kind.VARIABLE
+        free = {x for x in self.arguments if self.has_gradients or x.kind is Kind.VARIABLE}
+        writes = {}
+        for result in self.results:
+            if hasattr(result.avals[0], "dtype") and (
+                argument := state.updated_by(result.inputs[0], free)
+            ):
+                free.remove(argument)
+                writes[result], argument.kind = argument, Kind.VARIABLE
+        return writes
+
+    @cached_property
+    def constants(self) -> list[Instruction]:
+        used = {x.instruction for each in (*self.inner, *self.results) for x in each.inputs}
+        return [each for each in self._constants.values() if each in used]
+
+    @cached_property
+    def loss(self) -> Instruction | None:
+        """The scalar result that has been differentiated, or the likeliest of several."""
+        scalars = [
+            each
+            for each in self.results
+            if each.inputs[0].holds_floats and not each.avals[0].shape and each not in self.writes
+        ]
+        sites = {each: each.inputs[0].instruction.site for each in scalars}
+        found = [x for x in scalars if x.name.endswith(f"/{LOSS}")]
+        found += [x for x in scalars if sites[x].is_differentiated and not sites[x].is_transposed]
+        return found[0] if found and self.has_gradients else None
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Asking for it gives each instruction its name."""
+        link_gradients([*self.inner, *self.results], self._sites)
+        self._name()
+        every = (*self.arguments, *self.constants, *self.inner, *self.results)
+        return graph_with_sources(list(map(self._node, every)), TRANSLATION)
+
+    def _name(self) -> None:
+        names = UniqueNames()
+        for each in (*self.arguments, *self.results):
+            each.name = names.take(each.name)
+        for each in self.constants:
+            if known := self.names_of_constants.get(id(each.constant)):
+                each.name = names.take(known)
+        for each in self.inner:
+            site = each.site
+            is_gradient = each.forward or site.is_transposed
+            first = [site.owner.name] if site.owner else ["gradients"] * bool(is_gradient)
+            scope = (part.replace(":", "_").replace(" ", "_") for part in site.scope)
+            each.name = names.take("/".join([*first, *scope, each.op_type]))
+        for each in (*self.inner, *self.results):
+            for given in (x.instruction for x in each.inputs if not x.instruction.name):
+                given.name = names.take(f"{each.name}/{given.op_type}")
+
+    def _node(self, instruction: Instruction) -> Node:
+        site, attrs = instruction.site, dict(instruction.attrs)
+        if instruction.op_type == "result":  # it has the line of the op that made it
+            site = instruction.inputs[0].instruction.site
+        if instruction.op_type in CALLBACKS:
+            attrs[SOURCE] = f"the Python function of a {instruction.op_type}"
+        if instruction.is_a_bad_literal and (function := self._sites.function_of_jax(site)):
+            attrs[SOURCE] = f"JAX's {function}, which gives that where it has no answer"
+        if scope := self._module_of(instruction.forward or instruction):
+            attrs[MODULE] = scope
+        written = self.writes.get(instruction)
+        has_alias = instruction is self.loss and LOSS not in (x.name for x in self.arguments)
+        node = Node(
+            instruction.name,
+            instruction.op_type,
+            tuple(each.name for each in instruction.inputs),
+            kind=instruction.kind,
+            attrs=attrs,
+            stack=self._sites.stack(site),
+            forward=self._forward(instruction),
+            aliases=(LOSS,) * has_alias,
+            writes=(written.name,) if written else (),
+        )
+        path = ""
+        for scope in _scopes(instruction) if self.layers else ():
+            path = longer if (longer := f"{path}/{scope}".lstrip("/")) in self.layers else path
+        return keras.placed(node, self.layers.get(path))
+
+    def _module_of(self, instruction: Instruction) -> str:
+        return "/".join(_scopes(instruction)) if instruction.kind is Kind.OP else ""
+
+    def _forward(self, gradient: Instruction) -> Forward | None:
+        forward, sites = gradient.forward, self._sites
+        if forward is None and not gradient.site.is_transposed:
+            return None
+        if forward is None:  # its forward op was of no use, and JAX has dropped it
+            forward = gradient
+        stack = () if sites.is_in_a_rule(gradient.site) else sites.stack(gradient.site)
+        return Forward(forward.name, forward.op_type, stack)
+
+
+def _scopes(instruction: Instruction) -> list[str]:
+    site = instruction.site
+    return [*(_scopes(site.owner) if site.owner else ()), *site.scope]

@@ -1,0 +1,341 @@
+"""Every use of the private API of JAX and Flax. tests/backends/jax/test_private.py pins each."""
+
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax._src import api, array, callback, config, core, pjit, source_info_util, tree_util
+from jax._src.interpreters import partial_eval
+from jax._src.lib import _jax, jax_jit
+from jax._src.state import AbstractRef, discharge
+from jax._src.state.types import RefEffect
+from jax._src.traceback_util import api_boundary
+
+Jitted = _jax.PjitFunction
+Array = array.ArrayImpl
+MAKE_JITTED = (pjit, "_cpp_pjit")
+VALUE_AND_GRAD = ((api, "value_and_grad"), (jax, "value_and_grad"))
+"""`jax.grad` calls the first."""
+CALLBACKS = ((callback, "pure_callback_impl"), (callback, "io_callback_impl"))
+"""What compiled code calls, with the `callback` parameter of the equation as a keyword."""
+TRACE_JITTED = (pjit, "_infer_params")
+"""It takes the function, its options, and the arguments with and without keywords."""
+TRACE_STATE = (core.OpaqueTraceState, "__init__")
+
+is_top_level: Callable[[], bool] = core.trace_state_clean
+type_of = core.shaped_abstractify
+
+
+def has_x64() -> bool:
+    return bool(config.enable_x64.value)
+
+
+def is_one_number(aval: Any) -> bool:
+    return isinstance(getattr(aval, "dtype", None), np.dtype) and aval.size == 1
+
+
+def is_on_own_devices(value: Any) -> bool:
+    """In this process, and not offloaded to the host's memory."""
+    return bool(value.is_fully_addressable) and value.aval.memory_space is jax.memory.Space.Device
+
+
+@contextmanager
+def on_our_own(has_x64: bool) -> Iterator[None]:
+    """Outside whatever the program is tracing, and free of its debugging options."""
+    with (
+        core.eval_context(),
+        config.no_tracing(False),
+        jax.enable_x64(has_x64),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.debug_key_reuse(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+# Jitted functions.
+
+
+class Traced(NamedTuple):
+    jaxpr: Any
+    """A closed one."""
+    hoisted: Sequence[Any]
+    """Values that the function closes over, and that come before its arguments."""
+    argument_paths: Sequence[str]
+    result_paths: Sequence[str]
+    in_tree: Any
+    out_tree: Any
+    donated: Sequence[bool]
+    parameters: Any = None
+    """By which the compiled function is found again."""
+
+
+def _traced(parameters: Any, hoisted: Sequence[Any], in_tree: Any, out_tree: Any) -> Traced:
+    jaxpr = parameters["jaxpr"]
+    about, counts = jaxpr.jaxpr.debug_info, (len(jaxpr.in_avals), len(jaxpr.out_avals))
+    paths = about.safe_arg_names(counts[0]), about.safe_result_paths(counts[1])
+    donated = parameters["donated_invars"]
+    return Traced(jaxpr, hoisted, *paths, in_tree, out_tree, donated, parameters)
+
+
+def traced_by_user(stage: Any) -> Traced:
+    """From what `jitted.trace` has returned."""
+    return _traced(stage._params, stage._consts, stage._in_tree, stage.out_tree)
+
+
+def call_compiled(traced: Traced, given: Sequence[Any]) -> list[Any]:
+    return list(pjit.jit_p.bind(*given, **traced.parameters))
+
+
+class Definition:
+    """A jitted function apart from its object, which it does not keep alive."""
+
+    def __init__(self, jitted: Any) -> None:
+        self.function, self._options = jitted._fun, jitted._jit_info
+
+    def signature(self, args: Any, kwargs: Any) -> tuple[Hashable, list[Any]]:
+        """All on which JAX's own choice of a jaxpr depends, and the leaves of the arguments."""
+        options = self._options
+        structure, leaves = jax_jit.parse_arguments(
+            args,
+            tuple(kwargs.values()),
+            tuple(kwargs),
+            options.static_argnums,
+            options.static_argnames,
+            tree_util.tracing_registry,
+        )
+        types = [x.aval if type(x) is Array else type_of(x) for x in leaves]
+        return (structure, *types, config.trace_context()), leaves
+
+    def trace(self, args: Any, kwargs: Any) -> Traced:
+        """The call itself then finds the jaxpr in JAX's cache, so the Python code runs once."""
+        found, _ = api_boundary(pjit._infer_params)(self.function, self._options, args, kwargs)
+        return _traced(found.params, found.consts, found.in_tree, found.out_tree)
+
+
+def is_from_jit(jitted: Any) -> bool:
+    """JAX makes others for its own use."""
+    return hasattr(jitted, "_jit_info")
+
+
+def is_the_programs(function: Any, others: tuple[str, ...]) -> bool:
+    """`others` are the beginnings of the names of modules."""
+    return not str(getattr(function, "__module__", "")).startswith(others)
+
+
+def _code_that_calls(fun: Any = None) -> CodeType:
+    return (lambda *args, **kwargs: fun(*args, **kwargs)).__code__
+
+
+def divert(jitted: Any, handler: Callable[..., Any]) -> None:
+    """From now on `handler(twin, args, kwargs)` makes each call, with a twin that is not diverted.
+
+    The object stays what it was. Its C++ dispatcher asks Python about any call that it has not
+    cached, and is never given anything to cache.
+    """
+    asked = jitted._cache_miss
+    (cell,) = asked.__closure__
+    original, twin = cell.cell_contents, Jitted.__new__(Jitted)
+    changes = {"cache_miss": api_boundary(original), "cache": _jax.PjitFunctionCache()}
+    twin.__setstate__(jitted.__getstate__() | changes)
+    asked.graphdbg_original = (original, asked.__code__)
+    cell.cell_contents = lambda *args, **kwargs: (handler(twin, args, kwargs), None, False)
+    asked.__code__ = _code_that_calls()  # JAX's own would rewrite the traceback of a report
+    jitted._clear_cache()
+
+
+def restore(jitted: Any) -> None:
+    asked = jitted._cache_miss
+    asked.__closure__[0].cell_contents, asked.__code__ = vars(asked).pop("graphdbg_original")
+    jitted._clear_cache()
+
+
+# Jaxprs.
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, core.Literal)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr, closed or not, and its constants."""
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, core.ClosedJaxpr) else (jaxpr, ())
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    for equation in opened(jaxpr)[0].eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations_in(inner)
+
+
+def is_reference(aval: Any) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def uses_references(equation: Any) -> bool:
+    return equation.primitive.ref_primitive or any(
+        isinstance(x, RefEffect) for x in equation.effects
+    )
+
+
+def without_references(jaxpr: Any) -> Any:
+    """Its constants come before the arguments, and the references' values after the results."""
+    unclosed = partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr.jaxpr))
+    return discharge.discharge_state(unclosed)
+
+
+def has_effects(part: Any) -> bool:
+    """Whether an equation or a jaxpr has any that a second execution would repeat."""
+    return any(not isinstance(each, core.NamedAxisEffect) for each in part.effects)
+
+
+def binding(equation: Any) -> Callable[..., Sequence[Any]]:
+    """The equation's primitive as a function, on one device."""
+    primitive, context = equation.primitive, equation.ctx
+    unsharded = {x: None for x in ("sharding", "out_sharding") if x in equation.params}
+    parameters = equation.params | unsharded
+
+    def apply(*given: Any) -> Sequence[Any]:
+        with config.threefry_partitionable(context.threefry_partitionable):
+            made = primitive.bind(*given, **primitive.get_bind_params(parameters))
+        return list(made) if primitive.multiple_results else [made]
+
+    return apply
+
+
+def name_stack(equation: Any) -> tuple[list[str], list[str]]:
+    """The names of its scopes, and those of the transformations that made it."""
+    entries = equation.source_info.name_stack.stack
+    scopes = [x.name for x in entries if isinstance(x, source_info_util.Scope)]
+    return scopes, [x.name for x in entries if not isinstance(x, source_info_util.Scope)]
+
+
+def places_in(traceback: Any) -> list[tuple[CodeType, int]]:
+    """Code and offset, outermost first. They begin at the function that was being traced."""
+    return list(zip(*traceback.raw_frames(), strict=True))[::-1]
+
+
+# Eager code.
+
+
+class Listening(core.Trace):  # type: ignore[misc]
+    """Has each primitive run eagerly, as it would, by way of `on_primitive`. It has no tracers."""
+
+    on_primitive: Callable[[Any, Sequence[Any], Any], Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.requires_low = True
+
+    def stage_value(self, value: Any) -> Any:
+        return core.eval_trace.stage_value(value)
+
+    def cur_qdd(self, value: Any) -> Any:
+        return value.cur_qdd()
+
+    def process_primitive(self, primitive: Any, args: Any, parameters: Any, /) -> Any:
+        return self.on_primitive(primitive, args, parameters)
+
+    def process_call(self, primitive: Any, function: Any, args: Any, /, *_: Any, **__: Any) -> Any:
+        with core.set_current_trace(self):
+            return function.call_wrapped(*args)
+
+    def process_custom_jvp_call(self, primitive: Any, function: Any, *rest: Any, **_: Any) -> Any:
+        return self.process_call(primitive, function, rest[-1])
+
+    process_custom_vjp_call = process_custom_jvp_call
+
+    def process_shard_map(self, *args: Any, **parameters: Any) -> Any:
+        return core.eval_trace.process_shard_map(*args, **parameters)
+
+    def is_current(self) -> bool:
+        return core.trace_ctx.trace is self
+
+    def as_current(self) -> Any:
+        return core.set_current_trace(self)
+
+
+def run_eagerly(primitive: Any, args: Any, parameters: Any) -> Any:
+    with core.set_current_trace(core.eval_trace):
+        return core.eval_trace.process_primitive(primitive, args, parameters)
+
+
+def note_trace_state(state: Any, trace: weakref.ref[Any]) -> None:
+    """Flax lets only the trace that made a variable write it, so ours must pass for none."""
+    state._trace_ref = core.eval_trace._weakref if isinstance(trace(), Listening) else trace
+
+
+def new_variable(aval: Any) -> Any:
+    return core.Var(aval)
+
+
+def new_literal(value: Any) -> Any:
+    return core.Literal(value, type_of(value))
+
+
+def new_equation(primitive: Any, inputs: Any, parameters: Any) -> Any:
+    """At the line that is running. If the inputs do not fit, it has no outputs."""
+    try:
+        made, effects = primitive.abstract_eval(*(x.aval for x in inputs), **parameters)
+    except (TypeError, ValueError):
+        made, effects = [], core.no_effects
+    outputs = list(map(core.Var, made if isinstance(made, list | tuple) else [made]))
+    source = source_info_util.current()
+    context = core.new_jaxpr_eqn([], [], primitive, {}, core.no_effects, source).ctx
+    return core.JaxprEqn(inputs, outputs, primitive, parameters, effects, source, context)
+
+
+class Equations(NamedTuple):
+    """As much of a jaxpr as is read here."""
+
+    invars: Sequence[Any]
+    outvars: Sequence[Any]
+    eqns: Sequence[Any]
+    constvars: Sequence[Any] = ()
+
+
+def is_transforming_eagerly() -> bool:
+    """As opposed to being traced into a jaxpr, or being on a tape."""
+    trace = core.trace_ctx.trace
+    while not isinstance(trace, partial_eval.DynamicJaxprTrace) and hasattr(trace, "parent_trace"):
+        trace = trace.parent_trace
+    return trace is core.eval_trace
+
+
+# Flax.
+
+
+def paths_in_graph(node: Any) -> list[str] | None:
+    """For the tree of a module that nnx has taken apart: the path of each variable, in order."""
+    kind = (node.node_data() or [None])[0]
+    if getattr(kind, "__name__", "") != "NodeStates" or node.children()[0].node_data() is None:
+        return None
+    definition = node.children()[0].node_data()[1]
+    nodes, attributes = iter(definition.nodes), iter(definition.attributes)
+
+    def below(path: tuple[str, ...]) -> Iterator[str]:
+        current = next(nodes)
+        if type(current).__name__ == "VariableDef":
+            yield "/".join(path)
+        for _ in range(getattr(current, "num_attributes", 0)):
+            key, attribute = next(attributes)
+            if type(attribute).__name__ == "NodeAttr":
+                yield from below((*path, str(key)))
+            elif type(attribute).__name__ == "LeafAttr":
+                yield "/".join((*path, str(key)))
+
+    return list(below(()))
+
+
+def is_jitted_by_flax(target: object) -> bool:
+    is_of_flax = "flax" in sys.modules and type(target).__module__.startswith("flax.")
+    return is_of_flax and isinstance(getattr(target, "jitted_fn", None), Jitted)

@@ -1,0 +1,132 @@
+"""What is worked out once for all calls of a jitted function with arguments of the same types."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+from graphdbg.backends.jax import libraries, paths, private, probes, screening
+from graphdbg.backends.jax.flatten import CALLBACKS
+from graphdbg.backends.jax.instructions import Value, holds_floats
+from graphdbg.backends.jax.keeping import Keeper
+from graphdbg.backends.jax.outline import Outline
+from graphdbg.backends.modes import Mode
+from graphdbg.backends.shared.arguments import variables_in_reach
+from graphdbg.backends.shared.stacks import NotedStack
+
+_PATIENCE_SECONDS = 0.1
+
+
+class Program:
+    def __init__(self, traced: private.Traced, function: Any, can_rerun: bool = True) -> None:
+        """`can_rerun` says that `traced` leads to the very executable that the program calls."""
+        self.traced, self._function = traced, function
+        self.has_x64 = private.has_x64()
+        self._caller = NotedStack(sys._getframe(1))
+        self._keras_model = libraries.running_keras_model()
+        self.has_effects = private.has_effects(traced.jaxpr)
+        equations = list(private.equations_in(traced.jaxpr))
+        self.has_callbacks = any(x.primitive.name in CALLBACKS for x in equations)
+        self._uses_references = any(private.uses_references(each) for each in equations)
+        self._closed_over = list(traced.jaxpr.consts) if self._uses_references else []
+        types = [*map(private.type_of, self._closed_over), *traced.jaxpr.in_avals]
+        self.references = [k for k, each in enumerate(types) if private.is_reference(each)]
+        self.may_wait = not (self.has_effects or self.has_callbacks or self._uses_references)
+        """Whether a call's check may be read after the next call."""
+        self.patience = _PATIENCE_SECONDS
+        """How much longer the host may wait in all, to check calls at once."""
+        donated = [k for k, each in enumerate(traced.donated, len(self._closed_over)) if each]
+        self.keeper = Keeper(traced, donated, self.references, can_rerun and self.may_wait)
+        self.previous: Any = None
+        self.calls = 0
+        self._checks: dict[Hashable, Any] = {}
+
+    @property
+    def is_of_keras(self) -> bool:
+        return self._keras_model is not None
+
+    def given(self, leaves: list[Any]) -> list[Any]:
+        """A value for each of the outline's arguments."""
+        first = [*self._closed_over, *self.traced.hoisted]
+        return [*first, *leaves] if first else leaves
+
+    @cached_property
+    def result_names(self) -> list[str]:
+        return paths.leaf_names(self.traced.result_paths, self.traced.out_tree, "result")
+
+    @cached_property
+    def outline(self) -> Outline:
+        traced, in_reach = self.traced, list(variables_in_reach(self._function))
+        known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
+        names = paths.leaf_names(traced.argument_paths, traced.in_tree, "constant")
+        states = {k for k, each in enumerate(traced.donated) if each}
+        if self.is_of_keras:
+            variables = libraries.keras_variable_names(self._keras_model, names, traced.in_tree)
+            names = [variables.get(k, name) for k, name in enumerate(names)]
+        for k, each in enumerate(traced.hoisted):
+            names[k] = known.get(id(each), names[k])
+        names[:0] = [known.get(id(each), "constant") for each in self._closed_over]
+        states = {k + len(self._closed_over) for k in states} | set(self.references)
+        results = [*self.result_names, *(f"{names[k]}/result" for k in self.references)]
+        with private.on_our_own(self.has_x64):
+            jaxpr = traced.jaxpr
+            jaxpr = private.without_references(jaxpr) if self._uses_references else jaxpr
+            arguments = list(zip(names, jaxpr.in_avals, strict=True))
+            outline = Outline(jaxpr, arguments, results, states, self._caller.stack())
+        outline.names_of_constants = known
+        outline.layers = libraries.keras_layers([self._keras_model, *(x for _, x in in_reach)])
+        return outline
+
+    @cached_property
+    def scalars(self) -> dict[str, int]:
+        """The results that have a history, with their places."""
+        outline = self.outline
+        return {
+            "loss" if each is outline.loss else Value(each).name: k
+            for k, each in enumerate(outline.results)
+            if each not in outline.writes and private.is_one_number(each.avals[0])
+        }
+
+    def check_of_results(self, results: Sequence[Any]) -> tuple[list[int], Callable[..., Any]]:
+        """The places of the results to check, and the function that takes those."""
+        if "results" not in self._checks:
+            try:
+                places = screening.results_to_check(self.outline)
+            except Exception:  # the same failure is reported where the outline is needed
+                places = [k for k, x in enumerate(results) if holds_floats(private.type_of(x))]
+            kinds = [(x.shape, x.dtype, x.sharding) for x in map(results.__getitem__, places)]
+            self._checks["results"] = places, probes.of_arrays(kinds)
+        return self._checks["results"]  # type: ignore[no-any-return]
+
+    @cached_property
+    def hiding_places(self) -> dict[Value, probes.Probe]:
+        found = screening.lookouts(self.outline)
+        return found if found and self.outline.graph else {}  # the graph gives them their names
+
+    @cached_property
+    def lookouts(self) -> Callable[..., Any] | None:
+        found = self.hiding_places
+        return probes.inside(self.outline, found) if found else None
+
+    @cached_property
+    def screen(self) -> Callable[..., Any]:
+        return probes.inside(self.outline, screening.telling(self.outline))
+
+    def taps(self, mode: Mode) -> tuple[list[str], Callable[..., Any]] | None:
+        """For the watched tensors. None if only a replay gives them."""
+        if mode.watch not in self._checks:
+            outline, nodes = self.outline, self.outline.graph.nodes
+            every = (*outline.arguments, *outline.constants, *outline.inner, *outline.results)
+            watched = [
+                x
+                for each in every
+                for x in each.outputs
+                if mode.watches(each.name, x.name, *nodes[each.name].aliases)
+            ]
+            taps = [
+                x.instruction.inputs[0] if x.instruction.op_type == "result" else x for x in watched
+            ]
+            needs_a_replay = self.has_callbacks or any(x.instruction.site.owner for x in taps)
+            found = [each.name for each in watched], probes.inside(outline, {}, taps)
+            self._checks[mode.watch] = None if needs_a_replay else found
+        return self._checks[mode.watch]  # type: ignore[no-any-return]
