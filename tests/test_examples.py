@@ -64,3 +64,9 @@ def test_keras_hunt():
     done = python(ROOT / "examples" / "keras_hunt.py")
     assert done.returncode == 1 and "epoch 1, batch 4" in done.stderr
     assert "division by zero" in done.stderr and "estimate / price" in done.stderr
+
+
+def test_jax_hunt():
+    done = python(ROOT / "examples" / "jax_hunt.py")
+    assert done.returncode == 1 and "in run #7 (step 7)" in done.stderr
+    assert "in sample 20 of x" in done.stderr and "jnp.linalg.norm" in done.stderr

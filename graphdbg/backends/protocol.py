@@ -1,7 +1,7 @@
 """What an adapter and the session layer promise each other. docs/adding-a-framework.md explains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Protocol, runtime_checkable
@@ -74,6 +74,8 @@ class Outcome:
     and with True at the end. The recipe stays valid for as long."""
     is_unfinished: bool = False
     """The device may still be at work, so `check.watched` is asked only after the next call."""
+    program: Hashable = None
+    """Tells the call's function from others whose results have the same names."""
 
 
 class Trouble:
@@ -167,6 +169,8 @@ class Adapter(ABC):
     """Once this is imported, the program may be using the framework."""
     packages: frozenset[str]
     """Top-level packages whose objects are the framework's, and whose lines are never to blame."""
+    companions: frozenset[str] = frozenset()
+    """Libraries that run on this framework alone."""
     targets: str
     """What it claims, in words."""
     translation: Translation

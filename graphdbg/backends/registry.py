@@ -66,7 +66,7 @@ def _for_function(function: object) -> Adapter | None:
     def weight(adapter: Adapter) -> tuple[int, int]:
         own = adapter.packages.difference(*(x.packages for x in candidates if x is not adapter))
         shared = adapter.packages - own
-        count = sum(not own.isdisjoint(packages) for packages, _ in used)
+        count = sum(bool(packages & (own | adapter.companions)) for packages, _ in used)
         count += sum(not shared.isdisjoint(x) and adapter.claims(item) for x, item in used)
         return count, adapter.claim_on_functions
 

@@ -16,6 +16,7 @@ from graphdbg.model.values import (
     widened,
 )
 
+LOSS = "loss"
 GRADIENT_NORM = "gradient_norm"
 """The tag of the norm of all of a step's gradients, before any clipping."""
 BINS = 30

@@ -15,10 +15,10 @@ class Accepted:
     def __init__(self) -> None:
         self._known: set[Hashable] = set()
 
-    def covers(self, call: Call, suspects: Faults) -> bool:
-        return bool(self._known) and _key(call, suspects) in self._known
+    def covers(self, call: Call, program: Hashable, suspects: Faults) -> bool:
+        return bool(self._known) and _key(call, program, suspects) in self._known
 
-    def add(self, call: Call, suspects: Faults, run: Run) -> bool:
+    def add(self, call: Call, program: Hashable, suspects: Faults, run: Run) -> bool:
         """Returns whether such a run will be known again."""
         if any(each.nan or each == UNCERTAIN for each in suspects.values()):
             return False
@@ -26,10 +26,10 @@ class Accepted:
             return False
         if len(self._known) > _MOST_KNOWN:
             self._known.clear()
-        self._known.add(_key(call, suspects))
+        self._known.add(_key(call, program, suspects))
         return True
 
 
-def _key(call: Call, suspects: Faults) -> Hashable:
+def _key(call: Call, program: Hashable, suspects: Faults) -> Hashable:
     shapes = tuple(each.shape for each in call.feeds().values())
-    return tuple(call.fetch_names()), shapes, tuple(suspects.items())
+    return program, tuple(call.fetch_names()), shapes, tuple(suspects.items())

@@ -71,6 +71,8 @@ def name_matcher(patterns: Iterable[str] | str) -> re.Pattern[str]:
         name = getattr(pattern, "name", pattern)
         if not isinstance(name, str):
             raise TypeError(f"ignore must hold names, not {pattern!r}.")
+        if name == "Variable:0" and not isinstance(pattern, str) and not hasattr(pattern, "op"):
+            raise ValueError("To ignore a variable, give it a name: all unnamed ones share theirs.")
         choices.append(re.escape(name.removesuffix(":0").rstrip("/")))
         try:
             choices.append(re.compile(f"(?:{name})").pattern)
@@ -144,7 +146,8 @@ class Guard(BaseObserver):
     def _judge(self, turn: Turn, outcome: Outcome, check: Callable[[], Faults]) -> None:
         found = {} if turn.has_stopped else self._attempt(turn, check) or {}
         suspects = {name: counts for name, counts in found.items() if not self._is_ignored(name)}
-        if not suspects or self._attempt(turn, lambda: self._accepted.covers(turn.call, suspects)):
+        key = (turn.call, outcome.program, suspects)
+        if not suspects or self._attempt(turn, lambda: self._accepted.covers(*key)):
             return
         if self._tally and self._tally.add_unexamined(turn.number):
             turn.has_stopped = True
@@ -156,7 +159,7 @@ class Guard(BaseObserver):
         elif examined[0].findings:
             self._report(turn, outcome, *examined)
         else:
-            self._accept(turn, suspects, examined[0].diagnosis.run)
+            self._accept(turn, outcome, suspects, examined[0].diagnosis.run)
 
     def _examine(self, turn: Turn, outcome: Outcome) -> tuple[Report, NumericsError] | None:
         @without_highlighting()
@@ -167,8 +170,9 @@ class Guard(BaseObserver):
         run = self._collect(turn, outcome, thorough=True)
         return self._attempt(turn, lambda: examine(run)) if run and run.records else None
 
-    def _accept(self, turn: Turn, suspects: Faults, run: Run) -> None:
-        if run.skipped or self._attempt(turn, lambda: self._accepted.add(turn.call, suspects, run)):
+    def _accept(self, turn: Turn, outcome: Outcome, suspects: Faults, run: Run) -> None:
+        remember = partial(self._accepted.add, turn.call, outcome.program, suspects, run)
+        if run.skipped or self._attempt(turn, remember):
             return
         self._needless_replays += 1
         if self._needless_replays > _FEW_REPLAYS:

@@ -11,6 +11,7 @@ from graphdbg.analysis.nan.links import Link
 from graphdbg.analysis.nan.report import Report
 from graphdbg.analysis.nan.symptom import Harm, Symptom
 from graphdbg.model.graph import MODULE, Node, node_of
+from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.model.values import is_numeric, summarize
 from graphdbg.text.bars import sparkline
@@ -83,11 +84,8 @@ def _headline(run: Run, symptom: Symptom) -> list[Line]:
             line(Span(f"Clipping made the gradients zero in {_where(run)}", "strong")),
             line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing"),
         ]
-    subject = (
-        f"The variable {record.variable} was left "
-        if record.variable
-        else f"{record.tensor_name} is "
-    )
+    name = LOSS if run.graph.aliases.get(LOSS) == record.tensor_name else record.tensor_name
+    subject = f"The variable {record.variable} was left " if record.variable else f"{name} is "
     lines: list[Line] = [line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))]
     if skipped := run.skipped:
         steps = f"{skipped.in_a_row:,} steps in a row" if skipped.in_a_row > 1 else "this step"

@@ -1,5 +1,7 @@
 """A mask that guard has accepted hides no later fault."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -49,3 +51,24 @@ def test_only_a_mask_that_varies_is_replayed_each_time_and_that_is_said(mask_for
         guarded(torch.tensor([-1.0, k + 1, -2]))
     assert len(seen) == calls
     assert capsys.readouterr().err.count("ignore=['result']") == (calls == 12)
+
+
+@pytest.mark.parametrize("library", ["tensorflow", "jax"])
+def test_a_mask_of_one_function_excuses_no_other(library):
+    framework = importlib.import_module(library)
+    traced, constant = (
+        (framework.jit, framework.numpy.float32)
+        if library == "jax"
+        else (framework.function, framework.constant)
+    )
+    masked, divided = traced(lambda x: x + INF), traced(lambda x: 1 / x)
+    with pytest.raises(graphdbg.NumericsError, match="division by zero"), graphdbg.guard():
+        masked(constant(0.0))
+        divided(constant(0.0))
+
+
+def test_an_unnamed_variable_cannot_be_ignored_since_others_have_its_name():
+    import tensorflow as tf
+
+    with pytest.raises(ValueError, match="give it a name"):
+        graphdbg.guard(tf.function(lambda: 1), ignore=[tf.Variable(0.0)])

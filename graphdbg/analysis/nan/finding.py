@@ -17,9 +17,9 @@ from graphdbg.analysis.nan.regions import Region
 from graphdbg.analysis.nan.samples import sample_of
 from graphdbg.analysis.nan.symptom import Harm
 from graphdbg.analysis.nan.trend import Trend, trends_before
-from graphdbg.model.history import GRADIENT_NORM, History
+from graphdbg.model.history import GRADIENT_NORM, LOSS, History
 
-_OF_TRAINING = ("loss", GRADIENT_NORM)
+_OF_TRAINING = (LOSS, GRADIENT_NORM)
 _WIDER_NORM = (
     "compute the norm in float64, or clip by value first; and find out why the gradient is so large"
 )

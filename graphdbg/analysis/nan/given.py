@@ -15,7 +15,7 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
     origin = facts.origin
     if origin.is_unexplained and origin.node.attrs.get(ONLY_COMPILED):
         return Cause(
-            f"{word} appears only when compiled: op by op, the replay did not show the fault",
+            f"{word} appears only when compiled, and not when the ops run one by one",
             "fused ops round differently, so clip what goes into a root, a log or a division",
         )
     if origin.is_unexplained:

@@ -91,6 +91,9 @@ def fitted(cause: Cause, links: Sequence[Link], facts: Facts, is_updated: bool) 
         return cause._replace(remedy=SKIP_EMPTY)
     if Reason.SOFTMAX_UNDERFLOW in by_reason and takes_a_log:
         return cause._replace(remedy="use log_softmax, or a loss that takes logits")
+    small = by_reason.get(Reason.UNDERFLOW)
+    if small and takes_a_log and graph.meaning(small.record.node_name).op.name == "exp":
+        return cause._replace(remedy="use log_softmax or logsumexp, or a loss that takes logits")
     if (saturated := by_reason.get(Reason.SATURATION)) and takes_a_log:
         if -1 in graph.meaning(saturated.record.node_name).settings.get("saturates", ()):
             return cause._replace(remedy="add an epsilon inside the log, after any subtraction")

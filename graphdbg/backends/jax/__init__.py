@@ -12,6 +12,7 @@ class JaxAdapter(Adapter):
     title = "JAX"
     module = "jax"
     packages = frozenset(["jax", "jaxlib", "keras"])
+    companions = frozenset(["equinox", "flax", "haiku", "optax"])
     targets = "a jitted or plain JAX function"
     translation = TRANSLATION
     claim_on_functions = 1  # other frameworks import JAX if it is installed

@@ -33,16 +33,17 @@ def on_host(value: Any, dtype: Any = None) -> Any:
     if not is_whole(value):
         raise GraphdbgError("an array is spread over several processes, so there is no replay")
     if is_key(value):
-        data = np.array(jax.random.key_data(value))
+        data = own_part(jax.random.key_data(value))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(value))
-    return np.array(jax.device_get(value), dtype)
+    return np.asarray(own_part(value), dtype)
 
 
 def own_part(value: Any) -> Array:
     """The whole, or else the elements that this process has."""
-    if is_whole(value):
-        return np.array(jax.device_get(value))
-    return np.concatenate([np.ravel(each.data) for each in value.addressable_shards])
+    with jax.transfer_guard_device_to_host("allow"):
+        if is_whole(value):
+            return np.array(value)
+        return np.concatenate([np.ravel(each.data) for each in value.addressable_shards])
 
 
 def shown(value: Any) -> Array | None:

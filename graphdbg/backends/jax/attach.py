@@ -112,7 +112,7 @@ class _Jitted(_Function):
         return function.call(observer, self._graphdbg_target, args, kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        with libraries.module_scopes():
+        with libraries.naming():
             stage = self._graphdbg_target.trace(*args, **kwargs)
         function = self._graphdbg_function.definition.function
         compiled = partial(CompiledFunction, private.traced_by_user(stage), function)

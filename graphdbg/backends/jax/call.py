@@ -1,6 +1,5 @@
 """One call of a jitted function, made by the program's own executable."""
 
-import math
 import sys
 import time
 import weakref
@@ -11,7 +10,7 @@ from typing import Any
 
 import jax
 
-from graphdbg.backends.jax import arrays, callbacks, private
+from graphdbg.backends.jax import arrays, callbacks, private, probes
 from graphdbg.backends.jax.instructions import Value, holds_floats
 from graphdbg.backends.jax.keeping import Kept
 from graphdbg.backends.jax.program import Program
@@ -67,6 +66,7 @@ class JittedCall:
             error,
             trouble=trouble.error,
             late_check=late_check,
+            program=self._program,
             is_unfinished=made.is_late or not made.strategy.keeps,
         )
 
@@ -131,11 +131,10 @@ class _MadeCall:
 
     def _start_check(self) -> Any:
         """None leaves it to the host. A check across processes would wait for all of them."""
-        places, check = self._program.check_of_results(self.results)
-        values = list(map(self.results.__getitem__, places))
+        values = list(map(self.results.__getitem__, self._program.results_to_check))
         if not values or not private.is_on_own_devices(values[0]):
             return None
-        return check(*values)
+        return probes.of_arrays(*values)
 
     def _kept_values(self) -> Sequence[Any]:
         return self.kept.values() if self.kept else self._given
@@ -174,12 +173,15 @@ class _MadeCall:
     def _suspects(self) -> Faults:
         program = self._program
         verdict = self._verdict if self.strategy.guards else self._start_check()
-        found = {} if verdict is not None and _is_zero(verdict) else self._faults_in_results()
-        if verdict is not None and not _is_zero(verdict):
+        is_clear = verdict is not None and probes.is_clear(verdict)
+        found = {} if is_clear else self._faults_in_results()
+        if verdict is not None and not is_clear:
             found = found or {"result": UNCERTAIN}
             program.may_wait = False  # an intended infinity is counted anew after each call
         if not found and self._may_hide_a_fault():
             found = {each.name: UNCERTAIN for each in program.hiding_places}
+        if found and program.is_of_keras:
+            program.suspected = self.kept
         return found
 
     def _may_hide_a_fault(self) -> bool:
@@ -188,7 +190,7 @@ class _MadeCall:
             return bool(program.lookouts)
         if self._sighting is None:
             self._sighting = program.lookouts(self._kept_values(), ())[0]
-        return not _is_zero(self._sighting)
+        return not probes.is_clear(self._sighting)
 
     def _faults_in_results(self) -> Faults:
         names = [*self._program.result_names, *["reference"] * len(self._program.references)]
@@ -211,7 +213,7 @@ class _MadeCall:
             return False
         if not all(map(private.is_on_own_devices, self.results[:1])):
             return not self._faults_in_results()
-        return _is_zero(program.screen(self._kept_values(), self.results)[0])
+        return probes.is_clear(program.screen(self._kept_values(), self.results)[0])
 
     def watched(self) -> Mapping[str, Array]:
         tapped = {**self._scalars, **(self._tapped or {})}
@@ -220,7 +222,3 @@ class _MadeCall:
         if self._tapped is None and (recipe := self._recipe()):
             found |= self._mode.watched_in(recipe.run(thorough=False))
         return found
-
-
-def _is_zero(verdict: Any) -> bool:
-    return not math.isnan(jax.device_get(verdict))

@@ -16,7 +16,7 @@ from graphdbg.backends.jax.recipe import JaxRecipe
 from graphdbg.backends.jax.strategies import strategy_for
 from graphdbg.backends.jax.tape import Tape
 from graphdbg.backends.modes import Guard, Mode
-from graphdbg.backends.protocol import Faults, Outcome
+from graphdbg.backends.protocol import Faults, Outcome, Trouble
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
 from graphdbg.model.graph import Graph
 from graphdbg.model.run import Failure, Run, RunBuilder
@@ -49,6 +49,10 @@ class EagerCall:
     def execute(self, mode: Mode, is_dry: bool = False) -> Outcome:
         in_reach = list(variables_in_reach(self._signed))
         known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
+        owner = getattr(self._signed, "__self__", self._signed)
+        models = libraries.keras_models([owner, *(each for _, each in in_reach)])
+        with Trouble():  # while Keras trains, its variables have no values
+            known |= {id(x.value): x.path for each in models for x in each.variables}
         tape = Tape(known, is_dry, explains_errors=not isinstance(mode, Guard))
         with tape.trouble:
             for name, leaf in self._leaves:
@@ -60,15 +64,22 @@ class EagerCall:
         except Exception as raised:
             error = raised
         self.ran_no_op = not tape.equations
-        made = _MadeCall(tape, mode, [each for _, each in in_reach])
+        made = _MadeCall(tape, mode, models)
         with tape.trouble:
             made.finish(result, error)
-        return Outcome(result, made, made.recipe(error), error, trouble=tape.trouble.error)
+        return Outcome(
+            result,
+            made,
+            made.recipe(error),
+            error,
+            trouble=tape.trouble.error,
+            program=tuple(each.primitive for each in tape.equations),
+        )
 
 
 class _MadeCall:
-    def __init__(self, tape: Tape, mode: Mode, in_reach: Sequence[Any]) -> None:
-        self._tape, self._mode, self._in_reach = tape, mode, in_reach
+    def __init__(self, tape: Tape, mode: Mode, keras_models: Sequence[Any]) -> None:
+        self._tape, self._mode, self._keras_models = tape, mode, keras_models
         self._results: dict[str, tuple[Any, Any]] = {}
         self._returned = 0
 
@@ -96,7 +107,7 @@ class _MadeCall:
         jaxpr = private.Equations(tape.formal, outputs, tape.equations)
         arguments = [(x, y.aval) for x, y in zip(tape.names, tape.formal, strict=True)]
         outline = Outline(jaxpr, arguments, list(self._results), set(), ())
-        outline.layers = libraries.keras_layers(self._in_reach)
+        outline.layers = libraries.keras_layers(self._keras_models)
         return outline
 
     def recipe(self, error: Exception | None) -> JaxRecipe:
@@ -133,7 +144,7 @@ def _is_bad(value: Any) -> bool:
     if not holds_floats(private.type_of(value)):
         return False
     is_on_a_device = isinstance(value, jax.Array) and private.is_on_own_devices(value)
-    found = probes.of_one(value) if is_on_a_device else arrays.own_part(value)
+    found = probes.of_arrays(value) if is_on_a_device else arrays.own_part(value)
     return not np.isfinite(jax.device_get(found)).all()
 
 

@@ -25,7 +25,7 @@ _CHANGE_NO_VALUE = frozenset(
     ["copy", "device_put", "layout_constraint", "name", "optimization_barrier", "pvary", "reshard",
      "sharding_constraint", "stage", "stop_gradient", "with_memory_space_constraint"]
 )  # fmt: skip
-_SCOPES_OF_REMAT = ("checkpoint", "rematted_computation")
+_RECOMPUTED = "rematted_computation"
 
 _Values = list[list[Value]]
 """A list for each lane."""
@@ -43,17 +43,23 @@ class _Lane:
     def within(self, *scope: str) -> "_Lane":
         return replace(self, site=self.site._replace(scope=(*self.site.scope, *scope)))
 
+    def shared(self) -> Site:
+        """For a loop or branch that it goes through with the other lanes."""
+        return self.site._replace(scope=tuple(x for x in self.site.scope if x not in self.shard))
+
     def inside(self, owner: Instruction, *scope: str) -> "_Lane":
         return replace(self, site=self.site._replace(scope=(*self.shard, *scope), owner=owner))
 
     def at(self, equation: Any) -> "_Lane":
         site, (scopes, transformations) = self.site, private.name_stack(equation)
+        is_recomputed = _RECOMPUTED in scopes
         site = Site(
-            (*site.scope, *(x for x in scopes if x not in _SCOPES_OF_REMAT)),
+            (*site.scope, *(x for x in scopes if x not in ("checkpoint", _RECOMPUTED))),
             (*site.tracebacks, equation.source_info.traceback),
             site.owner,
             site.is_differentiated or "jvp" in transformations,
-            site.is_transposed or "transpose" in transformations,
+            not is_recomputed and (site.is_transposed or "transpose" in transformations),
+            is_recomputed or site.is_recomputed,
         )
         return _Lane(site, self.place, self.shard)
 
@@ -166,7 +172,7 @@ class Flattener:
         parameters = equation.params
         fixed, carried = parameters["num_consts"], parameters["num_carry"]
         attrs = {"body": "scan", "length": parameters["length"], "reverse": parameters["reverse"]}
-        scan = Scan("scan", [], [jax.ShapeDtypeStruct((), np.int32)], lanes[0].site, attrs)
+        scan = Scan("scan", [], [jax.ShapeDtypeStruct((), np.int32)], lanes[0].shared(), attrs)
         self.instructions.append(scan)
         lanes = [lane.inside(scan) for lane in lanes]
         carries = self._carries(scan, lanes, [each[fixed : fixed + carried] for each in given])
@@ -192,7 +198,7 @@ class Flattener:
         parameters = equation.params
         tested = parameters["cond_nconsts"]
         fixed = tested + parameters["body_nconsts"]
-        loop = While("while", [], [], lanes[0].site, {"body": "while"})
+        loop = While("while", [], [], lanes[0].shared(), {"body": "while"})
         self.instructions.append(loop)
         testing, lanes = ([x.inside(loop, *scope) for x in lanes] for scope in (["test"], []))
         carries = self._carries(loop, lanes, [each[fixed:] for each in given])
@@ -218,7 +224,7 @@ class Flattener:
         if platforms := equation.params.get("branches_platforms"):
             return self._inline(jaxprs[_own_branch(platforms)], lanes, operands)
         avals = [each.aval for each in equation.outvars]
-        cond = Cond("cond", given[0][:1], avals * len(lanes), lanes[0].site)
+        cond = Cond("cond", given[0][:1], avals * len(lanes), lanes[0].shared())
         cond.attrs["branches"] = len(jaxprs)
         self.instructions.append(cond)
         for k, jaxpr in enumerate(jaxprs):

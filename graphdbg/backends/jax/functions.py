@@ -11,7 +11,7 @@ from graphdbg.backends.jax.call import JittedCall
 from graphdbg.backends.jax.eager import EagerCall, UntraceableCall
 from graphdbg.backends.jax.program import Program
 from graphdbg.backends.protocol import Observer, observe
-from graphdbg.model.errors import describe
+from graphdbg.model.errors import GraphdbgError, describe
 
 _NO_OPS = (
     "{} ran no JAX op on its own thread, so nothing in it was checked. Give graphdbg the function "
@@ -41,6 +41,10 @@ class JittedFunction:
         self.definition = private.Definition(jitted)
         self._programs: dict[Hashable, Program] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A diverted function holds this, and may be sent to a worker process."""
+        return {"definition": self.definition, "_programs": {}}
+
     def call(self, observer: Observer, jitted: Any, args: Any, kwargs: Any) -> Any:
         definition, proceed = self.definition, partial(jitted, *args, **kwargs)
         if jax.config.jax_disable_jit:
@@ -54,7 +58,7 @@ class JittedFunction:
             return result
         if program is None:
             try:
-                with libraries.module_scopes():
+                with libraries.naming():
                     traced = definition.trace(args, kwargs)
             except Exception as error:
                 return observe(observer, UntraceableCall(definition.function, args, kwargs, error))
@@ -64,7 +68,11 @@ class JittedFunction:
             if program is None:
                 return proceed()
             self._programs[signature] = program
-        return observe(observer, JittedCall(program, leaves, proceed))
+        try:
+            return observe(observer, JittedCall(program, leaves, proceed))
+        except GraphdbgError:
+            program.give_back_weights()
+            raise
 
 
 class CompiledFunction:

@@ -23,11 +23,13 @@ def link_gradients(instructions: Sequence[Instruction], sites: Sites) -> None:
         if not each.site.is_differentiated and not each.site.is_transposed:
             continue
         keys = sites.keys(each.site)
-        if each in primal:
-            for key in keys if each.op_type not in _PLUMBING else ():
-                written_at.setdefault(key, []).append(each)
-        elif candidates := next(filter(None, map(written_at.get, keys)), None):
+        sought = () if each in primal else keys[:1] if each.site.is_recomputed else keys
+        candidates = next(filter(None, map(written_at.get, sought)), None)
+        if candidates:
             each.forward = _likeliest(each, candidates, order)
+        elif not each.site.is_transposed and each.op_type not in _PLUMBING:
+            for key in keys:
+                written_at.setdefault(key, []).append(each)
 
 
 def _primal(instructions: Sequence[Instruction]) -> set[Instruction]:

@@ -28,7 +28,6 @@ _COMPILED_EARLIER = (
     "A function that was lowered before graphdbg began to watch is not checked. Call graphdbg "
     "before lower()."
 )
-_NOT_THE_PROGRAMS = ("jax.", "graphdbg.")
 
 
 class _Thread(threading.local):
@@ -84,7 +83,7 @@ def _patch_jit(undoing: ExitStack) -> None:
 
     def divert(jitted: Any) -> Any:
         function = JittedFunction(jitted)
-        if private.is_the_programs(function.definition.function, _NOT_THE_PROGRAMS):
+        if private.is_the_programs(function.definition.function):
             private.divert(jitted, partial(_on_call, function))
             diverted.add(jitted)
         return jitted

@@ -25,6 +25,7 @@ class Site(NamedTuple):
     """That loop or branch."""
     is_differentiated: bool = False
     is_transposed: bool = False
+    is_recomputed: bool = False
 
 
 class Value(NamedTuple):

@@ -4,6 +4,7 @@ To copy hundreds of small arrays costs a CPU as much as the step. But there a st
 same bits, so a copy is made only now and then, and the steps since are made again at a fault.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from graphdbg.backends.jax import arrays, private
 from graphdbg.model.errors import GraphdbgError
 
+_REPEATS_ITS_BITS = ("cpu",)
 MOST_STEPS = 32
 """From one copy to the next."""
 _MOST_BYTES = 1 << 26
@@ -26,7 +28,9 @@ def _copies(*values: Any) -> list[Any]:
 
 def with_copies(given: Sequence[Any], places: Sequence[int]) -> list[Any]:
     """A loader may refill a NumPy array, so those are copied too."""
-    kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
+    kept = list(given)
+    if not {private.Array}.issuperset(map(type, given)):
+        kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
     places = [k for k in places if isinstance(kept[k], jax.Array)]
     for k, copy in zip(places, _copies(*(kept[k] for k in places)) if places else (), strict=True):
         kept[k] = copy
@@ -56,6 +60,22 @@ class Kept:
         return private.call_compiled(keeper.traced, with_copies(self.values(), keeper.donated))
 
 
+class _Links:
+    """Which arguments are results of the call before. That seldom changes from call to call."""
+
+    def __init__(self, given: Sequence[Any], results: Sequence[Any]) -> None:
+        places = {id(each): k for k, each in enumerate(results)}
+        self.sources = [places.get(id(each)) for each in given]
+        self._pairs = {k: source for k, source in enumerate(self.sources) if source is not None}
+        self.taken = set(self._pairs)
+        self.others = [k for k in range(len(given)) if k not in self.taken]
+
+    def fit(self, given: Sequence[Any], results: Sequence[Any]) -> bool:
+        taken = map(given.__getitem__, self._pairs)
+        sources = map(results.__getitem__, self._pairs.values())
+        return bool(self._pairs and results) and all(map(operator.is_, taken, sources))
+
+
 class Keeper:
     def __init__(
         self,
@@ -65,7 +85,8 @@ class Keeper:
         can_rerun: bool,
     ) -> None:
         self.traced, self.donated, self._references = traced, donated, references
-        self.can_rerun = can_rerun and bool(donated) and jax.default_backend() == "cpu"
+        self._links = _Links((), ())
+        self.can_rerun = can_rerun and bool(donated) and jax.default_backend() in _REPEATS_ITS_BITS
 
     def keep(self, given: list[Any], earlier: Kept | None, results: Sequence[Any]) -> Kept:
         """`results` are those of the call before, whose arguments are `earlier`."""
@@ -82,15 +103,15 @@ class Keeper:
         if earlier.earlier and arrays.any_gone(earlier.own):
             self.can_rerun = False
             return None
-        places = dict(zip(map(id, results), range(len(results)), strict=True))
-        links = list(map(places.get, map(id, given)))
-        if None in map(links.__getitem__, self.donated):
+        if not (links := self._links).fit(given, results):
+            links = self._links = _Links(given, results)
+        if not links.taken.issuperset(self.donated):
             return None
-        own = [each for each, k in zip(given, links, strict=True) if k is None]
+        own = [given[k] for k in links.others]
         kept = Kept(self, with_copies(own, ()))
         # What each step is given anew, such as frozen weights, takes no more memory.
         held = set(map(id, earlier.own))
         size = sum(getattr(each, "nbytes", 0) for each in own if id(each) not in held)
-        kept.earlier, kept.links = earlier, links
+        kept.earlier, kept.links = earlier, links.sources
         kept.steps, kept.bytes = earlier.steps + 1, earlier.bytes + size
         return kept

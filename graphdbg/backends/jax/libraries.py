@@ -1,5 +1,6 @@
 """Names from the libraries on top of JAX. Flax's linen and Keras make named scopes themselves."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import jax
 
+from graphdbg.backends.jax import private
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.model.ordering import reachable
@@ -26,8 +28,8 @@ def running_keras_model() -> Any:
     return next((each for each in models if hasattr(each, "metrics_variables")), None)
 
 
-def keras_variable_names(model: Any, names: Sequence[str], in_tree: Any) -> dict[int, str]:
-    """The path of the variable at each place in the arguments of one of Keras's own steps."""
+def keras_variables(model: Any, names: Sequence[str], in_tree: Any) -> dict[int, Any]:
+    """The variable at each place in the arguments of one of Keras's own steps."""
     places = [k for k, name in enumerate(names) if name.startswith("state/")]
     parts = (
         _KERAS_STATE.get(len(in_tree.children()[0].children()[0].children()), ()) if places else ()
@@ -36,13 +38,16 @@ def keras_variable_names(model: Any, names: Sequence[str], in_tree: Any) -> dict
     variables = [x for each in lists for x in getattr(each, "variables", each) or ()]
     if len(variables) != len(places):
         return {}
-    return {k: each.path for k, each in zip(places, variables, strict=True)}
+    return dict(zip(places, variables, strict=True))
 
 
-def keras_layers(candidates: Iterable[Any]) -> dict[str, keras.Layer]:
-    """Of those that are models, each layer by its path."""
+def keras_models(candidates: Iterable[Any]) -> list[Any]:
     classes = keras.layer_classes("jax")
-    models = (each for each in candidates if issubclass(type(each), classes))
+    return [each for each in candidates if issubclass(type(each), classes)]
+
+
+def keras_layers(models: Iterable[Any]) -> dict[str, keras.Layer]:
+    """Each by its path."""
     return {path: layer for each in models for path, layer in keras.layers_by_path(each)}
 
 
@@ -56,6 +61,8 @@ _thread = _Thread()
 
 
 def _in_a_scope(original: Any) -> Any:
+    """The modules of nnx open no named scope themselves."""
+
     @wraps(original)
     def __call__(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         paths, outer = _thread.paths, _thread.current
@@ -77,19 +84,22 @@ def _in_a_scope(original: Any) -> Any:
     return __call__
 
 
-def _patch_modules(undoing: ExitStack) -> None:
-    for each in reachable([sys.modules["flax.nnx"].Module], type.__subclasses__):
-        if type(vars(each).get("__call__")) is type(_in_a_scope):
+def _patch(undoing: ExitStack) -> None:
+    private.keep_lines_of_backward_rules(undoing)
+    base = getattr(sys.modules.get("flax.nnx"), "Module", None)
+    for each in reachable([base] if base else [], type.__subclasses__):
+        if inspect.isfunction(vars(each).get("__call__")):
             patch(undoing, each, "__call__", _in_a_scope(each.__call__))
 
 
-_module_patches = Installation(_patch_modules)
+_patches = Installation(_patch)
 
 
 @contextmanager
-def module_scopes() -> Iterator[None]:
-    """While a function is traced: a named scope for each of nnx's modules, which have none."""
-    with ExitStack() as undoing:
-        if hasattr(sys.modules.get("flax.nnx"), "Module"):
-            undoing.callback(_module_patches.acquire())
+def naming() -> Iterator[None]:
+    """Around the tracing of a function. It changes only the names and lines of the equations."""
+    release = _patches.acquire()
+    try:
         yield
+    finally:
+        release()

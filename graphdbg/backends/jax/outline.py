@@ -14,8 +14,7 @@ from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.model.graph import MODULE, SOURCE, Forward, Graph, Kind, Node, Stack
-
-LOSS = "loss"
+from graphdbg.model.history import LOSS
 
 
 class Outline:
@@ -139,9 +138,9 @@ class Outline:
         forward, sites = gradient.forward, self._sites
         if forward is None and not gradient.site.is_transposed:
             return None
-        if forward is None:  # its forward op was of no use, and JAX has dropped it
-            forward = gradient
         stack = () if sites.is_in_a_rule(gradient.site) else sites.stack(gradient.site)
+        if forward is None:  # it was of no use, and JAX has dropped it
+            return Forward("/".join([*_scopes(gradient), "op"]), "a forward op", stack)
         return Forward(forward.name, forward.op_type, stack)
 
 

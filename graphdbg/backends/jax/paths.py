@@ -17,7 +17,8 @@ _IN_A_GRAPH = re.compile(r"/states/0/(\d+)")
 
 def name_of(path: str) -> str:
     """`params['dense']['kernel']` becomes `params/dense/kernel`."""
-    return "/".join("".join(groups) for groups in _KEY.findall(path)).replace(":", "_")
+    keys = _KEY.findall(path.removesuffix(".value"))  # in which a variable of nnx keeps its array
+    return "/".join(map("".join, keys)).replace(":", "_")
 
 
 def leaf_names(paths: Sequence[str], tree: Any, default: str) -> list[str]:

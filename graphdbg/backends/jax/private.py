@@ -1,16 +1,19 @@
-"""Every use of the private API of JAX and Flax. tests/backends/jax/test_private.py pins each."""
+"""Every use of the private API of JAX, Flax and Keras's JAX trainer.
+
+tests/backends/jax/test_private.py and test_libraries.py pin each.
+"""
 
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src import api, array, callback, config, core, pjit, source_info_util, tree_util
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lib import _jax, jax_jit
 from jax._src.state import AbstractRef, discharge
 from jax._src.state.types import RefEffect
@@ -26,6 +29,9 @@ CALLBACKS = ((callback, "pure_callback_impl"), (callback, "io_callback_impl"))
 TRACE_JITTED = (pjit, "_infer_params")
 """It takes the function, its options, and the arguments with and without keywords."""
 TRACE_STATE = (core.OpaqueTraceState, "__init__")
+
+_WRAPPING_MODULES = ("jax.tree_util", "jax._src.api", "jax._src.checkify", "jax._src.pmap")
+"""Their functions may stand for one of the program's."""
 
 is_top_level: Callable[[], bool] = core.trace_state_clean
 type_of = core.shaped_abstractify
@@ -126,9 +132,10 @@ def is_from_jit(jitted: Any) -> bool:
     return hasattr(jitted, "_jit_info")
 
 
-def is_the_programs(function: Any, others: tuple[str, ...]) -> bool:
-    """`others` are the beginnings of the names of modules."""
-    return not str(getattr(function, "__module__", "")).startswith(others)
+def is_the_programs(function: Any) -> bool:
+    """As opposed to an op of jax.numpy, say, or a check of our own."""
+    module = str(getattr(function, "__module__", ""))
+    return module in _WRAPPING_MODULES or not module.startswith(("jax.", "graphdbg."))
 
 
 def _code_that_calls(fun: Any = None) -> CodeType:
@@ -217,6 +224,27 @@ def name_stack(equation: Any) -> tuple[list[str], list[str]]:
     entries = equation.source_info.name_stack.stack
     scopes = [x.name for x in entries if isinstance(x, source_info_util.Scope)]
     return scopes, [x.name for x in entries if not isinstance(x, source_info_util.Scope)]
+
+
+def keep_lines_of_backward_rules(undoing: ExitStack) -> None:
+    """JAX would give the ops of a `custom_vjp`'s backward function the line of the forward call."""
+    original, state = (
+        ad.primitive_transposes[ad.custom_lin_p],
+        source_info_util._source_info_context,
+    )
+
+    def transpose(*args: Any, **parameters: Any) -> Any:
+        outer, state.context = (
+            state.context,
+            source_info_util.SourceInfo(None, state.context.name_stack),
+        )
+        try:
+            return original(*args, **parameters)
+        finally:
+            state.context = outer
+
+    ad.primitive_transposes[ad.custom_lin_p] = transpose
+    undoing.callback(ad.primitive_transposes.__setitem__, ad.custom_lin_p, original)
 
 
 def places_in(traceback: Any) -> list[tuple[CodeType, int]]:
@@ -311,7 +339,7 @@ def is_transforming_eagerly() -> bool:
     return trace is core.eval_trace
 
 
-# Flax.
+# Libraries.
 
 
 def paths_in_graph(node: Any) -> list[str] | None:
@@ -339,3 +367,8 @@ def paths_in_graph(node: Any) -> list[str] | None:
 def is_jitted_by_flax(target: object) -> bool:
     is_of_flax = "flax" in sys.modules and type(target).__module__.startswith("flax.")
     return is_of_flax and isinstance(getattr(target, "jitted_fn", None), Jitted)
+
+
+def forget_keras_state(model: Any) -> None:
+    """On its way out, `fit` would put back the arrays that it has donated."""
+    model._jax_state_synced = True

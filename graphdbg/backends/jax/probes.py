@@ -1,5 +1,6 @@
 """Compiled checks. They run beside the program's own step, which is never changed."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -8,36 +9,45 @@ import jax
 from jax import lax
 from jax import numpy as jnp
 
+from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.instructions import Cond, Instruction, Loop, Scan, Value, While
 from graphdbg.backends.jax.outline import Outline
 from graphdbg.model.errors import GraphdbgError
 
-Probe = Callable[[Any], Any]
-"""Takes an array, and gives a number that is NaN if something is wrong with it, and else 0."""
+Probe = Callable[[Sequence[Any]], Any]
+"""Takes arrays, and gives a number that is finite only if nothing is wrong with them."""
+
+_MANY_ELEMENTS = 1 << 15
+_TINY = 2.0**-40
+"""So that no sum of finite values overflows."""
 
 
-def non_finite(value: Any) -> Any:
-    return (value * 0).sum().real.astype(jnp.float32)
+def non_finite(values: Sequence[Any]) -> Any:
+    """Small arrays of one type are added up first, since one fused loop beats many sums."""
+    groups: dict[Hashable, list[Any]] = {}
+    for k, each in enumerate(values):
+        groups.setdefault(jax.typeof(each) if each.size < _MANY_ELEMENTS else k, []).append(each)
+    return sum(map(_non_finite, groups.values()), jnp.float32(0))
 
 
-def nans(value: Any) -> Any:
-    return jnp.where(jnp.isnan(value).any(), jnp.float32(jnp.nan), jnp.float32(0))
+def _non_finite(group: list[Any]) -> Any:
+    first = group[0]
+    is_whole = not jax.typeof(first).sharding.mesh.explicit_axes
+    if first.size >= _MANY_ELEMENTS and first.ndim > 1 and first.dtype == jnp.float32 and is_whole:
+        return (first @ jnp.full(first.shape[-1], _TINY, first.dtype)).sum()  # twice as quick
+    return reduce(lax.add, (each * 0 for each in group)).sum().real.astype(jnp.float32)
 
 
-of_one: Probe = jax.jit(non_finite)
+def nans(values: Sequence[Any]) -> Any:
+    return jnp.where(sum(jnp.isnan(each).any() for each in values), jnp.float32(jnp.nan), 0)
 
 
-def of_arrays(kinds: Sequence[Hashable]) -> Callable[..., Any]:
-    """Arrays of one kind are added up first, since a fused loop is quicker than many sums."""
-    groups: dict[Hashable, list[int]] = {}
-    for k, kind in enumerate(kinds):
-        groups.setdefault(kind, []).append(k)
+of_arrays: Callable[..., Any] = jax.jit(lambda *values: non_finite(values))
 
-    def check(*values: Any) -> Any:
-        sums = (reduce(lax.add, (values[k] * 0 for k in group)) for group in groups.values())
-        return sum(each.sum().real.astype(jnp.float32) for each in sums)
 
-    return jax.jit(check)  # type: ignore[no-any-return]
+def is_clear(verdict: Any) -> bool:
+    """It waits for the device."""
+    return math.isfinite(arrays.own_part(verdict))
 
 
 def inside(
@@ -57,7 +67,15 @@ def inside(
         found = evaluation.probed(list(values)) + evaluation.run(outline.body)
         return found, [values[each] for each in taps]
 
-    return jax.jit(check)  # type: ignore[no-any-return]
+    def unsharded(given: Sequence[Any], results: Sequence[Any]) -> Any:
+        """The instructions have no shardings, so the compiler must choose them."""
+        meshes = (jax.typeof(each).sharding.mesh for each in (*given, *results))
+        if mesh := next((each for each in meshes if each.explicit_axes), None):
+            whole = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+            return jax.sharding.auto_axes(check, out_sharding=whole)(given, results)
+        return check(given, results)
+
+    return jax.jit(unsharded)  # type: ignore[no-any-return]
 
 
 def _constant(instruction: Instruction) -> Any:
@@ -75,8 +93,10 @@ class _Evaluation:
         self._probes, self._values, self._known = probes, values, known
 
     def probed(self, names: Sequence[Value]) -> Any:
-        found = (self._probes[x](self._values[x]) for x in names if x in self._probes)
-        return sum(found, jnp.float32(0))
+        by_probe: dict[Probe, list[Any]] = {}
+        for each in filter(self._probes.__contains__, names):
+            by_probe.setdefault(self._probes[each], []).append(self._values[each])
+        return sum((probe(values) for probe, values in by_probe.items()), jnp.float32(0))
 
     def run(self, instructions: Sequence[Instruction]) -> Any:
         found, made = [], []

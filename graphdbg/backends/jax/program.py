@@ -1,18 +1,20 @@
 """What is worked out once for all calls of a jitted function with arguments of the same types."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
 from graphdbg.backends.jax import libraries, paths, private, probes, screening
 from graphdbg.backends.jax.flatten import CALLBACKS
 from graphdbg.backends.jax.instructions import Value, holds_floats
-from graphdbg.backends.jax.keeping import Keeper
+from graphdbg.backends.jax.keeping import Keeper, Kept
 from graphdbg.backends.jax.outline import Outline
 from graphdbg.backends.modes import Mode
+from graphdbg.backends.protocol import Trouble
 from graphdbg.backends.shared.arguments import variables_in_reach
 from graphdbg.backends.shared.stacks import NotedStack
+from graphdbg.model.history import LOSS
 
 _PATIENCE_SECONDS = 0.1
 
@@ -38,8 +40,10 @@ class Program:
         donated = [k for k, each in enumerate(traced.donated, len(self._closed_over)) if each]
         self.keeper = Keeper(traced, donated, self.references, can_rerun and self.may_wait)
         self.previous: Any = None
+        self.suspected: Kept | None = None
+        """The arguments of the last call whose check has found something."""
         self.calls = 0
-        self._checks: dict[Hashable, Any] = {}
+        self._taps: dict[Hashable, Any] = {}
 
     @property
     def is_of_keras(self) -> bool:
@@ -49,6 +53,22 @@ class Program:
         """A value for each of the outline's arguments."""
         first = [*self._closed_over, *self.traced.hoisted]
         return [*first, *leaves] if first else leaves
+
+    def give_back_weights(self) -> None:
+        """After a report. Keras has donated its own, and would be left with none."""
+        if self.suspected and self._keras_variables:
+            with Trouble(), private.on_our_own(self.has_x64):
+                values = self.suspected.values()
+                for k, variable in self._keras_variables.items():
+                    variable.assign(values[k])
+                private.forget_keras_state(self._keras_model)
+
+    @cached_property
+    def _keras_variables(self) -> dict[int, Any]:
+        if not self.is_of_keras:
+            return {}
+        names = list(map(paths.name_of, self.traced.argument_paths))
+        return libraries.keras_variables(self._keras_model, names, self.traced.in_tree)
 
     @cached_property
     def result_names(self) -> list[str]:
@@ -60,9 +80,8 @@ class Program:
         known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
         names = paths.leaf_names(traced.argument_paths, traced.in_tree, "constant")
         states = {k for k, each in enumerate(traced.donated) if each}
-        if self.is_of_keras:
-            variables = libraries.keras_variable_names(self._keras_model, names, traced.in_tree)
-            names = [variables.get(k, name) for k, name in enumerate(names)]
+        for k, variable in self._keras_variables.items():
+            names[k] = variable.path
         for k, each in enumerate(traced.hoisted):
             names[k] = known.get(id(each), names[k])
         names[:0] = [known.get(id(each), "constant") for each in self._closed_over]
@@ -74,7 +93,8 @@ class Program:
             arguments = list(zip(names, jaxpr.in_avals, strict=True))
             outline = Outline(jaxpr, arguments, results, states, self._caller.stack())
         outline.names_of_constants = known
-        outline.layers = libraries.keras_layers([self._keras_model, *(x for _, x in in_reach)])
+        models = libraries.keras_models([self._keras_model, *(x for _, x in in_reach)])
+        outline.layers = libraries.keras_layers(models)
         return outline
 
     @cached_property
@@ -82,21 +102,16 @@ class Program:
         """The results that have a history, with their places."""
         outline = self.outline
         return {
-            "loss" if each is outline.loss else Value(each).name: k
+            LOSS if each is outline.loss else Value(each).name: k
             for k, each in enumerate(outline.results)
             if each not in outline.writes and private.is_one_number(each.avals[0])
         }
 
-    def check_of_results(self, results: Sequence[Any]) -> tuple[list[int], Callable[..., Any]]:
-        """The places of the results to check, and the function that takes those."""
-        if "results" not in self._checks:
-            try:
-                places = screening.results_to_check(self.outline)
-            except Exception:  # the same failure is reported where the outline is needed
-                places = [k for k, x in enumerate(results) if holds_floats(private.type_of(x))]
-            kinds = [(x.shape, x.dtype, x.sharding) for x in map(results.__getitem__, places)]
-            self._checks["results"] = places, probes.of_arrays(kinds)
-        return self._checks["results"]  # type: ignore[no-any-return]
+    @cached_property
+    def results_to_check(self) -> list[int]:
+        with Trouble():  # the same failure is reported where the outline is needed
+            return screening.results_to_check(self.outline)
+        return [k for k, each in enumerate(self.traced.jaxpr.out_avals) if holds_floats(each)]
 
     @cached_property
     def hiding_places(self) -> dict[Value, probes.Probe]:
@@ -114,7 +129,7 @@ class Program:
 
     def taps(self, mode: Mode) -> tuple[list[str], Callable[..., Any]] | None:
         """For the watched tensors. None if only a replay gives them."""
-        if mode.watch not in self._checks:
+        if mode.watch not in self._taps:
             outline, nodes = self.outline, self.outline.graph.nodes
             every = (*outline.arguments, *outline.constants, *outline.inner, *outline.results)
             watched = [
@@ -128,5 +143,5 @@ class Program:
             ]
             needs_a_replay = self.has_callbacks or any(x.instruction.site.owner for x in taps)
             found = [each.name for each in watched], probes.inside(outline, {}, taps)
-            self._checks[mode.watch] = None if needs_a_replay else found
-        return self._checks[mode.watch]  # type: ignore[no-any-return]
+            self._taps[mode.watch] = None if needs_a_replay else found
+        return self._taps[mode.watch]  # type: ignore[no-any-return]

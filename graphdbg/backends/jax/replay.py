@@ -107,17 +107,28 @@ class Replay:
             self._values[Value(instruction)] = made[0]
             return
         is_bad = not all(is_finite(each) for each in made if isinstance(each, np.ndarray))
-        for each in instruction.inputs if is_bad else ():
+        for each in self._taken(instruction) if is_bad else ():
             self._reveal(each)
         records = list(map(self._note, instruction.outputs, made))
         if is_bad and self._starts_a_fault(instruction, records):
-            pairs = ((self._latest[x], arrays.shown(self._values[x])) for x in instruction.inputs)
+            pairs = (
+                (self._latest[x], arrays.shown(self._values[x])) for x in self._taken(instruction)
+            )
             self.recording.keep_story((x, value) for x, value in pairs if value is not None)
+
+    def _taken(self, instruction: Instruction) -> list[Value]:
+        """Its inputs, less those that a selection has passed over."""
+        if instruction.op_type != "select_n":
+            return instruction.inputs
+        which, *cases = instruction.inputs
+        return [which, *(x for k, x in enumerate(cases) if (self._values[which] == k).any())]
 
     def _starts_a_fault(self, instruction: Instruction, records: list[TensorRecord]) -> bool:
         """The first non-finite value, or the first NaN, on its path."""
         counted = self.recording.counted
-        given = [x for each in instruction.inputs if (x := counted.get(self._latest[each].order))]
+        given = [
+            x for each in self._taken(instruction) if (x := counted.get(self._latest[each].order))
+        ]
         makes_nan = any(counted[x.order].nan for x in records if x.order in counted)
         return not given or (makes_nan and not any(each.nan for each in given))
 

@@ -131,7 +131,7 @@ class Tape:
         trace, release = _thread.trace, _patches.acquire()
         trace.on_primitive, _thread.tape = self.on_primitive, self
         try:
-            with trace.as_current(), libraries.module_scopes():
+            with trace.as_current(), libraries.naming():
                 yield
         finally:
             del trace.on_primitive

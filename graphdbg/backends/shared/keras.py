@@ -1,6 +1,7 @@
 """What graphdbg knows of Keras 3 and tf-keras, on any back end. It imports neither."""
 
 import ast
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -77,7 +78,10 @@ def _noting(original: Any) -> Any:
 
 
 def layers_by_path(layer: Any, outer: Sequence[Any] = ()) -> Iterator[tuple[str, Layer]]:
-    yield "/".join(each.name for each in (*outer, layer)), described(layer, outer)
+    """Some models open no name scope, so each layer also has a path that leaves the models out."""
+    models, found = tuple(each.Model for each in _packages()), described(layer, outer)
+    for path in (outer, [each for each in outer if not isinstance(each, models)]):
+        yield "/".join(each.name for each in (*path, layer)), found
     for each in _layers_in(layer, is_deep=False):
         yield from layers_by_path(each, (*outer, layer))
 
@@ -172,7 +176,7 @@ def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Pos
             ]
             words[0] += f" of {name}" * (name != "fit")
             if name == "fit" and is_finished is not None:
-                step = int(known["self"].optimizer.iterations.numpy()) + (not is_finished)
+                step = _step_of(known["self"].optimizer, is_finished)
         if name == "fit" and "epoch" in known:
             words.insert(0, f"epoch {known['epoch'] + 1}")
     return Position(step, ", ".join(words))
@@ -188,3 +192,11 @@ def _layers_in(model: Any, is_deep: bool = True) -> list[Any]:
 def _steps_per_execution(model: Any) -> int:
     found = getattr(model, "steps_per_execution", None) or model._steps_per_execution
     return 1 if found is None else int(found)
+
+
+def _step_of(optimizer: Any, is_finished: bool) -> int | None:
+    """None if the optimizer is not the one that trains, as in a GAN's own `train_step`."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    batches = getattr(inner, "gradient_accumulation_steps", None)
+    count = int((inner._iterations if batches else optimizer.iterations).numpy())
+    return math.ceil((count + (not is_finished)) / (batches or 1)) or None

@@ -113,7 +113,9 @@ class FunctionCall:
             made.finish(extras)
         recipe = made.recipe = EagerRecipe(made, strategy.is_timed)
         is_routine = isinstance(made.error, tf.errors.OutOfRangeError)
-        return Outcome(made.outputs, made, recipe, made.error, is_routine, trouble.error)
+        return Outcome(
+            made.outputs, made, recipe, made.error, is_routine, trouble.error, program=self.plan
+        )
 
 
 class _MadeCall:

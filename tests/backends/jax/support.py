@@ -1,0 +1,26 @@
+import jax
+import pytest
+
+import graphdbg
+
+
+def fault_of(function, *arguments, prepare=jax.jit):
+    """The error of one guarded call, and its run."""
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        graphdbg.guard(prepare(function))(*arguments)
+    return raised.value, graphdbg.open_dump(raised.value.dump_path).latest
+
+
+def blamed(error):
+    """The text of the origin's line."""
+    run = graphdbg.open_dump(error.dump_path).latest
+    return run.graph.source_line(run.node(error.details["origin"]["node"]).location)
+
+
+def recorded(function, root, *arguments):
+    result = graphdbg.record(jax.jit(function), root)(*arguments)
+    return result, graphdbg.open_dump(root).latest
+
+
+def values(run, name):
+    return [run.value(each).tolist() for each in run.executions(name)]

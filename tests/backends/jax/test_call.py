@@ -1,0 +1,144 @@
+"""The healthy call, the check that is read late, and donated arguments."""
+
+import gc
+
+import jax
+import numpy as np
+import optax
+import pytest
+from jax import numpy as jnp
+
+import graphdbg
+from graphdbg.backends.jax import keeping, program
+from graphdbg.store.history_file import read_history
+from tests.backends.jax.support import blamed
+from tests.support import run_python
+
+OPTIMIZER = optax.adam(0.01)
+
+
+@pytest.fixture(autouse=True)
+def no_patience(monkeypatch):
+    """As after the first calls of a real job."""
+    monkeypatch.setattr(program, "_PATIENCE_SECONDS", 1e-12)
+
+
+@pytest.fixture(params=["kept", "donated", "donated on an accelerator"])
+def jitted(request, monkeypatch):
+    if "accelerator" in request.param:  # where the arguments of each call are copied
+        monkeypatch.setattr(keeping, "_REPEATS_ITS_BITS", ())
+    return jax.jit(step, donate_argnums=() if request.param == "kept" else (0, 1))
+
+
+def step(weights, state, x):
+    def loss_of(weights):
+        return jnp.log(weights * x).sum()  # the log
+
+    loss, gradient = jax.value_and_grad(loss_of)(weights)
+    changes, state = OPTIMIZER.update(gradient, state)
+    return optax.apply_updates(weights, changes), state, loss
+
+
+def train(target, count, bad=None):
+    """Gives the weights before each step. The one batch is refilled, as some loaders do."""
+    weights, batch, seen = jnp.array([2.0, 3.0]), np.ones(2, np.float32), []
+    state = OPTIMIZER.init(weights)
+    for number in range(1, count + 1):
+        seen.append(np.array(weights))
+        batch[:] = -1 if number == bad else number
+        weights, state, loss = target(weights, state, batch)
+        loss.block_until_ready()
+    return seen
+
+
+def test_training_gives_the_same_bits(jitted):
+    assert np.array_equal(train(graphdbg.guard(jitted), 40), train(jitted, 40))
+
+
+@pytest.mark.parametrize("bad", [2, 7, keeping.MOST_STEPS, keeping.MOST_STEPS + 1, 40])
+def test_a_check_that_is_read_late_blames_the_right_run(jitted, bad):
+    stand_in = graphdbg.guard(jitted)
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        train(stand_in, 50, bad)
+    run = graphdbg.open_dump(raised.value.dump_path).latest
+    assert (run.number, stand_in.run_call_count) == (bad, bad + 1)
+    assert run.tensor("weights").tolist() == train(jitted, bad)[-1].tolist()
+    assert blamed(raised.value).endswith("# the log") and not run.notes
+
+
+def test_the_last_call_is_checked_when_the_block_ends(jitted):
+    with pytest.raises(graphdbg.NumericsError, match="run #5"), graphdbg.guard():
+        train(jitted, 5, bad=5)
+
+
+def test_the_last_call_is_checked_when_the_stand_in_goes(jitted, tmp_path, capsys):
+    train(graphdbg.guard(jitted, dump_root=tmp_path), 5, bad=5)
+    assert "log of a negative number" in capsys.readouterr().err
+    assert graphdbg.open_dump(tmp_path).latest.number == 5
+
+
+def test_the_last_call_is_checked_at_exit(tmp_path):
+    source = """
+    import graphdbg, jax
+    from graphdbg.backends.jax import program
+
+    program._PATIENCE_SECONDS = 0
+    step = graphdbg.guard(jax.jit(lambda x: jax.numpy.log(x)))
+    print(step(1.0), step(-1.0))
+    """
+    done = run_python(tmp_path, source)
+    assert done.stdout == "0.0 nan\n" and "log of a negative number" in done.stderr
+
+
+def test_arguments_that_another_function_donates_are_still_there_for_the_replay():
+    gradient_of = graphdbg.guard(jax.jit(jax.grad(lambda w, x: jnp.sqrt(w * x).sum())))
+    update = jax.jit(lambda weights, gradient: weights - gradient / 100, donate_argnums=0)
+    weights = jnp.ones(2)
+    with pytest.raises(graphdbg.NumericsError, match="gradient of sqrt is singular"):
+        for x in (3.0, 2.0, 1.0, 1.0, 0.0, 1.0):
+            weights = update(weights, gradient_of(weights, x))
+
+
+def test_a_second_moment_that_overflows_is_seen_though_the_weights_stay_finite():
+    def overflowing(weights, state):
+        changes, state = OPTIMIZER.update(jax.grad(lambda w: w * 1e25)(weights), state)
+        return weights + changes, state
+
+    with pytest.raises(graphdbg.NumericsError, match=r"state/0/nu was left inf"):
+        graphdbg.guard(jax.jit(overflowing))(jnp.ones(()), OPTIMIZER.init(jnp.ones(())))
+
+
+def test_large_finite_results_are_no_fault(capsys):
+    largest = jnp.full(8, jnp.finfo(jnp.float32).max)
+    stand_in = graphdbg.guard(jax.jit(lambda x: (x * 1, -x, jnp.float16(x * 1e-34))))
+    assert all(len(stand_in(largest)) == 3 for _ in range(6)) and not capsys.readouterr().err
+
+
+def test_the_loss_has_a_point_for_every_run(jitted, tmp_path):
+    train(graphdbg.guard(jitted, dump_root=tmp_path, watch=["weights$"]), 6)
+    gc.collect()
+    tags = read_history(tmp_path, None).tags
+    for tag in ("loss", "weights:0"):
+        assert [point.step for point in tags[tag][""].points] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_tensor_in_a_loop_can_be_watched(tmp_path):
+    looping = jax.jit(lambda x: jax.lax.fori_loop(0, 2, lambda _, y: jnp.exp(y), x))
+    stand_in = graphdbg.guard(looping, dump_root=tmp_path, watch=[".*exp"])
+    stand_in(0.0), stand_in(1.0)
+    del stand_in
+    gc.collect()
+    points = read_history(tmp_path, None).tags["scan/exp:0"][""].points
+    assert [point.value for point in points] == pytest.approx(np.exp(np.exp([0, 1])))
+
+
+def test_a_guard_needs_no_transfer_that_the_program_has_forbidden(capsys):
+    stand_in, x = graphdbg.guard(jax.jit(lambda x: jnp.log(x).sum())), jnp.ones(2)
+    bad = -x
+    with (
+        pytest.raises(graphdbg.NumericsError, match="log of a neg"),
+        jax.transfer_guard("disallow"),
+    ):
+        for each in (x, x, bad, x):
+            stand_in(each)
+    assert not capsys.readouterr().err
