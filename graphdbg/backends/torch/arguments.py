@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from graphdbg.backends.torch.keras import private as keras
 from graphdbg.backends.torch.nests import ATOMS, slot_values
 
 _DEEPEST = 6
@@ -85,6 +86,8 @@ class Freezer:
         if kind is defaultdict:
             make: Any = partial(defaultdict, item.default_factory)
             return _Collection(make, self.freeze(dict(item), depth))
+        if keras.is_variable(item):
+            return self.freeze(keras.tensor_of(item), depth)
         if kind is torch.Generator:
             return _GeneratorState(item.device, item.get_state())
         if kind is np.ndarray and item.nbytes <= _LARGEST_COPIED_ARRAY:

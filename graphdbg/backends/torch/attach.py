@@ -13,19 +13,19 @@ from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer, Trouble
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
+from graphdbg.backends.shared.keras import LOOPING_METHODS
 from graphdbg.backends.shared.stand_in import Observed, StandIn
 from graphdbg.backends.torch import hooks, private, tensors, trainers
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import is_capturing
 from graphdbg.backends.torch.finder import Finder
+from graphdbg.backends.torch.keras import private as keras
+from graphdbg.backends.torch.keras.hooks import is_symbolic
+from graphdbg.backends.torch.keras.variables import paths_in
 from graphdbg.backends.torch.scope import Scope
 from graphdbg.backends.torch.step import StepCall
 from graphdbg.backends.torch.suspects import gradients_of, weights_of
 
-_NO_OPS = (
-    "{} ran no PyTorch op on its own thread, so nothing in it was checked. Give graphdbg the "
-    "function that runs the model, or call graphdbg.guard() with no target."
-)
 _BAD_GRADIENT = (
     "The gradient of {} is not finite, and the optimizer is about to use it. A model that is given "
     "to graphdbg shows only its forward pass. To find the line, call graphdbg.guard() with no "
@@ -38,7 +38,8 @@ _UNWATCHED_COPY = (
 
 def stand_in_for(target: Any, observer: Observer) -> Any:
     is_module = isinstance(target, torch.nn.Module)
-    stand_in = _module_stand_in(target, observer) if is_module else Function(target, observer)
+    make = KerasLayer if keras.is_layer(target) else _module_stand_in if is_module else Function
+    stand_in = make(target, observer)
     weakref.finalize(stand_in, hooks.install())
     if is_module:
         key, checks = object(), hooks.unheard_update_checks
@@ -54,7 +55,8 @@ def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> Non
         return
     with Trouble(), private.Quiet():
         updated = set(map(id, weights_of(optimizer)))
-        names = {id(x): name for name, x in model.named_parameters() if id(x) in updated}
+        named = paths_in(model) if isinstance(model, KerasLayer) else model.named_parameters()
+        names = {id(x): name for name, x in named if id(x) in updated}
         gradients = gradients_of(x for x in model.parameters() if id(x) in names)
         for index in tensors.measure([each.tensor for each in gradients]).bad[:1]:
             message = _BAD_GRADIENT.format(names[id(gradients[index].weight)])
@@ -75,25 +77,10 @@ def _as_step(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) 
         observer.say_once("copy", _UNWATCHED_COPY)
         return function(*args, **kwargs)
     name, given = getattr(target, "__name__", type(target).__name__), by_name(signed, args, kwargs)
-    scope = Scope(observer, stand_in._graphdbg_earlier)
-    step = scope.begin(
-        StepCall(
-            name, given, lambda: [("model", target), *given.items(), *variables_in_reach(target)]
-        )
+    call = StepCall(
+        name, given, lambda: [("model", target), *given.items(), *variables_in_reach(target)]
     )
-    if step is None:
-        return function(*args, **kwargs)
-    if step.strategy.checks:
-        scope.listen()
-    try:
-        result = function(*args, **kwargs)
-    except BaseException as error:
-        scope.close(error=error)
-        raise
-    if step.strategy.checks and not (scope.tape.has_heard or step.has_updated):
-        observer.say_once("no ops", _NO_OPS.format(name))
-    scope.close(result)
-    return result
+    return Scope(observer, stand_in._graphdbg_earlier).run_step(call, function, args, kwargs)
 
 
 class Function(StandIn):
@@ -108,6 +95,27 @@ class Function(StandIn):
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+
+class KerasLayer(Function):
+    """No subclass, as for other modules, since Keras saves a layer by its class."""
+
+    @private.not_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        target = self._graphdbg_target
+        if is_dynamo_compiling() or is_symbolic(args, kwargs) or keras.is_finding_shapes():
+            return target(*args, **kwargs)
+        return _outside_graphs(self, target.call, target, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if name not in LOOPING_METHODS and name not in trainers.LOOP_METHODS:
+            return found
+        method = _loop_method(lambda _, /, *args, **kwargs: found(*args, **kwargs))
+        return wraps(found)(partial(method, self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ([self._graphdbg_target], 0)
 
 
 @private.not_compiled

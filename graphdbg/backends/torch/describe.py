@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from torch.nn import Parameter
 
+from graphdbg.backends.shared.keras import placed
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.memory import Event, Value, values_in
-from graphdbg.backends.torch.naming import Names
+from graphdbg.backends.torch.naming import Names, layer_of
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, INDEXED_AXES, TRANSLATION
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
@@ -51,6 +52,7 @@ class Description:
         self._stack = cache(Site.stack)
         self._scope = cache(names.scope)
         self._module = cache(names.innermost)
+        self._layer = cache(layer_of)
         for event in trace.events:
             self._add_op(event) if event.operator else self._add_given(event)
 
@@ -136,16 +138,19 @@ class Description:
                 attrs[MODULE] = module
             writes = [self._variable(value) for value in outputs]
             device = next((str(v.tensor.device) for v in outputs if v.tensor is not None), "")
-            self._nodes.append(
-                Node(
-                    name, op_type, inputs, (), Kind.CONSTANT if is_literal else Kind.OP, device,
-                    attrs, stack, forward, writes=tuple(filter(None, writes)), schema=schema,
-                )
+            node = Node(
+                name, op_type, inputs, (), Kind.CONSTANT if is_literal else Kind.OP, device,
+                attrs, stack, forward, writes=tuple(filter(None, writes)), schema=schema,
             )  # fmt: skip
+            self._nodes.append(node := placed(node, self._layer(event.site.modules)))
             for slot, (value, variable) in enumerate(zip(outputs, writes, strict=True)):
                 self._record(name, slot, value, event, variable)
             if not is_backward and number >= 0:  # later ops with no gradient repeat the number
-                self._forwards.setdefault(number, Forward(name, op_type, stack))
+                own = Forward(name, op_type, node.stack)
+                first = self._forwards.setdefault(number, own)
+                # An op in place may clone its input for the gradient, after it has got its number.
+                if first.op_type == "clone" and event.operator.written:
+                    self._forwards.setdefault(number - 1, own)
         if event in self.nodes_of and event.times[0]:
             start, end = (self._microseconds(each) for each in event.times)
             self.timings.append(

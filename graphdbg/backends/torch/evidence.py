@@ -44,6 +44,8 @@ class Evidence:
         self.notes: list[str] = []
         self.sums_losses = False
         """Whether its backward passes are micro-batches, whose losses make one."""
+        self.is_of_keras = False
+        """Whether it is a model's own step, whose results are made by ops that nobody named."""
         self.exchanges = False
         """Whether values came from other processes in ways that a replay leaves out."""
         self.earlier_losses: list[float] = []

@@ -17,9 +17,16 @@ from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.torch import hooks, private
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.functions import Traits
-from graphdbg.backends.torch.hooks import Proceed
+from graphdbg.backends.torch.hooks import KerasStep, Proceed
+from graphdbg.backends.torch.keras import private as keras
 from graphdbg.backends.torch.scope import Scope
-from graphdbg.backends.torch.step import MOST_BYTES_ON_TAPE, MOST_ENTRIES, FoundCall, Step
+from graphdbg.backends.torch.step import (
+    MOST_BYTES_ON_TAPE,
+    MOST_ENTRIES,
+    FoundCall,
+    KerasCall,
+    Step,
+)
 from graphdbg.backends.torch.suspects import Candidate
 from graphdbg.backends.torch.tape import Entry, Made
 
@@ -52,7 +59,8 @@ class Finder(Scope):
             return  # a loss, a metric or a transform
         if self.step is not None and self._is_over(self.step):
             self.end()
-        given = by_name(callee.forward, args, kwargs) if is_module else {}
+        signed = callee.call if keras.is_layer(callee) else is_module and callee.forward
+        given = by_name(signed, args, kwargs) if is_module else {}
         if self.step is None:
             self._open(given)
             return
@@ -146,6 +154,14 @@ class Finder(Scope):
             self.step.check_now()  # another optimizer may step on the same gradients
         else:
             self.end()
+
+    def on_step(
+        self, step: KerasStep, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Keras says where its steps begin and end."""
+        self.end()
+        scope, call = Scope(self.observer, self.earlier), KerasCall(*step, args)
+        return self.paused(scope.run_step, (call, proceed, args, kwargs), {})
 
     def on_module(
         self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any

@@ -20,8 +20,11 @@ from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private, trainers
 from graphdbg.backends.torch.environment import is_capturing
+from graphdbg.backends.torch.keras import private as keras
 
 Proceed = Callable[..., Any]
+KerasStep = tuple[Any, str]
+"""A model, and the name of its step."""
 
 
 @dataclass(eq=False)
@@ -53,6 +56,12 @@ class Listener(Protocol):
     ) -> Any: ...
 
     def on_batch(self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any: ...
+
+    def on_step(
+        self, step: KerasStep, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any: ...
+
+    def on_scaling(self, scale: Any, frame: FrameType, proceed: Proceed, /, loss: Any) -> Any: ...
 
     def on_unwatched(
         self, _: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
@@ -157,7 +166,17 @@ def resuming(callback: Any, function: Any) -> Any:
 
 
 @private.not_compiled
-def _tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def outside_compiler(work: Any, /, *args: Any) -> Any:
+    """`work` is first given what switches dynamo back on for a function of the program's."""
+    callback = private.set_compiler_callback(None)
+    try:
+        return work(partial(resuming, callback), *args)
+    finally:
+        private.set_compiler_callback(callback)
+
+
+@private.not_compiled
+def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Calls the function through each listener. Dynamo is kept from compiling any of them."""
     callback = private.set_compiler_callback(None)
     try:
@@ -187,11 +206,11 @@ def _patch_modules(undoing: ExitStack) -> None:
         # The step of a compiled stand-in must begin outside the compiled code.
         inner = private.compiled_from(self)
         if as_step := getattr(type(inner), "_graphdbg_as_step", None):
-            call = partial(_tell, "on_module", self, partial(original, self))
+            call = partial(tell, "on_module", self, partial(original, self))
             return as_step(inner, inner.forward, lambda *a, **k: call(a, k), args, kwargs)
         if not (thread.listeners or _joiners):
             return original(self, *args, **kwargs)
-        return _tell("on_module", self, partial(original, self), args, kwargs)
+        return tell("on_module", self, partial(original, self), args, kwargs)
 
     patch(undoing, torch.nn.Module, "__call__", __call__)
 
@@ -204,19 +223,19 @@ def _patch_functions(undoing: ExitStack) -> None:
         original = getattr(super(owner, cls), name)
         if is_dynamo_compiling() or thread.is_busy or not thread.listeners:
             return original(*args, **kwargs)
-        return _tell("on_function", cls, original, args, kwargs)
+        return tell("on_function", cls, original, args, kwargs)
 
     patch(undoing, owner, name, classmethod(apply))
 
 
-def _patch_plainly(undoing: ExitStack, place: tuple[Any, str], event: str) -> None:
+def patch_plainly(undoing: ExitStack, place: tuple[Any, str], event: str) -> None:
     original = getattr(*place)
 
     @private.not_compiled
     def patched(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or thread.is_busy or not (thread.listeners or _joiners):
             return original(*args, **kwargs)
-        return _tell(event, None, original, args, kwargs)
+        return tell(event, None, original, args, kwargs)
 
     patch(undoing, *place, wraps(original)(patched))
 
@@ -233,7 +252,7 @@ def _patch_compiler(undoing: ExitStack) -> None:
         if all(each.is_paused for each in thread.listeners):
             return compiled
         both = CompiledGraph(graph, compiled)
-        return lambda *inputs: _tell("on_graph", both, compiled, inputs, {})
+        return lambda *inputs: tell("on_graph", both, compiled, inputs, {})
 
     patch(undoing, owner, name, compile_graph)
     # Told that ours is the plain call, dynamo traces and guards a module as it would alone.
@@ -250,20 +269,33 @@ def _optimizer_frame() -> FrameType:
     return frame
 
 
+def before_update(optimizer: Any, frame: FrameType, closure: Any) -> Any:
+    """Returns the closure to use. `frame` lasts for as long as the update."""
+    if not (thread.listeners or _joiners):
+        for look in list(unheard_update_checks.values()):
+            look(optimizer)
+        return closure
+    for listener in _listeners(frame):
+        closure = listener.before_optimizer(optimizer, frame, closure)
+    return closure
+
+
+def after_update(frame: FrameType) -> None:
+    try:
+        for listener in list(thread.listeners):
+            listener.after_optimizer(frame)
+    finally:
+        note_update()
+
+
 @private.outside_graphs
 def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> Any:
     """`args` begins with the optimizer."""
     if is_capturing():
         return None
-    if not (thread.listeners or _joiners):
-        for look in list(unheard_update_checks.values()):
-            look(optimizer)
-        return None
-    frame = _optimizer_frame()
     by_position = len(args) > 1 and callable(args[1])
-    given = closure = args[1] if by_position else kwargs.get("closure")
-    for listener in _listeners(frame):
-        closure = listener.before_optimizer(optimizer, frame, closure)
+    given = args[1] if by_position else kwargs.get("closure")
+    closure = before_update(optimizer, _optimizer_frame(), given)
     if closure is given:
         return None
     return (
@@ -276,21 +308,25 @@ def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> Any:
 @private.outside_graphs
 def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
     if not thread.is_silenced:
-        try:
-            for listener in list(thread.listeners):
-                listener.after_optimizer(_optimizer_frame())
-        finally:
-            note_update()
+        after_update(_optimizer_frame())
+
+
+def _patch_keras(undoing: ExitStack) -> None:
+    from graphdbg.backends.torch.keras.hooks import patch_all  # which builds on this file
+
+    patch_all(undoing)
 
 
 def _patch_all(undoing: ExitStack) -> None:
     _patch_modules(undoing)
     _patch_functions(undoing)
-    _patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
-    _patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
+    patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
+    patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
     # It asks twice for each gradient, and a listener has nothing to learn from that.
-    _patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_unwatched")
+    patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_unwatched")
     undoing.callback(when_imported(private.COMPILER, partial(_patch_compiler, undoing)))
+    # Not for `keras` itself, which is only half imported when it imports PyTorch.
+    undoing.callback(when_imported(keras.TRAINER, partial(_patch_keras, undoing)))
     undoing.enter_context(private.before_optimizer_step(_before_optimizer))
     undoing.enter_context(private.after_optimizer_step(_after_optimizer))
 

@@ -1,6 +1,6 @@
 """A module and all its submodules as they were at the start of a call."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import compress
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.keras import private as keras
+from graphdbg.backends.torch.keras.variables import LayerVariables
 
 _Tensor = torch.Tensor
 _JUST_TENSOR = frozenset([_Tensor])
@@ -43,6 +45,9 @@ class ModuleState:
                     {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
                 )
                 self.held += [*own.buffers.values(), *own.tensors.values()]
+        layers = list(filter(keras.is_layer, modules)) if keras.is_in_use() else None
+        self.variables = LayerVariables(layers, hold) if layers else None
+        self.held += self.variables.held if self.variables else ()
         self.has_buffers = any(map(len, self._all_buffers))
         self.has_weights = any(map(len, parameters)) or any(
             x.buffers for x in self._held_by.values()
@@ -69,6 +74,8 @@ class ModuleState:
         self, weight: Callable[[Any], Any], resolve: Callable[[Any], Any], undoing: ExitStack
     ) -> None:
         """Puts the modules back as they were, with other tensors, until `undoing` closes."""
+        if self.variables:
+            self.variables.install(weight, resolve, undoing)
         for module, attributes in zip(self._modules, self._attributes, strict=True):
             buffers, plain = self._held_by.get(id(module), _NONE_HELD)
             parameters, all_buffers = private.weights_of(module)
@@ -85,9 +92,13 @@ class ModuleState:
 
 def _with_descendants(root: Any) -> list[Any]:
     found, seen, pending = [], {id(root), id(None)}, [root]
+    has_keras = keras.is_in_use()
     while pending:
         found.append(module := pending.pop())
-        for each in private.submodules_of(module).values():
+        parts: Iterable[Any] = private.submodules_of(module).values()
+        if has_keras and keras.is_layer(module):
+            parts = [*parts, *keras.sublayers_of(module)]
+        for each in parts:
             if id(each) not in seen:
                 seen.add(id(each))
                 pending.append(each)

@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 
+from graphdbg.backends.shared.keras import Layer, described
 from graphdbg.backends.shared.stacks import locals_of, owner_of
+from graphdbg.backends.torch.keras import private as keras
+from graphdbg.backends.torch.keras.optimizers import KerasOptimizer
+from graphdbg.backends.torch.keras.variables import paths_in
 from graphdbg.backends.torch.tensors import float_parts
 from graphdbg.model.graph import GRADIENT_SUFFIX, Owner
 
@@ -52,6 +56,11 @@ class Names:
         self.tensors: dict[int, str] = {}
         """By the id of a parameter, a buffer or a tensor of the optimizer's."""
         self.others = {id(each): name for name, each in reversed(reach)}
+        if keras.is_in_use():
+            parts_of_roots = [part for root in modules.values() for part in root.modules()]
+            for layer in filter(keras.is_layer, [*parts_of_roots, *(x for _, x in named)]):
+                for path, tensor in paths_in(layer):
+                    self._add(tensor, path)
         for root in outermost:
             is_the_model = len(models) == 1 and root is models[0]
             self._add_module(
@@ -74,6 +83,8 @@ class Names:
             self._add(tensor, _plain(name))
 
     def _add_optimizer(self, optimizer: Any) -> None:
+        for path, tensor in optimizer.paths() if isinstance(optimizer, KerasOptimizer) else ():
+            self._add(tensor, path)
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         for place, parameter in enumerate(parameters):
             name = self._add(parameter, self.others.get(id(parameter), f"parameter{place}"))
@@ -107,10 +118,19 @@ class Names:
         scope, outer = "", ""
         for module in modules:
             path = self._paths.get(_key(module), type(module).__name__)
-            if path != outer:
+            if keras.is_layer(module):
+                scope, outer = f"{scope}{module.name}/", path
+            elif path != outer:
                 scope += f"{path.removeprefix(f'{outer}.')}/" if path else ""
                 outer = path
         return scope
+
+
+def layer_of(modules: Sequence[Any]) -> Layer | None:
+    """If the innermost of a chain of calls is a Keras layer."""
+    if not (modules and keras.is_layer(modules[-1])):
+        return None
+    return described(modules[-1], list(filter(keras.is_layer, modules[:-1])))
 
 
 def _plain(path: str) -> str:

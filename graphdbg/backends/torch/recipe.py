@@ -57,6 +57,7 @@ class StepRecipe:
             traced, entries = self._replayed
         run, description = self._described(traced, is_real=self._error is None)
         run.step, run.skipped = evidence.position.step, evidence.scaling.skipped
+        run.position = evidence.position.text
         run.micro_batch = self._micro_batch(traced, entries)
         if self._strategy.is_timed and self._error is None:
             run = RunBuilder().build(run.graph, run.fetches, run.feeds)

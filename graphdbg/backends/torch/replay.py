@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,13 +12,13 @@ import torch
 from graphdbg.backends.torch import private, retention, tensors
 from graphdbg.backends.torch.arguments import Unrepeatable, thaw
 from graphdbg.backends.torch.environment import EAGER, RandomState
-from graphdbg.backends.torch.nests import tensors_of
+from graphdbg.backends.torch.memory import Value
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.ops import UNTRACED
 from graphdbg.backends.torch.replay_tracer import GraphRunner, Injection, ReplayTracer
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.suspects import Candidate
-from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, Tape, is_compiled
+from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, Tape, is_compiled, results_of
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.model.ordering import reachable
 
@@ -89,7 +89,7 @@ class Replay:
             except Unrepeatable as reason:
                 traced.notes.append(f"The replay stopped early: {reason}.")
             available = (x for x in wanted if isinstance(x, Held) or x.entry in self._results)
-            traced.results += [traced.value_of(self._resolve(each), site) for each in available]
+            self._note_results(available, site)
             for each in asked:
                 if isinstance(each.slot, Made) and each.slot.entry in self._results:
                     traced.note_question(
@@ -102,6 +102,12 @@ class Replay:
         if self._tracer.trouble:
             raise self._tracer.trouble
         return traced
+
+    def _note_results(self, slots: Iterable[Any], site: Site) -> list[Value]:
+        found = [(each, self._traced.value_of(self._resolve(each), site)) for each in slots]
+        self._traced.by_slot.update(found)
+        self._traced.results += (values := [value for _, value in found])
+        return values
 
     def _is_left_out(self, entry: Entry) -> bool:
         """What was done to the last step's gradients, or to a large model's, which are not kept."""
@@ -129,7 +135,7 @@ class Replay:
         before = self._buffers_of(entry)
         try:
             with entry.environment.applied():
-                self._results[entry] = tensors_of(self._call(callee, args, kwargs, site))
+                self._results[entry] = results_of(entry, self._call(callee, args, kwargs, site))
             if self._as_compiled and is_compiled(entry) and _has_drawn(entry):
                 self._take_compiled_results(entry, site)
         except Unrepeatable:
@@ -156,7 +162,8 @@ class Replay:
             if entry.module_state:
                 real = self._traced.real
                 entry.module_state.install(lambda x: real.get(id(x), x), fresh, undoing)
-            results = tensors_of(getattr(entry.callee, "compiled", entry.callee)(*args, **kwargs))
+            result = getattr(entry.callee, "compiled", entry.callee)(*args, **kwargs)
+            results = results_of(entry, result)
         self._traced.notes.append(_OTHER_NUMBERS)
         trace = self._tracer.trace
         with private.Quiet():
@@ -186,8 +193,7 @@ class Replay:
     def _before_backward(self, entry: Entry, roots: Sequence[Any], site: Site) -> bool:
         """Returns whether to make the backward pass."""
         traced = self._traced
-        losses = [traced.value_of(self._resolve(each), site) for each in entry.losses]
-        traced.results += losses
+        losses = self._note_results(entry.losses, site)
         if self._is_large and retention.check(losses):
             traced.skipped_backward = True  # its gradients would all be NaN, and say nothing more
             return False

@@ -14,7 +14,7 @@ from graphdbg.backends.torch.decisions import holds_no_float, probing_inside
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import RandomState, environment, is_capturing
 from graphdbg.backends.torch.functions import Traits, traits_of
-from graphdbg.backends.torch.hooks import CompiledGraph, Proceed
+from graphdbg.backends.torch.hooks import CompiledGraph, KerasStep, Proceed
 from graphdbg.backends.torch.listening import Listening, silenced
 from graphdbg.backends.torch.nests import tensors_of
 from graphdbg.backends.torch.step import Step, StepCall
@@ -23,6 +23,10 @@ from graphdbg.backends.torch.tape import Entry, Held, Kind, Tape, is_compiled
 from graphdbg.backends.torch.updates import Updates
 
 _NOTHING = nullcontext()
+_NO_OPS = (
+    "{} ran no PyTorch op on its own thread, so nothing in it was checked. Give graphdbg the "
+    "function that runs the model, or call graphdbg.guard() with no target."
+)
 _TALKS = "a module in them talks to other processes"
 _TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
 _HOOK = "a hook is put on a tensor outside any module"
@@ -57,6 +61,23 @@ class Scope(Listening):
     def close(self, result: Any = None, error: BaseException | None = None) -> None:
         self.stop_listening()
         self.end(result, error)
+
+    def run_step(self, call: StepCall, function: Any, args: Any, kwargs: Any) -> Any:
+        """Makes the call as this scope's only step."""
+        step = self.begin(call)
+        if step is None:
+            return function(*args, **kwargs)
+        if step.strategy.checks:
+            self.listen()
+        try:
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            self.close(error=error)
+            raise
+        if step.strategy.checks and not (self.tape.has_heard or step.has_updated):
+            self.observer.say_once("no ops", _NO_OPS.format(call.arguments[0]))
+        self.close(result)
+        return result
 
     def abandon(self) -> None:
         """In a forked process, to which the step in progress does not belong."""
@@ -207,6 +228,18 @@ class Scope(Listening):
             self.observer.say_once("cuda graph", "What runs in a CUDA graph is not checked.")
         return self.paused(proceed, args, kwargs)
 
+    def on_step(
+        self, step: KerasStep, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        return proceed(*args, **kwargs)
+
+    def on_scaling(self, scale: Any, frame: FrameType, proceed: Proceed, /, loss: Any) -> Any:
+        result = proceed(loss)
+        if self.step is not None:
+            with self.step.trouble, private.Quiet():
+                self.step.evidence.scaling.note_scaled(result, loss, scale)
+        return result
+
     def on_batch(self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any:
         batch = self.paused(proceed, args, {})
         with Trouble(), private.Quiet():
@@ -259,6 +292,9 @@ class Scope(Listening):
                 targets = tensors_of(args[:1] if kwargs.get("out") is None else kwargs["out"])
                 written = [held for tensor in targets for held in tape.held_under(tensor)]
                 tape.before_write(written)
+            elif kind is Kind.GRAPH and has_grad and step and step.evidence.is_of_keras:
+                # Keras compiles the update too, so there is no later moment for this.
+                tape.keep_values(held.tensor for held in entry.held if held.is_weight)
         if entry is None:
             return self.paused(run, args, kwargs)
         if step is not None and written:
@@ -297,6 +333,8 @@ class Scope(Listening):
         """That a module gives no float is known only afterwards, when it takes a replay to tell."""
         if not holds_no_float(result):
             return
+        if step.evidence.is_of_keras and "train_step" in step.evidence.fetch_names:
+            return  # a compiled loss scaler's test, say; the step's own loss is checked
         given = [*(x.tensor for x in entry.held), *(x.tensor() for x in entry.sources)]
         if entry.from_weights or not all(map(holds_no_float, given)):
             step.evidence.is_undecided = True

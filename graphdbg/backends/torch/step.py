@@ -69,6 +69,17 @@ class FoundCall(StepCall):
         self.give_way = give_way
 
 
+class KerasCall(StepCall):
+    """One call of a model's step function, which is given a list of batches."""
+
+    def __init__(self, model: Any, name: str, args: Sequence[Any]) -> None:
+        batches = args[0] if args and type(args[0]) is list else []
+        parts = [each if isinstance(each, tuple | list) else (each,) for each in batches]
+        columns = (x[0] if len(x) == 1 else x for x in zip(*parts, strict=False))
+        given = dict(zip(("x", "y", "sample_weight"), columns, strict=False))
+        super().__init__(name, given, lambda: [("model", model)])
+
+
 class Step:
     def __init__(
         self, call: StepCall, mode: Mode, observer: Observer, tape: Tape, earlier: EarlierSteps
@@ -80,6 +91,7 @@ class Step:
             tape, call.fetch_names(), call.in_reach, CallStack(sys._getframe()), earlier
         )
         self.evidence.sums_losses = is_found
+        self.evidence.is_of_keras = isinstance(call, KerasCall)
         self.checklist = Checklist(self.evidence, earlier, is_found)
         self.has_updated = self.went_backward = False
         self.raised: Exception | None = None
@@ -249,6 +261,9 @@ class Step:
             with private.Quiet():
                 tape.restart()
             evidence.restart()
+            if evidence.is_of_keras:  # `steps_per_execution` makes several steps in one call
+                with self.trouble, private.Quiet():
+                    evidence.position = trainers.position_at(sys._getframe())
 
     def _is_dirty(self) -> bool:
         return self._screen is not None and self._screen.is_dirty()

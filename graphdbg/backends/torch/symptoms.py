@@ -6,6 +6,7 @@ from graphdbg.backends.torch import retention, tensors
 from graphdbg.backends.torch.check import name_of
 from graphdbg.backends.torch.decisions import loose_answers
 from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.keras.optimizers import KerasOptimizer
 from graphdbg.backends.torch.memory import Value, values_in
 from graphdbg.backends.torch.naming import Names
 from graphdbg.backends.torch.operators import Operator
@@ -16,6 +17,7 @@ from graphdbg.model.graph import GRADIENT_SUFFIX
 
 _MOST_SHOWN = 20
 _GRAD = Operator("grad", GRADIENT, arguments=("self",))
+_RESULT = Operator("alias", "aten", arguments=("self",))
 _REAL = Operator("real_value", UNTRACED)
 _RECEIVED = Operator("all_reduce", "c10d")
 _WHOLE_UPDATE = (
@@ -30,7 +32,7 @@ class Symptoms:
         """With `is_real`, each of the real step's suspects gets a value, shown or not."""
         self._traced, self._evidence, self._names = traced, evidence, names
         self._site = evidence.stack.site()
-        self.values = list(traced.results)
+        self.values = self._named_results() if evidence.is_of_keras else list(traced.results)
         self.unreproduced = [each for each in traced.only_when_compiled if each.faults]
         suspects = evidence.suspects
         self._add_gradients(
@@ -52,6 +54,17 @@ class Symptoms:
         if not evidence.live:
             self._add_updates([each for each in suspects if each.role is Role.UPDATED])
 
+    def _named_results(self) -> list[Value]:
+        traced, live = self._traced, self._evidence.live
+        is_live = live is not None and live.tracer is traced.tracer
+        felt = self._evidence.felt
+        names = {x.value if is_live else traced.by_slot.get(x.slot): x.name for x in felt}
+        retention.check(traced.results)
+        return [
+            traced.trace.add_same(_RESULT, x, self._site, names[x]) if x in names else x
+            for x in sorted(traced.results, key=lambda x: names.get(x) != "loss")
+        ]
+
     def _add_gradients(self, suspected: set[int], takes_all: bool) -> None:
         traced = self._traced
         gradients = [pair for pair in traced.gradients if id(pair[0]) in suspected or takes_all]
@@ -60,6 +73,8 @@ class Symptoms:
             id(weight): value for weight, value in traced.gradients
         }
         self._shows_a_gradient = bool(bad)
+        if self._evidence.is_of_keras and retention.check(self.values):
+            return  # they follow from the loss, and their own overflows would pass for origins
         for weight, value in (pair for pair in gradients if pair[1] in bad):
             name = self._names.of(weight) + GRADIENT_SUFFIX
             self.values.append(traced.trace.add_same(_GRAD, value, self._site, name))
@@ -95,9 +110,9 @@ class Symptoms:
             gradient = self._gradients.get(key) or next(
                 iter(tensors.float_parts(weight.grad) if weight.grad is not None else ()), None
             )
-            operator = Operator(
-                type(update.optimizer).__name__, OPTIMIZER, arguments=("grad", *settings)
-            )
+            is_of_keras = isinstance(update.optimizer, KerasOptimizer)
+            name = update.optimizer.name if is_of_keras else type(update.optimizer).__name__
+            operator = Operator(name, OPTIMIZER, arguments=("grad", *settings))
             parts = [tensors.float_parts(each.tensor)[0] for each in written]
             values = self._traced.trace.add(
                 operator,

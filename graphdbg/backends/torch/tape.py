@@ -17,6 +17,7 @@ from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.arguments import Freezer
 from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.environment import Environment
+from graphdbg.backends.torch.keras import private as keras
 from graphdbg.backends.torch.module_state import ModuleState
 from graphdbg.backends.torch.nests import named_tensors, tensors_of
 from graphdbg.backends.torch.sites import CallStack
@@ -75,7 +76,10 @@ class Held:
     @property
     def is_weight(self) -> bool:
         tensor = self.tensor
-        return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+        if tensor.requires_grad and tensor.is_leaf:
+            return True
+        # Keras makes parameters of its seeds, counters and metrics too.
+        return isinstance(tensor, torch.nn.Parameter) and not keras.is_in_use()
 
 
 class Made:
@@ -113,6 +117,12 @@ class Entry:
 def is_compiled(entry: Entry) -> bool:
     modules = entry.module_state.modules() if entry.module_state else ()
     return entry.kind is Kind.GRAPH or any(map(private.is_compiled, modules))
+
+
+def results_of(entry: Entry, result: Any) -> list[Any]:
+    """With the losses that Keras's layers have kept aside."""
+    variables = entry.module_state and entry.module_state.variables
+    return tensors_of([result, variables.losses()] if variables else result)
 
 
 def with_ancestors(entries: Iterable[Entry]) -> list[Entry]:
@@ -283,7 +293,7 @@ class Tape:
 
     def finish(self, entry: Entry, result: Any, written: Iterable[Held] = ()) -> bool:
         """Notes the entry's results, and returns whether it had any."""
-        results = tensors_of(result)
+        results = results_of(entry, result)
         for index, tensor in enumerate(results):
             if id(tensor) not in self._current and not isinstance(tensor, torch.nn.Parameter):
                 self._made[id(tensor)] = Made(entry, index, tensor)
@@ -318,7 +328,11 @@ class Tape:
         for each in reached:
             each.awaits_backward = False
         # The next micro-batch may refill the same buffers through NumPy, which nothing announces.
-        self._current = {key: held for key, held in self._current.items() if held.is_weight}
+        self._current = {
+            key: held
+            for key, held in self._current.items()
+            if held.is_weight or (held.is_inline and isinstance(held.tensor, torch.nn.Parameter))
+        }
         return list(reached)
 
     def weights(self) -> list[Any]:

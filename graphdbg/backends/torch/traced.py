@@ -15,6 +15,8 @@ class Traced:
         self.trace = tracer.trace
         self.results: list[Value] = []
         """Losses among them."""
+        self.by_slot: dict[object, Value] = {}
+        """In a replay, the results by their places on the tape."""
         self.gradients: list[tuple[Any, Value]] = []
         """Each with the program's weight."""
         self.state: dict[Value, Any] = {}

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from graphdbg.backends.shared.keras import position_at as position_in_keras
 from graphdbg.backends.shared.stacks import locals_of
+from graphdbg.backends.torch.keras import private as keras
 
 STEP_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
 """Methods of a model that a program or trainer calls directly, each for one step."""
@@ -21,6 +23,7 @@ class Position(NamedTuple):
     """As the trainer's own logs number it."""
     micro_batches: int | None = None
     """In each step."""
+    text: str = ""
 
 
 def _class(module: str, name: str) -> Any:
@@ -29,6 +32,8 @@ def _class(module: str, name: str) -> Any:
 
 def position_at(frame: FrameType | None) -> Position:
     """Of the innermost trainer on the stack."""
+    if keras.is_in_use() and (found := position_in_keras(frame, is_finished=False)).text:
+        return Position(found.step, text=found.text)
     hugging_face = _class("transformers.trainer", "Trainer")
     lightnings = tuple(_class(f"{each}.trainer.trainer", "Trainer") for each in _LIGHTNINGS)
     homes = ("transformers.trainer", *(f"{each}.trainer.trainer" for each in _LIGHTNINGS))

@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.keras.optimizers import KerasOptimizer
 from graphdbg.backends.torch.sites import CallStack
 from graphdbg.backends.torch.step import Step
 from graphdbg.backends.torch.suspects import Update, weights_of
@@ -89,7 +90,10 @@ class Updates:
 
 def _is_opaque(optimizer: Any) -> bool:
     """An optimizer of the program's own goes on the tape op by op, if that is cheap."""
-    if type(optimizer).step.__module__.startswith("torch."):
+    if isinstance(optimizer, KerasOptimizer):
+        if optimizer.is_plain:
+            return True
+    elif type(optimizer).step.__module__.startswith("torch."):
         return True
     with private.Quiet():
         sizes = [each.numel() * each.element_size() for each in weights_of(optimizer)]

@@ -1,0 +1,1 @@
+"""Keras 3 on its PyTorch back end. Nothing here imports Keras."""
