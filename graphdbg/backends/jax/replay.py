@@ -13,6 +13,7 @@ from graphdbg.backends.jax.outline import Outline
 from graphdbg.backends.jax.recording import Recording
 from graphdbg.backends.protocol import Replaced
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import Kind
 from graphdbg.model.run import Missing, TensorRecord, Timing
 from graphdbg.model.values import Array, is_finite
 
@@ -31,6 +32,10 @@ class Replay:
         self._outline, self._answers, self._replaced = outline, list(answers), replaced
         self._values: dict[Value, Any] = {}
         self._latest: dict[Value, TensorRecord] = {}
+        self._has_hidden_a_fault = False
+        """In an argmax, say. From then on a finite value may be wrong too."""
+        self._invariants: dict[Instruction, list[Any]] = {}
+        """What the ops of a loop have made that make the same in each iteration."""
         self._started = time.perf_counter()
 
     def run(self, given: Sequence[Any]) -> None:
@@ -70,6 +75,14 @@ class Replay:
                 recording.charge(record, shown)
         return record
 
+    def _note_again(self, name: Value, value: Any) -> None:
+        """A finite value that an earlier iteration has made."""
+        shown = arrays.shown(value)
+        self._values[name] = value
+        self._latest[name] = self.recording.add(
+            name.instruction.name, name.slot, shown, missing=Missing.HANDLE
+        )
+
     def _reveal(self, name: Value) -> None:
         """A constant is recorded where it is first of use."""
         if name not in self._latest:
@@ -102,6 +115,12 @@ class Replay:
         for each in instruction.inputs:
             if not each.instruction.is_a_bad_literal or each.name in self._replaced:
                 self._reveal(each)
+        if instruction.meaning.op.decides and any(map(self._is_bad, instruction.inputs)):
+            self._has_hidden_a_fault = True
+        if instruction in self._invariants:
+            for name, value in zip(instruction.outputs, self._invariants[instruction], strict=True):
+                self._note_again(name, value)
+            return
         made = self._apply(instruction, [self._values[each] for each in instruction.inputs])
         if instruction.is_a_bad_literal and Value(instruction).name not in self._replaced:
             self._values[Value(instruction)] = made[0]
@@ -110,11 +129,23 @@ class Replay:
         for each in self._taken(instruction) if is_bad else ():
             self._reveal(each)
         records = list(map(self._note, instruction.outputs, made))
+        if not is_bad and not self._replaced and self._is_invariant(instruction):
+            self._invariants[instruction] = made
         if is_bad and self._starts_a_fault(instruction, records):
             pairs = (
                 (self._latest[x], arrays.shown(self._values[x])) for x in self._taken(instruction)
             )
             self.recording.keep_story((x, value) for x, value in pairs if value is not None)
+
+    def _is_bad(self, name: Value) -> bool:
+        return name in self._latest and self._latest[name].order in self.recording.counted
+
+    def _is_invariant(self, instruction: Instruction) -> bool:
+        """Such as the transpose of a large table, in a loop over tokens."""
+        given = (each.instruction for each in instruction.inputs)
+        return bool(instruction.site.owner and instruction.apply) and all(
+            x in self._invariants or _is_made_once(x) for x in given
+        )
 
     def _taken(self, instruction: Instruction) -> list[Value]:
         """Its inputs, less those that a selection has passed over."""
@@ -174,7 +205,7 @@ class Replay:
                 self._reveal(added)
                 values[position] = self._values[added]
                 # The list is only the way by which `why` finds the iterations that went bad.
-                if self._latest[added].order in self.recording.counted:
+                if self._has_hidden_a_fault or self._is_bad(added):
                     self._note(Value(each), None)
             self._carry(scan, 1)
         for stack, values in zip(scan.stacks, collected, strict=True):
@@ -199,6 +230,11 @@ class Replay:
         passed = [(self._source(each), self._values[each]) for each in cond.results(branch)]
         for name, (source, value) in zip(cond.outputs, passed, strict=True):
             self._note(name, value, is_new=False, source=source)
+
+
+def _is_made_once(instruction: Instruction) -> bool:
+    is_outermost = instruction.site.owner is None and not isinstance(instruction, Loop)
+    return is_outermost or instruction.kind is Kind.CONSTANT
 
 
 def _dtype(instruction: Instruction) -> Any:

@@ -158,3 +158,41 @@ def test_inject_changes_each_iteration_and_the_trip_count(capsys):
     commands = ["run", "inject while/sub np.maximum(`while/sub`, 0)"]
     graphdbg.wrap(step, commands=commands)(3.0)
     assert "Cured" in capsys.readouterr().out
+
+
+def next_token(table, position):
+    return jnp.argmax(table.T @ jnp.take(table, position, axis=0, mode="fill")[:2])
+
+
+SAMPLERS = {
+    "scan": lambda table: lax.map(lambda k: next_token(table, k), jnp.arange(4)),
+    "scan of a lookup": lambda table: lax.map(
+        lambda k: table[0, next_token(table, k)], jnp.arange(4)
+    ),
+    "nested scans": lambda table: lax.map(
+        lambda row: lax.map(lambda k: next_token(table, k), row), jnp.array([[0, 2], [1, 0]])
+    ),
+    "while": lambda table: lax.while_loop(
+        lambda state: state[0] < 4,
+        lambda state: (state[0] + 1, state[1].at[state[0]].set(next_token(table, state[0]))),
+        (0, jnp.zeros(4, int)),
+    )[1],
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("budget", [1 << 30, 0])
+def test_a_nan_that_a_loop_turns_into_a_token_is_a_fault(name, budget, monkeypatch):
+    monkeypatch.setattr(recording, "MOST_BYTES", budget)
+    monkeypatch.setattr(recording, "RECENT_BYTES", budget)
+    error, _ = fault_of(SAMPLERS[name], jnp.ones((2, 1000)))
+    assert "finite but wrong" in error.report and "the gather filled in NaN" in error.report
+
+
+def test_what_each_iteration_makes_alike_is_made_once(tmp_path):
+    def looping(table):
+        return lax.fori_loop(0, 3, lambda _, x: jnp.exp(table) @ x + 1, jnp.zeros(2))
+
+    _, run = recorded(looping, tmp_path, jnp.zeros((2, 2)))
+    assert values(run, "scan/exp") == [[[1, 1], [1, 1]]] * 3
+    assert values(run, "scan/dot_general") == [[0, 0], [2, 2], [6, 6]]
