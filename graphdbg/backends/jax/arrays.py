@@ -9,6 +9,9 @@ import numpy as np
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array
 
+_LEAST_VIEWED_BYTES = 1 << 16
+"""A view is safe: while it lives, JAX copies a buffer that the program donates."""
+
 
 def is_key(value: Any) -> bool:
     return bool(jax.dtypes.issubdtype(getattr(value, "dtype", int), jax.dtypes.prng_key))
@@ -23,13 +26,18 @@ def any_gone(values: Iterable[Any]) -> bool:
     return any(map(is_gone, values))
 
 
+def copied(value: Any) -> Any:
+    """Of one that a call may donate. It does not wait for the device."""
+    return value.copy() if isinstance(value, jax.Array) else value
+
+
 def is_whole(value: Any) -> bool:
     """Whether this process has all of it."""
     return getattr(value, "is_fully_addressable", True) or value.is_fully_replicated
 
 
 def on_host(value: Any, dtype: Any = None) -> Any:
-    """A copy, since a view would keep the program from donating the buffer. A key stays one."""
+    """A key stays one."""
     if not is_whole(value):
         raise GraphdbgError("an array is spread over several processes, so there is no replay")
     if is_key(value):
@@ -42,7 +50,8 @@ def own_part(value: Any) -> Array:
     """The whole, or else the elements that this process has."""
     with jax.transfer_guard_device_to_host("allow"):
         if is_whole(value):
-            return np.array(value)
+            is_large = isinstance(value, jax.Array) and value.nbytes >= _LEAST_VIEWED_BYTES
+            return np.asarray(value) if is_large else np.array(value)
         return np.concatenate([np.ravel(each.data) for each in value.addressable_shards])
 
 

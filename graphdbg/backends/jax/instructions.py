@@ -129,6 +129,10 @@ class Cond(Instruction):
     def results(self, branch: int) -> list[Value]:
         return self.inputs[1:][branch * len(self.avals) : (branch + 1) * len(self.avals)]
 
+    def choices(self, slot: int) -> list[Value]:
+        """What each branch gives for one output."""
+        return self.inputs[1 + slot :: len(self.avals)]
+
     def parts(self) -> Iterable[Instruction]:
         return (each for branch in self.branches for each in branch)
 

@@ -48,16 +48,27 @@ class Kept:
         self.steps = self.bytes = 0
 
     def values(self) -> list[Any]:
-        if arrays.any_gone(self.own):
+        """The steps since the last copy are made again only once, and then this is the copy."""
+        chain = [self]
+        while chain[-1].earlier:
+            chain.append(chain[-1].earlier)
+        if any(arrays.any_gone(each.own) for each in chain):
             raise GraphdbgError("the program has deleted or donated an argument since the call")
-        if self.earlier is None:
-            return self.own
-        results, own = self.earlier.results(), iter(self.own)
-        return [next(own) if k is None else results[k] for k in self.links]
+        values = chain.pop().own
+        if chain:
+            values = with_copies(values, self._keeper.donated)
+            for each in reversed(chain):
+                results, own = self._call(values), iter(each.own)
+                values = [next(own) if k is None else results[k] for k in each.links]
+            self.own, self.earlier = values, None
+        return values
 
     def results(self) -> list[Any]:
-        keeper = self._keeper
-        return private.call_compiled(keeper.traced, with_copies(self.values(), keeper.donated))
+        return self._call(with_copies(self.values(), self._keeper.donated))
+
+    def _call(self, values: list[Any]) -> list[Any]:
+        """It waits, since each step that is under way holds memory."""
+        return list(jax.block_until_ready(private.call_compiled(self._keeper.traced, values)))
 
 
 class _Links:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from types import FrameType
 from typing import Any
 
 import jax
@@ -21,6 +22,15 @@ _KERAS_STATE = {
     4: ("trainable_variables", "non_trainable_variables", "optimizer", "metrics_variables"),
 }
 """The lists in the `state` of predict, evaluate and fit, by their number."""
+_ON_THE_WAY = ("graphdbg.backends.", "jax.", "flax.nnx.", "equinox.")
+"""The modules between a program's call and the jitted function."""
+
+
+def calling_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_ON_THE_WAY):
+        frame = frame.f_back
+    return frame
 
 
 def running_keras_model() -> Any:

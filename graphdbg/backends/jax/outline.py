@@ -65,6 +65,15 @@ class Outline:
         used = {x.instruction for each in (*self.inner, *self.results) for x in each.inputs}
         return [each for each in self._constants.values() if each in used]
 
+    @property
+    def float_users(self) -> dict[Value, list[Value]]:
+        """For each value, the floats that are made straight from it."""
+        users: dict[Value, list[Value]] = {}
+        for each in self.inner:
+            for given in each.inputs:
+                users.setdefault(given, []).extend(x for x in each.outputs if x.holds_floats)
+        return users
+
     @cached_property
     def loss(self) -> Instruction | None:
         """The scalar result that has been differentiated, or the likeliest of several."""
@@ -141,7 +150,10 @@ class Outline:
         stack = () if sites.is_in_a_rule(gradient.site) else sites.stack(gradient.site)
         if forward is None:  # it was of no use, and JAX has dropped it
             return Forward("/".join([*_scopes(gradient), "op"]), "a forward op", stack)
-        return Forward(forward.name, forward.op_type, stack)
+        # The rule of one of JAX's own functions is for all of it, and not for one of its ops.
+        is_for_a_call = sites.keys(gradient.site)[:1] != sites.keys(forward.site)[:1]
+        function = sites.function_of_jax(forward.site) if is_for_a_call else ""
+        return Forward(forward.name, function or forward.op_type, stack)
 
 
 def _scopes(instruction: Instruction) -> list[str]:

@@ -1,11 +1,10 @@
 """What is worked out once for all calls of a jitted function with arguments of the same types."""
 
-import sys
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
-from graphdbg.backends.jax import libraries, paths, private, probes, screening
+from graphdbg.backends.jax import libraries, paths, private, probes, scaling, screening
 from graphdbg.backends.jax.flatten import CALLBACKS
 from graphdbg.backends.jax.instructions import Value, holds_floats
 from graphdbg.backends.jax.keeping import Keeper, Kept
@@ -24,7 +23,7 @@ class Program:
         """`can_rerun` says that `traced` leads to the very executable that the program calls."""
         self.traced, self._function = traced, function
         self.has_x64 = private.has_x64()
-        self._caller = NotedStack(sys._getframe(1))
+        self._caller = NotedStack(libraries.calling_frame())
         self._keras_model = libraries.running_keras_model()
         self.has_effects = private.has_effects(traced.jaxpr)
         equations = list(private.equations_in(traced.jaxpr))
@@ -112,6 +111,10 @@ class Program:
         with Trouble():  # the same failure is reported where the outline is needed
             return screening.results_to_check(self.outline)
         return [k for k, each in enumerate(self.traced.jaxpr.out_avals) if holds_floats(each)]
+
+    @cached_property
+    def scaler(self) -> scaling.Scaler | None:
+        return scaling.scaler_in(self.outline)
 
     @cached_property
     def hiding_places(self) -> dict[Value, probes.Probe]:

@@ -37,11 +37,15 @@ class JaxRecipe:
     error: BaseException | None = None
     is_timed: bool = False
     position: str = ""
+    amend: Callable[[Run], None] | None = None
+    """Adds what the call's check has found out."""
     _run: Run | None = field(default=None, init=False)
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
             self._run = self._timed() if self.is_timed else self._made({}, self.real_results)[0]
+            if self.amend:
+                self.amend(self._run)
         return self._run
 
     def replay(self, replaced: Replaced) -> Run:

@@ -67,8 +67,7 @@ def _before(value: Value) -> Sequence[Value]:
     instruction = value.instruction
     owner = instruction.site.owner
     if isinstance(instruction, Cond):
-        results = (instruction.results(k)[value.slot] for k in range(len(instruction.branches)))
-        return [instruction.inputs[0], *results]
+        return [instruction.inputs[0], *instruction.choices(value.slot)]
     return [*instruction.inputs, *(owner.inputs if isinstance(owner, While) else ())]
 
 
@@ -78,10 +77,7 @@ def _floats_before(value: Value) -> list[Value]:
 
 def _varying(outline: Outline) -> set[Value]:
     """The floats that are computed from floats that the function is given, unlike random ones."""
-    users: dict[Value, list[Value]] = {}
-    for each in outline.inner:
-        for given in each.inputs:
-            users.setdefault(given, []).extend(x for x in each.outputs if x.holds_floats)
+    users = outline.float_users
     sources = [*outline.arguments, *(x for x in outline.constants if x.op_type == "constant")]
     sources += [each for each in outline.inner if each.kind is Kind.OP and each.constant]
     return reachable(

@@ -12,7 +12,7 @@ _STATE = re.compile(
 )
 _KEEPING = frozenset(
     ["add", "carry", "clamp", "concatenate", "convert_element_type", "max", "min", "scatter-add",
-     "select_n", "slice", "sub"]
+     "scan_list", "scan_slice", "scan_stack", "select_n", "slice", "sub"]
 )  # fmt: skip
 _LEAST_DECAY = 0.5
 _MOST_OPS = 64
@@ -41,7 +41,7 @@ def _kept_from(value: Value) -> Sequence[Value]:
     if instruction.site.is_transposed:
         return ()
     if isinstance(instruction, Cond):
-        return [instruction.results(k)[value.slot] for k in range(len(instruction.branches))]
+        return instruction.choices(value.slot)
     if instruction.op_type == "mul":
         first, second = instruction.inputs
         return [x for x, factor in ((first, second), (second, first)) if _is_a_decay(factor)]

@@ -9,7 +9,7 @@ import pytest
 from jax import numpy as jnp
 
 import graphdbg
-from graphdbg.backends.jax import keeping, program
+from graphdbg.backends.jax import arrays, keeping, private, program
 from graphdbg.store.history_file import read_history
 from tests.backends.jax.support import blamed
 from tests.support import run_python
@@ -142,3 +142,18 @@ def test_a_guard_needs_no_transfer_that_the_program_has_forbidden(capsys):
         for each in (x, x, bad, x):
             stand_in(each)
     assert not capsys.readouterr().err
+
+
+def test_a_view_of_a_large_array_outlasts_its_donation():
+    weights = jnp.ones(1 << 16) * 2
+    view = arrays.on_host(weights)
+    assert view.ctypes.data == weights.unsafe_buffer_pointer()
+    assert jax.jit(lambda x: x + 1, donate_argnums=0)(weights)[0] == 3 and view[0] == 2
+
+
+def test_the_steps_since_the_last_copy_are_made_again_only_once(monkeypatch):
+    calls, original = [], private.call_compiled
+    monkeypatch.setattr(private, "call_compiled", lambda *x: calls.append(0) or original(*x))
+    with pytest.raises(graphdbg.NumericsError, match="run #20"):
+        train(graphdbg.guard(jax.jit(step, donate_argnums=(0, 1))), 30, bad=20)
+    assert len(calls) == 20

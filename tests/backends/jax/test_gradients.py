@@ -4,6 +4,7 @@ import jax
 import pytest
 from jax import lax
 from jax import numpy as jnp
+from jax.experimental.ode import odeint
 
 import graphdbg
 from tests.backends.jax.support import blamed, fault_of
@@ -107,3 +108,11 @@ def test_the_cause_is_put_in_words(function, cause):
 def test_a_softmax_that_underflows_leads_to_log_softmax():
     error, _ = fault_of(lambda x: jnp.log(jax.nn.softmax(x * 200)), ZERO)
     assert "log_softmax" in error.details["remedy"]
+
+
+def test_the_rule_of_one_of_jaxs_functions_is_put_down_to_that_function():
+    def solved(y):
+        return odeint(lambda y, _: -jnp.sqrt(y), y, jnp.arange(2.0), mxstep=2)[-1]
+
+    error, _ = fault_of(jax.grad(solved), 0.0)
+    assert "the gradient of odeint" in error.report, error.report

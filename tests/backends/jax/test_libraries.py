@@ -102,6 +102,20 @@ def test_nnx(prepare):
     assert raised.value.details["origin"]["node"] == "Nnx/blocks/0/sqrt"
     assert blamed(raised.value).endswith("# the root")
     assert run.node("model/first/kernel").kind is Kind.VARIABLE
+    assert run.node("x").library_location is None
+
+
+def test_weights_that_pass_through_a_scan_are_still_written():
+    def step(layers, optimizer, x):
+        layer = nnx.remat(lambda x, layer: layer(x))
+        apply = nnx.scan(layer, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        optimizer.update(layers, nnx.grad(lambda each: apply(x, each).sum())(layers))
+
+    keys = jax.random.split(jax.random.key(0))
+    layers = nnx.vmap(lambda key: nnx.Linear(2, 2, rngs=nnx.Rngs(key)))(keys)
+    optimizer = nnx.Optimizer(layers, optax.sgd(0.1), wrt=nnx.Param)
+    _, run = fault_of(step, layers, optimizer, jnp.full(2, jnp.nan), prepare=nnx.jit)
+    assert {"layers/bias", "layers/kernel"} <= set(run.writes)
 
 
 KERAS = """
