@@ -50,8 +50,9 @@ def own_part(value: Any) -> Array:
     """The whole, or else the elements that this process has."""
     with jax.transfer_guard_device_to_host("allow"):
         if is_whole(value):
-            is_large = isinstance(value, jax.Array) and value.nbytes >= _LEAST_VIEWED_BYTES
-            return np.asarray(value) if is_large else np.array(value)
+            view = np.asarray(value)
+            is_kept = view.nbytes >= _LEAST_VIEWED_BYTES and isinstance(value, jax.Array)
+            return view if is_kept else view.copy()
         return np.concatenate([np.ravel(each.data) for each in value.addressable_shards])
 
 

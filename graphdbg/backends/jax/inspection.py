@@ -55,6 +55,8 @@ class Inspection:
     def suspects(self) -> Faults:
         program = self._program
         is_bad = self._verdict is not None and not probes.is_clear(self._verdict)
+        if self._verdict is not None and not (is_bad or self._scales or program.lookouts):
+            return {}  # the healthy call, which must be quick
         faults = self.faults_in_results() if is_bad or self._verdict is None else {}
         if is_bad and not faults:  # the result is gone
             found: Faults = {"result": UNCERTAIN}
