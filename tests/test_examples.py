@@ -70,3 +70,9 @@ def test_jax_hunt():
     done = python(ROOT / "examples" / "jax_hunt.py")
     assert done.returncode == 1 and "in run #7 (step 7)" in done.stderr
     assert "in sample 20 of x" in done.stderr and "jnp.linalg.norm" in done.stderr
+
+
+def test_diff_hunt():
+    done = python(ROOT / "examples" / "diff_hunt.py")
+    assert done.returncode == 1 and "A and B part in blocks.3\n" in done.stdout
+    assert re.search(r"blocks.3 .* < here", done.stdout)

@@ -1,12 +1,13 @@
-"""Find where two dumped runs first part. The status is 0 if they agree, 1 if not, 2 on trouble."""
+"""Find where two dumped runs part. The status is 0 if they agree, 1 if not, 2 if it is unknown."""
 
 import argparse
+import json
 
-from graphdbg.analysis.compare.changes import compare
+from graphdbg.analysis.compare.verdict import verdict_on
 from graphdbg.commands.handlers.comparing import TOLERANCES
 from graphdbg.store.dump import open_dump
-from graphdbg.text.comparison import comparison_page
-from graphdbg.ui.plain import show
+from graphdbg.text.verdict import verdict_page
+from graphdbg.ui.plain import show, write
 from graphdbg.ui.terminal import ticking
 
 
@@ -15,11 +16,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("b", metavar="B", help="likewise")
     for flag in TOLERANCES:
         parser.add_argument(flag.names, type=flag.convert, metavar=flag.value, help=flag.help)
+    parser.add_argument(
+        "--json", action="store_true", help="print one JSON object and nothing else"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     with ticking("Comparing"):
         a, b = open_dump(arguments.a).latest, open_dump(arguments.b).latest
-        comparison = compare(a, b, arguments.rtol, arguments.atol)
-    show(comparison_page(comparison))
-    return int(bool(comparison.changes))
+        verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
+    if arguments.json:
+        write([json.dumps(verdict.as_json()), "\n"])
+    else:
+        show(verdict_page(verdict))
+    return int(verdict.status)

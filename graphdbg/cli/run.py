@@ -1,4 +1,4 @@
-"""Debug a script with no edit, by watching its sessions and its PyTorch steps."""
+"""Debug a script with no edit, by watching all that it runs on any framework."""
 
 import argparse
 import builtins

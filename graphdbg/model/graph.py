@@ -120,11 +120,17 @@ def node_of(tensor_name: str) -> str:
     return tensor_name.rpartition(":")[0]
 
 
+def scope_in_name(node: Node) -> str:
+    return node.name.rpartition("/")[0]
+
+
 class Translation(NamedTuple):
     """From one framework's ops into graphdbg's own terms."""
 
     framework: str
     meaning_of: Callable[[Node], Meaning]
+    scope_of: Callable[[Node], str] = scope_in_name
+    """The path of an op's module, with a slash between one module and the next."""
 
 
 def no_translation(framework: str = "") -> Translation:
@@ -150,6 +156,13 @@ class Graph:
 
     def meaning(self, name: str) -> Meaning:
         return self.translation.meaning_of(self.nodes[name])
+
+    def scope(self, name: str) -> str:
+        """A gradient lies in the scope of its forward op."""
+        node = self.nodes[name]
+        if node.forward:
+            node = self.nodes.get(node.forward.name) or Node(node.forward.name, "")
+        return self.translation.scope_of(node)
 
     def node(self, name: str) -> Node:
         """The node of that name, or the one that makes the tensor of that name."""

@@ -81,6 +81,7 @@ _TABLE = (
     _elementwise("neg", shows="x", makes_faults=False),
     _elementwise("abs", shows="x"),  # of a complex number it can overflow
     _elementwise("cast", decides=True),
+    Op("requantize", "x"),  # from floats to levels, or back
     _elementwise("exp"),
     _elementwise("log", shows="x"),
     _elementwise("log1p", shows="x"),

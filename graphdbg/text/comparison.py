@@ -1,10 +1,11 @@
-"""The answer to `diff`."""
+"""The tensors of two runs that differ by more than a tolerance."""
 
 import math
+from collections.abc import Sequence
 
 from graphdbg.analysis.compare.changes import Change, Comparison
 from graphdbg.model.values import index_of
-from graphdbg.text.page import Line, Page, Span, chained, line, paragraph
+from graphdbg.text.page import Line, Span, chained, line
 from graphdbg.text.source import quoted_line
 from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.tensor import element_text
@@ -13,11 +14,9 @@ from graphdbg.text.words import counted, index_text, number, record_link, type_t
 _MOST_LISTED = 20
 
 
-def comparison_page(comparison: Comparison) -> Page:
+def change_lines(comparison: Comparison, chart: Sequence[Line]) -> Sequence[Line]:
     a, b, found = comparison.a, comparison.b, comparison.changes
-    rest: list[Line] = [
-        each for note in {*a.notes, *b.notes} for each in paragraph(note, "warning")
-    ]
+    rest: list[Line] = []
     for label, names in (("A", comparison.only_in_a), ("B", comparison.only_in_b)):
         if names:
             shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
@@ -31,9 +30,10 @@ def comparison_page(comparison: Comparison) -> Page:
             )
     runs = f"A (run #{a.number}) and B (run #{b.number})"
     if not found:
-        return Page(
-            [line(f"{runs} agree on all {counted(comparison.compared, 'tensor')} compared."), *rest]
-        )
+        return [
+            line(f"{runs} agree on all {counted(comparison.compared, 'tensor')} compared."),
+            *rest,
+        ]
 
     def cells(row: int) -> list[Cell]:
         change = found[row]
@@ -54,16 +54,8 @@ def comparison_page(comparison: Comparison) -> Page:
         len(found) > len(rows)
     )
     first = [line(Span(f"{runs} first part at {found[0].before.tensor_name}", "strong"))]
-    return Page(
-        chained(
-            first,
-            _first_change(comparison, found[0]),
-            [[], line(summary), heading],
-            rows,
-            more,
-            rest,
-        )
-    )
+    listing = [*_first_change(comparison, found[0]), *chart, [], line(summary), heading]
+    return chained(first, listing, rows, more, rest)
 
 
 def _first_change(comparison: Comparison, change: Change) -> list[Line]:

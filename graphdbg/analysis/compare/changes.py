@@ -1,7 +1,7 @@
 """How the tensors of two runs differ."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,31 +81,34 @@ class Comparison:
     only_in_b: list[str]
 
 
-def compare(a: Run, b: Run, rtol: float | None = None, atol: float | None = None) -> Comparison:
-    """Tensors are matched by name. A tolerance that is None suits the coarser of the dtypes."""
-    matched = list(pairs(a, b))
+def compare(
+    a: Run,
+    b: Run,
+    rtol: float | None = None,
+    atol: float | None = None,
+    paired: Sequence[tuple[TensorRecord, TensorRecord]] | None = None,
+) -> Comparison:
+    """A tolerance that is None suits the coarser of the dtypes.
+
+    Tensors are matched by name, unless they come `paired`; those need only be of one size.
+    """
+    matched = list(pairs(a, b) if paired is None else paired)
     if not matched:
         raise GraphdbgError(
             "The two runs have no tensor in common, so there is nothing to compare."
         )
     found = []
     for before, after in matched:
-        if before.shape != after.shape:
+        sizes = {math.prod(each.shape or ()) for each in (before, after)}
+        if before.shape != after.shape and (paired is None or len(sizes) > 1):
             found.append(Change(before, after, None))
             continue
         usual = max(_TOLERANCES.get(each.dtype, (0, 0)) for each in (before, after))
         limits = (usual[0] if rtol is None else rtol, usual[1] if atol is None else atol)
         if (gap := gap_between(a.value(before), b.value(after), *limits)).count:
             found.append(Change(before, after, gap))
-    shared = {(record.tensor_name, record.iteration) for record, _ in matched}
     only_in_a, only_in_b = (
-        list(
-            {
-                r.tensor_name: 0
-                for r in run.with_values()
-                if (r.tensor_name, r.iteration) not in shared
-            }
-        )
-        for run in (a, b)
+        list({x.tensor_name: 0 for x in run.with_values() if x not in shared})
+        for run, shared in zip((a, b), map(set, zip(*matched, strict=True)), strict=True)
     )
     return Comparison(a, b, len(matched), found, only_in_a, only_in_b)

@@ -88,6 +88,17 @@ def _values(records: Records, tensor: str) -> list[Array]:
     return [each for each in values if each is not None]
 
 
+def parts_from(capture: TwinRun, model: Model, results: Mapping[str, Any]) -> list[str]:
+    """The results that the instrumented session does not give."""
+    made = {name: capture.executions.get(model.outline.graph.aliases[name]) for name in results}
+    return [name for name, each in made.items() if each and differ(results[name], each[-1])]
+
+
+def differ(real: Any, shown: Any) -> bool:
+    left, right = arrays_in(real), arrays_in(shown)
+    return bool(left and right and _disagreement("", joined(left), joined(right)))
+
+
 def _disagreement(name: str, real: Array, shown: Array) -> str | None:
     if is_finite(real) and not is_finite(shown):
         return (

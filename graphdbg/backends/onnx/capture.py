@@ -12,6 +12,7 @@ import numpy as np
 from graphdbg.backends.modes import Mode, Strategies
 from graphdbg.backends.onnx import binding
 from graphdbg.backends.onnx.options import CallOptions
+from graphdbg.backends.onnx.passes import advice_on_passes
 from graphdbg.backends.onnx.subject import Subject
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Replaced, Trouble, one_value_each
@@ -210,8 +211,31 @@ class _MadeCall:
             inputs = {}
         fetches = call.fetch_names()
         run = build_run(twin.model, self.capture, fetches, inputs, self._results, self.error)
-        run.notes += call.subject.notes
+        run.notes += (*self._advice_on_passes(), *call.subject.notes)
         return run
+
+    def _advice_on_passes(self) -> list[str]:
+        """It takes a dozen new sessions, so it is worked out once for each set of results."""
+        from graphdbg.backends.onnx.assembly import differ, parts_from
+
+        call, subject = self._call, self._call.subject
+        model = subject.twin.model
+        names = () if model.random else tuple(parts_from(self.capture, model, self._results))
+        if not names:
+            return []
+        plain = [self.capture.executions[model.outline.graph.aliases[x]][-1] for x in names]
+
+        def differs(level: Any, disabled: Sequence[str]) -> bool:
+            made = subject.twin.results(names, call.given(), call.options, level, disabled)
+            return any(map(differ, made, plain))
+
+        key = (names, bool(self._result_faults()))
+        if key not in subject.advice:
+            subject.advice[key] = ""
+            level = subject.session.get_session_options().graph_optimization_level
+            with Trouble():
+                subject.advice[key] = advice_on_passes(level, differs)
+        return [subject.advice[key]] * bool(subject.advice[key])
 
     def replay(self, replaced: Replaced) -> Run:
         from graphdbg.backends.onnx.assembly import build_run

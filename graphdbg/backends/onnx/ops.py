@@ -13,7 +13,7 @@ from graphdbg.backends.shared.translation import (
     rows,
     translated,
 )
-from graphdbg.model.graph import Node, Translation
+from graphdbg.model.graph import Node, Translation, scope_in_name
 from graphdbg.model.ops import Execution, Meaning
 
 _SOFTMAX_ALONG_ONE_AXIS = 13  # before this opset it flattens all axes from `axis` on
@@ -73,7 +73,7 @@ def _reduction(op: str) -> Row:
 
 _SOFTMAX = Row("softmax", axes=attribute("axis", -1))
 _FLAT_SOFTMAX = Row("softmax", axes=_from_axis_on)
-_CONTRACTION = Row("contraction")
+_CONTRACTION, _REQUANTIZE = Row("contraction"), Row("requantize")
 _GEMM = Row("matmul", transpose_a=attribute("transA"), transpose_b=attribute("transB"))
 _SAME_NAME = "Abs Acos Acosh Asin Atanh Div Exp Log Mod Mul Neg Pow Reciprocal Sqrt Sub"
 
@@ -90,6 +90,7 @@ ROWS: dict[str, Entry] = {
     "Tanh": Row("bounded", saturates=(-1, 1)),
     **rows("Clip Max Min Relu", Row("clamp")),
     "Cast": Row("cast"),
+    **rows("DequantizeLinear DynamicQuantizeLinear QuantizeLinear", _REQUANTIZE),
     "CastLike": Row("cast", "x _"),
     **rows("Sinh Cosh", Row("exp")),
     **rows("Add Sum", Row("add")),
@@ -130,7 +131,10 @@ ROWS: dict[str, Entry] = {
 }
 _DOMAINS: dict[str, dict[str, Entry]] = {
     "": ROWS,
-    "com.microsoft": rows("AllGather AllReduce AllToAll", Row("collective")),
+    "com.microsoft": {
+        **rows("AllGather AllReduce AllToAll", Row("collective")),
+        **rows("DequantizeLinear QuantizeLinear", _REQUANTIZE),
+    },
 }
 
 
@@ -138,4 +142,15 @@ def meaning_of(node: Node) -> Meaning:
     return translated(node, _DOMAINS.get(node.schema.namespace, {}).get(node.op_type))
 
 
-TRANSLATION = Translation("onnx", meaning_of)
+def scope_of(node: Node) -> str:
+    """PyTorch's exporter writes `path: Class` for each module, and then the op."""
+    if not isinstance(namespace := node.attrs.get("scope"), str):
+        return scope_in_name(node).strip("/")
+    scope, outer = [], ""
+    for path in (each.partition(": ")[0] for each in namespace.split("/")[:-1]):
+        scope += [path.removeprefix(f"{outer}.")] * (path != outer)
+        outer = path
+    return "/".join(scope)
+
+
+TRANSLATION = Translation("onnx", meaning_of, scope_of)

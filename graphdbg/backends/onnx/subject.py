@@ -36,6 +36,8 @@ class Subject:
         self._source = os.path.abspath(source) if isinstance(source, str) else source
         self._modified = self._modification_time()
         self.notes: tuple[str, ...] = ()
+        self.advice: dict[object, str] = {}
+        """On the optimizer's passes, by the results that they change."""
         self.screener = ThreadPoolExecutor(1, "graphdbg-screen")
         self._copies = self._copied_buffers()
 

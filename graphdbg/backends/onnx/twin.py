@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -195,7 +195,21 @@ class Twin:
                 )
         return timings
 
-    def open(self, proto: Any, **settings: Any) -> Any:
+    def results(
+        self,
+        names: Sequence[str],
+        feeds: Mapping[str, Any],
+        call: CallOptions,
+        level: Any,
+        disabled: Sequence[str],
+    ) -> list[Any]:
+        """Of the model as it is, with so much optimization."""
+        adapted, options = self._adapted(call)
+        feeds = {name: _feedable(value) for name, value in {**feeds, **adapted}.items()}
+        session = self.open(self.model.proto, disabled, graph_optimization_level=level)
+        return list(map(readable, run_with(session, names, feeds, options)))
+
+    def open(self, proto: Any, disabled: Sequence[str] = (), **settings: Any) -> Any:
         original = self._original
         with borrowed(original.get_session_options(), **settings) as options:
             providers = providers_like(
@@ -211,6 +225,7 @@ class Twin:
                 list(providers),
                 list(providers.values()),
                 enable_fallback=0,
+                disabled_optimizers=list(disabled),
             )
 
     def _exposed(self, plan: Exposure) -> "_Exposed":

@@ -123,6 +123,15 @@ _DIV, _FLOOR_DIV, _COLLECTIVE = Row("div"), Row("floor_div"), Row("collective")
 _SAME_NAME = (
     "abs acos acosh asin atanh erfinv exp log log1p logit mul neg pow reciprocal rsqrt sqrt square"
 )
+_FUSED_ATTENTION = [
+    f"_scaled_dot_product_{kind}"
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+]
 
 ROWS: dict[str, Entry] = {
     **{name: Row(name) for name in _SAME_NAME.split()},
@@ -176,6 +185,7 @@ ROWS: dict[str, Entry] = {
     ),
     "_native_multi_head_attention": Row("attention", "x x x ? ? ? ? ? ? mask"),
     "_transformer_encoder_layer_fwd": Row("attention", f"x {'? ' * 17}mask"),
+    **rows(_FUSED_ATTENTION, Row("attention", "x x x")),
     "_masked_softmax": Row("attention", "x mask"),
     **rows("argmax argmin", _reduction("argmax")),
     **rows("argsort sort topk", Row("sort", axes=attribute("dim", -1))),

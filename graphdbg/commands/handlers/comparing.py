@@ -1,14 +1,14 @@
 """`diff`."""
 
-from graphdbg.analysis.compare.changes import compare
+from graphdbg.analysis.compare.verdict import verdict_on
 from graphdbg.commands.handlers.runs import find_run
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.run import Run
 from graphdbg.store.dump import open_dump
-from graphdbg.text.comparison import comparison_page
 from graphdbg.text.page import Page
+from graphdbg.text.verdict import verdict_page
 
 
 def _run_named(context: Context, name: str) -> Run:
@@ -20,27 +20,32 @@ def _run_named(context: Context, name: str) -> Run:
 def _diff(context: Context, arguments: Arguments) -> Page:
     a = _run_named(context, arguments.a)
     b = context.run if arguments.b is None else _run_named(context, arguments.b)
-    return comparison_page(compare(a, b, arguments.rtol, arguments.atol))
+    return verdict_page(verdict_on(a, b, arguments.rtol, arguments.atol), context.current)
 
 
 TOLERANCES = [
     Flag(
         "--rtol",
-        "The relative tolerance; by default, one that suits the dtypes.",
+        "Hold each element against this relative tolerance.",
         "X",
         syntax.tolerance,
     ),
-    Flag("--atol", "The absolute tolerance, likewise.", "X", syntax.tolerance),
+    Flag(
+        "--atol",
+        "Likewise, an absolute one. The one that is left out suits the dtypes.",
+        "X",
+        syntax.tolerance,
+    ),
 ]
 
 DIFF = Command(
     "diff",
-    "Find the first tensor at which two runs part.",
+    "Find where two runs part, also across frameworks and precisions.",
     _diff,
     [
         Operand("a", "A run's number in this dump, or another dump's folder."),
         Operand("b", "Likewise; by default the run in view.", "?"),
     ],
     TOLERANCES,
-    ["diff 119 120", "diff float32-dump --rtol 1e-2"],
+    ["diff 119 120", "diff float32-dump", "diff float32-dump --rtol 1e-2"],
 )

@@ -1,0 +1,162 @@
+"""Finds the first place where two runs part by more than rounding explains."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from graphdbg.analysis.compare.pairing import Pair, Pairing, is_named_alike
+from graphdbg.analysis.compare.rounding import expected_error
+from graphdbg.analysis.compare.tensors import Tensor, Tensors
+from graphdbg.model.ordering import reachable
+
+MARGIN = 3.0
+"""An error is a jump if it is so many times the one expected."""
+_WRONG = 0.5
+"""A result with this error is of no use, though no single op is to blame."""
+_PERSISTING = 0.5
+_MOST_OPS_SHOWN = 12
+
+
+@dataclass
+class Place:
+    """Where the runs part."""
+
+    a: Sequence[Tensor]
+    b: Sequence[Tensor]
+    """On each side, the first ops whose values the other side lacks."""
+    seen_at: Pair
+    """The first pair that shows it."""
+    weights: list[Pair] = field(default_factory=list)
+    """Those that go in here, and differ."""
+    is_gradual: bool = False
+
+    @property
+    def module(self) -> str:
+        sides = (self.b, self.a) if self.b[0].converts else (self.a, self.b)
+        return next((each.module for side in sides for each in side if each.module), "")
+
+
+def is_a_jump(pair: Pair) -> bool:
+    return pair.error > MARGIN * pair.expected
+
+
+class Divergence:
+    def __init__(self, pairing: Pairing) -> None:
+        self._pairing = pairing
+        self._resolution = max(pairing.a.resolution, pairing.b.resolution)
+        self.recovered: list[Pair] = []
+        self._expect()
+        self._drop_chance_pairs()
+        made = [each for each in pairing.in_order() if each.a.op and each.b.op]
+        jump = next((each for each in made if is_a_jump(each)), None)
+        worst = max(pairing.results, key=lambda each: each.error, default=None)
+        self.place = self._place_before(jump) if jump else None
+        if self.place is None and worst and worst.a.holds_floats and worst.error > _WRONG:
+            steepest = max(made, key=lambda each: each.error - self._error_before(each))
+            self.place = Place([steepest.a], [steepest.b], worst, is_gradual=True)
+
+    def _expect(self) -> None:
+        """Works out each pair's expected error along both graphs, and takes the larger."""
+        for _ in range(2):  # a side's estimate builds on what the other side has allowed
+            for side in (self._pairing.a, self._pairing.b):
+                self._expect_along(side)
+
+    def _expect_along(self, side: Tensors) -> None:
+        given: dict[Tensor, float] = {}
+        """The error that each tensor's users can be expected to get."""
+        for tensor in side.all:
+            expected = expected_error(tensor, [given[x] for x in tensor.inputs], self._resolution)
+            is_levels = tensor.record.dtype != tensor.layouts[0].dtype or tensor.is_quantized
+            expected = math.hypot(expected, tensor.loss) if is_levels else expected
+            if pair := self._pairing.pairs.get(tensor):
+                pair.expected = max(pair.expected, expected)
+                # An error that is no rounding must not excuse the next one.
+                before = max((given[x] for x in tensor.inputs), default=pair.expected)
+                error = min(pair.expected, before) if is_a_jump(pair) else pair.error
+                given[tensor] = math.hypot(error, max(pair.a.loss, pair.b.loss))
+            else:
+                given[tensor] = min(math.hypot(expected, tensor.loss), 1.0)
+
+    def _next_pairs(self, pair: Pair) -> list[Pair]:
+        pairs = self._pairing.pairs
+        starts = (*pair.a.users, *pair.b.users)
+        reached = reachable(starts, lambda each: () if each in pairs else each.users)
+        return [pairs[each] for each in reached if each in pairs]
+
+    def _drop_chance_pairs(self) -> None:
+        """Two graphs may reach one result by ways that pass near each other.
+
+        A true difference goes on into the next pair. One that does not was no pair, or else it was
+        an overflow that the next op does not mind, as tanh does not.
+        """
+        for pair in reversed(self._pairing.in_order()):
+            overflows = math.isinf(pair.error) and bool(pair.a.op) and not pair.a.is_result
+            is_doubtful = is_a_jump(pair) and (overflows or not pair.is_certain)
+            following = self._next_pairs(pair) if is_doubtful else ()
+            goes_on = any(is_a_jump(x) or x.error > pair.error * _PERSISTING for x in following)
+            if is_doubtful and not goes_on:
+                self._pairing.remove(pair)
+                self.recovered[:0] = [pair] * overflows
+
+    def _error_before(self, pair: Pair) -> float:
+        pairs = self._pairing.pairs
+        before = (x for each in self._unpaired_before(pair.a) for x in each.inputs if x in pairs)
+        return max((pairs[each].error for each in before), default=0.0)
+
+    def _unpaired_before(self, tensor: Tensor) -> list[Tensor]:
+        """With the tensor itself, in the order of execution."""
+        found = reachable([tensor], lambda each: self._pairing.free(each.inputs))
+        return sorted(found, key=lambda each: each.record.order)
+
+    def _place_before(self, jump: Pair) -> Place:
+        pairs = self._pairing.pairs
+        # What also goes into a pair that agrees is only computed in another way.
+        sound = [x for x, pair in pairs.items() if x.op and not is_a_jump(pair)]
+        vouched = reachable(sound, lambda each: self._pairing.free(each.inputs))
+        a, b = (
+            _first_ops([x for x in self._unpaired_before(end) if x not in vouched], end)
+            for end in (jump.a, jump.b)
+        )
+        if b[0].converts and (source := pairs.get(b[0].inputs[0])):
+            a, b = [source.a], b[:1]
+        elif a[0].converts and (source := pairs.get(a[0].inputs[0])):
+            a, b = a[:1], [source.b]
+        counterparts = [each for each in b if each.count == a[-1].count]
+        seen_at = jump
+        if counterparts and len(self._pairing.free([a[-1], counterparts[-1]])) == 2:
+            seen_at = self._pairing.add(Pair.of(a[-1], counterparts[-1]))
+            self._expect()
+        return Place(a, b, seen_at if is_a_jump(seen_at) else jump, self._weights_that_differ(a, b))
+
+    def _weights_that_differ(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Pair]:
+        pairing = self._pairing
+        left, right = ([x for each in side for x in each.inputs if x.is_static] for side in (a, b))
+        for tensor in pairing.free(left):
+            others = [each for each in pairing.free(right) if each.count == tensor.count]
+            others = [each for each in others if each.holds_floats == tensor.holds_floats]
+            if others and tensor not in pairing.pairs:
+                named = (each for each in others if is_named_alike(each, tensor))
+                pairing.add(_closest_layout(tensor, next(named, others[0])))
+        self._expect()
+        found = dict.fromkeys(pairing.pairs[each] for each in left if each in pairing.pairs)
+        return [each for each in found if is_a_jump(each) and not (each.a.op and each.b.op)]
+
+
+def _first_ops(unpaired: Sequence[Tensor], end: Tensor) -> list[Tensor]:
+    """The first that depends on a feed, with those that follow from it in its module."""
+    ops = [each for each in unpaired if each.op and not each.is_static] or [end]
+    chain = ops[:1]
+    for each in ops[1:]:
+        is_apart = each.module != chain[0].module or len(chain) == _MOST_OPS_SHOWN
+        if is_apart and not (each is end and len(ops) == len(chain) + 1 and not each.module):
+            break
+        chain.append(each)
+    # With no module to say where the part ends, the first op stands alone unless the end is near.
+    return chain if chain[0].module or chain[-1] is end else chain[:1]
+
+
+def _closest_layout(a: Tensor, b: Tensor) -> Pair:
+    pairs = [Pair.of(a, b) for _ in a.layouts for _ in b.layouts]
+    for pair, (x, y) in zip(pairs, ((x, y) for x in a.layouts for y in b.layouts), strict=True):
+        pair.left, pair.right = pair.left._replace(record=x), pair.right._replace(record=y)
+    return min(pairs, key=lambda each: each.error)

@@ -1,0 +1,185 @@
+"""`diff` on a pretrained model: faults at several depths, beside their healthy twins."""
+
+import copy
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+import transformers
+from onnxruntime import quantization
+from onnxruntime.transformers.float16 import convert_float_to_float16
+
+import graphdbg
+from graphdbg.analysis.compare.verdict import verdict_on
+
+pytestmark = pytest.mark.slow
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["The loss turned to NaN on the third day, and nobody knew why.", "It was a log of zero."]
+DEPTHS = [0, 3, 5]
+
+
+class Encoder(torch.nn.Module):
+    def __init__(self, bert):
+        super().__init__()
+        self.bert = bert
+
+    def forward(self, input_ids, attention_mask):
+        return self.bert(input_ids, attention_mask).last_hidden_state
+
+
+class Lab:
+    def __init__(self, folder):
+        try:
+            self.model = Encoder(transformers.AutoModel.from_pretrained(MODEL)).eval()
+            tokens = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXTS, padding=True)
+        except OSError as error:
+            pytest.skip(f"{MODEL} cannot be downloaded: {error}")
+        self.folder = folder
+        self.feeds = {name: np.array(tokens[name]) for name in ("input_ids", "attention_mask")}
+        self._inputs = tuple(map(torch.tensor, self.feeds.values()))
+        self.exported = torch.onnx.export(self.model, self._inputs, verbose=False).model_proto
+        del self.exported.graph.value_info[:]
+        self.in_torch = self.of_module(self.model, "torch")
+        self.in_onnx = self.of_proto(self.exported, "onnx")
+
+    def _root(self, name):
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        return self.folder / name
+
+    def of_module(self, module, name="other"):
+        with torch.no_grad():
+            graphdbg.record(module, root := self._root(name))(*self._inputs)
+        return graphdbg.open_dump(root).latest
+
+    def of_proto(self, proto, name="other"):
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+        graphdbg.record(session, root := self._root(name)).run(None, self.feeds)
+        return graphdbg.open_dump(root).latest
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    yield Lab(folder)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def conversions(lab):
+    path = lab.folder / "int8.onnx"
+    quantization.quantize_dynamic(copy.deepcopy(lab.exported), path)
+    half = convert_float_to_float16(copy.deepcopy(lab.exported), keep_io_types=True)
+    return {"float32": lab.exported, "float16": half, "int8": onnx.load(path)}
+
+
+def answer(a, b):
+    return verdict_on(a, b).as_json()
+
+
+def nodes_of(proto, module, op_type):
+    def is_in(node):
+        return any(f"{module}: " in each.value for each in node.metadata_props)
+
+    return [node for node in proto.graph.node if node.op_type == op_type and is_in(node)]
+
+
+def scaled(proto, name, factor):
+    weight = next(each for each in proto.graph.initializer if each.name == name)
+    values = onnx.numpy_helper.to_array(weight)
+    weight.CopyFrom(onnx.numpy_helper.from_array(values * values.dtype.type(factor), name))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_copy_in_half_precision_agrees(lab, dtype):
+    found = answer(lab.in_torch, lab.of_module(copy.deepcopy(lab.model).to(dtype)))
+    assert found["verdict"] == "agree" and found["paired"]["tensors"] == found["paired"]["of_a"]
+
+
+def with_a_wrong_activation(layer):
+    layer.intermediate.intermediate_act_fn = torch.nn.ReLU()
+    return "intermediate"
+
+
+def with_a_wrong_epsilon(layer):
+    layer.output.LayerNorm.eps = 1.0
+    return "output.LayerNorm"
+
+
+def with_a_transposed_weight(layer):
+    layer.attention.self.value.weight.data = layer.attention.self.value.weight.data.T.clone()
+    return "attention.self.value"
+
+
+def with_a_wrong_scale(layer):
+    layer.attention.self.scaling = 1.0
+    return "attention.self"
+
+
+@pytest.mark.parametrize(
+    ("plant", "depth"),
+    [
+        (with_a_wrong_activation, 0),
+        (with_a_wrong_activation, 5),
+        (with_a_wrong_epsilon, 3),
+        (with_a_transposed_weight, 4),
+        (with_a_wrong_scale, 2),
+    ],
+)
+def test_a_bug_in_bfloat16_is_found_behind_the_rounding(lab, plant, depth):
+    half = copy.deepcopy(lab.model).bfloat16()
+    part = plant(half.bert.encoder.layer[depth])
+    found = answer(lab.in_torch, lab.of_module(half))
+    assert found["first"]["module"].startswith(f"bert.encoder.layer.{depth}.{part}")
+    assert bool(found["weights_that_differ"]) == (plant is with_a_transposed_weight)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+def test_an_export_and_its_conversions_agree(lab, conversions, precision):
+    converted = lab.of_proto(conversions[precision])
+    for original in (lab.in_torch, lab.in_onnx):
+        found = answer(original, converted)
+        assert found["verdict"] == "agree" and len(found["results"]) == 1
+        assert found["paired"]["tensors"] > 70
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+def test_a_swapped_op_is_found(lab, conversions, precision, depth):
+    proto, module = copy.deepcopy(conversions[precision]), f"layer.{depth}.intermediate"
+    if gelu := nodes_of(proto, module, "Gelu"):
+        gelu[0].op_type = "Sigmoid"
+        del gelu[0].attribute[:]
+    else:
+        nodes_of(proto, module, "Erf")[0].op_type = "Cos"
+    original = lab.in_torch if precision == "float32" else lab.in_onnx
+    assert module in answer(original, lab.of_proto(proto))["first"]["module"]
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_a_slightly_wrong_epsilon_in_an_export_is_found(lab, depth):
+    proto, module = copy.deepcopy(lab.exported), f"layer.{depth}.attention.output.LayerNorm"
+    (node,) = nodes_of(proto, module, "LayerNormalization")
+    next(each for each in node.attribute if each.name == "epsilon").f = 1e-3
+    first = answer(lab.in_torch, lab.of_proto(proto))["first"]
+    assert first["module"].endswith(module) and first["b"]["op_type"] == "LayerNormalization"
+    assert first["a"]["file"].endswith("modeling_bert.py") and first["error"] < 1e-2
+
+
+def test_a_weight_that_differs_is_said_first(lab):
+    proto, name = copy.deepcopy(lab.exported), "bert.encoder.layer.2.output.dense.bias"
+    scaled(proto, name, 1.1)
+    found = answer(lab.in_torch, lab.of_proto(proto))
+    assert [each["a"] for each in found["weights_that_differ"]] == [f"{name}:0"]
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_a_wrong_quantization_scale_is_found(lab, conversions, depth):
+    proto, module = copy.deepcopy(conversions["int8"]), f"layer.{depth}.output.dense"
+    weight = nodes_of(lab.exported, module, "MatMul")[0].input[1]
+    scaled(proto, f"{weight}_scale", 4)
+    assert module in answer(lab.in_onnx, lab.of_proto(proto))["first"]["module"]
