@@ -11,12 +11,11 @@ from prompt_toolkit.input import create_input
 from prompt_toolkit.output import create_output
 
 from graphdbg.commands.shell.console import PROMPT, Console
-from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.resume import Resume
 from graphdbg.text.page import Line, Page, Span, escaped
 from graphdbg.text.styles import STYLES
 from graphdbg.ui.command_history import CommandHistory
-from graphdbg.ui.plain import execute, terminal_width, write
+from graphdbg.ui.plain import execute, present_display, write
 from graphdbg.ui.terminal import wants_colour
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36, "gray": 90}
@@ -73,7 +72,7 @@ class LineFrontEnd:
             output=create_output(sys.stdout),
         )
         self._show([[Span(f"--- {console.title} ---", "strong")]])
-        page = console.first_page(Display(terminal_width()))
+        page = console.first_page(present_display())
         self._show([*page.heading, *page.lines[:_MOST_OPENING_LINES]])
         if (more := len(page.lines) - _MOST_OPENING_LINES) > 0:
             self._show([[Span(f"... and {more:,} more lines; `lt` lists every tensor.", "dim")]])

@@ -5,15 +5,16 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.console import PROMPT, Console
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.resume import Resume
 from graphdbg.text.page import Page, escaped, plain
-from graphdbg.ui.terminal import ticking
+from graphdbg.ui.terminal import is_terminal, ticking
 
-_IN_ASCII = str.maketrans("─│┤┬└·░▒▓█▁▂▃▄▅▆▇", "-|+++..:*#_..-==#")
+_IN_ASCII = str.maketrans("─│┤┬└·░▒▓█▁▂▃▄▅▆▇…", "-|+++..:*#_..-==#~")
 _IN_ASCII |= dict.fromkeys(range(0x2800, 0x2900), ord("*"))  # Braille
 
 
@@ -39,8 +40,9 @@ def show(page: Page) -> None:
     write(plain(each) + "\n" for each in page)
 
 
-def terminal_width() -> int:
-    return shutil.get_terminal_size((100, 24)).columns
+def present_display() -> Display:
+    width = shutil.get_terminal_size((100, 24)).columns
+    return Display(width, on_terminal=is_terminal(sys.stdout))
 
 
 def standard_input() -> Iterator[str]:
@@ -63,7 +65,7 @@ def standard_input() -> Iterator[str]:
 def execute(console: Console, typed: str) -> Page | Resume:
     """For the front ends that print: at the terminal's present width, showing progress."""
     with ticking("Working") as progress:
-        return console.execute(typed, Display(terminal_width(), progress))
+        return console.execute(typed, replace(present_display(), progress=progress))
 
 
 class PlainFrontEnd:
@@ -74,7 +76,7 @@ class PlainFrontEnd:
 
     def interact(self, console: Console) -> Resume | None:
         write([f"--- {escaped(console.title)} ---\n"])
-        show(console.first_page(Display(terminal_width())))
+        show(console.first_page(present_display()))
         for typed in self._commands:
             if not (text := syntax.cleaned(typed)):
                 continue

@@ -71,6 +71,8 @@ class Console:
         if text.startswith(("/", "@")):
             return shortcut(context, text)
         text, file = split_redirection(text)
+        if file is not None:  # a file gets what a pipe would
+            context = replace(context, display=replace(context.display, on_terminal=False))
         words = [word.text for word in syntax.split(text)]
         answer = self._dispatch(context, words) if words else Page()
         if file is not None and words and isinstance(answer, Page):

@@ -29,6 +29,13 @@ class Display:
     width: int = 100
     progress: Progress = lambda message: None
     screen: Screen | None = None
+    on_terminal: bool = False
+    """Whether the output is for a person at a terminal, and not for a pipe or a file."""
+
+    @property
+    def fit(self) -> int | None:
+        """The width to fit tables to. None where scripts may read them, so that they stay whole."""
+        return self.width if self.on_terminal else None
 
     def screen_for(self, what: str) -> Screen:
         if self.screen is None:

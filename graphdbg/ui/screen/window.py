@@ -66,7 +66,7 @@ class Window(urwid.Widget):
 
     @property
     def _display(self) -> Display:
-        return Display(self._size[0] - _MARGINS, self._progress, self)
+        return Display(self._size[0] - _MARGINS, self._progress, self, on_terminal=True)
 
     @property
     def _view(self) -> View:
