@@ -12,6 +12,7 @@ from typing import NamedTuple
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import Graph, Node, node_of
+from graphdbg.model.spike import Spike
 from graphdbg.model.values import (
     Array,
     NonFinite,
@@ -160,6 +161,7 @@ class Run:
     position: str = ""
     """In the trainer's own words, such as `epoch 2, batch 5`."""
     skipped: Skipped | None = None
+    spike: Spike | None = None
 
     def __repr__(self) -> str:
         return f"<Run #{self.number}: {len(self.records)} tensors>"
