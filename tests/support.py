@@ -21,6 +21,7 @@ from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.history import History
 from graphdbg.model.run import RunBuilder
+from tests.frameworks import note_output
 
 ROOT = Path(__file__).parents[1]
 
@@ -80,7 +81,7 @@ def script(folder, source, name="program.py"):
 
 
 def python(*arguments, typed="", **options):
-    return subprocess.run(
+    done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         input=typed,
         capture_output=True,
@@ -88,6 +89,8 @@ def python(*arguments, typed="", **options):
         timeout=240,
         **options,
     )
+    note_output(done.stderr)
+    return done
 
 
 def shell(*arguments, **options):
@@ -114,6 +117,7 @@ class Terminal:
 
     def __exit__(self, *exception):
         self.child.close(force=True)
+        note_output(self.raw.decode(errors="replace"))
 
     @property
     def text(self):

@@ -19,11 +19,9 @@ from graphdbg.backends.modes import Capture
 from graphdbg.backends.registry import adapters
 from graphdbg.backends.shared.translation import Row
 from graphdbg.model.ops import OPS, UNREAD, Flow
+from tests.frameworks import ABSENT
 
-FRAMEWORKS = {
-    (name := each.translation.framework): importlib.import_module(f"tests.backends.{name}.kernels")
-    for each in adapters()
-}
+FRAMEWORKS = [each.translation.framework for each in adapters()]
 LARGEST = np.finfo(np.float32).max
 SPREAD_IN_PART = ("accumulate", "sort")
 DIVISIONS = ("div", "floor_div", "mod", "add_quotient")
@@ -48,15 +46,25 @@ class Collector:
         self.run = outcome.recipe.run(thorough=True)
 
 
-@pytest.fixture(
-    params=[(name, kernel) for name, module in FRAMEWORKS.items() for kernel in module.KERNELS],
-    ids=lambda pair: f"{pair[0]}-{pair[1].op_type}",
-)
+def kernels_of(name):
+    return importlib.import_module(f"tests.backends.{name}.kernels")
+
+
+def every_kernel():
+    for name in FRAMEWORKS:
+        try:
+            yield from ((name, kernel) for kernel in kernels_of(name).KERNELS)
+        except ModuleNotFoundError as error:
+            if error.name not in ABSENT:
+                raise
+
+
+@pytest.fixture(params=list(every_kernel()), ids=lambda pair: f"{pair[0]}-{pair[1].op_type}")
 def kernel(request):
     """The inputs of an ordinary call, and a function from inputs to the op's operations."""
     name, kernel = request.param
     collector = Collector()
-    call = FRAMEWORKS[name].prepare(kernel, collector)
+    call = kernels_of(name).prepare(kernel, collector)
 
     def operations(arrays):
         call([each.copy() for each in arrays])
@@ -156,8 +164,8 @@ def test_every_row_that_claims_anything_has_a_kernel(name):
         return op is None or op.flow is not Flow.ANY or op.shows or not op.makes_faults
 
     rows = importlib.import_module(f"graphdbg.backends.{name}.ops").ROWS
-    proven = {kernel.op_type.removesuffix("_") for kernel in FRAMEWORKS[name].KERNELS}
-    proven |= set(getattr(FRAMEWORKS[name], "WITHOUT_FLOAT_INPUTS", ()))
+    proven = {kernel.op_type.removesuffix("_") for kernel in kernels_of(name).KERNELS}
+    proven |= set(getattr(kernels_of(name), "WITHOUT_FLOAT_INPUTS", ()))
     assert sorted(op for op, entry in rows.items() if claims(entry) and op not in proven) == []
 
 

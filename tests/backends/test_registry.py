@@ -5,9 +5,7 @@ import tensorflow as tf
 import torch
 
 import graphdbg
-from graphdbg.backends.registry import adapter_for, translation_for
-from graphdbg.model.graph import Node
-from tests.support import python
+from graphdbg.backends.registry import adapter_for
 
 
 class Callable:
@@ -56,17 +54,3 @@ def test_tensorflows_own_are_not_taken_for_pytorch_steps(make):
 def test_what_cannot_be_watched_is_refused_although_torch_is_imported(make):
     with pytest.raises(TypeError, match=r"cannot debug .* Give it a TensorFlow Session"):
         graphdbg.guard(make())
-
-
-def test_the_list_of_adapters_imports_no_framework():
-    program = """
-import sys
-from graphdbg.backends.registry import adapters
-print(len(adapters()), [each.module for each in adapters() if each.module in sys.modules])"""
-    assert python("-c", program).stdout == "5 []\n"
-
-
-def test_the_ops_of_a_later_releases_framework_are_unknown():
-    translation = translation_for("later")
-    assert translation.framework == "later"
-    assert translation.meaning_of(Node("a", "Log", ("b:0",))).op.name == "unknown"

@@ -1,14 +1,15 @@
 """on_fault="warn": each origin is told once, and the job goes on as it would alone."""
 
 import pytest
-import torch
-from torch import nn
 
 import graphdbg
 from tests.support import run_python, started
 
 
 def train(batches, skips):
+    import torch
+    from torch import nn
+
     torch.manual_seed(0)
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -34,6 +35,8 @@ def test_origins_are_told_once_and_summed_up(tmp_path, capsys):
 
 
 def test_a_job_with_spoilt_weights_is_seldom_replayed(capsys):
+    from torch import nn
+
     calls = []
     hook = nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1))
     with hook, graphdbg.guard(on_fault="warn"):

@@ -5,14 +5,11 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 CASES = Path(__file__).with_name("keras_cases.py")
-
-pytestmark = pytest.mark.skipif(find_spec("keras") is None, reason="needs Keras")
 
 
 @pytest.fixture(scope="module")
