@@ -61,6 +61,8 @@ SOURCE = "source"
 """The attribute that says, in words, what a node's values come from outside the graph."""
 MODULE = "module"
 """The attribute that names a node's module, where the framework has them."""
+TRAINABLE = "trainable"
+"""The attribute that says whether a weight is meant to get a gradient, where that is known."""
 ONLY_COMPILED = "only_compiled"
 """The attribute of a result that is finite op by op, and was not when the ops were compiled."""
 WRITE_ONLY = -1
@@ -194,6 +196,15 @@ class Graph:
     def backward(self) -> set[str]:
         """The gradient nodes, with those that add gradients up, carry them and apply them."""
         return reachable((x.name for x in self.nodes.values() if x.forward), self.recipients)
+
+    @cached_property
+    def gradient_nodes(self) -> dict[str, list[str]]:
+        """By the name of their forward op."""
+        index: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            if node.forward:
+                index.setdefault(node.forward.name, []).append(node.name)
+        return index
 
     @cached_property
     def writers(self) -> dict[str, list[Node]]:

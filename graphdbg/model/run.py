@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
-from graphdbg.model.graph import Graph, Node, node_of
+from graphdbg.model.gradients import Gradients
+from graphdbg.model.graph import Graph, Kind, Node, node_of
+from graphdbg.model.modules import dotted, outputs_of_modules
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import (
     Array,
@@ -56,6 +58,10 @@ class TensorRecord(NamedTuple):
     @property
     def tensor_name(self) -> str:
         return f"{self.node_name}:{self.output_slot}"
+
+    @property
+    def size(self) -> int | None:
+        return None if self.shape is None else math.prod(self.shape)
 
     @property
     def size_bytes(self) -> int:
@@ -192,7 +198,11 @@ class Run:
         return records[iteration or 0]
 
     def executions(self, name: str) -> Sequence[TensorRecord]:
-        """Every execution of a tensor. A node's name stands for its first output."""
+        """Every execution of a tensor.
+
+        A node's name stands for its first output, a module's for its output, and a variable's with
+        `.grad` for its gradient.
+        """
         for candidate in (name, self.graph.aliases.get(name, ""), f"{name}:0"):
             if candidate in self.by_name:
                 return self.by_name[candidate]
@@ -204,8 +214,47 @@ class Run:
                 f"{name} has no tensor in run #{self.number}: it has no output, did not run, "
                 "or was left out by a filter."
             )
-        known = [*self.by_name, *self.graph.aliases]
+        if name.endswith(".grad"):
+            return [self._gradient_named(name.removesuffix(".grad"))]
+        if output := self._module_output(name):
+            return self.by_name[output]
+        known = [*self.by_name, *self.graph.aliases, *map(dotted, self.module_outputs)]
         raise unknown_name("tensor", name, known, "`lt` lists the tensors of the run.")
+
+    def _gradient_named(self, name: str) -> TensorRecord:
+        variable = self.executions(name)[0].node_name
+        if self.graph.nodes[variable].kind is not Kind.VARIABLE:
+            raise UnknownNameError(
+                f"{name} is no weight, so it has no .grad. `lo {variable}` lists what uses it."
+            )
+        if variable not in self.gradients:
+            why = "it is frozen, or the loss does not depend on it"
+            why = why if self.graph.gradient_nodes else "the run has no backward pass"
+            raise UnknownNameError(f"{name} has no gradient in run #{self.number}: {why}.")
+        return self.gradients[variable]
+
+    def _module_output(self, name: str) -> str | None:
+        """The modules around it may be left out, if that leaves no doubt."""
+        outputs, wanted = self.module_outputs, dotted(name)
+        found = [each for each in outputs if f".{dotted(each)}".endswith(f".{wanted}")]
+        found = [each for each in found if dotted(each) == wanted] or found
+        return outputs[found[0]] if len(found) == 1 else None
+
+    @cached_property
+    def module_outputs(self) -> dict[str, str]:
+        """The name of each scope's output."""
+        results = {self.graph.aliases.get(name, name) for name in self.fetches}
+        found = outputs_of_modules(self.graph, results)
+        return {scope: name for scope, name in found.items() if name in self.by_name}
+
+    @cached_property
+    def gradients(self) -> dict[str, TensorRecord]:
+        """By variable: before any clipping or unscaling."""
+        search, nodes = Gradients(self), self.graph.nodes.values()
+        names = (x.name for x in nodes if x.kind is Kind.VARIABLE and self.graph.gradient_nodes)
+        weights = (self.by_name[f"{x}:0"][0] for x in names if f"{x}:0" in self.by_name)
+        found = ((x.node_name, search.of(x)) for x in weights if search.is_computed_with(x))
+        return {name: gradient for name, gradient in found if gradient}
 
     def seen_by(self, consumer: int, tensor_name: str) -> TensorRecord | None:
         """The execution of a tensor that the record at that place took as its input."""

@@ -10,6 +10,7 @@ import mmap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from safetensors import SafetensorError
@@ -28,7 +29,8 @@ SMALL_BYTES = 1 << 14
 _SHARED_ENTRY = "value"
 _SHARD_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_MAPPED_FROM_BYTES = 1 << 24
+_MAPPED_FROM_BYTES = 1 << 20
+_SHARED_MAPPED_FROM_BYTES = 1 << 24
 _NATIVE = frozenset(
     np.dtype(name)
     for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()  # noqa: E501, SIM905
@@ -129,6 +131,7 @@ class ShardReader:
         self._root = root
         self._folder = folder
         self._headers: dict[Path, tuple[int, Any]] = {}
+        self._mapped: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
 
     def read(self, place: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Array:
         with careful.reading(self._folder / layout.INDEX):
@@ -160,8 +163,15 @@ class ShardReader:
             if min(begin, offset, size) < 0 or start + size > min(base + end, file.seek(0, 2)):
                 raise ValueError("a value lies beyond its end")
             data: bytes | memoryview
-            if size >= _MAPPED_FROM_BYTES:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            # A mapping holds its file open, and each weight has a shared file of its own.
+            if size >= (
+                _SHARED_MAPPED_FROM_BYTES if entry == _SHARED_ENTRY else _MAPPED_FROM_BYTES
+            ):
+                mapped = self._mapped.get(path)
+                if mapped is None or len(mapped) < start + size:
+                    mapped = self._mapped[path] = mmap.mmap(
+                        file.fileno(), 0, access=mmap.ACCESS_READ
+                    )
                 data = memoryview(mapped)[start : start + size]
             else:
                 file.seek(start)

@@ -9,6 +9,7 @@ import numpy as np
 from graphdbg.analysis.compare import errors
 from graphdbg.analysis.nan.elements import Operation, holds_floats
 from graphdbg.model.graph import Kind, Node
+from graphdbg.model.modules import dotted
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, resolution, widened
 
@@ -82,7 +83,7 @@ def _places(size: int) -> Array:
 
 
 def module_of(run: Run, record: TensorRecord) -> str:
-    return run.graph.scope(record.node_name).strip("/").replace("/", ".")
+    return dotted(run.graph.scope(record.node_name))
 
 
 def results_of(run: Run) -> list[tuple[str, TensorRecord | None]]:

@@ -14,7 +14,7 @@ from graphdbg.backends.shared.translation import (
     rows,
     translated,
 )
-from graphdbg.model.graph import Node, Translation
+from graphdbg.model.graph import Node, Translation, scope_in_name
 from graphdbg.model.ops import Execution, Meaning
 from graphdbg.model.values import Array
 
@@ -166,4 +166,9 @@ def meaning_of(node: Node) -> Meaning:
     return translated(node, ROWS.get(node.op_type))
 
 
-TRANSLATION = Translation("jax", meaning_of)
+def scope_of(node: Node) -> str:
+    """The path of a result is no scope."""
+    return "" if node.op_type == "result" else scope_in_name(node)
+
+
+TRANSLATION = Translation("jax", meaning_of, scope_of)

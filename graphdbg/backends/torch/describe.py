@@ -18,7 +18,17 @@ from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, INDEXED_AXES, TRA
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
 from graphdbg.model.attributes import plain
-from graphdbg.model.graph import MODULE, WRITE_ONLY, Forward, Kind, Node, Owner, Schema, Stack
+from graphdbg.model.graph import (
+    MODULE,
+    TRAINABLE,
+    WRITE_ONLY,
+    Forward,
+    Kind,
+    Node,
+    Owner,
+    Schema,
+    Stack,
+)
 from graphdbg.model.run import Run, TensorRecord, Timing
 from graphdbg.model.values import Array, count_non_finite
 
@@ -108,9 +118,9 @@ class Description:
         name = self._variables[id(tensor)] = self._unique(name)
         given = self._sent if op_type == "received" else event.arguments
         inputs = tuple(self.names_of[each] for each in given)
-        self._nodes.append(
-            Node(name, op_type, inputs, kind=kind, stack=self._stack(event.site), schema=schema)
-        )
+        attrs = {TRAINABLE: tensor.requires_grad} if op_type == "parameter" else {}
+        stack = self._stack(event.site)
+        self._nodes.append(Node(name, op_type, inputs, (), kind, "", attrs, stack, schema=schema))
         self._record(name, 0, value, None)
 
     def _add_op(self, event: Event) -> None:

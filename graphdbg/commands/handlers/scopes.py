@@ -2,30 +2,31 @@
 
 from collections import Counter
 
-from graphdbg.analysis.scopes import fold, scopes_of
+from graphdbg.analysis.scopes import Folding
 from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import unknown_name
+from graphdbg.model.modules import dotted
 from graphdbg.text.page import Lazy, Line, Page, Span, joined, line
 from graphdbg.text.words import counted, node_link
 
 _MOST_NEIGHBOURS = 8
 
 
-def _link(name: str, scope: str) -> Span:
-    label = name.removeprefix(scope) or name
-    return (
-        Span(label, "command", ("graph", "--", name))
-        if name.endswith("/")
-        else node_link(name, label)
-    )
+def _link(folding: Folding, path: str, scope: str) -> Span:
+    label = path.removeprefix(scope) or path
+    if path.endswith("/"):
+        return Span(label, "command", ("graph", "--", path))
+    return node_link(folding.names[path], label)
 
 
-def _edges(arrow: str, edges: Counter[str], scope: str) -> Line:
+def _edges(folding: Folding, arrow: str, edges: Counter[str], scope: str) -> Line:
     spans = line(Span(f"    {arrow} ", "dim"))
     for position, (name, count) in enumerate(edges.most_common(_MOST_NEIGHBOURS)):
         spans += line(
-            ", " * bool(position), _link(name, scope), Span(f" ({count})" * (count > 1), "dim")
+            ", " * bool(position),
+            _link(folding, name, scope),
+            Span(f" ({count})" * (count > 1), "dim"),
         )
     more = len(edges) - _MOST_NEIGHBOURS
     return line(spans, Span(f" and {more:,} more" * (more > 0), "dim"))
@@ -33,11 +34,14 @@ def _edges(arrow: str, edges: Counter[str], scope: str) -> Line:
 
 def _graph(context: Context, arguments: Arguments) -> Page:
     run = context.run_or_graph
-    name, known = (arguments.scope or "").rstrip("/"), scopes_of(run)
+    folding = Folding(run.graph)
+    name, known = (arguments.scope or "").rstrip("/"), folding.scopes
+    if name and name not in known:
+        name = next((each for each in known if dotted(each) == name), name)
     if name and name not in known:
         raise unknown_name("scope", name, known, "`graph` shows the outermost scopes.")
     scope = f"{name}/" if name else ""
-    parts = fold(run, scope)
+    parts = folding.parts(run, scope)
     rows = [
         (part, kind)
         for part in parts
@@ -48,12 +52,14 @@ def _graph(context: Context, arguments: Arguments) -> Page:
     def make(row: int) -> Line:
         part, kind = rows[row]
         if kind:
-            return _edges(kind.ljust(4), part.inputs if kind == "from" else part.outputs, scope)
+            edges = part.inputs if kind == "from" else part.outputs
+            return _edges(folding, kind.ljust(4), edges, scope)
         is_scope = part.name.endswith("/")
-        about = counted(part.nodes, "node") if is_scope else run.graph.nodes[part.name].op_type
+        node = None if is_scope else run.graph.nodes[folding.names[part.name]]
+        about = node.op_type if node else counted(part.nodes, "node")
         mark = f"nan/inf in {part.bad_nodes:,}" if is_scope else "nan/inf"
         flag = line("  ", Span(mark, "bad")) if part.bad_nodes else []
-        return line(_link(part.name, scope), f"  {about}", flag)
+        return line(_link(folding, part.name, scope), f"  {about}", flag)
 
     steps = name.split("/") if name else []
     trail = [Span("graph", "command", ("graph",))]
@@ -75,7 +81,7 @@ GRAPH = Command(
             "scope",
             "The scope to open.",
             "?",
-            candidates=lambda context: scopes_of(context.run_or_graph),
+            candidates=lambda context: Folding(context.run_or_graph.graph).scopes,
         )
     ],
     examples=["graph", "graph Discrim"],

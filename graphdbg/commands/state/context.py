@@ -8,6 +8,7 @@ from graphdbg.commands.state.run_source import RunSource
 from graphdbg.commands.state.stop import Reason, Stop, Upcoming
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.history import History
+from graphdbg.model.modules import dotted
 from graphdbg.model.run import Run
 from graphdbg.store.settings import Settings
 
@@ -61,7 +62,10 @@ class Context:
 
 def tensor_names(context: Context) -> list[str]:
     run = context.current
-    return [*run.by_name, *run.graph.aliases] if run else []
+    if run is None:
+        return []
+    gradients = (f"{name}.grad" for name in run.gradients)
+    return [*run.by_name, *run.graph.aliases, *map(dotted, run.module_outputs), *gradients]
 
 
 def node_names(context: Context) -> list[str]:

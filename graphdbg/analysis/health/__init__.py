@@ -1,0 +1,1 @@
+"""The state of each module of a model, in one run."""

@@ -1,0 +1,84 @@
+"""A model's modules as a tree, with the sizes and the flags of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from graphdbg.analysis.health import flags, measures
+from graphdbg.analysis.health.flags import Flag, total
+from graphdbg.analysis.health.weights import Weight, weights_of
+from graphdbg.analysis.nan.elements import holds_floats
+from graphdbg.model.modules import enclosing, forward_pass
+from graphdbg.model.run import Run, TensorRecord
+
+
+@dataclass
+class Module:
+    """Its weights and flags include those of the modules in it."""
+
+    scope: str
+    place: int
+    """Of its first op, in the order of execution."""
+    output: TensorRecord | None = None
+    activation: measures.Activation | None = None
+    largest: float | None = None
+    """Of its output and of those of the modules in it."""
+    weights: list[Weight] = field(default_factory=list)
+    flags: list[Flag] = field(default_factory=list)
+    children: list["Module"] = field(default_factory=list)
+
+    @property
+    def weight_norm(self) -> float | None:
+        return total([each.norm for each in self.weights])
+
+    @property
+    def gradient_norm(self) -> float | None:
+        return total([each.gradient for each in self.weights])
+
+    @property
+    def relative_update(self) -> float | None:
+        updated = [each for each in self.weights if each.update is not None]
+        update, size = total([x.update for x in updated]), total([x.norm for x in updated])
+        return update / size if update is not None and size else None
+
+
+class Health:
+    def __init__(self, run: Run) -> None:
+        forward = forward_pass(run.graph)
+        self._order = {name: k for k, name in enumerate(run.graph.nodes)}
+        self.modules = {"": Module("", 0)}
+        """By scope. The empty one is the whole run."""
+        weights = weights_of(run, set(forward))
+        outputs = {scope: run.by_name[name][-1] for scope, name in run.module_outputs.items()}
+        for each in weights:  # a graph with no scopes still has a row for each weight
+            if made := run.by_name.get(f"{each.user}:0"):
+                outputs.setdefault(each.scope, made[-1])
+            for module in self._around(each.scope, each.user):
+                module.weights.append(each)
+        outputs = {scope: record for scope, record in outputs.items() if holds_floats(record)}
+        sizes = {record: measures.activation(run, record) for record in set(outputs.values())}
+        for scope, record in outputs.items():
+            own, *outer = self._around(scope, record.node_name)
+            own.output, own.activation = record, sizes[record]
+            for module in (own, *outer) if own.activation else ():
+                module.largest = max(module.largest or 0, own.activation.largest)  # type: ignore[union-attr]
+        for flag in (
+            *flags.of_activations(run, forward, sizes, weights),
+            *flags.of_weights(run, weights),
+        ):
+            for module in self._around(
+                flag.scope, run.executions(flag.tensor)[0].node_name, moves=False
+            ):
+                module.flags.append(flag)
+        for module in self.modules.values():
+            module.children.sort(key=lambda each: each.place)
+
+    def _around(self, scope: str, node: str, moves: bool = True) -> Iterator[Module]:
+        """The module of that scope, and then each around it. They are made if need be."""
+        place, inner = self._order[node], None
+        for each in (*enclosing(scope), ""):
+            is_new = each not in self.modules
+            module = self.modules.setdefault(each, Module(each, place))
+            module.place = min(module.place, place) if moves else module.place
+            module.children += [inner] if inner else []
+            inner = module if is_new else None
+            yield module

@@ -1,0 +1,77 @@
+"""A run's weights, each with its module and the sizes of its gradient and its update."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from graphdbg.analysis.health import measures
+from graphdbg.analysis.nan.elements import holds_floats
+from graphdbg.model.gradients import views_of
+from graphdbg.model.graph import TRAINABLE, Kind, scope_in_name
+from graphdbg.model.run import Run, TensorRecord
+
+_THREADS = 4
+
+
+@dataclass
+class Weight:
+    record: TensorRecord
+    scope: str
+    user: str
+    """The first op that computes with it."""
+    is_trainable: bool | None
+    """None where the framework does not say."""
+    has_gradient: bool
+    is_written: bool
+    norm: float | None = None
+    gradient: float | None = None
+    update: float | None = None
+    """Each of these three is a 2-norm, or None if a value was not kept."""
+
+    @property
+    def name(self) -> str:
+        return self.record.node_name
+
+
+def weights_of(run: Run, forward: set[str]) -> list[Weight]:
+    """In the order of their use."""
+    order = {name: k for k, name in enumerate(run.graph.nodes)}
+    found = sorted(_found(run, forward, order), key=lambda each: order[each.user])
+    with ThreadPoolExecutor(_THREADS) as pool:  # they are most of a run's bytes
+        list(pool.map(partial(_measure, run), found))
+    return found
+
+
+def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weight]:
+    graph = run.graph
+    for node in graph.nodes.values():
+        records = run.by_name.get(f"{node.name}:0")
+        if node.kind not in (Kind.VARIABLE, Kind.CONSTANT) or not records:
+            continue
+        if not holds_floats(records[0]) or (node.kind is Kind.CONSTANT and not records[0].shape):
+            continue
+        views = views_of(run, node.name)
+        users = {x for view in views for x in graph.recipients(view)} - views
+        users = {x for x in users if x in graph.gradient_nodes or x in forward}
+        users = {x for x in users if graph.nodes[x].attrs.keys().isdisjoint(("f", "body"))}
+        is_trainable, has_gradient = node.attrs.get(TRAINABLE), node.name in run.gradients
+        ops = [graph.meaning(x).op for x in users]
+        is_a_matrix = len(records[0].shape or ()) == 2
+        is_a_factor = any(x.takes_weights or (is_a_matrix and x.name == "index") for x in ops)
+        if users and (has_gradient or is_a_factor or is_trainable is not None):
+            user = min(users, key=order.__getitem__)
+            scope = graph.scope(user) or scope_in_name(node) or node.name
+            is_written = node.name in run.writes
+            yield Weight(records[0], scope, user, is_trainable, has_gradient, is_written)
+
+
+def _measure(run: Run, weight: Weight) -> None:
+    before = measures.value_if_kept(run, weight.record)
+    weight.norm = measures.norm(run, weight.record, before)
+    if weight.has_gradient:
+        weight.gradient = measures.norm(run, run.gradients[weight.name])
+    if weight.is_written and before is not None:
+        after = measures.value_if_kept(run, run.writes[weight.name][-1])
+        if after is not None and after.shape == before.shape:
+            weight.update = measures.distance(before, after)

@@ -1,0 +1,153 @@
+"""`health`."""
+
+from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+from graphdbg.analysis.health.flags import Flag
+from graphdbg.analysis.health.tree import Health, Module
+from graphdbg.commands.shell.command import Arguments, Command, Operand
+from graphdbg.commands.state.context import Context
+from graphdbg.model.errors import GraphdbgError, unknown_name
+from graphdbg.model.modules import dotted, enclosing
+from graphdbg.model.run import Run
+from graphdbg.model.values import largest_finite
+from graphdbg.text.page import Line, Page, Span, joined, line
+from graphdbg.text.table import Cell, Column, small_table
+from graphdbg.text.words import counted
+
+_MOST_ROWS = 40
+_MOST_FLAGS = 6
+_COLUMNS = [
+    Column("Module", shortens=True),
+    Column("Shape", drop=4),
+    Column("RMS", True),
+    Column("Zeros", True),
+    Column("Weight", True, drop=2),
+    Column("Gradient", True),
+    Column("Update", True, drop=1),
+    Column("f16 room", True, drop=3),
+    Column("Flags", shortens=True),
+]
+_known: WeakKeyDictionary[Run, Health] = WeakKeyDictionary()
+
+
+def _opening(scope: str, label: str) -> Span:
+    return Span(label, "command", ("health", "--", dotted(scope)) if scope else ("health",))
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:.3g}" if not value or 0.01 <= value < 1000 else f"{value:.1e}"
+
+
+def _room(largest: float | None) -> Cell:
+    if not largest:
+        return ""
+    room = largest_finite("float16") / largest
+    if room < 1:
+        return Span("none", "warning")
+    return f"{room:.2g}x" if room < 10 else f"{room:.0f}x" if room < 1000 else ">999x"
+
+
+def _rows(module: Module, depth: int, indent: int = 0) -> Iterator[tuple[Module, int, bool]]:
+    """Each with its indent, and whether it is folded."""
+    for child in module.children:
+        yield child, indent, bool(child.children) and depth == 1
+        if depth > 1:
+            yield from _rows(child, depth - 1, indent + 1)
+
+
+def _shown(top: Module) -> list[tuple[Module, int, bool]]:
+    """As deep as fits, and deep enough to show more than the outermost wrappers."""
+    depth, rows = 1, list(_rows(top, 1))
+    while len(deeper := list(_rows(top, depth + 1))) > len(rows):
+        if len(deeper) > _MOST_ROWS and len(rows) > depth + 2:
+            break
+        depth, rows = depth + 1, deeper
+    return rows
+
+
+def _cells(module: Module, indent: int, is_folded: bool) -> list[Cell]:
+    label, found = module.scope.rpartition("/")[2], module.activation
+    if module.children:
+        name = _opening(module.scope, label + " +" * is_folded)
+    else:
+        name = Span(label, "name", module.output and ("pt", "--", module.output.tensor_name))
+    flags = [x for x in module.flags if is_folded or x.scope == module.scope]
+    return [
+        [Span(" " * indent), name],
+        str(module.output.shape).replace(" ", "") if module.output else "",
+        _figure(found and found.rms),
+        f"{found.zeros:.0%}" if found else "",
+        _figure(module.weight_norm),
+        _figure(module.gradient_norm),
+        _figure(module.relative_update),
+        _room(module.largest),
+        Span(", ".join(dict.fromkeys(each.word for each in flags)), "bad"),
+    ]
+
+
+def _flag_lines(flags: Sequence[Flag]) -> list[Line]:
+    """One cause often shows in many modules, so each kind gets its share of the lines."""
+    by_word: dict[str, list[Flag]] = {}
+    for each in flags:
+        by_word.setdefault(each.word, []).append(each)
+    lines: list[Line] = []
+    for word, alike in by_word.items():
+        shown = alike[: max(_MOST_FLAGS // len(by_word), 1)]
+        for flag in shown:
+            name = Span(dotted(flag.scope) or "the model", "name", ("pt", "--", flag.tensor))
+            lines.append(line(Span(word, "bad"), "  ", name, f": {flag.text}"))
+        if more := len(alike) - len(shown):
+            lines.append(line(Span(word, "bad"), f"  in {counted(more, 'more module')}"))
+    return lines
+
+
+def _health(context: Context, arguments: Arguments) -> Page:
+    run = context.run
+    if run not in _known:
+        _known[run] = Health(run)
+    modules = {dotted(scope): each for scope, each in _known[run].modules.items()}
+    if len(modules) == 1:
+        raise GraphdbgError("This run has no module, scope or weight with a value. Try `lt`.")
+    wanted = dotted(arguments.module or "")
+    if wanted not in modules:
+        raise unknown_name("module", wanted, filter(None, modules), "`health` lists them.")
+    top = modules[wanted]
+    rows = _shown(top) or [(top, 0, False)]
+    trail = [_opening(x, x.rpartition("/")[2]) for x in reversed(list(enclosing(top.scope)))]
+    verdict = (
+        Span(counted(len(top.flags), "flag"), "bad") if top.flags else Span("no flags", "good")
+    )
+    title = line(
+        joined([_opening("", "health"), *trail], " > "), f" of run #{run.number}: ", verdict
+    )
+    cells = [_cells(*each) for each in rows]
+    used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
+    columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]
+    table = small_table(columns, cells, width=context.display.fit)
+    return Page([*_flag_lines(top.flags), *[[]] * bool(top.flags), *table], [title])
+
+
+def _has_text(cell: Cell) -> bool:
+    return bool(cell.text if isinstance(cell, Span) else cell)
+
+
+HEALTH = Command(
+    "health",
+    "Show how each module is doing, and flag the dead, the saturated and the stuck.",
+    _health,
+    [
+        Operand(
+            "module",
+            "The module to open.",
+            "?",
+            candidates=lambda context: list(map(dotted, context.run.module_outputs)),
+        )
+    ],
+    examples=["health", "health model.layers.7"],
+    details="RMS and Zeros are of a module's output. Weight and Gradient are 2-norms. Update is "
+    "the norm of the change over that of the weights. The room is how many times the largest output "
+    "could grow before float16 overflows.",
+)

@@ -1,0 +1,156 @@
+"""Finds the gradient of each variable in a run, as the backward pass has left it."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
+from graphdbg.model.modules import forward_pass
+from graphdbg.model.ops import UNREAD
+from graphdbg.model.ordering import reachable
+
+if TYPE_CHECKING:
+    from graphdbg.model.run import Run, TensorRecord
+
+VIEWS = frozenset(["identity", "route", "reshape", "transpose", "cast", "assign"])
+_MOST_OPS_IN_AN_UPDATE = 200
+_MOST_OUTPUTS = 8
+
+
+class Gradients:
+    def __init__(self, run: "Run") -> None:
+        self._run, self._graph = run, run.graph
+        # A call or a loop is given every variable that its body uses in any way.
+        calls = (x.name for x in run.graph.nodes.values() if x.attrs.keys() & {"f", "body"})
+        self._forward = set(forward_pass(run.graph)).difference(calls)
+        self._verdicts: dict[int, bool] = {}
+
+    def is_computed_with(self, variable: "TensorRecord") -> bool:
+        """In the forward pass. An optimizer's own state is not."""
+        graph = self._graph
+        users = (
+            x for view in views_of(self._run, variable.node_name) for x in graph.recipients(view)
+        )
+        return any(x in graph.gradient_nodes or x in self._forward for x in users)
+
+    def of(self, variable: "TensorRecord") -> "TensorRecord | None":
+        """An update tells which gradient is the variable's. Without one, shapes do."""
+        writes = self._run.writes.get(variable.node_name)
+        return self._behind(writes[-1]) if writes else self._of_its_users(variable)
+
+    def _op(self, record: "TensorRecord") -> str:
+        return "route" if record.source else self._graph.meaning(record.node_name).op.name
+
+    def _inputs(self, record: "TensorRecord") -> list["TensorRecord"]:
+        """Those of its own size."""
+        given = self._run.inputs_of(record)
+        if not record.source:
+            roles = self._graph.meaning(record.node_name).roles
+            given = [x for x, role in zip(given, roles, strict=False) if role != UNREAD]
+        if len(given) > 1 and self._passes_each_on(record, given):
+            given = [given[record.output_slot]]
+        return [each for each in given if each and each.size == record.size]
+
+    def _passes_each_on(self, record: "TensorRecord", given: list["TensorRecord | None"]) -> bool:
+        outputs = (self._run.by_name.get(f"{record.node_name}:{k}") for k in range(len(given)))
+        pairs = zip(outputs, given, strict=True)
+        return all(x and y and x[0].shape == y.shape for x, y in pairs)
+
+    def _is_a_gradient(self, record: "TensorRecord") -> bool:
+        """It comes from the backward pass, with nothing done to it since but adding up."""
+        pending, verdicts = [record], self._verdicts
+        while pending:
+            current = pending[-1]
+            node, op = self._graph.nodes[current.node_name], self._op(current)
+            given = self._inputs(current) if op in VIEWS or op == "add" else []
+            if unknown := [each for each in given if each.order not in verdicts]:
+                pending += unknown
+                continue
+            pending.pop()
+            if node.kind is not Kind.OP:
+                verdicts[current.order] = node.name.endswith(GRADIENT_SUFFIX)
+            elif given and (op != "add" or not node.forward):  # a view of the weight is none
+                verdicts[current.order] = all(verdicts[each.order] for each in given)
+            else:
+                verdicts[current.order] = node.forward is not None
+        return verdicts[record.order]
+
+    def _behind(self, write: "TensorRecord") -> "TensorRecord | None":
+        pending, seen = deque(self._inputs(write)), {write.order}
+        while pending and len(seen) < _MOST_OPS_IN_AN_UPDATE:
+            record = pending.popleft()
+            if record.order in seen or record.node_name in self._forward:
+                continue
+            seen.add(record.order)
+            if record.shape == write.shape and self._is_a_gradient(record):
+                return record
+            if not self._graph.nodes[record.node_name].forward:
+                pending += self._inputs(record)
+        return None
+
+    def _of_its_users(self, variable: "TensorRecord") -> "TensorRecord | None":
+        graph, by_name = self._graph, self._run.by_name
+        views = views_of(self._run, variable.node_name)
+        users = views.union(*map(graph.recipients, views))
+        made = (x for user in users for x in graph.gradient_nodes.get(user, ()))
+        # What goes on into another op's gradient is that of an input, which has the same shape.
+        found = [
+            record
+            for name in made
+            for record in _outputs(by_name, name)
+            if record.shape == variable.shape and self._is_a_gradient(record)
+        ]
+        ends = sorted({x for each in found if (x := self._accumulated(each, users))})
+        return self._choose(variable, ends)
+
+    def _accumulated(self, record: "TensorRecord", users: set[str]) -> "TensorRecord | None":
+        """The last of its sums and copies. None if the backward pass goes on from it."""
+        graph, run = self._graph, self._run
+        while True:
+            nodes = map(graph.nodes.__getitem__, graph.recipients(record.node_name))
+            taking = [each for each in nodes if record.tensor_name in each.inputs]
+            ops = [graph.meaning(each.name).op.name for each in taking]
+            pairs = list(zip(taking, ops, strict=True))
+            if any(x.forward and x.forward.name not in users and op != "add" for x, op in pairs):
+                return None
+            later = (run.by_name.get(f"{x.name}:0", ())[-1:] for x, _ in pairs)
+            sums = [x for each in later for x in each if x.order > record.order]
+            sums = [x for x in sums if x.shape == record.shape and self._is_a_gradient(x)]
+            if not sums:
+                return record
+            record = sums[0]
+
+    def _choose(
+        self, variable: "TensorRecord", ends: list["TensorRecord"]
+    ) -> "TensorRecord | None":
+        """An op may take several variables of one shape. Their gradients come in order."""
+        if len(ends) < 2:
+            return next(iter(ends), None)
+        graph, run = self._graph, self._run
+        user = graph.nodes[graph.recipients(variable.node_name)[0]]
+        given = (run.by_name.get(name, [variable])[0] for name in user.inputs)
+        alike = [x for x in given if x.shape == variable.shape]
+        alike = [x for x in alike if graph.nodes[x.node_name].kind is Kind.VARIABLE]
+        if len(alike) != len(ends) or variable not in alike:
+            return ends[-1]
+        return sorted(ends, key=self._first_of)[alike.index(variable)]
+
+    def _first_of(self, gradient: "TensorRecord") -> int:
+        while self._op(gradient) in VIEWS and (given := self._inputs(gradient)):
+            gradient = given[-1]
+        return gradient.order
+
+
+def _outputs(by_name: dict[str, list["TensorRecord"]], node: str) -> Iterator["TensorRecord"]:
+    return (found[-1] for k in range(_MOST_OUTPUTS) if (found := by_name.get(f"{node}:{k}")))
+
+
+def views_of(run: "Run", variable: str) -> set[str]:
+    """The variable's node, and those that only read, cast or reshape it."""
+    graph = run.graph
+
+    def viewing(name: str) -> Iterator[str]:
+        users = graph.recipients(name)
+        return (x for x in users if graph.meaning(x).op.name in VIEWS and not graph.nodes[x].writes)
+
+    return reachable([variable], viewing)

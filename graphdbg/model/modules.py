@@ -1,0 +1,49 @@
+"""Finds the output of each module or scope of a graph."""
+
+from collections.abc import Iterator
+
+from graphdbg.model.graph import Graph, Kind, node_of
+from graphdbg.model.ordering import reachable
+
+
+def dotted(scope: str) -> str:
+    """As people write a module's name."""
+    return scope.strip("/").replace("/", ".")
+
+
+def enclosing(scope: str) -> Iterator[str]:
+    """The scope itself, and then each one around it."""
+    while scope:
+        yield scope
+        scope = scope.rpartition("/")[0]
+
+
+def forward_pass(graph: Graph) -> list[str]:
+    """The ops that compute with the batch and come before any gradient, in order."""
+    ops = [x for x in graph.nodes.values() if x.kind is Kind.OP and x.name not in graph.backward]
+    sources = [x.name for x in graph.nodes.values() if x.kind is Kind.FEED]
+    sources = sources or [x.name for x in ops if graph.meaning(x.name).op.name == "load"]
+    varying = reachable(sources, graph.recipients) if sources else graph.nodes
+    return [each.name for each in ops if each.name in varying]
+
+
+def outputs_of_modules(graph: Graph, results: set[str]) -> dict[str, str]:
+    """By scope, the last tensor that leaves it. Of several passes, the first counts."""
+    forward = forward_pass(graph)
+    scopes = {name: graph.scope(name) for name in forward}
+    leaving: dict[str, set[str]] = {name: {""} for name in results}
+    for name in forward:
+        for tensor in graph.nodes[name].inputs:
+            leaving.setdefault(tensor, set()).add(scopes[name])
+    order = {name: k for k, name in enumerate(graph.nodes)}
+    first_gradient = min((order[x.name] for x in graph.nodes.values() if x.forward), default=0)
+    found: dict[str, str] = {}
+    made = (tensor for tensor in leaving if node_of(tensor) in scopes)
+    for tensor in sorted(made, key=lambda x: (order[node_of(x)], -int(x.rpartition(":")[2]))):
+        for scope in enclosing(scopes[node_of(tensor)]):
+            if all(f"{user}/".startswith(f"{scope}/") for user in leaving[tensor]):
+                break
+            earlier = order[node_of(found.get(scope, tensor))]
+            if not earlier < first_gradient < order[node_of(tensor)]:
+                found[scope] = tensor
+    return found
