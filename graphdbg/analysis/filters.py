@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphdbg.analysis.nan.diagnosis import harmful_places
+from graphdbg.analysis.spikes.explanation import SpikeReport
 from graphdbg.model.errors import GraphdbgError, describe, unknown_name
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, chunks, is_finite, is_inexact
@@ -97,6 +98,18 @@ def overflows_float16(datum: object, tensor: object) -> bool:
     return any(((size >= _ROUNDS_TO_HALF_INFINITY) & (size < np.inf)).any() for size in sizes)
 
 
+def spike(datum: object, tensor: object) -> bool:
+    """Whether the tensor is the loss, or its terms, in a run where the loss or a norm leapt."""
+    return isinstance(datum, Datum) and datum._record in _spiking(datum._run)
+
+
+def _spiking(run: Run) -> list[TensorRecord]:
+    if run.spike is None:
+        return []
+    report = SpikeReport(run, run.spike)
+    return sorted(filter(None, {report.loss, report.samples and report.samples.record}))
+
+
 class FilterError(GraphdbgError):
     """A user's filter raised."""
 
@@ -110,6 +123,7 @@ class Filters:
             "has_nan_or_inf": has_inf_or_nan,
             "harmful_inf_or_nan": harmful_inf_or_nan,
             "overflows_float16": overflows_float16,
+            "spike": spike,
         }
 
     def __iter__(self) -> Iterator[str]:
@@ -140,7 +154,9 @@ def matches(
     """The records that pass. A filter is never handed a handle or a missing value."""
     known = needs_non_finite(tensor_filter)
     candidates = run.with_values()
-    if known:
+    if tensor_filter is spike:
+        known, candidates = True, iter(_spiking(run))
+    elif known:
         is_strict = tensor_filter is harmful_inf_or_nan
         places = sorted(harmful_places(run) if is_strict else run.non_finite)
         candidates = (run.records[order] for order in places)

@@ -37,6 +37,10 @@ class Strategies(ABC, Generic[Strategy]):
         """Like `screen`, for a run that is of interest only if its check has suspects."""
         return self.screen(selection)
 
+    def screen_results(self) -> Strategy:
+        """For a run that its scalar results may, once it is over, show to be of interest."""
+        return self.guard()
+
     def guard_tracing(self) -> Strategy:
         """Like `guard`, keeping as it goes what `guard` would have to replay."""
         return self.guard()
@@ -98,11 +102,18 @@ class ScreenSymptoms(Mode):
         return strategies.screen_symptoms(self.selection)
 
 
+class ScreenResults(Mode):
+    def choose(self, strategies: Strategies[Strategy]) -> Strategy:
+        return strategies.screen_results()
+
+
 @dataclass(frozen=True)
 class Guard(Mode):
     traces: bool = False
     warns: bool = False
     """The program will go on, so even a batch that it skips itself is worth a report."""
+    spikes: bool = False
+    """The observer wants to see the loss and the gradient norm before each update."""
 
     def choose(self, strategies: Strategies[Strategy]) -> Strategy:
         return strategies.guard_tracing() if self.traces else strategies.guard()

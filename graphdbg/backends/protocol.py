@@ -10,6 +10,7 @@ from graphdbg.backends.modes import Mode
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Node, Translation
 from graphdbg.model.run import Run
+from graphdbg.model.spike import Leap
 from graphdbg.model.values import Array, NonFinite
 
 Faults = Mapping[str, NonFinite]
@@ -30,6 +31,13 @@ class Check(Protocol):
 
     def watched(self) -> Mapping[str, Array]:
         """The results that have one element, and the watched tensors, by name."""
+
+
+@runtime_checkable
+class FollowsGradients(Protocol):
+    """A check that has measured each weight's gradient, in this call and in those before."""
+
+    def gradient_norms(self) -> Sequence[Leap]: ...
 
 
 class Recipe(Protocol):

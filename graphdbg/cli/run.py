@@ -29,6 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--on-fault", choices=ON_FAULT, help="guard, and at a fault raise, or warn and carry on"
     )
+    parser.add_argument(
+        "--spikes",
+        action="store_true",
+        help="guard, also against a leap of the loss or the gradient norm",
+    )
     parser.add_argument("--dump-root", metavar="DIR", help="where to keep the captured runs")
     add_prompt_arguments(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
@@ -44,8 +49,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise GraphdbgError(f"There is no script {words[0]}.")
     options = Options(arguments.dump_root)
     observer: BaseObserver
-    if arguments.guard or arguments.on_fault:
-        observer = Guard(options, trace=arguments.trace, on_fault=arguments.on_fault or "raise")
+    if arguments.guard or arguments.on_fault or arguments.spikes:
+        observer = Guard(
+            options,
+            trace=arguments.trace,
+            on_fault=arguments.on_fault or "raise",
+            spikes=arguments.spikes,
+        )
     else:
         observer = Debugger(options, Prompt(arguments.ui, arguments.commands))
     attachment = Attachment(observer)  # it stays until exit, for the script's threads

@@ -1,4 +1,4 @@
-"""Name the cause of a dump's NaN."""
+"""Name the cause of a dump's NaN or spike."""
 
 import argparse
 import json

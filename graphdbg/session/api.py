@@ -67,6 +67,7 @@ def guard(
     thread_name_filter: str | None = None,
     trace: bool = False,
     on_fault: str = "raise",
+    spikes: bool = False,
 ) -> Target:
     """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
 
@@ -74,11 +75,12 @@ def guard(
     is kept. `ignore` exempts nodes, variables and scopes, by name or regular expression. With
     `prompt`, or `commands`, the prompt opens in place of the error. With `trace`, every
     PyTorch step is traced as it runs, and none is replayed. With `on_fault="warn"`, each
-    origin is reported and dumped once, and the program goes on.
+    origin is reported and dumped once, and the program goes on. With `spikes`, a leap of the
+    loss or the gradient norm out of its recent range is a fault too.
     """
     opened = Prompt(ui, commands) if prompt or commands is not None else None
     options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return _observed(target, Guard(options, ignore, opened, trace, on_fault))
+    return _observed(target, Guard(options, ignore, opened, trace, on_fault, spikes))
 
 
 def record(

@@ -19,6 +19,7 @@ from graphdbg.model.errors import describe
 from graphdbg.model.run import Run
 from graphdbg.session.dumping import Dumper
 from graphdbg.session.options import Options
+from graphdbg.session.spikes import Spikes
 from graphdbg.session.turns import Turn, Turns
 from graphdbg.session.watches import Watches
 from graphdbg.temporary import temporary_folder
@@ -40,6 +41,7 @@ class BaseObserver(ABC):
         self._turns = Turns()
         self._watches = Watches(options.watch)
         self._dumper = Dumper(options, self._watches, default_root)
+        self._spikes: Spikes | None = None
         self._said: set[str] = set()
         self._unfinished: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run if its values are not yet in the history."""
@@ -103,7 +105,10 @@ class BaseObserver(ABC):
             self._attempt(turn, partial(self._take_watched, turn, outcome))
 
     def _take_watched(self, turn: Turn, outcome: Outcome) -> None:
-        self._watches.take(turn.number, outcome.check.watched())
+        turn.values = outcome.check.watched()
+        self._watches.take(turn.number, turn.values)
+        if self._spikes:
+            turn.spike = self._spikes.judge(turn, outcome, turn.values, is_final=True)
 
     def fail(self, error: Exception) -> None:
         """The program has raised, perhaps in the midst of a step."""
@@ -155,6 +160,7 @@ class BaseObserver(ABC):
         if run is None:
             return None
         run.number, run.started, run.session = turn.number, turn.started, self._dumper.session
+        run.spike = turn.spike
         return run if run.error else run.selected(turn.mode.selection)
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:

@@ -4,17 +4,35 @@ import atexit
 import threading
 from collections.abc import Mapping
 
-from graphdbg.analysis.filters import FilterError, harmful_inf_or_nan, matches, needs_non_finite
-from graphdbg.backends.modes import SKIP, Capture, Mode, Profile, Screen, ScreenSymptoms
+from graphdbg.analysis.filters import (
+    FilterError,
+    harmful_inf_or_nan,
+    matches,
+    needs_non_finite,
+    spike,
+)
+from graphdbg.backends.modes import (
+    SKIP,
+    Capture,
+    Mode,
+    Profile,
+    Screen,
+    ScreenResults,
+    ScreenSymptoms,
+)
 from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.commands.state.resume import Advance
 from graphdbg.commands.state.stop import Reason, Stop, Upcoming
+from graphdbg.model.errors import GraphdbgError, UnknownNameError
 from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver
+from graphdbg.session.conditions import Search
 from graphdbg.session.interrupts import Interrupts
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
+from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes
 from graphdbg.session.turns import Turn
+from graphdbg.text.spike import leap_text
 from graphdbg.text.words import counted
 from graphdbg.ui.terminal import Progress, notify
 
@@ -28,6 +46,10 @@ class Debugger(BaseObserver):
         self._advance: Advance | None = None
         """None stops before the next run."""
         self._runs_made = 0
+        self._spikes = Spikes()
+        self._search: Search | None = None
+        self._doubted = ""
+        """The last condition that stopped for a name that no run had."""
         self._interrupts = Interrupts()
         self._progress = Progress()
         self.guide: Mapping[Reason, str] = {}
@@ -52,9 +74,17 @@ class Debugger(BaseObserver):
         if advance is None:
             return None
         if advance.times != 1:
-            goal = f"until {advance.filter_name}" if advance.filter_name else "on the way"
+            goal = f"until {advance.goal}" if advance.goal else "on the way"
             self._progress.update(f"run #{turn.number}, {goal} (Ctrl-C stops)")
         is_last = self._runs_made + 1 == advance.times
+        if self._search or self._seeks_a_spike(advance):
+            if (
+                is_last
+                or self._interrupts.requested
+                or (self._search and self._search.needs_tensors)
+            ):
+                return Capture(advance.selection)
+            return ScreenResults(advance.selection)
         if advance.filter_name:
             tensor_filter = self.filters[advance.filter_name]
             # A run that is sure to be looked at is captured, since a screen may keep too little.
@@ -80,31 +110,53 @@ class Debugger(BaseObserver):
         reason, remarks = Reason.PROFILE if is_last and advance.profile else Reason.END, []
         if outcome.error is not None:
             reason = Reason.ERROR
-        elif advance.filter_name:
+        elif advance.goal:
             try:
-                if self._passes(turn, outcome, advance, advance.filter_name):
-                    reason = Reason.HIT
+                if (words := self._hit(turn, outcome, advance)) is not None:
+                    reason, remarks = Reason.HIT, words
                 elif is_last:
                     remarks.append(self._no_hit(advance))
                 elif not (self._interrupts.requested and isinstance(turn.mode, Capture)):
                     return
             except FilterError as error:
                 remarks.append(str(error))
+            except GraphdbgError as error:
+                self._doubted = advance.goal if isinstance(error, UnknownNameError) else ""
+                remarks.append(f"The condition {advance.goal} could not be tried. {error}")
         if self._interrupts.requested and reason is Reason.END:
             remarks.append("Stopped by Ctrl-C.")
         self._settle(None)
+        self._take_unfinished(threading.get_ident())
         if run := self._collect(turn, outcome, thorough=True):
             self._write(run, fault=reason is Reason.HIT)
             self._stop(
                 Stop(
                     reason,
                     run,
-                    advance=advance,
+                    advance=None if advance.condition else advance,
                     remarks=[*self._guidance(reason), *remarks],
                     replay=outcome.recipe.replay,
                     filters=self.filters,
                 )
             )
+
+    def _seeks_a_spike(self, advance: Advance) -> bool:
+        return advance.filter_name is not None and self.filters[advance.filter_name] is spike
+
+    def _hit(self, turn: Turn, outcome: Outcome, advance: Advance) -> list[str] | None:
+        """What to say of the hit, or None if this run is none."""
+        if advance.filter_name and not self._seeks_a_spike(advance):
+            return [] if self._passes(turn, outcome, advance, advance.filter_name) else None
+        self._take_unfinished(threading.get_ident())
+        if self._search:
+            found = self._search.hit(
+                turn.number, turn.values, lambda: self._collect(turn, outcome, thorough=False)
+            )
+            return [found] if found else None
+        leaps = turn.spike.leaps if turn.spike else ()
+        leaps = tuple(x for x in leaps if not (advance.exclude and advance.exclude.match(x.name)))
+        words = [f"{leap_text(each, f'run #{turn.number}')}." for each in leaps]
+        return [*words, "`why` says which samples and layers are behind it."] if words else None
 
     def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
         tensor_filter = self.filters[filter_name]
@@ -118,7 +170,13 @@ class Debugger(BaseObserver):
         return next(matches(run, tensor_filter, advance.exclude), None) is not None
 
     def _no_hit(self, advance: Advance) -> str:
-        return f"No tensor passed {advance.filter_name} in {counted(self._runs_made, 'run')}."
+        runs = counted(self._runs_made, "run")
+        if self._search:
+            return f"{advance.goal} did not hold in {runs}. {self._search.complaint}".strip()
+        if self._seeks_a_spike(advance):
+            is_blind = self._spikes and self._spikes.is_blind
+            return NOTHING_TO_FOLLOW if is_blind else f"There was no spike in {runs}."
+        return f"No tensor passed {advance.filter_name} in {runs}."
 
     def _guidance(self, reason: Reason) -> list[str]:
         return [self.guide[reason]] if reason in self.guide else []
@@ -129,6 +187,11 @@ class Debugger(BaseObserver):
     def _settle(self, advance: Advance | None) -> None:
         """Sets how to go on."""
         self._advance, self._runs_made = advance, 0
+        self._search = None
+        if advance and (condition := advance.condition):
+            self._search = Search(
+                condition, self._watches.history.tags, condition.text == self._doubted
+            )
         self._progress.hide()
         self._interrupts.stop()
         self._interrupts.requested = False
@@ -144,7 +207,7 @@ class Debugger(BaseObserver):
         if advance is None or advance.times == 1:
             return
         self._progress.hide()
-        if advance.filter_name:
+        if advance.goal:
             notify(f"{self._no_hit(advance)} The session has ended.")
         else:
             notify(f"The session ended after {self._runs_made} of {advance.times} runs.")

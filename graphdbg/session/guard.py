@@ -1,5 +1,6 @@
 """Lets the program run at full speed until a NaN or infinity matters."""
 
+import math
 import os
 import re
 import tempfile
@@ -19,16 +20,19 @@ from graphdbg.backends.registry import current_rank
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.history import GRADIENT_NORM
 from graphdbg.model.run import Run, names_a_fault
 from graphdbg.session.acceptance import Accepted
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
+from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes
 from graphdbg.session.turns import Turn
 from graphdbg.session.warning import Tally
 from graphdbg.text.page import Page
 from graphdbg.text.report import full_report
 from graphdbg.text.source import without_highlighting
+from graphdbg.text.spike import leap_text
 from graphdbg.ui.terminal import notify
 
 ON_FAULT = ("raise", "warn")
@@ -44,7 +48,10 @@ _NOT_ABOUT_VALUES = re.compile(
 
 
 class NumericsError(GraphdbgError, ArithmeticError):
-    """A run's result, or the state that it left, holds a NaN or an unintended infinity."""
+    """A run's result, or the state that it left, holds a NaN or an unintended infinity.
+
+    If `guard` was asked to look for spikes, it is also raised for one.
+    """
 
     def __init__(
         self, report: str, dump_path: Path | None = None, details: Mapping[str, Any] | None = None
@@ -89,6 +96,7 @@ class Guard(BaseObserver):
         prompt: Prompt | None = None,
         trace: bool = False,
         on_fault: str = "raise",
+        spikes: bool = False,
     ) -> None:
         if on_fault not in ON_FAULT:
             raise ValueError(f'on_fault must be "raise" or "warn", not {on_fault!r}.')
@@ -97,7 +105,8 @@ class Guard(BaseObserver):
         super().__init__(options, _lasting_root)
         self._ignore = name_matcher(ignore)
         self._prompt = prompt
-        self._mode = modes.Guard(traces=bool(trace), warns=on_fault == "warn")
+        self._mode = modes.Guard(traces=bool(trace), warns=on_fault == "warn", spikes=bool(spikes))
+        self._spikes = Spikes() if spikes else None
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run that left some state to be checked later."""
         self._accepted = Accepted()
@@ -119,6 +128,9 @@ class Guard(BaseObserver):
             self._judge_late(*earlier, at_the_end=False)
         if outcome.error is None:  # a failure to capture leaves the results to be checked
             self._judge(turn, outcome, outcome.check.suspects)
+            if self._spikes and not outcome.late_check:
+                self._take_unfinished(thread)
+            self._judge_spike(turn, outcome)
             if outcome.late_check:
                 self._unchecked[thread] = (turn, outcome)
         elif not isinstance(outcome.error, NumericsError):
@@ -126,7 +138,35 @@ class Guard(BaseObserver):
 
     def interim(self, outcome: Outcome) -> None:
         with self._finishing_first():
-            self._judge(self._turns.current, outcome, outcome.check.suspects)
+            turn, spikes = self._turns.current, self._spikes
+            self._judge(turn, outcome, outcome.check.suspects)
+            if spikes and not turn.has_stopped:
+                self._attempt(turn, lambda: self._look_for_a_spike(spikes, turn, outcome))
+                self._judge_spike(turn, outcome)
+
+    def _look_for_a_spike(self, spikes: Spikes, turn: Turn, outcome: Outcome) -> None:
+        """Before an update, while the weights are still those that the spike came from."""
+        values = outcome.check.watched()
+        if GRADIENT_NORM in values:
+            turn.spike = spikes.judge(turn, outcome, values, is_final=False)
+        if turn.spike and self._tally is None and self._prompt is None:  # the step ends here
+            self._watches.take(turn.number, values)
+            spikes.judge(turn, outcome, values, is_final=True)
+
+    def _judge_spike(self, turn: Turn, outcome: Outcome) -> None:
+        """A loss that is not finite has been judged as a fault."""
+        leaps = turn.spike.leaps if turn.spike and not turn.has_stopped else ()
+        leaps = tuple(x for x in leaps if math.isfinite(x.value) and not self._is_ignored(x.name))
+        if not leaps:
+            return
+        if self._tally and not self._tally.add_spike(leaps[0].name, turn.number):
+            turn.has_stopped = True
+        elif examined := self._examine(turn, outcome):
+            self._report(turn, outcome, *examined, is_counted=True)
+        elif self._tally:
+            notify(leap_text(leaps[0], f"run #{turn.number}"))
+        else:
+            raise NumericsError(leap_text(leaps[0], f"run #{turn.number}"))
 
     def settle(self) -> None:
         super().settle()
@@ -136,12 +176,15 @@ class Guard(BaseObserver):
     def close(self) -> None:
         super().close()
         self.settle()
+        if self._spikes and self._spikes.is_blind and self.run_count:
+            self.say_once("spikes", NOTHING_TO_FOLLOW)
         if self._tally:
             self._tally.sum_up()
 
     def _judge_late(self, turn: Turn, outcome: Outcome, at_the_end: bool) -> None:
         if outcome.late_check:
             self._judge(turn, outcome, partial(outcome.late_check, at_the_end))
+            self._judge_spike(turn, outcome)
 
     def _judge(self, turn: Turn, outcome: Outcome, check: Callable[[], Faults]) -> None:
         found = {} if turn.has_stopped else self._attempt(turn, check) or {}
@@ -192,10 +235,17 @@ class Guard(BaseObserver):
         if self._tally.add_unexplained(names, turn.number):
             notify(message)
 
-    def _report(self, turn: Turn, outcome: Outcome, report: Report, error: NumericsError) -> None:
+    def _report(
+        self,
+        turn: Turn,
+        outcome: Outcome,
+        report: Report,
+        error: NumericsError,
+        is_counted: bool = False,
+    ) -> None:
         self._unchecked.clear()
         turn.has_stopped = True
-        if self._tally and not self._tally.add(report):
+        if self._tally and not is_counted and not self._tally.add(report):
             return
         run = report.diagnosis.run
         error = NumericsError(error.report, self._write(run, fault=True), error.details)

@@ -57,6 +57,7 @@ def steps(
     commands: Iterable[str] | None = None,
     trace: bool = False,
     on_fault: str = "raise",
+    spikes: bool = False,
 ) -> Steps[Batch]:
     """`for batch in graphdbg.steps(loader):` makes each iteration one run, as under `wrap`.
 
@@ -76,13 +77,13 @@ def steps(
     key = (
         loop.f_code,
         loop.f_lineno,
-        repr((guard, dump_root, ignore, watch, max_bytes, ui, commands, trace, on_fault)),
+        repr((guard, dump_root, ignore, watch, max_bytes, ui, commands, trace, on_fault, spikes)),
     )
     if key not in _observers:
         options = Options(dump_root, watch, max_bytes)
-        if guard or on_fault != "raise":
+        if guard or spikes or on_fault != "raise":
             prompt = None if commands is None else Prompt(ui, commands)
-            _observers[key] = Guard(options, ignore, prompt, trace, on_fault)
+            _observers[key] = Guard(options, ignore, prompt, trace, on_fault, spikes)
         else:
             _observers[key] = Debugger(options, Prompt(ui, commands))
     return Steps(batches, _observers[key])

@@ -2,16 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from graphdbg.backends.modes import SKIP, Mode
 from graphdbg.backends.protocol import Call, OpenEnded
+from graphdbg.model.spike import Spike
+from graphdbg.model.values import Array
 
 
 class Turn:
     """One observed call."""
 
-    __slots__ = ("call", "has_stopped", "mode", "number", "started")
+    __slots__ = ("call", "has_stopped", "mode", "number", "spike", "started", "values")
 
     def __init__(self, number: int, call: Call) -> None:
         self.call = call
@@ -19,6 +21,9 @@ class Turn:
         self.started = time.time()
         self.mode: Mode = SKIP
         self.has_stopped = False
+        self.values: Mapping[str, Array] = {}
+        """Its scalar results and watched tensors, once they are in the history."""
+        self.spike: Spike | None = None
 
 
 class Turns:

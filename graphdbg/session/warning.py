@@ -63,6 +63,13 @@ class Tally:
             self._count(names, f"{names}, for a cause not found", number)
         return is_new
 
+    def add_spike(self, tag: str, number: int) -> bool:
+        """Returns whether it is the first of that number's."""
+        with self._lock:
+            is_new = ("spike", tag) not in self._entries
+            self._count(("spike", tag), f"a spike of {tag}", number)
+        return is_new
+
     def _count(self, key: Hashable, title: str, number: int) -> None:
         entry = self._entries.setdefault(key, _Entry(title, number, number))
         entry.count += entry.last != number

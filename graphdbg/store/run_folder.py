@@ -12,6 +12,7 @@ from graphdbg.model.bulk import collector_paused, from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.run import Failure, Run, Skipped, TensorRecord, Timing
+from graphdbg.model.spike import Leap, Spike
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
 from graphdbg.store import layout
 from graphdbg.store.graph_files import StoredGraph
@@ -86,9 +87,33 @@ class RunEncoder:
             "non_finite": dict(run.non_finite),
             "summaries": dict(run.summaries),
         }
+        if run.spike:
+            index["spike"] = _spike_json(run.spike)
         fields = layout.encode_json(index)[1:-1]
         text = b'%s,"attrs":%s,"tensors":%s}' % (fields, graph.attrs, self._encoded_records)
         layout.write_private(folder / layout.INDEX, head_line(uses), text)
+
+
+def _spike_json(spike: Spike) -> dict[str, Any]:
+    def number(value: float | None) -> float | str | None:
+        return value if value is None or math.isfinite(value) else str(value)
+
+    def rows(leaps: Sequence[Leap]) -> list[Any]:
+        return [[each.name, *map(number, each[1:])] for each in leaps]
+
+    return {
+        "leaps": rows(spike.leaps),
+        "loss": number(spike.loss),
+        "gradients": rows(spike.gradients),
+    }
+
+
+def _spike(stored: Any) -> Spike:
+    def leaps(rows: Any) -> tuple[Leap, ...]:
+        return tuple(Leap._make([str(each[0]), *map(float, each[1:])]) for each in rows)
+
+    loss = None if stored["loss"] is None else float(stored["loss"])
+    return Spike(leaps(stored["leaps"]), loss, leaps(stored["gradients"]))
 
 
 def _columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
@@ -146,6 +171,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             micro_batch=None if micro_batch is None else (int(micro_batch[0]), int(micro_batch[1])),
             position=str(index.get("position", "")),
             skipped=None if skipped is None else Skipped(float(skipped[0]), int(skipped[1])),
+            spike=_spike(index["spike"]) if index.get("spike") else None,
             unreproduced=tuple(checked(str, index["unreproduced"])),
             timings=[
                 Timing._make([*map(str, each[:3]), *map(float, each[3:])])

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from itertools import chain
 
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.elements import value_of
@@ -10,13 +11,14 @@ from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.links import Link
 from graphdbg.analysis.nan.report import Report
 from graphdbg.analysis.nan.symptom import Harm, Symptom
-from graphdbg.model.graph import MODULE, Node, node_of
+from graphdbg.model.graph import MODULE, Kind, Node, node_of
 from graphdbg.model.history import LOSS
-from graphdbg.model.run import Run
+from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize
 from graphdbg.text.bars import sparkline
 from graphdbg.text.page import Line, Span, joined, line, paragraph
 from graphdbg.text.source import quoted_frame, quoted_line
+from graphdbg.text.spike import leap_text, sections
 from graphdbg.text.words import (
     command,
     counted,
@@ -237,11 +239,24 @@ def _path_line(finding: Finding, shown: Run) -> Line:
     return joined(spans, " > ")
 
 
+def _is_a_nameless_literal(run: Run, record: TensorRecord) -> bool:
+    """Such as the NaN that JAX keeps ready in a gather, or a broadcast of it."""
+    node = run.graph.nodes[record.node_name]
+    if node.op_type == "literal":
+        return node.kind is Kind.CONSTANT
+    given = run.inputs_of(record)
+    is_a_copy = len(given) == 1 and not record.source and not record.variable
+    return bool(is_a_copy and given[0] and not given[0].shape) and _is_a_nameless_literal(
+        run, given[0] or record
+    )
+
+
 def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     run = diagnosis.run
     records = list(
         {record.tensor_name: record for record in reversed(diagnosis.harmless)}.values()
     )[::-1]
+    records = [each for each in records if not _is_a_nameless_literal(run, each)]
     if not records:
         return []
     links = [
@@ -256,6 +271,11 @@ def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
 def full_report(report: Report) -> list[Line]:
     diagnosis, run = report.diagnosis, report.diagnosis.run
     notes = [each for note in run.notes for each in paragraph(note, "warning")]
+    if report.spike:
+        leaps = report.spike.spike.leaps
+        lines: list[Line] = [line(Span(leap_text(x, _where(run)), "strong")) for x in leaps]
+        parts = (_labelled(*each) for each in sections(report.spike, report.history))
+        return [*lines, [], *chain.from_iterable(parts), *([[], *notes] if notes else ())]
     if diagnosis.symptom is None:
         if run.error:
             return [*_failure_lines(report), *([[], *notes] if notes else ())]

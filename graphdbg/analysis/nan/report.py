@@ -12,6 +12,7 @@ from graphdbg.analysis.nan.failure import FailedOp, failed_op
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.links import Link
 from graphdbg.analysis.nan.walk import Earlier
+from graphdbg.analysis.spikes.explanation import SpikeReport
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.history import History
@@ -39,6 +40,13 @@ class Report:
     def failed(self) -> FailedOp | None:
         return failed_op(self.diagnosis.run)
 
+    @cached_property
+    def spike(self) -> SpikeReport | None:
+        """A NaN or an error is explained in its place."""
+        run = self.diagnosis.run
+        is_explained = self.diagnosis.symptom or run.error
+        return SpikeReport(run, run.spike) if run.spike and not is_explained else None
+
     @property
     def failed_operands(self) -> list[Operand]:
         inputs = self.failed.inputs if self.failed else ()
@@ -58,6 +66,7 @@ class Report:
             "other_origins": others,
             "harmless": list(dict.fromkeys(record.tensor_name for record in diagnosis.harmless)),
             "notes": list(run.notes),
+            **({"spike": self.spike.as_json()} if self.spike else {}),
         }
 
     def _without_a_nan(self) -> dict[str, Any]:

@@ -52,6 +52,13 @@ def _same_rows(mask: Array, given: TensorRecord) -> Array | None:
     return np.broadcast_to(rows.reshape(-1, *[1] * (len(shape) - 1)), shape)
 
 
+def batches_of(run: Run) -> list[TensorRecord]:
+    """The tensors from outside that have rows, masks last."""
+    return sorted(
+        (x for x in run.records if _is_a_batch(run, x)), key=lambda x: "mask" in x.node_name
+    )
+
+
 def _is_a_batch(run: Run, record: TensorRecord) -> bool:
     if not record.shape or record.shape[0] < 2:
         return False

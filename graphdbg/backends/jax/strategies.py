@@ -30,6 +30,9 @@ class _Strategies(Strategies[Strategy]):
     def screen(self, selection: Selection) -> Strategy:
         return Strategy(screens=True)
 
+    def screen_results(self) -> Strategy:
+        return Strategy()
+
     def guard(self) -> Strategy:
         return Strategy(guards=True)
 

@@ -227,7 +227,7 @@ def observed_iterations(
                 if isinstance(unfinished, Scope) and unfinished.observer is observer:
                     unfinished.close()
             scope = Scope(observer, earlier)
-            if (step := scope.begin(StepCall("step", {"batch": batch}))) and step.strategy.checks:
+            if scope.begin(StepCall("step", {"batch": batch})):
                 scope.listen()
             try:
                 yield batch

@@ -1,6 +1,7 @@
 """What can be told of a PyTorch step without a replay."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from graphdbg.backends.torch.screen import Screen
 from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
 from graphdbg.model.graph import GRADIENT_SUFFIX
 from graphdbg.model.history import GRADIENT_NORM
+from graphdbg.model.spike import Leap
 from graphdbg.model.values import Array, NonFinite
 
 
@@ -52,8 +54,11 @@ class StepCheck:
             self._evidence.suspects or (self._screen and self._screen.is_dirty())
         )
 
+    def gradient_norms(self) -> Sequence[Leap]:
+        return self._evidence.gradient_norms()
+
     def watched(self) -> Mapping[str, Array]:
-        """A step that returns no number gives the losses that it went backward from."""
+        """With the losses that the step went backward from, and the norm of their gradients."""
         evidence = self._evidence
         known = {x.name: x.number for x in evidence.felt if x.role is Role.RESULT}
         numbers: dict[str, Any] = {}
@@ -62,11 +67,13 @@ class StepCheck:
                 numbers[name] = each
             elif known.get(name) is not None:
                 numbers[name] = known[name]
-        if not numbers and (losses := [*evidence.earlier_losses, *evidence.losses()]):
+        if losses := [*evidence.earlier_losses, *evidence.losses()]:
             numbers["loss"] = sum(losses) if len(losses) > 1 and evidence.sums_losses else losses[0]
             if not evidence.sums_losses:
                 numbers |= {f"loss{k}": each for k, each in enumerate(losses) if k}
-        if evidence.gradient_norm is not None:
+        if evidence.scaling.skipped:
+            numbers[GRADIENT_NORM] = math.inf
+        elif evidence.gradient_norm is not None:
             numbers[GRADIENT_NORM] = evidence.gradient_norm
         found = {name: np.array(each) for name, each in numbers.items()}
         if self._mode.watch:

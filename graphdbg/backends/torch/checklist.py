@@ -1,7 +1,7 @@
 """What a step has still to check."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from graphdbg.backends.torch.earlier import EarlierSteps
 from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.nests import has_bad_number, named_tensors
 from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.sizes import squares_of
 from graphdbg.backends.torch.suspects import (
     Candidate,
     Role,
@@ -33,7 +34,9 @@ _SKIPPED = "The program has tested this loss, and left out its backward pass."
 class Checklist:
     """Its methods must be called in a `private.Quiet` block. Each check gives the new suspects."""
 
-    def __init__(self, evidence: Evidence, earlier: EarlierSteps, is_found: bool) -> None:
+    def __init__(
+        self, evidence: Evidence, earlier: EarlierSteps, is_found: bool, measures_all: bool
+    ) -> None:
         """In a step that `is_found`, and not marked by the program, much else may happen, such as
         logging. So only weights and buffers count as its state."""
         self.decisions: list[Probe] = []
@@ -43,6 +46,7 @@ class Checklist:
         self.unjudged: list[Candidate] = []
         """Results that count only if no backward pass follows."""
         self._evidence, self._earlier, self._is_found = evidence, earlier, is_found
+        self._measures_all = measures_all
         self._losses: list[Candidate] = []
         self._updates: list[Update] = []
         self._norms: list[Candidate] = []
@@ -129,7 +133,7 @@ class Checklist:
     def note_update(self, update: Update) -> None:
         self._updates.append(update)
 
-    def check_before_update(self, weights: Iterable[Any], update: Update | None) -> list[Candidate]:
+    def check_before_update(self, weights: Sequence[Any], update: Update | None) -> list[Candidate]:
         scaling, norms, self._norms = self._evidence.scaling, self._norms, []
         gradients = [] if scaling.is_on else gradients_of(weights)
         found_inf = getattr(update.optimizer, "found_inf", None) if update else None
@@ -142,12 +146,35 @@ class Checklist:
         if update:
             update.has_moderate_gradients = are_moderate and not scaling.is_on
         self._gradients_are_due = False
+        if self._measures_all and (scaling.is_on or any(math.isnan(x.squares) for x in gradients)):
+            gradients = _measured(weights, update)
         self._note_gradient_norm(gradients, norms)
         scaling.note_step(has_overflowed=any(each.number for each in signs))
         if scaling.skipped:  # the norm of gradients that have overflowed says nothing
             kept = [each for each in self._evidence.suspects if each.role is not Role.NORM]
             self._evidence.suspects, suspects = kept, [x for x in suspects if x in kept]
         return suspects
+
+    def measure_before_update(self, weights: Sequence[Any], update: Update | None) -> None:
+        """For the history of a step that is not checked."""
+        norms, self._norms = self._norms, []
+        self._read(norms)
+        self._note_gradient_norm(_measured(weights, update), norms)
+
+    def measure_at_the_end(self, result: Any) -> None:
+        results = [Candidate(Role.RESULT, x, name) for name, x in named_tensors("result", result)]
+        scalars = [each for each in results if each.tensor.numel() == 1]
+        self._evidence.felt += scalars
+        self._read(scalars)
+
+    def measure_losses(self) -> None:
+        self._read([])
+
+    def _read(self, more: list[Candidate]) -> None:
+        candidates, self._losses, self._updates = [*self._losses, *more], [], []
+        numbers = tensors.measure([each.tensor for each in candidates]).numbers
+        for candidate, number in zip(candidates, numbers, strict=True):
+            candidate.number = number
 
     def _note_gradient_norm(self, gradients: list[Candidate], norms: list[Candidate]) -> None:
         """If the program has clipped the gradients, it has taken their norm before."""
@@ -156,6 +183,12 @@ class Checklist:
         known += [math.sqrt(squares)] if gradients and squares >= 0 else []
         if known:
             evidence.gradient_norm = math.hypot(evidence.gradient_norm or 0, max(known))
+        if self._measures_all and 0 < squares < math.inf:
+            if not evidence.norms:
+                self._earlier.norms.add(evidence.norms)
+            clipped_by = max(known) / math.sqrt(squares)
+            evidence.measured += [x.weight for x in gradients if id(x.weight) not in evidence.norms]
+            evidence.norms |= {id(x.weight): math.sqrt(x.squares) * clipped_by for x in gradients}
         if gradients and not squares:  # the program may have divided by the norm in Python
             evidence.felt += [replace(x, role=Role.RESULT) for x in norms if x.faults][-1:]
 
@@ -219,6 +252,16 @@ class Checklist:
                 each.value = evidence.live.value_of(each.tensor, evidence.stack.site())
         evidence.suspects += suspects
         return suspects, are_moderate
+
+
+def _measured(weights: Sequence[Any], update: Update | None) -> list[Candidate]:
+    gradients = gradients_of(weights)
+    # A fused optimizer is given gradients that are still scaled.
+    scale = getattr(update.optimizer, "grad_scale", None) if update else None
+    divisor = (scale.item() ** 2 if isinstance(scale, torch.Tensor) else 0) or 1
+    for each, squares in zip(gradients, squares_of([x.tensor for x in gradients]), strict=True):
+        each.squares = squares / divisor
+    return gradients
 
 
 def _is_from_gradients(slot: Made | Held | None) -> bool:

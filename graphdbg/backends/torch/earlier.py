@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from weakref import WeakSet
 
+from graphdbg.backends.torch.sizes import RecentNorms
+
 
 @dataclass
 class EarlierSteps:
@@ -19,6 +21,7 @@ class EarlierSteps:
     """How many updates in a row a GradScaler has left out."""
     skipped_batches: int = 0
     """How many in a row the program itself has left out, for a loss that was not finite."""
+    norms: RecentNorms = field(default_factory=RecentNorms)
     deciding: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have held no float."""
     optimizers: WeakSet[object] = field(default_factory=WeakSet)

@@ -12,10 +12,12 @@ from graphdbg.backends.torch.naming import Names, variables_on
 from graphdbg.backends.torch.raising import MOST_QUESTIONS
 from graphdbg.backends.torch.scaling import Scaling
 from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.sizes import Norms
 from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
 from graphdbg.backends.torch.tape import Entry, Held, Tape
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.backends.torch.trainers import Position
+from graphdbg.model.spike import Leap
 
 _MOST_LOSSES = 1024
 
@@ -34,6 +36,9 @@ class Evidence:
         self._earlier = earlier
         self.position = Position()
         self.gradient_norm: float | None = None
+        self.measured: list[Any] = []
+        """The weights that have an entry in `norms`."""
+        self.norms: Norms = {}
         self.has_loose_answers = True
         """Whether the program may use values that are not among the step's results."""
         self.live: Traced | None = None
@@ -79,6 +84,12 @@ class Evidence:
 
     def losses(self) -> list[float]:
         return [x.number for x in self.felt if x.role is Role.LOSS and x.number is not None]
+
+    def gradient_norms(self) -> list[Leap]:
+        names = self.names()
+        return list(
+            self._earlier.norms.compare(self.norms, {id(x): names.of(x) for x in self.measured})
+        )
 
     def names(self) -> Names:
         states = self.tape.module_states

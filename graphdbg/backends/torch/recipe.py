@@ -159,6 +159,12 @@ class StepRecipe:
             return
         parts = [entries[a:b] for a, b in zip([0, *ends], [*ends[:-1], None], strict=False)]
         known = [x.slot.entry for x in evidence.suspects if isinstance(x.slot, Made)]
+        follows_losses = self._strategy.keeps_weights or self._strategy.shows_each_update
+        if follows_losses and not (roles or self._error):  # the one with the largest loss
+            losses = [x for x in evidence.felt if x.role is Role.LOSS]
+            worst = max(losses, key=lambda each: each.number or 0).slot if losses else None
+            holding = [x for x in parts if isinstance(worst, Made) and worst.entry in x]
+            parts = holding or parts
         first = next((k for k, part in enumerate(parts) if any(map(part.__contains__, known))), 0)
         for part in parts[-1:] if self._error else [*parts[first:], *parts[:first]]:
             yield _micro_batch_of(part, known)

@@ -67,8 +67,7 @@ class Scope(Listening):
         step = self.begin(call)
         if step is None:
             return function(*args, **kwargs)
-        if step.strategy.checks:
-            self.listen()
+        self.listen()
         try:
             result = function(*args, **kwargs)
         except BaseException as error:

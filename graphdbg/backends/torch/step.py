@@ -92,7 +92,7 @@ class Step:
         )
         self.evidence.sums_losses = is_found
         self.evidence.is_of_keras = isinstance(call, KerasCall)
-        self.checklist = Checklist(self.evidence, earlier, is_found)
+        self.checklist = Checklist(self.evidence, earlier, is_found, self.strategy.measures_all)
         self.has_updated = self.went_backward = False
         self.raised: Exception | None = None
         """By the observer, which has thereby had its say on this step."""
@@ -220,12 +220,15 @@ class Step:
         """The last moment at which the step can be replayed as it was."""
         self.evidence.saw_optimizer = True
         self._report(lambda: self.checklist.check_before_update(weights, update))
-        self._report(self.checklist.note_skip)
+        self._report(lambda: self.checklist.note_skip() or self.strategy.shows_each_update)
         self.has_updated, evidence = True, self.evidence
         with self.trouble, private.Quiet():
+            if not self.strategy.checks:
+                self.checklist.measure_before_update(weights, update)
             if evidence.live or not self.strategy.checks:
                 return
-            if evidence.suspects or evidence.took_a_fault or self._is_dirty():
+            is_in_doubt = evidence.suspects or evidence.took_a_fault or self._is_dirty()
+            if is_in_doubt or self.strategy.keeps_weights:
                 self._tape.keep_values(weights)
             else:
                 evidence.weights_changed |= update is not None and update.is_opaque
@@ -254,10 +257,14 @@ class Step:
         is_needed_at_the_end = self.strategy.is_judged_at_the_end
         if evidence.live and is_needed_at_the_end:
             return
+        if self.strategy.keeps_weights and not is_full:
+            return
         self.check_now(is_an_answer=True)
         if not (is_needed_at_the_end and (evidence.suspects or self._is_dirty())):
             evidence.notes += [_FORGOTTEN] * (is_full and not evidence.live)
             self.has_updated = self.went_backward = False
+            with self.trouble, private.Quiet():
+                self.checklist.measure_losses()
             with private.Quiet():
                 tape.restart()
             evidence.restart()
@@ -293,6 +300,9 @@ class Step:
                     with self.trouble, private.Quiet():
                         self.checklist.check_at_the_end(result, self.strategy.reports_each_skip)
                     self._earlier.count += 1
+                elif error is None:
+                    with self.trouble, private.Quiet():
+                        self.checklist.measure_at_the_end(result)
                 if isinstance(error, Exception | None):
                     outcome = self._outcome(result, error)
             finally:

@@ -18,6 +18,11 @@ class Strategy:
     is_timed: bool = False
     is_judged_at_the_end: bool = True
     reports_each_skip: bool = False
+    keeps_weights: bool = False
+    """Any step may be replayed after its update."""
+    shows_each_update: bool = False
+    measures_all: bool = True
+    """Also the norms of gradients that the check does not give on its way."""
 
     @property
     def most_bytes(self) -> float:
@@ -40,8 +45,11 @@ class _Strategies(Strategies[Strategy]):
     def screen_symptoms(self, selection: Selection) -> Strategy:
         return Strategy()
 
+    def screen_results(self) -> Strategy:
+        return Strategy(keeps_weights=True)
+
     def guard(self) -> Strategy:
-        return Strategy(is_judged_at_the_end=False)
+        return Strategy(is_judged_at_the_end=False, measures_all=False)
 
     def guard_tracing(self) -> Strategy:
         return Strategy(traces=True, is_judged_at_the_end=False)
@@ -53,5 +61,7 @@ _CAPTURE = Strategy(traces=True, keeps_all=True)
 def strategy_for(mode: Mode) -> Strategy:
     strategy = mode.choose(_Strategies())
     strategy = _CAPTURE if mode.watch and not strategy.is_timed else strategy
+    if isinstance(mode, Guard) and mode.spikes:
+        strategy = replace(strategy, shows_each_update=True, measures_all=True)
     is_warning = isinstance(mode, Guard) and mode.warns
     return replace(strategy, reports_each_skip=True) if is_warning else strategy

@@ -11,7 +11,7 @@ from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import DumpError, GraphdbgError
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, as_array, dtype_named
+from graphdbg.model.values import Array, as_array, dtype_named, is_numeric
 from graphdbg.text.page import Line, Page, Span, line, paragraph
 from graphdbg.text.report import full_report, short_report
 from graphdbg.text.table import Cell, Column, table
@@ -48,7 +48,7 @@ def _why(context: Context, arguments: Arguments) -> Page:
 
 WHY = Command(
     "why",
-    "Name the node that made the run's NaN or infinity, and the cause.",
+    "Name the node that made the run's NaN or infinity, and the cause; or explain a spike.",
     _why,
     [
         Operand(
@@ -131,12 +131,16 @@ def _verdict(run: Run, before: Run, after: Run) -> list[Line]:
     )
 
 
+def _plainly(value: Array) -> str:
+    return "finite" if is_numeric(value.dtype) else "text"
+
+
 def _cells(before: Run, after: Run, change: Change) -> list[Cell]:
     def state(run: Run, record: TensorRecord) -> Span:
         if counts := run.non_finite.get(record.order):
             return Span(faults_text(counts) if record.shape else counts.word, "bad")
         value = run.value(record)
-        return Span(element_text(value.flat[0])[:20] if value.size == 1 else str(value.shape))
+        return Span(element_text(value.flat[0])[:20] if value.size == 1 else _plainly(value))
 
     name = [span._replace(link=None) for span in record_link(after, change.after)]
     size = number(change.gap.largest) if change.gap else "shape"

@@ -10,8 +10,9 @@ import numpy as np
 from graphdbg.commands.handlers.listing import tensor_table
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.condition import evaluated
 from graphdbg.commands.state.context import Context, tensor_names
-from graphdbg.model.errors import GraphdbgError, describe, unknown_name
+from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
@@ -33,7 +34,6 @@ _VALUE_FLAGS = [
     Flag("-s --numeric_summary", "Add counts by sign, min, max, mean and deviation."),
     _WRITE,
 ]
-_REFERENCE = re.compile(r"`([^`]*)`")
 _DEVICE = re.compile(r"^/job:[^/]+/replica:\d+/task:\d+/(?:device:)?\w+:\d+:")
 _DEBUG_OP = re.compile(r":DebugIdentity$")
 
@@ -175,21 +175,7 @@ def evaluate(context: Context, expression: str, iteration: int | None = None) ->
 
     `iteration` is for a tensor in a loop whose name does not choose one.
     """
-    scope: dict[str, Any] = {"np": np}
-
-    def bind(match: re.Match[str]) -> str:
-        variable = f"_tensor_{len(scope)}"
-        scope[variable] = _referenced(context, match[1], iteration)
-        return variable
-
-    code = _REFERENCE.sub(bind, expression)
-    try:
-        with np.errstate(all="ignore"):
-            return eval(code.strip(), scope)  # typed by the user; no link ever leads here
-    except Exception as error:
-        hint = isinstance(error, NameError | SyntaxError)
-        advice = " Put a tensor's name in backticks, as in np.max(`loss:0`)." if hint else ""
-        raise GraphdbgError(f"{describe(error)}.{advice}") from None
+    return evaluated(expression, lambda name: _referenced(context, name, iteration))
 
 
 def _referenced(context: Context, text: str, iteration: int | None) -> Array:
@@ -198,6 +184,18 @@ def _referenced(context: Context, text: str, iteration: int | None) -> Array:
             if name in context.stop.upcoming.feeds:
                 return context.stop.upcoming.feeds[name].copy()  # the program's own array
     run = context.run
+    try:
+        return referenced_in(run, text, iteration)
+    except UnknownNameError:  # a number such as gradient_norm is only in the history
+        series = context.open_history().tags.get(text, {}).get("")
+        for point in series.points if series else ():
+            if point.step == run.number and not point.spread:
+                return np.array(point.value)
+        raise
+
+
+def referenced_in(run: Run, text: str, iteration: int | None = None) -> Array:
+    """The value of what stands between two backticks."""
     name, execution = _name_and_slice(text, run.by_name, run.graph.nodes)
     name = _DEBUG_OP.sub("", _DEVICE.sub("", name))
     count = len(run.executions(name))

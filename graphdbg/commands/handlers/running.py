@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.state.condition import Condition, is_a_condition
 from graphdbg.commands.state.context import Context, filter_names
 from graphdbg.commands.state.resume import Advance, Exit
 from graphdbg.commands.state.stop import Reason
@@ -33,8 +34,14 @@ def _run(context: Context, arguments: Arguments) -> Advance:
         raise GraphdbgError("Under guard, `run` takes no flags: it goes on until the next fault.")
     filter_name = arguments.till_filter_pass
     check_exclusion(filter_name, arguments)
+    condition = None
     if filter_name is not None:
-        context.stop.filters[filter_name]
+        if filter_name in context.stop.filters or not is_a_condition(filter_name):
+            context.stop.filters[filter_name]
+        else:
+            condition = Condition(filter_name)
+        if condition and arguments.filter_exclude_node_names:
+            raise GraphdbgError("A condition names its own tensors, so leave out -fenn.")
         if arguments.no_debug:
             raise GraphdbgError("-n captures nothing for -f to look at. Leave out one of them.")
     if arguments.profile and (filter_name or arguments.no_debug):
@@ -45,7 +52,8 @@ def _run(context: Context, arguments: Arguments) -> Advance:
         profile=arguments.profile,
         times=arguments.times or (None if filter_name else 1),
         capture=not arguments.no_debug,
-        filter_name=filter_name,
+        filter_name=None if condition else filter_name,
+        condition=condition,
         exclude=arguments.filter_exclude_node_names,
         selection=Selection(
             arguments.node_name_filter, arguments.op_type_filter, arguments.tensor_dtype_filter
@@ -67,7 +75,7 @@ RUN = Command(
         Flag("-n --no_debug", "Capture nothing, and stop before the run that follows."),
         Flag(
             "-f --till_filter_pass",
-            "Go on until a tensor passes the filter.",
+            "Go on until a tensor passes the filter, or a condition in eval's syntax holds.",
             "FILTER",
             candidates=filter_names,
         ),
@@ -84,7 +92,7 @@ RUN = Command(
             syntax.pattern,
         ),
     ],
-    examples=["run -t 100", "run -f has_inf_or_nan"],
+    examples=["run -t 100", "run -f has_inf_or_nan", "run -f spike", 'run -f "`loss` > 20"'],
     details="Ctrl-C on the way stops at the end of the run in progress.",
 )
 

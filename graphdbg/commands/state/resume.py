@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 
+from graphdbg.commands.state.condition import Condition
 from graphdbg.model.run import EVERYTHING, Selection
 
 
@@ -16,6 +17,12 @@ class Advance:
     filter_name: str | None = None
     exclude: re.Pattern[str] | None = None
     selection: Selection = EVERYTHING
+    condition: Condition | None = None
+    """In place of a filter."""
+
+    @property
+    def goal(self) -> str | None:
+        return self.condition.text if self.condition else self.filter_name
 
 
 class Exit:

@@ -1,0 +1,72 @@
+"""What a run says about its spike: the samples behind the loss, and the layers' gradients."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphdbg.analysis.nan.elements import value_of
+from graphdbg.analysis.spikes.samples import Shares, loss_record, shares_of
+from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.spike import Leap, Spike
+
+MOST_LAYERS = 3
+_GROWTH = 2.0
+_LAST_PART = re.compile(r"[./][^./]*$")
+
+
+@dataclass
+class SpikeReport:
+    run: Run
+    spike: Spike
+
+    @cached_property
+    def loss(self) -> TensorRecord | None:
+        return loss_record(self.run, self.spike.loss)
+
+    @cached_property
+    def samples(self) -> Shares | None:
+        return self.loss and shares_of(self.run, self.loss)
+
+    @cached_property
+    def layers(self) -> list[Leap]:
+        """The norm of each one's gradients, those that gained most first. Where the earlier
+        norms are not known, `low` and `high` are NaN, and the largest comes first."""
+        by_layer: dict[str, list[Leap]] = {}
+        for each in self.spike.gradients or self._gradients_of_the_run():
+            by_layer.setdefault(_LAST_PART.sub("", each.name) or each.name, []).append(each)
+        layers = [
+            Leap(name, *(math.hypot(*column) for column in list(zip(*own, strict=True))[1:]))
+            for name, own in by_layer.items()
+        ]
+        layers = [each for each in layers if math.isfinite(each.value)]
+        return sorted(layers, key=lambda each: np.nan_to_num(each.high) - each.value)
+
+    @property
+    def grown(self) -> list[Leap]:
+        return [each for each in self.layers if each.value > _GROWTH * each.high]
+
+    def _gradients_of_the_run(self) -> Iterable[Leap]:
+        for name, record in self.run.gradients.items():
+            if (value := value_of(self.run, record)) is not None:
+                norm = math.sqrt(np.square(np.abs(value), dtype=float).sum())
+                yield Leap(name, norm, math.nan, math.nan)
+
+    def as_json(self) -> dict[str, Any]:
+        samples = self.samples
+        return {
+            "leaps": list(map(_leap_json, self.spike.leaps)),
+            "batch": samples and samples.batch,
+            "samples": samples
+            and [{"sample": k, "share": float(samples.shares[k])} for k in samples.outliers],
+            "layers": list(map(_leap_json, self.layers)),
+        }
+
+
+def _leap_json(leap: Leap) -> dict[str, Any]:
+    numbers = {"value": leap.value, "low": leap.low, "high": leap.high}
+    return {"name": leap.name} | {k: x if math.isfinite(x) else None for k, x in numbers.items()}

@@ -1,0 +1,94 @@
+"""The answer to `why` for a run in which the loss or the gradient norm leapt."""
+
+import math
+
+from graphdbg.analysis.spikes.explanation import MOST_LAYERS, SpikeReport
+from graphdbg.model.history import History
+from graphdbg.model.spike import Leap
+from graphdbg.text.bars import sparkline
+from graphdbg.text.page import Line, Span, line
+from graphdbg.text.source import quoted_line
+from graphdbg.text.words import counted, print_link
+
+_MOST_SAMPLES = 5
+_TREND_RUNS = 24
+
+
+def leap_text(leap: Leap, where: str) -> str:
+    verb = "leapt to" if math.isfinite(leap.value) else "is"
+    usual = f", from a recent range of {leap.low:.3g} to {leap.high:.3g}"
+    return f"{leap.name} {verb} {leap.value:.4g} in {where}" + usual * math.isfinite(leap.high)
+
+
+def sections(report: SpikeReport, history: History | None) -> list[tuple[str, list[Line]]]:
+    """Each with its label."""
+    return [
+        ("Trend", _trends(report, history)),
+        ("Samples", _samples(report)),
+        ("Layers", _layers(report)),
+        ("Try", [line(_remedy(report))]),
+    ]
+
+
+def _trends(report: SpikeReport, history: History | None) -> list[Line]:
+    lines: list[Line] = []
+    for leap in report.spike.leaps:
+        series = history.tags.get(leap.name, {}).get("") if history else None
+        points = [x for x in series.points if x.step <= report.run.number] if series else []
+        points = [each for each in points if each.is_finite][-_TREND_RUNS:]
+        if len(points) > 1:
+            bars = sparkline([each.value for each in points], _TREND_RUNS)
+            link = Span(bars, "name", ("plot", "--", leap.name))
+            lines.append(line(link, f"  {leap.name}, runs #{points[0].step} to #{points[-1].step}"))
+    return lines
+
+
+def _samples(report: SpikeReport) -> list[Line]:
+    run, found = report.run, report.samples
+    if found is None:
+        return [line("the loss could not be split by sample from what was kept of this run")]
+    shares, outliers = found.shares, found.outliers
+    batch = f"the {len(shares):,} in {found.batch or 'the batch'}"
+    if not outliers:
+        largest = f"the largest share is {shares.max():.0%}, in sample {shares.argmax()}"
+        text = f"none of {batch} stands out: {largest}"
+    elif len(outliers) == 1:
+        text = f"sample {outliers[0]} of {batch} carries {shares[outliers[0]]:.0%} of the loss"
+    else:
+        listed = ", ".join(f"{k} ({shares[k]:.0%})" for k in outliers[:_MOST_SAMPLES])
+        more = len(outliers) - _MOST_SAMPLES
+        text = f"{len(outliers):,} of {batch} carry {shares[outliers].sum():.0%} of the loss: "
+        text += f"samples {listed}" + f" and {more:,} more" * (more > 0)
+    name = Span(found.record.tensor_name, "name", print_link(run, found.record))
+    source = quoted_line(run.graph, run.graph.nodes[found.record.node_name])
+    return [line(Span(text, "error") if outliers else text), line("seen in ", name), source]
+
+
+def _layers(report: SpikeReport) -> list[Line]:
+    layers, grown = report.layers, report.grown
+    if not layers:
+        return [line("this run holds no gradients of weights")]
+    if all(math.isnan(each.high) for each in layers):
+        total = sum(each.value**2 for each in layers) or 1.0
+        rows = [
+            line(f"{x.name}: norm {x.value:.3g}, {x.value**2 / total:.0%} of the squared total")
+            for x in layers[:MOST_LAYERS]
+        ]
+        return [line("the gradient is largest in (earlier runs' gradients are not known)"), *rows]
+    if not grown:
+        return [line("no layer's gradient has grown")]
+    rows = [
+        line(Span(x.name, "strong"), f": norm {x.value:.3g}, recently at most {x.high:.3g}")
+        for x in grown[:MOST_LAYERS]
+    ]
+    most = ", most in" if len(grown) > 1 else ""
+    return [
+        line(f"the gradient grew in {len(grown):,} of {counted(len(layers), 'layer')}{most}"),
+        *rows,
+    ]
+
+
+def _remedy(report: SpikeReport) -> str:
+    if report.samples and report.samples.outliers:
+        return "look at those samples and their labels; drop or rescale them, or clip the gradients"
+    return "check the scale of this batch; if it is as usual, lower the learning rate or clip"
