@@ -1,18 +1,84 @@
 import re
+import shlex
 
 import pytest
 
 from docs import commands
-from tests.support import ROOT
+from tests.support import ROOT, python
+from tests.transcripts import blocks, check, copy_examples, shows, transcripts
+
+README, TUTORIAL = ROOT / "README.md", ROOT / "docs/tutorial.md"
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+
+
+def links(page):
+    """Each as the file that it leads to, and its anchor."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 def test_the_command_reference_is_current():
     assert commands.PAGE.read_text("utf-8") == commands.manual(), "run python -m docs.commands"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert [target for target, _ in links(page) if not target.exists()] == []
+    assert [(x.name, part) for x, part in links(page) if part and part not in anchors(x)] == []
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES) - {README} <= {target for target, _ in links(README)}
+
+
+def test_ci_runs_the_readmes_first_commands():
+    lines = blocks(README, "sh")[0].splitlines()
+    demo, tests = (shlex.split(line, comments=True) for line in lines)
+    assert demo == ["pip", "install", ".", "&&", "graphdbg", "demo"]
+    assert tests[:5] == ["pip", "install", "-e", ".[test]", "&&"]
+    ci = (ROOT / ".ci/run").read_text("utf-8")
+    assert re.search(rf"^[^#\n]*\b{re.escape(shlex.join(tests[5:]))}\)?$", ci, re.M)
+    assert "graphdbg demo" in ci and '".[test]"' in ci and '".[test,all' in ci
+
+
+def test_the_readmes_hunt(tmp_path):
+    guarded, hunt = transcripts(README)
+    assert guarded.command.endswith("train.py")  # test_docs_torch.py runs this one
+    check(hunt, tmp_path)
+
+
+def test_the_tutorial(tmp_path):
+    folder = copy_examples(tmp_path)
+    for transcript in transcripts(TUTORIAL):
+        check(transcript, folder)
+    [fix], script = blocks(TUTORIAL, "python"), folder / "tutorial.py"
+    script.write_text(script.read_text("utf-8").replace("def dense", f"{fix}def dense"), "utf-8")
+    done = python("-m", "graphdbg", "run", "--guard", script)
+    assert done.returncode == 0 and "step 100: loss = 0." in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("shown", "printed", "expected"),
+    [
+        (["a  0.36900", "...", "d ..."], ["a 0.36901", "b", "c", "d /x"], True),
+        (["a 0.369"], ["a 0.4"], False),
+        (["run #42"], ["run #43"], False),
+        (["a", "c"], ["a", "b", "c"], False),
+        (["a"], ["a", "b"], False),
+        (["...", "b", "a"], ["a", "b"], False),
+        (["t (ms)  NaN  Tensor", "0.128  2  x:0"], ["NaN  Tensor", "2  x:0"], True),
+        (["t (ms)  NaN  Tensor", "0.128  2  x:0"], ["NaN  Tensor", "3  x:0"], False),
+    ],
+)
+def test_a_screen_that_has_changed_is_noticed(shown, printed, expected):
+    assert shows(shown, printed) == expected

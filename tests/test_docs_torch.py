@@ -1,0 +1,8 @@
+import torch  # noqa: F401  (the README's example needs it)
+
+from tests.support import ROOT
+from tests.transcripts import check, copy_examples, transcripts
+
+
+def test_the_readmes_report(tmp_path):
+    check(transcripts(ROOT / "README.md")[0], copy_examples(tmp_path))
