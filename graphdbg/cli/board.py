@@ -1,6 +1,7 @@
 """Open the prompt on TensorBoard event files."""
 
 import argparse
+import os
 
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.state.run_source import EventFiles
@@ -12,7 +13,11 @@ _MOST_REMARKS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logdir", metavar="LOGDIR", help="a folder of event files, or one file")
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument(
+        "folder", nargs="?", metavar="LOGDIR", help="a folder of event files, or one file"
+    )
+    where.add_argument("--logdir", metavar="LOGDIR", help="the same, as TensorBoard spells it")
     add_prompt_arguments(parser)
 
 
@@ -22,7 +27,8 @@ def _shortened(problems: list[str]) -> list[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    logs = LogFolder(arguments.logdir)
+    # A shell leaves the ~ of --logdir=~/logs as it is.
+    logs = LogFolder(os.path.expanduser(arguments.folder or arguments.logdir or ""))
     source = EventFiles(logs)
     with Progress() as update:
         source.refresh(update)

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple, Protocol, overload
 
@@ -138,6 +138,25 @@ class Page:
 
     def text(self) -> str:
         return "".join(plain(each) + "\n" for each in self)
+
+
+def fitting(make: Callable[[int | None], Page], width: int | None) -> Page:
+    """A page that is made again when its room changes, unless the width is None."""
+
+    def redo(room: int, expand: bool = False) -> Page:
+        return replace(make(room), redo=redo)
+
+    return make(None) if width is None else redo(width)
+
+
+def headed(preface: Sequence[Line], page: Page) -> Page:
+    """The page with lines before its heading, which stay when it is laid out again."""
+    redo = page.redo
+    return replace(
+        page,
+        heading=[*preface, *page.heading],
+        redo=redo and (lambda width, expand: headed(preface, redo(width, expand))),
+    )
 
 
 def error_page(message: str) -> Page:

@@ -13,7 +13,15 @@ def shortened(text: str, width: int) -> str:
     if width < 1:
         return ""
     text = escaped(text)
-    start = text[: _fitting(text, (width - 1) // 2)]
+
+    def digits_lost(head: int) -> int:
+        return sum(map(str.isdigit, text[head : len(text) - (width - 1 - head)]))
+
+    head = middle = (width - 1) // 2
+    if text.isascii() and digits_lost(middle):  # only its number tells one layer from the next
+        heads = range(width // 8, width - width // 3)
+        head = min(heads, key=lambda each: (digits_lost(each), abs(each - middle)))
+    start = text[: _fitting(text, head)]
     end = text[len(text) - _fitting(reversed(text), width - 1 - width_of(start)) :]
     return f"{start}…{end}"
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphdbg.text.page import Lazy, Line, Link, Span, line_width, width_of
+from graphdbg.text.page import Lazy, Line, Link, Page, Span, fitting, line_width, width_of
 from graphdbg.text.shortening import shared_out, shortened_line
 
 _MEASURED_ROWS = 400
 _WIDEST = 60
 _NARROWEST = 8
-_SHARE_FOR_NAMES = 0.5
+_SHARE_FOR_NAMES = 0.6
 """Of the width. Columns are dropped before a name has to make do with less."""
 Cell = Span | str | list[Span]
 
@@ -68,6 +68,18 @@ def small_table(
 ) -> list[Line]:
     heading, lines = table(columns, len(rows), rows.__getitem__, width=width)
     return [heading, *lines] if any(column.title for column in columns) else list(lines)
+
+
+def table_page(
+    columns: Sequence[Column], count: int, cells: Callable[[int], Sequence[Cell]], width: int | None
+) -> Page:
+    """A table that follows the width of the screen."""
+
+    def page(room: int | None) -> Page:
+        heading, rows = table(columns, count, cells, width=room)
+        return Page(rows, [heading])
+
+    return fitting(page, width)
 
 
 def _fitted(

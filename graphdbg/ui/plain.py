@@ -59,7 +59,8 @@ def standard_input() -> Iterator[str]:
         if not typed.isascii():  # UTF-8 that was read under another locale
             with suppress(UnicodeError):
                 typed = typed.encode(sys.stdin.encoding or "utf-8", "surrogateescape").decode()
-        yield typed.removeprefix("\udcff\udcfe").replace("\0", "")  # PowerShell saves UTF-16
+        typed = typed.removeprefix("\udcff\udcfe").replace("\0", "")  # PowerShell saves UTF-16
+        yield from typed.rstrip("\r\n").split("\r")  # a bare CR ends a line too
 
 
 def execute(console: Console, typed: str) -> Page | Resume:

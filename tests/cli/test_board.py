@@ -36,6 +36,14 @@ def test_the_example_on_the_tensorboard_prompt(flags, tmp_path, capsys):
     assert "hidden/weights (val)" in shown and "inputs/ 2 nodes" in rows(shown)
 
 
+def test_the_folder_as_tensorboard_spells_it(tmp_path, capsys):
+    assert main(["board", f"--logdir={tmp_path}", "-c", "tags"]) == 0
+    assert f"{tmp_path} holds no event file yet." in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["board"])
+    assert "LOGDIR --logdir is required" in capsys.readouterr().err
+
+
 def test_tensorboard_files_that_come_later_are_followed(mini, tmp_path, capsys):
     assert main(["board", str(tmp_path), "-c", "tags"]) == 0
     assert f"{tmp_path} holds no event file yet." in capsys.readouterr().err

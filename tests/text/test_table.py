@@ -19,7 +19,7 @@ ROWS = [["12kB", "bfloat16", Span(NAME, "name", ("pt", NAME)), "3"], ["4B", "int
     [
         (None, f"12kB  bfloat16  {NAME}    3"),
         (58, f"12kB  bfloat16  {NAME}    3"),
-        (50, "12kB  bfloat16  model.layers.1…tn.q_proj/mm:0    3"),
+        (54, "12kB  bfloat16  model.layers.12.…attn.q_proj/mm:0    3"),
         (36, "bfloat16  model.laye…_proj/mm:0    3"),
         (20, "model.l…oj/mm:0    3"),
     ],
@@ -36,6 +36,11 @@ def test_rows_that_were_not_measured_fit_too():
 
     _, rows = table([Column("n"), Column("Name", shortens=True)], 5000, cells, width=40)
     assert [line_width(each) for each in rows[:3]] == [8, 40, 40]
+
+
+def test_a_layer_keeps_its_number():
+    name = "backward/model/layers.20/post_attention_layernorm/mul:0"
+    assert shortened(name, 42) == "backward/model/layers.20…n_layernorm/mul:0"
 
 
 def test_wide_characters_count_as_two_cells():

@@ -24,6 +24,11 @@ def test_a_command_file_as_people_save_it(opening, encoding):
     assert b"Error" not in done.stdout + done.stderr
 
 
+def test_a_command_file_with_bare_carriage_returns(opening):
+    done = subprocess.run(opening, input=COMMANDS.replace("\n", "").encode(), capture_output=True)
+    assert b"[]  1.5\n" in done.stdout and b"[]  2.5\n" in done.stdout
+
+
 def test_an_ascii_locale(opening):
     ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run(

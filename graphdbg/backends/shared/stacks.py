@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -21,6 +21,7 @@ _DEMO = str(_PACKAGE / "cli" / "gan_demo.py")
 _FRAMEWORKS = frozenset(["numpy"]).union(*(adapter.packages for adapter in adapters()))
 _LAUNCHERS = frozenset(["_pytest", "pytest", "pluggy", "IPython", "ipykernel", "absl"])
 _INSTALL_FOLDERS = frozenset(["site-packages", "dist-packages"])
+_MOST_KEPT_FRAMES = 4096
 
 
 @cache
@@ -46,9 +47,39 @@ def _framework_folders(frameworks_loaded: int) -> list[str]:
     return [os.path.join(folder, "") for folder in folders]
 
 
-@cache
 def frame(file: str, line: int, function: str) -> Frame:
+    return _frame((_is_cell(file) and _cell_name(file)) or file, line, function)
+
+
+@cache
+def _frame(file: str, line: int, function: str) -> Frame:
     return Frame(file, line, function, owner_of(file))
+
+
+def _cell_label(file: str) -> str | None:
+    """`In[3]`, if IPython made up this file name for a cell."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    name_of = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    label = name_of and name_of(file)
+    return str(label[1]) if label else None
+
+
+@cache
+def _is_cell(file: str) -> bool:
+    return _cell_label(file) is not None
+
+
+_cell_files: dict[str, str] = {}
+
+
+def _cell_name(file: str) -> str | None:
+    """Asked anew each time, since a cell that is run again keeps its file and gets a new number."""
+    name = _cell_label(file)
+    # A cell that is kept out of the history, as by %%capture, shares its number with another.
+    if name is None or _cell_files.setdefault(name, file) != file:
+        return None
+    _sources[name] = source_of(file)
+    return name
 
 
 def stack_of(entries: Iterable[tuple[str, int, str]]) -> Stack:
@@ -60,11 +91,20 @@ def stack_at(error: BaseException) -> Stack:
     return stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
 
 
-@lru_cache(4096)
+_frames_at: dict[tuple[int, int], tuple[Frame, CodeType]] = {}
+"""By the code's identity: dynamo's cannot be hashed, and that of two files can be equal."""
+
+
 def frame_at(code: CodeType, offset: int) -> Frame:
     """A frame's own f_lineno searches this table anew each time, which is too slow for each op."""
+    if known := _frames_at.get((id(code), offset)):
+        return known[0]
     line = next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)
-    return frame(code.co_filename, line, code.co_name)
+    found = frame(code.co_filename, line, code.co_name)
+    if len(_frames_at) >= _MOST_KEPT_FRAMES:
+        _frames_at.clear()
+    _frames_at[id(code), offset] = found, code  # while the code is held, no other has its id
+    return found
 
 
 class NotedStack:

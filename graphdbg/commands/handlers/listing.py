@@ -1,16 +1,21 @@
 """`list_tensors`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from graphdbg.analysis.filters import matches
+from graphdbg.commands.handlers import folding
+from graphdbg.commands.handlers.magnitudes import magnitudes
 from graphdbg.commands.handlers.preview import preview
 from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, sorting_flags
 from graphdbg.commands.state.context import Context, filter_names
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, Selection, TensorRecord
-from graphdbg.text.page import Details, Line, Link, Page, Span, line
+from graphdbg.text.page import Details, Line, Link, Page, Span, fitting, headed, joined, line
+from graphdbg.text.shortening import shortened
 from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.words import counted, record_link, size_text
 
@@ -20,10 +25,56 @@ _SORT_KEYS: dict[str, Callable[[Run, TensorRecord], Any]] = {
     "op_type": lambda run, record: run.graph.nodes[record.node_name].op_type,
     "tensor_name": lambda run, record: (record.node_name, record.output_slot),
 }
+_MAGNITUDE = "magnitude"
 _ROOMY = 100
+_LONGEST_OP_TYPE = 16
+_MOST_UNFOLDED = 500
+
+
+class _Extras(NamedTuple):
+    """What `lt` adds to a table of tensors."""
+
+    sorted_by: str = ""
+    sorting: Callable[[str], Link | None] = lambda key: None
+    magnitudes: Mapping[int, float | None] | None = None
+    others: Mapping[int, int] = {}
+
+
+_NO_EXTRAS = _Extras()
 
 
 def _list_tensors(context: Context, arguments: Arguments) -> Page:
+    run, display = context.run, context.display
+    chosen = _chosen(context, arguments)
+    kinds = _kinds_to_fold(context, arguments, len(chosen))
+    records, counts, others = folding.folded(run, chosen, kinds) if kinds else (chosen, {}, {})
+    sizes = None
+    if arguments.sort_by == _MAGNITUDE:
+        if others:  # a loop is then shown at its largest iteration
+            records = folding.folded(run, chosen, set(kinds) - {"iterations"}).shown
+        sizes = known = magnitudes(run, records, display.progress)
+        if others:
+            records, _, others = folding.folded(
+                run, records, ["iterations"], lambda record: known[record.order] or 0
+            )
+        records = _by_magnitude(records, known, arguments.reverse)
+    elif arguments.sort_by != "timestamp" or arguments.reverse:
+        key = _SORT_KEYS[arguments.sort_by]
+        records = sorted(records, key=lambda record: key(run, record), reverse=arguments.reverse)
+
+    title = counted(len(chosen), "tensor")
+    if arguments.tensor_filter:
+        title += f" pass{'es' if len(chosen) == 1 else ''} {arguments.tensor_filter}"
+    title += f" in run #{run.number}"
+    if len(chosen) < len(run.records):
+        title += f", of {len(run.records):,}"
+    heading = [line(Span(title, "strong"))]
+    heading += [_folding_note(arguments, kinds, counts)] if counts else []
+    extras = _Extras(arguments.sort_by, lambda key: _sorting(arguments, key), sizes, others)
+    return headed(heading, tensor_table(run, records, display.width, display.fit, extras))
+
+
+def _chosen(context: Context, arguments: Arguments) -> Sequence[TensorRecord]:
     run = context.run
     filter_name = arguments.tensor_filter
     check_exclusion(filter_name, arguments)
@@ -35,19 +86,38 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
         keeps = Selection(arguments.node_name_filter, arguments.op_type_filter).keeps
         nodes = run.graph.nodes
         records = [r for r in records if keeps(r.node_name, nodes[r.node_name].op_type, r.dtype)]
-    if arguments.sort_by != "timestamp" or arguments.reverse:
-        key = _SORT_KEYS[arguments.sort_by]
-        records = sorted(records, key=lambda record: key(run, record), reverse=arguments.reverse)
+    return records
 
-    title = counted(len(records), "tensor")
-    if filter_name:
-        title += f" pass{'es' if len(records) == 1 else ''} {filter_name}"
-    title += f" in run #{run.number}"
-    if len(records) < len(run.records):
-        title += f", of {len(run.records):,}"
-    page = tensor_table(run, records, context.display.width, lambda key: _sorting(arguments, key))
-    page.heading = [line(Span(title, "strong")), *page.heading]
-    return page
+
+def _kinds_to_fold(context: Context, arguments: Arguments, count: int) -> Sequence[str]:
+    if arguments.fold and arguments.all:
+        raise GraphdbgError("-a folds nothing, so give either -a or --fold.")
+    if arguments.fold:
+        return str(arguments.fold).split(",")
+    display = context.display
+    if arguments.all or count <= _MOST_UNFOLDED or not (display.screen and display.fit):
+        return ()
+    if arguments.op_type_filter:  # views or scalars may be just what was asked for
+        return ["iterations"]
+    return ["views", "iterations"] if arguments.tensor_filter else folding.KINDS
+
+
+def _folding_note(arguments: Arguments, kinds: Sequence[str], counts: Mapping[str, int]) -> Line:
+    def opening(kind: str) -> Span:
+        rest = ",".join(each for each in kinds if each != kind and each in counts)
+        link = LIST_TENSORS.words(arguments, fold=rest, all=not rest)
+        return Span(counted(counts[kind], kind[:-1]), "name", link)
+
+    everything = Span("lt -a", "command", LIST_TENSORS.words(arguments, fold="", all=True))
+    return line("Folded: ", joined(map(opening, counts)), ". ", everything, " shows all.")
+
+
+def _by_magnitude(
+    records: Sequence[TensorRecord], sizes: Mapping[int, float | None], reverse: bool
+) -> list[TensorRecord]:
+    """Those that have none come last, either way round."""
+    sign = -1 if reverse else 1
+    return sorted(records, key=lambda r: (sizes[r.order] is None, sign * (sizes[r.order] or 0)))
 
 
 def _sorting(arguments: Arguments, key: str) -> Link:
@@ -60,34 +130,44 @@ def tensor_table(
     run: Run,
     records: Sequence[TensorRecord],
     width: int,
-    sorting: Callable[[str], Link | None] = lambda key: None,
+    fit: int | None = None,
+    extras: _Extras = _NO_EXTRAS,
 ) -> Page:
     if not records:
         return Page()
     timed = records[0].microseconds is not None
-    roomy = width >= _ROOMY
     several_devices = len({node.device for node in run.graph.nodes.values()} - {""}) > 1
-    columns = [
-        Column("t (ms)" if timed else "#", True, sorting("timestamp")),
-        Column("Size", True, sorting("dump_size")),
-        Column("Dtype"),
-        Column("Shape"),
-        Column("NaN", True),
-        Column("Inf", True),
-        Column("Op type", link=sorting("op_type")),
-        *[Column("Device")] * several_devices,
-        Column("Tensor", link=sorting("tensor_name")),
-    ]
-    faults = run.non_finite
+    faults, sizes = run.non_finite, extras.magnitudes
+    bad_rows = [row for row, record in enumerate(records) if record.order in faults]
+    listed_faults = [faults[records[row].order] for row in bad_rows]
 
-    def cells(row: int) -> list[Cell]:
-        record = records[row]
+    def sortable(title: str, key: str, drop: int, right: bool = True) -> Column:
+        is_telling = key == extras.sorted_by != "timestamp"
+        return Column(title, right, extras.sorting(key), 0 if is_telling else drop)
+
+    columns = [
+        sortable("t (ms)" if timed else "#", "timestamp", drop=3),
+        sortable("Size", "dump_size", drop=6),
+        Column("Dtype", drop=4),
+        Column("Shape", drop=1),
+        Column("NaN", True, drop=0 if any(each.nan for each in listed_faults) else 7),
+        Column("Inf", True, drop=0 if any(each.inf for each in listed_faults) else 7),
+        *[sortable("Magnitude", _MAGNITUDE, drop=0)] * (sizes is not None),
+        sortable("Op type", "op_type", drop=2, right=False),
+        *[Column("Device", drop=5)] * several_devices,
+        Column("Tensor", link=extras.sorting("tensor_name"), shortens=True),
+    ]
+
+    def cells(record: TensorRecord, roomy: bool) -> list[Cell]:
         node = run.graph.nodes[record.node_name]
         counts = faults.get(record.order)
         when = f"{(record.microseconds or 0) / 1000:.3f}" if timed else str(record.order)
         shape = "" if record.shape is None else str(record.shape)
-        name: Line = record_link(run, record)
-        op_type = node.op_type if roomy or len(node.op_type) <= 14 else node.op_type[:13] + "~"
+        size = sizes[record.order] if sizes is not None else None
+        name = record_link(run, record)
+        if others := extras.others.get(record.order):
+            link = ("lt", "-a", "-n", f"{re.escape(record.node_name)}$")
+            name += [Span(" "), Span(f"+{others:,} more", "dim", link)]
         return [
             Span(when, "dim"),
             size_text(record.size_bytes) if record.shape is not None else "",
@@ -95,18 +175,26 @@ def tensor_table(
             shape if roomy else shape.replace(" ", ""),
             Span(str(counts.nan), "bad") if counts and counts.nan else "",
             Span(str(counts.inf), "bad") if counts and counts.inf else "",
-            op_type,
+            *["" if size is None else f"{size:.4g}"] * (sizes is not None),
+            shortened(node.op_type, _LONGEST_OP_TYPE * (1 + roomy)) if fit else node.op_type,
             *[node.device] * several_devices,
             line(name, Span(f"  [{record.missing}]", "dim") if record.missing else ()),
         ]
 
-    heading, rows = table(columns, len(records), cells, gap=2 if roomy else 1)
     details = Details(
         lambda row: records[row].tensor_name,
         lambda row, room: preview(run, records[row], room),
-        lambda: [row for row, record in enumerate(records) if record.order in faults],
+        lambda: bad_rows,
     )
-    return Page(rows, [heading], details=details)
+
+    def page(room: int | None) -> Page:
+        roomy = (room or width) >= _ROOMY
+        heading, rows = table(
+            columns, len(records), lambda row: cells(records[row], roomy), 1 + roomy, room
+        )
+        return Page(rows, [heading], details=details)
+
+    return fitting(page, fit)
 
 
 LIST_TENSORS = Command(
@@ -123,7 +211,20 @@ LIST_TENSORS = Command(
         EXCLUDE,
         Flag("-n --node_name_filter", "Only nodes whose name matches.", "REGEX", syntax.pattern),
         Flag("-t --op_type_filter", "Only ops whose type matches.", "REGEX", syntax.pattern),
-        *sorting_flags(_SORT_KEYS, default="timestamp"),
+        *sorting_flags([*_SORT_KEYS, _MAGNITUDE], default="timestamp"),
+        Flag("-a --all", "Fold nothing."),
+        Flag(
+            "--fold",
+            f"Fold these, in plain output too: some of {','.join(folding.KINDS)}, or all.",
+            "KINDS",
+            folding.checked_kinds,
+            candidates=lambda context: [*folding.KINDS, "all"],
+        ),
     ],
-    examples=["lt -f has_inf_or_nan", "lt -n Discrim -s dump_size -r"],
+    examples=["lt -f has_inf_or_nan", "lt -n Discrim -s dump_size -r", "lt -s magnitude -r"],
+    details=(
+        f"The full screen folds a list of over {_MOST_UNFOLDED} tensors: it leaves out views and "
+        "finite scalars, and gives a loop's tensor one row. A tensor's magnitude is its largest "
+        "finite absolute value."
+    ),
 )

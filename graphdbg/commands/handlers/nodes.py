@@ -13,12 +13,14 @@ from graphdbg.text.table import Cell, Column, small_table
 from graphdbg.text.words import counted, faults_text, node_link, print_link, type_text
 
 NODE = Operand("node", "A node, or one of its tensors.", candidates=node_names)
+INPUT_COLUMNS = [Column("", drop=1), Column("", shortens=True), Column("")]
 
 
 def _node_info(context: Context, arguments: Arguments) -> Page:
     run = context.run_or_graph
     graph = run.graph
     node = graph.node(arguments.node)
+    fit = context.display.fit
     lines: list[Line] = [
         line(Span(f"Node {node.name}", "strong")),
         line(f"  Op      {node.op_type}"),
@@ -31,17 +33,17 @@ def _node_info(context: Context, arguments: Arguments) -> Page:
         lines.append(line("  Gradient of ", name, f" ({forward.op_type})"))
     if source := quoted_line(graph, node):
         lines.append(line("  Line    ", source))
-    lines += _section("input", input_rows(run, node), always=True)
-    lines += _section("control input", _node_rows(run, node.control_inputs))
-    lines += _section("recipient", _node_rows(run, graph.recipients(node.name)), always=True)
-    lines += _section("control recipient", _node_rows(run, graph.recipients(node.name, True)))
+    lines += _section("input", input_rows(run, node), fit, always=True)
+    lines += _section("control input", _node_rows(run, node.control_inputs), fit)
+    lines += _section("recipient", _node_rows(run, graph.recipients(node.name)), fit, always=True)
+    lines += _section("control recipient", _node_rows(run, graph.recipients(node.name, True)), fit)
     if arguments.attributes:
         rows = [[key, str(value)] for key, value in node.attrs.items()]
-        lines += _section("attribute", rows, always=True)
+        lines += _section("attribute", rows, None, always=True)
     parts: list[Sequence[Line]] = [lines]
     if arguments.dumps:
         records = [record for record in run.records if record.node_name == node.name]
-        listing = tensor_table(run, records, context.display.width)
+        listing = tensor_table(run, records, context.display.width, fit)
         title = line(Span(f"{counted(len(records), 'tensor')}:", "strong"))
         parts += [[[], title, *listing.heading], listing.lines]
     start = 0
@@ -63,10 +65,12 @@ def _tracebacks(run: Run, node: Node, unfold: bool) -> list[Line]:
     return lines or [[], line(f"No Python stack is known for this node. Its scope is {scope}")]
 
 
-def _section(noun: str, rows: Sequence[Sequence[Cell]], always: bool = False) -> list[Line]:
+def _section(
+    noun: str, rows: Sequence[Sequence[Cell]], fit: int | None, always: bool = False
+) -> list[Line]:
     if not rows:
         return [[], line(Span(f"No {noun}s", "dim"))] if always else []
-    body = small_table([Column("")] * len(rows[0]), rows)
+    body = small_table(INPUT_COLUMNS[: len(rows[0])], rows, fit and fit - 2)
     title = line(Span(f"{counted(len(rows), noun)}:", "strong"))
     return [[], title, *(line("  ", each) for each in body)]
 

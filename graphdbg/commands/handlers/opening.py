@@ -2,7 +2,7 @@
 
 from graphdbg.analysis.filters import needs_non_finite
 from graphdbg.commands.handlers.explaining import report_on
-from graphdbg.commands.handlers.nodes import input_rows
+from graphdbg.commands.handlers.nodes import INPUT_COLUMNS, input_rows
 from graphdbg.commands.handlers.running import run_info
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.stop import Reason
@@ -34,7 +34,7 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
         ways = small_table([Column(""), Column("")], rows)
         return preface, Page([*run_info(context).lines, [], *(line("  ", each) for each in ways)])
     if run.error:
-        return preface, _error_page(run, run.error, context.stop.is_live)
+        return preface, _error_page(run, run.error, context.stop.is_live, context.display.fit)
     if context.stop.reason is Reason.FAULT:
         return preface[: len(context.stop.remarks)], ("why",)
     if run.timings:
@@ -48,7 +48,7 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
     return preface, ("lt",)
 
 
-def _error_page(run: Run, error: Failure, is_live: bool) -> Page:
+def _error_page(run: Run, error: Failure, is_live: bool, fit: int | None) -> Page:
     lines: list[Line] = [line(Span(f"Run #{run.number} raised {error.type}", "error"))]
     lines += paragraph(error.message)
     node = run.graph.nodes.get(error.node or "")
@@ -56,7 +56,7 @@ def _error_page(run: Run, error: Failure, is_live: bool) -> Page:
         lines += [[], line(Span("Node    ", "strong"), node_link(node.name), f" ({node.op_type})")]
         if source := quoted_line(run.graph, node):
             lines.append(line(Span("Line    ", "strong"), source))
-        inputs = small_table([Column("")] * 3, input_rows(run, node))
+        inputs = small_table(INPUT_COLUMNS, input_rows(run, node), fit and fit - len("Input   "))
         lines += [line(Span("Input   ", "strong"), each) for each in inputs]
     lines += [[], line(command("why"), " looks for the cause in the values.")]
     lines.append(line(command("lt"), " lists what was computed before the error."))

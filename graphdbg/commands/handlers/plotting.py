@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from graphdbg.commands.handlers.printing import sliced_tensor
 from graphdbg.commands.shell import syntax
@@ -10,6 +12,7 @@ from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.history import Point, Series, point_of
+from graphdbg.model.run import TensorRecord
 from graphdbg.model.values import count_non_finite, histogram, is_numeric, summarize
 from graphdbg.text.heat import distribution_over_steps, heat_map, histogram_plot
 from graphdbg.text.page import Line, Page, Span, line
@@ -85,38 +88,86 @@ def _tags(context: Context, arguments: Arguments) -> Page:
             Span(tag, "name", ("hist", "-r", "--", tag) if last.spread else ("plot", "--", tag)),
         ]
 
-    columns = [Column("Kind"), Column("Points", True), Column("Step", True), Column("Last", True)]
-    columns += [Column("Source" * any(source for _, source, _ in found)), Column("Tag")]
-    heading, rows = table(columns, len(found), cells)
+    columns = [
+        Column("Kind", drop=3),
+        Column("Points", True, drop=2),
+        Column("Step", True, drop=1),
+        Column("Last", True),
+        Column("Source" * any(source for _, source, _ in found), shortens=True),
+        Column("Tag", shortens=True),
+    ]
+    heading, rows = table(columns, len(found), cells, width=context.display.fit)
     full = " (the limit; further ones are not kept)" * history.is_full
     title = line(Span(f"{len(found):,} series{full}", "strong"))
-    return Page(
-        rows, [title, heading] if found else [title], redo=lambda *_: _tags(context, arguments)
-    )
+
+    def redo(width: int, expand: bool) -> Page:
+        return _tags(replace(context, display=replace(context.display, width=width)), arguments)
+
+    return Page(rows, [title, heading] if found else [title], redo=redo)
 
 
 def _series_for(context: Context, name: str) -> list[tuple[str, Series]]:
-    """By tag; failing that from the dump's runs; failing that by a pattern of tags."""
+    """By tag; failing that from the dump's runs; failing that by a pattern or a part of tags."""
     tags = context.open_history().tags
+    known = sorted(tag for tag in tags if any(each.points for each in tags[tag].values()))
     aliases = context.current.graph.aliases if context.current else {}
     chosen = [tag for tag in (name, f"{name}:0", aliases.get(name)) if tag in tags][:1]
     if not chosen and (series := _from_runs(context, name)):
         return [(name, series)]
     if not chosen:
-        try:
-            chosen = sorted(filter(re.compile(name).match, tags))
-        except re.error:
-            chosen = []
+        with suppress(re.error):
+            chosen = list(filter(re.compile(name).match, known))
     found = [
         (f"{tag} ({source})" if source else str(tag), series)
-        for tag in chosen
+        for tag in chosen or _containing(name, known)
         for source, series in sorted(tags[str(tag)].items())
         if series.points
     ]
     if not found:
-        known = [tag for tag in tags if any(each.points for each in tags[tag].values())]
         raise unknown_name("history", name, known, _HOW_TO_WATCH)
     return found
+
+
+def _containing(name: str, tags: Sequence[str]) -> list[str]:
+    """In either case: the tags that end in the name, or else those that have it as a word."""
+    word = re.escape(name)
+    for pattern in (rf"(^|/){word}(:0)?$", rf"(?<![a-z\d]){word}(?![a-z\d])"):
+        if name and (found := [tag for tag in tags if re.search(pattern, tag, re.IGNORECASE)]):
+            return found
+    return []
+
+
+def _loop_records(context: Context, name: str) -> Sequence[TensorRecord]:
+    """Each execution of a tensor that ran more than once in the run on show."""
+    try:
+        records = context.current.executions(name) if context.current else ()
+    except UnknownNameError:
+        return ()
+    return records if len(records) > 1 else ()
+
+
+def _over_iterations(context: Context, name: str) -> tuple[str, Series]:
+    run = context.run
+    records = run.executions(name)
+    if len(records) == 1:
+        raise GraphdbgError(
+            f"{name} ran only once in run #{run.number}. Without -i, plot draws it over runs."
+        )
+    points = []
+    for position, record in enumerate(records):
+        context.display.progress(f"Reading iteration {position:,} of {len(records):,}")
+        if not record.missing and (point := point_of(position, run.value(record), exact=False)):
+            points.append(point)
+    if not points:
+        raise GraphdbgError(f"{name} has no numbers in run #{run.number}.")
+    return name, Series(points)
+
+
+def _spans_runs(context: Context, name: str) -> bool:
+    """Whether a tensor has a value in more than one run."""
+    tags, tensor_name = context.open_history().tags, context.run.executions(name)[0].tensor_name
+    known = [*tags.get(name, tags.get(tensor_name, {})).values()] or [_from_runs(context, name)]
+    return any(series and len(series.points) > 1 for series in known)
 
 
 def _from_runs(context: Context, name: str) -> Series | None:
@@ -155,7 +206,21 @@ def _curve(label: str, points: Sequence[Point], statistic: str) -> Curve:
 
 
 def _plot(context: Context, arguments: Arguments) -> Page:
-    found = dict(each for name in arguments.tag for each in _series_for(context, name))
+    names = arguments.tag
+    in_loop = all(_loop_records(context, name) for name in names)
+    notes: list[Line] = []
+    if arguments.iterations or (in_loop and not any(_spans_runs(context, x) for x in names)):
+        found = dict(_over_iterations(context, name) for name in names)
+        notes.append(line(f"Over the iterations of run #{context.run.number}."))
+    else:
+        found = dict(each for name in names for each in _series_for(context, name))
+        if in_loop and context.display.fit:
+            link = (*PLOT.words(arguments, iterations=True), "--", *names)
+            notes.append(
+                line(
+                    "Over runs. ", Span("plot -i", "command", link), " draws this run's iterations."
+                )
+            )
     if len(found) > _MOST_CURVES:
         raise GraphdbgError(f"That is {len(found):,} series. Name at most {_MOST_CURVES}.")
 
@@ -167,7 +232,8 @@ def _plot(context: Context, arguments: Arguments) -> Page:
         ]
         if not curves:
             return []
-        return line_plot(curves, width, arguments.height, arguments.log, arguments.smoothing)
+        drawn = line_plot(curves, width, arguments.height, arguments.log, arguments.smoothing)
+        return drawn + notes
 
     return _fitted(draw, context)
 
@@ -268,7 +334,7 @@ TAGS = Command(
 )
 PLOT = Command(
     "plot",
-    "Draw values over runs.",
+    "Draw values over runs, or over a loop's iterations.",
     _plot,
     [
         Operand(
@@ -281,6 +347,7 @@ PLOT = Command(
     [
         Flag("-s --smoothing", "The weight of a moving average, below 1.", "X", _smoothing, 0),
         Flag("-l --log", "Use a logarithmic scale."),
+        Flag("-i --iterations", "Over the iterations of a loop in this run."),
         Flag(
             "--statistic",
             "What to draw of a larger tensor.",
@@ -291,6 +358,8 @@ PLOT = Command(
         _HEIGHT,
     ],
     ["plot d_loss/Neg -s 0.9", "plot Discrim/add_2 --statistic min"],
+    "A name that is no tag finds the tags that hold it, so `loss` finds `Loss/loss`. A loop's "
+    "tensor is drawn over its iterations without -i, if only this run has a value of it.",
 )
 HIST = Command(
     "hist",

@@ -9,7 +9,8 @@ from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, histogram, is_numeric, summarize
 from graphdbg.text.bars import histogram_bars
-from graphdbg.text.page import Line, Span, line
+from graphdbg.text.page import Line, Span, line, width_of
+from graphdbg.text.shortening import shortened, shortened_line
 from graphdbg.text.source import highlighted, place_link
 from graphdbg.text.tensor import element_text, faults_line
 from graphdbg.text.words import faults_text, number, record_link, type_text
@@ -24,7 +25,7 @@ def preview(run: Run, record: TensorRecord, width: int) -> list[Line]:
     name, *rest = record_link(run, record)
     lines: list[Line] = [
         line(Span(name.text, "strong"), rest),
-        line(f"{node.op_type}  {type_text(record)}"),
+        shortened_line(line(node.op_type, f"  {type_text(record)}"), width),
     ]
     if counts := run.non_finite.get(record.order):
         lines.append(faults_line(counts, record.shape))
@@ -43,7 +44,11 @@ def preview(run: Run, record: TensorRecord, width: int) -> list[Line]:
             if faults
             else Span(producer.op_type if producer else "", "dim")
         )
-        lines.append(line(Span(tensor_name, "name"), "  ", note))
+        name_room = width - 2 - (width_of(note.text) if faults else min(width_of(note.text), 10))
+        shown = shortened(tensor_name, max(name_room, width // 2))
+        if not faults:
+            note = note._replace(text=shortened(note.text, width - 2 - width_of(shown)))
+        lines.append(line(Span(shown, "name"), "  ", note))
     if frame := node.location:
         lines += [[], line(place_link(frame)._replace(link=None))]
         lines.append(highlighted(run.graph.source_line(frame)))

@@ -11,9 +11,9 @@ from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Frame
 from graphdbg.model.run import Run, Selection, Timing
-from graphdbg.text.page import Lazy, Line, Link, Page, Span, chained, line
+from graphdbg.text.page import Lazy, Line, Link, Page, Span, chained, headed, line
 from graphdbg.text.source import numbered_line, place_link
-from graphdbg.text.table import Cell, Column, table
+from graphdbg.text.table import Cell, Column, table_page
 from graphdbg.text.words import counted, node_link
 
 _MICROSECONDS = {"us": 1, "ms": 1000, "s": 1_000_000}
@@ -97,7 +97,7 @@ def _list_profile(context: Context, arguments: Arguments) -> Page:
     chosen = [timing for timing in run.timings if _is_chosen(run, timing, arguments)]
     chosen.sort(key=lambda timing: key(run, timing), reverse=arguments.reverse)
     parts = [
-        _device_table(run, device, [each for each in chosen if each.device == device], arguments)
+        _device_table(context, device, [t for t in chosen if t.device == device], arguments)
         for device in sorted({timing.device for timing in chosen})
     ]
     if len(parts) == 1:
@@ -106,8 +106,10 @@ def _list_profile(context: Context, arguments: Arguments) -> Page:
     return Page(chained(*sections) if parts else [line("No op matches.")])
 
 
-def _device_table(run: Run, device: str, timings: Sequence[Timing], arguments: Arguments) -> Page:
-    unit = arguments.time_unit
+def _device_table(
+    context: Context, device: str, timings: Sequence[Timing], arguments: Arguments
+) -> Page:
+    run, unit = context.run, arguments.time_unit
 
     def sorting(key: str) -> Link:
         again = arguments.sort_by == key and not arguments.reverse
@@ -125,14 +127,20 @@ def _device_table(run: Run, device: str, timings: Sequence[Timing], arguments: A
 
     titles = {"Start": "start_time", "Op time": "op_time", "Exec time": "exec_time"}
     titles |= {"Op type": "op_type", "Node": "node", "Line": "line"}
-    columns = [Column(title, key.endswith("time"), sorting(key)) for title, key in titles.items()]
-    heading, rows = table(columns, len(timings), cells)
+    drops = {"op_time": 3, "op_type": 2, "line": 1} | {arguments.sort_by: 0, "start_time": 4}
+    columns = [
+        Column(
+            title, key.endswith("time"), sorting(key), drops.get(key, 0), key in ("node", "line")
+        )
+        for title, key in titles.items()
+    ]
+    page = table_page(columns, len(timings), cells, context.display.fit)
     totals = (
         f": {counted(len(timings), 'execution')}, "
         f"total op time {_time_text(sum(each.op_time for each in timings), unit)}, "
         f"total exec time {_time_text(sum(each.exec_time for each in timings), unit)}"
     )
-    return Page(rows, [line(Span(f"Device {device}", "strong"), totals), heading])
+    return headed([line(Span(f"Device {device}", "strong"), totals)], page)
 
 
 def source_with_costs(

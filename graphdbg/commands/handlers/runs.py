@@ -39,7 +39,7 @@ def _runs(context: Context, arguments: Arguments) -> Page:
         return _search(context, dump, arguments)
     entries = dump.entries
     notes = [_described(entry) if len(entries) <= _MOST_DESCRIBED else [] for entry in entries]
-    return _listing(f"{counted(len(entries), 'run')} in {dump.root}", entries, notes)
+    return _listing(context, f"{counted(len(entries), 'run')} in {dump.root}", entries, notes)
 
 
 def _described(entry: RunEntry) -> list[Span]:
@@ -66,12 +66,14 @@ def _search(context: Context, dump: Dump, arguments: Arguments) -> Page:
             hits.append(entry)
             notes.append([Span(f"{counted(len(found), 'tensor')}, first {found[0].tensor_name}")])
     title = f"{len(hits):,} of {counted(len(dump.entries), 'run')} pass {arguments.tensor_filter}"
-    page = _listing(title, hits, notes)
+    page = _listing(context, title, hits, notes)
     page.lines = chained(page.lines, problems)
     return page
 
 
-def _listing(title: str, entries: Sequence[RunEntry], notes: Sequence[list[Span]]) -> Page:
+def _listing(
+    context: Context, title: str, entries: Sequence[RunEntry], notes: Sequence[list[Span]]
+) -> Page:
     def cells(row: int) -> list[Cell]:
         entry = entries[row]
         stamp = _WRITTEN.match(entry.path.name)
@@ -82,8 +84,11 @@ def _listing(title: str, entries: Sequence[RunEntry], notes: Sequence[list[Span]
             notes[row],
         ]
 
-    columns = [Column("Run", True), Column("Written"), Column(""), Column("")]
-    heading, rows = table(columns, len(entries), cells)
+    columns = [Column("Run", True), Column("Written", drop=1), Column("")]
+    # An error is to be read in full.
+    is_damaged = any(note and note[0].style == "error" for note in notes)
+    columns.append(Column("", shortens=not is_damaged))
+    heading, rows = table(columns, len(entries), cells, width=context.display.fit)
     return Page(rows, [line(Span(title, "strong")), *[heading] * bool(entries)])
 
 

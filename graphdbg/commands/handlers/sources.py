@@ -14,7 +14,7 @@ from graphdbg.model.run import Run, Selection
 from graphdbg.store.graphs import UnreadableSource
 from graphdbg.text.page import Lazy, Line, Page, Span, line
 from graphdbg.text.source import numbered_line
-from graphdbg.text.table import Cell, Column, small_table
+from graphdbg.text.table import Cell, Column, table_page
 from graphdbg.text.words import faults_text, node_link
 
 
@@ -44,12 +44,11 @@ def _list_source(context: Context, arguments: Arguments) -> Page:
     ]
     columns = [
         Column("Nodes", True),
-        Column("Tensors", True),
-        Column("Dumps", True),
-        Column("File"),
+        Column("Tensors", True, drop=1),
+        Column("Dumps", True, drop=2),
+        Column("File", shortens=True),
     ]
-    heading, *lines = small_table(columns, rows)
-    return Page(lines, [heading])
+    return table_page(columns, len(rows), rows.__getitem__, context.display.fit)
 
 
 def _files(graph: Graph) -> list[str]:

@@ -13,7 +13,7 @@ from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.resume import Resume
 from graphdbg.model.errors import GraphdbgError, describe
-from graphdbg.text.page import Line, Link, Page, chained, error_page
+from graphdbg.text.page import Line, Link, Page, chained, error_page, headed
 
 PROMPT = "graphdbg> "
 _PLAIN = Display()
@@ -46,7 +46,7 @@ class Console:
         if not preface:
             return page
         if page.heading:
-            return replace(page, heading=[*preface, *page.heading])
+            return headed(preface, page)
         return replace(page, lines=chained(preface, page.lines))
 
     def execute(self, typed: str, display: Display = _PLAIN) -> Page | Resume:

@@ -19,6 +19,7 @@ _BARS = {
     "bar-end": ("black", "dark cyan"),
     "bar-alarm": ("white,bold", "dark red"),
 }
+_MARGIN = re.compile(r" *(\S+ {2,})?")  # an indent, and a label such as "Line    "
 
 
 class Piece(NamedTuple):
@@ -84,23 +85,43 @@ def width_of(text: str) -> int:
     return len(text) if text.isascii() else int(urwid.str_util.calc_width(text, 0, len(text)))
 
 
-def wrapped(whole: Iterable[Piece], width: int) -> list[list[Piece]]:
-    """Breaks at a space where there is one in reach, and never inside a wide character."""
-    rows: list[list[Piece]] = [[]]
-    width = room = max(width, 2)
-    for piece in whole:
-        text = piece.text
-        while width_of(text[: room + 1]) > room:
-            end = urwid.str_util.calc_text_pos(text, 0, len(text), room)[0]
-            space = text.rfind(" ", max(end - 20, 0), end) + 1
-            fits_alone = room < width and width_of(text) <= min(width, 20)
-            end = space or (0 if fits_alone else end)
-            rows[-1].append(piece._replace(text=text[:end]))
-            rows.append([])
-            text, room = text[end:], width
-        rows[-1].append(piece._replace(text=text))
-        room -= width_of(text)
+def wrapped(whole: Sequence[Piece], width: int) -> list[list[Piece]]:
+    """Breaks between words. The further rows are indented as the line's text is."""
+    text, width = "".join(piece.text for piece in whole).rstrip(" "), max(width, 2)
+    if width_of(text) <= width:
+        return [list(whole)]
+    margin = _MARGIN.match(text)
+    hanging = width_of(margin[0]) if margin and len(margin[0]) <= width // 4 else 0
+    rows: list[list[Piece]] = []
+    start = indent = 0
+    while start < len(text):
+        end = start + _row_length(text[start : start + 4 * width], width - indent, width)
+        rows.append([Piece(" " * indent), *_part(whole, start, end)])
+        start = end
+        while text[start : start + 1] == " ":
+            start += 1
+        word = text[start : start + width + 1].partition(" ")[0]
+        indent = min(hanging, width - width_of(word)) if width_of(word) <= width else hanging
     return rows
+
+
+def _row_length(text: str, room: int, width: int) -> int:
+    """Only a word that is longer than a row is broken: after a slash, if it has one."""
+    end = int(urwid.str_util.calc_text_pos(text, 0, len(text), room)[0])
+    if end == len(text):
+        return end
+    space = text.rfind(" ", 0, end + 1)
+    if text[: max(space, 0)].strip() and width_of(text[space + 1 :].partition(" ")[0]) <= width:
+        return space
+    slash = text.rfind("/", space + 1, end) + 1
+    return slash or max(end, 1)
+
+
+def _part(whole: Iterable[Piece], start: int, end: int) -> Iterator[Piece]:
+    for piece in whole:
+        if start < len(piece.text) and end > 0:
+            yield piece._replace(text=piece.text[max(start, 0) : end])
+        start, end = start - len(piece.text), end - len(piece.text)
 
 
 def fitted(row: Iterable[Piece], width: int, fill: str = "") -> list[Piece]:

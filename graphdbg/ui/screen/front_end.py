@@ -12,13 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TextIO
 
 import urwid
-from urwid.display.raw import Screen
 
 from graphdbg.commands.shell.console import Console
 from graphdbg.commands.state.resume import Resume
 from graphdbg.ui import termination
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.cells import palette
+from graphdbg.ui.screen.device import TidyScreen
 from graphdbg.ui.screen.window import Window
 from graphdbg.ui.terminal import is_terminal, wants_colour
 
@@ -51,7 +51,7 @@ class _Stop:
         self._interrupted = False
         self._signal_keys: Any = None
         urwid.set_encoding(terminal.encoding)
-        self._screen = Screen(sys.stdin, terminal, install_signal_handlers=self._on_main_thread)
+        self._screen = TidyScreen(sys.stdin, terminal, install_signal_handlers=self._on_main_thread)
         self._size = self._screen.get_cols_rows()
         self._progress_due = 0.0
         self.window = Window(

@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.text.page import Line, Link, Page, chained, plain
@@ -11,6 +12,7 @@ from graphdbg.ui.screen.cells import Piece, pieces, wrapped
 
 _SCAN_SECONDS = 1.0
 _KEPT_LINES = 500
+_MOST_COUNTED_LINES = 1000
 Position = tuple[int, int]
 """A line, and which of the screen rows that it is wrapped to."""
 
@@ -32,6 +34,7 @@ class View:
     def _show(self, page: Page) -> None:
         self.page = page
         self._made: dict[object, list[list[Piece]]] = {}
+        self._starts: dict[object, Sequence[int]] = {}
         self.lines = chained(page.heading, page.lines)
         self._body = len(page.heading)
         self.cursor = min(self._body + page.start, len(self.lines) - 1)
@@ -40,8 +43,11 @@ class View:
     def resize(self, width: int, height: int) -> None:
         if width != self._width and self.page.redo:
             share = max(self._top[0] - self._body, 0) / max(len(self.page.lines), 1)
+            count, position = len(self.lines), (self.cursor, (self._top[0], 0))
             self._show(self.page.redo(width, False))
-            if share:
+            if len(self.lines) == count:
+                self.cursor, self._top = position
+            elif share:
                 self.reveal(self._body + int(share * len(self.page.lines)), at_top=True)
         self._width, self._height = width, max(height, 1)
         heading_rows = sum(len(self._rows_of(line)) for line in range(self._body))
@@ -98,26 +104,45 @@ class View:
         """The first and the last scrolling line in view."""
         return self._top[0], max(self._top[0], self._moved(self._top, self._room - 1)[0])
 
+    def _row_number(self, position: Position) -> int:
+        """Among the screen rows of the body. In a very long page, each line counts as one."""
+        line, row = position
+        if line < self._body:
+            return 0
+        if len(self.page.lines) > _MOST_COUNTED_LINES or self.page.grid:
+            return line - self._body
+        key = (self.clip, self._width)
+        if key not in self._starts:
+            heights = (len(self._rows_of(k)) for k in range(self._body, len(self.lines)))
+            self._starts = {key: [0, *accumulate(heights)]}
+        return self._starts[key][line - self._body] + row
+
+    def _row_count(self) -> int:
+        return self._row_number((len(self.lines), 0))
+
     def thumb(self) -> range:
         """The rows that the scroll bar's thumb covers; none if everything is in view."""
         last_top = self._last_top()
         if last_top <= (self._fixed, 0):
             return range(0)
-        length = max(min(self._height**2 // len(self.lines), self._height - 1), 1)
-        share = (self._top[0] - self._fixed) / max(last_top[0] - self._fixed, 1)
+        total = self._row_count() + self._body
+        length = max(min(self._height**2 // total, self._height - 1), 1)
+        share = self._row_number(self._top) / max(self._row_number(last_top), 1)
         start = round(share * (self._height - length))
         return range(start, start + length)
 
     def position_text(self) -> str:
-        first, last = (min(max(n - self._body, 0), len(self.page.lines) - 1) for n in self.span())
         if not self.thumb():
             return ""
-        share = f"{(last + 1) / max(len(self.page.lines), 1):.0%}"
+        total = max(self._row_count(), 1)
+        ends = (self._top, self._moved(self._top, self._room - 1))
+        first, last = (min(self._row_number(each), total - 1) for each in ends)
+        share = f"{min((last + 1) / total, 0.99 if self._top < self._last_top() else 1):.0%}"
         if grid := self.page.grid:
             return (
                 f"{index_text(grid.index_at(first))} to {index_text(grid.index_at(last))}  {share}"
             )
-        return f"{first + 1:,}-{last + 1:,} of {len(self.page.lines):,}  {share}"
+        return f"{first + 1:,}-{last + 1:,} of {total:,}  {share}"
 
     def scroll(self, rows: int) -> None:
         self._top = min(self._moved(self._top, rows), self._last_top())
@@ -157,19 +182,17 @@ class View:
         if 0 <= self.link + direction < len(self.links()):
             self.link += direction
         elif not self.page.grid:
-            line = self._scan(
-                self.cursor + direction, lambda spans: any(s.link for s in spans), direction
-            )
+            line = self._scan(self.cursor + direction, lambda k: bool(self.links(k)), direction)
             if line is not None:
                 self.reveal(line)
                 self.link = 0 if direction > 0 else len(self.links()) - 1
 
-    def _scan(self, start: int, test: Callable[[Line], bool], direction: int = 1) -> int | None:
+    def _scan(self, start: int, test: Callable[[int], bool], direction: int = 1) -> int | None:
         """The next line that passes, going round at the end."""
         deadline = time.monotonic() + _SCAN_SECONDS
         for offset in range(len(self.lines)):
             line = (start + offset * direction) % len(self.lines)
-            if test(self.lines[line]):
+            if test(line):
                 return line
             if time.monotonic() > deadline:
                 self.reveal(line, at_top=True)
@@ -182,14 +205,21 @@ class View:
         self.pattern = wanted = pattern or self.pattern
         if wanted is None:
             raise GraphdbgError("Type a regular expression after the /.")
-        line = self._scan(start, lambda spans: bool(wanted.search(plain(spans))))
+        line = self._scan(start, lambda k: any(map(wanted.search, self._texts(k))))
         if line is None:
             raise GraphdbgError(f"Nothing here matches {wanted.pattern}.")
         self.reveal(line)
 
+    def _texts(self, line: int) -> Iterator[str]:
+        """What a search looks in: the line, and the names that are shortened in it."""
+        spans = self.lines[line]
+        yield plain(spans)
+        yield from (span.link[-1] for span in spans if span.link and "…" in span.text)
+
     def _expand(self) -> None:
-        if self.page.grid is None and self.page.redo:
-            self._show(self.page.redo(self._width, True))
+        redo = self.page.redo
+        if self.page.grid is None and redo and (whole := redo(self._width, True)).grid:
+            self._show(whole)
             self.resize(self._width, self._height)
 
     def go_to(self, index: Sequence[int]) -> None:
@@ -213,7 +243,9 @@ class View:
                 self.reveal(next((line for line in bad if line > self.cursor), bad[0]))
                 return ""
         else:
-            line = self._scan(self.cursor + 1, lambda spans: any(s.style == "bad" for s in spans))
+            line = self._scan(
+                self.cursor + 1, lambda k: any(s.style == "bad" for s in self.lines[k])
+            )
             if line is not None:
                 self.reveal(line)
                 return ""

@@ -3,6 +3,7 @@
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from graphdbg.backends.shared.stacks import frame_at
 from tests.support import python
 
 PROGRAM = """\
@@ -54,3 +55,11 @@ def test_a_notebook_cell_in_a_real_kernel(tmp_path):
         manager.shutdown_kernel(now=True)
     text = "".join(output)
     assert "        y = tf.log(tf.constant(-1.0))  # in a cell" in text and "\x1b" not in text
+    assert "  > In[1]:2 in <module>" in text
+
+
+def test_equal_code_in_two_files_and_code_that_cannot_be_hashed():
+    first, second = (compile("x = 1", file, "exec") for file in ("first.py", "second.py"))
+    with_a_dict = first.replace(co_consts=({}, None))
+    files = [frame_at(code, 2).file for code in (first, second, with_a_dict)]
+    assert files == ["first.py", "second.py", "first.py"]

@@ -22,6 +22,20 @@ def drawn(typed, width=60, **series):
     return text.splitlines()
 
 
+@pytest.mark.parametrize(
+    ("tags", "found"),
+    [
+        (["Loss/loss", "Loss/rate"], ["Loss/loss"]),
+        (["Loss/train", "Loss/val", "Gloss"], ["Loss/train", "Loss/val"]),
+        (["epoch_loss", "rate"], ["epoch_loss"]),
+        (["Loss/loss", "loss_scale"], ["loss_scale"]),
+    ],
+)
+def test_a_part_of_a_tag_will_do_when_nothing_else_fits(tags, found):
+    legend = [row for row in drawn("plot loss", **{tag: [1, 2] for tag in tags}) if " = " in row]
+    assert [row.split()[-5] for row in legend] == found
+
+
 def test_a_plot_has_axes_a_line_and_a_legend():
     assert drawn("plot loss --height 4", 36, loss=[3.0, 2, 1, 0]) == [
         "      3┤⠉⠒⠒⠤⠤⣀⡀",

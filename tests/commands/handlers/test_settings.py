@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import graphdbg
+from graphdbg.store.settings import Settings
 from tests.support import ask, console_on
 
 
@@ -55,3 +56,28 @@ def test_version_names_the_frameworks_that_the_program_has_imported(mini, monkey
     graphdbg.wrap(mini.Session(), commands=["version"]).run(mini.constant(1.0))
     shown = capsys.readouterr().out
     assert "ONNX Runtime 9.9" in shown and "PyTorch" not in shown
+
+
+def test_a_file_as_people_write_it(tmp_path):
+    path = tmp_path / "settings.json"
+    path.write_text(
+        '{ // mine\n"graph_recursion_depth": "7", /* a\nb */ "url": "a//b,}",\n'
+        '# off\n"mouse_mode": "false",\n}'
+    )
+    settings = Settings(path)
+    assert settings.problem is None
+    assert (settings["graph_recursion_depth"], settings["mouse_mode"]) == (7, False)
+    settings.set("mouse_mode", "on")
+    assert '"a//b,}"' in path.read_text()
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ('"graph_recursion_depth": "deep"', "line 3: graph_recursion_depth must be a whole number"),
+        ("mouse_mode: true", "line 3: Expecting property name"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_by_its_line(tmp_path, entry, message):
+    (tmp_path / "settings.json").write_text(f"{{ /* a\nb */\n{entry}\n}}")
+    assert message in Settings(tmp_path / "settings.json").problem

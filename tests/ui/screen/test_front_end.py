@@ -74,10 +74,14 @@ def test_the_terminal_is_restored_and_the_dump_removed(program, private_home, en
 def test_suspend_resume_and_resize(program):
     with Terminal("--norc", program="bash", PS1="shell$ ") as terminal:
         terminal.expect("shell$")
+        # As over a slow link, the replies to the screen's first queries come after the Ctrl-Z.
+        replies = []
+        terminal.screen.write_process_input = replies.append
         terminal.enter(f"{sys.executable} {program[0]} {program[1]}", "run-start")
-        # urwid queries the terminal as it starts; a reply still on its way would go to the shell.
-        terminal.enter("eval 6 * 7 * 1000", "42000")
         terminal.press("\x1a")
+        terminal.wait_until(lambda: "\x1b[0n" in replies or b"Stopped" in terminal.raw)
+        terminal.screen.write_process_input = terminal.child.send
+        terminal.press("".join(replies))
         terminal.wait_until(lambda: b"Stopped" in terminal.raw)
         assert terminal.raw.rfind(LEAVE_SCREEN) > terminal.raw.rfind(ENTER_SCREEN)
         terminal.screen.reset()

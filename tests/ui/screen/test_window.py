@@ -88,7 +88,7 @@ def test_the_title_says_why_it_stopped(stop, bar):
 
 @pytest.mark.parametrize("typed", ["ni -t log", "pt log -s", "ri"])
 def test_it_shows_what_the_plain_front_end_prints(typed):
-    user = User()
+    user = User(size=(100, 24))
     user.enter(typed)
     expected = ask(small_run(), typed).splitlines()
     assert [row[1:] for row in user.screen[2 : 2 + len(expected)]] == expected
