@@ -1,3 +1,4 @@
+import ast
 import re
 import shlex
 
@@ -47,8 +48,9 @@ def test_ci_runs_the_readmes_first_commands():
     assert demo == ["pip", "install", ".", "&&", "graphdbg", "demo"]
     assert tests[:5] == ["pip", "install", "-e", ".[test]", "&&"]
     ci = (ROOT / ".ci/run").read_text("utf-8")
-    assert re.search(rf"^[^#\n]*\b{re.escape(shlex.join(tests[5:]))}\)?$", ci, re.M)
-    assert "graphdbg demo" in ci and '".[test]"' in ci and '".[test,all' in ci
+    assert f'pip install -q -e ".[test]"\n{shlex.join(tests[5:])} "$@"\n' in ci
+    assert "graphdbg demo" in ci
+    assert all('".[test,all]"' in text for text in (ci, prose(README)))
 
 
 def test_the_readmes_hunt(tmp_path):
@@ -65,6 +67,14 @@ def test_the_tutorial(tmp_path):
     script.write_text(script.read_text("utf-8").replace("def dense", f"{fix}def dense"), "utf-8")
     done = python("-m", "graphdbg", "run", "--guard", script)
     assert done.returncode == 0 and "step 100: loss = 0." in done.stdout
+
+
+def test_the_messages_on_the_page_of_symptoms_are_the_products():
+    trees = (ast.parse(x.read_text("utf-8")) for x in ROOT.glob("graphdbg/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    strings = "\n".join(str(x.value) for x in nodes if isinstance(x, ast.Constant))
+    quoted = re.findall(r'^\| "(.*?)" \|', prose(ROOT / "docs/symptoms.md"), re.M)
+    assert quoted and [each for each in quoted if each not in strings] == []
 
 
 @pytest.mark.parametrize(
