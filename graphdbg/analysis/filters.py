@@ -104,7 +104,7 @@ def spike(datum: object, tensor: object) -> bool:
 
 
 def _spiking(run: Run) -> list[TensorRecord]:
-    if run.spike is None:
+    if run.spike is None or not run.spike.leaps:
         return []
     report = SpikeReport(run, run.spike)
     return sorted(filter(None, {report.loss, report.samples and report.samples.record}))

@@ -63,6 +63,11 @@ class Mode(ABC):
     @abstractmethod
     def choose(self, strategies: Strategies[Strategy]) -> Strategy: ...
 
+    @property
+    def measures_all(self) -> bool:
+        """Whether the gradient norm is worth a pass of its own over the gradients."""
+        return True
+
     def watches(self, *names: str) -> bool:
         return any(pattern.match(name) for pattern in self.watch for name in names)
 
@@ -114,6 +119,10 @@ class Guard(Mode):
     """The program will go on, so even a batch that it skips itself is worth a report."""
     spikes: bool = False
     """The observer wants to see the loss and the gradient norm before each update."""
+
+    @property
+    def measures_all(self) -> bool:
+        return self.spikes
 
     def choose(self, strategies: Strategies[Strategy]) -> Strategy:
         return strategies.guard_tracing() if self.traces else strategies.guard()

@@ -14,7 +14,7 @@ class Leap(NamedTuple):
 
 class Spike(NamedTuple):
     leaps: tuple[Leap, ...]
-    """Each goes by its tag in the history."""
+    """Each goes by its tag in the history. There is none if a condition stopped the run."""
     loss: float | None = None
     """Whether it has leapt or not."""
     gradients: tuple[Leap, ...] = ()

@@ -1,5 +1,6 @@
 """What every way of observing a program has in common."""
 
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from graphdbg.analysis.filters import Filters, TensorFilter
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.backends.registry import current_rank, is_background
+from graphdbg.backends.shared.keras import calls_averaged
 from graphdbg.backends.shared.stacks import remember_sources
 from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import describe
@@ -75,6 +77,8 @@ class BaseObserver(ABC):
         if mode is None:
             return None
         turn.mode = mode
+        if self._spikes:
+            turn.averaged = self._attempt(turn, partial(calls_averaged, sys._getframe())) or 0
         return replace(mode, watch=self._watches.patterns) if self._watches.patterns else mode
 
     def interim(self, outcome: Outcome) -> None:  # noqa: B027

@@ -7,10 +7,14 @@ from graphdbg.commands.state.condition import Condition
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.run import Run
 from graphdbg.model.values import Array
-from graphdbg.text.tensor import element_text
+from graphdbg.text.words import number as number_text
 
 _PATIENCE = 10
 """Runs. A name may belong to only some of a program's runs, but a typing error is in none."""
+
+
+def _short(item: object) -> str:
+    return number_text(item) if isinstance(item, float) else repr(item)
 
 
 class Search:
@@ -56,7 +60,7 @@ class Search:
             )
         if len(values) < len(self._condition.names) or not self._condition.holds(values):
             return None
-        shown = [f"{x} = {element_text(y.flat[0])}" for x, y in values.items() if y.size == 1]
+        shown = [f"{x} = {_short(y.item())}" for x, y in values.items() if y.size == 1]
         where = f", where {', '.join(shown)}" * bool(shown)
         return f"{self._condition.text} holds in run #{number}{where}."
 

@@ -30,7 +30,7 @@ from graphdbg.session.conditions import Search
 from graphdbg.session.interrupts import Interrupts
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
-from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes
+from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes, without_a_leap
 from graphdbg.session.turns import Turn
 from graphdbg.text.spike import leap_text
 from graphdbg.text.words import counted
@@ -152,6 +152,8 @@ class Debugger(BaseObserver):
             found = self._search.hit(
                 turn.number, turn.values, lambda: self._collect(turn, outcome, thorough=False)
             )
+            if found and turn.spike is None:
+                turn.spike = self._attempt(turn, lambda: without_a_leap(outcome, turn.values))
             return [found] if found else None
         leaps = turn.spike.leaps if turn.spike else ()
         leaps = tuple(x for x in leaps if not (advance.exclude and advance.exclude.match(x.name)))

@@ -149,8 +149,9 @@ class Guard(BaseObserver):
         values = outcome.check.watched()
         if GRADIENT_NORM in values:
             turn.spike = spikes.judge(turn, outcome, values, is_final=False)
-        if turn.spike and self._tally is None and self._prompt is None:  # the step ends here
+        if turn.spike:
             self._watches.take(turn.number, values)
+        if turn.spike and self._tally is None and self._prompt is None:  # the step ends here
             spikes.judge(turn, outcome, values, is_final=True)
 
     def _judge_spike(self, turn: Turn, outcome: Outcome) -> None:

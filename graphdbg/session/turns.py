@@ -13,7 +13,7 @@ from graphdbg.model.values import Array
 class Turn:
     """One observed call."""
 
-    __slots__ = ("call", "has_stopped", "mode", "number", "spike", "started", "values")
+    __slots__ = ("averaged", "call", "has_stopped", "mode", "number", "spike", "started", "values")
 
     def __init__(self, number: int, call: Call) -> None:
         self.call = call
@@ -23,6 +23,8 @@ class Turn:
         self.has_stopped = False
         self.values: Mapping[str, Array] = {}
         """Its scalar results and watched tensors, once they are in the history."""
+        self.averaged = 0
+        """Over how many calls its results are means, if they are."""
         self.spike: Spike | None = None
 
 

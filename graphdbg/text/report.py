@@ -274,8 +274,10 @@ def full_report(report: Report) -> list[Line]:
     if report.spike:
         leaps = report.spike.spike.leaps
         lines: list[Line] = [line(Span(leap_text(x, _where(run)), "strong")) for x in leaps]
+        lines = lines or [line(f"Nothing leapt in {_where(run)}, and no NaN reaches a result.")]
         parts = (_labelled(*each) for each in sections(report.spike, report.history))
-        return [*lines, [], *chain.from_iterable(parts), *([[], *notes] if notes else ())]
+        rest = [*_normal_skip(run), *_harmless_lines(diagnosis), *notes]
+        return [*lines, [], *chain.from_iterable(parts), *([[], *rest] if rest else ())]
     if diagnosis.symptom is None:
         if run.error:
             return [*_failure_lines(report), *([[], *notes] if notes else ())]

@@ -26,7 +26,7 @@ def sections(report: SpikeReport, history: History | None) -> list[tuple[str, li
         ("Trend", _trends(report, history)),
         ("Samples", _samples(report)),
         ("Layers", _layers(report)),
-        ("Try", [line(_remedy(report))]),
+        ("Try", [line(_remedy(report))] if report.spike.leaps else []),
     ]
 
 
@@ -48,14 +48,19 @@ def _samples(report: SpikeReport) -> list[Line]:
     if found is None:
         return [line("the loss could not be split by sample from what was kept of this run")]
     shares, outliers = found.shares, found.outliers
-    batch = f"the {len(shares):,} in {found.batch or 'the batch'}"
+    batch = f"the {len(shares):,} in {found.batch or found.record.tensor_name}"
+    first = found.first or 0
+    if found.first is not None:
+        batch = f"those from {first} to {first + len(shares) - 1} in {found.batch}"
     if not outliers:
-        largest = f"the largest share is {shares.max():.0%}, in sample {shares.argmax()}"
+        largest = f"the largest share is {shares.max():.0%}, in sample {first + shares.argmax()}"
         text = f"none of {batch} stands out: {largest}"
     elif len(outliers) == 1:
-        text = f"sample {outliers[0]} of {batch} carries {shares[outliers[0]]:.0%} of the loss"
+        text = (
+            f"sample {first + outliers[0]} of {batch} carries {shares[outliers[0]]:.0%} of the loss"
+        )
     else:
-        listed = ", ".join(f"{k} ({shares[k]:.0%})" for k in outliers[:_MOST_SAMPLES])
+        listed = ", ".join(f"{first + k} ({shares[k]:.0%})" for k in outliers[:_MOST_SAMPLES])
         more = len(outliers) - _MOST_SAMPLES
         text = f"{len(outliers):,} of {batch} carry {shares[outliers].sum():.0%} of the loss: "
         text += f"samples {listed}" + f" and {more:,} more" * (more > 0)
@@ -66,6 +71,8 @@ def _samples(report: SpikeReport) -> list[Line]:
 
 def _layers(report: SpikeReport) -> list[Line]:
     layers, grown = report.layers, report.grown
+    if report.run.skipped:
+        return [line("not known, since the scaled gradients have overflowed")]
     if not layers:
         return [line("this run holds no gradients of weights")]
     if all(math.isnan(each.high) for each in layers):

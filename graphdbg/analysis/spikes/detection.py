@@ -89,6 +89,10 @@ def _followed(numbers: Mapping[str, float]) -> tuple[list[str], list[str]]:
     return (named, []) if named else (others[:1], others[1:])
 
 
+def loss_among(numbers: Mapping[str, float]) -> float | None:
+    return next((numbers[tag] for tag in _followed(numbers)[0]), None)
+
+
 class SpikeDetector:
     """Each `kind` of run, such as a training step or an evaluation, has ranges of its own."""
 
@@ -125,7 +129,7 @@ class SpikeDetector:
         if not leaps:
             return None
         leapt = [each.name for each in leaps.values() if each.name in losses]
-        return Spike(tuple(leaps.values()), next((numbers[x] for x in leapt or losses), None))
+        return Spike(tuple(leaps.values()), numbers[leapt[0]] if leapt else loss_among(numbers))
 
     def _baseline(self, kind: Hashable, tag: str) -> _Baseline:
         baseline = self._baselines.pop((kind, tag), None) or _Baseline(is_a_norm(tag))

@@ -62,7 +62,10 @@ class SpikeReport:
             "leaps": list(map(_leap_json, self.spike.leaps)),
             "batch": samples and samples.batch,
             "samples": samples
-            and [{"sample": k, "share": float(samples.shares[k])} for k in samples.outliers],
+            and [
+                {"sample": k + (samples.first or 0), "share": float(samples.shares[k])}
+                for k in samples.outliers
+            ],
             "layers": list(map(_leap_json, self.layers)),
         }
 

@@ -25,6 +25,8 @@ class Shares(NamedTuple):
     """The feed whose rows the samples are."""
     shares: Array
     """Of the loss, by sample. They add up to 1."""
+    first: int | None = None
+    """Where they begin in the feed, if the loss is of only a part of it."""
 
     @property
     def outliers(self) -> list[int]:
@@ -76,17 +78,23 @@ def shares_of(run: Run, loss: TensorRecord) -> Shares | None:
     for batch in batches:
         for sums in _by_sample(np.abs(terms), (batch.shape or (0,))[0], sample and sample.number):
             return Shares(record, batch.node_name, sums / sums.sum())
-    if batches or len(terms) < 2:
+    if len(terms) < 2:
         return None
     sums = np.abs(terms).reshape(len(terms), -1).sum(1)
+    first = sample.number - _largest(terms)[0] if sample else -1
+    if sample and 0 <= first <= (batches[0].shape or (0,))[0] - len(terms):
+        return Shares(record, sample.batch, sums / sums.sum(), first)
     return Shares(record, None, sums / sums.sum())
 
 
 def _by_sample(terms: Array, count: int, largest: int | None) -> Iterator[Array]:
     """For each layout of the batch in which the largest term lies in the right sample."""
     layouts = [np.moveaxis(terms, k, 0) for k, size in enumerate(terms.shape) if size == count]
-    if terms.size % count == 0:
-        layouts += [terms.reshape(count, -1), terms.reshape(-1, count).T]
+    if len(terms) % count == 0:
+        layouts += [
+            terms.reshape(count, -1),
+            terms.reshape(len(terms) // count, count, -1).swapaxes(0, 1),
+        ]
     for layout in layouts:
         rows = layout.reshape(count, -1)
         if largest is None or rows[largest].max() == terms.max():

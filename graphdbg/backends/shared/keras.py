@@ -182,6 +182,15 @@ def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Pos
     return Position(step, ", ".join(words))
 
 
+def calls_averaged(frame: FrameType | None) -> int:
+    """A step of `fit` or `evaluate` gives its loss as a mean over so many calls; otherwise 0."""
+    for name, known in keras_frames(frame) if any(map(sys.modules.get, PACKAGES)) else ():
+        first = known.get("begin_step", known.get("step"))
+        if name in ("fit", "evaluate") and isinstance(first, int):
+            return first // _steps_per_execution(known["self"]) + 1
+    return 0
+
+
 # The uses of Keras's private API.
 
 

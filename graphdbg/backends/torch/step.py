@@ -92,7 +92,7 @@ class Step:
         )
         self.evidence.sums_losses = is_found
         self.evidence.is_of_keras = isinstance(call, KerasCall)
-        self.checklist = Checklist(self.evidence, earlier, is_found, self.strategy.measures_all)
+        self.checklist = Checklist(self.evidence, earlier, is_found, mode.measures_all)
         self.has_updated = self.went_backward = False
         self.raised: Exception | None = None
         """By the observer, which has thereby had its say on this step."""

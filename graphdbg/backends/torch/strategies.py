@@ -21,8 +21,6 @@ class Strategy:
     keeps_weights: bool = False
     """Any step may be replayed after its update."""
     shows_each_update: bool = False
-    measures_all: bool = True
-    """Also the norms of gradients that the check does not give on its way."""
 
     @property
     def most_bytes(self) -> float:
@@ -49,7 +47,7 @@ class _Strategies(Strategies[Strategy]):
         return Strategy(keeps_weights=True)
 
     def guard(self) -> Strategy:
-        return Strategy(is_judged_at_the_end=False, measures_all=False)
+        return Strategy(is_judged_at_the_end=False)
 
     def guard_tracing(self) -> Strategy:
         return Strategy(traces=True, is_judged_at_the_end=False)
@@ -62,6 +60,6 @@ def strategy_for(mode: Mode) -> Strategy:
     strategy = mode.choose(_Strategies())
     strategy = _CAPTURE if mode.watch and not strategy.is_timed else strategy
     if isinstance(mode, Guard) and mode.spikes:
-        strategy = replace(strategy, shows_each_update=True, measures_all=True)
+        strategy = replace(strategy, shows_each_update=True)
     is_warning = isinstance(mode, Guard) and mode.warns
     return replace(strategy, reports_each_skip=True) if is_warning else strategy

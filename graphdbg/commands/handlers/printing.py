@@ -196,6 +196,9 @@ def _referenced(context: Context, text: str, iteration: int | None) -> Array:
 
 def referenced_in(run: Run, text: str, iteration: int | None = None) -> Array:
     """The value of what stands between two backticks."""
+    if text == "result" and len(run.fetches) == 1 and f"{text}:0" not in run.by_name:
+        only = run.by_name.get(run.fetches[0], [])
+        text = only[0].tensor_name if only and only[0].shape else text  # a number has its history
     name, execution = _name_and_slice(text, run.by_name, run.graph.nodes)
     name = _DEBUG_OP.sub("", _DEVICE.sub("", name))
     count = len(run.executions(name))

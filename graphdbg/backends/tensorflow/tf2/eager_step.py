@@ -1,5 +1,6 @@
 """A step of eager ops. Their tensors never change, so keeping them is all the capture."""
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +9,7 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Profile
@@ -25,6 +27,7 @@ from graphdbg.backends.tensorflow.tf2.outline import VariableNames, named_leaves
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
 from graphdbg.backends.tensorflow.tf2.step_plan import Event, StepPlan
 from graphdbg.model.graph import Node
+from graphdbg.model.history import GRADIENT_NORM, LOSS
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Skipped
 from graphdbg.model.values import Array, all_finite, faults_in
@@ -49,6 +52,10 @@ def _tensors(name: str, structure: Any) -> dict[str, Any]:
 
 def _values(tensors: Iterable[Any]) -> Iterable[Array]:
     return (to_array(x) for x in tensors if private.is_eager_tensor(x) and is_readable(x))
+
+
+def _wide(array: Array) -> Array:
+    return array.astype(np.float32) if array.itemsize < 4 else array
 
 
 def _as_feeds(tensors: Mapping[str, Any]) -> dict[str, Array]:
@@ -102,6 +109,7 @@ class EagerStep:
         """Handles, by id."""
         self.error: Exception | None = None
         self.skipped: Skipped | None = None
+        self._scale: float | None = None
         self.complete: object = None
         self.trouble = Trouble()
         self._position = keras.position_at(sys._getframe(), is_finished=False)
@@ -282,7 +290,7 @@ class EagerStep:
         before = self._before.get(id(handle), next((x.outputs[0] for x in reads), now))
         if now is None or before is None or now.size != 1:
             return None
-        scale = float(before)
+        scale = self._scale = float(before)
         is_lowest = id(handle) in self.written and now == scale <= 1
         is_sound = now >= scale if is_decided and not is_lowest else all_finite(_values(gradients))
         name = self._memory.names.of([handle])[id(handle)]
@@ -330,9 +338,21 @@ class EagerStep:
 
     def watched(self) -> Mapping[str, Array]:
         found = {name: each for name, each in self._result_values.items() if each.size == 1}
+        found |= self._loss_and_norm()
         if self._mode.watch:
             found |= self._mode.watched_in(self._recipe.run(thorough=False))
         return found
+
+    def _loss_and_norm(self) -> dict[str, Array]:
+        """What the tapes were given and gave, without a loss scaler's factor."""
+        scale = self._scale or self.first_scale or 1.0
+        losses = enumerate(_values(self.losses))
+        found = {f"{LOSS}{k or ''}": x.item() / scale for k, x in losses if x.size == 1}
+        if self.gradients and self._mode.measures_all:
+            parts = (getattr(x, "values", x) for x in tf.nest.flatten(self.gradients))
+            squares = sum(abs(complex(np.vdot(x, x))) for x in map(_wide, _values(parts)))
+            found[GRADIENT_NORM] = math.inf if self.skipped else math.sqrt(squares) / scale
+        return {name: np.array(each) for name, each in found.items()}
 
     # What a replay needs.
 

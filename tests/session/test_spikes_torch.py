@@ -1,0 +1,147 @@
+import json
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import graphdbg
+from graphdbg.cli.main import main
+from graphdbg.store.history_file import read_history
+
+
+class Job:
+    """Samples 5 and 11 of the thirtieth batch are far too large."""
+
+    def __init__(self, criterion=nn.functional.cross_entropy, parts=1, clips=False, scale=None):
+        torch.manual_seed(0)
+        self.model = nn.Sequential()
+        self.model.add_module("body", nn.Sequential(nn.Linear(8, 16), nn.ReLU()))
+        self.model.add_module("head", nn.Linear(16, 4))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 1e-2)
+        self.scaler = torch.amp.GradScaler("cpu", scale or 1.0, enabled=bool(scale))
+        self.criterion, self.parts, self.clips = criterion, parts, clips
+
+    def step(self, x, y):
+        self.optimizer.zero_grad()
+        for part, labels in zip(x.chunk(self.parts), y.chunk(self.parts), strict=True):
+            loss = self.criterion(self.model(part), labels)
+            if not torch.is_grad_enabled():
+                return loss
+            self.scaler.scale(loss).backward()
+        if self.clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.01)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return loss.detach()
+
+    def train(self, step=None, spoilt=(5, 11), steps=40):
+        for number in range(1, steps + 1):
+            x, y = torch.randn(16, 8), torch.randint(4, (16,))
+            if number == 30:
+                x[list(spoilt)] *= 300
+                with torch.no_grad():
+                    y[list(spoilt)] = self.model(x).argmin(1)[list(spoilt)]
+            self.before = self.model.head.weight.detach().clone()
+            (step or self.step)(x, y)
+
+
+def squared(scores, labels):
+    return nn.functional.mse_loss(scores, nn.functional.one_hot(labels, 4).float())
+
+
+def samples(details):
+    return sorted(each["sample"] for each in details["spike"]["samples"])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"criterion": squared}, {"clips": True}, {"scale": 1024.0}]
+)
+def test_guard_raises_before_the_update(options):
+    job = Job(**options)
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        job.train(graphdbg.guard(job.step, spikes=True))
+    details = raised.value.details
+    assert details["run"] == 30 and samples(details) == [5, 11]
+    assert torch.equal(job.model.head.weight, job.before)
+    layers, norm = details["spike"]["layers"], details["spike"]["leaps"][1]
+    assert {each["name"] for each in layers} == {"head", "body.0"}
+    assert math.hypot(*(each["value"] for each in layers)) == pytest.approx(norm["value"], 1e-4)
+    assert all(each["value"] > 10 * each["high"] for each in layers)
+
+
+def test_the_micro_batch_with_the_spike_is_the_one_shown():
+    job = Job(parts=4)
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        job.train(graphdbg.guard(job.step, spikes=True), spoilt=[5])
+    assert raised.value.details["micro_batch"] == [2, 4] and samples(raised.value.details) == [5]
+
+
+def test_guard_lets_a_spike_pass_unless_asked():
+    job = Job()
+    job.train(graphdbg.guard(job.step))
+    job.train(graphdbg.guard(job.step, spikes=True, ignore=["loss", "gradient_norm"]))
+
+
+def test_a_warning_guard_finds_steps_itself_and_changes_nothing(capsys):
+    bare = Job()
+    bare.train()
+    job = Job()
+    with graphdbg.guard(spikes=True, on_fault="warn"):
+        job.train()
+    assert capsys.readouterr().err.count("loss leapt to") == 1
+    assert torch.equal(job.model.head.weight, bare.model.head.weight)
+
+
+def test_the_layer_whose_gradient_grew_is_named():
+    job, runs = Job(), iter(range(1, 99))
+    job.model.body[0].bias.register_hook(lambda x: x * (1000 if next(runs) >= 20 else 1))
+    with pytest.raises(
+        graphdbg.NumericsError, match=r"grew in 1 of 2 layers\n +body.0: "
+    ) as raised:
+        job.train(graphdbg.guard(job.step, spikes=True))
+    assert raised.value.report.startswith("gradient_norm leapt") and not samples(
+        raised.value.details
+    )
+
+
+@pytest.mark.parametrize(
+    "goal", ["spike", '"`loss` > 5"', '"`result` > 5"', '"`gradient_norm` > 9"']
+)
+def test_why_explains_the_stop_live_and_on_its_dump(goal, tmp_path, capsys):
+    job = Job()
+    commands = ["run -t 25", f"run -f {goal}", "why", "eval `loss` > 5"]
+    job.train(graphdbg.wrap(job.step, dump_root=tmp_path, commands=commands))
+    _, _, stop, why, answer = capsys.readouterr().out.split("graphdbg> ")
+    assert "filter hit: run #30" in stop and "True" in answer
+    assert "2 of the 16 in x carry" in why and "new weights" not in why
+    assert main(["why", str(tmp_path), "--json"]) == 0
+    assert samples(json.loads(capsys.readouterr().out)) == [5, 11]
+
+
+def test_evaluations_are_passed_by(capsys):
+    job = Job()
+    watched = graphdbg.wrap(job.step, commands=["run -f spike"])
+
+    def step_and_evaluate(x, y):
+        watched(x, y)
+        with torch.no_grad():
+            watched(x * 10 ** torch.randint(-8, 2, ()).clamp(min=0) ** 3, y)
+
+    job.train(step_and_evaluate)
+    assert "filter hit: run #59" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("scale", [None, 2.0**127])
+def test_skipped_steps_have_the_history_that_captured_ones_have(scale, tmp_path):
+    def history(every):
+        job = Job(lambda *given: 100 * squared(*given), scale=scale)
+        with graphdbg.record(dump_root=tmp_path / str(every), every=every):
+            job.train(steps=12)
+        tags = read_history(tmp_path / str(every), None).tags
+        return [[x.value for x in tags[tag][""].points] for tag in ("loss", "gradient_norm")]
+
+    (losses, norms), captured = history(100), history(1)
+    assert len(losses) == len(norms) == 12
+    assert losses == captured[0] and norms == pytest.approx(captured[1])
+    assert math.isfinite(norms[-1]) and math.isinf(norms[0]) == bool(scale)
