@@ -15,9 +15,11 @@ _MOST_REMARKS = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument(
-        "folder", nargs="?", metavar="LOGDIR", help="a folder of event files, or one file"
+        "logdir", nargs="?", metavar="LOGDIR", help="a folder of event files, or one file"
     )
-    where.add_argument("--logdir", metavar="LOGDIR", help="the same, as TensorBoard spells it")
+    where.add_argument(
+        "--logdir", dest="named", metavar="LOGDIR", help="the same, as TensorBoard spells it"
+    )
     add_prompt_arguments(parser)
 
 
@@ -28,7 +30,7 @@ def _shortened(problems: list[str]) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     # A shell leaves the ~ of --logdir=~/logs as it is.
-    logs = LogFolder(os.path.expanduser(arguments.folder or arguments.logdir or ""))
+    logs = LogFolder(os.path.expanduser(arguments.logdir or arguments.named or ""))
     source = EventFiles(logs)
     with Progress() as update:
         source.refresh(update)

@@ -68,7 +68,7 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
     title += f" in run #{run.number}"
     if len(chosen) < len(run.records):
         title += f", of {len(run.records):,}"
-    heading = [line(Span(title, "strong"))]
+    heading: list[Line] = [line(Span(title, "strong"))]
     heading += [_folding_note(arguments, kinds, counts)] if counts else []
     extras = _Extras(arguments.sort_by, lambda key: _sorting(arguments, key), sizes, others)
     return headed(heading, tensor_table(run, records, display.width, display.fit, extras))

@@ -166,8 +166,10 @@ def _over_iterations(context: Context, name: str) -> tuple[str, Series]:
 def _spans_runs(context: Context, name: str) -> bool:
     """Whether a tensor has a value in more than one run."""
     tags, tensor_name = context.open_history().tags, context.run.executions(name)[0].tensor_name
-    known = [*tags.get(name, tags.get(tensor_name, {})).values()] or [_from_runs(context, name)]
-    return any(series and len(series.points) > 1 for series in known)
+    if sources := tags.get(name) or tags.get(tensor_name):
+        return any(len(series.points) > 1 for series in sources.values())
+    series = _from_runs(context, name)
+    return series is not None and len(series.points) > 1
 
 
 def _from_runs(context: Context, name: str) -> Series | None:

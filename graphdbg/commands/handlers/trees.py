@@ -9,10 +9,12 @@ from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag
 from graphdbg.commands.state.context import Context
 from graphdbg.model.graph import Graph, node_of
-from graphdbg.text.page import Lazy, Line, Page, Span, line
+from graphdbg.text.page import Lazy, Line, Page, Span, fitting, line, line_width
+from graphdbg.text.shortening import shortened
 from graphdbg.text.words import node_link
 
 _DEEPEST_INDENT = 24  # beyond it the depth is a number, so that output stays linear in size
+_SHORTEST_NAME = 12
 
 
 class _Edge(NamedTuple):
@@ -89,21 +91,30 @@ def _tree(
     rows = _rows(root, cache(partial(neighbours, graph, arguments.control)), limit)
     faulty = {run.records[order].node_name for order in run.non_finite}
 
-    def make(number: int) -> Line:
+    def make(room: int | None, number: int) -> Line:
         edge, depth, rails, note = rows[number]
         node = graph.nodes.get(edge.node)
-        before = f"({depth}) " * (depth >= _DEEPEST_INDENT) + "(control) " * edge.control
+        deepest = min(max(room // 9, 1), _DEEPEST_INDENT) if room else _DEEPEST_INDENT
+        rails = rails[:-3][: 3 * (deepest - 1)] + rails[-3:]  # at most a third of the room
+        before = f"({depth}) " * (depth >= deepest) + "(control) " * edge.control
         before += f"[{node.op_type}] " if arguments.op_type and node else ""
         flag = line(" ", Span("nan/inf", "bad")) if edge.node in faulty else []
-        return line(
-            Span(rails + before, "dim"),
-            node_link(edge.node, edge.label),
-            flag,
-            Span(f" {note}", "dim"),
-        )
+        start, end = Span(rails + before, "dim"), line(flag, Span(f" {note}", "dim"))
+        label = edge.label
+        if room:
+            label = shortened(label, max(room - line_width([start, *end]), _SHORTEST_NAME))
+        return line(start, node_link(edge.node, label), end)
 
     heading = line(Span(f"{title} {root}", "strong"), f" (to depth {limit})" * (limit > 1))
-    return Page(Lazy(len(rows), make) if rows else [line("(none)")], [heading], subject=root)
+
+    def page(room: int | None) -> Page:
+        return Page(
+            Lazy(len(rows), partial(make, room)) if rows else [line("(none)")],
+            [heading],
+            subject=root,
+        )
+
+    return fitting(page, context.display.fit)
 
 
 _FLAGS = [

@@ -90,8 +90,8 @@ def wrapped(whole: Sequence[Piece], width: int) -> list[list[Piece]]:
     text, width = "".join(piece.text for piece in whole).rstrip(" "), max(width, 2)
     if width_of(text) <= width:
         return [list(whole)]
-    margin = _MARGIN.match(text)
-    hanging = width_of(margin[0]) if margin and len(margin[0]) <= width // 4 else 0
+    margin = _MARGIN.match(text[: width // 4])
+    hanging = width_of(margin[0]) if margin else 0
     rows: list[list[Piece]] = []
     start = indent = 0
     while start < len(text):
@@ -106,15 +106,15 @@ def wrapped(whole: Sequence[Piece], width: int) -> list[list[Piece]]:
 
 
 def _row_length(text: str, room: int, width: int) -> int:
-    """Only a word that is longer than a row is broken: after a slash, if it has one."""
+    """Only a word that is longer than a row is broken: after a slash or a dot, if it has one."""
     end = int(urwid.str_util.calc_text_pos(text, 0, len(text), room)[0])
     if end == len(text):
         return end
     space = text.rfind(" ", 0, end + 1)
     if text[: max(space, 0)].strip() and width_of(text[space + 1 :].partition(" ")[0]) <= width:
         return space
-    slash = text.rfind("/", space + 1, end) + 1
-    return slash or max(end, 1)
+    joint = max(text.rfind(each, space + 1, end) for each in "/.") + 1
+    return joint or max(end, 1)
 
 
 def _part(whole: Iterable[Piece], start: int, end: int) -> Iterator[Piece]:

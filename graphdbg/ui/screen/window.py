@@ -13,6 +13,7 @@ from graphdbg.commands.state.resume import Resume
 from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Link, Page, Span, escaped, line
+from graphdbg.text.shortening import shortened
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen import cells
 from graphdbg.ui.screen.cells import Piece, fitted, pieces, wrapped
@@ -157,7 +158,7 @@ class Window(urwid.Widget):
         left = [
             Piece(" < " if back else "   ", "bar", back),
             Piece(" > " if forward else "   ", "bar", forward),
-            Piece(f" {escaped(view.label)}", "bar"),
+            Piece(f" {escaped(shortened(view.label, self._size[0] - len(right) - 7))}", "bar"),
         ]
         return [*fitted(left, max(self._size[0] - len(right), 0), "bar"), Piece(right, "bar")]
 

@@ -67,6 +67,15 @@ def test_a_row_is_one_line_also_after_a_resize(loop, width):
     assert "(iteration 0)" in user.cursor_row
 
 
+def test_a_deep_tree_gives_each_node_one_line():
+    nodes = [Node(f"{STATE}_{k}", "Op", (f"{STATE}_{k - 1}:0",) * bool(k)) for k in range(16)]
+    user = User(RunBuilder().build(Graph(nodes), (), {}))
+    user.enter(f"li -r {STATE}_15")
+    tree = [row for row in user.screen if "`- " in row]
+    assert [row.rpartition("_state_")[2] for row in tree] == list(map(str, range(14, -1, -1)))
+    assert "`- (15) encoder/" in tree[-1]
+
+
 def test_by_magnitude_a_loop_is_shown_at_its_largest(loop):
     first, second = rows(ask(loop, "lt --fold all -s magnitude -r"))[3:]
     assert first.endswith(f"{3.0**199:.4g} mul {STATE}:0 (iteration 199) +199 more")
