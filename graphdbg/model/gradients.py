@@ -20,10 +20,9 @@ _MOST_OUTPUTS = 8
 class Gradients:
     def __init__(self, run: "Run") -> None:
         self._run, self._graph = run, run.graph
-        # A call or a loop is given every variable that its body uses in any way.
-        calls = (x.name for x in run.graph.nodes.values() if x.attrs.keys() & {"f", "body"})
-        self._forward = set(forward_pass(run.graph)).difference(calls)
-        self._verdicts: dict[int, bool] = {}
+        self._forward = set(forward_pass(run.graph))
+        self._verdicts: dict[int, bool | None] = {}
+        """Whether a record is a gradient. None is for the zeros that a sum may begin from."""
 
     def is_computed_with(self, variable: "TensorRecord") -> bool:
         """In the forward pass. An optimizer's own state is not."""
@@ -68,12 +67,16 @@ class Gradients:
                 continue
             pending.pop()
             if node.kind is not Kind.OP:
-                verdicts[current.order] = node.name.endswith(GRADIENT_SUFFIX)
+                is_state = node.kind is not Kind.CONSTANT
+                verdicts[current.order] = node.name.endswith(GRADIENT_SUFFIX) if is_state else None
             elif given and (op != "add" or not node.forward):  # a view of the weight is none
-                verdicts[current.order] = all(verdicts[each.order] for each in given)
+                found = {verdicts[each.order] for each in given} - {None}
+                verdicts[current.order] = all(found) if found else bool(node.forward) or None
             else:
-                verdicts[current.order] = node.forward is not None
-        return verdicts[record.order]
+                is_filled = not node.forward and not self._inputs(current)
+                is_filled = is_filled and node.name not in self._forward
+                verdicts[current.order] = None if is_filled else node.forward is not None
+        return bool(verdicts[record.order])
 
     def _behind(self, write: "TensorRecord") -> "TensorRecord | None":
         pending, seen = deque(self._inputs(write)), {write.order}

@@ -195,7 +195,10 @@ class Graph:
     @cached_property
     def backward(self) -> set[str]:
         """The gradient nodes, with those that add gradients up, carry them and apply them."""
-        return reachable((x.name for x in self.nodes.values() if x.forward), self.recipients)
+        gradients = [each for each in self.nodes.values() if each.forward]
+        # A constant that is made for a gradient may go into the forward loop too.
+        later = reachable((each.name for each in gradients if each.inputs), self.recipients)
+        return later | {each.name for each in gradients}
 
     @cached_property
     def gradient_nodes(self) -> dict[str, list[str]]:

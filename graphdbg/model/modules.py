@@ -1,8 +1,8 @@
 """Finds the output of each module or scope of a graph."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from graphdbg.model.graph import Graph, Kind, node_of
+from graphdbg.model.graph import Graph, Kind, Node, node_of
 from graphdbg.model.ordering import reachable
 
 
@@ -18,17 +18,25 @@ def enclosing(scope: str) -> Iterator[str]:
         scope = scope.rpartition("/")[0]
 
 
+def is_a_call(node: Node) -> bool:
+    """Of a function or a loop. It is given all that its body uses, and its body is spelt out."""
+    return "f" in node.attrs or "body" in node.attrs
+
+
 def forward_pass(graph: Graph) -> list[str]:
     """The ops that compute with the batch and come before any gradient, in order."""
     ops = [x for x in graph.nodes.values() if x.kind is Kind.OP and x.name not in graph.backward]
     sources = [x.name for x in graph.nodes.values() if x.kind is Kind.FEED]
     sources = sources or [x.name for x in ops if graph.meaning(x.name).op.name == "load"]
     varying = reachable(sources, graph.recipients) if sources else graph.nodes
-    return [each.name for each in ops if each.name in varying]
+    return [each.name for each in ops if each.name in varying and not is_a_call(each)]
 
 
-def outputs_of_modules(graph: Graph, results: set[str]) -> dict[str, str]:
-    """By scope, the last tensor that leaves it. Of several passes, the first counts."""
+def outputs_of_modules(graph: Graph, results: set[str], ranks: Mapping[str, int]) -> dict[str, str]:
+    """By scope, the last tensor that leaves it. Of several passes, the first counts.
+
+    `ranks` has that of each tensor of floats. A batch goes before a statistic of it.
+    """
     forward = forward_pass(graph)
     scopes = {name: graph.scope(name) for name in forward}
     leaving: dict[str, set[str]] = {name: {""} for name in results}
@@ -38,12 +46,13 @@ def outputs_of_modules(graph: Graph, results: set[str]) -> dict[str, str]:
     order = {name: k for k, name in enumerate(graph.nodes)}
     first_gradient = min((order[x.name] for x in graph.nodes.values() if x.forward), default=0)
     found: dict[str, str] = {}
-    made = (tensor for tensor in leaving if node_of(tensor) in scopes)
+    made = (tensor for tensor in leaving if node_of(tensor) in scopes and tensor in ranks)
     for tensor in sorted(made, key=lambda x: (order[node_of(x)], -int(x.rpartition(":")[2]))):
         for scope in enclosing(scopes[node_of(tensor)]):
             if all(f"{user}/".startswith(f"{scope}/") for user in leaving[tensor]):
                 break
             earlier = order[node_of(found.get(scope, tensor))]
-            if not earlier < first_gradient < order[node_of(tensor)]:
+            is_a_statistic = ranks[tensor] < 2 <= ranks[found.get(scope, tensor)]
+            if not (is_a_statistic or earlier < first_gradient < order[node_of(tensor)]):
                 found[scope] = tensor
     return found

@@ -244,8 +244,9 @@ class Run:
     def module_outputs(self) -> dict[str, str]:
         """The name of each scope's output."""
         results = {self.graph.aliases.get(name, name) for name in self.fetches}
-        found = outputs_of_modules(self.graph, results)
-        return {scope: name for scope, name in found.items() if name in self.by_name}
+        last = ((name, records[-1]) for name, records in self.by_name.items())
+        floats = {x: len(y.shape) for x, y in last if y.shape is not None and "float" in y.dtype}
+        return outputs_of_modules(self.graph, results, floats)
 
     @cached_property
     def gradients(self) -> dict[str, TensorRecord]:

@@ -27,8 +27,8 @@ def error_text(error: float) -> str:
 
 
 class _Writer:
-    def __init__(self, verdict: Verdict, in_view: Run | None) -> None:
-        self._verdict, self._in_view = verdict, in_view
+    def __init__(self, verdict: Verdict, in_view: Run | None, width: int | None) -> None:
+        self._verdict, self._in_view, self._width = verdict, in_view, width
 
     def _link(self, label: str, a: TensorRecord, b: TensorRecord) -> Span:
         """A link leads into the run in view, so there is none if that is neither of the two."""
@@ -92,8 +92,8 @@ class _Writer:
             mark = [Span(" < here", "error")] * (name == blamed)
             link = self._link(name, match.a, match.b)
             rows.append([link, error_text(match.error), [Span(bar, "name"), *mark]])
-        columns = [Column("Module"), Column("Error", True), Column("(log scale)")]
-        return [[], *small_table(columns, rows)]
+        columns = [Column("Module", shortens=True), Column("Error", True), Column("(log scale)")]
+        return [[], *small_table(columns, rows, width=self._width)]
 
     def summary(self) -> list[Line]:
         verdict = self._verdict
@@ -123,8 +123,8 @@ def _is_the_same(run: Run, other: Run | None) -> bool:
     return other is not None and key == (other.session, other.number, other.started)
 
 
-def verdict_page(verdict: Verdict, in_view: Run | None = None) -> Page:
-    writer = _Writer(verdict, in_view)
+def verdict_page(verdict: Verdict, in_view: Run | None = None, width: int | None = None) -> Page:
+    writer = _Writer(verdict, in_view, width)
     first = [*writer.differing("inputs", verdict.inputs)]
     first += writer.differing("weights", verdict.weights)
     notes = [each for note in verdict.notes for each in paragraph(note, "warning")]

@@ -9,6 +9,7 @@ from graphdbg.analysis.health import measures
 from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.gradients import views_of
 from graphdbg.model.graph import TRAINABLE, Kind, scope_in_name
+from graphdbg.model.modules import is_a_call
 from graphdbg.model.run import Run, TensorRecord
 
 _THREADS = 4
@@ -54,7 +55,7 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
         views = views_of(run, node.name)
         users = {x for view in views for x in graph.recipients(view)} - views
         users = {x for x in users if x in graph.gradient_nodes or x in forward}
-        users = {x for x in users if graph.nodes[x].attrs.keys().isdisjoint(("f", "body"))}
+        users = {x for x in users if not is_a_call(graph.nodes[x])}
         is_trainable, has_gradient = node.attrs.get(TRAINABLE), node.name in run.gradients
         ops = [graph.meaning(x).op for x in users]
         is_a_matrix = len(records[0].shape or ()) == 2

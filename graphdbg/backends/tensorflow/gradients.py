@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from graphdbg.backends.tensorflow import op_types, private
+from graphdbg.model.modules import enclosing
 from graphdbg.model.ordering import reachable
 
 _BODY_ATTRIBUTES = {
@@ -18,14 +19,22 @@ def forward_of(op: Any, prefix: str, body: tuple[str, Any] | None) -> tuple[str,
     forward = private.forward_op(op)
     if forward is not None:
         return prefix + forward.name, forward
-    if _TAPE_SCOPE in op.name and (forward := _taped_forward(op)) is not None:
-        return prefix + forward.name, forward
     # A gradient's body is a graph of its own, and only its ops' names lead back.
     if body and (match := _GRADIENT_SCOPE.search(op.name)):
         name, graph = body
         if (forward := _named(graph, match[1])) is not None:
             return f"{name}/{match[1]}", forward
+    if _TAPE_SCOPE in op.name and (forward := _taped_body(op) or _taped_forward(op)) is not None:
+        return prefix + forward.name, forward
     return None
+
+
+def _taped_body(op: Any) -> Any:
+    """The gradient of a loop or a branch lies in a scope that has the forward one's name."""
+    kind = op.type.removeprefix("Stateless")
+    scopes = enclosing(op.name.partition(_TAPE_SCOPE)[2]) if kind in ("While", "If", "Case") else ()
+    found = filter(None, (_named(op.graph, scope) for scope in scopes))
+    return next((each for each in found if each.type.removeprefix("Stateless") == kind), None)
 
 
 def _taped_forward(op: Any) -> Any:

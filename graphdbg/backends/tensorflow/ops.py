@@ -15,9 +15,10 @@ from graphdbg.backends.shared.translation import (
     translated,
 )
 from graphdbg.backends.tensorflow.op_types import plain_type
-from graphdbg.model.graph import Node, Translation
+from graphdbg.model.graph import Node, Translation, scope_in_name
 from graphdbg.model.ops import Execution, Meaning
 
+_REPEATED_PATH = re.compile(r"^(.*while(?:_\d+)?)/\1(?=/|$)")
 _APPLY = re.compile(r"(?:Resource)?(Sparse)?Apply(\w+)")
 _EPSILON_POSITIONS = {
     "AdaMax": 7, "Adadelta": 5, "AdagradV2": 3, "Adam": 8, "AdamWithAmsgrad": 9,
@@ -215,4 +216,9 @@ def meaning_of(node: Node) -> Meaning:
     return translated(node, entry_for(node.op_type))
 
 
-TRANSLATION = Translation("tensorflow", meaning_of)
+def scope_of(node: Node) -> str:
+    """An op in a loop's body has the loop's path twice, since the body's graph repeats it."""
+    return _REPEATED_PATH.sub(r"\1", scope_in_name(node))
+
+
+TRANSLATION = Translation("tensorflow", meaning_of, scope_of)

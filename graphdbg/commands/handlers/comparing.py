@@ -20,7 +20,8 @@ def _run_named(context: Context, name: str) -> Run:
 def _diff(context: Context, arguments: Arguments) -> Page:
     a = _run_named(context, arguments.a)
     b = context.run if arguments.b is None else _run_named(context, arguments.b)
-    return verdict_page(verdict_on(a, b, arguments.rtol, arguments.atol), context.current)
+    verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
+    return verdict_page(verdict, context.current, context.display.fit)
 
 
 TOLERANCES = [

@@ -147,7 +147,7 @@ HEALTH = Command(
         )
     ],
     examples=["health", "health model.layers.7"],
-    details="RMS and Zeros are of a module's output. Weight and Gradient are 2-norms. Update is "
-    "the norm of the change over that of the weights. The room is how many times the largest output "
-    "could grow before float16 overflows.",
+    details="RMS and Zeros are of a module's output. Weight and Gradient are 2-norms. Update "
+    "is the norm of the change over that of the weights. The room is how many times the largest "
+    "output could grow before float16 overflows.",
 )

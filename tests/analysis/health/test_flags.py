@@ -1,0 +1,171 @@
+"""One small model on each framework, healthy and with each kind of fault."""
+
+import numpy as np
+import pytest
+
+import graphdbg
+from graphdbg.analysis.health.tree import Health
+from tests.support import started
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(8, 8)).astype(np.float32)  # square, so that shapes tell nothing apart
+LAYERS = ("first", "second", "third", "head")
+KERNELS = {name: RANDOM.normal(size=(8, 8)).astype(np.float32) / 3 for name in LAYERS}
+
+
+def forward(fault, scope, dense, activations, stop_gradient, x):
+    for name in LAYERS:
+        with scope(name):
+            x = dense(name, x)
+            if name == "second" and fault in ("dead", "saturated"):
+                x = x - 100
+            if name == "second" and fault == "vanishing gradient":
+                x = x * 1e-7 + 0.5
+            if name == "second" and fault == "exploding gradient":
+                x = (x - stop_gradient(x)) * 1e6 + stop_gradient(x)
+            if name != "head":
+                x = activations[name == "second" and fault != "dead"](x)
+            if name == "first" and fault == "missing gradient":
+                x = stop_gradient(x)
+    return x
+
+
+def on_torch(fault, root):
+    import torch
+
+    class Layer(torch.nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.kernel = torch.nn.Parameter(torch.tensor(KERNELS[name]))
+
+        def forward(self, x, name):
+            x = x @ self.kernel
+            if name == "second":
+                x = x - 100 * (fault in ("dead", "saturated"))
+                x = x * 1e-7 + 0.5 if fault == "vanishing gradient" else x
+                x = (x - x.detach()) * 1e6 + x.detach() if fault == "exploding gradient" else x
+            if name != "head":
+                x = x.tanh() if name == "second" and fault != "dead" else x.relu()
+            return x.detach() if name == "first" and fault == "missing gradient" else x
+
+    model = torch.nn.ModuleDict({name: Layer(name) for name in LAYERS})
+    trained = [x.kernel for name, x in model.items() if (name, fault) != ("third", "not updated")]
+    optimizer = torch.optim.Adam(trained)
+
+    def step(x):
+        for name, layer in model.items():
+            x = layer(x, name)
+        (x - 1).square().mean().backward()
+        optimizer.step()
+
+    graphdbg.record(step, root)(torch.tensor(X))
+
+
+def on_jax(fault, root):
+    import jax
+    import optax
+
+    optimizer = optax.adamw(1e-3, mask=dict.fromkeys(LAYERS, False))
+
+    def step(params, state, x):
+        def loss_of(params):
+            ops = (jax.nn.relu, jax.numpy.tanh), jax.lax.stop_gradient
+            made = forward(fault, jax.named_scope, lambda name, x: x @ params[name], *ops, x)
+            return ((made - 1) ** 2).mean()
+
+        changes, state = optimizer.update(jax.grad(loss_of)(params), state, params)
+        changes["third"] *= fault != "not updated"
+        return optax.apply_updates(params, changes), state
+
+    graphdbg.record(jax.jit(step), root)(KERNELS, optimizer.init(KERNELS), X)
+
+
+def on_a_session(fault, root):
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default():
+        x, kernels = tf.placeholder(tf.float32, X.shape), {}
+
+        def dense(name, x):
+            kernels[name] = tf.Variable(KERNELS[name], name="kernel")
+            return x @ kernels[name]
+
+        made = forward(fault, tf.name_scope, dense, (tf.nn.relu, tf.tanh), tf.stop_gradient, x)
+        gradients = tf.gradients(tf.reduce_mean((made - 1) ** 2), list(kernels.values()))
+        pairs = [(y, x) for x, y in zip(kernels.values(), gradients, strict=True) if y is not None]
+        left_out = [pairs.pop(-2)[0]] if fault == "not updated" else []
+        update = tf.train.AdamOptimizer().apply_gradients(pairs)
+        graphdbg.record(started(tf), root).run([update, *left_out], {x: X})
+
+
+def flags_of(root):
+    return [(x.word, x.scope) for x in Health(graphdbg.open_dump(root).latest).modules[""].flags]
+
+
+PLACES = {
+    "dead": "second",
+    "saturated": "second",
+    "vanishing gradient": "first",
+    "exploding gradient": "first",
+    "missing gradient": "first",
+    "not updated": "third",
+}
+
+
+@pytest.mark.parametrize("train", [on_torch, on_jax, on_a_session])
+@pytest.mark.parametrize("fault", [None, *PLACES])
+def test_each_fault_is_flagged_in_its_layer_and_a_healthy_model_has_none(train, fault, tmp_path):
+    train(fault, tmp_path)
+    found = flags_of(tmp_path)
+    # TensorFlow does not say whether a variable with no gradient was meant to have one.
+    if fault is None or (train, fault) == (on_a_session, "missing gradient"):
+        assert found == []
+    else:
+        assert next(scope for word, scope in found if word == fault).startswith(PLACES[fault])
+        assert [word for word, _ in found].count("dead") == (fault == "dead")
+
+
+@pytest.mark.parametrize("train", [on_torch, on_jax, on_a_session])
+def test_the_figures_are_the_real_ones(train, tmp_path):
+    train(None, tmp_path)
+    modules = Health(graphdbg.open_dump(tmp_path).latest).modules
+    first, head = modules["first"], modules["head"]
+    hidden = np.maximum(X @ KERNELS["first"], 0)
+    last = np.maximum(np.tanh(hidden @ KERNELS["second"]) @ KERNELS["third"], 0)
+    gradient = last.T @ (2 * (last @ KERNELS["head"] - 1) / 64)
+    assert tuple(first.activation) == pytest.approx(
+        [np.sqrt((hidden**2).mean()), (hidden == 0).mean(), hidden.max()]
+    )
+    assert first.weight_norm == pytest.approx(np.linalg.norm(KERNELS["first"]))
+    assert head.gradient_norm == pytest.approx(np.linalg.norm(gradient), 1e-5)
+    moved = 1e-3 * np.sqrt(np.count_nonzero(gradient))  # Adam's first step
+    assert head.relative_update == pytest.approx(moved / head.weight_norm, 1e-2)
+
+
+def test_a_dead_layer_in_an_onnx_model_with_no_scopes(tmp_path):
+    import onnx
+    import onnxruntime
+
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+    g(float[8, 8] x) => (float[8, 8] y) <float shift = {-100}>
+    { a = MatMul(x, first)  b = Add(a, shift)  hidden = Relu(b)  y = MatMul(hidden, head) }""")
+    weights = (onnx.numpy_helper.from_array(KERNELS[name], name) for name in ("first", "head"))
+    model.graph.initializer.extend(weights)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    graphdbg.record(session, tmp_path).run(None, {"x": X})
+    assert flags_of(tmp_path) == [("dead", "hidden")]
+
+
+def test_a_healthy_keras_lstm_with_an_embedding_has_no_flags(tmp_path):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Embedding(20, 8), keras.layers.LSTM(8, name="lstm")]
+    model = keras.Sequential([*layers, keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    model.build((None, 5))
+    graphdbg.record(model, tmp_path).train_on_batch(RANDOM.integers(20, size=(8, 5)), X[:, :1])
+    run = graphdbg.open_dump(tmp_path).latest
+    assert flags_of(tmp_path) == []
+    assert run.tensor(f"{layers[1].cell.kernel.path}.grad").shape == (8, 32)
+    assert Health(run).modules[f"{model.name}/lstm"].gradient_norm > 0
