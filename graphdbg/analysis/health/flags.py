@@ -60,8 +60,8 @@ def of_activations(
                 yield Flag(_place(run, record), "saturated", text, record.tensor_name)
     for record in sorted({_first_zero(run, each, varying) for each in dead}):
         found = measures.activation(run, record)
-        share = "all" if found is None or found.zeros == 1 else "nearly all"
-        text = f"the output of its {graph.nodes[record.node_name].op_type} is {share} zeros"
+        extent = "all" if found is None or found.zeros == 1 else "nearly all"
+        text = f"the output of its {graph.nodes[record.node_name].op_type} is {extent} zeros"
         yield Flag(_place(run, record), "dead", text, record.tensor_name)
 
 

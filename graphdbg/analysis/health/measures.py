@@ -49,7 +49,7 @@ def activation(run: Run, record: TensorRecord) -> Activation | None:
             piece = piece[(piece > _MASK) & (piece < math.inf)]
             low, high = piece.min(initial=0), piece.max(initial=0)
         squares += _squares(piece)
-        zeros += piece.size - np.count_nonzero(piece)
+        zeros += piece.size - int(np.count_nonzero(piece))
         largest = max(largest, -float(low), float(high))
     return Activation(math.sqrt(squares / size), zeros / size, largest)
 

@@ -9,18 +9,8 @@ from graphdbg.backends.torch import private
 from graphdbg.model.graph import Frame, Stack
 
 
-def _frame_at(code: CodeType, offset: int) -> Frame:
-    try:
-        return frame_at(code, offset)
-    except TypeError:  # code that dynamo wrote may hold a dict, and is then no key for a cache
-        return frame_at.__wrapped__(code, offset)
-
-
 class CallStack(NotedStack):
     __slots__ = ()
-
-    def stack(self) -> Stack:
-        return tuple(map(_frame_at, self._places[::2], self._places[1::2]))[::-1]
 
     def site(self) -> "Site":
         return Site(None, 0, None, (), self.stack())
@@ -46,7 +36,7 @@ class Site:
     def _outwards(self) -> Iterator[Frame]:
         site: Site | None = self
         while site:
-            yield from [_frame_at(site.code, site.offset)] if site.code else reversed(site.base)
+            yield from [frame_at(site.code, site.offset)] if site.code else reversed(site.base)
             site = site.caller
 
     def stack(self) -> Stack:

@@ -1,5 +1,7 @@
 """`diff`."""
 
+from functools import partial
+
 from graphdbg.analysis.compare.verdict import verdict_on
 from graphdbg.commands.handlers.runs import find_run
 from graphdbg.commands.shell import syntax
@@ -7,7 +9,7 @@ from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.run import Run
 from graphdbg.store.dump import open_dump
-from graphdbg.text.page import Page
+from graphdbg.text.page import Page, fitting
 from graphdbg.text.verdict import verdict_page
 
 
@@ -21,7 +23,7 @@ def _diff(context: Context, arguments: Arguments) -> Page:
     a = _run_named(context, arguments.a)
     b = context.run if arguments.b is None else _run_named(context, arguments.b)
     verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
-    return verdict_page(verdict, context.current, context.display.fit)
+    return fitting(partial(verdict_page, verdict, context.current), context.display.fit)
 
 
 TOLERANCES = [

@@ -11,7 +11,7 @@ from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.model.modules import dotted, enclosing
 from graphdbg.model.run import Run
 from graphdbg.model.values import largest_finite
-from graphdbg.text.page import Line, Page, Span, joined, line
+from graphdbg.text.page import Line, Page, Span, fitting, joined, line
 from graphdbg.text.table import Cell, Column, small_table
 from graphdbg.text.words import counted
 
@@ -126,8 +126,12 @@ def _health(context: Context, arguments: Arguments) -> Page:
     cells = [_cells(*each) for each in rows]
     used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
     columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]
-    table = small_table(columns, cells, width=context.display.fit)
-    return Page([*_flag_lines(top.flags), *[[]] * bool(top.flags), *table], [title])
+    flags = [*_flag_lines(top.flags), *[[]] * bool(top.flags)]
+
+    def page(width: int | None) -> Page:
+        return Page([*flags, *small_table(columns, cells, width=width)], [title])
+
+    return fitting(page, context.display.fit)
 
 
 def _has_text(cell: Cell) -> bool:
