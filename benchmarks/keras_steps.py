@@ -1,18 +1,17 @@
 """The cost of a training step in a tf.function, beside enable_check_numerics.
 
-python benchmarks/keras_steps.py [MODEL...]
+python benchmarks/keras_steps.py [MODEL...] [--record-only]
 """
 
 import contextlib
 import io
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import keras
 import tensorflow as tf
-from timing import print_table, ratios
+from timing import print_table, ratios, recording_ratios
 
 import graphdbg
 
@@ -54,9 +53,16 @@ def training(name):
     return step, (tf.random.normal(shape), tf.random.uniform(shape[:1], 0, 10, tf.int32))
 
 
-def measure(name, folder):
+def measure(name, folder, record_only):
     step, batch = training(name)
     traced, checked = tf.function(step), tf.function(step)
+
+    def recording():
+        recorder = graphdbg.record(traced, folder)
+        return recording_ratios(lambda: traced(*batch), lambda: recorder(*batch), folder)
+
+    if record_only:
+        return recording()
     tf.debugging.enable_check_numerics()
     checked(*batch)
     tf.debugging.disable_check_numerics()
@@ -64,23 +70,18 @@ def measure(name, folder):
         "bare": traced,
         "`guard`": graphdbg.guard(traced),
         "`run -f has_inf_or_nan`": graphdbg.wrap(traced, commands=["run -f has_inf_or_nan"]),
-        "`record`": graphdbg.record(traced, folder),
         "`enable_check_numerics`": checked,
     }
-
-    def remove_recorded_runs():
-        for run in folder.glob("run_*"):
-            shutil.rmtree(run)
-
     variants = {key: lambda target=target: target(*batch) for key, target in targets.items()}
-    return ratios(variants, rounds=25, between_rounds=remove_recorded_runs)
+    seconds, against = ratios(variants, rounds=25)
+    return seconds, against | recording()[1]
 
 
 def main():
     columns = {}
-    for name in sys.argv[1:] or MODELS:
+    for name in [each for each in sys.argv[1:] if each != "--record-only"] or MODELS:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            columns[name] = measure(name, Path(folder))
+            columns[name] = measure(name, Path(folder), "--record-only" in sys.argv)
     print_table(columns)
 
 

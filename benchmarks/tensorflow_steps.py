@@ -1,6 +1,6 @@
 """The cost of a training step under graphdbg, beside the bare session and tfdbg.
 
-python benchmarks/tensorflow_steps.py [MODEL...] [--no-peers]
+python benchmarks/tensorflow_steps.py [MODEL...] [--no-peers] [--record-only]
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 import tensorflow.compat.v1 as tf
 from tensorflow.python import debug as tfdbg
 from tensorflow_models import MODELS, build
-from timing import print_table, ratios
+from timing import print_table, ratios, recording_ratios
 
 import graphdbg
 from graphdbg.model.ordering import reachable
@@ -47,7 +47,7 @@ def ten_tensors(loss):
     return [f"{op.name}$" for op in chosen]
 
 
-def measure(name, folder, peers):
+def measure(name, folder, peers, record_only):
     loss, train, feeds = build(name)
     fetches = [loss, train]
     session = tf.Session()
@@ -56,13 +56,18 @@ def measure(name, folder, peers):
     def stepping(target):
         return lambda: target.run(fetches, feeds)
 
+    def recording():
+        recorder = graphdbg.record(session, folder / "record")
+        return recording_ratios(stepping(session), stepping(recorder), folder / "record")
+
+    if record_only:
+        return recording()
     variants = {
         "bare": stepping(session),
         "a skipped run": stepping(graphdbg.wrap(session, commands=["run -t 1000000000"])),
         "`run -f has_inf_or_nan`": stepping(
             graphdbg.wrap(session, commands=["r -f has_inf_or_nan"])
         ),
-        "`record`": stepping(graphdbg.record(session, folder / "record")),
         "`guard`": stepping(graphdbg.guard(session)),
         "`watch` on ten tensors": stepping(
             graphdbg.wrap(session, commands=["run -t 1000000000"], watch=ten_tensors(loss))
@@ -72,12 +77,8 @@ def measure(name, folder, peers):
         checks = check_numerics_on_what_runs(train)
         variants["`check_numerics` on each tensor"] = lambda: session.run([*fetches, checks], feeds)
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
-
-    def remove_recorded_runs():
-        for run in (folder / "record").glob("run_*"):
-            shutil.rmtree(run)
-
-    return ratios(variants, rounds=25, between_rounds=remove_recorded_runs)
+    seconds, against = ratios(variants, rounds=25)
+    return seconds, against | recording()[1]
 
 
 def main():
@@ -88,9 +89,8 @@ def main():
             tempfile.TemporaryDirectory() as folder,
             contextlib.redirect_stdout(io.StringIO()),
         ):
-            columns[name] = measure(
-                name, Path(folder), "--no-peers" not in sys.argv and "lstm" not in name
-            )
+            peers = "--no-peers" not in sys.argv and "lstm" not in name
+            columns[name] = measure(name, Path(folder), peers, "--record-only" in sys.argv)
     print_table(columns)
 
 

@@ -1,9 +1,14 @@
 """Interleaved timing: the variants take turns, so that a busy machine slows them alike."""
 
 import contextlib
+import itertools
+import os
 import random
 import statistics
 import time
+
+# Under the cap of `record`, which would begin to delete runs.
+MOST_BYTES_ON_DISK = 6 * 10**9
 
 
 def _around(step):
@@ -11,7 +16,7 @@ def _around(step):
     return getattr(step, "around", contextlib.nullcontext)()
 
 
-def ratios(variants, rounds=15, seconds_per_turn=0.1, between_rounds=lambda: None):
+def ratios(variants, rounds=15, seconds_per_turn=0.1, is_enough=lambda: False):
     """Each variant's median time against the first's in the same round, and the first's time."""
     repeats = {}
     for name, step in variants.items():
@@ -23,7 +28,6 @@ def ratios(variants, rounds=15, seconds_per_turn=0.1, between_rounds=lambda: Non
     order = random.Random(0)
     times = {name: [] for name in variants}
     for _ in range(rounds):
-        between_rounds()
         # In a new order each round, or one variant would always pay for what another left behind.
         for name, step in order.sample(list(variants.items()), len(variants)):
             with _around(step):
@@ -31,12 +35,42 @@ def ratios(variants, rounds=15, seconds_per_turn=0.1, between_rounds=lambda: Non
                 for _ in range(repeats[name]):
                     step()
                 times[name].append((time.perf_counter() - started) / repeats[name])
+        if is_enough():
+            break
     bare, *others = times
     against = {
         name: statistics.median(t / b for t, b in zip(times[name], times[bare], strict=True))
         for name in others
     }
     return statistics.median(times[bare]), against
+
+
+def _bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def recording_ratios(bare, recorded, folder):
+    """As `ratios`, for a step that records into `folder`, and for a bare write of as many bytes.
+
+    Nothing is deleted meanwhile: a write into memory that a deleted file has just freed is much
+    quicker than a user's. Time this last, since the disk is busy for a while afterwards.
+    """
+    recorded()  # which also writes the graph and the sources
+    before = _bytes_in(folder)
+    recorded()
+    content = os.urandom(_bytes_in(folder) - before)
+    numbers = itertools.count()
+
+    def bare_with_a_write():
+        bare()
+        (folder / f"bare_write_{next(numbers)}").write_bytes(content)
+
+    variants = {
+        "bare": bare,
+        "`record`, with its dumps kept": recorded,
+        "the bare step and a bare write of the same bytes": bare_with_a_write,
+    }
+    return ratios(variants, rounds=25, is_enough=lambda: _bytes_in(folder) > MOST_BYTES_ON_DISK)
 
 
 def print_table(columns):
