@@ -48,7 +48,7 @@ def _samples(report: SpikeReport) -> list[Line]:
     if found is None:
         return [line("the loss could not be split by sample from what was kept of this run")]
     shares, outliers = found.shares, found.outliers
-    batch = f"the {len(shares):,} in {found.batch or found.record.tensor_name}"
+    batch = f"the {len(shares):,} in {found.batch or 'the batch'}"
     first = found.first or 0
     if found.first is not None:
         batch = f"those from {first} to {first + len(shares) - 1} in {found.batch}"

@@ -77,6 +77,27 @@ def test_the_micro_batch_with_the_spike_is_the_one_shown():
     assert raised.value.details["micro_batch"] == [2, 4] and samples(raised.value.details) == [5]
 
 
+@pytest.mark.parametrize("is_fed", [True, False])
+def test_the_tokens_of_a_sequence_count_as_one_sample(is_fed):
+    torch.manual_seed(0)
+    model = nn.Embedding.from_pretrained(torch.eye(30) * 5, freeze=False)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def step(tokens, is_spoilt):
+        tokens = torch.randint(30, (8, 6)) if tokens is None else tokens
+        labels = tokens.clone()
+        labels[3] = (labels[3] + is_spoilt) % 30
+        labels[:, 0] = -100
+        nn.functional.cross_entropy(model(tokens).view(48, 30), labels.view(48)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    guarded = graphdbg.guard(step, spikes=True)
+    with pytest.raises(graphdbg.NumericsError, match="sample 3 of the 8 in"):
+        for number in range(20):
+            guarded(torch.randint(30, (8, 6)) if is_fed else None, number == 15)
+
+
 def test_guard_lets_a_spike_pass_unless_asked():
     job = Job()
     job.train(graphdbg.guard(job.step))

@@ -41,11 +41,16 @@ class _Baseline:
         """Wobbles this far below where training began are of no interest."""
 
     def range_left_by(self, value: float) -> tuple[float, float] | None:
-        if len(self.recent) < FEWEST_RUNS or value <= max(self.recent):
+        if len(self.recent) < FEWEST_RUNS or abs(value) < (self._floor or 0):
             return None
-        if abs(value) < (self._floor or 0):
+        if value <= self.recent[-1]:
             return None
         recent = list(self.recent)
+        # The end of a fall is no part of the range, or a spike could hide below it.
+        while not self._is_norm and len(recent) > 2 * FEWEST_RUNS and recent[0] > max(recent[1:]):
+            del recent[0]
+        if value <= max(recent):
+            return None
         if _is_beyond(value, recent, _LEAST_NORM_FACTOR if self._is_norm else _LEAST_LOSS_FACTOR):
             return min(recent), max(recent)
         # A loss may also run away in small steps. A norm does so whenever a plateau ends.

@@ -14,6 +14,7 @@ from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array
 
 _MOST_OPS = 1000
+_MOST_OPS_AFTER_FLATTENING = 8
 _TOLERANCE = 0.02
 _STANDS_OUT = 5.0
 
@@ -78,6 +79,8 @@ def shares_of(run: Run, loss: TensorRecord) -> Shares | None:
     for batch in batches:
         for sums in _by_sample(np.abs(terms), (batch.shape or (0,))[0], sample and sample.number):
             return Shares(record, batch.node_name, sums / sums.sum())
+    if not sample and (count := _rows_before_flattening(run, source)):
+        terms = terms.reshape(count, -1)
     if len(terms) < 2:
         return None
     sums = np.abs(terms).reshape(len(terms), -1).sum(1)
@@ -85,6 +88,23 @@ def shares_of(run: Run, loss: TensorRecord) -> Shares | None:
     if sample and 0 <= first <= (batches[0].shape or (0,))[0] - len(terms):
         return Shares(record, sample.batch, sums / sums.sum(), first)
     return Shares(record, None, sums / sums.sum())
+
+
+def _rows_before_flattening(run: Run, record: TensorRecord) -> int | None:
+    """For a batch that is no feed. A loss over tokens has merged its first two axes."""
+    rows = (record.shape or (0,))[0]
+    for _ in range(_MOST_OPS_AFTER_FLATTENING):
+        operation = Operation(run, record)
+        given = next((x for _, x in operation.read() if x.shape and holds_floats(x)), None)
+        if given is None or not given.shape:
+            return None
+        if given.shape[0] != rows:
+            is_merged = operation.op == "reshape" and math.prod(given.shape[:2]) == rows
+            return given.shape[0] if is_merged else None
+        if operation.meaning.op.takes_weights:
+            return None
+        record = given
+    return None
 
 
 def _by_sample(terms: Array, count: int, largest: int | None) -> Iterator[Array]:

@@ -3,13 +3,14 @@
 import ast
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache, wraps
 from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.shared.stacks import frame as frame_record
 from graphdbg.backends.shared.stacks import locals_of, owner_of, source_of
@@ -43,7 +44,14 @@ def _packages() -> list[Any]:
 
 def layer_classes(backend: str) -> tuple[type, ...]:
     """Of each Keras that is imported, and has that framework underneath."""
-    return tuple(x.layers.Layer for x in _packages() if x.backend.backend() == backend)
+    found = ((x, getattr(sys.modules.get(y), "Layer", None)) for x, y in _LAYER_MODULES.items())
+    return tuple(base for package, base in found if base and _backend_of(package) == backend)
+
+
+def when_layers_exist(undoing: ExitStack, action: Callable[[], None]) -> None:
+    """Keras imports its back end before it has any, and that is when an adapter attaches."""
+    for module in _LAYER_MODULES.values():
+        undoing.callback(when_imported(module, action))
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
@@ -62,8 +70,14 @@ def note_applied(layer: Any, caller: FrameType) -> None:
 
 def note_applications(undoing: ExitStack, backend: str) -> None:
     """For a back end that has no other reason to step in where a layer is called."""
-    for each in layer_classes(backend):
-        patch(undoing, each, "__call__", _noting(each.__call__))
+    patched: set[type] = set()
+
+    def patch_layers() -> None:
+        for each in set(layer_classes(backend)) - patched:
+            patched.add(each)
+            patch(undoing, each, "__call__", _noting(each.__call__))
+
+    when_layers_exist(undoing, patch_layers)
 
 
 def _noting(original: Any) -> Any:
@@ -192,6 +206,12 @@ def calls_averaged(frame: FrameType | None) -> int:
 
 
 # The uses of Keras's private API.
+
+_LAYER_MODULES = {"keras": "keras.src.layers.layer", "tf_keras": "tf_keras.src.engine.base_layer"}
+
+
+def _backend_of(package: str) -> str:
+    return str(sys.modules[f"{package}.src.backend"].backend())
 
 
 def _layers_in(model: Any, is_deep: bool = True) -> list[Any]:

@@ -68,6 +68,11 @@ def test_a_loss_that_runs_away_in_small_steps_is_found():
     assert spikes_in(loss=noise() + [1.2**k for k in range(20)])[0] == (114, "loss")
 
 
+def test_a_spike_does_not_hide_below_the_fall_that_came_before():
+    fall = [0.7 + 5 * 0.7**k for k in range(40)]
+    assert spikes_in(loss=[*fall, 2.5]) == [(40, "loss")]
+
+
 def test_a_lasting_rise_becomes_the_new_range():
     assert [k for k, _ in spikes_in(loss=noise() + noise(around=9))] == [100, 101, 102]
 

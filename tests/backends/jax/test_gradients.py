@@ -78,6 +78,13 @@ def test_a_fault_that_is_discarded_is_harmless(name, capsys):
     assert "These values are harmless" in capsys.readouterr().out
 
 
+def test_literals_are_not_listed_as_harmless(capsys):
+    step = jax.jit(lambda x: HARMLESS["mask"](x) + HARMLESS["where"](x))
+    graphdbg.wrap(step, commands=["run", "why"])(ZERO)
+    listed = capsys.readouterr().out.partition("Harmless")[2].splitlines()[0]
+    assert "log:0" in listed and "literal" not in listed and "broadcast" not in listed
+
+
 def test_the_literals_in_jaxs_own_functions_stop_no_filter(capsys):
     def step(x):
         picked = jnp.take_along_axis(x, jnp.zeros(1, int), 0)

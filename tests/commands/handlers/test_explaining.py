@@ -65,5 +65,12 @@ def test_inject_tries_a_fix_and_leaves_the_program_alone(engine, capsys, around)
     assert watched.run([w, score]) == bare.run([w, score])
 
 
+def test_inject_calls_a_cured_tensor_finite(mini, capsys):
+    logs = mini.log(mini.negative(mini.constant([1.0, 2.0]), name="x"), name="logs")
+    graphdbg.wrap(mini.Session(), commands=["run", "inject x 1"]).run(logs)
+    answer = capsys.readouterr().out.partition("graphdbg> inject")[2]
+    assert "finite" in next(each for each in rows(answer) if each.endswith("logs:0"))
+
+
 def test_inject_needs_a_live_session(run):
     assert "live session" in ask(run, "inject x 0")

@@ -15,13 +15,14 @@ import tensorflow as tf
 from graphdbg.backends.modes import Mode, Profile
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
 from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.scaling import Streak
 from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.kernels import is_readable, to_array, value_of
 from graphdbg.backends.tensorflow.ops import meaning_of
-from graphdbg.backends.tensorflow.scaling import Streak, is_a_scale, worst
+from graphdbg.backends.tensorflow.scaling import is_a_scale, worst
 from graphdbg.backends.tensorflow.tf2 import hooks, pipelines, private
 from graphdbg.backends.tensorflow.tf2.outline import VariableNames, named_leaves, op_name
 from graphdbg.backends.tensorflow.tf2.recipe import EagerRecipe
