@@ -32,7 +32,8 @@ class Held:
         earlier = previous.kept if previous and may_follow else None
         self.kept = program.keeper.keep(given, earlier, previous.results if previous else ())
         self._given = []
-        if previous and previous.is_late and not self.kept.earlier:  # this call donates its results
+        donates_its_results = program.keeper.donated and not self.kept.earlier
+        if previous and previous.is_late and donates_its_results:
             copies = {id(given[k]): self.kept.own[k] for k in program.keeper.donated}
             previous.results = [copies.get(id(each), each) for each in previous.results]
 

@@ -17,7 +17,6 @@ from graphdbg.backends.jax import private
 from graphdbg.backends.jax.functions import CompiledFunction, JittedFunction, call_plain, name_of
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
-from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 
 _UNDER_A_TRANSFORMATION = (
@@ -155,7 +154,7 @@ def _patch_all(undoing: ExitStack) -> None:
         _patch_stages(patches)
         _patch_gradients(patches)
         undoing.push(patches.pop_all())
-    undoing.callback(when_imported("keras", partial(keras.note_applications, undoing, "jax")))
+    keras.note_applications(undoing, "jax")
 
 
 install = Installation(_patch_all).acquire

@@ -11,6 +11,7 @@ from graphdbg.backends.jax.held import Held
 from graphdbg.backends.jax.instructions import Value, holds_floats
 from graphdbg.backends.jax.program import Program
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Trouble
+from graphdbg.backends.shared.scaling import count_as_results
 from graphdbg.model.run import Run, Skipped
 from graphdbg.model.values import NonFinite, count_non_finite
 
@@ -84,10 +85,8 @@ class Inspection:
         return not skipped.needs_a_look
 
     def mark_skipped(self, run: Run) -> None:
-        """The gradients, which the scaler has tested, then count as results."""
         if self._skipped and (scaler := self._program.scaler):
-            tested = (each.name for each in scaler.tested if each.name in run.by_name)
-            run.skipped, run.fetches = self._skipped, (*run.fetches, *tested)
+            count_as_results(run, self._skipped, (each.name for each in scaler.tested))
 
     def _may_hide_a_fault(self) -> bool:
         program = self._program

@@ -1,10 +1,11 @@
 """Finds a loss scaler in a step, such as Flax's DynamicScale, and counts the updates it skips."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphdbg.backends.jax.instructions import Cond, Value
 from graphdbg.backends.jax.outline import Outline
+from graphdbg.backends.shared.scaling import Streak
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Skipped
 
@@ -21,12 +22,11 @@ class Scaler:
     """The gradients whose finiteness it tests."""
     of_gradients: set[int]
     """The places of the results, such as a logged norm, that a skipped step leaves non-finite."""
-    _in_a_row: int = 0
+    _streak: Streak = field(default_factory=Streak)
 
     def follow(self, before: float, after: float) -> Skipped | None:
         """Takes the scales of each call in turn."""
-        self._in_a_row = self._in_a_row + 1 if after < before else 0
-        return Skipped(before, self._in_a_row) if self._in_a_row else None
+        return self._streak.skipped(before, [not after < before])
 
 
 def scaler_in(outline: Outline) -> Scaler | None:

@@ -47,7 +47,7 @@ class _Finder:
         execute = loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)  # another finder may have wrapped it too
             execute(module)
             if self in sys.meta_path:
                 self.cancel()

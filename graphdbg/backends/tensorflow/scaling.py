@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from graphdbg.backends.shared.scaling import Streak, count_as_results
 from graphdbg.backends.tensorflow.instructions import Instruction, Role, instructions_in
 from graphdbg.backends.tensorflow.program import Program
 from graphdbg.model.ordering import reachable
@@ -10,17 +11,6 @@ from graphdbg.model.run import Run, Skipped
 
 _SCALE = re.compile(r"(dynamic_scale|current_loss_scale)(_\d+)*(:0)?$")
 _ON_THE_WAY = ("All", "Cast", "Identity", "IsFinite", "LogicalAnd", "Pack", "Squeeze")
-
-
-class Streak:
-    def __init__(self) -> None:
-        self._in_a_row = 0
-
-    def skipped(self, scale: float, are_finite: list[bool]) -> Skipped | None:
-        """After a call, which may have made several steps."""
-        for each in are_finite:
-            self._in_a_row = 0 if each else self._in_a_row + 1
-        return Skipped(scale, self._in_a_row) if self._in_a_row and are_finite else None
 
 
 class Scaler(Streak):
@@ -69,9 +59,7 @@ def scalers_in(program: Program) -> list[Scaler]:
 
 
 def mark_skipped(run: Run, skipped: Skipped | None) -> None:
-    """The gradients, which the scaler has tested, then count as results."""
     if skipped:
         graph = run.graph
         tests = (x for x in graph.nodes.values() if graph.meaning(x.name).op.name == "is_bad")
-        tested = [name for node in tests for name in node.inputs if name in run.by_name]
-        run.skipped, run.fetches = skipped, (*run.fetches, *tested)
+        count_as_results(run, skipped, (name for node in tests for name in node.inputs))

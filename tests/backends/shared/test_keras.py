@@ -1,8 +1,12 @@
+import importlib
+import os
+
 import keras
 import pytest
 import tf_keras
 
 from graphdbg.backends.shared.keras import _layers_in, _step_of, _steps_per_execution
+from tests.support import script, shell
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])
@@ -21,3 +25,24 @@ def test_a_step_counts_from_its_first_accumulated_batch(accumulated, batches, st
     for _ in range(batches):
         optimizer.apply([keras.ops.ones(())], [weight])
     assert _step_of(optimizer, is_finished=True) == step
+
+
+IMPORTS_KERAS_FIRST = """
+import keras, numpy as np
+
+def dense(x, spread):
+    first = keras.initializers.RandomNormal(0, spread, seed=0)
+    return keras.layers.Dense(8, "exponential", kernel_initializer=first)(x)  # applied
+
+x = keras.Input((4,))
+keras.Model(x, dense(dense(x, 0.1), 999)).predict(np.ones((2, 4)), verbose=0)
+keras.layers.Dense(1), keras.layers.Dense(1)
+"""
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_layers_are_known_where_keras_is_the_one_to_import_its_back_end(backend, tmp_path):
+    importlib.import_module(backend)
+    program = script(tmp_path, IMPORTS_KERAS_FIRST)
+    done = shell("run", "--guard", program, env={**os.environ, "KERAS_BACKEND": backend})
+    assert "# applied" in done.stderr and "in the layer dense_1 (Dense)" in done.stderr

@@ -13,7 +13,6 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from graphdbg.backends.shared import keras
-from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.tensorflow.tf2 import layers, pipelines, private
 
@@ -225,8 +224,7 @@ def _patch_all(undoing: ExitStack) -> None:
     _patch_strategies(undoing)
     _patch_reductions(undoing)
     _patch_iterators(undoing)
-    for package in keras.PACKAGES:
-        undoing.callback(when_imported(package, patch_layers))
+    keras.when_layers_exist(undoing, patch_layers)
 
 
 install = Installation(_patch_all).acquire
