@@ -74,6 +74,8 @@ class StepRecipe:
         if not replaced:
             return self._described(baseline, is_real=False)[0]
         ((name, value),) = one_value_each(replaced).items()
+        if self._evidence.live:
+            name = _counterpart(name, self.run(True), self._described(baseline, is_real=False)[0])
         events = baseline.trace.events
         if name in description.literals:
             event, place = description.literals[name]
@@ -235,6 +237,19 @@ class StepRecipe:
             run.graph = graph_with_sources([*nodes, raising], TRANSLATION)
         run.error = Failure(type(self._error).__name__, str(self._error), node)
         return run
+
+
+def _counterpart(name: str, shown: Run, replayed: Run) -> str:
+    """A replay also has the ops that made the batch, so its names need not be the trace's."""
+    (record, *_), op_type = shown.by_name[name], shown.node(name).op_type
+    if record.missing:
+        return name
+    content = shown.value(record).tobytes()
+    alike = [
+        x for x in replayed.with_values() if (x.dtype, x.shape) == (record.dtype, record.shape)
+    ]
+    alike.sort(key=lambda x: (x.tensor_name != name, replayed.node(x.node_name).op_type != op_type))
+    return next((x.tensor_name for x in alike if replayed.value(x).tobytes() == content), name)
 
 
 def _micro_batch_of(part: list[Entry], needed: list[Entry]) -> list[Entry]:

@@ -17,6 +17,7 @@ _WAYS_ON = {
     "run": "make this run, and look at its tensors",
     "run -t 10": "the same, ten runs on",
     "run -f has_inf_or_nan": "go on until a tensor holds a NaN or an infinity",
+    "run -f spike": "go on until the loss or the gradient norm leaps",
     "help": "all the commands",
 }
 
@@ -37,6 +38,8 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
         return preface, _error_page(run, run.error, context.stop.is_live, context.display.fit)
     if context.stop.reason is Reason.FAULT:
         return preface[: len(context.stop.remarks)], ("why",)
+    if run.spike:
+        return preface, ("why",)
     if run.timings:
         return preface, ("lp",)
     advance = context.stop.advance

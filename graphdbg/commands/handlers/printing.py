@@ -16,7 +16,7 @@ from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
-from graphdbg.text.page import Line, Page, Span, line, paragraph
+from graphdbg.text.page import Line, Page, Span, headed, line, paragraph
 from graphdbg.text.summary import decoded_summary
 from graphdbg.text.tensor import faults_line, summary_lines, tensor_page
 from graphdbg.text.words import record_link, type_text
@@ -87,14 +87,16 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
     name, index = _name_and_slice(arguments.tensor, run.by_name, run.graph.nodes, run.graph.aliases)
     records = run.executions(name)
     if len(records) > 1 and arguments.number is None:
-        page = tensor_table(run, records, context.display.width)
+        page = tensor_table(run, records, context.display.width, context.display.fit)
         advice = f" ran {len(records):,} times. Choose one with -n K, from 0 to {len(records) - 1}."
-        page.heading = [line(Span(records[0].tensor_name, "strong"), advice), *page.heading]
+        page = headed([line(Span(records[0].tensor_name, "strong"), advice)], page)
     elif (record := run.record(name, arguments.number)).missing:
         page = _missing_page(run, record)
     else:
         shown, *rest = record_link(run, record)
         title = line(Span(shown.text + index, "strong"), rest)
+        if name not in (record.node_name, record.tensor_name) and name not in run.graph.aliases:
+            title = line(Span(name + index, "strong"), Span(f" = {shown.text}", "dim"), rest)
         counts = False if index else run.non_finite.get(record.order)
         others = [each for each in _outputs(run, record) if each != record.tensor_name]
         remarks = []

@@ -319,3 +319,18 @@ def test_an_evaluation_without_no_grad_counts_though_training_follows():
             model.eval()(torch.full((2, 4), float(sign)).log()).mean().item()  # origin
 
     assert_blames_the_mark(fault_of(program))
+
+
+@pytest.mark.parametrize("name", ["input", "mul"])
+def test_inject_finds_its_tensor_though_the_replay_also_makes_the_batch(name, capsys):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with graphdbg.wrap(commands=["run -t 3", "lt -t argument", f"inject {name} 1"]):
+        for number in range(4):
+            x = torch.ones(4, 2) * (float("nan") if number == 2 else 1) + 0
+            loss = (model(x) * 2).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step() if number != 2 else None
+    output = capsys.readouterr().out
+    assert f"With {name}:0 replaced" in output and ("Cured" in output) == (name == "input"), output

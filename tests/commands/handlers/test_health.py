@@ -53,6 +53,7 @@ def test_each_gradient_goes_by_its_parameters_name(tmp_path, updates):
     for name, parameter in model.named_parameters():
         if parameter.requires_grad and (updates or "lstm" not in name):
             assert run.tensor(f"{name}.grad").tolist() == parameter.grad.tolist(), name
+    assert ask(run, "pt head.weight.grad").startswith("head.weight.grad = backward/")
     assert "it is frozen" in ask(run, "pt frozen.weight.grad")
     assert run.node("frozen.weight").op_type == "parameter"
     assert ask(run, "health").startswith("health of run #1: no flags")
