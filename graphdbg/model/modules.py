@@ -1,6 +1,6 @@
 """Finds the output of each module or scope of a graph."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from graphdbg.model.graph import Graph, Kind, Node, node_of
 from graphdbg.model.ordering import reachable
@@ -9,6 +9,14 @@ from graphdbg.model.ordering import reachable
 def dotted(scope: str) -> str:
     """As people write a module's name."""
     return scope.strip("/").replace("/", ".")
+
+
+def ending_in(name: str, paths: Iterable[str]) -> str | None:
+    """The path of which the name leaves out only the beginning, if there is no doubt which."""
+    wanted = dotted(name)
+    found = [each for each in paths if f".{dotted(each)}".endswith(f".{wanted}")]
+    found = [each for each in found if dotted(each) == wanted] or found
+    return found[0] if len(found) == 1 else None
 
 
 def enclosing(scope: str) -> Iterator[str]:

@@ -13,7 +13,7 @@ from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.gradients import Gradients
 from graphdbg.model.graph import Graph, Kind, Node, node_of
-from graphdbg.model.modules import dotted, outputs_of_modules
+from graphdbg.model.modules import dotted, ending_in, outputs_of_modules
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import (
     Array,
@@ -216,13 +216,14 @@ class Run:
             )
         if name.endswith(".grad"):
             return [self._gradient_named(name.removesuffix(".grad"))]
-        if output := self._module_output(name):
-            return self.by_name[output]
+        if module := ending_in(name, self.module_outputs):
+            return self.by_name[self.module_outputs[module]]
         known = [*self.by_name, *self.graph.aliases, *map(dotted, self.module_outputs)]
         raise unknown_name("tensor", name, known, "`lt` lists the tensors of the run.")
 
     def _gradient_named(self, name: str) -> TensorRecord:
-        variable = self.executions(name)[0].node_name
+        variable = ending_in(name, self.gradients) or self.executions(name)[0].node_name
+        variable = name if name in self.graph.nodes else variable
         if self.graph.nodes[variable].kind is not Kind.VARIABLE:
             raise UnknownNameError(
                 f"{name} is no weight, so it has no .grad. `lo {variable}` lists what uses it."
@@ -232,13 +233,6 @@ class Run:
             why = why if self.graph.gradient_nodes else "the run has no backward pass"
             raise UnknownNameError(f"{name} has no gradient in run #{self.number}: {why}.")
         return self.gradients[variable]
-
-    def _module_output(self, name: str) -> str | None:
-        """The modules around it may be left out, if that leaves no doubt."""
-        outputs, wanted = self.module_outputs, dotted(name)
-        found = [each for each in outputs if f".{dotted(each)}".endswith(f".{wanted}")]
-        found = [each for each in found if dotted(each) == wanted] or found
-        return outputs[found[0]] if len(found) == 1 else None
 
     @cached_property
     def module_outputs(self) -> dict[str, str]:

@@ -47,7 +47,9 @@ class Divergence:
         self.recovered: list[Pair] = []
         self._expect()
         self._drop_chance_pairs()
-        made = [each for each in pairing.in_order() if each.a.op and each.b.op]
+        made = [
+            each for each in pairing.in_order() if (each.a.op and each.b.op) or each.a.is_result
+        ]
         jump = next((each for each in made if is_a_jump(each)), None)
         worst = max(pairing.results, key=lambda each: each.error, default=None)
         self.place = self._place_before(jump) if jump else None

@@ -128,7 +128,8 @@ def test_each_fault_is_flagged_in_its_layer_and_a_healthy_model_has_none(train, 
 @pytest.mark.parametrize("train", [on_torch, on_jax, on_a_session])
 def test_the_figures_are_the_real_ones(train, tmp_path):
     train(None, tmp_path)
-    modules = Health(graphdbg.open_dump(tmp_path).latest).modules
+    run = graphdbg.open_dump(tmp_path).latest
+    modules = Health(run).modules
     first, head = modules["first"], modules["head"]
     hidden = np.maximum(X @ KERNELS["first"], 0)
     last = np.maximum(np.tanh(hidden @ KERNELS["second"]) @ KERNELS["third"], 0)
@@ -138,6 +139,8 @@ def test_the_figures_are_the_real_ones(train, tmp_path):
     )
     assert first.weight_norm == pytest.approx(np.linalg.norm(KERNELS["first"]))
     assert head.gradient_norm == pytest.approx(np.linalg.norm(gradient), 1e-5)
+    name = "head.grad" if train is on_jax else "head.kernel.grad"  # of params/head, head/kernel
+    assert np.allclose(run.tensor(name), gradient, atol=1e-6)
     moved = 1e-3 * np.sqrt(np.count_nonzero(gradient))  # Adam's first step
     assert head.relative_update == pytest.approx(moved / head.weight_norm, 1e-2)
 
