@@ -38,8 +38,6 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
         return preface, _error_page(run, run.error, context.stop.is_live, context.display.fit)
     if context.stop.reason is Reason.FAULT:
         return preface[: len(context.stop.remarks)], ("why",)
-    if run.spike:
-        return preface, ("why",)
     if run.timings:
         return preface, ("lp",)
     advance = context.stop.advance
