@@ -172,4 +172,5 @@ def test_run_f_is_not_advised_after_run_f(capsys):
         step = graphdbg.wrap(reshape, commands=[f"run -f {name}", "why", "lt"])
         with pytest.raises(RuntimeError):
             step(torch.ones(2))
-        assert capsys.readouterr().out.count("run -f") == 2  # the opening's advice, and the echo
+        _, answers = capsys.readouterr().out.split(f"graphdbg> run -f {name}")
+        assert "RuntimeError" in answers and "run -f" not in answers
