@@ -141,9 +141,21 @@ class _Stop:
             raise urwid.ExitMainLoop
         if "ctrl z" in keys and not self._on_main_thread:
             self._let_go()
-            os.killpg(os.getpgrp(), signal.SIGTSTP)
+            _suspend()
             self._restart()
         return keys
+
+
+def _suspend() -> None:
+    """Stops the whole job, and returns only when it goes on.
+
+    The job's signal may go to another thread, while this one runs on. So this thread sends itself
+    one too. Whichever stops the process, SIGCONT discards the other.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTSTP])
+    signal.raise_signal(signal.SIGTSTP)
+    os.killpg(os.getpgrp(), signal.SIGTSTP)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _leave(*_: Any) -> None:
