@@ -3,7 +3,6 @@
 The patches are in place while anything needs them, and do nothing on a thread with no observer.
 """
 
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from graphdbg.backends.jax import private
 from graphdbg.backends.jax.functions import CompiledFunction, JittedFunction, call_plain, name_of
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
-from graphdbg.backends.shared.patches import Installation, patch
+from graphdbg.backends.shared.patches import Installation, existing_objects, patch
 
 _UNDER_A_TRANSFORMATION = (
     "{} is called under a transformation such as vmap or vjp, outside any jitted function, and "
@@ -93,7 +92,7 @@ def _patch_jit(undoing: ExitStack) -> None:
 
     undoing.callback(restore_all)
     patch(undoing, *private.MAKE_JITTED, lambda *args: divert(original(*args)))
-    for each in gc.get_objects():
+    for each in existing_objects():
         if type(each) is private.Jitted and private.is_from_jit(each):
             divert(each)
 

@@ -1,9 +1,13 @@
 """Patches of a framework, which are in place for as long as anything needs them."""
 
+import gc
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+_FROZEN_BY_PYTHON = 1000
+"""Python 3.12 freezes a few hundred objects of its own. A program that freezes has far more."""
 
 
 def patch(undoing: ExitStack, owner: Any, name: str, replacement: Any) -> None:
@@ -15,6 +19,16 @@ def patch(undoing: ExitStack, owner: Any, name: str, replacement: Any) -> None:
 
     setattr(owner, name, replacement)
     undoing.callback(undo)
+
+
+def existing_objects() -> list[Any]:
+    """To find what was made before a patch. The collector does not list what a program froze."""
+    if gc.get_freeze_count() <= _FROZEN_BY_PYTHON:
+        return gc.get_objects()
+    gc.unfreeze()
+    objects = gc.get_objects()
+    gc.freeze()
+    return objects
 
 
 class Installation:

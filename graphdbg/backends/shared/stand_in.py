@@ -1,6 +1,5 @@
 """The common part of the objects that stand in for a session."""
 
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import wraps
@@ -8,6 +7,7 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.patches import existing_objects
 
 
 class Proxy:
@@ -160,7 +160,7 @@ def observe_instances(
             for name in methods:
                 vars(session).pop(name, None)
 
-    for existing in gc.get_objects():
+    for existing in existing_objects():
         if issubclass(type(existing), session_class) and not vars(existing).keys() & set(methods):
             with suppress(AttributeError):  # one whose making failed
                 observe(existing)
