@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import tempfile
+import time
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -30,6 +32,27 @@ def pytest_collection_modifyitems(items):
         fixtures = item._fixtureinfo.name2fixturedefs.values()
         if any(definitions[-1].scope == "module" for definitions in fixtures):
             item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def small_heap():
+    """Hides the imported frameworks from the collector and from graphdbg's searches of the heap.
+
+    They are millions of objects, and each guard with no target would take seconds to pass them.
+    """
+    gc.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gc, "get_freeze_count", lambda: 0)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def prompt_collection():
+    """To free a dataset's iterator can take TensorFlow as long as the iterator has lived."""
+    started = time.monotonic()
+    yield
+    if time.monotonic() - started > 0.5:
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)

@@ -109,20 +109,21 @@ def test_a_function_that_was_compiled_ahead_of_time_is_refused():
 
 
 FOUND = {
-    "made earlier": lambda x: made_earlier(x),
-    "made in the block": lambda x: jax.jit(lambda y: jnp.log(y))(x),
-    "compiled ahead of time": lambda x: made_earlier.lower(x).compile()(x),
-    "pmap": lambda x: jax.pmap(lambda y: jnp.log(y))(x),
-    "gradient without jit": lambda x: jax.value_and_grad(lambda y: jnp.log(y).sum())(x),
+    "made earlier": lambda earlier, x: earlier(x),
+    "made in the block": lambda _, x: jax.jit(lambda y: jnp.log(y))(x),
+    "compiled ahead of time": lambda earlier, x: earlier.lower(x).compile()(x),
+    "pmap": lambda _, x: jax.pmap(lambda y: jnp.log(y))(x),
+    "gradient without jit": lambda _, x: jax.value_and_grad(lambda y: jnp.log(y).sum())(x),
 }
 
 
 @pytest.mark.parametrize("way", FOUND)
 def test_with_no_target_each_kind_of_call_is_found(way):
-    made_earlier(ONES)
+    earlier = jax.jit(lambda x: jnp.log(x))
+    earlier(ONES)
     with pytest.raises(graphdbg.NumericsError, match="log of a negative"), graphdbg.guard():
-        FOUND[way](-ONES)
-    assert np.isnan(made_earlier(-ONES)).all()
+        FOUND[way](earlier, -ONES)
+    assert np.isnan(earlier(-ONES)).all()
 
 
 def test_only_the_outermost_jitted_calls_of_the_program_are_runs(tmp_path):

@@ -214,11 +214,13 @@ def cases_of(op, dtype):
 
 def main(names):
     from torch.testing._internal import common_methods_invocations as samples
+    from torch.testing._internal import common_utils
 
     gc.freeze()  # each full collection would walk all of that module
     warnings.simplefilter("ignore")
     # Random ops would otherwise seed the generator themselves, and hide a replay that does not.
     samples.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    common_utils.extract_test_fn = lambda: None  # a slow search of the stack, for each op
     base.remember_sources = lambda: None  # a walk over all modules, for each of many observers
     problems, counts = {"results": [], "writes": [], "faults": [], "state": []}, Counter()
     for op in samples.op_db:
