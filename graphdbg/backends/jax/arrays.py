@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from graphdbg.backends.jax import private
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array
 
@@ -48,6 +49,9 @@ def on_host(value: Any, dtype: Any = None) -> Any:
 
 def own_part(value: Any) -> Array:
     """The whole, or else the elements that this process has."""
+    is_scalar = type(value) is private.Array and not value.aval.shape
+    if is_scalar and jax.config.jax_transfer_guard_device_to_host in (None, "allow"):
+        return np.array(value)  # each healthy call reads some, so this must be quick
     with jax.transfer_guard_device_to_host("allow"):
         if is_whole(value):
             view = np.asarray(value)

@@ -95,7 +95,8 @@ class _MadeCall:
     def _tap(self, given: list[Any]) -> None:
         if taps := self._program.taps(self._mode):
             names, compute = taps
-            self._watched = dict(zip(names, compute(given, ())[1], strict=True))
+            pairs = zip(names, compute(given, ())[1], strict=True)
+            self._watched = {name: each for name, each in pairs if not arrays.is_key(each)}
         else:
             self._watches_by_replay = True
 
@@ -108,7 +109,8 @@ class _MadeCall:
             held.is_late = may_wait and program.patience <= 0 and not self._watches_by_replay
             if not held.is_late:
                 program.patience -= self._inspection.wait()
-        self._watched = {x: held.results[k] for x, k in program.scalars.items()} | self._watched
+        for name, k in program.scalars.items():
+            self._watched.setdefault(name, held.results[k])
         if not self.strategy.keeps and not self._watches_by_replay:
             held.let_go()
 
@@ -147,8 +149,7 @@ class _MadeCall:
         return probes.is_clear(program.screen(held.arguments(), held.results)[0])
 
     def watched(self) -> Mapping[str, Array]:
-        there = (pair for pair in self._watched.items() if not arrays.is_gone(pair[1]))
-        found = {name: arrays.own_part(each) for name, each in there if not arrays.is_key(each)}
+        found = {x: arrays.own_part(y) for x, y in self._watched.items() if not arrays.is_gone(y)}
         if self._watches_by_replay and (recipe := self._recipe()):
             found |= self._mode.watched_in(recipe.run(thorough=False))
         return found

@@ -15,6 +15,9 @@ class Strategy:
     is_timed: bool = False
 
 
+_GUARDING = Strategy(guards=True)
+
+
 class _Strategies(Strategies[Strategy]):
     """Every run comes from a replay, so all that capture it are alike, and exact."""
 
@@ -34,7 +37,7 @@ class _Strategies(Strategies[Strategy]):
         return Strategy()
 
     def guard(self) -> Strategy:
-        return Strategy(guards=True)
+        return _GUARDING
 
 
 _STRATEGIES = _Strategies()
