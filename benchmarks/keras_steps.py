@@ -1,6 +1,6 @@
 """The cost of a training step in a tf.function, beside enable_check_numerics.
 
-python benchmarks/keras_steps.py [MODEL...] [--record-only]
+python benchmarks/keras_steps.py [MODEL...] [--record]
 """
 
 import contextlib
@@ -53,16 +53,13 @@ def training(name):
     return step, (tf.random.normal(shape), tf.random.uniform(shape[:1], 0, 10, tf.int32))
 
 
-def measure(name, folder, record_only):
+def measure(name, folder, is_recording):
     step, batch = training(name)
     traced, checked = tf.function(step), tf.function(step)
 
-    def recording():
+    if is_recording:
         recorder = graphdbg.record(traced, folder)
         return recording_ratios(lambda: traced(*batch), lambda: recorder(*batch), folder)
-
-    if record_only:
-        return recording()
     tf.debugging.enable_check_numerics()
     checked(*batch)
     tf.debugging.disable_check_numerics()
@@ -73,15 +70,14 @@ def measure(name, folder, record_only):
         "`enable_check_numerics`": checked,
     }
     variants = {key: lambda target=target: target(*batch) for key, target in targets.items()}
-    seconds, against = ratios(variants, rounds=25)
-    return seconds, against | recording()[1]
+    return ratios(variants, rounds=25)
 
 
 def main():
     columns = {}
-    for name in [each for each in sys.argv[1:] if each != "--record-only"] or MODELS:
+    for name in [each for each in sys.argv[1:] if each in MODELS] or MODELS:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            columns[name] = measure(name, Path(folder), "--record-only" in sys.argv)
+            columns[name] = measure(name, Path(folder), "--record" in sys.argv)
     print_table(columns)
 
 

@@ -1,6 +1,6 @@
 """The cost of a training step under graphdbg, beside the bare session and tfdbg.
 
-python benchmarks/tensorflow_steps.py [MODEL...] [--no-peers] [--record-only]
+python benchmarks/tensorflow_steps.py [MODEL...] [--no-peers] [--record]
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def ten_tensors(loss):
     return [f"{op.name}$" for op in chosen]
 
 
-def measure(name, folder, peers, record_only):
+def measure(name, folder, peers, is_recording):
     loss, train, feeds = build(name)
     fetches = [loss, train]
     session = tf.Session()
@@ -56,12 +56,9 @@ def measure(name, folder, peers, record_only):
     def stepping(target):
         return lambda: target.run(fetches, feeds)
 
-    def recording():
+    if is_recording:
         recorder = graphdbg.record(session, folder / "record")
         return recording_ratios(stepping(session), stepping(recorder), folder / "record")
-
-    if record_only:
-        return recording()
     variants = {
         "bare": stepping(session),
         "a skipped run": stepping(graphdbg.wrap(session, commands=["run -t 1000000000"])),
@@ -77,8 +74,7 @@ def measure(name, folder, peers, record_only):
         checks = check_numerics_on_what_runs(train)
         variants["`check_numerics` on each tensor"] = lambda: session.run([*fetches, checks], feeds)
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
-    seconds, against = ratios(variants, rounds=25)
-    return seconds, against | recording()[1]
+    return ratios(variants, rounds=25)
 
 
 def main():
@@ -90,7 +86,7 @@ def main():
             contextlib.redirect_stdout(io.StringIO()),
         ):
             peers = "--no-peers" not in sys.argv and "lstm" not in name
-            columns[name] = measure(name, Path(folder), peers, "--record-only" in sys.argv)
+            columns[name] = measure(name, Path(folder), peers, "--record" in sys.argv)
     print_table(columns)
 
 

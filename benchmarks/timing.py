@@ -53,7 +53,7 @@ def recording_ratios(bare, recorded, folder):
     """As `ratios`, for a step that records into `folder`, and for a bare write of as many bytes.
 
     Nothing is deleted meanwhile: a write into memory that a deleted file has just freed is much
-    quicker than a user's. Time this last, since the disk is busy for a while afterwards.
+    quicker than a user's. Time nothing else soon afterwards, since the disk stays busy.
     """
     recorded()  # which also writes the graph and the sources
     before = _bytes_in(folder)
