@@ -3,8 +3,9 @@ import pytest
 
 import graphdbg
 from graphdbg.cli.main import main
+from graphdbg.commands.state.display import Display
 from graphdbg.store.writer import DumpWriter
-from tests.support import ask, rows, run_of
+from tests.support import ask, console_on, rows, run_of
 
 
 @pytest.fixture
@@ -55,3 +56,10 @@ def test_at_the_prompt(tmp_path):
     dump = graphdbg.open_dump(tmp_path)
     assert "first part at x:0" in ask(dump.latest, "diff 1 2", dump=dump)
     assert "agree on all 1 tensor" in ask(dump.latest, "diff 2", dump=dump)
+
+
+def test_the_prompt_says_that_it_is_at_work(tmp_path):
+    DumpWriter(tmp_path).write(run_of({"x": 1}))
+    dump, said = graphdbg.open_dump(tmp_path), []
+    console_on(dump.latest, dump=dump).execute("diff 1", Display(progress=said.append))
+    assert said == ["Comparing the two runs"]

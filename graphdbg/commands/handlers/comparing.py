@@ -22,6 +22,7 @@ def _run_named(context: Context, name: str) -> Run:
 def _diff(context: Context, arguments: Arguments) -> Page:
     a = _run_named(context, arguments.a)
     b = context.run if arguments.b is None else _run_named(context, arguments.b)
+    context.display.progress("Comparing the two runs")
     verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
     return fitting(partial(verdict_page, verdict, context.current), context.display.fit)
 
