@@ -75,7 +75,7 @@ def measure(name, folder, is_recording):
 
 def main():
     columns = {}
-    for name in [each for each in sys.argv[1:] if each in MODELS] or MODELS:
+    for name in [each for each in sys.argv[1:] if each != "--record"] or MODELS:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             columns[name] = measure(name, Path(folder), "--record" in sys.argv)
     print_table(columns)

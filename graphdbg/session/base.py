@@ -105,9 +105,8 @@ class BaseObserver(ABC):
             self._turns.close()
 
     def _take_unfinished(self, *threads: int) -> None:
-        for thread in threads:
-            if unfinished := self._unfinished.pop(thread, None):
-                self._attempt(unfinished[0], partial(self._take_watched, *unfinished))
+        for turn, outcome in filter(None, (self._unfinished.pop(x, None) for x in threads)):
+            self._attempt(turn, partial(self._take_watched, turn, outcome))
 
     def _take_watched(self, turn: Turn, outcome: Outcome) -> None:
         turn.values = outcome.check.watched()

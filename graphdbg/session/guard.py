@@ -128,10 +128,9 @@ class Guard(BaseObserver):
             self._judge_late(*earlier, at_the_end=False)
         if outcome.error is None:  # a failure to capture leaves the results to be checked
             self._judge(turn, outcome, outcome.check.suspects)
-            if self._spikes:
-                if not outcome.late_check:
-                    self._take_unfinished(thread)
-                self._judge_spike(turn, outcome)
+            if self._spikes and not outcome.late_check:
+                self._take_unfinished(thread)
+            self._judge_spike(turn, outcome)
             if outcome.late_check:
                 self._unchecked[thread] = (turn, outcome)
         elif not isinstance(outcome.error, NumericsError):
@@ -186,8 +185,7 @@ class Guard(BaseObserver):
     def _judge_late(self, turn: Turn, outcome: Outcome, at_the_end: bool) -> None:
         if outcome.late_check:
             self._judge(turn, outcome, partial(outcome.late_check, at_the_end))
-            if self._spikes:
-                self._judge_spike(turn, outcome)
+            self._judge_spike(turn, outcome)
 
     def _judge(self, turn: Turn, outcome: Outcome, check: Callable[[], Faults]) -> None:
         found = None if turn.has_stopped else self._attempt(turn, check)

@@ -49,7 +49,7 @@ def on_host(value: Any, dtype: Any = None) -> Any:
 
 def own_part(value: Any) -> Array:
     """The whole, or else the elements that this process has."""
-    is_scalar = type(value) is private.Array and not value.aval.shape
+    is_scalar = type(value) is private.Array and not value.shape
     if is_scalar and jax.config.jax_transfer_guard_device_to_host in (None, "allow"):
         return np.array(value)  # each healthy call reads some, so this must be quick
     with jax.transfer_guard_device_to_host("allow"):

@@ -41,9 +41,7 @@ class Held:
         return arrays.any_gone([*(self.kept.own if self.kept else ()), *self.results])
 
     def note_results(self, result: Any, given: list[Any]) -> None:
-        self.results = jax.tree_util.tree_leaves(result)
-        for k in self._program.references:
-            self.results.append(given[k][...])
+        self.results = jax.tree.leaves(result) + [given[k][...] for k in self._program.references]
 
     def offer_to_next_call(self) -> None:
         program = self._program

@@ -31,9 +31,9 @@ def with_copies(given: Sequence[Any], places: Sequence[int]) -> list[Any]:
     kept = list(given)
     if not {private.Array}.issuperset(map(type, given)):
         kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
-    if places and (places := [k for k in places if isinstance(kept[k], jax.Array)]):
-        for k, copy in zip(places, _copies(*map(kept.__getitem__, places)), strict=True):
-            kept[k] = copy
+    places = [k for k in places if isinstance(kept[k], jax.Array)]
+    for k, copy in zip(places, _copies(*(kept[k] for k in places)) if places else (), strict=True):
+        kept[k] = copy
     return kept
 
 

@@ -3,7 +3,6 @@
 tests/backends/jax/test_private.py and test_libraries.py pin each.
 """
 
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -102,13 +101,6 @@ def call_compiled(traced: Traced, given: Sequence[Any]) -> list[Any]:
     return list(pjit.jit_p.bind(*given, **traced.parameters))
 
 
-_aval = operator.attrgetter("aval")
-
-
-def _type_of_any(value: Any) -> Any:
-    return value.aval if type(value) is Array else type_of(value)
-
-
 class Definition:
     """A jitted function apart from its object, which it does not keep alive."""
 
@@ -126,7 +118,7 @@ class Definition:
             options.static_argnames,
             tree_util.tracing_registry,
         )
-        types = map(_aval if {Array}.issuperset(map(type, leaves)) else _type_of_any, leaves)
+        types = [x.aval if type(x) is Array else type_of(x) for x in leaves]
         return (structure, *types, config.trace_context()), leaves
 
     def trace(self, args: Any, kwargs: Any) -> Traced:
