@@ -255,3 +255,11 @@ def faults_in(arrays: Mapping[str, Array]) -> dict[str, NonFinite]:
     if all_finite(arrays.values()):
         return {}
     return {name: counts for name, each in arrays.items() if (counts := count_non_finite(each))}
+
+
+def scalar_floats(values: Mapping[str, Array]) -> dict[str, float]:
+    return {
+        name: float(value.item())
+        for name, value in values.items()
+        if value.size == 1 and is_inexact(value.dtype) and value.dtype.kind != "c"
+    }

@@ -14,12 +14,14 @@ from graphdbg.analysis.filters import Filters, TensorFilter
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.backends.registry import current_rank, is_background
-from graphdbg.backends.shared.keras import calls_averaged
+from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.stacks import remember_sources
 from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import describe
+from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.session.dumping import Dumper
+from graphdbg.session.means import RunningMeans
 from graphdbg.session.options import Options
 from graphdbg.session.spikes import Spikes
 from graphdbg.session.turns import Turn, Turns
@@ -43,6 +45,7 @@ class BaseObserver(ABC):
         self._turns = Turns()
         self._watches = Watches(options.watch)
         self._dumper = Dumper(options, self._watches, default_root)
+        self._means = RunningMeans()
         self._spikes: Spikes | None = None
         self._said: set[str] = set()
         self._unfinished: dict[int, tuple[Turn, Outcome]] = {}
@@ -77,8 +80,8 @@ class BaseObserver(ABC):
         if mode is None:
             return None
         turn.mode = mode
-        if self._spikes:
-            turn.averaged = self._attempt(turn, partial(calls_averaged, sys._getframe())) or 0
+        if keras.is_imported():
+            turn.averaging = self._attempt(turn, partial(keras.averaging_at, sys._getframe()))
         return replace(mode, watch=self._watches.patterns) if self._watches.patterns else mode
 
     def interim(self, outcome: Outcome) -> None:  # noqa: B027
@@ -109,10 +112,13 @@ class BaseObserver(ABC):
             self._attempt(turn, partial(self._take_watched, turn, outcome))
 
     def _take_watched(self, turn: Turn, outcome: Outcome) -> None:
-        turn.values = outcome.check.watched()
+        own = turn.values = outcome.check.watched()
+        if turn.averaging and LOSS not in own:
+            own = self._means.undo(turn.averaging, own)
+            turn.values = {**turn.values, LOSS: own[LOSS]} if LOSS in own else turn.values
         self._watches.take(turn.number, turn.values)
         if self._spikes:
-            turn.spike = self._spikes.judge(turn, outcome, turn.values, is_final=True)
+            turn.spike = self._spikes.judge(turn, outcome, own, is_final=True)
 
     def fail(self, error: Exception) -> None:
         """The program has raised, perhaps in the midst of a step."""

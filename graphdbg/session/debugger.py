@@ -24,10 +24,12 @@ from graphdbg.backends.protocol import Call, Outcome
 from graphdbg.commands.state.resume import Advance
 from graphdbg.commands.state.stop import Reason, Stop, Upcoming
 from graphdbg.model.errors import GraphdbgError, UnknownNameError
+from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.conditions import Search
 from graphdbg.session.interrupts import Interrupts
+from graphdbg.session.means import name_the_loss
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes, without_a_leap
@@ -128,6 +130,8 @@ class Debugger(BaseObserver):
         self._settle(None)
         self._take_unfinished(threading.get_ident())
         if run := self._collect(turn, outcome, thorough=True):
+            if turn.averaging and LOSS in turn.values:
+                self._attempt(turn, lambda: name_the_loss(run, turn.values[LOSS].item()))
             self._write(run, fault=reason is Reason.HIT)
             self._stop(
                 Stop(

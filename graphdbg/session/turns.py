@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from graphdbg.backends.modes import SKIP, Mode
 from graphdbg.backends.protocol import Call, OpenEnded
+from graphdbg.backends.shared.keras import Averaging
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array
 
@@ -13,7 +14,7 @@ from graphdbg.model.values import Array
 class Turn:
     """One observed call."""
 
-    __slots__ = ("averaged", "call", "has_stopped", "mode", "number", "spike", "started", "values")
+    __slots__ = ("averaging", "call", "has_stopped", "mode", "number", "spike", "started", "values")
 
     def __init__(self, number: int, call: Call) -> None:
         self.call = call
@@ -23,8 +24,7 @@ class Turn:
         self.has_stopped = False
         self.values: Mapping[str, Array] = {}
         """Its scalar results and watched tensors, once they are in the history."""
-        self.averaged = 0
-        """Over how many calls its results are means, if they are."""
+        self.averaging: Averaging | None = None
         self.spike: Spike | None = None
 
 

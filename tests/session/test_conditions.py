@@ -62,3 +62,13 @@ def test_an_unknown_name_is_waited_for_only_if_asked_twice(replies):
 
 def test_a_limit_on_the_runs_holds(replies):
     assert "`log` > 9 did not hold in 3 runs." in replies('run -f "`log` > 9" -t 3')[0]
+
+
+def test_loss_stands_for_the_one_result_that_is_named_like_it(capsys):
+    import tensorflow as tf
+
+    step = tf.function(lambda x: {"train_loss": x * 2, "accuracy": x * 9})
+    watched = graphdbg.wrap(step, commands=['run -f "`loss` > 7"'])
+    for number in range(1, 9):
+        watched(tf.constant(float(number)))
+    assert "holds in run #4, where result.train_loss:0 = 8." in capsys.readouterr().out

@@ -30,6 +30,10 @@ def is_a_norm(tag: str) -> bool:
     return bool(_NORM_NAME.search(tag))
 
 
+def is_a_loss(tag: str) -> bool:
+    return bool(_LOSS_NAME.search(tag)) and not is_a_norm(tag)
+
+
 class _Baseline:
     """The recent values of one number."""
 
@@ -90,7 +94,7 @@ def _followed(numbers: Mapping[str, float]) -> tuple[list[str], list[str]]:
     if LOSS in numbers and GRADIENT_NORM in numbers:  # the adapter has seen the backward pass
         return [tag for tag in numbers if re.fullmatch(rf"{LOSS}\d*", tag)], []
     others = [tag for tag in numbers if not is_a_norm(tag)]
-    named = sorted(filter(_LOSS_NAME.search, others), key=lambda tag: tag != LOSS)
+    named = sorted(filter(is_a_loss, others), key=lambda tag: tag != LOSS)
     return (named, []) if named else (others[:1], others[1:])
 
 

@@ -47,21 +47,32 @@ def _number(run: Run, record: TensorRecord) -> float:
     return math.nan if value is None else float(value.real.item())
 
 
+def _made_scalars(run: Run) -> list[TensorRecord]:
+    """Those of the forward pass first."""
+    graph = run.graph
+    scalars = [x for x in run.with_values() if _is_scalar(x) and holds_floats(x)]
+    made = [x for x in scalars if graph.nodes[x.node_name].kind is Kind.OP]
+    return sorted(made, key=lambda each: each.node_name in graph.backward)
+
+
+def scalar_equal_to(run: Run, number: float) -> TensorRecord | None:
+    made = _made_scalars(run)
+    for tolerance in (1e-6, 1e-4, _TOLERANCE):
+        for record in made:
+            if math.isclose(_number(run, record), number, rel_tol=tolerance):
+                return record
+    return None
+
+
 def loss_record(run: Run, loss: float | None) -> TensorRecord | None:
     """Found by its value, since the history's tag need not be a tensor's name."""
     if loss is None:
         return None
-    graph = run.graph
-    scalars = [x for x in run.with_values() if _is_scalar(x) and holds_floats(x)]
-    made = [x for x in scalars if graph.nodes[x.node_name].kind is Kind.OP]
-    made.sort(key=lambda each: each.node_name in graph.backward)
-    for tolerance in (1e-6, _TOLERANCE):
-        for record in made:
-            if math.isclose(_number(run, record), loss, rel_tol=tolerance):
-                return record
+    if found := scalar_equal_to(run, loss):
+        return found
     # The losses of several micro-batches were added up.
-    results = (x for x in made if x.tensor_name in run.fetches)
-    return next((x for x in results if x.node_name not in graph.backward), None)
+    results = (x for x in _made_scalars(run) if x.tensor_name in run.fetches)
+    return next((x for x in results if x.node_name not in run.graph.backward), None)
 
 
 def shares_of(run: Run, loss: TensorRecord) -> Shares | None:

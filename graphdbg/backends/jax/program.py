@@ -100,8 +100,9 @@ class Program:
     def scalars(self) -> dict[str, int]:
         """The results that have a history, with their places."""
         outline = self.outline
+        loss = None if self.is_of_keras else outline.loss  # Keras gives a mean over the epoch
         return {
-            LOSS if each is outline.loss else Value(each).name: k
+            LOSS if each is loss else Value(each).name: k
             for k, each in enumerate(outline.results)
             if each not in outline.writes and private.is_one_number(each.avals[0])
         }

@@ -34,6 +34,15 @@ class Position(NamedTuple):
     text: str = ""
 
 
+class Averaging(NamedTuple):
+    """A step gives its results as means over the epoch so far."""
+
+    calls: int
+    is_training: bool
+    is_sure: bool
+    """A `train_step` of the program's own may give them as they are."""
+
+
 _applied: WeakKeyDictionary[Any, Frame | None] = WeakKeyDictionary()
 _assembled: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()
 
@@ -196,13 +205,20 @@ def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Pos
     return Position(step, ", ".join(words))
 
 
-def calls_averaged(frame: FrameType | None) -> int:
-    """A step of `fit` or `evaluate` gives its loss as a mean over so many calls; otherwise 0."""
-    for name, known in keras_frames(frame) if any(map(sys.modules.get, PACKAGES)) else ():
+def is_imported() -> bool:
+    return "keras" in sys.modules or "tf_keras" in sys.modules
+
+
+def averaging_at(frame: FrameType | None) -> Averaging | None:
+    """None outside the steps of `fit` and `evaluate`."""
+    for name, known in keras_frames(frame):
         first = known.get("begin_step", known.get("step"))
         if name in ("fit", "evaluate") and isinstance(first, int):
-            return first // _steps_per_execution(known["self"]) + 1
-    return 0
+            model = known["self"]
+            module = getattr(model.train_step, "__module__", None) or ""
+            calls = first // _steps_per_execution(model) + 1
+            return Averaging(calls, name == "fit", module.partition(".")[0] in PACKAGES)
+    return None
 
 
 # The uses of Keras's private API.

@@ -1,0 +1,69 @@
+"""Works out each batch's own numbers from the means over an epoch that Keras reports."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from graphdbg.analysis.spikes.detection import loss_among
+from graphdbg.analysis.spikes.samples import scalar_equal_to
+from graphdbg.backends.shared.keras import Averaging
+from graphdbg.model.history import LOSS
+from graphdbg.model.run import Run
+from graphdbg.model.values import Array, scalar_floats
+
+_ROUNDING = 0.1
+_PRECISION = 2.0**-22
+
+
+class RunningMeans:
+    """The mean so far hides a spike, and jumps when an epoch begins."""
+
+    def __init__(self) -> None:
+        self._series: dict[Hashable, _Series] = defaultdict(_Series)
+
+    def undo(self, averaging: Averaging, values: Mapping[str, Array]) -> dict[str, Array]:
+        """The scalars of this batch alone, with `loss` among them if it is sure to be right."""
+        series = self._series[averaging.is_training, *values]
+        numbers = series.of_the_batch(averaging.calls, scalar_floats(values))
+        if (
+            averaging.is_training
+            and averaging.is_sure
+            and (loss := loss_among(numbers)) is not None
+        ):
+            numbers[LOSS] = loss
+        return {tag: np.array(each) for tag, each in numbers.items()}
+
+
+def name_the_loss(run: Run, loss: float) -> None:
+    """Makes `loss` stand for the tensor with the batch's own loss, as it does in the history."""
+    record, graph = scalar_equal_to(run, loss), run.graph
+    if record is None or record.output_slot or f"{LOSS}:0" in run.by_name:
+        return
+    nodes = [x._replace(aliases=()) for x in graph.nodes.values() if LOSS in x.aliases]
+    run.graph = graph.with_nodes([*nodes, graph.nodes[record.node_name]._replace(aliases=(LOSS,))])
+
+
+class _Series:
+    def __init__(self) -> None:
+        self._count = 0
+        self._before: Mapping[str, float] = {}
+        self._no_means: set[str] = set()
+        """What a model's own `train_step` has turned out to give as it is."""
+
+    def of_the_batch(self, count: int, means: Mapping[str, float]) -> dict[str, float]:
+        before, follows_on = self._before, count == self._count + 1
+        self._count, self._before = count, means
+        if count == 1:
+            return dict(means)
+        found = {}
+        for tag, mean in means.items() if follows_on else ():
+            earlier = before.get(tag, mean)
+            own = count * mean - (count - 1) * earlier if math.isfinite(mean) else mean
+            if abs(own) < _PRECISION * count * abs(mean):  # lost in the sum, as after a huge loss
+                continue
+            if own < -_ROUNDING * mean < 0 < earlier:
+                self._no_means.add(tag)
+            found[tag] = mean if tag in self._no_means else max(own, 0) if mean > 0 else own
+        return found

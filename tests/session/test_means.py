@@ -1,0 +1,58 @@
+import importlib
+import math
+import os
+import re
+
+import numpy as np
+import pytest
+
+from graphdbg.backends.shared.keras import Averaging
+from graphdbg.session.means import RunningMeans
+from tests.support import script, shell
+
+FITS = """
+import keras, numpy as np
+
+x = np.ones((160, 2), "float32")
+y = np.ones((160, 1), "float32")
+y[4 * 30 + 1] = 20
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+model.compile(keras.optimizers.SGD(0.0), "mse")
+model.fit(x, y, batch_size=4, shuffle=False, verbose=0)
+"""
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax", "torch"])
+def test_the_loss_of_keras_is_that_of_the_batch_on_every_back_end(backend, tmp_path):
+    importlib.import_module(backend)
+    commands = ['run -f "`loss` > 20"', "pt loss", "health", "why", "exit"]
+    options = [word for each in commands for word in ("-c", each)]
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    done = shell("run", *options, script(tmp_path, FITS), env=environment)
+    _, stop, printed, health, why, *_ = done.stdout.split("graphdbg> ")
+    assert "holds in run #31, where loss = 100.75." in stop and "100.75" in printed
+    assert "sample 1 of the 4 in" in why
+    assert not re.search(r"^loss .*% +\d\S* +\S+ +\S+x$", health, re.MULTILINE)
+
+
+def undone(losses, is_training=True, is_sure=True):
+    means = RunningMeans()
+    totals = np.cumsum(losses, dtype=np.float32)
+    return [
+        float(means.undo(Averaging(k, is_training, is_sure), {"result.loss": x}).get("loss", -1))
+        for k, total in enumerate(totals, 1)
+        for x in [np.array(total / np.float32(k))]
+    ]
+
+
+def test_a_loss_that_rounding_has_wiped_out_is_not_made_up():
+    assert undone([1, 3, 1e12, 2, 2]) == pytest.approx([1, 3, 1e12, -1, -1])
+
+
+def test_an_infinite_loss_stays_infinite():
+    assert undone([1, math.inf, 1]) == [1, math.inf, math.inf]
+
+
+@pytest.mark.parametrize("doubt", ["is_training", "is_sure"])
+def test_validation_and_a_custom_step_give_no_loss(doubt):
+    assert undone([1, 3], **{doubt: False}) == [-1, -1]
