@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import graphdbg
+from graphdbg.analysis.health.tree import Health
+from graphdbg.backends.torch import replay, retention
 from graphdbg.cli.main import main
 from graphdbg.store.history_file import read_history
 
@@ -166,3 +168,45 @@ def test_skipped_steps_have_the_history_that_captured_ones_have(scale, tmp_path)
     assert len(losses) == len(norms) == 12
     assert losses == captured[0] and norms == pytest.approx(captured[1])
     assert math.isfinite(norms[-1]) and math.isinf(norms[0]) == bool(scale)
+
+
+@pytest.fixture
+def tight_budget(monkeypatch):
+    """As a model of real size meets it."""
+    monkeypatch.setattr(replay, "LARGE_WEIGHTS_BYTES", 0)
+    monkeypatch.setattr(retention, "MOST_BYTES_HELD", 10_000)
+    monkeypatch.setattr(retention, "MOST_BYTES_KEPT", 20_000)
+
+
+def train_a_wide_head():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 1000))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    base = torch.randn(8, 64)
+    with torch.no_grad():
+        model(base)
+    for number in range(15):
+        x = base + torch.randn_like(base)
+        x[2] *= 300 if number == 14 else 1
+        before = model[2].weight.detach().clone()
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), torch.arange(8)).backward()
+        optimizer.step()
+    return before, model[2].weight
+
+
+def test_the_loss_of_a_large_step_is_split_whatever_the_budget(tight_budget):
+    spike = pytest.raises(graphdbg.NumericsError, match="sample 2 of the 8 in the batch carries")
+    with spike, graphdbg.guard(spikes=True):
+        train_a_wide_head()
+
+
+def test_a_stop_in_a_large_step_has_its_weights_gradients_and_updates(tight_budget, tmp_path):
+    with graphdbg.wrap(dump_root=tmp_path, commands=["run -f spike"]):
+        before, weight = train_a_wide_head()
+    run = graphdbg.open_dump(tmp_path).latest
+    assert torch.equal(torch.tensor(run.tensor("2.weight.grad")), weight.grad)
+    health = Health(run).modules
+    update = (weight.detach() - before).norm().item()
+    assert health["2"].weights[0].update == pytest.approx(update, 1e-4) and not health[""].flags
+    assert run.tensor("0/addmm").shape == (8, 128)

@@ -13,7 +13,7 @@ from graphdbg.backends.torch.raising import MOST_QUESTIONS
 from graphdbg.backends.torch.scaling import Scaling
 from graphdbg.backends.torch.sites import CallStack
 from graphdbg.backends.torch.sizes import Norms
-from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
+from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role, Update
 from graphdbg.backends.torch.tape import Entry, Held, Tape
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.backends.torch.trainers import Position
@@ -55,6 +55,8 @@ class Evidence:
         """Whether values came from other processes in ways that a replay leaves out."""
         self.earlier_losses: list[float] = []
         """Of the part of a long step that has been forgotten."""
+        self.made_feeds: set[str] = set()
+        """Names of arguments that ops on the tape made, perhaps of an earlier step's argument."""
         self.felt: list[Candidate] = []
         """Losses and results."""
         self.restart()
@@ -64,6 +66,7 @@ class Evidence:
         self.felt = []
         self.feeds: list[Held] = []
         self.suspects: list[Candidate] = []
+        self.updates: list[Update] = []
         self.passes: dict[Entry, int] = {}
         """For each backward pass, which one it is since the last update."""
         self.pass_ends: list[int] = []

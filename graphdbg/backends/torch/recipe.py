@@ -161,8 +161,7 @@ class StepRecipe:
             return
         parts = [entries[a:b] for a, b in zip([0, *ends], [*ends[:-1], None], strict=False)]
         known = [x.slot.entry for x in evidence.suspects if isinstance(x.slot, Made)]
-        follows_losses = self._strategy.keeps_weights or self._strategy.shows_each_update
-        if follows_losses and not (roles or self._error):  # the one with the largest loss
+        if self._is_about_a_loss:  # the one with the largest
             losses = [x for x in evidence.felt if x.role is Role.LOSS]
             worst = max(losses, key=lambda each: each.number or 0).slot if losses else None
             holding = [x for x in parts if isinstance(worst, Made) and worst.entry in x]
@@ -171,13 +170,23 @@ class StepRecipe:
         for part in parts[-1:] if self._error else [*parts[first:], *parts[:first]]:
             yield _micro_batch_of(part, known)
 
+    @property
+    def _is_about_a_loss(self) -> bool:
+        """Nothing is wrong with the step but the size of a number."""
+        return self._strategy.follows_losses and not (self._evidence.suspects or self._error)
+
     def _replay(self, entries: Sequence[Entry], manner: Manner) -> Traced:
         evidence = self._evidence
         slots = [each.slot for each in evidence.felt if each.role is Role.RESULT]
         slots += [each.slot for each in evidence.suspects if each.role is Role.GRADIENT]
         wanted: list[Made | Held] = [] if self._error else [each for each in slots if each]
         is_about_a_norm = {each.role for each in evidence.suspects} == {Role.NORM}
-        replay = Replay(evidence.tape, entries, manner._replace(keeps_gradients=is_about_a_norm))
+        manner = manner._replace(
+            keeps_gradients=is_about_a_norm,
+            spares_the_loss=self._is_about_a_loss,
+            spares_weights=self._is_about_a_loss and self._strategy.keeps_weights,
+        )
+        replay = Replay(evidence.tape, entries, manner)
         asked = list(evidence.asked) if self._error else []
         traced = replay.run(evidence.feeds, wanted, evidence.stack.site(), asked)
         if evidence.weights_changed and any(each.from_weights for each in entries):
@@ -206,7 +215,9 @@ class StepRecipe:
             named = (
                 (value, evidence.tape.feed_name(names.real(tensor))) for value, tensor in outside
             )
-            feeds: dict[Value, str] = {value: name for value, name in named if name}
+            feeds: dict[Value, str] = {
+                value: name for value, name in named if name and name not in evidence.made_feeds
+            }
             description = Description(traced.trace, names, feeds, traced.state)
         run = description.to_run(symptoms.values)
         run.unreproduced = tuple(description.names_of[each] for each in symptoms.unreproduced)

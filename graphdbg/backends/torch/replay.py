@@ -38,17 +38,23 @@ class Manner(NamedTuple):
     keeps_gradients: bool = False
     """Even those of a large model."""
     poisons: bool = False
+    spares_the_loss: bool = False
+    """What it is folded from stays, whatever the budget, so that it can be split by sample."""
+    spares_weights: bool = False
+    """They and their gradients stay too."""
 
 
 class Replay:
     """New leaves stand in for the weights, so no real gradient or gradient hook is touched."""
 
     def __init__(self, tape: Tape, entries: Sequence[Entry], manner: Manner) -> None:
-        self._as_compiled = manner.as_compiled
+        self._manner = manner
         self._tape, self._entries = tape, entries
         size = sum(each.nbytes for each in tape.weights() if tensors.is_readable(each))
         self._is_large = size > LARGE_WEIGHTS_BYTES and not manner.keeps_gradients
         self._tracer = ReplayTracer(retention.MOST_BYTES_HELD, manner.injection, manner.poisons)
+        self._tracer.retention.keeps_what_fits = manner.spares_the_loss
+        self._tracer.retention.spares_weights = manner.spares_weights
         self._traced = Traced(self._tracer)
         self._undoing = ExitStack()
         self._results: dict[Entry, list[Any]] = {}
@@ -136,7 +142,7 @@ class Replay:
         try:
             with entry.environment.applied():
                 self._results[entry] = results_of(entry, self._call(callee, args, kwargs, site))
-            if self._as_compiled and is_compiled(entry) and _has_drawn(entry):
+            if self._manner.as_compiled and is_compiled(entry) and _has_drawn(entry):
                 self._take_compiled_results(entry, site)
         except Unrepeatable:
             raise
@@ -194,6 +200,8 @@ class Replay:
         """Returns whether to make the backward pass."""
         traced = self._traced
         losses = self._note_results(entry.losses, site)
+        if self._manner.spares_the_loss:
+            self._tracer.retention.spare_terms_of(losses)
         if self._is_large and retention.check(losses):
             traced.skipped_backward = True  # its gradients would all be NaN, and say nothing more
             return False
@@ -213,9 +221,13 @@ class Replay:
             value = self._traced.value_of(weight.grad, site)
             self._traced.gradients.append((self._traced.real[id(weight)], value))
 
-    def _drop_gradient(self, weight: Any) -> None:
-        self._note_gradient(weight, self._tracer.sites.latest)
-        weight.grad = None
+    def _take_gradient(self, weight: Any) -> None:
+        site = self._tracer.sites.latest
+        if self._manner.spares_weights:
+            self._tracer.retention.spare([self._traced.value_of(weight.grad, site)])
+        if self._is_large:
+            self._note_gradient(weight, site)
+            weight.grad = None
 
     def _resolve(self, item: Any) -> Any:
         if type(item) is Made:
@@ -263,8 +275,8 @@ class Replay:
             weight = self._copies[id(real)] = self._stand_in(real, value, real.requires_grad)
             if weight is not real:
                 self._weights.append(weight)
-                if self._is_large and weight.requires_grad:
-                    weight.register_post_accumulate_grad_hook(self._drop_gradient)
+                if weight.requires_grad and (self._is_large or self._manner.spares_weights):
+                    weight.register_post_accumulate_grad_hook(self._take_gradient)
         return self._copies[id(real)]
 
     def _stand_in(self, real: Any, value: Any, requires_grad: bool) -> Any:

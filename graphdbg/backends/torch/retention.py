@@ -1,8 +1,11 @@
 """Keeps a trace within a budget: the values that explain a fault, and statistics of the rest."""
 
+from collections.abc import Iterable
+
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.memory import FREED, Event, Value, values_in
 from graphdbg.backends.torch.trace import Trace
+from graphdbg.model.ordering import reachable
 
 MOST_BYTES_HELD = 1 << 27
 """Of new values, before those that explain nothing are let go of."""
@@ -52,6 +55,9 @@ class Retention:
     def __init__(self, trace: Trace, keeps_statistics: bool) -> None:
         self._trace = trace
         self._keeps_statistics = keeps_statistics
+        self.keeps_what_fits = False
+        """From the start, since no fault will come to need the room."""
+        self.spares_weights = False
         self._judged = 0
         self._explaining: set[Value] = set()
         self._room = MOST_BYTES_KEPT
@@ -68,6 +74,8 @@ class Retention:
             if (base := self._same_as.get(value)) and base.is_checked and not base.faults:
                 value.is_checked = True
         check(memory.held)
+        if self.spares_weights:
+            self.spare(value for value, tensor in memory.outside.items() if tensor.requires_grad)
         starts = list(filter(_starts_a_fault, events))
         for event in starts:
             self._keep(values_in(event.arguments) + values_in(event.outputs))
@@ -77,7 +85,7 @@ class Retention:
         latest = {x for event in events[-_LATEST_OPS:] for x in values_in(event.outputs)}
         held = [value for value in dict.fromkeys(memory.held) if value.tensor is not None]
         others = [value for value in held if value not in self._explaining]
-        if is_final:
+        if is_final or self.keeps_what_fits:
             self._keep(sorted(others, key=lambda value: value.tensor.nbytes))
         for value in others:
             if value not in self._explaining and (is_final or value not in latest):
@@ -85,6 +93,20 @@ class Retention:
         memory.held = [value for value in held if value.tensor is not None]
         memory.held_bytes = 0
         memory.forget_storages()
+
+    def spare(self, values: Iterable[Value]) -> None:
+        """Keeps them outside the budget."""
+        self._explaining.update(each for each in values if each.tensor is not None)
+
+    def spare_terms_of(self, losses: Iterable[Value]) -> None:
+        """Those are the inputs of the last ops that made a number out of many."""
+        makers = {x: event for event in self._trace.events for x in values_in(event.outputs)}
+
+        def sources(value: Value) -> list[Value]:
+            is_a_number = value in makers and value.shape is not None and value.shape.numel() == 1
+            return values_in(makers[value].arguments) if is_a_number else []
+
+        self.spare(reachable(losses, sources))
 
     def _note_views(self, events: list[Event]) -> None:
         for event in events:

@@ -108,6 +108,8 @@ class Step:
                 tape.name_feeds(name, tensor)
                 if tape.made(tensor) is None:
                     self.evidence.feeds.append(tape.hold(tensor))
+                else:
+                    self.evidence.made_feeds.add(name)
             if self.strategy.traces or (self.strategy.checks and earlier.need_tracing):
                 self._trace()
             elif self.strategy.screens:
@@ -235,6 +237,7 @@ class Step:
 
     def after_update(self, update: Update) -> None:
         self.checklist.note_update(update)
+        self.evidence.updates.append(update)
         self.evidence.optimizers[id(update.optimizer)] = update.optimizer
 
     def check_now(self, results: Sequence[Candidate] = (), is_an_answer: bool = False) -> None:

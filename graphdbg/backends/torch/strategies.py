@@ -23,6 +23,10 @@ class Strategy:
     shows_each_update: bool = False
 
     @property
+    def follows_losses(self) -> bool:
+        return self.keeps_weights or self.shows_each_update
+
+    @property
     def most_bytes(self) -> float:
         return math.inf if self.keeps_all else retention.MOST_BYTES_HELD
 

@@ -11,7 +11,7 @@ from graphdbg.backends.torch.memory import Value, values_in
 from graphdbg.backends.torch.naming import Names
 from graphdbg.backends.torch.operators import Operator
 from graphdbg.backends.torch.ops import GRADIENT, OPTIMIZER, UNTRACED
-from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role
+from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role, Update
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.model.graph import GRADIENT_SUFFIX
 
@@ -53,6 +53,8 @@ class Symptoms:
             self._add_real(missed)
         if not evidence.live:
             self._add_updates([each for each in suspects if each.role is Role.UPDATED])
+        if traced.tracer.retention.spares_weights:
+            self._add_healthy_updates()
 
     def _named_results(self) -> list[Value]:
         traced, live = self._traced, self._evidence.live
@@ -98,32 +100,46 @@ class Symptoms:
             is_explained = is_on_the_tape and each.update and not each.update.is_opaque
             if not is_explained and (not was_given_faults or (gradient and gradient.faults)):
                 by_weight.setdefault(id(each.weight), []).append(each)
-        for key, written in list(by_weight.items())[:_MOST_SHOWN]:
+        for written in list(by_weight.values())[:_MOST_SHOWN]:
             weight, update = written[0].weight, written[0].update
             assert update
             group = next(
                 g for g in update.optimizer.param_groups if any(p is weight for p in g["params"])
             )
-            settings: dict[str, Any] = {
-                n: x for n, x in group.items() if type(x) in (float, int, bool)
-            }
-            gradient = self._gradients.get(key) or next(
-                iter(tensors.float_parts(weight.grad) if weight.grad is not None else ()), None
-            )
-            is_of_keras = isinstance(update.optimizer, KerasOptimizer)
-            name = update.optimizer.name if is_of_keras else type(update.optimizer).__name__
-            operator = Operator(name, OPTIMIZER, arguments=("grad", *settings))
-            parts = [tensors.float_parts(each.tensor)[0] for each in written]
-            values = self._traced.trace.add(
-                operator,
-                [gradient, *settings.values()],
-                parts,
-                update.stack.site(),
-                f"optimizer/{operator.name}",
-            )
-            self._traced.state.update(zip(values, (each.tensor for each in written), strict=True))
+            self._add_update(update, group, weight, [each.tensor for each in written])
             if not self._shows_a_gradient:
                 self._traced.notes.append(_WHOLE_UPDATE)
+
+    def _add_healthy_updates(self) -> None:
+        """Where the old weights were copied, the program's own are the optimizer's results."""
+        copied = self._evidence.tape.values_before.keys() & self._gradients.keys()
+        for update in (each for each in self._evidence.updates if each.is_opaque):
+            for group in update.optimizer.param_groups:
+                for weight in group["params"]:
+                    if id(weight) in copied and tensors.is_readable(weight):
+                        copied.remove(id(weight))
+                        values = self._add_update(update, group, weight, [weight])
+                        self._traced.tracer.retention.spare(values)
+
+    def _add_update(
+        self, update: Update, group: dict[str, Any], weight: Any, written: list[Any]
+    ) -> list[Value]:
+        """What the optimizer did for one weight, as one op."""
+        settings = {name: x for name, x in group.items() if type(x) in (float, int, bool)}
+        gradient = self._gradients.get(id(weight)) or next(
+            iter(tensors.float_parts(weight.grad) if weight.grad is not None else ()), None
+        )
+        is_of_keras = isinstance(update.optimizer, KerasOptimizer)
+        name = update.optimizer.name if is_of_keras else type(update.optimizer).__name__
+        values = self._traced.trace.add(
+            Operator(name, OPTIMIZER, arguments=("grad", *settings)),
+            [gradient, *settings.values()],
+            [tensors.float_parts(each)[0] for each in written],
+            update.stack.site(),
+            f"optimizer/{name}",
+        )
+        self._traced.state.update(zip(values, written, strict=True))
+        return values
 
     def _missed(self) -> Candidate | None:
         """A suspect of the real step that nothing in the trace accounts for."""
