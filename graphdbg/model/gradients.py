@@ -133,7 +133,7 @@ class Gradients:
         user = graph.nodes[graph.recipients(variable.node_name)[0]]
         given = (run.by_name.get(name, [variable])[0] for name in user.inputs)
         alike = [x for x in given if x.shape == variable.shape]
-        alike = [x for x in alike if graph.nodes[x.node_name].kind is Kind.VARIABLE]
+        alike = [x for x in alike if graph.nodes[x.node_name].may_learn]
         if len(alike) != len(ends) or variable not in alike:
             return ends[-1]
         return sorted(ends, key=self._first_of)[alike.index(variable)]

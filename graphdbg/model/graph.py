@@ -63,6 +63,8 @@ MODULE = "module"
 """The attribute that names a node's module, where the framework has them."""
 TRAINABLE = "trainable"
 """The attribute that says whether a weight is meant to get a gradient, where that is known."""
+BUFFER = "buffer"
+"""The attribute of a variable that is known to be no weight, such as a running mean."""
 ONLY_COMPILED = "only_compiled"
 """The attribute of a result that is finite op by op, and was not when the ops were compiled."""
 WRITE_ONLY = -1
@@ -104,6 +106,11 @@ class Node(NamedTuple):
     def location(self) -> Frame | None:
         """The line to blame: for a gradient node, that of its forward op."""
         return (self.forward and user_frame(self.forward.stack)) or user_frame(self.stack)
+
+    @property
+    def may_learn(self) -> bool:
+        known_not_to = self.attrs.get(TRAINABLE) is False or BUFFER in self.attrs
+        return self.kind is Kind.VARIABLE and not known_not_to
 
     @property
     def is_hand_written(self) -> bool:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.gradients import Gradients
-from graphdbg.model.graph import Graph, Kind, Node, node_of
+from graphdbg.model.graph import TRAINABLE, Graph, Kind, Node, node_of
 from graphdbg.model.modules import dotted, ending_in, outputs_of_modules
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import (
@@ -246,10 +246,14 @@ class Run:
     def gradients(self) -> dict[str, TensorRecord]:
         """By variable: before any clipping or unscaling."""
         search, nodes = Gradients(self), self.graph.nodes.values()
-        names = (x.name for x in nodes if x.kind is Kind.VARIABLE and self.graph.gradient_nodes)
+        names = (x.name for x in nodes if x.may_learn and self.graph.gradient_nodes)
         weights = (self.by_name[f"{x}:0"][0] for x in names if f"{x}:0" in self.by_name)
         found = ((x.node_name, search.of(x)) for x in weights if search.is_computed_with(x))
-        return {name: gradient for name, gradient in found if gradient}
+        gradients = {name: gradient for name, gradient in found if gradient}
+        # An update is proof. A shape may mislead, as that of a running mean beside a bias does.
+        taken = {gradient for name, gradient in gradients.items() if name in self.writes}
+        sure = {x for x in gradients if x in self.writes or TRAINABLE in self.graph.nodes[x].attrs}
+        return {name: each for name, each in gradients.items() if name in sure or each not in taken}
 
     def seen_by(self, consumer: int, tensor_name: str) -> TensorRecord | None:
         """The execution of a tensor that the record at that place took as its input."""

@@ -31,6 +31,12 @@ def _place(run: Run, record: TensorRecord) -> str:
     return run.graph.scope(record.node_name) or record.node_name
 
 
+def _own_name(run: Run, node: str) -> str:
+    """Its op type, with any number that tells it from others, as the gates of an LSTM have."""
+    op_type, last = run.graph.nodes[node].op_type, node.rpartition("/")[2]
+    return last if last.startswith(op_type) else op_type
+
+
 def of_activations(
     run: Run,
     forward: Sequence[str],
@@ -54,14 +60,12 @@ def of_activations(
             value = measures.value_if_kept(run, record)
             share = 0.0 if value is None else measures.saturated_share(value, limits)
             if share > _SATURATED_SHARE:
-                text = (
-                    f"{share:.0%} of the outputs of its {graph.nodes[name].op_type} are at a limit"
-                )
+                text = f"{share:.0%} of the outputs of its {_own_name(run, name)} are at a limit"
                 yield Flag(_place(run, record), "saturated", text, record.tensor_name)
     for record in sorted({_first_zero(run, each, varying) for each in dead}):
         found = measures.activation(run, record)
         extent = "all" if found is None or found.zeros == 1 else "nearly all"
-        text = f"the output of its {graph.nodes[record.node_name].op_type} is {extent} zeros"
+        text = f"the output of its {_own_name(run, record.node_name)} is {extent} zeros"
         yield Flag(_place(run, record), "dead", text, record.tensor_name)
 
 

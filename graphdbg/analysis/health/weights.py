@@ -8,7 +8,7 @@ from functools import partial
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.gradients import views_of
-from graphdbg.model.graph import TRAINABLE, Kind, scope_in_name
+from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
 from graphdbg.model.modules import is_a_call
 from graphdbg.model.run import Run, TensorRecord
 
@@ -50,6 +50,8 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
         records = run.by_name.get(f"{node.name}:0")
         if node.kind not in (Kind.VARIABLE, Kind.CONSTANT) or not records:
             continue
+        if BUFFER in node.attrs:
+            continue
         if not holds_floats(records[0]) or (node.kind is Kind.CONSTANT and not records[0].shape):
             continue
         views = views_of(run, node.name)
@@ -60,10 +62,11 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
         ops = [graph.meaning(x).op for x in users]
         is_a_matrix = len(records[0].shape or ()) == 2
         is_a_factor = any(x.takes_weights or (is_a_matrix and x.name == "index") for x in ops)
-        if users and (has_gradient or is_a_factor or is_trainable is not None):
+        is_written = node.name in run.writes
+        is_a_statistic = is_trainable is False and is_written  # as a metric's total in Keras
+        if users and (has_gradient or is_a_factor or not (is_trainable is None or is_a_statistic)):
             user = min(users, key=order.__getitem__)
             scope = graph.scope(user) or scope_in_name(node) or node.name
-            is_written = node.name in run.writes
             yield Weight(records[0], scope, user, is_trainable, has_gradient, is_written)
 
 

@@ -19,6 +19,7 @@ from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
 from graphdbg.model.attributes import plain
 from graphdbg.model.graph import (
+    BUFFER,
     MODULE,
     TRAINABLE,
     WRITE_ONLY,
@@ -119,6 +120,7 @@ class Description:
         given = self._sent if op_type == "received" else event.arguments
         inputs = tuple(self.names_of[each] for each in given)
         attrs = {TRAINABLE: tensor.requires_grad} if op_type == "parameter" else {}
+        attrs |= {BUFFER: True} if op_type == "buffer" else {}
         stack = self._stack(event.site)
         self._nodes.append(Node(name, op_type, inputs, (), kind, "", attrs, stack, schema=schema))
         self._record(name, 0, value, None)

@@ -11,6 +11,8 @@ from graphdbg.text.page import Lazy, Line, Page, Span, joined, line
 from graphdbg.text.words import counted, node_link
 
 _MOST_NEIGHBOURS = 8
+_LARGE_GRAPH = 500
+_FEW_NODES = 3
 
 
 def _link(folding: Folding, path: str, scope: str) -> Span:
@@ -42,6 +44,8 @@ def _graph(context: Context, arguments: Arguments) -> Page:
         raise unknown_name("scope", name, known, "`graph` shows the outermost scopes.")
     scope = f"{name}/" if name else ""
     parts = folding.parts(run, scope)
+    if not scope and len(run.graph.nodes) > _LARGE_GRAPH:  # loose ops would fill the first screen
+        parts.sort(key=lambda part: part.nodes <= _FEW_NODES)
     rows = [
         (part, kind)
         for part in parts

@@ -172,3 +172,48 @@ def test_a_healthy_keras_lstm_with_an_embedding_has_no_flags(tmp_path):
     assert flags_of(tmp_path) == []
     assert run.tensor(f"{layers[1].cell.kernel.path}.grad").shape == (8, 32)
     assert Health(run).modules[f"{model.name}/lstm"].gradient_norm > 0
+
+
+@pytest.mark.parametrize("updates", [True, False])
+def test_the_statistics_of_a_batch_norm_in_eval_mode_are_no_weights(updates, tmp_path):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8)).eval()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(x):
+        model(x).square().mean().backward()
+        return updates and optimizer.step()
+
+    graphdbg.record(step, tmp_path)(torch.tensor(X))
+    run = graphdbg.open_dump(tmp_path).latest
+    assert flags_of(tmp_path) == []
+    assert [each.name for each in Health(run).modules["1"].weights] == ["1.weight", "1.bias"]
+    for name, weight in model.named_parameters():
+        assert np.array_equal(run.tensor(f"{name}.grad"), weight.grad)
+
+
+def test_the_statistics_of_a_frozen_keras_batch_norm_have_no_gradient(tmp_path):
+    import keras
+
+    given = keras.Input((8,))
+    hidden = keras.layers.BatchNormalization()(keras.layers.Dense(8)(given), training=False)
+    model = keras.Model(given, keras.layers.Dense(1)(hidden))
+    model.compile("sgd", "mse")
+    graphdbg.record(model, tmp_path).train_on_batch(X, X[:, :1])
+    gradients = graphdbg.open_dump(tmp_path).latest.gradients
+    assert set(gradients) == {each.path for each in model.trainable_weights}
+
+
+def test_the_gates_of_a_cell_are_told_apart(tmp_path):
+    import torch
+
+    class Cell(torch.nn.Linear):
+        def forward(self, x):
+            return (x + 50).sigmoid() * (x + 60).sigmoid() + super().forward(x)
+
+    model = torch.nn.Sequential(Cell(8, 8), torch.nn.Linear(8, 1))
+    graphdbg.record(model, tmp_path)(torch.tensor(X))
+    flags = Health(graphdbg.open_dump(tmp_path).latest).modules["0"].flags
+    named = [each.text.split()[-5] for each in flags if each.word == "saturated"]
+    assert named == ["sigmoid", "sigmoid_1"]

@@ -93,4 +93,5 @@ def test_a_dead_layer_is_said_first_marked_in_its_folded_row_and_opened_by_a_lin
 def test_graph_opens_on_the_top_modules_with_each_weight_in_its_own(deep):
     top = [each.split()[0] for each in ask(deep, "graph").splitlines()[1:] if each[0] != " "]
     assert len(top) < 45 and {"blocks.0/", "head/", "optimizer/"} <= set(top)
+    assert all(each.endswith("/") for each in top[:20])
     assert "head.weight parameter" in rows(ask(deep, "graph head"))
