@@ -268,6 +268,6 @@ class Memory:
         """Lets each storage die once the program and the values are done with it."""
         self._unreadable.clear()
         storages = self._storages
-        for key, storage in list(storages.items()):
+        for key, storage in storages.copy().items():  # a collection may remove some meanwhile
             if not isinstance(storage.keeper, ref):
                 storage.keeper = ref(storage.keeper, partial(_forget, storages, key))
