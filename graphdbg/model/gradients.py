@@ -1,7 +1,7 @@
 """Finds the gradient of each variable in a run, as the backward pass has left it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
@@ -26,11 +26,7 @@ class Gradients:
 
     def is_computed_with(self, variable: "TensorRecord") -> bool:
         """In the forward pass. An optimizer's own state is not."""
-        graph = self._graph
-        users = (
-            x for view in views_of(self._run, variable.node_name) for x in graph.recipients(view)
-        )
-        return any(x in graph.gradient_nodes or x in self._forward for x in users)
+        return bool(users_of(self._run, variable.node_name, self._forward))
 
     def of(self, variable: "TensorRecord") -> "TensorRecord | None":
         """An update tells which gradient is the variable's. Without one, shapes do."""
@@ -146,6 +142,22 @@ class Gradients:
 
 def _outputs(by_name: dict[str, list["TensorRecord"]], node: str) -> Iterator["TensorRecord"]:
     return (found[-1] for k in range(_MOST_OUTPUTS) if (found := by_name.get(f"{node}:{k}")))
+
+
+def users_of(run: "Run", variable: str, forward: Container[str]) -> set[str]:
+    """The first ops of the forward pass that take it, perhaps scaled or joined with others."""
+    graph = run.graph
+
+    def is_a_user(name: str) -> bool:
+        return name in graph.gradient_nodes or name in forward
+
+    def onward(name: str) -> Iterable[str]:
+        is_prepared = name not in graph.backward and not graph.nodes[name].writes
+        return graph.recipients(name) if is_prepared and not is_a_user(name) else ()
+
+    views = views_of(run, variable)
+    direct = {x for view in views for x in graph.recipients(view)} - views
+    return set(filter(is_a_user, direct)) or set(filter(is_a_user, reachable(direct, onward)))
 
 
 def views_of(run: "Run", variable: str) -> set[str]:

@@ -161,7 +161,11 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
     for each in stuck:
         if (each.gradient or 0) >= _VANISHING * largest[each.scope]:
             largest[each.scope] = math.inf  # one flag for a module
-            why = "its update is lost in rounding" if each.is_written else "no optimizer writes it"
+            why = (
+                "its update is zero, or lost in rounding"
+                if each.is_written
+                else "no optimizer writes it"
+            )
             yield Flag(
                 each.scope, "not updated", f"{each.name} has a gradient, but {why}", each.name
             )

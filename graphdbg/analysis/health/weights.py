@@ -7,7 +7,7 @@ from functools import partial
 
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.nan.elements import holds_floats
-from graphdbg.model.gradients import views_of
+from graphdbg.model.gradients import users_of, views_of
 from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
 from graphdbg.model.modules import is_a_call
 from graphdbg.model.run import Run, TensorRecord
@@ -54,16 +54,16 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
             continue
         if not holds_floats(records[0]) or (node.kind is Kind.CONSTANT and not records[0].shape):
             continue
-        views = views_of(run, node.name)
-        users = {x for view in views for x in graph.recipients(view)} - views
-        users = {x for x in users if x in graph.gradient_nodes or x in forward}
-        users = {x for x in users if not is_a_call(graph.nodes[x])}
+        users = {x for x in users_of(run, node.name, forward) if not is_a_call(graph.nodes[x])}
         is_trainable, has_gradient = node.attrs.get(TRAINABLE), node.name in run.gradients
         ops = [graph.meaning(x).op for x in users]
         is_a_matrix = len(records[0].shape or ()) == 2
         is_a_factor = any(x.takes_weights or (is_a_matrix and x.name == "index") for x in ops)
         is_written = node.name in run.writes
         is_a_statistic = is_trainable is False and is_written  # as a metric's total in Keras
+        if is_a_factor and len(records[0].shape or ()) < 2:  # it may be only the scale of one
+            taking = (x for view in views_of(run, node.name) for x in graph.recipients(view))
+            is_a_factor = not users.isdisjoint(taking)
         if users and (has_gradient or is_a_factor or not (is_trainable is None or is_a_statistic)):
             user = min(users, key=order.__getitem__)
             scope = graph.scope(user) or scope_in_name(node) or node.name
