@@ -65,6 +65,8 @@ TRAINABLE = "trainable"
 """The attribute that says whether a weight is meant to get a gradient, where that is known."""
 BUFFER = "buffer"
 """The attribute of a variable that is known to be no weight, such as a running mean."""
+REPEATS = "repeats"
+"""The attribute of a node that a Python loop has made again. It names the first one."""
 ONLY_COMPILED = "only_compiled"
 """The attribute of a result that is finite op by op, and was not when the ops were compiled."""
 WRITE_ONLY = -1
@@ -215,6 +217,16 @@ class Graph:
             if node.forward:
                 index.setdefault(node.forward.name, []).append(node.name)
         return index
+
+    @cached_property
+    def repeats(self) -> dict[str, list[str]]:
+        """For each node that a Python loop has made more than once: all of them, in order."""
+        found: dict[str, list[str]] = {}
+        for node in self.nodes.values():
+            if isinstance(first := node.attrs.get(REPEATS), str):
+                found[node.name] = found.setdefault(first, [first])
+                found[first].append(node.name)
+        return found
 
     @cached_property
     def writers(self) -> dict[str, list[Node]]:

@@ -173,7 +173,12 @@ class Run:
         return f"<Run #{self.number}: {len(self.records)} tensors>"
 
     def node(self, name: str) -> Node:
-        return self.graph.node(name)
+        try:
+            return self.graph.node(name)
+        except UnknownNameError:
+            if variable := self._variable_named(name):
+                return self.graph.node(variable)
+            raise
 
     def tensor(self, name: str, iteration: int | None = None) -> Array:
         """The value of `node:slot` or `node`; a tensor in a loop needs its iteration."""
@@ -218,8 +223,21 @@ class Run:
             return [self._gradient_named(name.removesuffix(".grad"))]
         if module := ending_in(name, self.module_outputs):
             return self.by_name[self.module_outputs[module]]
+        if variable := self._variable_named(name):
+            return self.executions(variable)
         known = [*self.by_name, *self.graph.aliases, *map(dotted, self.module_outputs)]
         raise unknown_name("tensor", name, known, "`lt` lists the tensors of the run.")
+
+    def iterations(self, name: str) -> Sequence[TensorRecord]:
+        """Its executions, or in a Python loop what the same op made each time round."""
+        records = self.executions(name)
+        nodes = self.graph.repeats.get(records[0].node_name, ())
+        found = (self.by_name.get(f"{each}:{records[0].output_slot}", ()) for each in nodes)
+        return [record for each in found for record in each] or records
+
+    def _variable_named(self, name: str) -> str | None:
+        variables = [each for each in self.graph.nodes.values() if each.kind is Kind.VARIABLE]
+        return ending_in(name, [x for each in variables for x in (each.name, *each.aliases)])
 
     def _gradient_named(self, name: str) -> TensorRecord:
         variable = ending_in(name, self.gradients) or self.executions(name)[0].node_name

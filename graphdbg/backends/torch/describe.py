@@ -15,12 +15,14 @@ from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.memory import Event, Value, values_in
 from graphdbg.backends.torch.naming import Names, layer_of
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, INDEXED_AXES, TRANSLATION
+from graphdbg.backends.torch.repeats import Repeats
 from graphdbg.backends.torch.sites import Site
 from graphdbg.backends.torch.trace import Trace
 from graphdbg.model.attributes import plain
 from graphdbg.model.graph import (
     BUFFER,
     MODULE,
+    REPEATS,
     TRAINABLE,
     WRITE_ONLY,
     Forward,
@@ -60,6 +62,8 @@ class Description:
         self._sent: list[Value] = []
         """To the latest collective."""
         self._forwards: dict[int, Forward] = {}
+        self._callers: dict[int, tuple[Any, ...]] = {}
+        self._repeats = Repeats()
         self._stack = cache(Site.stack)
         self._scope = cache(names.scope)
         self._module = cache(names.innermost)
@@ -99,7 +103,11 @@ class Description:
         known = self._names.tensors.get(id(tensor))
         schema = Schema()
         if event.arguments:
-            name, op_type, kind = f"{self._scope(event.site.modules)}updated", "updated", Kind.OP
+            name, op_type, kind = (
+                f"{self._scope(self._chain(event.site))}updated",
+                "updated",
+                Kind.OP,
+            )
         elif value in self._feeds:
             name, op_type, kind = self._feeds[value], "argument", Kind.FEED
         elif not known and event.site.passes_through(private.COLLECTIVES_FILE, depth=8):
@@ -119,10 +127,16 @@ class Description:
         name = self._variables[id(tensor)] = self._unique(name)
         given = self._sent if op_type == "received" else event.arguments
         inputs = tuple(self.names_of[each] for each in given)
-        attrs = {TRAINABLE: tensor.requires_grad} if op_type == "parameter" else {}
+        attrs: dict[str, Any] = {TRAINABLE: tensor.requires_grad} if op_type == "parameter" else {}
         attrs |= {BUFFER: True} if op_type == "buffer" else {}
         stack = self._stack(event.site)
-        self._nodes.append(Node(name, op_type, inputs, (), kind, "", attrs, stack, schema=schema))
+        may_repeat = event.arguments and event.site.modules
+        if may_repeat and (first := self._repeats.first(name, event, [value], None)):
+            attrs[REPEATS] = first
+        aliases = self._names.second_names.get(id(tensor), ())
+        self._nodes.append(
+            Node(name, op_type, inputs, (), kind, "", attrs, stack, None, aliases, schema=schema)
+        )
         self._record(name, 0, value, None)
 
     def _add_op(self, event: Event) -> None:
@@ -133,7 +147,7 @@ class Description:
         if event.operator.namespace in COLLECTIVE_NAMESPACES:
             self._sent = values_in(event.arguments)
         forward = self._forwards.get(number) if is_backward else None
-        scope = self._scope(event.site.modules)
+        scope = self._scope(self._chain(event.site))
         if is_backward:
             scope = f"backward/{forward.name}/" if forward else "backward/"
         elif not scope and event.site.is_in_optimizer:
@@ -149,6 +163,9 @@ class Description:
             if module:
                 attrs[MODULE] = module
             writes = [self._variable(value) for value in outputs]
+            is_of_a_loop = not any(writes) and scope != "optimizer/"
+            if is_of_a_loop and (first := self._repeats.first(name, event, outputs, forward)):
+                attrs[REPEATS] = first
             device = next((str(v.tensor.device) for v in outputs if v.tensor is not None), "")
             node = Node(
                 name, op_type, inputs, (), Kind.CONSTANT if is_literal else Kind.OP, device,
@@ -159,15 +176,24 @@ class Description:
                 self._record(name, slot, value, event, variable)
             if not is_backward and number >= 0:  # later ops with no gradient repeat the number
                 own = Forward(name, op_type, node.stack)
-                first = self._forwards.setdefault(number, own)
+                earliest = self._forwards.setdefault(number, own)
                 # An op in place may clone its input for the gradient, after it has got its number.
-                if first.op_type == "clone" and event.operator.written:
+                if earliest.op_type == "clone" and event.operator.written:
                     self._forwards.setdefault(number - 1, own)
         if event in self.nodes_of and event.times[0]:
             start, end = (self._microseconds(each) for each in event.times)
             self.timings.append(
                 Timing(self.nodes_of[event], op_type, "host", start, end - start, end - start)
             )
+
+    def _chain(self, site: Site) -> tuple[Any, ...]:
+        """The modules on the stack, and for a recomputation those that called it at first."""
+        modules = site.modules
+        for k, module in enumerate(modules):
+            first = self._callers.setdefault(id(module), modules[:k])
+            if len(first) > k and site.passes_through(private.CHECKPOINT_FILE):
+                return (*first, *modules[k:])
+        return modules
 
     def _variable(self, value: Value) -> str | None:
         tensor = self._state.get(value)

@@ -56,7 +56,7 @@ class Evidence:
         self.earlier_losses: list[float] = []
         """Of the part of a long step that has been forgotten."""
         self.made_feeds: set[str] = set()
-        """Names of arguments that ops on the tape made, perhaps of an earlier step's argument."""
+        """The names of the arguments that calls on the tape have made."""
         self.felt: list[Candidate] = []
         """Losses and results."""
         self.restart()
@@ -84,6 +84,11 @@ class Evidence:
         """A replay has cleared them, and need not be made again at the end of the step."""
         self.suspects = [each for each in self.suspects if each.role not in UNCERTAIN_ROLES]
         self.is_undecided, self.scaling.was_examined = False, True
+
+    def feed_name(self, tensor: Any) -> str:
+        """An earlier step's argument loses its name to one that this step has made from it."""
+        name = self.tape.feed_name(tensor)
+        return "" if name in self.made_feeds and self.tape.made(tensor) is None else name
 
     def losses(self) -> list[float]:
         return [x.number for x in self.felt if x.role is Role.LOSS and x.number is not None]

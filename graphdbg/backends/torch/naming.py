@@ -55,6 +55,8 @@ class Names:
         self._real: dict[int, Any] = {}
         self.tensors: dict[int, str] = {}
         """By the id of a parameter, a buffer or a tensor of the optimizer's."""
+        self.second_names: dict[int, tuple[str]] = {}
+        """Of tied weights."""
         self.others = {id(each): name for name, each in reversed(reach)}
         if keras.is_in_use():
             parts_of_roots = [part for root in modules.values() for part in root.modules()]
@@ -81,6 +83,9 @@ class Names:
             self._paths.setdefault(_key(module), _plain(path))
         for name, tensor in [*root.named_parameters(prefix), *root.named_buffers(prefix)]:
             self._add(tensor, _plain(name))
+        for name, tensor in root.named_parameters(prefix, remove_duplicate=False):
+            if _plain(name) != self.tensors[id(tensor)] and not keras.is_in_use():
+                self.second_names.setdefault(id(tensor), (_plain(name),))
 
     def _add_optimizer(self, optimizer: Any) -> None:
         for path, tensor in optimizer.paths() if isinstance(optimizer, KerasOptimizer) else ():

@@ -208,20 +208,17 @@ class StepRecipe:
             if traced.symptoms is None:
                 traced.symptoms = Symptoms(traced, evidence, names, is_real)
             symptoms = traced.symptoms
-            if traced.tracer.is_bounded:
-                traced.tracer.retention.thin(is_final=True)
+            traced.tracer.retention.finish()
             retention.check(traced.trace.memory.held)
             outside = traced.trace.memory.outside.items()
-            named = (
-                (value, evidence.tape.feed_name(names.real(tensor))) for value, tensor in outside
-            )
-            feeds: dict[Value, str] = {
-                value: name for value, name in named if name and name not in evidence.made_feeds
-            }
+            named = ((value, evidence.feed_name(names.real(tensor))) for value, tensor in outside)
+            feeds: dict[Value, str] = {value: name for value, name in named if name}
             description = Description(traced.trace, names, feeds, traced.state)
         run = description.to_run(symptoms.values)
         run.unreproduced = tuple(description.names_of[each] for each in symptoms.unreproduced)
-        run.notes = tuple(dict.fromkeys([*evidence.notes, *traced.notes]))
+        run.notes = tuple(
+            dict.fromkeys([*evidence.notes, *traced.notes, *traced.tracer.retention.notes])
+        )
         return run, description
 
     def _micro_batch(self, traced: Traced, entries: Sequence[Entry]) -> tuple[int, int] | None:

@@ -52,7 +52,7 @@ class Replay:
         self._tape, self._entries = tape, entries
         size = sum(each.nbytes for each in tape.weights() if tensors.is_readable(each))
         self._is_large = size > LARGE_WEIGHTS_BYTES and not manner.keeps_gradients
-        self._tracer = ReplayTracer(retention.MOST_BYTES_HELD, manner.injection, manner.poisons)
+        self._tracer = ReplayTracer(manner.injection, manner.poisons)
         self._tracer.retention.keeps_what_fits = manner.spares_the_loss
         self._tracer.retention.spares_weights = manner.spares_weights
         self._traced = Traced(self._tracer)

@@ -33,9 +33,9 @@ class Injection(NamedTuple):
 class ReplayTracer(Tracer):
     """Backs up what the replay writes to of the program's own, and applies an injection."""
 
-    def __init__(self, most_bytes: float, injection: Injection | None, poisons: bool) -> None:
+    def __init__(self, injection: Injection | None, poisons: bool) -> None:
         """With `poisons`, new memory is filled with NaN, which shows where it is read unset."""
-        super().__init__(most_bytes, keeps_statistics=True)
+        super().__init__(keeps_statistics=True)
         self.has_allocated = False
         self._poisons = poisons
         self._injection = injection

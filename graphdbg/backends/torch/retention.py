@@ -16,6 +16,10 @@ _MOST_STORIES = 2
 _LATEST_OPS = 4
 _OPS_IN_A_STORY = 12
 _NOT_KEPT = "not kept"
+_SHORT_OF_MEMORY = (
+    "This step's tensors would not all fit in the free memory, so the later ones have only "
+    "statistics. A smaller batch leaves room for more."
+)
 
 
 def check(values: list[Value]) -> list[Value]:
@@ -52,9 +56,12 @@ def _before(event: Event, events: list[Event]) -> list[Value]:
 
 
 class Retention:
-    def __init__(self, trace: Trace, keeps_statistics: bool) -> None:
-        self._trace = trace
-        self._keeps_statistics = keeps_statistics
+    def __init__(self, trace: Trace, keeps_statistics: bool, capacity: float | None) -> None:
+        """A `capacity` comes on top of the budget, and is for any value."""
+        self._trace, self._capacity = trace, capacity
+        self._keeps_statistics = keeps_statistics or capacity is not None
+        self.most_bytes_held = MOST_BYTES_HELD if capacity is None else capacity
+        self.notes: list[str] = []
         self.keeps_what_fits = False
         """From the start, since no fault will come to need the room."""
         self.spares_weights = False
@@ -63,6 +70,12 @@ class Retention:
         self._room = MOST_BYTES_KEPT
         self._same_as: dict[Value, Value] = {}
         """For a view of all of another value's elements, that value."""
+
+    def finish(self) -> None:
+        """Weights and views take no memory until the run copies them, so they count only now."""
+        held = (x.tensor for x in self._trace.memory.held if x.tensor is not None)
+        if self._capacity is None or self._judged or sum(x.nbytes for x in held) > self._capacity:
+            self.thin(is_final=True)
 
     def thin(self, is_final: bool = False) -> None:
         """At the end, what fits is kept too, the smallest first."""
@@ -76,6 +89,8 @@ class Retention:
         check(memory.held)
         if self.spares_weights:
             self.spare(value for value, tensor in memory.outside.items() if tensor.requires_grad)
+        if self._capacity is not None:
+            self._fill_capacity(self._capacity)
         starts = list(filter(_starts_a_fault, events))
         for event in starts:
             self._keep(values_in(event.arguments) + values_in(event.outputs))
@@ -93,6 +108,16 @@ class Retention:
         memory.held = [value for value in held if value.tensor is not None]
         memory.held_bytes = 0
         memory.forget_storages()
+
+    def _fill_capacity(self, capacity: float) -> None:
+        """In the order of execution, so that the forward pass is the last to go."""
+        self.most_bytes_held = MOST_BYTES_HELD
+        for value in self._trace.memory.held:
+            is_new = value.tensor is not None and value not in self._explaining
+            if is_new and value.tensor.nbytes <= capacity:
+                capacity -= value.tensor.nbytes
+                self._explaining.add(value)
+        self._capacity = capacity
 
     def spare(self, values: Iterable[Value]) -> None:
         """Keeps them outside the budget."""
@@ -137,6 +162,8 @@ class Retention:
             base = self._same_as.get(value, value)
             base.summary = value.summary = base.summary or tensors.summarize(tensor, value.faults)
         value.drop(_NOT_KEPT)
+        if self._capacity is not None:
+            self.notes = [_SHORT_OF_MEMORY]
 
 
 def _has_same_elements(event: Event, base: Value, view: Value) -> bool:

@@ -4,9 +4,14 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from graphdbg.backends.shared.stacks import NotedStack, frame_at
+from torch.nn import Module
+
+from graphdbg.backends.shared.stacks import NotedStack, frame_at, locals_of, owner_of
 from graphdbg.backends.torch import private
-from graphdbg.model.graph import Frame, Stack
+from graphdbg.model.graph import Frame, Owner, Stack
+
+_NEAR = 6
+"""Frames, which leaves room for a few decorators."""
 
 
 class CallStack(NotedStack):
@@ -57,6 +62,19 @@ class Site:
         return False
 
 
+def _checkpointed_module(frame: FrameType, caller: Site) -> Any:
+    """A checkpoint may be given a module's method, and then runs that again without a call."""
+    if (
+        frame.f_code.co_varnames[:1] != ("self",)
+        or owner_of(frame.f_code.co_filename) is Owner.FRAMEWORK
+    ):
+        return None
+    if not caller.passes_through(private.CHECKPOINT_FILE, _NEAR):
+        return None
+    owner = locals_of(frame).get("self")
+    return owner if issubclass(type(owner), Module) else None
+
+
 class Sites:
     def __init__(self) -> None:
         self._seen: dict[FrameType, tuple[Site | None, tuple[Any, ...]]] = {}
@@ -92,6 +110,8 @@ class Sites:
             modules = site.modules if site else ()
             if each.f_code is private.MODULE_CALL:
                 modules = (*modules, each.f_locals["self"])
+            elif site and (owner := _checkpointed_module(each, site)) is not None:
+                modules = modules if any(x is owner for x in modules) else (*modules, owner)
             self._seen[each] = (site, modules)
             site = Site(each.f_code, each.f_lasti, site, modules)
         assert site is not None

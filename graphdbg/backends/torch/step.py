@@ -9,7 +9,7 @@ import torch
 
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.protocol import Observer, Outcome, Trouble
-from graphdbg.backends.torch import hooks, private, tensors, trainers
+from graphdbg.backends.torch import hooks, private, room, tensors, trainers
 from graphdbg.backends.torch.check import StepCheck
 from graphdbg.backends.torch.checklist import Checklist
 from graphdbg.backends.torch.decisions import probes_of
@@ -122,7 +122,7 @@ class Step:
         self._modes.callback(private.DISPATCH_MODES.remove, mode)
 
     def _trace(self) -> None:
-        tracer = Tracer(self.strategy.most_bytes)
+        tracer = Tracer(room.bytes_to_capture() if self.strategy.keeps_all else None)
         live = self.evidence.live = Traced(tracer)
         site = tracer.sites.latest = self.evidence.stack.site()
         for held in self.evidence.feeds:

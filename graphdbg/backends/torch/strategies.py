@@ -1,10 +1,8 @@
 """How a step is watched in each mode."""
 
-import math
 from dataclasses import dataclass, replace
 
 from graphdbg.backends.modes import Guard, Mode, Strategies
-from graphdbg.backends.torch import retention
 from graphdbg.model.run import Selection
 
 
@@ -14,6 +12,7 @@ class Strategy:
     traces: bool = False
     """Every op goes through the tracer as it runs. Otherwise a replay gives the run."""
     keeps_all: bool = False
+    """As far as memory allows."""
     screens: bool = False
     is_timed: bool = False
     is_judged_at_the_end: bool = True
@@ -25,10 +24,6 @@ class Strategy:
     @property
     def follows_losses(self) -> bool:
         return self.keeps_weights or self.shows_each_update
-
-    @property
-    def most_bytes(self) -> float:
-        return math.inf if self.keeps_all else retention.MOST_BYTES_HELD
 
 
 class _Strategies(Strategies[Strategy]):

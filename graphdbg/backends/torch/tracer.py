@@ -1,6 +1,5 @@
 """Sees every op go by, and keeps what each took and made."""
 
-import math
 import sys
 import threading
 import time
@@ -15,16 +14,15 @@ from graphdbg.backends.torch.trace import Trace, autograd_place, given_to
 
 
 class Tracer(private.DispatchMode):
-    def __init__(self, most_bytes: float = math.inf, keeps_statistics: bool = False) -> None:
+    def __init__(self, capacity: float | None = None, keeps_statistics: bool = False) -> None:
+        """With a `capacity`, it keeps every value until they take that many bytes."""
         super().__init__()
         self.trace = Trace()
         self.sites = Sites()
-        self.retention = Retention(self.trace, keeps_statistics)
-        self.is_bounded = most_bytes < math.inf
+        self.retention = Retention(self.trace, keeps_statistics, capacity)
         self.op_error: Exception | None = None
         """Raised by the last op that ran."""
         self.trouble: Exception | None = None
-        self._most_bytes = most_bytes
         self._thread = threading.get_ident()
         self._lock = threading.RLock()  # autograd has a thread for each device
 
@@ -54,7 +52,7 @@ class Tracer(private.DispatchMode):
             with self._lock:
                 self.trace.after(event, given, result)
                 self.after(event)
-                if self.trace.memory.held_bytes > self._most_bytes:
+                if self.trace.memory.held_bytes > self.retention.most_bytes_held:
                     self.retention.thin()
                     self.sites.forget()
         except Exception as trouble:

@@ -50,9 +50,11 @@ def folded(
             shown.append(record)
     others = {}
     if "iterations" in kinds:
-        executions: dict[str, list[TensorRecord]] = {}
+        executions: dict[tuple[str, int], list[TensorRecord]] = {}
+        repeats = run.graph.repeats
         for record in shown:
-            executions.setdefault(record.tensor_name, []).append(record)
+            first = repeats.get(record.node_name, [record.node_name])[0]
+            executions.setdefault((first, record.output_slot), []).append(record)
         rank = rank or (lambda record: record.order in faults)
         chosen = [(max(each, key=rank), len(each) - 1) for each in executions.values()]
         others = {record.order: count for record, count in chosen if count}

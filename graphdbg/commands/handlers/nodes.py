@@ -19,7 +19,7 @@ INPUT_COLUMNS = [Column("", drop=1), Column("", shortens=True), Column("")]
 def _node_info(context: Context, arguments: Arguments) -> Page:
     run = context.run_or_graph
     graph = run.graph
-    node = graph.node(arguments.node)
+    node = run.node(arguments.node)
     fit = context.display.fit
     lines: list[Line] = [
         line(Span(f"Node {node.name}", "strong")),

@@ -140,7 +140,7 @@ def _containing(name: str, tags: Sequence[str]) -> list[str]:
 def _loop_records(context: Context, name: str) -> Sequence[TensorRecord]:
     """Each execution of a tensor that ran more than once in the run on show."""
     try:
-        records = context.current.executions(name) if context.current else ()
+        records = context.current.iterations(name) if context.current else ()
     except UnknownNameError:
         return ()
     return records if len(records) > 1 else ()
@@ -148,10 +148,10 @@ def _loop_records(context: Context, name: str) -> Sequence[TensorRecord]:
 
 def _over_iterations(context: Context, name: str) -> tuple[str, Series]:
     run = context.run
-    records = run.executions(name)
+    records = run.iterations(name)
     if len(records) == 1:
         raise GraphdbgError(
-            f"{name} ran only once in run #{run.number}. Without -i, plot draws it over runs."
+            f"{name} has only one value in run #{run.number}. Without -i, plot draws it over runs."
         )
     points = []
     for position, record in enumerate(records):

@@ -102,6 +102,11 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
         remarks = []
         if name == record.node_name and others:
             remarks.append([Span(f"The node also has {', '.join(others)}", "dim")])
+        if record.node_name in run.graph.repeats:
+            every = run.iterations(record.tensor_name)
+            link = Span("plot -i", "command", ("plot", "-i", "--", record.tensor_name))
+            place = f"Iteration {every.index(record):,} of 0 to {len(every) - 1:,}. "
+            remarks.append([Span(place, "dim"), link, Span(" shows them all.", "dim")])
         value = _sliced(run.value(record), index)
         decoded: list[Line] = []
         is_summary = run.graph.meaning(record.node_name).op.name == "summary" and value.shape == ()

@@ -84,7 +84,7 @@ def _tree(
 ) -> Page:
     run = context.run_or_graph
     graph = run.graph
-    root = graph.node(arguments.node).name
+    root = run.node(arguments.node).name
     limit = arguments.depth or (
         context.settings["graph_recursion_depth"] if arguments.recursive else 1
     )

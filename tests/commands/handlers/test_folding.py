@@ -110,7 +110,7 @@ def test_a_history_over_runs_comes_first_unless_iterations_are_asked_for(loop):
     [
         ("lt --fold weights", "views,scalars,iterations"),
         ("lt -a --fold all", "either -a or --fold"),
-        ("plot -i loss", "ran only once"),
+        ("plot -i loss", "has only one value"),
     ],
 )
 def test_mistakes(loop, typed, message):

@@ -1,5 +1,6 @@
 """`health`, and the names that users know, on a PyTorch step."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -95,3 +96,32 @@ def test_graph_opens_on_the_top_modules_with_each_weight_in_its_own(deep):
     assert len(top) < 45 and {"blocks.0/", "head/", "optimizer/"} <= set(top)
     assert all(each.endswith("/") for each in top[:20])
     assert "head.weight parameter" in rows(ask(deep, "graph head"))
+
+
+def test_a_weight_goes_by_the_end_of_its_name_and_a_tied_one_by_both(tmp_path):
+    model = Model(2)
+    model.blocks[1][1].weight = model.blocks[0][1].weight
+    run = trained(model, tmp_path)
+    assert np.array_equal(run.tensor("1.1.weight.grad"), run.tensor("blocks.0.1.weight.grad"))
+    assert ask(run, "ni 0.1.bias").startswith("Node blocks.0.1.bias")
+    assert "blocks.0.1.bias:0" in ask(run, "pt 0.1.bias")
+    assert "no tensor named 'bias'" in ask(run, "pt bias")
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+def test_a_checkpointed_method_is_recomputed_in_the_scope_of_its_first_pass(is_reentrant, tmp_path):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return checkpoint(self.body, x, use_reentrant=is_reentrant)
+
+        def body(self, x):
+            return (x + self.inner(x)).tanh()
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(Block()))
+    nodes = trained(model, tmp_path).graph.nodes
+    named = [name for name, each in nodes.items() if each.op_type in ("tanh", "addmm")]
+    assert named[1:5] == ["1/0/inner/addmm", "1/0/tanh", "1/0/inner/addmm_1", "1/0/tanh_1"]
