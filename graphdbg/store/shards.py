@@ -58,9 +58,8 @@ def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
             packs.setdefault(dtype, []).append(array)
             places[id(value)] = (0, pack_names[dtype], offset, size)
             continue
-        # safetensors ignores strides, and would store a transposed array wrong.
-        array = np.ascontiguousarray(array)
-        memory = (array.ctypes.data, size, array.dtype)
+        layout_of_a_view = None if array.flags.c_contiguous else (array.shape, array.strides)
+        memory = (array.ctypes.data, size, array.dtype, layout_of_a_view)
         if memory in large:  # a reshaped view of an array that is already stored
             places[id(value)] = large[memory]
             continue
@@ -76,7 +75,8 @@ def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
     for number, entries in enumerate(shards):
         path = folder / layout.shard_name(number)
         try:
-            save_file(entries, path)
+            # safetensors ignores strides, and would store a transposed array wrong.
+            save_file({entry: np.ascontiguousarray(x) for entry, x in entries.items()}, path)
         except SafetensorError as error:
             raise OSError(str(error)) from None
         path.chmod(0o600)

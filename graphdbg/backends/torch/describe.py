@@ -12,7 +12,7 @@ from graphdbg.backends.shared.keras import placed
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.memory import Event, Value, values_in
+from graphdbg.backends.torch.memory import Event, Value, left_to_us, values_in
 from graphdbg.backends.torch.naming import Names, layer_of
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, INDEXED_AXES, TRANSLATION
 from graphdbg.backends.torch.repeats import Repeats
@@ -74,11 +74,14 @@ class Description:
     def to_run(self, fetches: Sequence[Value]) -> Run:
         """Every value must have been checked."""
         contents = self._contents
+        ours = left_to_us(each for each in contents if isinstance(each, Value))
 
         @cache
         def load(order: int) -> Array:
             content = contents[order]
-            return tensors.to_host(content.tensor) if isinstance(content, Value) else content
+            if not isinstance(content, Value):
+                return content
+            return tensors.to_host(content.tensor, content in ours)
 
         faults = (x.faults if isinstance(x, Value) else count_non_finite(x) for x in contents)
         values = [(k, each) for k, each in enumerate(contents) if isinstance(each, Value)]

@@ -3,6 +3,7 @@
 A value is a plain reference until something is about to write to its storage; then it is cloned.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -18,6 +19,7 @@ from graphdbg.model.values import NonFinite, Summary
 FREED = "its memory was freed"
 ONLY_VIEWED = "not kept: it was being filled part by part"
 _SMALL_BYTES = 1 << 12
+_WORTH_SHARING = 1 << 16
 
 
 class Value:
@@ -271,3 +273,27 @@ class Memory:
         for key, storage in storages.copy().items():  # a collection may remove some meanwhile
             if not isinstance(storage.keeper, ref):
                 storage.keeper = ref(storage.keeper, partial(_forget, storages, key))
+
+
+def left_to_us(values: Iterable[Value]) -> set[Value]:
+    """Those in large host memory that nothing else refers to, and that thus can never change."""
+    by_storage: dict[int, list[Value]] = {}
+    with private.Quiet():
+        for value in dict.fromkeys(values):
+            tensor = value.tensor
+            if type(tensor) is Tensor and tensor.is_cpu and tensors.is_readable(tensor):
+                by_storage.setdefault(private.storage_key(tensor), []).append(value)
+        tensor, found = None, set()
+        for key, sharing in by_storage.items():
+            storage = sharing[0].tensor.untyped_storage()
+            # One that cannot be resized is borrowed, as from an array that a loader refills.
+            if (
+                storage.nbytes() > _WORTH_SHARING
+                and storage.resizable()
+                and not storage.is_shared()
+            ):
+                for value in sharing:  # the program may hold the very same object
+                    value.tensor = tensors.alias(value.tensor)
+                if private.count_users(key) == len(sharing) + 1:
+                    found.update(sharing)
+    return found

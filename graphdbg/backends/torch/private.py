@@ -41,6 +41,8 @@ running_backward_node = _C._current_autograd_node
 any_autocast_enabled = _C._is_any_autocast_enabled
 has_storage = _C._has_storage
 storage_key: Callable[[Any], int] = _C._storage_id
+count_users: Callable[[int], int] = _C._storage_Use_Count
+"""By a `storage_key`: the tensors on that storage, and its Python object if it has one."""
 set_compiler_callback = eval_frame.set_eval_frame
 """Sets what dynamo does with new Python frames on this thread, and returns what it did."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 _SHARE = 0.4
-"""A tensor is held once as it is, and once more as the array that is shown and written."""
+"""A tensor may be held twice: as it is, and as the array that is shown and written."""
 _MEMINFO = Path("/proc/meminfo")
 _CGROUP = Path("/sys/fs/cgroup")
 _CGROUP_FILES = (

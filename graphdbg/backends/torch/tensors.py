@@ -73,10 +73,10 @@ def alias(tensor: Any) -> Any:
         return tensor.data
 
 
-def to_host(tensor: Any) -> Array:
-    # Always a copy: NumPy would otherwise pin the program's storage against resizing.
+def to_host(tensor: Any, is_ours: bool = False) -> Array:
+    # Of the program's a copy: it may write to it, and NumPy would pin its storage against resizing.
     with private.Quiet():
-        copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=True)
+        copy = tensor.detach().resolve_conj().resolve_neg().to("cpu", copy=not is_ours)
         if copy.dtype is torch.complex32:
             copy = copy.to(torch.complex64)
         native = (torch.float16, torch.float32, torch.float64)

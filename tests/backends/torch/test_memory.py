@@ -1,8 +1,10 @@
 import gc
 
+import numpy as np
 import torch
 
-from graphdbg.backends.torch.memory import Memory
+from graphdbg.backends.torch.memory import Memory, left_to_us
+from graphdbg.backends.torch.tensors import to_host
 
 
 def test_storages_may_die_by_a_collection_while_they_are_gone_through():
@@ -24,3 +26,15 @@ def test_storages_may_die_by_a_collection_while_they_are_gone_through():
         gc.set_threshold(*thresholds)
     gc.collect()
     assert not memory._storages
+
+
+def test_only_memory_that_the_program_has_let_go_of_is_left_to_us():
+    size, memory = 100_000, Memory([])
+    kept, array = torch.ones(size), np.ones(size)
+    viewed, converted, dropped = (torch.ones(size) for _ in range(3))
+    still_held = [viewed[:1], converted.numpy()]
+    theirs = [kept, viewed, converted, torch.from_numpy(array), torch.ones(size).share_memory_()]
+    values = [memory.made(each) for each in (dropped, dropped.view(10, -1).t(), *theirs)]
+    del viewed, converted, dropped, theirs
+    assert left_to_us(values) == set(values[:2]) and still_held
+    assert np.shares_memory(*(to_host(each.tensor, is_ours=True) for each in values[:2]))

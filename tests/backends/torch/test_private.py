@@ -114,3 +114,13 @@ def test_the_places_where_graphdbg_steps_in():
     assert inspect.unwrap(getattr(*private.BACKWARD_ENGINE)) is private.BACKWARD
     assert callable(getattr(*private.NEXT_BATCH))
     assert issubclass(torch.autograd.Function, private.CUSTOM_FUNCTION[0])
+
+
+def test_the_users_of_a_storage_are_counted():
+    tensor = torch.ones(4)
+    key, counts = private.storage_key(tensor), []
+    held = [tensor.untyped_storage()]
+    for make in (lambda: None, lambda: tensor.data, lambda: tensor[1:], tensor.numpy):
+        held.append(make())
+        counts.append(private.count_users(key))
+    assert counts == [2, 3, 4, 5]
