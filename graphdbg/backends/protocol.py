@@ -154,6 +154,17 @@ class Observer(Protocol):
         """Tells the user of something that limits what is checked."""
 
 
+@runtime_checkable
+class TakesBacklog(Observer, Protocol):
+    """An observer that need not be shown a healthy call until later, and then only its results."""
+
+    def allow_backlog(self, hand_over: Callable[[], None]) -> None:
+        """`hand_over` is called once, before anything else of this thread's is looked at."""
+
+    def count_healthy(self, calls: Sequence[Mapping[str, Array]]) -> None:
+        """Takes the scalar results of each, after reading the thread's check that was left."""
+
+
 def observe(observer: Observer, call: DirectCall) -> Any:
     """Makes a call under an observer, and gives the program what the bare call would."""
     mode = observer.begin(call)

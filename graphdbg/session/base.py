@@ -57,8 +57,12 @@ class BaseObserver(ABC):
     @abstractmethod
     def _after(self, turn: Turn, outcome: Outcome) -> None: ...
 
+    def _catch_up(self, *threads: int) -> None:  # noqa: B027
+        """Only a guard lets an adapter hold calls back."""
+
     @property
     def run_count(self) -> int:
+        self._catch_up(threading.get_ident())
         return self._turns.count
 
     @run_count.setter
@@ -69,6 +73,7 @@ class BaseObserver(ABC):
         self.filters.add(filter_name, tensor_filter)
 
     def begin(self, call: Call) -> Mode | None:
+        self._catch_up(threading.get_ident())
         turn, mode = self._turns.open(call, self._observes), None
         if turn is None:
             return None

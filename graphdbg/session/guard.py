@@ -7,7 +7,7 @@ import tempfile
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.history import GRADIENT_NORM
 from graphdbg.model.run import Run, names_a_fault
+from graphdbg.model.values import Array
 from graphdbg.session.acceptance import Accepted
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.options import Options
@@ -109,12 +110,41 @@ class Guard(BaseObserver):
         self._spikes = Spikes() if spikes else None
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run that left some state to be checked later."""
+        self._backlogs: dict[int, Callable[[], None]] = {}
+        self._catching_up: set[threading.Thread] = set()
         self._accepted = Accepted()
         self._needless_replays = 0
         self._other_errors: Counter[tuple[type, str]] = Counter()
         self._tally = Tally() if on_fault == "warn" else None
         if self._tally:
             weakref.finalize(self, self._tally.sum_up)
+
+    def allow_backlog(self, hand_over: Callable[[], None]) -> None:
+        self._catch_up(threading.get_ident())
+        self._backlogs[threading.get_ident()] = hand_over
+
+    def count_healthy(self, calls: Sequence[Mapping[str, Array]]) -> None:
+        thread = threading.get_ident()
+        self._take_unfinished(thread)
+        for number, values in zip(self._turns.skip(len(calls)), calls, strict=True):
+            self._watches.take(number, values)
+        self._save_history(only_if_due=True)
+        if earlier := self._unchecked.pop(thread, None):
+            with self._finishing_first():
+                self._judge_late(*earlier, at_the_end=True)
+
+    def _catch_up(self, *threads: int) -> None:
+        for thread in threads:
+            if hand_over := self._backlogs.pop(thread, None):
+                self._catching_up.add(threading.current_thread())
+                try:
+                    hand_over()
+                finally:
+                    self._catching_up.discard(threading.current_thread())
+
+    def _observes(self, thread: threading.Thread) -> bool:
+        """Whichever thread ends the watch is shown what the others have held back."""
+        return thread in self._catching_up or super()._observes(thread)
 
     def _is_ignored(self, name: str) -> bool:
         return bool(name and self._ignore.fullmatch(name))
@@ -170,11 +200,13 @@ class Guard(BaseObserver):
             raise NumericsError(leap_text(leaps[0], f"run #{turn.number}"))
 
     def settle(self) -> None:
+        self._catch_up(*self._backlogs)
         super().settle()
         while self._unchecked:
             self._judge_late(*self._unchecked.popitem()[1], at_the_end=True)
 
     def close(self) -> None:
+        self._catch_up(*self._backlogs)
         super().close()
         self.settle()
         if self._spikes and self._spikes.is_blind and self.run_count:

@@ -55,6 +55,12 @@ class Turns:
             turn = self._open[thread] = Turn(self.count, call)
         return turn
 
+    def skip(self, calls: int) -> range:
+        """The numbers of calls that have had no turn."""
+        with self._lock:
+            self.count += calls
+            return range(self.count - calls + 1, self.count + 1)
+
     def settle(self, error: Exception | None = None) -> None:
         """Ends this thread's turn, if that was only waiting for a sign of its end."""
         turn = self._open.get(threading.current_thread()) if self._open else None

@@ -22,8 +22,18 @@ from graphdbg.model.values import Array
 
 
 class JittedCall:
-    def __init__(self, program: Program, leaves: list[Any], proceed: Callable[[], Any]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        leaves: list[Any],
+        proceed: Callable[[], Any],
+        held: Held | None = None,
+    ) -> None:
+        """One that a backlog has made already comes with what it has `held`."""
         self._program, self._given, self.run_bare = program, program.given(leaves), proceed
+        self.held = held or Held(program, self._given)
+        self.was_plain = False
+        """Whether no more was done than a backlog would do."""
 
     @property
     def arguments(self) -> tuple[Any, Any]:
@@ -39,7 +49,7 @@ class JittedCall:
         return {Value(x).name: value for x, value in shown if value is not None}
 
     def execute(self, mode: Mode) -> Outcome:
-        made, trouble = _MadeCall(self._program, mode, self._given), Trouble()
+        made, trouble = _MadeCall(self._program, mode, self.held), Trouble()
         result, error = None, None
         with trouble:
             made.prepare(self._given)
@@ -51,6 +61,8 @@ class JittedCall:
             with trouble:
                 made.finish(result, self._given)
         is_late = made.held.is_late
+        wants_more = mode.watch or mode.measures_all or trouble.error
+        self.was_plain = is_late and not wants_more and self._program.needs_only_a_verdict
         return Outcome(
             result,
             made,
@@ -72,16 +84,18 @@ class JittedCall:
 class _MadeCall:
     """What the mode wants done before and after the call, and what can be asked of it then."""
 
-    def __init__(self, program: Program, mode: Mode, given: list[Any]) -> None:
+    def __init__(self, program: Program, mode: Mode, held: Held) -> None:
         self._program, self._mode, self.strategy = program, mode, strategy_for(mode)
         self.answers: list[callbacks.Answer] = []
-        self.held = Held(program, given)
-        self._inspection = Inspection(program, self.held)
+        self.held = held
+        self._inspection = Inspection(program, held)
         self._watched: dict[str, Any] = {}
         self._watches_by_replay = False
 
     def prepare(self, given: list[Any]) -> None:
         program, held = self._program, self.held
+        if held.kept:
+            return
         if self.strategy.keeps or self._mode.watch:
             held.keep(may_follow=self.strategy.guards)
         else:
@@ -102,7 +116,8 @@ class _MadeCall:
 
     def finish(self, result: Any, given: list[Any]) -> None:
         program, held = self._program, self.held
-        held.note_results(result, given)
+        if not held.results:
+            held.note_results(result, given)
         if self.strategy.guards:
             held.offer_to_next_call()
             may_wait = self._inspection.start_after() and program.may_wait

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from graphdbg.backends.jax import libraries, private
+from graphdbg.backends.jax.backlog import Backlog
 from graphdbg.backends.jax.call import JittedCall
 from graphdbg.backends.jax.eager import EagerCall, UntraceableCall
 from graphdbg.backends.jax.program import Program
-from graphdbg.backends.protocol import Observer, observe
+from graphdbg.backends.protocol import Observer, TakesBacklog, observe
 from graphdbg.model.errors import GraphdbgError, describe
 
 _NO_OPS = (
@@ -18,6 +19,7 @@ _NO_OPS = (
     "that runs the model, or call graphdbg.guard() with no target."
 )
 _MOST_PROGRAMS = 256
+CALLS_BEFORE_A_BACKLOG = 4
 
 
 def name_of(function: Any) -> str:
@@ -34,16 +36,29 @@ def call_plain(
     return result
 
 
+class _Series(NamedTuple):
+    """Of plain calls in a row."""
+
+    program: Program | None
+    number: int
+    """Of the last run."""
+    length: int
+
+
 class JittedFunction:
     """The programs of one jitted function."""
 
     def __init__(self, jitted: Any) -> None:
         self.definition = private.Definition(jitted)
         self._programs: dict[Hashable, Program] = {}
+        self._last: tuple[Hashable, Program | None] = (None, None)
+        self._backlog: Backlog | None = None
+        self._series = _Series(None, 0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """A diverted function holds this, and may be sent to a worker process."""
-        return {"definition": self.definition, "_programs": {}}
+        forgotten = {"_last": (None, None), "_backlog": None, "_series": _Series(None, 0, 0)}
+        return {"definition": self.definition, "_programs": {}, **forgotten}
 
     def call(self, observer: Observer, jitted: Any, args: Any, kwargs: Any) -> Any:
         definition, proceed = self.definition, partial(jitted, *args, **kwargs)
@@ -51,7 +66,10 @@ class JittedFunction:
             return call_plain(observer, definition.function, args, kwargs)
         try:
             signature, leaves = definition.signature(args, kwargs)
-            program = self._programs.get(signature)
+            last, program = self._last
+            if program is None or signature != last:  # to hash hundreds of types is slower
+                program = self._programs.get(signature)
+            self._last = (signature, program)
         except Exception:  # an argument that JAX refuses, in its own words
             result = proceed()
             _say_unchecked(observer, definition.function, "its arguments could not be read")
@@ -68,11 +86,24 @@ class JittedFunction:
             if program is None:
                 return proceed()
             self._programs[signature] = program
+        if (backlog := self._backlog) and backlog.takes(observer, program):
+            return backlog.call(leaves, proceed)
         try:
-            return observe(observer, JittedCall(program, leaves, proceed))
+            result = observe(observer, call := JittedCall(program, leaves, proceed))
         except GraphdbgError:
             program.give_back_weights()
             raise
+        if call.was_plain and program.may_wait:
+            self._follow_the_series(observer, program, call.held.verdict)
+        return result
+
+    def _follow_the_series(self, observer: Observer, program: Program, verdict: Any) -> None:
+        """A backlog pays only where the program calls nothing else in between."""
+        before, number = self._series, observer.run_count
+        goes_on = before.program is program and before.number == number - 1
+        self._series = _Series(program, number, before.length + 1 if goes_on else 1)
+        if self._series.length >= CALLS_BEFORE_A_BACKLOG and isinstance(observer, TakesBacklog):
+            self._backlog = Backlog(observer, program, verdict)
 
 
 class CompiledFunction:

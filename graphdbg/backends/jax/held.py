@@ -19,6 +19,8 @@ class Held:
         self._program, self._given = program, given
         self.kept: Kept | None = None
         self.results: list[Any] = []
+        self.verdict: Any = None
+        """Of the compiled check of the results."""
         self.is_late = False
         """Whether its check is still to be read, after the next call."""
 

@@ -19,8 +19,6 @@ from graphdbg.model.values import NonFinite, count_non_finite
 class Inspection:
     def __init__(self, program: Program, held: Held) -> None:
         self._program, self._held = program, held
-        self._verdict: Any = None
-        """On the results."""
         self._sighting: Any = None
         """On the places where a NaN could hide."""
         self._scales: list[Any] = []
@@ -40,25 +38,23 @@ class Inspection:
         program, results = self._program, self._held.results
         if self._scales and program.scaler:
             self._scales.append(arrays.copied(results[program.scaler.result]))
-        values = list(map(results.__getitem__, program.results_to_check))
-        # A check across processes would wait for all of them, so the host makes that one.
-        if values and private.is_on_own_devices(values[0]):
-            self._verdict = probes.of_arrays(*values)
-        return self._verdict is not None
+        if self._held.verdict is None:
+            self._held.verdict = program.verdict_on(results)
+        return self._held.verdict is not None
 
     def wait(self) -> float:
         """Returns the seconds that it took."""
         started = time.perf_counter()
-        jax.block_until_ready(self._verdict)
+        jax.block_until_ready(self._held.verdict)
         return time.perf_counter() - started
 
     @cached_property
     def suspects(self) -> Faults:
-        program = self._program
-        is_bad = self._verdict is not None and not probes.is_clear(self._verdict)
-        if self._verdict is not None and not (is_bad or self._scales or program.lookouts):
+        program, verdict = self._program, self._held.verdict
+        is_bad = verdict is not None and not probes.is_clear(verdict)
+        if verdict is not None and not (is_bad or self._scales or program.lookouts):
             return {}  # the healthy call, which must be quick
-        faults = self.faults_in_results() if is_bad or self._verdict is None else {}
+        faults = self.faults_in_results() if is_bad or verdict is None else {}
         if is_bad and not faults:  # the result is gone
             found: Faults = {"result": UNCERTAIN}
         elif self._follow_the_scaler(faults):

@@ -113,6 +113,18 @@ class Program:
             return screening.results_to_check(self.outline)
         return [k for k, each in enumerate(self.traced.jaxpr.out_avals) if holds_floats(each)]
 
+    def verdict_on(self, results: list[Any]) -> Any:
+        """Starts their check. None if that would wait for other processes, so the host makes it."""
+        values = list(map(results.__getitem__, self.results_to_check))
+        return (
+            probes.of_arrays(*values) if values and private.is_on_own_devices(values[0]) else None
+        )
+
+    @cached_property
+    def needs_only_a_verdict(self) -> bool:
+        """Whether the check of its results tells all."""
+        return not (self.traced.hoisted or self.scaler or self.lookouts or self.is_of_keras)
+
     @cached_property
     def scaler(self) -> scaling.Scaler | None:
         return scaling.scaler_in(self.outline)

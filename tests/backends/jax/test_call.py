@@ -1,6 +1,8 @@
 """The healthy call, the check that is read late, and donated arguments."""
 
 import gc
+import threading
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,7 +11,8 @@ import pytest
 from jax import numpy as jnp
 
 import graphdbg
-from graphdbg.backends.jax import arrays, keeping, private, program
+from graphdbg.backends.jax import arrays, functions, keeping, private, program
+from graphdbg.session.guard import Guard
 from graphdbg.store.history_file import read_history
 from tests.backends.jax.support import blamed
 from tests.support import run_python
@@ -157,3 +160,67 @@ def test_the_steps_since_the_last_copy_are_made_again_only_once(monkeypatch):
     with pytest.raises(graphdbg.NumericsError, match="run #20"):
         train(graphdbg.guard(jax.jit(step, donate_argnums=(0, 1))), 30, bad=20)
     assert len(calls) == 20
+
+
+BEGINS = functions.CALLS_BEFORE_A_BACKLOG + 1
+"""The first call is checked at once."""
+
+
+@pytest.mark.parametrize("bad", range(BEGINS - 1, BEGINS + 4))
+def test_a_fault_around_the_beginning_of_a_backlog_is_raised_once(jitted, bad):
+    with pytest.raises(graphdbg.NumericsError, match=f"run #{bad}\\b") as raised, graphdbg.guard():
+        train(jitted, 20, bad)
+    assert raised.value.__context__ is None
+
+
+def test_a_long_series_is_counted_in_bulk_and_has_its_whole_history(jitted, tmp_path, monkeypatch):
+    begun, begin = [], Guard.begin
+    monkeypatch.setattr(Guard, "begin", lambda *given: begun.append(1) or begin(*given))
+    with pytest.raises(graphdbg.NumericsError):
+        train(graphdbg.guard(jitted, dump_root=tmp_path), 99, bad=90)
+    points = read_history(tmp_path, None).tags["loss"][""].points
+    weights = train(jitted, 89)
+    assert len(begun) < 10 and [each.step for each in points[:90]] == list(range(1, 91))
+    expected = [np.log(each * number).sum() for number, each in enumerate(weights, 1)]
+    assert [each.value for each in points[:89]] == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize(("bad", "run"), [(19, 20), (20, 21), (21, 23), (28, 30)])
+def test_other_calls_between_the_steps_keep_their_places(jitted, bad, run):
+    evaluate, calls = jax.jit(lambda x: x * 2), iter(range(1, 99))
+
+    def with_evaluations(*given):
+        results = jitted(*given)
+        if next(calls) % 10 == 0:
+            evaluate(1.0)
+        return results
+
+    with pytest.raises(graphdbg.NumericsError, match=f"run #{run}\\b"), graphdbg.guard():
+        train(with_evaluations, 40, bad)
+
+
+def test_the_last_call_of_a_worker_is_checked_by_the_thread_that_ends_the_watch(jitted):
+    worker = threading.Thread(target=train, args=(jitted, 20, 20), name="worker")
+    watch = partial(graphdbg.guard, thread_name_filter="worker")
+    with pytest.raises(graphdbg.NumericsError, match="run #20"), watch():
+        worker.start()
+        worker.join()
+
+
+def test_an_error_in_the_midst_of_a_series_is_the_programs_own():
+    double = graphdbg.guard(jax.jit(lambda x: jnp.log(x)))
+    for _ in range(20):
+        double(jnp.ones(2))
+    (gone := jnp.ones(2)).delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        double(gone)
+    assert double.run_call_count == 21
+
+
+def test_a_warning_guard_goes_on_after_a_fault_in_a_series(capsys):
+    with graphdbg.guard(on_fault="warn"):
+        logarithm = jax.jit(lambda x: jnp.log(x))
+        for number in range(1, 41):
+            logarithm(-1.0 if number in (15, 35) else 1.0)
+    said = capsys.readouterr().err
+    assert "run #15" in said and "#35" in said
