@@ -1,6 +1,6 @@
 """Between JAX's arrays and NumPy's."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,8 +23,9 @@ def is_gone(value: Any) -> bool:
     return isinstance(value, jax.Array) and value.is_deleted()
 
 
-def any_gone(values: Iterable[Any]) -> bool:
-    return any(map(is_gone, values))
+def any_gone(values: Sequence[Any]) -> bool:
+    are_plain = {private.Array}.issuperset(map(type, values))  # and ten times as quick to ask
+    return any(map(private.Array.is_deleted if are_plain else is_gone, values))
 
 
 def copied(value: Any) -> Any:

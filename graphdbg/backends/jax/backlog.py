@@ -44,7 +44,8 @@ class Backlog:
         """After a failure of ours the guard makes its own attempt, and tells the user."""
         program, held = self._program, Held(self._program, leaves)
         try:
-            held.keep(may_follow=True)
+            if program.keeper.donated:  # otherwise it can wait until the device is at work
+                held.keep(may_follow=True)
         except Exception:
             return observe(self._guard, JittedCall(program, leaves, proceed))
         try:
@@ -64,6 +65,8 @@ class Backlog:
     def _take(self, leaves: list[Any], held: Held, result: Any) -> bool:
         held.note_results(result, leaves)
         held.verdict = self._program.verdict_on(held.results)
+        if not held.kept:
+            held.keep(may_follow=True)
         with self._lock:
             if not self._is_open or held.verdict is None or not probes.is_clear(self._unread):
                 return False

@@ -40,7 +40,7 @@ class JittedCall:
         return self.fetch_names(), self._given
 
     def fetch_names(self) -> Sequence[str]:
-        return [f"{name}:0" for name in self._program.result_names]
+        return self._program.fetch_names
 
     def feeds(self) -> Mapping[str, Array]:
         pairs = zip(self._program.outline.arguments, self._given, strict=True)

@@ -49,21 +49,29 @@ class JittedFunction:
     """The programs of one jitted function."""
 
     def __init__(self, jitted: Any) -> None:
-        self.definition = private.Definition(jitted)
+        self.__setstate__(private.Definition(jitted))
+
+    def __getstate__(self) -> private.Definition:
+        """A diverted function holds this, and may be sent to a worker process."""
+        return self.definition
+
+    def __setstate__(self, definition: private.Definition) -> None:
+        self.definition = definition
         self._programs: dict[Hashable, Program] = {}
+        self._doubted: dict[Hashable, Program] = {}
         self._last: tuple[Hashable, Program | None] = (None, None)
         self._backlog: Backlog | None = None
         self._series = _Series(None, 0, 0)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A diverted function holds this, and may be sent to a worker process."""
-        forgotten = {"_last": (None, None), "_backlog": None, "_series": _Series(None, 0, 0)}
-        return {"definition": self.definition, "_programs": {}, **forgotten}
 
     def call(self, observer: Observer, jitted: Any, args: Any, kwargs: Any) -> Any:
         definition, proceed = self.definition, partial(jitted, *args, **kwargs)
         if jax.config.jax_disable_jit:
             return call_plain(observer, definition.function, args, kwargs)
+        if self._programs and not private.count_cached(jitted):  # it may be traced anew
+            self._doubted = dict(
+                [*self._doubted.items(), *self._programs.items()][-_MOST_PROGRAMS:]
+            )
+            self._programs, self._last = {}, (None, None)
         try:
             signature, leaves = definition.signature(args, kwargs)
             last, program = self._last
@@ -82,7 +90,9 @@ class JittedFunction:
                 return observe(observer, UntraceableCall(definition.function, args, kwargs, error))
             if len(self._programs) >= _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
-            program = _program(observer, definition.function, partial(Program, traced))
+            program = self._doubted.pop(signature, None)
+            if program is None or program.traced.jaxpr is not traced.jaxpr:
+                program = _program(observer, definition.function, partial(Program, traced))
             if program is None:
                 return proceed()
             self._programs[signature] = program

@@ -31,6 +31,8 @@ def with_copies(given: Sequence[Any], places: Sequence[int]) -> list[Any]:
     kept = list(given)
     if not {private.Array}.issuperset(map(type, given)):
         kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
+    if not places:
+        return kept
     places = [k for k in places if isinstance(kept[k], jax.Array)]
     for k, copy in zip(places, _copies(*(kept[k] for k in places)) if places else (), strict=True):
         kept[k] = copy

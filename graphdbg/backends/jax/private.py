@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -156,12 +157,25 @@ def divert(jitted: Any, handler: Callable[..., Any]) -> None:
     asked.graphdbg_original = (original, asked.__code__)
     cell.cell_contents = lambda *args, **kwargs: (handler(twin, args, kwargs), None, False)
     asked.__code__ = _code_that_calls()  # JAX's own would rewrite the traceback of a report
-    jitted._clear_cache()
+    Jitted._clear_cache(jitted)
+    jitted._clear_cache = partial(_clear_caches, weakref.ref(jitted), twin)
+
+
+def _clear_caches(jitted: Callable[[], Any], twin: Any) -> None:
+    """The program clears one so that its function is traced anew, as after a global has changed."""
+    for each in filter(None, (jitted(), twin)):
+        Jitted._clear_cache(each)
+
+
+def count_cached(jitted: Any) -> int:
+    """Of the signatures that it has been called with, since its cache was last cleared."""
+    return jitted._cache_size()  # type: ignore[no-any-return]
 
 
 def restore(jitted: Any) -> None:
     asked = jitted._cache_miss
     asked.__closure__[0].cell_contents, asked.__code__ = vars(asked).pop("graphdbg_original")
+    del jitted._clear_cache
     jitted._clear_cache()
 
 

@@ -74,6 +74,10 @@ class Program:
         return paths.leaf_names(self.traced.result_paths, self.traced.out_tree, "result")
 
     @cached_property
+    def fetch_names(self) -> list[str]:
+        return [f"{name}:0" for name in self.result_names]
+
+    @cached_property
     def outline(self) -> Outline:
         traced, in_reach = self.traced, list(variables_in_reach(self._function))
         known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
@@ -116,9 +120,9 @@ class Program:
     def verdict_on(self, results: list[Any]) -> Any:
         """Starts their check. None if that would wait for other processes, so the host makes it."""
         values = list(map(results.__getitem__, self.results_to_check))
-        return (
-            probes.of_arrays(*values) if values and private.is_on_own_devices(values[0]) else None
-        )
+        if not values or not private.is_on_own_devices(values[0]):
+            return None
+        return probes.of_arrays(*values)
 
     @cached_property
     def needs_only_a_verdict(self) -> bool:

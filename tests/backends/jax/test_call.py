@@ -2,6 +2,7 @@
 
 import gc
 import threading
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -224,3 +225,18 @@ def test_a_warning_guard_goes_on_after_a_fault_in_a_series(capsys):
             logarithm(-1.0 if number in (15, 35) else 1.0)
     said = capsys.readouterr().err
     assert "run #15" in said and "#35" in said
+
+
+@pytest.mark.parametrize("has_a_target", [True, False])
+@pytest.mark.parametrize("clears_all", [True, False])
+def test_a_function_whose_cache_is_cleared_is_traced_anew(has_a_target, clears_all):
+    factors, seen = [], []
+    jitted = jax.jit(lambda x: jnp.log(x * factors[-1]))
+    watch = nullcontext() if has_a_target else graphdbg.guard()
+    with pytest.raises(graphdbg.NumericsError, match="log of a negative number"), watch:
+        target = graphdbg.guard(jitted) if has_a_target else jitted
+        for factor in (1.0, 2.0, -1.0):
+            factors.append(factor)
+            (jax.clear_caches if clears_all else jitted.clear_cache)()
+            seen += [target(1.0) for _ in range(10)]
+    assert seen == pytest.approx([0] * 10 + [np.log(2)] * 10)
