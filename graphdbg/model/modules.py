@@ -36,8 +36,16 @@ def forward_pass(graph: Graph) -> list[str]:
     ops = [x for x in graph.nodes.values() if x.kind is Kind.OP and x.name not in graph.backward]
     sources = [x.name for x in graph.nodes.values() if x.kind is Kind.FEED]
     sources = sources or [x.name for x in ops if graph.meaning(x.name).op.name == "load"]
+    if not sources:  # an optimizer reads its state before any gradient, and that must not count
+        differentiated = filter(graph.nodes.__contains__, graph.gradient_nodes)
+        before = reachable(differentiated, lambda name: _inputs_of(graph, name))
+        sources = [x.name for x in ops if x.name in before]
     varying = reachable(sources, graph.recipients) if sources else graph.nodes
     return [each.name for each in ops if each.name in varying and not is_a_call(each)]
+
+
+def _inputs_of(graph: Graph, name: str) -> Iterator[str]:
+    return filter(graph.nodes.__contains__, map(node_of, graph.nodes[name].inputs))
 
 
 def outputs_of_modules(graph: Graph, results: set[str], ranks: Mapping[str, int]) -> dict[str, str]:

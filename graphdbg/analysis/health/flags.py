@@ -139,7 +139,7 @@ def _about_missing_gradients(run: Run, own: Sequence[Weight]) -> Iterator[Flag]:
     for each in own if graph.gradient_nodes else ():
         is_meant_to_learn = each.is_written if each.is_trainable is None else each.is_trainable
         # A sparse gradient has no tensor of the weight's shape, but its op has a gradient.
-        if is_meant_to_learn and not each.has_gradient and each.user not in graph.gradient_nodes:
+        if is_meant_to_learn and not (each.has_gradient or each.is_differentiated):
             text = f"no gradient reaches {each.name}, as after a detach"
             yield Flag(each.scope, "missing gradient", text, each.name)
             return

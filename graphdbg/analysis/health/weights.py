@@ -25,6 +25,7 @@ class Weight:
     """None where the framework does not say."""
     has_gradient: bool
     is_written: bool
+    is_a_table: bool
     norm: float | None = None
     gradient: float | None = None
     update: float | None = None
@@ -39,6 +40,10 @@ def weights_of(run: Run, forward: set[str]) -> list[Weight]:
     """In the order of their use."""
     order = {name: k for k, name in enumerate(run.graph.nodes)}
     found = sorted(_found(run, forward, order), key=lambda each: order[each.user])
+    layers = {each.scope for each in found if each.scope == each.name.rpartition("/")[0]}
+    for each in found:  # an op may open a scope of its own in its layer's, as einsum does
+        if (layer := each.name.rpartition("/")[0]) in layers and each.scope.startswith(f"{layer}/"):
+            each.scope = layer
     with ThreadPoolExecutor(_THREADS) as pool:  # they are most of a run's bytes
         list(pool.map(partial(_measure, run), found))
     return found
@@ -57,17 +62,20 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
         users = {x for x in users_of(run, node.name, forward) if not is_a_call(graph.nodes[x])}
         is_trainable, has_gradient = node.attrs.get(TRAINABLE), node.name in run.gradients
         ops = [graph.meaning(x).op for x in users]
-        is_a_matrix = len(records[0].shape or ()) == 2
-        is_a_factor = any(x.takes_weights or (is_a_matrix and x.name == "index") for x in ops)
+        is_a_table = len(records[0].shape or ()) == 2 and any(x.name == "index" for x in ops)
+        is_a_factor = is_a_table or any(x.takes_weights for x in ops)
         is_written = node.name in run.writes
         is_a_statistic = is_trainable is False and is_written  # as a metric's total in Keras
-        if is_a_factor and len(records[0].shape or ()) < 2:  # it may be only the scale of one
+        # By way of other ops, a vector may be only a scale, and a constant may be the dataset.
+        if is_a_factor and (node.kind is Kind.CONSTANT or len(records[0].shape or ()) < 2):
             taking = (x for view in views_of(run, node.name) for x in graph.recipients(view))
             is_a_factor = not users.isdisjoint(taking)
         if users and (has_gradient or is_a_factor or not (is_trainable is None or is_a_statistic)):
             user = min(users, key=order.__getitem__)
             scope = graph.scope(user) or scope_in_name(node) or node.name
-            yield Weight(records[0], scope, user, is_trainable, has_gradient, is_written)
+            yield Weight(
+                records[0], scope, user, is_trainable, has_gradient, is_written, is_a_table
+            )
 
 
 def _measure(run: Run, weight: Weight) -> None:

@@ -235,3 +235,45 @@ def test_kernels_that_a_flax_cell_joins_have_their_own_gradients(tmp_path):
     assert np.allclose(run.tensor("hf.kernel.grad"), true["cell"]["hf"]["kernel"], atol=1e-7)
     total = np.sqrt(sum((each**2).sum() for each in jax.tree.leaves(true)))
     assert Health(run).modules[""].gradient_norm == pytest.approx(total, 1e-4)
+
+
+def test_an_eager_step_with_adam_and_a_batch_that_is_no_argument(tmp_path):
+    import keras
+    import tensorflow as tf
+
+    layers = [keras.layers.Embedding(20, 8), keras.layers.BatchNormalization(name="norm")]
+    model = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(8, name="head")])
+    optimizer, true = keras.optimizers.Adam(), {}
+    optimizer.build(model.trainable_weights)
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.sin(model(np.arange(12).reshape(4, 3), training=True)))
+        gradients = tape.gradient(loss, model.trainable_weights)
+        optimizer.apply(gradients, model.trainable_weights)
+        true.update(zip((x.path for x in model.trainable_weights[1:]), gradients[1:], strict=True))
+
+    graphdbg.record(step, tmp_path)()
+    run = graphdbg.open_dump(tmp_path).latest
+    assert flags_of(tmp_path) == [] and set(run.gradients) >= set(true)
+    assert all(np.allclose(run.tensor(f"{x}.grad"), y, atol=1e-6) for x, y in true.items())
+    assert not any(scope.startswith("adam") for scope in Health(run).modules)
+
+
+def test_a_bias_with_no_effect_counts_with_a_kernel_that_einsum_has_put_in_a_scope(tmp_path):
+    import jax
+
+    def loss_of(params, x):
+        with jax.named_scope("key"):
+            keys = jax.numpy.einsum("ab,bc->ac", x, params["key"]["kernel"]) + params["key"]["bias"]
+        with jax.named_scope("head"):
+            return (jax.nn.softmax(keys, 0) @ params["head"]["kernel"]).var()
+
+    def step(key, head, x):
+        params = {"key": key, "head": head}
+        return jax.tree.map(lambda a, b: a - b, params, jax.grad(loss_of)(params, x))
+
+    key = {"kernel": KERNELS["first"], "bias": np.ones(8, np.float32)}
+    graphdbg.record(jax.jit(step), tmp_path)(key, {"kernel": KERNELS["head"]}, X)
+    assert len(Health(graphdbg.open_dump(tmp_path).latest).modules["key"].weights) == 2
+    assert flags_of(tmp_path) == []
