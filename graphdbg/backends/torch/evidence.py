@@ -107,7 +107,9 @@ class Evidence:
             *(x.update.optimizer for x in self.suspects if x.update),
         ]
         with private.Quiet():
-            names = Names(roots, optimizers, [*self._in_reach(), *variables_on(sys._getframe())])
+            reach = [*self._in_reach(), *variables_on(sys._getframe())]
+            reach += [("model", self.position.model)] * (self.position.model is not None)
+            names = Names(roots, optimizers, reach)
             for module, name, held, _ in (each for state in states for each in state.buffers()):
                 if held:
                     names.add_buffer(held.tensor, module, name)

@@ -24,6 +24,8 @@ class Position(NamedTuple):
     micro_batches: int | None = None
     """In each step."""
     text: str = ""
+    model: Any = None
+    """The trainer's, if it may call only its parts."""
 
 
 def _class(module: str, name: str) -> Any:
@@ -48,7 +50,8 @@ def position_at(frame: FrameType | None) -> Position:
                     step, getattr(trainer, "current_gradient_accumulation_steps", usual)
                 )
             if isinstance(trainer, lightnings):
-                return Position(trainer.global_step, trainer.accumulate_grad_batches)
+                step, parts = trainer.global_step, trainer.accumulate_grad_batches
+                return Position(step, parts, model=trainer.lightning_module)
         frame = frame.f_back
     return Position()
 

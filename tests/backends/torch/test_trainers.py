@@ -181,6 +181,14 @@ class TestLightning:
         assert_blames_the_mark(error)
         assert (error.details["step"], error.details["micro_batch"]) == (1, [2, 2])
 
+    def test_a_model_that_no_variable_holds_has_its_own_names(self, tmp_path):
+        with graphdbg.record(dump_root=tmp_path):
+            options = {"logger": False, "enable_checkpointing": False, "limit_val_batches": 0}
+            lightning.Trainer(accelerator="cpu", max_steps=1, **options).fit(
+                Lit(), torch.utils.data.DataLoader(torch.ones(4, 4), 4)
+            )
+        assert "layers.0.weight" in graphdbg.open_dump(tmp_path).latest.graph.nodes
+
     def test_a_validation_loss_that_is_only_logged_counts(self):
         assert_blames_the_mark(fault_of(lambda: fit(Lit(divisor=0.0))))
         with pytest.raises(graphdbg.NumericsError) as raised:
