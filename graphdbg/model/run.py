@@ -92,6 +92,13 @@ FEW_SKIPS = 8
 """From so many skipped updates in a row, training may have stopped."""
 
 
+ONE_MICRO_BATCH = (
+    "These tensors are those of the micro-batch with the largest loss. So a gradient here is only "
+    "its share of the step's."
+)
+"""A note."""
+
+
 class Skipped(NamedTuple):
     """A loss scaler left out a step's update, since the scaled gradients were not finite."""
 

@@ -9,6 +9,7 @@ import graphdbg
 from graphdbg.analysis.health.tree import Health
 from graphdbg.backends.torch import replay, retention
 from graphdbg.cli.main import main
+from graphdbg.model.run import ONE_MICRO_BATCH
 from graphdbg.store.history_file import read_history
 
 
@@ -210,3 +211,14 @@ def test_a_stop_in_a_large_step_has_its_weights_gradients_and_updates(tight_budg
     update = (weight.detach() - before).norm().item()
     assert health["2"].weights[0].update == pytest.approx(update, 1e-4) and not health[""].flags
     assert run.tensor("0/addmm").shape == (8, 128)
+
+
+@pytest.mark.parametrize("parts", [1, 4])
+def test_the_gradient_of_one_micro_batch_is_said_to_be_that(parts, capsys):
+    job = Job(parts=parts)
+    commands = ["run -f spike", "health", "pt head.weight.grad", "pt gradient_norm"]
+    job.train(graphdbg.wrap(job.step, commands=commands))
+    _, stop, *answers, norm = capsys.readouterr().out.split("graphdbg> ")
+    assert [ONE_MICRO_BATCH[:40] in each for each in (stop, *answers)] == [parts > 1] * 3
+    leapt = float(stop.partition("gradient_norm leapt to ")[2].split()[0])
+    assert float(norm.split()[-1]) == pytest.approx(leapt, 1e-3)

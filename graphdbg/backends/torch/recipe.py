@@ -21,7 +21,7 @@ from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, with_ancestors
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Node
-from graphdbg.model.run import Failure, Run, RunBuilder
+from graphdbg.model.run import ONE_MICRO_BATCH, Failure, Run, RunBuilder
 
 _NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
 _POISONED = (
@@ -191,7 +191,13 @@ class StepRecipe:
         traced = replay.run(evidence.feeds, wanted, evidence.stack.site(), asked)
         if evidence.weights_changed and any(each.from_weights for each in entries):
             traced.notes.append(_NEW_WEIGHTS)
+        if self._is_about_a_loss and self._is_one_of_several_passes(entries):
+            traced.notes.append(ONE_MICRO_BATCH)
         return traced
+
+    def _is_one_of_several_passes(self, entries: Sequence[Entry]) -> bool:
+        passes = self._evidence.passes
+        return sum(map(passes.__contains__, entries)) < max(passes.values(), default=0)
 
     def _shows_a_fault(self, traced: Traced) -> bool:
         if self._strategy.screens:

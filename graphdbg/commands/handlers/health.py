@@ -9,9 +9,9 @@ from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.model.modules import dotted, enclosing
-from graphdbg.model.run import Run
+from graphdbg.model.run import ONE_MICRO_BATCH, Run
 from graphdbg.model.values import largest_finite
-from graphdbg.text.page import Line, Page, Span, fitting, joined, line
+from graphdbg.text.page import Line, Page, Span, fitting, joined, line, paragraph
 from graphdbg.text.table import Cell, Column, small_table
 from graphdbg.text.words import counted
 
@@ -127,6 +127,8 @@ def _health(context: Context, arguments: Arguments) -> Page:
     used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
     columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]
     flags = [*_flag_lines(top.flags), *[[]] * bool(top.flags)]
+    if ONE_MICRO_BATCH in run.notes:
+        flags[:0] = paragraph(ONE_MICRO_BATCH, "warning")
 
     def page(width: int | None) -> Page:
         return Page([*flags, *small_table(columns, cells, width=width)], [title])

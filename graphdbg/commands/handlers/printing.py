@@ -14,7 +14,7 @@ from graphdbg.commands.state.condition import evaluated
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import node_of
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.run import ONE_MICRO_BATCH, Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
 from graphdbg.text.page import Line, Page, Span, headed, line, paragraph
 from graphdbg.text.summary import decoded_summary
@@ -85,7 +85,13 @@ def _write(array: Array, name: str) -> Line:
 def _print_tensor(context: Context, arguments: Arguments) -> Page:
     run = context.run
     name, index = _name_and_slice(arguments.tensor, run.by_name, run.graph.nodes, run.graph.aliases)
-    records = run.executions(name)
+    try:
+        records = run.executions(name)
+    except UnknownNameError:
+        if (number := _in_the_history(context, name)) is None:
+            raise
+        title = line(Span(name, "strong"), Span(" from the history", "dim"))
+        return _value_page(context, arguments, title, _sliced(number, index))
     if len(records) > 1 and arguments.number is None:
         page = tensor_table(run, records, context.display.width, context.display.fit)
         advice = f" ran {len(records):,} times. Choose one with -n K, from 0 to {len(records) - 1}."
@@ -99,9 +105,11 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
             title = line(Span(name + index, "strong"), Span(f" = {shown.text}", "dim"), rest)
         counts = False if index else run.non_finite.get(record.order)
         others = [each for each in _outputs(run, record) if each != record.tensor_name]
-        remarks = []
+        remarks: list[Line] = []
         if name == record.node_name and others:
             remarks.append([Span(f"The node also has {', '.join(others)}", "dim")])
+        if name.endswith(".grad") and ONE_MICRO_BATCH in run.notes:
+            remarks += paragraph(ONE_MICRO_BATCH, "warning")
         if record.node_name in run.graph.repeats:
             every = run.iterations(record.tensor_name)
             link = Span("plot -i", "command", ("plot", "-i", "--", record.tensor_name))
@@ -193,12 +201,17 @@ def _referenced(context: Context, text: str, iteration: int | None) -> Array:
     run = context.run
     try:
         return referenced_in(run, text, iteration)
-    except UnknownNameError:  # a number such as gradient_norm is only in the history
-        series = context.open_history().tags.get(text, {}).get("")
-        for point in series.points if series else ():
-            if point.step == run.number and not point.spread:
-                return np.array(point.value)
-        raise
+    except UnknownNameError:
+        if (number := _in_the_history(context, text)) is None:
+            raise
+        return number
+
+
+def _in_the_history(context: Context, tag: str) -> Array | None:
+    """A number such as gradient_norm is no tensor of the run."""
+    series = context.open_history().tags.get(tag, {}).get("")
+    points = (x for x in series.points if x.step == context.run.number) if series else ()
+    return next((np.array(each.value) for each in points if not each.spread), None)
 
 
 def referenced_in(run: Run, text: str, iteration: int | None = None) -> Array:
