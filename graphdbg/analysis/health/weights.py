@@ -25,7 +25,8 @@ class Weight:
     """None where the framework does not say."""
     has_gradient: bool
     is_written: bool
-    is_a_table: bool
+    is_differentiated: bool
+    """Whether the backward pass goes through an op that computes with it."""
     norm: float | None = None
     gradient: float | None = None
     update: float | None = None
@@ -73,8 +74,9 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
         if users and (has_gradient or is_a_factor or not (is_trainable is None or is_a_statistic)):
             user = min(users, key=order.__getitem__)
             scope = graph.scope(user) or scope_in_name(node) or node.name
+            is_differentiated = not users.isdisjoint(graph.gradient_nodes)
             yield Weight(
-                records[0], scope, user, is_trainable, has_gradient, is_written, is_a_table
+                records[0], scope, user, is_trainable, has_gradient, is_written, is_differentiated
             )
 
 
