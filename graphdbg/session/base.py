@@ -20,6 +20,7 @@ from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import describe
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
+from graphdbg.session.backlogs import Backlogs
 from graphdbg.session.dumping import Dumper
 from graphdbg.session.means import RunningMeans
 from graphdbg.session.options import Options
@@ -43,6 +44,7 @@ class BaseObserver(ABC):
         self.filters = Filters()
         self._thread_names = options.thread_names
         self._turns = Turns()
+        self._backlogs = Backlogs()
         self._watches = Watches(options.watch)
         self._dumper = Dumper(options, self._watches, default_root)
         self._means = RunningMeans()
@@ -57,12 +59,9 @@ class BaseObserver(ABC):
     @abstractmethod
     def _after(self, turn: Turn, outcome: Outcome) -> None: ...
 
-    def _catch_up(self, *threads: int) -> None:  # noqa: B027
-        """Only a guard lets an adapter hold calls back."""
-
     @property
     def run_count(self) -> int:
-        self._catch_up(threading.get_ident())
+        self._backlogs.catch_up()
         return self._turns.count
 
     @run_count.setter
@@ -73,7 +72,7 @@ class BaseObserver(ABC):
         self.filters.add(filter_name, tensor_filter)
 
     def begin(self, call: Call) -> Mode | None:
-        self._catch_up(threading.get_ident())
+        self._backlogs.catch_up()
         turn, mode = self._turns.open(call, self._observes), None
         if turn is None:
             return None

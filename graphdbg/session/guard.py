@@ -110,8 +110,6 @@ class Guard(BaseObserver):
         self._spikes = Spikes() if spikes else None
         self._unchecked: dict[int, tuple[Turn, Outcome]] = {}
         """By thread, the last run that left some state to be checked later."""
-        self._backlogs: dict[int, Callable[[], None]] = {}
-        self._catching_up: set[threading.Thread] = set()
         self._accepted = Accepted()
         self._needless_replays = 0
         self._other_errors: Counter[tuple[type, str]] = Counter()
@@ -120,8 +118,7 @@ class Guard(BaseObserver):
             weakref.finalize(self, self._tally.sum_up)
 
     def allow_backlog(self, hand_over: Callable[[], None]) -> None:
-        self._catch_up(threading.get_ident())
-        self._backlogs[threading.get_ident()] = hand_over
+        self._backlogs.allow(hand_over)
 
     def count_healthy(self, calls: Sequence[Mapping[str, Array]]) -> None:
         thread = threading.get_ident()
@@ -133,18 +130,9 @@ class Guard(BaseObserver):
             with self._finishing_first():
                 self._judge_late(*earlier, at_the_end=True)
 
-    def _catch_up(self, *threads: int) -> None:
-        for thread in threads:
-            if hand_over := self._backlogs.pop(thread, None):
-                self._catching_up.add(threading.current_thread())
-                try:
-                    hand_over()
-                finally:
-                    self._catching_up.discard(threading.current_thread())
-
     def _observes(self, thread: threading.Thread) -> bool:
         """Whichever thread ends the watch is shown what the others have held back."""
-        return thread in self._catching_up or super()._observes(thread)
+        return thread in self._backlogs.catching_up or super()._observes(thread)
 
     def _is_ignored(self, name: str) -> bool:
         return bool(name and self._ignore.fullmatch(name))
@@ -200,13 +188,13 @@ class Guard(BaseObserver):
             raise NumericsError(leap_text(leaps[0], f"run #{turn.number}"))
 
     def settle(self) -> None:
-        self._catch_up(*self._backlogs)
+        self._backlogs.catch_up_on_all()
         super().settle()
         while self._unchecked:
             self._judge_late(*self._unchecked.popitem()[1], at_the_end=True)
 
     def close(self) -> None:
-        self._catch_up(*self._backlogs)
+        self._backlogs.catch_up_on_all()
         super().close()
         self.settle()
         if self._spikes and self._spikes.is_blind and self.run_count:
