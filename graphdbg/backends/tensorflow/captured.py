@@ -69,7 +69,7 @@ class Captured:
             # The program may refill its arrays before this call is checked.
             flat.values = [np.array(value) for value in flat.values]
         if self.tape:
-            self.tape.clear()
+            self.tape.folder.clear()
         self.strategy = strategy
         # Ref variables race with their readers, and another executor would shift the odds.
         needs_nothing = not (strategy.fetched or strategy.is_timed or self.tape)

@@ -124,7 +124,7 @@ class Runner:
                 return None
 
         tape = self.cached((plan, id(extra), threading.get_ident()), make)
-        return tape if tape and tape.has_room() else None
+        return tape if tape and tape.folder.has_room() else None
 
     def prepared(
         self, plan: Plan, flat: FlatCall, extra: Sequence[str], tape: Tape | None = None

@@ -5,25 +5,21 @@ Such tensors cannot be fetched, but TensorFlow's debug watches write them to fil
 
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.instructions import Instruction
+from graphdbg.backends.tensorflow import op_types, private
+from graphdbg.backends.tensorflow.instructions import Instruction, instructions_in
 from graphdbg.backends.tensorflow.kernels import to_array
 from graphdbg.backends.tensorflow.program import Program
+from graphdbg.backends.tensorflow.tape_folders import DiskFolder, MemoryFolder
 from graphdbg.model.values import Array
-from graphdbg.temporary import temporary_folder
 
 _LOWERED_BODY = re.compile(r"/(body|cond|then|else|branch\d+)/_\d+(?=/)")
-_TIMESTAMP = re.compile(r"_(\d+)(?:-(\d+))?$")
-# A watch that cannot write fails the run, as does TensorFlow's own limit of 100 GB a process.
-_SPARE_BYTES = 1 << 30
-_MOST_BYTES = 1 << 35
+_TIMESTAMP = re.compile(r"_DebugIdentity_(\d+)(?:-(\d+))?$")
 
 
 def instruction_for(
@@ -34,20 +30,40 @@ def instruction_for(
     return by_runtime_name.get(name) or by_runtime_name.get(name.removesuffix("_0"))
 
 
-class Tape:
-    bytes_written = 0
-    """By all tapes of the process."""
+def fits_in_memory(program: Program, taped: Iterable[Instruction]) -> bool:
+    """Whether all are draws in a body whose iterations the run keeps anyway, for its gradients.
 
+    Any other loop, such as one over training steps, may make far more than it ever holds.
+    """
+    outermost = {x.name: item for item in program.schedule for x in instructions_in([item])}
+    pairs = ((x, program.by_name.get(x.forward[0])) for x in program if x.forward)
+    kept = {
+        (forward.function, forward.frame)
+        for each, forward in pairs
+        if forward and outermost.get(each.name) is not outermost.get(forward.name)
+    }
+    return all(op_types.RANDOM.match(x.type) and (x.function, x.frame) in kept for x in taped)
+
+
+def _folder_for(program: Program, taped: Iterable[Instruction]) -> DiskFolder | MemoryFolder:
+    if fits_in_memory(program, taped):
+        with suppress(tf.errors.UnimplementedError):  # a build may lack that file system
+            return MemoryFolder()
+    return DiskFolder()
+
+
+class Tape:
     def __init__(
-        self, program: Program, taped: Iterable[Instruction], prepare: Callable[[Any], object]
+        self, program: Program, taped: Sequence[Instruction], prepare: Callable[[Any], object]
     ) -> None:
         """`prepare(options)` must make the runtime build the run's graph, and run nothing."""
-        self._folder = temporary_folder(self)
+        self.folder = _folder_for(program, taped)
         by_runtime_name = {instruction.runtime_name: instruction for instruction in taped}
         self._names: dict[tuple[str, int], str] = {}
         # Bodies get their runtime names only when lowered. A watch makes the runtime list them.
         prepare(self._watching(tf.compat.v1.RunOptions(), [("", 0)]))
-        for path in self._folder.rglob("_tfdbg_graph_*"):
+        graphs = (x for x in self.folder.files() if os.path.basename(x).startswith("_tfdbg_graph_"))
+        for path in graphs:
             graph = tf.compat.v1.GraphDef.FromString(_event(path).graph_def)
             for node in graph.node:
                 instruction = instruction_for(node.name, by_runtime_name)
@@ -55,14 +71,8 @@ class Tape:
                     for slot, name in enumerate(instruction.outputs):
                         if name not in program.opaque:
                             self._names[node.name, slot] = name
-        self.clear()
-
-    def has_room(self) -> bool:
-        try:
-            free = shutil.disk_usage(self._folder).free
-        except OSError:
-            return False
-        return free > _SPARE_BYTES and Tape.bytes_written < _MOST_BYTES
+        self.folder.expect(node_name for node_name, _ in self._names)
+        self.folder.clear()
 
     def added_to(self, options: Any) -> Any:
         merged = tf.compat.v1.RunOptions()
@@ -71,35 +81,24 @@ class Tape:
         return self._watching(merged, self._names)
 
     def _watching(self, options: Any, outputs: Iterable[tuple[str, int]]) -> Any:
+        # Or TensorFlow would fail the run in which the process's watches have written 100 GB.
+        options.debug_options.reset_disk_byte_usage = True
         for node_name, slot in outputs:
             options.debug_options.debug_tensor_watch_opts.add(
                 node_name=node_name or "graphdbg/none",
                 output_slot=slot,
                 debug_ops=["DebugIdentity"],
-                debug_urls=[f"file://{self._folder}"],
+                debug_urls=[f"file://{self.folder.path}"],
                 tolerate_debug_op_creation_failures=True,
             )
         return options
 
-    def _files(self) -> list[Path]:
-        return [Path(folder, file) for folder, _, files in os.walk(self._folder) for file in files]
-
-    def clear(self) -> None:
-        folders = [str(self._folder)]  # on every run, so without the cost of `Path`
-        while folders:
-            for entry in os.scandir(folders.pop()):
-                if entry.is_dir():
-                    folders.append(entry.path)
-                else:
-                    Tape.bytes_written += entry.stat().st_size
-                    os.unlink(entry.path)
-
     def read(self) -> dict[str, list[Array]]:
-        """The values written since the tape was cleared, in order."""
+        """The values written since the folder was cleared, in order."""
         timed = [
             ((int(stamp[1]), int(stamp[2] or 0)), _event(path))
-            for path in self._files()
-            if not path.name.startswith("_tfdbg_") and (stamp := _TIMESTAMP.search(path.name))
+            for path in self.folder.files()
+            if (stamp := _TIMESTAMP.search(path))
         ]
         values: dict[str, list[Array]] = {}
         for _, event in sorted(timed, key=lambda pair: pair[0]):
@@ -110,5 +109,6 @@ class Tape:
         return values
 
 
-def _event(path: Path) -> Any:
-    return private.Event.FromString(path.read_bytes())
+def _event(path: str) -> Any:
+    with tf.io.gfile.GFile(path, "rb") as file:
+        return private.Event.FromString(file.read())
