@@ -104,7 +104,7 @@ def diagnose(
 def harmful_places(run: Run) -> set[int]:
     """`Diagnosis.harmful` of this run alone, worked out once."""
     if run not in _harmful:
-        _harmful[run] = diagnose(run).harmful
+        _harmful[run] = diagnose(run).harmful if run.non_finite else set()
     return _harmful[run]
 
 

@@ -24,6 +24,12 @@ def to_array(value: Any) -> Array:
     return value  # type: ignore[no-any-return]
 
 
+def view_of(tensor: Any) -> Array:
+    """Of an eager tensor that nothing else refers to. `numpy()` would copy it."""
+    is_plain = tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.backing_device
+    return np.asarray(memoryview(tensor)) if is_plain else to_array(tensor)
+
+
 def value_of(handle: Any, dtype: Any) -> Array | None:
     """Of an eager variable. None if it has none yet."""
     try:

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from graphdbg.backends.shared.screening import screening
 from graphdbg.backends.tensorflow.instructions import Instruction, Role, Schedule, instructions_in
-from graphdbg.backends.tensorflow.kernels import to_array
+from graphdbg.backends.tensorflow.kernels import to_array, view_of
 from graphdbg.backends.tensorflow.private import function_definition
 from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.screening import removable
@@ -125,7 +125,7 @@ class Taps:
     def arrays(self, name: str) -> list[Array]:
         """The same, far quicker where they have one shape."""
         try:
-            stacked = to_array(
+            stacked = view_of(
                 tf.raw_ops.TensorListStack(
                     input_handle=self._read(name),
                     element_shape=-1,

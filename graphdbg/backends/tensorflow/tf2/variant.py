@@ -30,7 +30,7 @@ class Extras(NamedTuple):
     """The earlier values. The runtime copies a variable's memory only when it is written."""
     state_size: float
     """Finite only if the written variables are."""
-    inner_size: float
+    inner_size: float = 0.0
     """Likewise for the checked tensors."""
 
 
@@ -46,6 +46,7 @@ class Variant:
         self.taps = Taps(program, kept, checked)
         self.kept, self.written = kept, written
         self._snapshot = [name for name, each in written.items() if each.is_used]
+        self._size_count = 2 if checked else 1
         self.name: str | None = None
         """None if the function itself will do."""
         self.copy: Any = None
@@ -71,7 +72,8 @@ class Variant:
             for size in self._around(editor, each, writers[name])
         ]
         editor.give(editor.total(sizes), tf.float32)
-        editor.give(inner_size, tf.float32)
+        if checked:
+            editor.give(inner_size, tf.float32)
         self.name = self.taps.register(editor)
 
     @staticmethod
@@ -93,15 +95,13 @@ class Variant:
 
     @property
     def extra_count(self) -> int:
-        return len(self._snapshot) + 2 if self.name else 0
+        return len(self._snapshot) + self._size_count if self.name else 0
 
     def extras(self, tensors: Sequence[Any]) -> Extras:
         if self.name is None:
-            return Extras({}, 0.0, 0.0)
-        *values, state_size, inner_size = tensors
-        return Extras(
-            dict(zip(self._snapshot, values, strict=True)), state_size.numpy(), inner_size.numpy()
-        )
+            return Extras({}, 0.0)
+        sizes = (each.numpy() for each in tensors[len(self._snapshot) :])
+        return Extras(dict(zip(self._snapshot, tensors, strict=False)), *sizes)
 
 
 def _variables_written_by(instruction: Instruction) -> set[str]:
