@@ -1,5 +1,6 @@
 """Helpers that many tests share."""
 
+import gc
 import inspect
 import os
 import subprocess
@@ -162,3 +163,19 @@ class Terminal:
 
 def run_python(folder, source, *launcher):
     return python(*launcher, script(folder, source))
+
+
+def left_for_the_collector(work):
+    """The types of the tensors that `work` leaves held by reference cycles alone."""
+    gc.collect()
+    gc.disable()
+    try:
+        work()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        kinds = {type(each).__name__ for each in gc.get_referents(*gc.garbage)}
+        return sorted(kinds & {"ndarray", "Tensor", "EagerTensor", "ArrayImpl"})
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+        gc.enable()

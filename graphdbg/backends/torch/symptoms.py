@@ -1,5 +1,6 @@
 """The values of a trace that `why` starts from, held against what the real step showed."""
 
+import weakref
 from typing import Any
 
 from graphdbg.backends.torch import retention, tensors
@@ -30,7 +31,8 @@ _NOT_SHOWN = "With `trace=True` (or `--trace`), every step is traced and none ne
 class Symptoms:
     def __init__(self, traced: Traced, evidence: Evidence, names: Names, is_real: bool) -> None:
         """With `is_real`, each of the real step's suspects gets a value, shown or not."""
-        self._traced, self._evidence, self._names = traced, evidence, names
+        self._traced: Traced = weakref.proxy(traced)  # it keeps this, and a cycle its tensors
+        self._evidence, self._names = evidence, names
         self._site = evidence.stack.site()
         self.values = self._named_results() if evidence.is_of_keras else list(traced.results)
         self.unreproduced = [each for each in traced.only_when_compiled if each.faults]

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
@@ -224,9 +225,10 @@ class EagerStep:
             self._results |= {f"loss{k or ''}": each for k, each in enumerate(losses)}
             self._results |= self._loose_ends()
             self._follow_scalers()
-        self._recipe = EagerRecipe(self, isinstance(self._mode, Profile))
+        recipe = EagerRecipe(self, isinstance(self._mode, Profile))
+        self._recipe: EagerRecipe = weakref.proxy(recipe)  # a cycle would keep all the tensors
         is_routine = isinstance(error, StopIteration | tf.errors.OutOfRangeError)
-        return Outcome(result, self, self._recipe, error, is_routine, self.trouble.error)
+        return Outcome(result, self, recipe, error, is_routine, self.trouble.error)
 
     def tail(self) -> list[Event]:
         """The ops after the last update or gradient that use no state."""

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -111,7 +112,8 @@ class FunctionCall:
             made.error = error
         with trouble:
             made.finish(extras)
-        recipe = made.recipe = EagerRecipe(made, strategy.is_timed)
+        recipe = EagerRecipe(made, strategy.is_timed)
+        made.recipe = weakref.proxy(recipe)
         is_routine = isinstance(made.error, tf.errors.OutOfRangeError)
         return Outcome(
             made.outputs, made, recipe, made.error, is_routine, trouble.error, program=self.plan
@@ -122,6 +124,7 @@ class _MadeCall:
     """What is kept of the call, and what that tells without a replay."""
 
     recipe: EagerRecipe
+    """A weak reference: in a cycle, many calls' copies of the weights would await collection."""
 
     def __init__(self, call: FunctionCall, mode: Mode) -> None:
         self._call, self._mode, self.plan = call, mode, call.plan
