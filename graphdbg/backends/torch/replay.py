@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -181,15 +180,14 @@ class Replay:
                     self._traced.only_when_compiled += event.outputs
 
     def _call(self, callee: Any, args: Any, kwargs: Any, site: Site) -> Any:
-        frame: FrameType = sys._getframe()
-        self._tracer.sites.stand_in(frame, site)
+        self._tracer.sites.stand_in(sys._getframe(), site)
         private.DISPATCH_MODES.add(self._tracer)
         try:
             with EAGER:
                 return callee(*args, **kwargs)
         finally:
             private.DISPATCH_MODES.remove(self._tracer)
-            self._tracer.sites.drop_stand_in(frame)
+            self._tracer.sites.drop_stand_in(sys._getframe())
 
     @staticmethod
     def _buffers_of(entry: Entry) -> dict[tuple[int, str], Any]:

@@ -109,9 +109,9 @@ class GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]
     def run_node(self, node: Any) -> Any:
         found = _FRAME.findall(node.meta.get("stack_trace") or "")
         inner = stack_of((file, int(line), function) for file, line, function in found)
-        frame, sites = sys._getframe(), self._tracer.sites
-        sites.stand_in(frame, Site(None, 0, None, (), self._outer + inner))
+        sites = self._tracer.sites
+        sites.stand_in(sys._getframe(), Site(None, 0, None, (), self._outer + inner))
         try:
             return super().run_node(node)
         finally:
-            sites.drop_stand_in(frame)
+            sites.drop_stand_in(sys._getframe())

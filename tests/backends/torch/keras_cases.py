@@ -24,6 +24,7 @@ with graphdbg.guard():  # before the imports, as under `graphdbg run`
     WAS_PATCHED_ON_IMPORT = hasattr(keras.Model, "train_function")
 
 from tests.backends.torch.support import assert_blames_the_mark, fault_of
+from tests.support import left_for_the_collector
 
 X = np.random.default_rng(0).normal(size=(32, 4)).astype("float32") * 0.3
 Y = X[:, :1]
@@ -96,6 +97,13 @@ def raised_by(program):
 def case_keras_is_found_when_it_imports_pytorch():
     assert WAS_PATCHED_ON_IMPORT
     assert not hasattr(keras.Model, "train_function")
+
+
+def case_a_healthy_step_is_freed_without_the_garbage_collector():
+    model = model_of(dropout, Root)
+    with graphdbg.guard():
+        fit(model)
+        assert "Tensor" not in left_for_the_collector(lambda: fit(model))
 
 
 def case_a_report_speaks_keras():

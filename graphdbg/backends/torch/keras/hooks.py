@@ -94,18 +94,19 @@ def _apply(original: Any) -> Any:
 @not_compiled
 def _update(resumed: Any, optimizer: Any, call: Any, gradients: Any, variables: Any) -> Any:
     variables = None if variables is None else list(variables)
-    seen, frame = None, sys._getframe()
+    seen = None
     with Trouble(), Quiet():
         if not (is_capturing() or private.is_finding_shapes()):
             seen_as_torch(optimizer).note_call(optimizer, gradients, variables)
             seen = seen_as_torch(optimizer)
     if seen is None:
         return resumed(call)(variables)
-    hooks.before_update(seen, frame, None)
+    # In a variable, the frame would keep itself alive, and with it the whole step.
+    hooks.before_update(seen, sys._getframe(), None)
     result = resumed(call)(variables)
     with Trouble(), Quiet():
         seen.note_return(optimizer)
-    hooks.after_update(frame)
+    hooks.after_update(sys._getframe())
     return result
 
 
