@@ -70,7 +70,7 @@ def measure(name, folder, is_recording):
         "`enable_check_numerics`": checked,
     }
     variants = {key: lambda target=target: target(*batch) for key, target in targets.items()}
-    return ratios(variants, rounds=25)
+    return ratios(variants, rounds=61)
 
 
 def main():

@@ -74,7 +74,7 @@ def measure(name, folder, peers, is_recording):
         checks = check_numerics_on_what_runs(train)
         variants["`check_numerics` on each tensor"] = lambda: session.run([*fetches, checks], feeds)
         variants["tfdbg's `run -f`"] = tfdbg_filter_step(session, fetches, feeds, folder / "tfdbg")
-    return ratios(variants, rounds=25)
+    return ratios(variants, rounds=25 if peers else 61)
 
 
 def main():

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from graphdbg.backends.modes import Mode
+from graphdbg.backends.shared.heap import expect_copies
 from graphdbg.backends.tensorflow import op_types
 from graphdbg.backends.tensorflow.describe import describe
 from graphdbg.backends.tensorflow.instructions import Instruction, Role
@@ -29,6 +30,7 @@ class Plan:
         self.shadows: dict[Strategy, Shadow | None] = {}
         self.kernels = Kernels()
         self._strategies: dict[Mode, Strategy] = {}
+        expect_copies(sum(map(self.variables.bytes_of, self.variables.written)))
 
     @cached_property
     def graph(self) -> Graph:

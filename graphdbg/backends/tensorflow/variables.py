@@ -62,10 +62,10 @@ class Variables:
 
     def _are_small(self, names: Iterable[str]) -> bool:
         """Whether reading these variables on every run costs next to nothing."""
-        sizes = list(map(self._bytes_of, names))
+        sizes = list(map(self.bytes_of, names))
         return len(sizes) <= _SMALL_STATE_COUNT and sum(sizes) <= _SMALL_STATE_BYTES
 
-    def _bytes_of(self, name: str) -> int:
+    def bytes_of(self, name: str) -> int:
         op = self.declarations[name].op
         count = tf.TensorShape(op.get_attr("shape")).num_elements() or 0
         return int(count * op.get_attr("dtype").size)
@@ -113,7 +113,7 @@ class Variables:
             if user.role is Role.WRITE and position > 0 and position in user.variables:
                 continue
             by_row = any(word in user.type for word in ("Gather", "Scatter", "Sparse", "Shape"))
-            if by_row and not user.inner and self._bytes_of(name) > _LARGE_TABLE_BYTES:
+            if by_row and not user.inner and self.bytes_of(name) > _LARGE_TABLE_BYTES:
                 continue
             needed.add(name)
         return needed & self.used
@@ -141,7 +141,7 @@ class Variables:
         ends = [*gradients, *(program.producer(x) for x in self._fetch_names if ":" in x)]
         needed = {name for each in reachable(ends, sources) for name in each.variables.values()}
         found = {name for name, count in self._write_counts.items() if count == 1} - needed
-        found = {name for name in found if self._bytes_of(name) > _SMALL_SLOT_BYTES}
+        found = {name for name in found if self.bytes_of(name) > _SMALL_SLOT_BYTES}
         return found if gradients and not self._are_small(found) else set()
 
     @cached_property
