@@ -12,6 +12,7 @@ from graphdbg.backends.jax.outline import Outline
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.protocol import Trouble
 from graphdbg.backends.shared.arguments import variables_in_reach
+from graphdbg.backends.shared.heap import expect_copies
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.model.history import LOSS
 
@@ -43,6 +44,7 @@ class Program:
         """The arguments of the last call whose check has found something."""
         self.calls = 0
         self._taps: dict[Hashable, Any] = {}
+        expect_copies(sum(x.size * x.dtype.itemsize for x in types if holds_floats(x)))
 
     @property
     def is_of_keras(self) -> bool:
