@@ -2,10 +2,13 @@
 
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from graphdbg.model.errors import GraphdbgError, describe
 
 
 def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
@@ -51,7 +54,17 @@ class _Finder:
             execute(module)
             if self in sys.meta_path:
                 self.cancel()
-                self._action()
+                self._act()
 
         loader.exec_module = execute_then_act
         return spec
+
+    def _act(self) -> None:
+        """A failure of ours must not fail the program's import."""
+        try:
+            self._action()
+        except GraphdbgError:  # a refusal, which says what to do
+            raise
+        except Exception as error:
+            message = f"graphdbg: {self._name} may go unchecked ({describe(error)})."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)

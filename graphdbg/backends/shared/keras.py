@@ -57,9 +57,15 @@ def layer_classes(backend: str) -> tuple[type, ...]:
     return tuple(base for package, base in found if base and _backend_of(package) == backend)
 
 
-def when_layers_exist(undoing: ExitStack, action: Callable[[], None]) -> None:
+def scaler_classes(backend: str) -> tuple[type, ...]:
+    """Of Keras 3, whose loss scale is a plain number until the first update."""
+    found = getattr(sys.modules.get(_SCALER_MODULE), "LossScaleOptimizer", None)
+    return (found,) if found and _backend_of("keras") == backend else ()
+
+
+def when_classes_exist(undoing: ExitStack, action: Callable[[], None]) -> None:
     """Keras imports its back end before it has any, and that is when an adapter attaches."""
-    for module in _LAYER_MODULES.values():
+    for module in (*_LAYER_MODULES.values(), _SCALER_MODULE):
         undoing.callback(when_imported(module, action))
 
 
@@ -86,7 +92,7 @@ def note_applications(undoing: ExitStack, backend: str) -> None:
             patched.add(each)
             patch(undoing, each, "__call__", _noting(each.__call__))
 
-    when_layers_exist(undoing, patch_layers)
+    when_classes_exist(undoing, patch_layers)
 
 
 def _noting(original: Any) -> Any:
@@ -229,10 +235,12 @@ def averaging_at(frame: FrameType | None) -> Averaging | None:
 # The uses of Keras's private API.
 
 _LAYER_MODULES = {"keras": "keras.src.layers.layer", "tf_keras": "tf_keras.src.engine.base_layer"}
+_SCALER_MODULE = "keras.src.optimizers.loss_scale_optimizer"
 
 
 def _backend_of(package: str) -> str:
-    return str(sys.modules[f"{package}.src.backend"].backend())
+    """It may be asked in the midst of the package's import."""
+    return str(sys.modules["keras.src.backend"].backend()) if package == "keras" else "tensorflow"
 
 
 def _layers_in(model: Any, is_deep: bool = True) -> list[Any]:

@@ -6,7 +6,7 @@ import pytest
 import tf_keras
 
 from graphdbg.backends.shared.keras import _layers_in, _step_of, _steps_per_execution
-from tests.support import script, shell
+from tests.support import run_python, script, shell
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])
@@ -46,3 +46,35 @@ def test_layers_are_known_where_keras_is_the_one_to_import_its_back_end(backend,
     program = script(tmp_path, IMPORTS_KERAS_FIRST)
     done = shell("run", "--guard", program, env={**os.environ, "KERAS_BACKEND": backend})
     assert "# applied" in done.stderr and "in the layer dense_1 (Dense)" in done.stderr
+
+
+IMPORTS = {
+    "tf_keras": "import tf_keras as keras, tensorflow as tf",
+    "keras first": "import keras, tensorflow as tf",
+    "tensorflow first": "import tensorflow as tf; keras = tf.keras",
+}
+
+
+@pytest.mark.parametrize("imports", IMPORTS.values(), ids=IMPORTS)
+def test_a_keras_that_is_imported_under_a_guard_is_followed(imports, tmp_path):
+    source = f"""
+    import graphdbg
+
+    with graphdbg.guard():
+        {imports}
+
+        weight = tf.Variable(1.0)
+        inner = keras.optimizers.SGD()
+        scaler = keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=2.0**17)
+        scale = getattr(scaler, "get_scaled_loss", None) or scaler.scale_loss
+        with tf.GradientTape() as tape:
+            loss = scale(tf.cast(tf.cast(weight, tf.float16), tf.float32))
+        scaler.apply_gradients([(tape.gradient(loss, weight), weight)])
+        print("skipped", float(weight))
+
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(tf.sqrt, name="root")])
+        model.predict(-tf.ones([2, 1]), verbose=0)
+    """
+    done = run_python(tmp_path, source)
+    assert done.stdout == "skipped 1.0\n" and "the layer root" in done.stderr
+    assert "unchecked" not in done.stderr

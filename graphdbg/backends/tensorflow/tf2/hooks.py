@@ -215,7 +215,7 @@ def _patch_all(undoing: ExitStack) -> None:
         for each in set(layers.classes()) - patched:
             patched.add(each)
             _patch_layer(undoing, each)
-        for each in set(layers.scaler_classes()) - patched:
+        for each in set(keras.scaler_classes("tensorflow")) - patched:
             patched.add(each)
             _patch_scaler(undoing, each)
 
@@ -224,7 +224,7 @@ def _patch_all(undoing: ExitStack) -> None:
     _patch_strategies(undoing)
     _patch_reductions(undoing)
     _patch_iterators(undoing)
-    keras.when_layers_exist(undoing, patch_layers)
+    keras.when_classes_exist(undoing, patch_layers)
 
 
 install = Installation(_patch_all).acquire

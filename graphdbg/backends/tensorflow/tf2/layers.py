@@ -1,6 +1,5 @@
 """Notes which Keras layer made each op of a graph that is being traced."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -16,13 +15,6 @@ _changes: WeakKeyDictionary[Any, list[tuple[int, keras.Layer | None]]] = WeakKey
 def classes() -> tuple[type, ...]:
     """The base class of the layers, in each Keras that runs on TensorFlow."""
     return keras.layer_classes("tensorflow")
-
-
-def scaler_classes() -> tuple[type, ...]:
-    """Of Keras 3, whose loss scale is a plain number until the first update."""
-    optimizers = getattr(sys.modules.get("keras"), "optimizers", None)
-    found = getattr(optimizers, "LossScaleOptimizer", None)
-    return (found,) if found and classes() else ()
 
 
 @contextmanager
