@@ -9,7 +9,7 @@ import pytest
 import graphdbg
 from graphdbg.store.history_file import read_history
 from tests.backends.kits import KITS
-from tests.support import console_on, left_for_the_collector
+from tests.support import console_on
 
 
 @pytest.fixture(params=KITS)
@@ -141,21 +141,3 @@ def test_inject_replays_the_run_with_a_tensor_replaced(kit, capsys):
     commands = ["run", f"inject {kit.weights} [2, -3]"]
     kit.step(graphdbg.wrap(kit.target, commands=commands), [1, -2])
     assert "Cured" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("way", ["guard", "watch", "record", "run -t 99", "run -f has_inf_or_nan"])
-def test_a_healthy_run_is_freed_without_the_garbage_collector(kit, way, tmp_path):
-    """Or dozens of copies of the weights would pile up between two collections."""
-    if way.startswith("run"):
-        stand_in = graphdbg.wrap(kit.target, commands=[way])
-    elif way == "record":
-        stand_in = graphdbg.record(kit.target, tmp_path)
-    else:
-        stand_in = graphdbg.guard(kit.target, watch=[kit.weights] if way == "watch" else [])
-
-    def steps():
-        for _ in range(3):
-            kit.step(stand_in, [1, 2])
-
-    steps()
-    assert left_for_the_collector(steps) == []

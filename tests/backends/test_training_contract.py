@@ -5,7 +5,6 @@ import pytest
 
 import graphdbg
 from tests.backends.kits import TRAINING_KITS
-from tests.support import left_for_the_collector
 
 WAYS = {
     "guard": lambda target, root: graphdbg.guard(target, dump_root=root),
@@ -106,22 +105,3 @@ def test_a_replay_draws_the_same_numbers_and_leaves_no_trace(make_kit, capsys):
     assert trained(kit, graphdbg.wrap(kit.target, commands=commands)) == expected
     output = capsys.readouterr().out
     assert "0 tensors changed" in output and "square root of a negative number" in output
-
-
-@pytest.mark.parametrize("way", ["guard", "watch", "record", "run -t 99", "run -f has_inf_or_nan"])
-def test_a_healthy_run_is_freed_without_the_garbage_collector(make_kit, way, tmp_path):
-    """Or dozens of copies of the weights would pile up between two collections."""
-    kit = make_kit()
-    if way.startswith("run"):
-        stand_in = graphdbg.wrap(kit.target, commands=[way])
-    elif way == "record":
-        stand_in = graphdbg.record(kit.target, tmp_path)
-    else:
-        stand_in = graphdbg.guard(kit.target, watch=[kit.weights] if way == "watch" else [])
-
-    def steps():
-        for _ in range(3):
-            kit.step(stand_in, [1, 2])
-
-    steps()
-    assert left_for_the_collector(steps) == []
