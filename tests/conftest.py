@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import signal
@@ -6,6 +7,8 @@ import time
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from graphdbg.session.debugger import Debugger
 
 pytest_plugins = ["tests.frameworks"]
 
@@ -44,6 +47,15 @@ def small_heap():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gc, "get_freeze_count", lambda: 0)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quiet_exit():
+    """Each debugger that a test has left in the midst of a search would say so at exit."""
+    yield
+    for each in gc.get_objects():
+        if type(each) is Debugger:
+            atexit.unregister(each.close)
 
 
 @pytest.fixture(autouse=True)
