@@ -185,14 +185,16 @@ def _calls_in(file: str) -> list[tuple[str, int, object]]:
     return [(called, line, name) for line, _, called, name in sorted(found, key=lambda x: x[:2])]
 
 
-def keras_frames(frame: FrameType | None) -> Iterator[tuple[str, dict[str, Any]]]:
+def keras_frames(
+    frame: FrameType | None, only: Sequence[str] = ()
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name and the variables of each of Keras's own functions on the stack, innermost first."""
-    for each in filter(_is_of_keras, _frames(frame)):
-        yield each.f_code.co_name, locals_of(each)
-
-
-def _is_of_keras(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in PACKAGES
+    for each in _frames(frame):
+        name = each.f_code.co_name
+        if only and name not in only:
+            continue
+        if str(each.f_globals.get("__name__")).partition(".")[0] in PACKAGES:
+            yield name, locals_of(each)
 
 
 def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Position:
@@ -220,15 +222,12 @@ def is_imported() -> bool:
 
 def averaging_at(frame: FrameType | None) -> Averaging | None:
     """None outside the steps of `fit` and `evaluate`."""
-    while frame:  # on each call, so with no look at the other frames' variables
-        if (name := frame.f_code.co_name) in ("fit", "evaluate") and _is_of_keras(frame):
-            known = locals_of(frame)
-            if isinstance(first := known.get("begin_step", known.get("step")), int):
-                model = known["self"]
-                module = getattr(model.train_step, "__module__", None) or ""
-                calls = first // _steps_per_execution(model) + 1
-                return Averaging(calls, name == "fit", module.partition(".")[0] in PACKAGES)
-        frame = frame.f_back
+    for name, known in keras_frames(frame, only=("fit", "evaluate")):
+        if isinstance(first := known.get("begin_step", known.get("step")), int):
+            model = known["self"]
+            module = getattr(model.train_step, "__module__", None) or ""
+            calls = first // _steps_per_execution(model) + 1
+            return Averaging(calls, name == "fit", module.partition(".")[0] in PACKAGES)
     return None
 
 
