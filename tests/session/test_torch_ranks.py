@@ -23,7 +23,7 @@ JOB = """
     step = {stand_in}
     for number in range(1, 6):
         step(0 if (rank, number) == (1, 3) else 1)
-    print("finished", rank)
+    print("finished", rank, flush=True)
     distributed.destroy_process_group()
 """
 
@@ -97,7 +97,8 @@ UNEDITED = """
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    distributed.destroy_process_group()
+    # PyTorch can abort at a normal exit, if one of gloo's threads is still freeing tensors.
+    os._exit(0)
 """
 
 
