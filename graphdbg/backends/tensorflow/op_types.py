@@ -35,8 +35,6 @@ CALLS_OUT = re.compile(
 )
 """Not marked stateful, yet not safe to run again, or sure to draw other random numbers."""
 
-POOLS_REPLICAS = re.compile(r"Collective(Reduce|Gather)(V2)?$")
-
 RANDOM = re.compile(r"Random(?!Shuffle.*Queue)|(Parameterized)?TruncatedNormal|Multinomial")
 
 DRAWS_FROM_A_SHAPE = re.compile(r"RandomUniform$|RandomStandardNormal|TruncatedNormal")

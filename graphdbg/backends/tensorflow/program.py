@@ -8,13 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from graphdbg.backends.shared.names import UniqueNames
-from graphdbg.backends.tensorflow import gradients, op_types, private
+from graphdbg.backends.tensorflow import collectives, gradients, op_types, private
 from graphdbg.backends.tensorflow.instructions import (
     Body,
     Instruction,
     Role,
     Schedule,
     grouped_by_loop,
+    instructions_in,
 )
 from graphdbg.model.graph import node_of
 from graphdbg.model.ordering import in_dependency_order, reachable
@@ -119,7 +120,7 @@ class Program:
         return [each for each in producers if not each.type.endswith("NextIteration")]
 
     def _spell_out(self, ops: list[Any], scope: _Scope) -> Schedule:
-        peers = _from_peers(ops)
+        peers = collectives.from_peers(ops)
         # Where the graph leaves the order open, reads come before updates, as in practice.
         ops.sort(key=lambda op: bool(op_types.WRITES.match(op.type)))
         ops = in_dependency_order(
@@ -131,7 +132,10 @@ class Program:
                 scope.tensors[f"{op.name}:{slot}"] = f"{name}:{slot}"
         instructions = [self._instruction(op, names, scope) for op in ops]
         for each in (x for x in instructions if x.op in peers):
-            each.from_peers = tuple(scope.tensors[tensor.name] for tensor in peers[each.op])
+            given = tuple(scope.tensors[tensor.name] for tensor in peers[each.op])
+            for inner in instructions_in([each]):
+                if collectives.is_collective(inner.op):
+                    inner.from_peers = given
         return (
             grouped_by_loop(instructions, 0)
             if any(instruction.frame for instruction in instructions)
@@ -389,18 +393,6 @@ class Program:
         needed = reachable(roots, self._needs) - {tensor.op for tensor in graph.inputs}
         schedule = self._spell_out([op for op in graph.get_operations() if op in needed], scope)
         return Body(schedule, [scope.tensors[tensor.name] for tensor in outputs])
-
-
-def _from_peers(ops: Sequence[Any]) -> dict[Any, list[Any]]:
-    """For each collective op, what the other devices give to it. Each runs them in one order."""
-    by_device: dict[str, list[Any]] = {}
-    for op in ops:
-        if op_types.POOLS_REPLICAS.match(op.type):
-            by_device.setdefault(op.device, []).append(op)
-    if len({len(each) for each in by_device.values()}) != 1:
-        return {}
-    groups = zip(*by_device.values(), strict=True)
-    return {op: [x.inputs[0] for x in group if x is not op] for group in groups for op in group}
 
 
 def _is_a_fold(op: Any) -> bool:

@@ -115,9 +115,16 @@ class RunFinder:
                 list(x.values) if isinstance(x, tf.distribute.DistributedValues) else [x]
                 for x in (given, result)
             )
-            is_dense = all(map(private.is_eager_tensor, (*terms, *copies)))
-            if is_dense and terms[0].dtype.is_floating and not step.has_made_any_of(copies):
-                total = tf.add_n(terms, name="all_reduce")
+            is_sparse = all(isinstance(each, tf.IndexedSlices) for each in (*terms, *copies))
+            if is_sparse:
+                terms, copies = ([each.values for each in group] for group in (terms, copies))
+            is_eager = all(map(private.is_eager_tensor, (*terms, *copies)))
+            if is_eager and terms[0].dtype.is_floating and not step.has_made_any_of(copies):
+                total = (
+                    tf.concat(terms, 0, name="all_gather")
+                    if is_sparse
+                    else tf.add_n(terms, name="all_reduce")
+                )
                 is_a_mean = str(reduce_op).upper().endswith("MEAN")
                 total = total / len(terms) if is_a_mean else total
                 for each in copies:

@@ -12,7 +12,7 @@ from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.tensorflow.describe import describe
-from graphdbg.backends.tensorflow.instructions import Instruction, instructions_in
+from graphdbg.backends.tensorflow.instructions import Instruction, Role, instructions_in
 from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.tf2 import layers, private
 from graphdbg.model.graph import MODULE, Graph, Kind, Node, Stack
@@ -99,6 +99,7 @@ class Outline:
         for each in program:
             if (replica := self.replicas.get(each.op)) is not None:
                 replicas |= dict.fromkeys(instructions_in([each]), replica)
+        replicas |= _fed_to_one_replica(program, replicas)
         nodes, layer_of = [], dict(layer_of or {})
         for each in {each.op.graph for each in program}:
             layer_of |= layers.layers_of(each)
@@ -119,8 +120,19 @@ def _replicas(program: Program) -> dict[Instruction, int]:
     return {x: devices.get(x.op.device, 0) for x in program if x.op.device} if found else {}
 
 
+def _fed_to_one_replica(
+    program: Program, replicas: Mapping[Instruction, int]
+) -> dict[Instruction, int]:
+    found = {}
+    for name in program.fed:
+        users = (each for each in program.consumers.get(name, ()) if each.role is not Role.CALL)
+        if len(numbers := {replicas[each] for each in users if each in replicas}) == 1:
+            found[program.producer(name)] = numbers.pop()
+    return found
+
+
 def _with_replica(node: Node, replica: int | None) -> Node:
-    if replica is None or node.kind is not Kind.OP:
+    if replica is None or node.kind not in (Kind.OP, Kind.FEED):
         return node
     module = " of ".join(filter(None, [node.attrs.get(MODULE), f"replica {replica}"]))
     return node._replace(attrs={**node.attrs, MODULE: module})

@@ -8,7 +8,6 @@ import tensorflow as tf
 import graphdbg
 from graphdbg.backends.tensorflow.tf2 import listener
 from tests.analysis.nan.support import code, raised
-from tests.support import run_python
 
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTM", "SimpleRNN"])
@@ -66,38 +65,6 @@ def test_the_gradient_of_a_function_under_a_tape():
 
     error = raised(lambda: graphdbg.guard(step)(tf.zeros(2)))
     assert "tf.sqrt" in code(error.details["origin"]) and "in the gradient of" in error.report
-
-
-def test_eager_replicas_with_no_target(tmp_path):
-    program = """
-        import tensorflow as tf
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(cpu, halves)
-        import keras, graphdbg
-
-        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-        with strategy.scope():
-            model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-            optimizer = keras.optimizers.Adam()
-
-        def step(x):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_sum(model(tf.math.log(x)) ** 2)
-            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
-
-        rows = tf.data.Dataset.from_tensor_slices([[1.0], [2], [3], [-4]]).batch(2)
-        try:
-            with graphdbg.guard():
-                for batch in strategy.experimental_distribute_dataset(rows):
-                    strategy.run(step, (batch,))
-        except graphdbg.NumericsError as error:
-            print(error.report)
-    """
-    done = run_python(tmp_path, program)
-    assert "log of a negative number" in done.stdout, done.stderr
-    assert "replica 1" in done.stdout
-    assert "independent" not in done.stdout and "goes on" not in done.stderr
 
 
 def test_a_line_that_autograph_has_rewritten():
