@@ -1,5 +1,6 @@
 """Where debug watches write their files: on the disk, or in TensorFlow's own memory."""
 
+import itertools
 import os
 import shutil
 import uuid
@@ -12,6 +13,9 @@ from graphdbg.temporary import temporary_folder
 
 _SPARE_BYTES = 1 << 30
 """A watch that cannot write fails the run."""
+_NOTES = frozenset({1, 2})
+"""The depths at which TensorFlow writes a small note on each run, and one on each graph."""
+_RUNS_PER_SWEEP = 32
 
 
 class DiskFolder:
@@ -46,13 +50,16 @@ class MemoryFolder:
 
     def __init__(self) -> None:
         self.path = f"ram://graphdbg/{uuid.uuid4().hex}"
-        self._depths = {1, 2}  # those of the notes on a run and on its graph
+        self._depths = set(_NOTES)
+        self._value_depths: set[int] = set()
+        self._clearings = itertools.count()
         tf.io.gfile.makedirs(self.path)
         weakref.finalize(self, _remove, self.path, self._depths).atexit = False
 
     def expect(self, node_names: Iterable[str]) -> None:
         """A node's files lie in its device's folder, and there in a folder for each scope."""
-        self._depths.update(name.count("/") + 2 for name in node_names)
+        self._value_depths.update(name.count("/") + 2 for name in node_names)
+        self._depths |= self._value_depths
 
     def has_room(self) -> bool:
         return True
@@ -62,7 +69,9 @@ class MemoryFolder:
         return _entries(self.path, self._depths)
 
     def clear(self) -> None:
-        for path in self.files():
+        """Leaves the notes for a while, since each search costs 0.5% of a small step."""
+        is_a_sweep = next(self._clearings) % _RUNS_PER_SWEEP == 0
+        for path in _entries(self.path, self._depths if is_a_sweep else self._value_depths):
             tf.io.gfile.remove(path)
         # A watch crashes the process if it finds no folder at all above its file.
         tf.io.gfile.makedirs(self.path)

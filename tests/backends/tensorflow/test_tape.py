@@ -66,10 +66,10 @@ def test_a_tape_in_memory_holds_one_run_and_goes_with_its_guard(tf, control_flow
     gradient = tf.gradients(noisy_loop(tf, noisy_loop(tf, x, "loop_1")), x)[0]
     gc.collect()
     before, guarded, counts = entries_in_memory(tf), graphdbg.guard(started(tf)), []
-    for _ in range(5):
+    for _ in range(100):
         guarded.run(gradient)
         counts.append(entries_in_memory(tf))
-    assert counts[1] == counts[-1] >= before + 10
+    assert before + 10 <= min(counts) and max(counts) == max(counts[:40]) < counts[0] + 40
     guarded.close()
     del guarded
     gc.collect()
