@@ -7,8 +7,9 @@ import numpy as np
 
 from graphdbg.backends.tensorflow.evidence import Evidence
 from graphdbg.backends.tensorflow.instructions import Role, instructions_in
+from graphdbg.backends.tensorflow.ledger import UNDECIDED
 from graphdbg.backends.tensorflow.program import Program
-from graphdbg.backends.tensorflow.replay import UNDECIDED, Replay
+from graphdbg.backends.tensorflow.replay import Replay
 from graphdbg.model.run import RunBuilder
 from graphdbg.model.values import Array
 
@@ -55,7 +56,7 @@ def laid_out(key: object, program: Program, evidence: Evidence) -> RunBuilder | 
     if builder := layout and layout.filled(arrays, counts):
         return builder
     builder = Replay(program, evidence, compute=False).run().with_state()
-    if evidence.tape and any(each.missing == UNDECIDED for each in builder.records):
+    if evidence.tape and any(each.missing == UNDECIDED.reason for each in builder.records):
         return None
     # One array under two names, such as a value fed twice, would hide which is which.
     is_distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)

@@ -91,7 +91,9 @@ class SessionRecipe:
         )
         builder = builder or self._recomputed()
         run = self._built(builder, notes_on(self._replay))
-        run.unreproduced = tuple(dict.fromkeys(self._replay.unreproduced)) if self._replay else ()
+        run.unreproduced = (
+            tuple(dict.fromkeys(self._replay.ledger.unreproduced)) if self._replay else ()
+        )
         if (
             variables.schedule.leaves_some
             and faults_in(evidence.after).keys() - evidence.before.keys()
@@ -121,7 +123,7 @@ class SessionRecipe:
         replay = Replay(plan.program, evidence, compute=True).run()
         error = self._captured.error
         failure = error and failure_of(error, plan.program, replay)
-        return self._built(replay.builder, [*notes, *notes_on(replay)], failure)
+        return self._built(replay.ledger.builder, [*notes, *notes_on(replay)], failure)
 
 
 def with_draws_that_show(program: Program, evidence: Evidence) -> tuple[Replay, RunBuilder]:
@@ -129,7 +131,7 @@ def with_draws_that_show(program: Program, evidence: Evidence) -> tuple[Replay, 
     for _ in range(_MOST_DRAWS):
         replay = Replay(program, evidence, compute=True).run()
         builder = replay.with_state()
-        if not (replay.redrawn and replay.unreproduced):
+        if not (replay.redrawn and replay.ledger.unreproduced):
             break
     return replay, builder
 
@@ -141,7 +143,7 @@ def replayed(plan: Plan, evidence: Evidence, feeds: Mapping[str, Array], replace
     if stale := ", ".join(each.name for each in plan.external_after(replaced.keys())):
         notes.append(f"The change stops at {stale}, which must not run twice.")
     failure = Failure("OpError", "the op fails", failed) if failed else None
-    return replay.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
+    return replay.ledger.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
 
 
 def failure_of(error: Exception, program: Program, replay: Replay) -> Failure:

@@ -72,7 +72,7 @@ class EagerRecipe:
         run.notes += (READ_AFTER_A_FAILURE,) * bool(
             failure and self._evidence.failed and plan.variables.written
         )
-        run.unreproduced = tuple(dict.fromkeys(replay.unreproduced if replay else ()))
+        run.unreproduced = tuple(dict.fromkeys(replay.ledger.unreproduced if replay else ()))
         run.step, run.position = kept.position()
         if run.non_finite:
             run.graph = pipelines.with_sources(run.graph, kept.sources())
