@@ -27,6 +27,13 @@ class Flag(NamedTuple):
     """What to look at, by a name that `pt` takes."""
 
 
+def unexpected(found: Sequence[Flag], adapters: Sequence[tuple[Weight, Weight]]) -> list[Flag]:
+    """Without the zeros from which LoRA's adapters are meant to start."""
+    expected = {("missing gradient", f"{first.name}.grad") for first, _ in adapters}
+    expected |= {("dead", f"{second.user}:0") for _, second in adapters}
+    return [each for each in found if (each.word, each.tensor) not in expected]
+
+
 def _place(run: Run, record: TensorRecord) -> str:
     return run.graph.scope(record.node_name) or record.node_name
 

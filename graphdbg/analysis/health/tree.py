@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from graphdbg.analysis.health import flags, measures
 from graphdbg.analysis.health.flags import Flag, total
-from graphdbg.analysis.health.weights import Weight, weights_of
+from graphdbg.analysis.health.weights import Weight, new_adapters, weights_of
 from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.modules import enclosing, forward_pass
 from graphdbg.model.run import Run, TensorRecord
@@ -61,10 +61,11 @@ class Health:
             own.output, own.activation = record, sizes[record]
             for module in (own, *outer) if own.activation else ():
                 module.largest = max(module.largest or 0, own.activation.largest)  # type: ignore[union-attr]
-        for flag in (
+        found = [
             *flags.of_activations(run, forward, sizes, weights),
             *flags.of_weights(run, weights),
-        ):
+        ]
+        for flag in flags.unexpected(found, new_adapters(run, weights, set(forward))):
             for module in self._around(
                 flag.scope, run.executions(flag.tensor)[0].node_name, moves=False
             ):

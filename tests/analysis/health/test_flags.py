@@ -277,3 +277,28 @@ def test_a_bias_with_no_effect_counts_with_a_kernel_that_einsum_has_put_in_a_sco
     graphdbg.record(jax.jit(step), tmp_path)(key, {"kernel": KERNELS["head"]}, X)
     assert len(Health(graphdbg.open_dump(tmp_path).latest).modules["key"].weights) == 2
     assert flags_of(tmp_path) == []
+
+
+@pytest.mark.parametrize("has_a_dead_layer", [False, True])
+def test_a_new_lora_adapter_is_not_dead_but_a_zeroed_layer_beside_it_is(has_a_dead_layer, tmp_path):
+    import peft
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    convolving = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten()]
+    base = nn.Sequential(*convolving, nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 16))
+    if has_a_dead_layer:
+        nn.init.zeros_(base[5].weight), nn.init.zeros_(base[5].bias)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0", "3"]))
+    base[5].requires_grad_()
+    optimizer = torch.optim.Adam(each for each in model.parameters() if each.requires_grad)
+
+    def step(x):
+        (model(x) - 1).square().mean().backward()
+        optimizer.step()
+
+    graphdbg.record(step, tmp_path)(torch.randn(8, 3, 4, 4))
+    flags = Health(graphdbg.open_dump(tmp_path).latest).modules[""].flags
+    assert bool(flags) == has_a_dead_layer
+    assert any(x.word == "dead" and x.scope.endswith("5") for x in flags) == has_a_dead_layer
