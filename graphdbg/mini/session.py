@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from graphdbg.mini import graph as graphs
-from graphdbg.mini.errors import InvalidArgumentError
+from graphdbg.mini.errors import InvalidArgumentError, no_such_member
 from graphdbg.mini.graph import Graph, Operation
 from graphdbg.mini.op_type import KERNEL_ERRORS
 from graphdbg.mini.tensor import Array, Tensor, flatten, to_array
@@ -46,6 +46,8 @@ class RunState:
 
 class Session:
     """Runs parts of a graph and holds its variables. `target` and `config` are ignored."""
+
+    __getattr__ = no_such_member
 
     def __init__(self, target: str = "", graph: Graph | None = None, config: Any = None) -> None:
         if not isinstance(target, str):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphdbg import mini  # used late, because the ops are themselves written with operators
+from graphdbg.mini.errors import no_such_member
 
 Array = NDArray[Any]
 
@@ -95,6 +96,7 @@ class Tensor:
     __gt__, __ge__ = _operator("greater")[0], _operator("greater_equal")[0]
     __neg__, __abs__, __invert__ = (_operator(f)[0] for f in ("negative", "abs", "logical_not"))
     __iter__ = None  # or Python would iterate through __getitem__ without end
+    __getattr__ = no_such_member
 
     def __init__(self, op: mini.Operation, dtype: DType, shape: Shape | None) -> None:
         self.op, self.graph, self.name = op, op.graph, f"{op.name}:0"

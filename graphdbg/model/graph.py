@@ -69,6 +69,8 @@ REPEATS = "repeats"
 """The attribute of a node that a Python loop has made again. It names the first one."""
 ONLY_COMPILED = "only_compiled"
 """The attribute of a result that is finite op by op, and was not when the ops were compiled."""
+MAKES_A_MASK = "makes_a_mask"
+"""The attribute of an op by which a framework makes infinities on purpose."""
 WRITE_ONLY = -1
 """The position of an input that only receives the op's result."""
 

@@ -47,7 +47,7 @@ class Debugger(BaseObserver):
         self._owner: threading.Thread | None = None
         self._advance: Advance | None = None
         """None stops before the next run."""
-        self._runs_made = 0
+        self._runs_made = self._runs_missed = 0
         self._spikes = Spikes()
         self._search: Search | None = None
         self._doubted = ""
@@ -106,6 +106,9 @@ class Debugger(BaseObserver):
         self._runs_made += 1
         is_last = self._runs_made == advance.times
         if outcome.error is None and (turn.mode is SKIP or outcome.trouble):
+            self._runs_missed += bool(outcome.trouble)
+            if is_last and advance.goal:
+                notify(self._no_hit(advance))
             if is_last:
                 self._settle(None)
             return
@@ -176,6 +179,9 @@ class Debugger(BaseObserver):
         return next(matches(run, tensor_filter, advance.exclude), None) is not None
 
     def _no_hit(self, advance: Advance) -> str:
+        if self._runs_missed:
+            missed = f"{self._runs_missed} of {counted(self._runs_made, 'run')}"
+            return f"{missed} could not be captured, and went unchecked for {advance.goal}."
         runs = counted(self._runs_made, "run")
         if self._search:
             return f"{advance.goal} did not hold in {runs}. {self._search.complaint}".strip()
@@ -192,7 +198,7 @@ class Debugger(BaseObserver):
 
     def _settle(self, advance: Advance | None) -> None:
         """Sets how to go on."""
-        self._advance, self._runs_made = advance, 0
+        self._advance, self._runs_made, self._runs_missed = advance, 0, 0
         self._search = None
         if advance and (condition := advance.condition):
             self._search = Search(

@@ -187,3 +187,9 @@ def test_what_tutorials_set_up_is_there(mini):
 def test_a_missing_name_says_to_use_tensorflow(mini, part):
     with pytest.raises(AttributeError, match=r"has no conv9d.*tensorflow\.compat\.v1"):
         _ = getattr(mini, part, mini).conv9d if part else mini.conv9d
+
+
+def test_a_missing_member_or_error_also_points_to_tensorflow():
+    for owner in (tf.errors, tf.Session(), tf.Variable(1.0), tf.constant(1.0)):
+        with pytest.raises(AttributeError, match=r"has no scatter.*tensorflow\.compat\.v1"):
+            _ = owner.scatter

@@ -49,14 +49,16 @@ class Diagnosis:
         )
         guilty = {node.forward.name if node.forward else node.name for node in nodes}
         spoilt, found = set(self.harmful), []
-        for record in (run.records[k] for k in run.non_finite if k not in self.harmful):
+        # A write may have its real, finite value, though the replay went on with a bad one.
+        writes = {each[-1].order for each in run.writes.values()} if spoilt else set()
+        for record in (run.records[k] for k in sorted({*run.non_finite, *writes} - self.harmful)):
             node = run.graph.nodes[record.node_name]
             is_guilty = (node.forward.name if node.forward else node.name) in guilty
             if is_guilty or (
                 spoilt and any(x and x.order in spoilt for x in run.inputs_of(record))
             ):
                 spoilt.add(record.order)
-            elif record not in taken:
+            elif record.order in run.non_finite and record not in taken:
                 found.append(record)
         return found
 

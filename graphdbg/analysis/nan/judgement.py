@@ -6,7 +6,7 @@ import numpy as np
 
 from graphdbg.analysis.nan.elements import value_of
 from graphdbg.analysis.nan.walk import Elements, Walk
-from graphdbg.model.graph import Kind
+from graphdbg.model.graph import MAKES_A_MASK, Kind
 from graphdbg.model.run import TensorRecord
 
 
@@ -50,7 +50,8 @@ class Judgement:
         inherits = not self.harmful.isdisjoint(parents)
         if self._ignored(record.node_name):
             return
-        if inherits and order not in walk.unexplained:
+        makes_a_mask = MAKES_A_MASK in self._run.graph.nodes[record.node_name].attrs
+        if inherits and (order not in walk.unexplained or makes_a_mask):
             self.harmful.add(order)
             return
         if self._ignored(record.tensor_name):
@@ -68,15 +69,21 @@ class Judgement:
             self.harmful.add(order)
         elif literals and not self._was_given_nan(order):
             self.intended[order] = literals[0]
-            absorbs = self._run.graph.meaning(record.node_name).op.absorbs
-            if absorbs or not self._spoilt.isdisjoint(parents):
+            if self._is_no_mask(record) or not self._spoilt.isdisjoint(parents):
                 self._spoilt.add(order)
+
+    def _is_no_mask(self, record: TensorRecord) -> bool:
+        """A sum is none, nor is a gradient or an update, as with an infinite learning rate."""
+        graph, name = self._run.graph, record.node_name
+        op = graph.meaning(name).op
+        return op.absorbs or name in graph.backward or bool(record.variable and op.makes_faults)
 
     def _is_literal(self, record: TensorRecord) -> bool:
         """An infinite constant, or a variable that holds one and that no arithmetic updates."""
         graph = self._run.graph
         node = graph.nodes[record.node_name]
-        if record.order not in self._run.non_finite or node.kind in (Kind.OP, Kind.FEED):
+        is_given = node.kind not in (Kind.OP, Kind.FEED) or MAKES_A_MASK in node.attrs
+        if record.order not in self._run.non_finite or not is_given:
             return False
         updates = graph.writers.get(node.name, ())
         is_computed = any(graph.meaning(each.name).op.makes_faults for each in updates)

@@ -3,7 +3,7 @@
 import ast
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import lru_cache, wraps
 from types import FrameType
@@ -45,6 +45,8 @@ class Averaging(NamedTuple):
 
 _applied: WeakKeyDictionary[Any, Frame | None] = WeakKeyDictionary()
 _assembled: WeakKeyDictionary[Any, Frame] = WeakKeyDictionary()
+_applied_again: WeakKeyDictionary[Any, dict[int, Frame]] = WeakKeyDictionary()
+"""Of a shared layer, by the number of the application."""
 
 
 def _packages() -> list[Any]:
@@ -78,9 +80,18 @@ def _frames(frame: FrameType | None) -> Iterator[FrameType]:
 def note_applied(layer: Any, caller: FrameType) -> None:
     """While a model is put together. A Sequential model applies its layers itself."""
     user = next((x for x in _frames(caller) if owner_of(x.f_code.co_filename) is Owner.USER), None)
-    if user is not None and layer not in _applied:
-        place = frame_record(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
+    if user is None:
+        return
+    place = frame_record(user.f_code.co_filename, user.f_lineno, user.f_code.co_name)
+    if layer not in _applied:
         (_applied if user is caller else _assembled)[layer] = place
+    elif user is caller:
+        _applied_again.setdefault(layer, {})[len(_applications_of(layer))] = place
+
+
+def are_symbolic(arguments: Iterable[Any]) -> bool:
+    """Whether a layer that is given these is being put into a model."""
+    return any(type(each).__name__ == "KerasTensor" for each in arguments)
 
 
 def note_applications(undoing: ExitStack, backend: str) -> None:
@@ -99,7 +110,7 @@ def _noting(original: Any) -> Any:
     @wraps(original)
     def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         given = [x for each in args for x in (each if isinstance(each, list | tuple) else [each])]
-        if any(type(each).__name__ == "KerasTensor" for each in given):
+        if are_symbolic(given):
             note_applied(layer, sys._getframe(1))
         return original(layer, *args, **kwargs)
 
@@ -127,6 +138,16 @@ def described(layer: Any, outer: Sequence[Any]) -> Layer:
     return Layer(f"the layer {title}", _applied.get(shown) if shown in built_in else None)
 
 
+def described_at_a_call(layer: Any, outer: Sequence[Any]) -> Layer:
+    """A shared layer has the line of the application that its model is now running."""
+    found = described(layer, outer)
+    if found.applied_at and outer and (places := _applied_again.get(layer)):
+        running = next(keras_frames(sys._getframe(), only=_GRAPH_RUNNERS), ("", {}))[1].get("node")
+        numbers = (k for k, each in enumerate(_applications_of(layer)) if each is running)
+        return found._replace(applied_at=places.get(next(numbers, -1), found.applied_at))
+    return found
+
+
 def placed(node: Node, layer: Layer | None) -> Node:
     """The node with its layer's name, and with the user's line if Keras's own code made it."""
     if layer is None:
@@ -142,11 +163,7 @@ def placed(node: Node, layer: Layer | None) -> Node:
 
 def _through(stack: Stack, applied_at: Frame) -> Stack:
     """Unless the user's own code has called the layer, or the layer has called the user's."""
-    calls = [
-        k
-        for k, each in enumerate(stack)
-        if each.function in ("call", "_run_through_graph", "_run_internal_graph")
-    ]
+    calls = [k for k, each in enumerate(stack) if each.function in ("call", *_GRAPH_RUNNERS)]
     first = calls[0] if calls else len(stack)
     if not calls or any(each.owner is Owner.USER for each in stack[first:]):
         return stack
@@ -234,6 +251,7 @@ def averaging_at(frame: FrameType | None) -> Averaging | None:
 # The uses of Keras's private API.
 
 _LAYER_MODULES = {"keras": "keras.src.layers.layer", "tf_keras": "tf_keras.src.engine.base_layer"}
+_GRAPH_RUNNERS = ("_run_through_graph", "_run_internal_graph")
 _SCALER_MODULE = "keras.src.optimizers.loss_scale_optimizer"
 
 
@@ -242,13 +260,17 @@ def _backend_of(package: str) -> str:
     return str(sys.modules["keras.src.backend"].backend()) if package == "keras" else "tensorflow"
 
 
+def _applications_of(layer: Any) -> list[Any]:
+    return list(layer._inbound_nodes)
+
+
 def _layers_in(model: Any, is_deep: bool = True) -> list[Any]:
     return list(model._flatten_layers(include_self=is_deep, recursive=is_deep))
 
 
 def _steps_per_execution(model: Any) -> int:
     found = getattr(model, "steps_per_execution", None) or model._steps_per_execution
-    return 1 if found is None else int(found)
+    return 1 if found is None else int(found.numpy() if hasattr(found, "numpy") else found)
 
 
 def _step_of(optimizer: Any, is_finished: bool) -> int | None:

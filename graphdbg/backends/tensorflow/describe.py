@@ -11,7 +11,17 @@ from graphdbg.backends.tensorflow.instructions import Instruction, Role
 from graphdbg.backends.tensorflow.ops import TRANSLATION
 from graphdbg.backends.tensorflow.program import Program
 from graphdbg.formats.protos import attributes_of
-from graphdbg.model.graph import SOURCE, Forward, Frame, Graph, Kind, Node, Owner, Stack
+from graphdbg.model.graph import (
+    MAKES_A_MASK,
+    SOURCE,
+    Forward,
+    Frame,
+    Graph,
+    Kind,
+    Node,
+    Owner,
+    Stack,
+)
 
 _TRACED_NAME = re.compile(r"^__inference_|_\d+$")
 _KINDS = {Role.FED: Kind.FEED, Role.CONSTANT: Kind.CONSTANT, Role.VARIABLE: Kind.VARIABLE}
@@ -68,6 +78,8 @@ def _attrs(instruction: Instruction, stack: Stack) -> dict[str, Any]:
     attrs = dict(attributes_of(instruction.op.node_def))
     if called := python_function_of(instruction.op):
         attrs[SOURCE] = f"the Python function {called.function}"
+    if instruction.type == "Log" and "ctc_loss_dense" in instruction.name:  # of chances of zero
+        attrs[MAKES_A_MASK] = True
     if instruction.function and not stack:  # a SavedModel has no source
         function = _TRACED_NAME.sub("", instruction.function)
         scope = instruction.op.name.rpartition("/")[0]

@@ -52,6 +52,9 @@ def _taped_forward(op: Any) -> Any:
     near = [each for t in used for each in (*t.consumers(), t.op) if not is_backward(each)]
     in_scope = [each for each in near if scope in (each.name, each.name.rpartition("/")[0])]
     candidates = [each for each in in_scope if each.inputs]
+    # Several ops may take one tensor, but the stack tells whose gradient function made this op.
+    callers = {(each.filename, each.name) for each in op.traceback or ()} if candidates else ()
+    candidates = [x for x in candidates if private.gradient_function(x) in callers] or candidates
     by_name = (each for each in candidates if op.type.startswith(each.type) or each.name == scope)
     uses_result = op.type.endswith("Grad")
     takes_input = (

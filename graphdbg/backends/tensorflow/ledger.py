@@ -38,6 +38,8 @@ class Ledger:
     def __init__(self, program: Program, evidence: Evidence, replaced: Replaced | None) -> None:
         self.builder = RunBuilder()
         self.unreproduced: list[str] = []
+        self.spared: list[str] = []
+        """The tensors that were really finite, and are not in the replay."""
         self.values: dict[str, Any] = {}
         """Each tensor's latest value."""
         self.variables: dict[str, Any] = {}
@@ -119,8 +121,9 @@ class Ledger:
     def _compare(self, name: str, computed: Any, real: Array) -> None:
         if name in self._program.opaque or isinstance(computed, Absent) or computed is None:
             return
-        if not is_finite(to_array(real)) and is_finite(to_array(computed)):
-            self.unreproduced.append(name)
+        was_finite = is_finite(to_array(real))
+        if was_finite != is_finite(to_array(computed)):
+            (self.spared if was_finite else self.unreproduced).append(name)
 
     def enter_write(
         self, instruction: Instruction, outputs: list[Any], new_values: Sequence[Any]

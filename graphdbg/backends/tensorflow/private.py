@@ -10,7 +10,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.core.util import event_pb2
 from tensorflow.python.client.session import BaseSession as BaseSession
 from tensorflow.python.eager import context, execute, imperative_grad
-from tensorflow.python.framework import function_def_to_graph, op_def_registry
+from tensorflow.python.framework import function_def_to_graph, op_def_registry, ops
 from tensorflow.python.ops import gen_resource_variable_ops, gradients_util, script_ops
 from tensorflow.python.training import monitored_session
 
@@ -118,6 +118,15 @@ def forward_op(op: Any) -> Any:
     while forward is not None and forward._original_op is not None:
         forward = forward._original_op
     return forward
+
+
+def gradient_function(op: Any) -> tuple[str, str] | None:
+    """Its file and its name."""
+    try:
+        code = ops._gradient_registry.lookup(op.type).__code__
+    except (LookupError, AttributeError):
+        return None
+    return code.co_filename, code.co_name
 
 
 def function_graph(graph: Any, name: str, input_count: int) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.tensorflow import profile
 from graphdbg.backends.tensorflow.captured import Captured
 from graphdbg.backends.tensorflow.evidence import Evidence
@@ -18,6 +19,7 @@ from graphdbg.backends.tensorflow.replay import Replay
 from graphdbg.backends.tensorflow.scaling import mark_skipped
 from graphdbg.backends.tensorflow.tape import instruction_for
 from graphdbg.backends.tensorflow.variables import FULL_CHECK_EVERY
+from graphdbg.model.graph import SOURCE
 from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array, all_finite, faults_in
 
@@ -26,6 +28,11 @@ _LATE = (
     f"The optimizer's own state and large tables are checked every {FULL_CHECK_EVERY} runs, so a "
     "fault that shows only there may be a few runs older."
 )
+_SPARED = (
+    "This op-by-op replay has a NaN or infinity where the real call had none. A fused kernel, such "
+    "as a dense layer's with its ReLU, can drop one. Results and variables have their real values."
+)
+_STALE = "the real run, since this op must not run twice"
 READ_AFTER_A_FAILURE = "Variables were read after the failure, and may be partly updated."
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
 _WORDY_PARTS = re.compile(
@@ -140,10 +147,16 @@ def replayed(plan: Plan, evidence: Evidence, feeds: Mapping[str, Array], replace
     replay = Replay(plan.program, evidence, compute=True, replaced=replaced).run()
     failed = replay.failures[0].name if replay.failures else None
     notes = notes_on(replay)
-    if stale := ", ".join(each.name for each in plan.external_after(replaced.keys())):
-        notes.append(f"The change stops at {stale}, which must not run twice.")
+    graph = plan.graph
+    if stale := [each.name for each in plan.external_after(replaced.keys())]:
+        notes.append(f"The change stops at {', '.join(stale)}, which must not run twice.")
+        nodes = [
+            x._replace(attrs={**x.attrs, SOURCE: _STALE}) if x.name in stale else x
+            for x in graph.nodes.values()
+        ]
+        graph = graph_with_sources(nodes, graph.translation)
     failure = Failure("OpError", "the op fails", failed) if failed else None
-    return replay.ledger.builder.build(plan.graph, plan.fetch_names, feeds, failure, notes)
+    return replay.ledger.builder.build(graph, plan.fetch_names, feeds, failure, notes)
 
 
 def failure_of(error: Exception, program: Program, replay: Replay) -> Failure:
@@ -159,6 +172,6 @@ def failure_of(error: Exception, program: Program, replay: Replay) -> Failure:
 
 def notes_on(replay: Replay | None) -> list[str]:
     if replay is None or not replay.redrawn:
-        return []
+        return [_SPARED] if replay and replay.ledger.spared else []
     names = ", ".join(dict.fromkeys(replay.redrawn))
     return [f"The random numbers of {names} were not kept, and were drawn anew."]

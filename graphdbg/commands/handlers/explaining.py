@@ -1,5 +1,7 @@
 """`why` and `inject`."""
 
+import re
+
 import numpy as np
 
 from graphdbg.analysis.compare.changes import Change, compare
@@ -79,10 +81,19 @@ def _fitted(value: object, record: TensorRecord) -> Array:
         ) from None
 
 
+def _refuse_one_iteration(run: Run, name: str) -> None:
+    chosen = re.fullmatch(r"(.+?)(:\d+)?\[\d+\]", name)
+    if chosen and name not in run.graph.nodes and chosen[1] in run.graph.nodes:
+        raise GraphdbgError(
+            f"inject replaces {chosen[1]} in every iteration, so leave out the number."
+        )
+
+
 def _inject(context: Context, arguments: Arguments) -> Page:
     if context.stop.replay is None or context.current is not context.stop.run:
         raise GraphdbgError("inject replays the run at which a live session has stopped.")
     run = context.run
+    _refuse_one_iteration(run, arguments.tensor)
     record = run.executions(arguments.tensor)[0]
     name = record.tensor_name
     if record.variable:

@@ -91,3 +91,19 @@ def test_eager_replicas_with_no_target(tmp_path):
     """
     text = printed(tmp_path, program)
     assert "log of a negative number" in text and "replica 1" in text
+
+
+def test_tf_keras_names_the_replica_that_loaded_the_bad_rows(tmp_path):
+    program = """
+        import tf_keras
+        with strategy.scope():
+            model = tf_keras.Sequential([tf_keras.Input((1,)), tf_keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        try:
+            x = np.float32([1, 2, 3, np.nan])
+            graphdbg.guard(model).fit(x, np.ones(4), shuffle=False, batch_size=4, verbose=0)
+        except graphdbg.NumericsError as error:
+            print(error.report)
+    """
+    text = printed(tmp_path, program)
+    assert "epoch 1, batch 1" in text and "in replica 1" in text

@@ -60,3 +60,9 @@ def test_facts_about_sessions(tf):
     with tf.train.MonitoredSession() as monitored, private.default_session(monitored):
         assert private.is_monitored(monitored) and tf.get_default_session() is monitored
         assert private.is_session(private.raw_session(monitored))
+
+
+def test_an_ops_gradient_function_is_found(tf):
+    file, name = private.gradient_function(tf.log(1.0).op)
+    assert file.endswith("math_grad.py") and name == "_LogGrad"
+    assert private.gradient_function(tf.no_op()) is None

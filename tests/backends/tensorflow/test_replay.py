@@ -81,6 +81,7 @@ def test_inject_and_eval_go_by_iteration(tf, control_flow, capsys):
     assert "0 tensors changed" in same and "Cured" not in same
     assert "Cured" in typed(tf, y, {x: 10}, capsys, "inject while/log np.nan_to_num(`while/log`)")
     assert "ran 5 times. Choose one" in typed(tf, y, {x: 10}, capsys, "eval `while/log`")
+    assert "leave out the number" in typed(tf, y, {x: 10}, capsys, "inject while/log[3] 0")
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
@@ -88,6 +89,12 @@ def test_inject_says_that_it_stops_at_a_shuffle(tf, dtype, capsys):
     x = tf.placeholder(dtype, [2])
     y = tf.random_shuffle(tf.multiply(x, 2, "a")) + 1
     assert "The change stops at RandomShuffle" in typed(tf, y, {x: [1, 1]}, capsys, "inject a 7")
+
+
+def test_inject_does_not_blame_a_shuffle_for_the_values_that_it_had(tf, capsys):
+    x = tf.placeholder(tf.float32, [2], name="x")
+    text = typed(tf, tf.random_shuffle(tf.log(x)), {x: [-1, 1]}, capsys, "inject x 7")
+    assert "came from the real run" in text and "Cured" not in text
 
 
 def test_a_random_op_that_is_not_marked_stateful_shows_its_real_draw(tf):

@@ -56,8 +56,9 @@ def find_runs(observer: Observer) -> Callable[[], None]:
 
 @private.not_converted
 def _watched(finder: RunFinder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """While another function is traced it is only a part, whose calls are no runs."""
+    """While another function is traced it is only a part, and that one's calls are the runs."""
     if not tf.executing_eagerly() or hooks.thread.is_busy:
+        hooks.adopt_the_trace(finder)
         return private.converted(function, args, kwargs)
     name = getattr(function, "__name__", type(function).__name__)
     runs = finder.observer.run_count
@@ -89,6 +90,7 @@ def _finds_its_own_runs(function: Any, name: str) -> bool:
     return isinstance(owner, layers.classes()) and name not in _STEP_METHODS
 
 
+@private.not_converted  # or AutoGraph would take it for its target, and pass it by
 class _Function(StandIn):
     def __init__(self, target: Any, observer: Observer, finder: RunFinder | None = None) -> None:
         super().__init__(target, observer)
@@ -129,6 +131,8 @@ class _Model(_Function):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._graphdbg_target
         call = target if isinstance(target, layers.classes()) else target.__call__
+        if call is target and keras.are_symbolic(tf.nest.flatten([args, kwargs])):
+            hooks.adopt_the_layer(target, self._graphdbg_finder)
         return _watched(self._graphdbg_finder, call, *args, **kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

@@ -176,6 +176,10 @@ class _MadeCall:
         scale = float(self._before[scaler.scale])
         if scaler.verdict in variant.kept:
             verdicts = list(map(bool, variant.taps.arrays(scaler.verdict)))
+            if len(verdicts) > 1 and not verdicts[-1]:
+                # The scale that counts is the last step's, which halved it, though not below 1.
+                after = float(self._read([scaler.scale])[scaler.scale])
+                scale = min(scale, 2) if after == 1 else 2 * after
         else:  # under XLA, only the scale itself tells
             verdicts = [bool(self._read([scaler.scale])[scaler.scale] >= scale)]
         return scaler.skipped(scale, verdicts)

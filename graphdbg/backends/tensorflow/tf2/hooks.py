@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import tensorflow as tf
 
@@ -45,16 +46,33 @@ class _Thread(threading.local):
 
 thread = _Thread()
 everywhere: list[Listener] = []
+_adopted: WeakKeyDictionary[Any, Listener] = WeakKeyDictionary()
+"""The graphs into which a stand-in was traced, and the layers that it has put into other models."""
 
 
-def listener() -> Listener | None:
+def listener(last_resort: Listener | None = None) -> Listener | None:
     """The innermost. The runtime's own threads run Python functions in the midst of a call."""
-    if thread.is_busy or not (thread.listeners or everywhere) or not tf.executing_eagerly():
+    is_heard = thread.listeners or everywhere or last_resort
+    if thread.is_busy or not is_heard or not tf.executing_eagerly():
         return None
     if thread.listeners:
         return thread.listeners[-1]
     is_a_part = threading.current_thread().name.startswith("Dummy-")
-    return None if is_a_part or private.is_a_replicas_thread() else everywhere[-1]
+    if is_a_part or private.is_a_replicas_thread():
+        return None
+    return everywhere[-1] if everywhere else last_resort
+
+
+def adopt_the_trace(heard: Listener | None) -> None:
+    """Each call of the functions that are being traced is to be a run of this listener's."""
+    if heard and not (thread.is_busy or tf.executing_eagerly()):
+        for graph in private.graphs_being_traced():
+            _adopted.setdefault(graph, heard)
+
+
+def adopt_the_layer(layer: Any, heard: Listener) -> None:
+    """A model that is built of a stand-in goes on to call the bare layer."""
+    _adopted[layer] = heard
 
 
 @contextmanager
@@ -78,7 +96,10 @@ def _patch_functions(undoing: ExitStack) -> None:
 
     @wraps(original)
     def call(function: Any, /, *arguments: Any) -> Any:
-        if (heard := listener()) is None:
+        graph = private.traced_graph(function) if _adopted else None
+        adopter = None if graph is None else _adopted.get(graph)
+        if (heard := listener(adopter)) is None:
+            adopt_the_trace(adopter)
             return original(function, *arguments)
 
         def proceed(copy: Any = None) -> Any:
@@ -171,10 +192,10 @@ def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
     @private.not_converted
     @wraps(original)
     def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not thread.layers and any(
-            type(x).__name__ == "KerasTensor" for x in tf.nest.flatten(args)
-        ):
+        if not thread.layers and keras.are_symbolic(tf.nest.flatten(args)):
             keras.note_applied(layer, sys._getframe(1))
+        if thread.layers and _adopted:
+            adopt_the_trace(_adopted.get(layer))
         heard = None if thread.layers else listener()
         proceed = partial(_call_layer, original, layer)
         return heard.on_layer(layer, proceed, args, kwargs) if heard else proceed(*args, **kwargs)
@@ -183,7 +204,7 @@ def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
 
 
 def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer, described = thread.layer, keras.described(layer, thread.layers)
+    outer, described = thread.layer, keras.described_at_a_call(layer, thread.layers)
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     thread.layers.append(layer)
     thread.layer = described

@@ -99,7 +99,7 @@ class Outline:
         for each in program:
             if (replica := self.replicas.get(each.op)) is not None:
                 replicas |= dict.fromkeys(instructions_in([each]), replica)
-        replicas |= _fed_to_one_replica(program, replicas)
+        replicas |= _given_to_one_replica(program, replicas) if replicas else {}
         nodes, layer_of = [], dict(layer_of or {})
         for each in {each.op.graph for each in program}:
             layer_of |= layers.layers_of(each)
@@ -120,14 +120,16 @@ def _replicas(program: Program) -> dict[Instruction, int]:
     return {x: devices.get(x.op.device, 0) for x in program if x.op.device} if found else {}
 
 
-def _fed_to_one_replica(
+def _given_to_one_replica(
     program: Program, replicas: Mapping[Instruction, int]
 ) -> dict[Instruction, int]:
+    """A share of a batch belongs to the replica that takes it, wherever it is loaded."""
     found = {}
-    for name in program.fed:
-        users = (each for each in program.consumers.get(name, ()) if each.role is not Role.CALL)
-        if len(numbers := {replicas[each] for each in users if each in replicas}) == 1:
-            found[program.producer(name)] = numbers.pop()
+    for given in (x for x in program if x.role is Role.FED or x.meaning.op.name == "load"):
+        users = (each for name in given.outputs for each in program.consumers.get(name, ()))
+        numbers = {replicas[x] for x in users if x in replicas and x.role is not Role.CALL}
+        if len(numbers) == 1:
+            found[given] = numbers.pop()
     return found
 
 

@@ -55,6 +55,19 @@ def is_trackable_object(target: object) -> bool:
     return isinstance(target, AutoTrackable) and not isinstance(target, tf.train.Checkpoint)
 
 
+def traced_graph(function: Any) -> Any:
+    """None if it has only a definition. Its `graph` would then build one."""
+    return function._cached_graph
+
+
+def graphs_being_traced() -> Iterator[Any]:
+    """Innermost first."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and graph.building_function:
+        yield graph
+        graph = getattr(graph, "outer_graph", None)
+
+
 def is_called_by_tensorflow(frame: FrameType | None) -> bool:
     """To save a checkpoint, say."""
     for _ in range(_MOST_FRAMES_TO_A_CALLER):

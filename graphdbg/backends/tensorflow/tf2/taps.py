@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphdbg.backends.shared.screening import screening
 from graphdbg.backends.tensorflow.instructions import Instruction, Role, Schedule, instructions_in
 from graphdbg.backends.tensorflow.kernels import to_array, view_of
+from graphdbg.backends.tensorflow.op_types import CALLS
 from graphdbg.backends.tensorflow.private import function_definition
 from graphdbg.backends.tensorflow.program import Program
 from graphdbg.backends.tensorflow.screening import removable
@@ -167,27 +168,23 @@ class Taps:
     def _redirect(self, editor: Editor, owner: Instruction, first: Sequence[str]) -> str:
         node = editor.node_of(owner)
         for key, body in owner.bodies.items():
-            if key.startswith("branch"):
-                function = node.attr["branches"].list.func[int(key.removeprefix("branch"))]
-            else:
-                function = node.attr[
-                    "f" if owner.role is Role.FOLD else _ATTRIBUTES.get(key, key)
-                ].func
             if self._has_taps(instructions_in(body.schedule)):
-                inner = Editor(function_definition(function.name))
+                holder, field = _naming_a_body(node, owner, key)
+                inner = Editor(function_definition(getattr(holder, field)))
                 self._tap(inner, body.schedule, ())
                 if key == "cond":  # the runtime waits only for its result
                     inner.delay_results()
-                function.name = self.register(inner)
+                setattr(holder, field, self.register(inner))
         has_lists = any(name in self._lists for each in _inside(owner) for name in each.outputs)
         if owner.role is Role.LOOP and has_lists:  # so that the values stay in order
             node.attr["parallel_iterations"].i = 1
         node.op = STATEFUL_FORMS.get(node.op, node.op)
         node.input.extend(first)
+        editor.require(node.name)
         # A dataset's function runs only when that dataset is read.
-        for user in self._readers_of(owner):
-            editor.require(editor.node_of(user).name)
+        for user in self._readers_of(owner)[1:]:
             node = editor.node_of(user)
+            editor.require(node.name)
         return str(node.name)
 
     def _readers_of(self, owner: Instruction) -> list[Instruction]:
@@ -224,6 +221,15 @@ class Taps:
         node.input[:] = [f"{rest.partition(':')[0]}:tensor:0"]
         node.attr.clear()
         node.attr["T"].type = dtype.as_datatype_enum
+
+
+def _naming_a_body(node: Any, owner: Instruction, key: str) -> tuple[Any, str]:
+    """The message and the field that hold the name of one of the node's functions."""
+    if owner.role is Role.CALL and owner.type not in CALLS:  # as the CTC loss calls its own
+        return node, "op"
+    if key.startswith("branch"):
+        return node.attr["branches"].list.func[int(key.removeprefix("branch"))], "name"
+    return node.attr["f" if owner.role is Role.FOLD else _ATTRIBUTES.get(key, key)].func, "name"
 
 
 def _inside(owner: Instruction) -> list[Instruction]:

@@ -147,3 +147,35 @@ def test_a_block_finds_functions_and_leaves_no_patch(tmp_path):
 def test_a_function_that_runs_no_op_is_said_to_be_unchecked(capsys):
     graphdbg.guard(lambda: tf.float32)()
     assert "nothing in it was checked" in capsys.readouterr().err
+
+
+def in_a_branch(inner):
+    return tf.function(lambda x: tf.cond(x[0] > 0, lambda: inner(x), lambda: x))
+
+
+def through_a_function_that_was_traced_before(inner):
+    middle = tf.function(lambda x: inner(x))
+    middle(GOOD)
+    return tf.function(lambda x: middle(x))
+
+
+@pytest.mark.parametrize("inner", [root, tf.function(root)], ids=["plain", "traced"])
+@pytest.mark.parametrize(
+    "around", [tf.function, in_a_branch, through_a_function_that_was_traced_before]
+)
+def test_each_call_of_a_function_around_a_stand_in_is_a_run(around, inner):
+    guarded = graphdbg.guard(inner)
+    assert blames_the_root(around(lambda x: guarded(x)))
+    assert np.isnan(tf.function(lambda x: inner(x))(BAD)[1])
+
+
+def test_a_guarded_model_is_watched_in_a_traced_step_and_in_another_model():
+    def backbone():
+        return graphdbg.guard(keras.Sequential([keras.Input((2,)), keras.layers.Lambda(root)]))
+
+    first, second = backbone(), backbone()
+    assert blames_the_root(tf.function(lambda x: first(x[None])[0]))
+    whole = keras.Sequential([keras.Input((2,)), second, keras.layers.Dense(1)])
+    whole.compile("sgd", "mse")
+    error = raised(lambda: whole.fit(BAD[None], np.ones(1), verbose=0))
+    assert code(error.details["origin"]) == "y = tf.sqrt(x)"

@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 import graphdbg
+from graphdbg.backends.tensorflow.tf2.plan import FunctionPlan
 from tests.analysis.nan.support import code, raised
 
 
@@ -131,3 +132,24 @@ def test_the_filter_sees_a_harmless_value_deep_inside_and_replays_nothing_before
 def test_profiling(capsys):
     graphdbg.wrap(tf.function(lambda x: x @ x), commands=["run -p"])(tf.ones([2, 2]))
     assert "MatMul" in capsys.readouterr().out
+
+
+def test_a_search_that_could_not_look_does_not_say_that_it_found_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(FunctionPlan, "variant", None)
+    step = graphdbg.wrap(tf.function(tf.sqrt), commands=["run -f has_inf_or_nan -t 2"])
+    assert np.isnan([step(tf.constant(-1.0)) for _ in range(2)]).all()
+    assert "2 of 2 runs could not be captured, and went unchecked" in capsys.readouterr().err
+
+
+def test_a_replay_that_keeps_a_nan_which_the_real_call_dropped_says_so():
+    """The graph optimizer moves `sqrt` past `reduce_max`, which spares it the negative number."""
+    total, spoilt = tf.Variable(0.0), tf.Variable(0.0)
+
+    @tf.function
+    def step(x):
+        spoilt.assign(x[0] / x[0] * float("inf") * 0)
+        total.assign_add(tf.reduce_max(tf.sqrt(x)))
+        return total * 1
+
+    report = raised(lambda: graphdbg.guard(step)(tf.constant([-1.0, 4]))).report
+    assert total == 2 and "where the real call had none" in report

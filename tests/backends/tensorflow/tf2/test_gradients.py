@@ -32,3 +32,20 @@ def test_a_singular_gradient_in_a_body(body, scope):
     with pytest.raises(graphdbg.NumericsError, match="gradient of Sqrt is singular") as raised:
         graphdbg.guard(step)()
     assert "# the root" in raised.value.report
+
+
+@pytest.mark.parametrize("singular", [tf.math.log, tf.sqrt, lambda x: tf.math.log1p(x - 1)])
+def test_of_two_ops_that_take_one_tensor_the_right_one_is_blamed(singular):
+    weights = tf.Variable([1.0, 0.0])
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            shared = tf.abs(weights)
+            harmless = shared * 3.0
+            loss = tf.reduce_sum(harmless) + tf.reduce_sum(singular(shared))
+        return tape.gradient(loss, weights)
+
+    with pytest.raises(graphdbg.NumericsError) as caught:
+        graphdbg.guard(step)()
+    assert "harmless =" not in caught.value.report and "independent" not in caught.value.report

@@ -9,6 +9,7 @@ import tensorflow as tf
 import tf_keras
 
 import graphdbg
+from graphdbg.analysis.nan.diagnosis import diagnose
 from tests.analysis.nan.support import code, raised
 
 X = np.linspace(1, 2, 32, dtype="f").reshape(16, 2)
@@ -143,3 +144,43 @@ def test_an_unedited_eager_loop():
 
     error = raised(train)
     assert error.report.startswith("loss:0 is nan in run #3") and "root (Lambda)" in error.report
+
+
+def test_a_shared_layer_is_blamed_where_it_was_applied_to_the_bad_input(library):
+    with graphdbg.guard():
+        tower = library.layers.Activation("exponential")
+        a, b = library.Input((2,)), library.Input((2,))
+        left = tower(a)
+        right = tower(b)
+        model = library.Model([a, b], [left, right])
+        for given, line in ([X, X * 99], "right = tower(b)"), ([X * 99, X], "left = tower(a)"):
+            error = raised(lambda: model.predict(given, verbose=0))  # noqa: B023
+            assert code(error.details["origin"]) == line
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "rmsprop"])
+def test_an_infinite_learning_rate_is_blamed_in_its_first_step(library, optimizer):
+    model = built(library)
+    model.compile(optimizer, "mse")
+    model.optimizer.learning_rate.assign(np.inf)
+    report = raised(lambda: fit(graphdbg.guard(model))).report
+    assert "in run #1" in report and "learning_rate" in report.partition("Origin")[2]
+
+
+@pytest.mark.parametrize("watch", ["guard", "record", "screen"])
+def test_a_ctc_loss_with_its_own_functions_and_infinities(watch, tmp_path, capsys):
+    model = keras.Sequential([keras.Input((4, 2)), keras.layers.Dense(3)])
+    model.compile("sgd", keras.losses.CTC())
+    x = np.ones((4, 4, 2), "f")
+    x[3, 1, 1] = np.nan
+    watched = {
+        "guard": lambda: graphdbg.guard(model, dump_root=tmp_path, on_fault="warn"),
+        "record": lambda: graphdbg.record(model, tmp_path),
+        "screen": lambda: graphdbg.wrap(
+            model, dump_root=tmp_path, commands=["run -f has_inf_or_nan"] * 2
+        ),
+    }[watch]()
+    watched.fit(x, np.array([[1, 2]] * 4), batch_size=2, shuffle=False, verbose=0)
+    run = graphdbg.open_dump(tmp_path).latest
+    assert run.number == 2 and [each.is_input for each in diagnose(run).origins] == [True]
+    assert "could not" not in capsys.readouterr().err

@@ -129,3 +129,17 @@ def test_generated_lines_lead_back_to_their_originals():
     tf.map_fn(doubled, tf.ones(1))
     place = (__file__, doubled.__code__.co_firstlineno + 1, "doubled")
     assert place in private.original_lines().values()
+
+
+def test_the_graphs_being_traced_end_with_that_of_the_function():
+    found = []
+
+    def branch():
+        found.append(list(private.graphs_being_traced()))
+        return 1.0
+
+    concrete = tf.function(lambda x: tf.cond(x, branch, branch)).get_concrete_function(
+        tf.TensorSpec([], tf.bool)
+    )
+    assert [len(each) for each in found] == [2, 2] and not list(private.graphs_being_traced())
+    assert found[0][-1] is private.traced_graph(concrete._inference_function)

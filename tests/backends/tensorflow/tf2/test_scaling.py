@@ -64,3 +64,29 @@ def test_the_second_of_two_scalers(library, form, is_singular):
 def test_gradients_that_the_program_adds_up(is_singular):
     learner = Learner(keras, is_singular)
     judge(lambda: learner.apply(sum(learner.gradient() for _ in range(3))), learner, is_singular)
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.parametrize("steps_per_call", [2, 3])
+def test_a_scale_that_falls_within_one_call_is_no_fault(library, steps_per_call):
+    weight = tf.Variable([1.0, 2])
+    inner = library.optimizers.SGD(0.001)
+    optimizer = library.mixed_precision.LossScaleOptimizer(inner, initial_scale=2.0**26)
+    (optimizer if library is keras else inner).build([weight])
+    scale = optimizer.scale_loss if library is keras else optimizer.get_scaled_loss
+
+    @graphdbg.guard
+    @tf.function
+    def steps():
+        for _ in tf.range(steps_per_call):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.cast(weight, tf.float16)) / 4
+                loss = scale(tf.cast(loss, tf.float32) if library is keras else loss)
+            gradients = [tape.gradient(loss, weight)]
+            if library is tf_keras:
+                gradients = optimizer.get_unscaled_gradients(gradients)
+            optimizer.apply_gradients(zip(gradients, [weight], strict=True))
+
+    for _ in range(8):
+        steps()
+    assert weight[0] < 1
