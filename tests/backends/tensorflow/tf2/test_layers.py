@@ -148,7 +148,7 @@ def test_an_unedited_eager_loop():
 
 def test_a_shared_layer_is_blamed_where_it_was_applied_to_the_bad_input(library):
     with graphdbg.guard():
-        tower = library.layers.Activation("exponential")
+        tower = library.layers.Dense(1, "exponential", kernel_initializer="ones")
         a, b = library.Input((2,)), library.Input((2,))
         left = tower(a)
         right = tower(b)
