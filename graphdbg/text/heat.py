@@ -32,10 +32,16 @@ def histogram_plot(
     return [*lines, [Span(" " * len(labels[0]) + axis, "dim")]]
 
 
+def _spaced(first: float, last: float, count: int) -> Array:
+    # Over float64's whole range the last step overflows, and NumPy then puts `last` in its place.
+    with np.errstate(over="ignore"):
+        return np.linspace(first, last, count)
+
+
 def _rebinned(spread: Spread, edges: Array) -> Array:
     """Each bin's count is taken as spread evenly over its width. `edges` are halved values."""
     total = np.concatenate([[0], np.cumsum(spread.counts, dtype=float)])
-    own = np.linspace(spread.min / 2, spread.max / 2, len(total))
+    own = _spaced(spread.min / 2, spread.max / 2, len(total))
     below = (
         np.interp(edges, own, total) if spread.min < spread.max else (edges > own[0]) * total[-1]
     )
@@ -50,8 +56,8 @@ def distribution_over_steps(points: Sequence[Point], width: int, height: int) ->
     ]
     low = min((spread.min for _, spread in spreads), default=0.0)
     high = max((spread.max for _, spread in spreads), default=0.0)
-    edges = np.linspace(low / 2, high / 2 if high > low else low / 2 + 0.5, height + 1)
-    levels = [2 * float(each) for each in np.linspace(edges[-1], edges[0], height)]
+    edges = _spaced(low / 2, high / 2 if high > low else low / 2 + 0.5, height + 1)
+    levels = [2 * float(each) for each in _spaced(edges[-1], edges[0], height)]
     labels = value_labels(
         [v if k % 3 == 0 or k == height - 1 else None for k, v in enumerate(levels)]
     )

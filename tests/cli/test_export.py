@@ -106,6 +106,7 @@ TENSORS = [
 ]
 
 
+@pytest.mark.filterwarnings("error:overflow")
 def test_tensorboard_and_the_board_get_what_float32_cannot_hold(tmp_path, capsys):
     writer = DumpWriter(tmp_path / "dump")
     for number, (scalar, tensor) in enumerate(zip_longest(SCALARS, TENSORS), 1):
