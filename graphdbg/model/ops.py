@@ -73,6 +73,9 @@ def _copying(name: str, operands: str, flow: Flow, **claims: Any) -> Op:
 
 
 _TABLE = (
+    # Its settings may still tell how it rounds. `normalizes` marks a batch norm or its like. A
+    # product with a packed weight has that weight's relative error as `packing_error`, and as
+    # `levels` the number of steps to which it quantizes its input.
     Op("unknown", ""),
     # Functions of single elements. The setting `saturates` gives the limits that one tends to.
     _elementwise("elementwise", "x*"),

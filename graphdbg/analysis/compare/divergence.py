@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphdbg.analysis.compare.pairing import Pair, Pairing, is_named_alike
-from graphdbg.analysis.compare.rounding import expected_error
+from graphdbg.analysis.compare.rounding import expected_error, own_rounding
 from graphdbg.analysis.compare.tensors import Tensor, Tensors
 from graphdbg.model.ordering import reachable
 
@@ -13,6 +13,8 @@ MARGIN = 3.0
 """An error is a jump if it is so many times the one expected."""
 _WRONG = 0.5
 """A result with this error is of no use, though no single op is to blame."""
+_HARMLESS = 1e-3
+"""Up to this error, the estimates for ops that have no counterpart build on each other freely."""
 _PERSISTING = 0.5
 _MOST_OPS_SHOWN = 12
 
@@ -66,6 +68,8 @@ class Divergence:
     def _expect_along(self, side: Tensors) -> None:
         given: dict[Tensor, float] = {}
         """The error that each tensor's users can be expected to get."""
+        steady: dict[Tensor, float] = {}
+        """What that would be if no op since the last pairs had made an error grow."""
         for tensor in side.all:
             expected = expected_error(tensor, [given[x] for x in tensor.inputs], self._resolution)
             is_levels = tensor.record.dtype != tensor.layouts[0].dtype or tensor.is_quantized
@@ -75,28 +79,36 @@ class Divergence:
                 # An error that is no rounding must not excuse the next one.
                 before = max((given[x] for x in tensor.inputs), default=pair.expected)
                 error = min(pair.expected, before) if is_a_jump(pair) else pair.error
-                given[tensor] = math.hypot(error, max(pair.a.loss, pair.b.loss))
-            else:
-                given[tensor] = min(math.hypot(expected, tensor.loss), 1.0)
+                given[tensor] = steady[tensor] = math.hypot(error, max(pair.a.loss, pair.b.loss))
+                continue
+            # Each estimate is generous, so that a row of them would excuse anything. Between two
+            # pairs, only the op that makes errors grow most is counted.
+            calm = [steady[x] for x in tensor.inputs]
+            grown = expected_error(tensor, calm, self._resolution)
+            limit = max(_HARMLESS, grown, *(given[x] for x in tensor.inputs))
+            given[tensor] = min(math.hypot(min(expected, limit), tensor.loss), 1.0)
+            own = own_rounding(tensor, self._resolution)
+            passed_on = min(math.hypot(max(calm, default=0.0), own, tensor.loss), given[tensor])
+            steady[tensor] = passed_on if tensor.holds_floats else given[tensor]
 
-    def _next_pairs(self, pair: Pair) -> list[Pair]:
+    def _goes_on(self, tensor: Tensor) -> bool:
+        """Whether the error of its pair shows in one of the next pairs on its side."""
         pairs = self._pairing.pairs
-        starts = (*pair.a.users, *pair.b.users)
-        reached = reachable(starts, lambda each: () if each in pairs else each.users)
-        return [pairs[each] for each in reached if each in pairs]
+        reached = reachable(tensor.users, lambda each: () if each in pairs else each.users)
+        error = pairs[tensor].error
+        least = (error if math.isinf(error) else min(error, 1)) * _PERSISTING
+        return any(is_a_jump(pairs[x]) or pairs[x].error > least for x in reached if x in pairs)
 
     def _drop_chance_pairs(self) -> None:
         """Two graphs may reach one result by ways that pass near each other.
 
-        A true difference goes on into the next pair. One that does not was no pair, or else it was
-        an overflow that the next op does not mind, as tanh does not.
+        A true difference goes on into the next pair, in both graphs. One that does not was no
+        pair, or else it was an overflow that the next op does not mind, as tanh does not.
         """
         for pair in reversed(self._pairing.in_order()):
             overflows = math.isinf(pair.error) and bool(pair.a.op) and not pair.a.is_result
             is_doubtful = is_a_jump(pair) and (overflows or not pair.is_certain)
-            following = self._next_pairs(pair) if is_doubtful else ()
-            goes_on = any(is_a_jump(x) or x.error > pair.error * _PERSISTING for x in following)
-            if is_doubtful and not goes_on:
+            if is_doubtful and not (self._goes_on(pair.a) and self._goes_on(pair.b)):
                 self._pairing.remove(pair)
                 self.recovered[:0] = [pair] * overflows
 

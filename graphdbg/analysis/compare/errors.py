@@ -12,6 +12,7 @@ MASKED = -9e3
 _SURELY_MASKED = -1e30
 _MASKS_APART = 5.0
 _MOST_FITTED = 1 << 21
+_ROUNDING_IN_STEPS = 12**-0.5
 
 
 class Size(NamedTuple):
@@ -123,8 +124,15 @@ def _fitted(q: Array, x: Array, axes: tuple[int, ...] | None) -> Dequantized:
     return Dequantized(relative_error(x, fitted), float(steps.max()))
 
 
+def rounding_to_levels(array: Array, levels: int) -> float:
+    """The relative error of spreading so many levels over the array's range."""
+    size = size_of(array).mean_abs
+    error = _ROUNDING_IN_STEPS * float(array.max() - array.min()) / levels / size if size else 0.0
+    return error if error < 1 else 1.0
+
+
 def rounding_of_levels(levels: Array) -> float:
     """The relative error of a quantized tensor whose original is not at hand."""
     sample = levels.reshape(-1)[:: -(-levels.size // _MOST_FITTED)].astype(np.float32)
-    size = size_of(sample - np.median(sample))
-    return min(0.29 / size.mean_abs, 1.0) if size.mean_abs else 0.0  # a zero point has one level
+    size = size_of(sample - np.median(sample))  # a zero point has one level, and so no size
+    return min(_ROUNDING_IN_STEPS / size.mean_abs, 1.0) if size.mean_abs else 0.0

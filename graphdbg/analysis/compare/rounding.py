@@ -86,11 +86,19 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) -> float:
-    """`errors` are those of its inputs, and `resolution` that of the coarser run."""
+def own_rounding(tensor: Tensor, resolution: float) -> float:
+    """What an op adds to exact inputs. `resolution` is that of the coarser run."""
     own = max(resolution, _LEAST_RESOLUTION) / 2 if tensor.holds_floats else 0.0
+    return math.hypot(own, tensor.packing_error)
+
+
+def expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) -> float:
+    """`errors` are those of its inputs."""
+    own = own_rounding(tensor, resolution)
     pairs = list(zip(tensor.inputs, errors, strict=True))
     rule = _RULES.get(tensor.op, _either)
+    if "normalizes" in tensor.settings or tensor.packing_error:  # it has a scale of its own
+        rule = _relative
     # An index that is wrong gives a value that is wrong, whatever the size of the index.
     exact = sum(error for each, error in pairs if not each.holds_floats)
     floats = [(each, math.hypot(error, own)) for each, error in pairs if each.holds_floats]

@@ -1,8 +1,10 @@
 """A run as its distinct tensors. A view, a cast or a quantized copy counts as its original."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +45,10 @@ class Tensor:
         return self.run.graph.nodes[self.record.node_name]
 
     @property
+    def settings(self) -> Mapping[str, Any]:
+        return self.run.graph.meaning(self.record.node_name).settings
+
+    @property
     def count(self) -> int:
         return math.prod(self.record.shape or ())
 
@@ -62,6 +68,14 @@ class Tensor:
     @cached_property
     def rms(self) -> float:
         return errors.size_of(self.run.value(self.layouts[0])).rms
+
+    @cached_property
+    def packing_error(self) -> float:
+        """Of what its op quantizes inside, where the run does not show it."""
+        levels, weight = self.settings.get("levels"), self.settings.get("packing_error", 0.0)
+        given = (x for x in self.inputs[:1] if levels and x.holds_floats)
+        values = (self.run.value(each.layouts[0]) for each in given)
+        return math.hypot(weight, *(errors.rounding_to_levels(x, levels or 1) for x in values))
 
 
 def sketch(value: Array) -> Array:

@@ -103,6 +103,10 @@ ROWS: dict[str, Entry] = {
     "CumSum": Row("accumulate", axes=argument(1)),
     **rows("Softmax LogSoftmax", _softmax),
     "LayerNormalization": Row("layer_norm", axes=_from_axis_on),
+    **rows(
+        "BatchNormalization GroupNormalization InstanceNormalization",
+        Row("unknown", normalizes=True),
+    ),
     "SoftmaxCrossEntropyLoss": Row("softmax_loss", axes=1, ignored=attribute("ignore_index")),
     "NegativeLogLikelihoodLoss": Row("label_loss", axes=1, ignored=attribute("ignore_index")),
     **rows("ArgMax ArgMin", Row("argmax", axes=attribute("axis", 0))),

@@ -100,6 +100,7 @@ _SAME_NAME = (
 
 ROWS: dict[str, Entry] = {
     **{name: Row(name.lower()) for name in _SAME_NAME.split()},
+    **rows("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3", Row("unknown", normalizes=True)),
     **rows(
         "Asinh Atan2 ComplexAbs Cos Digamma DivNoNan Elu EluGrad Erfc LeakyRelu LeakyReluGrad "
         "Lgamma MulNoNan ReciprocalGrad RsqrtGrad Selu SeluGrad SigmoidGrad Sin "

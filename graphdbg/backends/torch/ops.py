@@ -120,6 +120,11 @@ _ELEMENTWISE, _CLAMP, _EXTREME = Row("elementwise"), Row("clamp"), _reduction("e
 _CONTRACTION, _RESHAPE = Row("contraction"), Row("reshape")
 _REARRANGE, _OVERWRITE = Row("rearrange"), Row("overwrite", "x ? new", index=_subscript)
 _DIV, _FLOOR_DIV, _COLLECTIVE = Row("div"), Row("floor_div"), Row("collective")
+_DYNAMIC_INT8 = Row("unknown", packing_error=0.03, levels=127)
+_QUANTIZED = {
+    **rows("linear_dynamic linear_relu_dynamic", _DYNAMIC_INT8),
+    **rows("linear_dynamic_fp16 linear_relu_dynamic_fp16", Row("unknown", packing_error=5e-4)),
+}
 _SAME_NAME = (
     "abs acos acosh asin atanh erfinv exp log log1p logit mul neg pow reciprocal rsqrt sqrt square"
 )
@@ -175,6 +180,12 @@ ROWS: dict[str, Entry] = {
     **rows(
         "native_layer_norm layer_norm", Row("layer_norm", "x ? scale bias", axes=_normalized_axes)
     ),
+    **rows(
+        "batch_norm native_batch_norm _native_batch_norm_legit cudnn_batch_norm native_group_norm "
+        "_native_batch_norm_legit_no_training _batch_norm_no_update",
+        Row("unknown", normalizes=True),
+    ),
+    **rows("quantized_gru quantized_lstm", _DYNAMIC_INT8),
     **rows(
         "nll_loss nll_loss2d nll_loss_nd nll_loss_forward nll_loss2d_forward cross_entropy_loss",
         Row("label_loss", axes=_class_axis, ignored=attribute("ignore_index", -100)),
@@ -259,6 +270,8 @@ def entry_for(node: Node) -> Entry | None:
     namespace, name = node.schema.namespace, node.op_type
     if namespace in COLLECTIVE_NAMESPACES:
         return _RECEIVING.get(name, _COLLECTIVE)
+    if namespace == "quantized":
+        return _QUANTIZED.get(name)
     if namespace in _STAND_FOR:
         return _STAND_FOR[namespace]
     if namespace in _OWN_NAMESPACES:
