@@ -51,8 +51,8 @@ class _Writer:
     def place(self, place: Place) -> list[Line]:
         pair, where = place.seen_at, place.module or place.a[0].record.node_name
         if place.is_gradual:
-            headline = f"A and B drift apart by rounding alone, most of all in {where}"
-            sentence = f"No op is wrong, but the result is off by {error_text(pair.error)}."
+            headline = f"A and B drift apart, most of all in {where}"
+            sentence = f"No op stands out, but the result is off by {error_text(pair.error)}."
         else:
             headline = f"A and B part in {where}"
             size = f"The error jumps to {error_text(pair.error)}"
@@ -61,7 +61,13 @@ class _Writer:
                 size = "The shapes differ" if is_misshapen else "Only one of them is finite"
             sentence = f"{size}, where rounding explains {error_text(pair.expected)}."
         sides = [*self._side("A", place.a), *self._side("B", place.b)]
-        return [line(Span(headline, "strong")), line("  ", Span(sentence, "error")), *sides]
+        found = [line(Span(headline, "strong")), line("  ", Span(sentence, "error"))]
+        if surplus := place.surplus:
+            has, lacks = "AB" if surplus[0].run is self._verdict.a else "BA"
+            layers = counted(len(surplus), "layer")
+            text = f"{has} has {layers} with weights there that {lacks} lacks."
+            found.append(line("  ", Span(text, "error")))
+        return [*found, *sides]
 
     def _side(self, label: str, ops: Sequence[Tensor]) -> list[Line]:
         run, record, node = ops[0].run, ops[0].record, ops[0].node
@@ -126,6 +132,11 @@ def _is_the_same(run: Run, other: Run | None) -> bool:
 def verdict_page(verdict: Verdict, in_view: Run | None = None, width: int | None = None) -> Page:
     writer = _Writer(verdict, in_view, width)
     first = [*writer.differing("inputs", verdict.inputs)]
+    if lone := verdict.lone_inputs:
+        names = ", ".join(
+            [name for _, name in lone[:_MOST_NAMED]] + ["..."] * (len(lone) > _MOST_NAMED)
+        )
+        first.append(line(Span(f"Only {lone[0][0]} is given {names}", "error")))
     first += writer.differing("weights", verdict.weights)
     notes = [each for note in verdict.notes for each in paragraph(note, "warning")]
     if verdict.status is Status.UNKNOWN:

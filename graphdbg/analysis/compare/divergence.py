@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphdbg.analysis.compare.pairing import Pair, Pairing, is_named_alike
-from graphdbg.analysis.compare.rounding import expected_error, own_rounding
+from graphdbg.analysis.compare.rounding import MARGIN, expected_error, own_rounding
 from graphdbg.analysis.compare.tensors import Tensor, Tensors
+from graphdbg.analysis.compare.weights import is_folded
+from graphdbg.model.modules import dotted, enclosing
 from graphdbg.model.ordering import reachable
 
-MARGIN = 3.0
-"""An error is a jump if it is so many times the one expected."""
 _WRONG = 0.5
 """A result with this error is of no use, though no single op is to blame."""
 _HARMLESS = 1e-3
 """Up to this error, the estimates for ops that have no counterpart build on each other freely."""
 _PERSISTING = 0.5
+_MOST_LEVELLING = 2.0
 _MOST_OPS_SHOWN = 12
 
 
@@ -31,15 +32,25 @@ class Place:
     weights: list[Pair] = field(default_factory=list)
     """Those that go in here, and differ."""
     is_gradual: bool = False
+    surplus: Sequence[Tensor] = ()
+    """The layers on the way to `seen_at` that only one side has."""
 
     @property
     def module(self) -> str:
+        scopes = [list(enclosing(each.scope)) for each in self.surplus]
+        if shared := [x for x in (scopes or [[]])[0] if all(x in each for each in scopes)]:
+            return dotted(shared[0])
         sides = (self.b, self.a) if self.b[0].converts else (self.a, self.b)
         return next((each.module for side in sides for each in side if each.module), "")
 
 
 def is_a_jump(pair: Pair) -> bool:
-    return pair.error > MARGIN * pair.expected
+    """The error is relative to A, and the verdict should not depend on which run that is."""
+    limit = MARGIN * pair.expected
+    is_floats = pair.a.holds_floats and not (pair.a.is_quantized or pair.b.is_quantized)
+    if is_floats and limit / _MOST_LEVELLING < pair.error <= limit:
+        return pair.error * pair.a.rms > limit * pair.b.rms
+    return pair.error > limit
 
 
 class Divergence:
@@ -47,6 +58,7 @@ class Divergence:
         self._pairing = pairing
         self._resolution = max(pairing.a.resolution, pairing.b.resolution)
         self.recovered: list[Pair] = []
+        self._detours: set[Tensor] = set()
         self._expect()
         self._drop_chance_pairs()
         made = [
@@ -61,9 +73,21 @@ class Divergence:
 
     def _expect(self) -> None:
         """Works out each pair's expected error along both graphs, and takes the larger."""
+        self._detours = self._find_detours()
         for _ in range(2):  # a side's estimate builds on what the other side has allowed
             for side in (self._pairing.a, self._pairing.b):
                 self._expect_along(side)
+
+    def _find_detours(self) -> set[Tensor]:
+        """Those that come from the last pairs through more layers than their counterparts do."""
+        pairs = self._pairing.pairs
+        layers: dict[Tensor, float] = {}
+        """On the longest way. A fused op may stand for any number."""
+        for tensor in (*self._pairing.a.all, *self._pairing.b.all):
+            before = max((layers[x] for x in tensor.inputs if x not in pairs), default=0)
+            layers[tensor] = math.inf if tensor.may_hide_layers else before + tensor.is_a_layer
+        ends = (end for x in pairs.values() for end in ((x.a, x.b), (x.b, x.a)))
+        return {ours for ours, theirs in ends if layers[theirs] < layers[ours] < math.inf}
 
     def _expect_along(self, side: Tensors) -> None:
         given: dict[Tensor, float] = {}
@@ -75,6 +99,8 @@ class Divergence:
             is_levels = tensor.record.dtype != tensor.layouts[0].dtype or tensor.is_quantized
             expected = math.hypot(expected, tensor.loss) if is_levels else expected
             if pair := self._pairing.pairs.get(tensor):
+                if tensor in self._detours:  # layers that the other side lacks excuse nothing
+                    expected = min(expected, _HARMLESS)
                 pair.expected = max(pair.expected, expected)
                 # An error that is no rounding must not excuse the next one.
                 before = max((given[x] for x in tensor.inputs), default=pair.expected)
@@ -97,7 +123,8 @@ class Divergence:
         reached = reachable(tensor.users, lambda each: () if each in pairs else each.users)
         error = pairs[tensor].error
         least = (error if math.isinf(error) else min(error, 1)) * _PERSISTING
-        return any(is_a_jump(pairs[x]) or pairs[x].error > least for x in reached if x in pairs)
+        following = (pairs[each] for each in reached if each in pairs)
+        return any(x.error > min(least, MARGIN * _PERSISTING * x.expected) for x in following)
 
     def _drop_chance_pairs(self) -> None:
         """Two graphs may reach one result by ways that pass near each other.
@@ -122,6 +149,10 @@ class Divergence:
         found = reachable([tensor], lambda each: self._pairing.free(each.inputs))
         return sorted(found, key=lambda each: each.record.order)
 
+    def _surplus_before(self, tensor: Tensor) -> list[Tensor]:
+        way = self._unpaired_before(tensor) if tensor in self._detours else []
+        return [x for x in way if x.is_a_layer and _kernel_of(x) not in self._pairing.pairs]
+
     def _place_before(self, jump: Pair) -> Place:
         pairs = self._pairing.pairs
         # What also goes into a pair that agrees is only computed in another way.
@@ -135,6 +166,9 @@ class Divergence:
             a, b = [source.a], b[:1]
         elif a[0].converts and (source := pairs.get(a[0].inputs[0])):
             a, b = a[:1], [source.b]
+        ours, theirs = map(self._surplus_before, (jump.a, jump.b))
+        if ours or theirs:
+            return Place(ours[:1] or a, theirs[:1] or b, jump, surplus=ours or theirs)
         counterparts = [each for each in b if each.count == a[-1].count]
         seen_at = jump
         if counterparts and len(self._pairing.free([a[-1], counterparts[-1]])) == 2:
@@ -153,7 +187,14 @@ class Divergence:
                 pairing.add(_closest_layout(tensor, next(named, others[0])))
         self._expect()
         found = dict.fromkeys(pairing.pairs[each] for each in left if each in pairing.pairs)
-        return [each for each in found if is_a_jump(each) and not (each.a.op and each.b.op)]
+        return [x for x in found if self.differs(x) and not (x.a.op and x.b.op)]
+
+    def differs(self, weights: Pair) -> bool:
+        return is_a_jump(weights) and not is_folded(weights, self._pairing)
+
+
+def _kernel_of(layer: Tensor) -> Tensor:
+    return max((each for each in layer.inputs if each.is_static), key=lambda each: each.count)
 
 
 def _first_ops(unpaired: Sequence[Tensor], end: Tensor) -> list[Tensor]:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from graphdbg.analysis.compare.tensors import Tensor
 
+MARGIN = 3.0
+"""An error is a jump if it is so many times the one expected."""
 _LEAST_RESOLUTION = 1e-6
 """Kernels for functions such as erf are a few units in the last place apart."""
 
@@ -35,6 +37,12 @@ def _relative(inputs: Sequence[_Input], rms: float, count: int) -> float:
 def _picking(inputs: Sequence[_Input], rms: float, count: int) -> float:
     """The elements that come out may be the small ones."""
     return max(*(each.error for each in inputs), _absolute(inputs, rms, count))
+
+
+def _placing(inputs: Sequence[_Input], rms: float, count: int) -> float:
+    """A part counts by its share of the elements."""
+    parts = [x._replace(rms=x.rms * math.sqrt(min(x.size / count, 1))) for x in inputs]
+    return _picking(parts, rms, count)
 
 
 def _either(inputs: Sequence[_Input], rms: float, count: int) -> float:
@@ -74,7 +82,8 @@ def _decision(inputs: Sequence[_Input], rms: float, count: int) -> float:
 
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys(["add", "sub", "concat", "stack", "identity", "reshape"], _absolute),
-    **dict.fromkeys(["index", "overwrite", "rearrange", "select", "clamp", "neg"], _picking),
+    **dict.fromkeys(["overwrite", "rearrange"], _placing),
+    **dict.fromkeys(["index", "select", "clamp", "neg"], _picking),
     **dict.fromkeys(["abs", "cast", "assign", "transpose", "route", "extreme"], _picking),
     **dict.fromkeys(["mul", "div", "pow", "square", "sqrt", "rsqrt", "reciprocal"], _relative),
     "layer_norm": _relative,
@@ -109,8 +118,8 @@ def expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) -
         rule = _relative
     elif not tensor.holds_floats:
         rule = _decision
-    if tensor.node.forward and rule in (_either, _picking):  # it may take the other side of a kink
-        exact += math.sqrt(max(each.error for each in inputs))
+    if tensor.node.forward and rule in (_either, _picking, _placing):
+        exact += math.sqrt(max(each.error for each in inputs))  # it may cross a kink
     is_zero = not tensor.rms and rule is not _decision
     found = _relative(inputs, 1, 1) if is_zero else rule(inputs, tensor.rms, tensor.count)
     return own + exact + found

@@ -12,6 +12,7 @@ from graphdbg.analysis.compare import errors
 from graphdbg.analysis.nan.elements import Operation, holds_floats
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.modules import dotted
+from graphdbg.model.ops import OPS
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, resolution, widened
 
@@ -49,6 +50,16 @@ class Tensor:
         return self.run.graph.meaning(self.record.node_name).settings
 
     @property
+    def is_a_layer(self) -> bool:
+        """It is the product of what depends on a feed with a weight."""
+        is_a_product = bool(self.op) and OPS[self.op].takes_weights
+        return is_a_product and not self.is_static and any(x.is_static for x in self.inputs)
+
+    @property
+    def may_hide_layers(self) -> bool:
+        return self.op == "unknown" and not self.is_static and "normalizes" not in self.settings
+
+    @property
     def count(self) -> int:
         return math.prod(self.record.shape or ())
 
@@ -61,9 +72,13 @@ class Tensor:
     def holds_floats(self) -> bool:
         return holds_floats(self.layouts[0]) or self.is_quantized
 
+    @property
+    def scope(self) -> str:
+        return self.run.graph.scope(self.record.node_name)
+
     @cached_property
     def module(self) -> str:
-        return module_of(self.run, self.record)
+        return dotted(self.scope)
 
     @cached_property
     def rms(self) -> float:

@@ -10,9 +10,10 @@ from graphdbg.analysis.compare.changes import Comparison, compare, pairs
 from graphdbg.analysis.compare.divergence import Divergence, Place, is_a_jump
 from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.pairing import Pair, Pairing
-from graphdbg.analysis.compare.tensors import Tensor, Tensors, module_of, results_of
+from graphdbg.analysis.compare.tensors import Tensors, module_of, results_of
 from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.graph import Kind
+from graphdbg.model.modules import forward_pass
 from graphdbg.model.run import Run, TensorRecord
 
 _FEWEST_MODULES = 4
@@ -48,6 +49,8 @@ class Verdict:
     inputs: list[Match] = field(default_factory=list)
     weights: list[Match] = field(default_factory=list)
     """Those inputs and weights that differ."""
+    lone_inputs: list[tuple[str, str]] = field(default_factory=list)
+    """Each side, with an input that only it is given. Listed only if the runs differ."""
     results: list[Match] = field(default_factory=list)
     modules: dict[str, Match] = field(default_factory=dict)
     """The pair with the largest error in each, in the order of execution."""
@@ -75,6 +78,7 @@ class Verdict:
             "rule": "tolerance" if self.by_tolerance else "rounding",
             "paired": {"tensors": self.paired, "of_a": self.totals[0], "of_b": self.totals[1]},
             "inputs_that_differ": matches(self.inputs),
+            "inputs_of_one_side": [{"side": x.lower(), "name": y} for x, y in self.lone_inputs],
             "weights_that_differ": matches(self.weights),
             "first": self._first_json(),
             "results": matches(self.results),
@@ -121,6 +125,8 @@ def verdict_on(a: Run, b: Run, rtol: float | None = None, atol: float | None = N
         verdict = _by_name(a, b, rtol, atol)
     else:
         verdict = _by_pairing(a, b, (rtol, atol) if has_tolerances else None)
+    if verdict.status is not Status.DIFFER:
+        verdict.lone_inputs = []
     if verdict.status is Status.AGREE and (reason := _uncompared(verdict)):
         verdict.status, verdict.reason = Status.UNKNOWN, reason
     return verdict
@@ -137,7 +143,30 @@ def _is_one_graph(a: Run, b: Run) -> bool:
 
     left, right = made(a), made(b)
     dtypes = [{x.dtype for x in run.with_values() if holds_floats(x) and x.shape} for run in (a, b)]
-    return bool(left & right) and (left <= right or right <= left) and dtypes[0] == dtypes[1]
+    is_nested = bool(left & right) and (left <= right or right <= left)
+    return is_nested and dtypes[0] == dtypes[1] and _layers(a) == _layers(b)
+
+
+def _layers(run: Run) -> set[str]:
+    graph = run.graph
+    return {graph.scope(x) for x in forward_pass(graph) if graph.meaning(x).op.takes_weights}
+
+
+def _used_feeds(run: Run) -> list[str]:
+    nodes = run.graph.nodes.values()
+    return [x.name for x in nodes if x.kind is Kind.FEED and run.graph.recipients(x.name)]
+
+
+def _lone_inputs(a: Run, b: Run, paired: Sequence[set[str]]) -> list[tuple[str, str]]:
+    """Of the side that has more. `paired` are each side's nodes that have a counterpart."""
+    fed = _used_feeds(a), _used_feeds(b)
+    sides = zip("AB", fed, fed[::-1], paired, strict=True)
+    return [
+        (side, name)
+        for side, ours, theirs, known in sides
+        for name in ours
+        if len(ours) > len(theirs) and name not in known
+    ]
 
 
 def _matched(a: Run, b: Run, x: TensorRecord, y: TensorRecord) -> Match:
@@ -155,6 +184,7 @@ def _by_name(a: Run, b: Run, rtol: float | None, atol: float | None) -> Verdict:
     verdict = Verdict(a, b, paired=comparison.compared, totals=totals)
     results = {record for _, record in results_of(a)}
     verdict.results = [_matched(a, b, x, y) for x, y in pairs(a, b) if x in results]
+    verdict.lone_inputs = _lone_inputs(a, b, [set(b.graph.nodes), set(a.graph.nodes)])
     return _with_changes(verdict, comparison)
 
 
@@ -183,6 +213,8 @@ def _by_pairing(a: Run, b: Run, tolerances: tuple[float | None, float | None] | 
     totals = [sum(bool(each.op) for each in side.all) for side in (pairing.a, pairing.b)]
     verdict = Verdict(a, b, paired=len(made), totals=(totals[0], totals[1]))
     verdict.results = list(map(_match_of, pairing.results))
+    known = [{x.a.record.node_name for x in found}, {x.b.record.node_name for x in found}]
+    verdict.lone_inputs = _lone_inputs(a, b, known)
     if tolerances:
         plain = (x for x in found if x.right.axes is None and x.a.is_quantized == x.b.is_quantized)
         matched = [(each.left.record, each.right.record) for each in plain]
@@ -191,16 +223,12 @@ def _by_pairing(a: Run, b: Run, tolerances: tuple[float | None, float | None] | 
     verdict.place, verdict.recovered = divergence.place, divergence.recovered
     if divergence.place and divergence.place.weights:
         others = (x for x in found if not x.a.op and x.a.is_static and x.a.count > 1)
-        differing = dict.fromkeys([*divergence.place.weights, *filter(is_a_jump, others)])
+        differing = dict.fromkeys([*divergence.place.weights, *filter(divergence.differs, others)])
         verdict.weights = list(map(_match_of, differing))
     shown = (each for each in made if each.a.holds_floats and not each.a.is_static)
-    verdict.modules = _by_module([(_scope(x.a) or _scope(x.b), _match_of(x)) for x in shown])
+    verdict.modules = _by_module([(x.a.scope or x.b.scope, _match_of(x)) for x in shown])
     verdict.status = Status.DIFFER if verdict.inputs or verdict.place else Status.AGREE
     return verdict
-
-
-def _scope(tensor: Tensor) -> str:
-    return tensor.run.graph.scope(tensor.record.node_name)
 
 
 def _uncompared(verdict: Verdict) -> str:

@@ -244,7 +244,7 @@ ROWS: dict[str, Entry] = {
     "masked_select": Row("index", index=lambda each: _mask_of(each, each.shape())),
     **rows(
         "constant_pad_nd flip reflection_pad2d repeat roll select_backward slice_backward tril "
-        "triu",
+        "triu updated",
         _REARRANGE,
     ),
     **rows(

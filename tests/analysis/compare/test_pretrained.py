@@ -3,6 +3,7 @@
 import copy
 import shutil
 
+import huggingface_hub
 import numpy as np
 import onnx
 import onnxruntime
@@ -14,9 +15,11 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import graphdbg
 from graphdbg.analysis.compare.verdict import verdict_on
+from graphdbg.text.verdict import verdict_page
 
 pytestmark = pytest.mark.slow
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+GPT = "distilbert/distilgpt2"
 TEXTS = ["The loss turned to NaN on the third day, and nobody knew why.", "It was a log of zero."]
 DEPTHS = [0, 3, 5]
 
@@ -54,11 +57,11 @@ class Lab:
             graphdbg.record(module, root := self._root(name))(*self._inputs)
         return graphdbg.open_dump(root).latest
 
-    def of_proto(self, proto, name="other"):
+    def of_proto(self, proto, name="other", **more):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-        graphdbg.record(session, root := self._root(name)).run(None, self.feeds)
+        graphdbg.record(session, root := self._root(name)).run(None, self.feeds | more)
         return graphdbg.open_dump(root).latest
 
 
@@ -183,3 +186,77 @@ def test_a_wrong_quantization_scale_is_found(lab, conversions, depth):
     weight = nodes_of(lab.exported, module, "MatMul")[0].input[1]
     scaled(proto, f"{weight}_scale", 4)
     assert module in answer(lab.in_onnx, lab.of_proto(proto))["first"]["module"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_missing_last_layer_is_named(lab, dtype):
+    short = copy.deepcopy(lab.model).to(dtype)
+    del short.bert.encoder.layer[5]
+    runs = lab.in_torch, lab.of_module(short)
+    for a, b in (runs, runs[::-1]):
+        assert answer(a, b)["first"]["module"] == "bert.encoder.layer.5"
+    assert (
+        "A has 6 layers with weights there that B lacks" in verdict_page(verdict_on(*runs)).text()
+    )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
+@pytest.mark.parametrize("dtype", [torch.qint8, torch.float16])
+def test_pytorchs_dynamic_quantization_agrees_until_an_op_is_swapped(lab, dtype):
+    packed = torch.ao.quantization.quantize_dynamic(lab.model, {torch.nn.Linear}, dtype)
+    assert answer(lab.in_torch, lab.of_module(packed))["verdict"] == "agree"
+    packed.bert.encoder.layer[0].intermediate.intermediate_act_fn = torch.nn.Sigmoid()
+    assert "layer.0.intermediate" in answer(lab.in_torch, lab.of_module(packed))["first"]["module"]
+
+
+def test_an_export_that_spells_out_its_layer_norms_agrees(lab):
+    """Their many small statistics lie near each other, and make pairs by chance."""
+    try:
+        published = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    except OSError as error:
+        pytest.skip(f"The export cannot be downloaded: {error}")
+    other = lab.of_proto(onnx.load(published), token_type_ids=0 * lab.feeds["input_ids"])
+    found = answer(lab.in_torch, other)
+    assert found["verdict"] == "agree" and found["inputs_of_one_side"] == []
+
+
+@pytest.fixture(scope="module")
+def gpt(tmp_path_factory):
+    """Its activation is a row of eight ops, and a few huge values dwarf all others."""
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(GPT, use_cache=False).eval()
+        tokens = transformers.AutoTokenizer.from_pretrained(GPT)(TEXTS[0], return_tensors="pt")
+    except OSError as error:
+        pytest.skip(f"{GPT} cannot be downloaded: {error}")
+    folder = tmp_path_factory.mktemp("gpt")
+
+    def run_of(model, name="other"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+        with torch.no_grad():
+            graphdbg.record(model, folder / name)(tokens.input_ids)
+        return graphdbg.open_dump(folder / name).latest
+
+    yield run_of(model, "float32"), model.bfloat16(), run_of
+    shutil.rmtree(folder)
+
+
+def overwrite_a_logit(module, given, logits):
+    logits[..., 13] = 1e3
+
+
+@pytest.mark.parametrize(
+    ("plant", "module"),
+    [
+        (lambda model: None, None),
+        (lambda model: model.transformer.h.pop(5), "transformer.h.5"),
+        (lambda x: setattr(x.transformer.h[4].mlp, "act", torch.nn.SiLU()), "transformer.h.4.mlp"),
+        (lambda model: model.lm_head.register_forward_hook(overwrite_a_logit), "lm_head"),
+    ],
+)
+def test_a_row_of_unpaired_ops_excuses_no_bug_in_bfloat16(gpt, plant, module):
+    original, half, run_of = gpt
+    plant(half := copy.deepcopy(half))
+    runs = original, run_of(half)
+    for a, b in (runs, runs[::-1]):
+        first = answer(a, b)["first"]
+        assert first["module"].startswith(module) if module else first is None

@@ -100,19 +100,36 @@ def test_frameworks_with_no_name_in_common(run_of, activation, op):
     assert (first and first["a"]["op_type"]) == op
 
 
-def test_a_folded_batch_norm_is_no_difference_and_its_weights_are_not_said_to_differ(run_of):
+@pytest.mark.parametrize(
+    ("fault", "first_line"),
+    [(None, "A and B agree"), ("padding", "A and B part in 0"), ("kernel", "The weights differ")],
+)
+def test_weights_with_a_batch_norm_folded_in_do_not_differ(run_of, fault, first_line):
     torch.manual_seed(0)
-    layers = [
-        torch.nn.Conv2d(2, 4, 3),
-        torch.nn.BatchNorm2d(4),
-        torch.nn.ReLU(),
-        torch.nn.Flatten(),
-    ]
-    net, x = torch.nn.Sequential(*layers), X.reshape(1, 2, 8, 8)
-    net[1].running_var.fill_(1.3)
-    proto = torch.onnx.export(net.eval(), (torch.tensor(x),), input_names=["x"], verbose=False)
-    assert "BatchNormalization" not in [node.op_type for node in proto.model_proto.graph.node]
-    assert text(run_of(net, x), run_of(proto.model_proto, x))[0].startswith("A and B agree")
+    layers = [torch.nn.Conv2d(2, 4, 3, padding=1), torch.nn.BatchNorm2d(4), torch.nn.ReLU()]
+    net, x = torch.nn.Sequential(*layers, torch.nn.Flatten()), X.reshape(1, 2, 8, 8)
+    net[1].running_var.uniform_(0.5, 2), net[1].running_mean.normal_()
+    export = torch.onnx.export(net.eval(), (torch.tensor(x),), input_names=["x"], verbose=False)
+    nodes = (proto := export.model_proto).graph.node
+    assert "BatchNormalization" not in [node.op_type for node in nodes]
+    if fault == "padding":
+        next(each for each in nodes[0].attribute if each.name == "pads").ints[:] = [0, 0, 2, 2]
+    if fault == "kernel":
+        net[0].weight.data = net[0].weight.data.flip(1)
+    assert text(run_of(net, x), run_of(proto, x))[0].startswith(first_line)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_input_that_only_one_side_is_given_is_said_first(tmp_path, dtype):
+    def function(x, mask=None):
+        return (x if mask is None else x + mask).softmax(-1)
+
+    x = torch.tensor(X)
+    graphdbg.record(function, tmp_path / "a")(x, x.flip(0))
+    graphdbg.record(function, tmp_path / "b")(x.to(dtype))
+    a, b = (graphdbg.open_dump(tmp_path / name).latest for name in "ab")
+    assert text(a, b)[0] == "Only A is given mask"
+    assert verdict_on(b, a).as_json()["inputs_of_one_side"] == [{"side": "b", "name": "mask"}]
 
 
 def test_channels_first_and_channels_last_are_paired(run_of):

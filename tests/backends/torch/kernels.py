@@ -44,6 +44,12 @@ def fused_adam(name):
     return Kernel(name, build, (MATRIX,) * 4)
 
 
+def written_through_a_view(x, row):
+    made = x.clone()
+    made[1].copy_(row)
+    return made.clone()
+
+
 def tagged_pointwise():
     """Every op of one or two tensors that has no row, and says of itself that it is pointwise."""
     from graphdbg.backends.torch.ops import ROWS
@@ -119,6 +125,7 @@ KERNELS = [
     Kernel("add", lambda x, y, out: torch.add(x, y, out=out), (MATRIX,) * 3),
     Kernel("max", lambda x, out: torch.max(x, out=out), (MATRIX, ())),
     Kernel("_foreach_div_", lambda x, y: torch._foreach_div_([x], [y]), (MATRIX, MATRIX)),
+    Kernel("updated", written_through_a_view, (MATRIX, (4,))),
     Kernel("where", lambda x, y: torch.where(MASK, x, y), (SQUARE, (3, 1))),
     Kernel("masked_fill", lambda x, y: x.masked_fill(MASK, y), (SQUARE, ())),
     Kernel("cat", lambda *xs: torch.cat(xs, -2), ((0,), MATRIX, (2, 4))),
