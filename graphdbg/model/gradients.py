@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
-from graphdbg.model.modules import forward_pass
+from graphdbg.model.modules import forward_pass, is_a_call
 from graphdbg.model.ops import UNREAD
 from graphdbg.model.ordering import reachable
 
@@ -152,7 +152,8 @@ def users_of(run: "Run", variable: str, forward: Container[str]) -> set[str]:
         return name in graph.gradient_nodes or name in forward
 
     def onward(name: str) -> Iterable[str]:
-        is_prepared = name not in graph.backward and not graph.nodes[name].writes
+        node = graph.nodes[name]
+        is_prepared = not (name in graph.backward or node.writes or is_a_call(node))
         return graph.recipients(name) if is_prepared and not is_a_user(name) else ()
 
     views = views_of(run, variable)

@@ -96,7 +96,8 @@ ONE_MICRO_BATCH = (
     "These tensors are those of the micro-batch with the largest loss. So a gradient here is only "
     "its share of the step's."
 )
-"""A note."""
+IDLE_OPTIMIZER = "The optimizer stepped while none of its weights had a gradient."
+"""These two are notes."""
 
 
 class Skipped(NamedTuple):

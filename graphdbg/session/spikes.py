@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 
-from graphdbg.analysis.spikes.detection import SpikeDetector, loss_among
+from graphdbg.analysis.spikes.detection import Rows, SpikeDetector, loss_among
 from graphdbg.backends.protocol import FollowsGradients, Outcome
 from graphdbg.model.history import GRADIENT_NORM
 from graphdbg.model.spike import Spike
@@ -36,8 +38,14 @@ class Spikes:
         is_known = len(fetches) > len(values) or GRADIENT_NORM in numbers
         kind = (fetches, None if is_known else outcome.program)
         with self._lock:
-            spike = self._detector.judge(kind, numbers, learns=is_final)
+            spike = self._detector.judge(kind, numbers, is_final, partial(_rows_fed, turn))
         return spike and _with_gradients(spike, outcome)
+
+
+def _rows_fed(turn: Turn) -> Rows:
+    with suppress(Exception):  # a batch that cannot be read is judged as a full one
+        return {name: len(each) for name, each in turn.call.feeds().items() if each.ndim}
+    return {}
 
 
 def without_a_leap(outcome: Outcome, values: Mapping[str, Array]) -> Spike | None:

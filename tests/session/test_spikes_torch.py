@@ -1,5 +1,6 @@
 import json
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -222,3 +223,19 @@ def test_the_gradient_of_one_micro_batch_is_said_to_be_that(parts, capsys):
     assert [ONE_MICRO_BATCH[:40] in each for each in (stop, *answers)] == [parts > 1] * 3
     leapt = float(stop.partition("gradient_norm leapt to ")[2].split()[0])
     assert float(norm.split()[-1]) == pytest.approx(leapt, 1e-3)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("samples", "scale", "is_a_spike"), [(1, 4, False), (1, 300, True), (64, 4, True)]
+)
+def test_a_short_last_batch_may_be_noisier(tmp_path, is_wrapped, samples, scale, is_a_spike):
+    job = Job(squared)
+    job.optimizer.param_groups[0]["lr"] = 1e-5
+    targets = [job.step] * is_wrapped
+    with graphdbg.guard(*targets, dump_root=tmp_path, spikes=True) as guarded:
+        step = guarded if is_wrapped else job.step
+        for _ in range(30):
+            step(torch.randn(64, 8), torch.randint(4, (64,)))
+        with pytest.raises(graphdbg.NumericsError) if is_a_spike else nullcontext():
+            step(torch.full((samples, 8), float(scale)), torch.zeros(samples, dtype=int))

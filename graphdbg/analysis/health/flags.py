@@ -1,13 +1,14 @@
 """What is wrong with a module, in words. docs/health.md has the thresholds."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.health.weights import Weight
 from graphdbg.analysis.nan.elements import Operation, holds_floats
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.run import IDLE_OPTIMIZER, Run, TensorRecord
 
 _ACTIVATIONS = ("clamp", "bounded", "elementwise")
 _FEWEST_ELEMENTS = 8
@@ -17,6 +18,8 @@ _SATURATED_SHARE = 0.9
 _VANISHING = 1e-5
 _EXPLODING = 1e4
 _EXPLODING_AGAINST_THE_WEIGHT = 1e3
+_ACCUMULATOR = re.compile("gradient_accumulator|acc_grads")
+"""Where Keras and Optax add up gradients over the steps that leave the weights alone."""
 
 
 class Flag(NamedTuple):
@@ -154,9 +157,19 @@ def _about_missing_gradients(run: Run, own: Sequence[Weight]) -> Iterator[Flag]:
 
 def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
     learning = [each for each in weights if each.gradient and math.isfinite(each.gradient)]
-    if run.skipped or not any(each.is_written for each in learning):
+    if run.skipped or not learning:
+        return
+    if not any(each.is_written for each in learning):
+        if IDLE_OPTIMIZER in run.notes:
+            text = (
+                "the optimizer stepped with no gradients. Does it hold another model's weights, "
+                "or does zero_grad come between backward and step?"
+            )
+            yield Flag("", "not updated", text, learning[0].name)
         return
     stuck = [each for each in learning if not each.is_written or each.update == 0]
+    if len(stuck) == len(learning) and any(map(_ACCUMULATOR.search, run.writes)):
+        return
     if len(stuck) == len(learning) > 1:
         yield Flag(
             "", "not updated", "no weight has changed: is the learning rate 0?", stuck[0].name

@@ -70,6 +70,11 @@ class Health:
                 flag.scope, run.executions(flag.tensor)[0].node_name, moves=False
             ):
                 module.flags.append(flag)
+        is_explained = any(each.word == "not updated" for each in found)
+        has_changed = any(each.is_written and each.update != 0 for each in weights)
+        is_training = bool(weights and run.graph.gradient_nodes)
+        self.lacks_an_update = is_training and not (has_changed or is_explained)
+        """That may be as it should, so it is no flag."""
         for module in self.modules.values():
             module.children.sort(key=lambda each: each.place)
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from itertools import pairwise
 from statistics import median
 
@@ -22,8 +22,12 @@ _CLIMB_FACTOR = 10.0
 _NEGLIGIBLE = 1e-3
 _LEAPS_TO_A_NEW_LEVEL = 3
 _MOST_BASELINES = 1024
+_SHORT_BATCH = 0.5
 _LOSS_NAME = re.compile(r"loss(?!.?scale)|cost|nll|entropy|xent", re.IGNORECASE)
 _NORM_NAME = re.compile(r"(grad|global|total).*norm|\bg_?norm", re.IGNORECASE)
+
+Rows = Mapping[str, int]
+"""The length of each array of a batch."""
 
 
 def is_a_norm(tag: str) -> bool:
@@ -43,6 +47,13 @@ class _Baseline:
         self._leaps: list[float] = []
         self._floor: float | None = None
         """Wobbles this far below where training began are of no interest."""
+        self.usual_rows: Rows | None = None
+
+    def is_noise_of_a_short_batch(self, value: float, rows: Rows) -> bool:
+        """Such as an epoch's last. Its samples might have gone unnoticed in a full one."""
+        usual = self.usual_rows or {}
+        share = max((rows[name] / usual[name] for name in rows if usual.get(name)), default=1.0)
+        return share <= _SHORT_BATCH and self.range_left_by(value * share) is None
 
     def range_left_by(self, value: float) -> tuple[float, float] | None:
         if len(self.recent) < FEWEST_RUNS or abs(value) < (self._floor or 0):
@@ -113,8 +124,17 @@ class SpikeDetector:
     def has_seen_a_number(self) -> bool:
         return bool(self._baselines)
 
-    def judge(self, kind: Hashable, numbers: Mapping[str, float], learns: bool) -> Spike | None:
-        """`numbers` are a run's scalar floats, by tag. Unless it `learns`, it only looks."""
+    def judge(
+        self,
+        kind: Hashable,
+        numbers: Mapping[str, float],
+        learns: bool,
+        rows: Callable[[], Rows] = dict,
+    ) -> Spike | None:
+        """`numbers` are a run's scalar floats, by tag. Unless it `learns`, it only looks.
+
+        `rows` is seldom asked, since it may have to fetch the batch from a device.
+        """
         has_update = GRADIENT_NORM in numbers
         self._has_seen_updates |= has_update
         if self._has_seen_updates and not has_update and LOSS not in numbers:
@@ -131,6 +151,10 @@ class SpikeDetector:
                 continue
             # An unnamed result may be an accuracy or a learning rate, whose leaps are welcome.
             left = None if tag in unnamed and value <= 1 else baseline.range_left_by(value)
+            if baseline.usual_rows is None:
+                baseline.usual_rows = rows()
+            if left and baseline.is_noise_of_a_short_batch(value, rows()):
+                continue
             if left:
                 leaps.setdefault(value, Leap(tag, value, *left))
             if learns:

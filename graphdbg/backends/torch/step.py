@@ -27,6 +27,7 @@ from graphdbg.backends.torch.suspects import Candidate, Update
 from graphdbg.backends.torch.tape import Entry, Held, Tape
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.backends.torch.tracer import Tracer
+from graphdbg.model.run import IDLE_OPTIMIZER
 from graphdbg.model.values import Array
 
 MOST_BYTES_ON_TAPE = 1 << 24
@@ -225,6 +226,8 @@ class Step:
         self._report(lambda: self.checklist.note_skip() or self.strategy.shows_each_update)
         self.has_updated, evidence = True, self.evidence
         with self.trouble, private.Quiet():
+            if self.went_backward and update and _is_idle(update, weights):
+                evidence.notes += [IDLE_OPTIMIZER] * (IDLE_OPTIMIZER not in evidence.notes)
             if not self.strategy.checks:
                 self.checklist.measure_before_update(weights, update)
             if evidence.live or not self.strategy.checks:
@@ -317,3 +320,9 @@ class Step:
         recipe = StepRecipe(evidence, self.strategy, error)
         check = StepCheck(evidence, recipe, self._mode, result, self._screen)
         return Outcome(result, check, recipe, error, isinstance(error, StopIteration), trouble)
+
+
+def _is_idle(update: Update, weights: Sequence[Any]) -> bool:
+    """Other optimizers than PyTorch's own may get their gradients in other ways."""
+    is_pytorchs = type(update.optimizer).__module__.startswith("torch.optim.")
+    return is_pytorchs and all(each.is_leaf and each.grad is None for each in weights)

@@ -17,6 +17,10 @@ from graphdbg.text.words import counted
 
 _MOST_ROWS = 40
 _MOST_FLAGS = 6
+_NO_UPDATE = (
+    "No weight is updated in this run. That is normal if gradients are being accumulated, or if "
+    "the run stops before the update. Otherwise, check that the optimizer's step is called."
+)
 _COLUMNS = [
     Column("Module", shortens=True),
     Column("Shape", drop=4),
@@ -127,6 +131,8 @@ def _health(context: Context, arguments: Arguments) -> Page:
     used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
     columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]
     flags = [*_flag_lines(top.flags), *[[]] * bool(top.flags)]
+    if _known[run].lacks_an_update:
+        flags[:0] = paragraph(_NO_UPDATE, "warning")
     if ONE_MICRO_BATCH in run.notes:
         flags[:0] = paragraph(ONE_MICRO_BATCH, "warning")
 

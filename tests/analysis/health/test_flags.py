@@ -5,7 +5,7 @@ import pytest
 
 import graphdbg
 from graphdbg.analysis.health.tree import Health
-from tests.support import started
+from tests.support import console_on, started
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(8, 8)).astype(np.float32)  # square, so that shapes tell nothing apart
@@ -302,3 +302,57 @@ def test_a_new_lora_adapter_is_not_dead_but_a_zeroed_layer_beside_it_is(has_a_de
     flags = Health(graphdbg.open_dump(tmp_path).latest).modules[""].flags
     assert bool(flags) == has_a_dead_layer
     assert any(x.word == "dead" and x.scope.endswith("5") for x in flags) == has_a_dead_layer
+
+
+@pytest.mark.parametrize("mistake", ["another model", "zero_grad", "no step", None])
+def test_a_step_that_changes_no_weight_is_never_passed_in_silence(mistake, tmp_path):
+    import torch
+
+    model, other = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+    optimizer = torch.optim.AdamW((other if mistake == "another model" else model).parameters())
+
+    def step(x):
+        model(x).square().mean().backward()
+        if mistake == "zero_grad":
+            optimizer.zero_grad()
+        if mistake != "no step":
+            optimizer.step()
+
+    graphdbg.record(step, tmp_path)(torch.tensor(X))
+    page = console_on(graphdbg.open_dump(tmp_path).latest).execute("health").text()
+    assert ("stepped with no gradients" in page) == (mistake in ("another model", "zero_grad"))
+    assert ("No weight is updated" in page) == (mistake == "no step")
+
+
+def test_the_accumulators_of_a_keras_optimizer_are_no_weights(tmp_path):
+    import keras
+
+    model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
+    recorded = graphdbg.record(model, tmp_path)
+    for updates in (False, True):
+        recorded.train_on_batch(X, X[:, :1])
+        health = Health(graphdbg.open_dump(tmp_path).latest)
+        weights = health.modules[""].weights
+        assert {each.name for each in weights} == {each.path for each in model.weights}
+        assert all(each.gradient for each in weights) and not health.modules[""].flags
+        assert health.lacks_an_update != updates
+
+
+def test_a_step_that_optax_only_accumulates_has_no_flag(tmp_path):
+    import jax
+    import optax
+
+    optimizer = optax.MultiSteps(optax.adam(1e-3), 2)
+
+    def step(params, state, x):
+        slopes = jax.grad(lambda each: (x @ each["first"] @ each["head"]).var())(params)
+        changes, state = optimizer.update(slopes, state, params)
+        return optax.apply_updates(params, changes), state
+
+    params = {name: KERNELS[name] for name in ("first", "head")}
+    carried, recorded = (params, optimizer.init(params)), graphdbg.record(jax.jit(step), tmp_path)
+    for updates in (False, True):
+        carried = recorded(*carried, X)
+        health = Health(graphdbg.open_dump(tmp_path).latest)
+        assert not health.modules[""].flags and health.lacks_an_update != updates
