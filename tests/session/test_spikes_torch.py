@@ -233,7 +233,8 @@ def test_a_short_last_batch_may_be_noisier(tmp_path, is_wrapped, samples, scale,
     job = Job(squared)
     job.optimizer.param_groups[0]["lr"] = 1e-5
     targets = [job.step] * is_wrapped
-    with graphdbg.guard(*targets, dump_root=tmp_path, spikes=True) as guarded:
+    guarded = graphdbg.guard(*targets, dump_root=tmp_path, spikes=True)
+    with nullcontext() if is_wrapped else guarded:
         step = guarded if is_wrapped else job.step
         for _ in range(30):
             step(torch.randn(64, 8), torch.randint(4, (64,)))
