@@ -8,12 +8,13 @@ import sys
 import types
 from importlib.machinery import SourceFileLoader
 
+from graphdbg.backends.shared.stacks import drop_own_frames
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.attachment import Attachment
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.debugger import Debugger
-from graphdbg.session.guard import ON_FAULT, Guard
+from graphdbg.session.guard import ON_FAULT, Guard, NumericsError
 from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 
@@ -98,6 +99,8 @@ def _run_script(name: str) -> None:
 
 
 def _report_as_python_does(error: Exception) -> None:
+    if isinstance(error, NumericsError):  # they would stand between the program and the report
+        drop_own_frames(error)
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_globals["__name__"] in (__name__, "runpy"):
         traceback = traceback.tb_next

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.elements import value_of
@@ -30,6 +30,7 @@ from graphdbg.text.words import (
     type_text,
 )
 
+_HARMLESS_WIDTH = 240
 _MOST_HARMLESS = 6
 _MOST_ALIKE = 2
 _LONGEST_MESSAGE = 300
@@ -259,10 +260,10 @@ def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     records = [each for each in records if not _is_a_nameless_literal(run, each)]
     if not records:
         return []
-    links = [
-        Span(each.tensor_name, "name", print_link(run, each)) for each in records[:_MOST_HARMLESS]
-    ]
-    more = f" and {len(records) - _MOST_HARMLESS:,} more" * (len(records) > _MOST_HARMLESS)
+    lengths = accumulate(len(each.tensor_name) for each in records[:_MOST_HARMLESS])
+    shown = records[: sum(each <= _HARMLESS_WIDTH for each in lengths) or 1]
+    links = [Span(each.tensor_name, "name", print_link(run, each)) for each in shown]
+    more = f" and {len(records) - len(shown):,} more" * (len(records) > len(shown))
     return [
         line(Span("Harmless ", "good"), "(they reach no result or variable): ", joined(links), more)
     ]

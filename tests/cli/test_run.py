@@ -44,6 +44,7 @@ def test_an_unedited_script_is_debugged_or_guarded(tmp_path, module):
     assert debugged.returncode == 0 and "filter hit: run #3" in debugged.stdout
     guarded = shell("run", "--guard", "--dump-root", tmp_path / "dump", path)
     assert guarded.returncode == 1 and "program.py:5   y = tf.log(x)" in guarded.stderr
+    assert 'program.py", line' in guarded.stderr and "guard.py" not in guarded.stderr
     assert "log of a negative number" in shell("why", tmp_path / "dump").stdout
 
 

@@ -91,6 +91,16 @@ def stack_at(error: BaseException) -> Stack:
     return stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)
 
 
+def drop_own_frames(error: BaseException) -> None:
+    """Those at the end of its traceback."""
+    last = entry = error.__traceback__
+    while last and entry and (entry := entry.tb_next):
+        if not Path(entry.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
+            last = entry
+    if last:
+        last.tb_next = None
+
+
 _frames_at: dict[tuple[int, int], tuple[Frame, CodeType]] = {}
 """By the code's identity: dynamo's cannot be hashed, and that of two files can be equal."""
 

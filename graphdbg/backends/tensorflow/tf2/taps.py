@@ -125,10 +125,13 @@ class Taps:
 
     def arrays(self, name: str) -> list[Array]:
         """The same, far quicker where they have one shape."""
+        items = self._read(name)
+        if not int(tf.raw_ops.TensorListLength(input_handle=items)):
+            return []  # TensorFlow would log its failure to stack them
         try:
             stacked = view_of(
                 tf.raw_ops.TensorListStack(
-                    input_handle=self._read(name),
+                    input_handle=items,
                     element_shape=-1,
                     element_dtype=self.dtype_of(name),
                 )
