@@ -4,19 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from graphdbg.analysis.compare.expectations import is_a_jump, set_expected_errors
 from graphdbg.analysis.compare.pairing import Pair, Pairing, is_named_alike
-from graphdbg.analysis.compare.rounding import MARGIN, expected_error, own_rounding
-from graphdbg.analysis.compare.tensors import Tensor, Tensors
+from graphdbg.analysis.compare.rounding import MARGIN
+from graphdbg.analysis.compare.tensors import Tensor
 from graphdbg.analysis.compare.weights import is_folded
 from graphdbg.model.modules import dotted, enclosing
 from graphdbg.model.ordering import reachable
 
 _WRONG = 0.5
 """A result with this error is of no use, though no single op is to blame."""
-_HARMLESS = 1e-3
-"""Up to this error, the estimates for ops that have no counterpart build on each other freely."""
 _PERSISTING = 0.5
-_MOST_LEVELLING = 2.0
 _MOST_OPS_SHOWN = 12
 
 
@@ -44,19 +42,9 @@ class Place:
         return next((each.module for side in sides for each in side if each.module), "")
 
 
-def is_a_jump(pair: Pair) -> bool:
-    """The error is relative to A, and the verdict should not depend on which run that is."""
-    limit = MARGIN * pair.expected
-    is_floats = pair.a.holds_floats and not (pair.a.is_quantized or pair.b.is_quantized)
-    if is_floats and limit / _MOST_LEVELLING < pair.error <= limit:
-        return pair.error * pair.a.rms > limit * pair.b.rms
-    return pair.error > limit
-
-
 class Divergence:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
-        self._resolution = max(pairing.a.resolution, pairing.b.resolution)
         self.recovered: list[Pair] = []
         self._detours: set[Tensor] = set()
         self._expect()
@@ -72,50 +60,7 @@ class Divergence:
             self.place = Place([steepest.a], [steepest.b], worst, is_gradual=True)
 
     def _expect(self) -> None:
-        """Works out each pair's expected error along both graphs, and takes the larger."""
-        self._detours = self._find_detours()
-        for _ in range(2):  # a side's estimate builds on what the other side has allowed
-            for side in (self._pairing.a, self._pairing.b):
-                self._expect_along(side)
-
-    def _find_detours(self) -> set[Tensor]:
-        """Those that come from the last pairs through more layers than their counterparts do."""
-        pairs = self._pairing.pairs
-        layers: dict[Tensor, float] = {}
-        """On the longest way. A fused op may stand for any number."""
-        for tensor in (*self._pairing.a.all, *self._pairing.b.all):
-            before = max((layers[x] for x in tensor.inputs if x not in pairs), default=0)
-            layers[tensor] = math.inf if tensor.may_hide_layers else before + tensor.is_a_layer
-        ends = (end for x in pairs.values() for end in ((x.a, x.b), (x.b, x.a)))
-        return {ours for ours, theirs in ends if layers[theirs] < layers[ours] < math.inf}
-
-    def _expect_along(self, side: Tensors) -> None:
-        given: dict[Tensor, float] = {}
-        """The error that each tensor's users can be expected to get."""
-        steady: dict[Tensor, float] = {}
-        """What that would be if no op since the last pairs had made an error grow."""
-        for tensor in side.all:
-            expected = expected_error(tensor, [given[x] for x in tensor.inputs], self._resolution)
-            is_levels = tensor.record.dtype != tensor.layouts[0].dtype or tensor.is_quantized
-            expected = math.hypot(expected, tensor.loss) if is_levels else expected
-            if pair := self._pairing.pairs.get(tensor):
-                if tensor in self._detours:  # layers that the other side lacks excuse nothing
-                    expected = min(expected, _HARMLESS)
-                pair.expected = max(pair.expected, expected)
-                # An error that is no rounding must not excuse the next one.
-                before = max((given[x] for x in tensor.inputs), default=pair.expected)
-                error = min(pair.expected, before) if is_a_jump(pair) else pair.error
-                given[tensor] = steady[tensor] = math.hypot(error, max(pair.a.loss, pair.b.loss))
-                continue
-            # Each estimate is generous, so that a row of them would excuse anything. Between two
-            # pairs, only the op that makes errors grow most is counted.
-            calm = [steady[x] for x in tensor.inputs]
-            grown = expected_error(tensor, calm, self._resolution)
-            limit = max(_HARMLESS, grown, *(given[x] for x in tensor.inputs))
-            given[tensor] = min(math.hypot(min(expected, limit), tensor.loss), 1.0)
-            own = own_rounding(tensor, self._resolution)
-            passed_on = min(math.hypot(max(calm, default=0.0), own, tensor.loss), given[tensor])
-            steady[tensor] = passed_on if tensor.holds_floats else given[tensor]
+        self._detours = set_expected_errors(self._pairing)
 
     def _goes_on(self, tensor: Tensor) -> bool:
         """Whether the error of its pair shows in one of the next pairs on its side."""

@@ -7,13 +7,15 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from graphdbg.analysis.compare.changes import Comparison, compare, pairs
-from graphdbg.analysis.compare.divergence import Divergence, Place, is_a_jump
+from graphdbg.analysis.compare.divergence import Divergence, Place
 from graphdbg.analysis.compare.errors import relative_error
+from graphdbg.analysis.compare.expectations import is_a_jump
 from graphdbg.analysis.compare.pairing import Pair, Pairing
 from graphdbg.analysis.compare.tensors import Tensors, module_of, results_of
 from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.graph import Kind
 from graphdbg.model.modules import forward_pass
+from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
 _FEWEST_MODULES = 4
@@ -144,12 +146,22 @@ def _is_one_graph(a: Run, b: Run) -> bool:
     left, right = made(a), made(b)
     dtypes = [{x.dtype for x in run.with_values() if holds_floats(x) and x.shape} for run in (a, b)]
     is_nested = bool(left & right) and (left <= right or right <= left)
-    return is_nested and dtypes[0] == dtypes[1] and _layers(a) == _layers(b)
+    return is_nested and dtypes[0] == dtypes[1] and not (_goes_deeper(a, b) or _goes_deeper(b, a))
 
 
-def _layers(run: Run) -> set[str]:
-    graph = run.graph
-    return {graph.scope(x) for x in forward_pass(graph) if graph.meaning(x).op.takes_weights}
+def _goes_deeper(run: Run, other: Run) -> bool:
+    """From the same inputs, it goes through layers that the other lacks."""
+    graph, theirs = run.graph, other.graph.nodes
+    own = [x for x in graph.nodes if x not in theirs and graph.meaning(x).op.takes_weights]
+    if not own or _used_feeds(run) != _used_feeds(other):
+        return False
+    scopes, forward = set(map(other.graph.scope, theirs)), set(forward_pass(graph))
+    layers = [x for x in own if x in forward and graph.scope(x) not in scopes]
+    reached = reachable(layers, graph.recipients)
+    if not forward.isdisjoint(reached & theirs.keys()):
+        return True
+    # Or its result comes from them, in place of the other's.
+    return bool(layers) and set(other.fetches).isdisjoint(run.fetches)
 
 
 def _used_feeds(run: Run) -> list[str]:
