@@ -25,6 +25,7 @@ LIBRARIES = [
     "flax",
     "google",
     "google_crc32c",
+    "huggingface_hub",
     "ipykernel",
     "jupyter_client",
     "keras",
