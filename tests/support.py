@@ -81,13 +81,13 @@ def script(folder, source, name="program.py"):
     return path
 
 
-def python(*arguments, typed="", **options):
+def python(*arguments, typed="", timeout=240, **options):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         input=typed,
         capture_output=True,
         encoding="utf-8",
-        timeout=240,
+        timeout=timeout,
         **options,
     )
     note_output(done.stderr)

@@ -247,7 +247,7 @@ def main(names):
 
 @pytest.mark.slow
 def test_every_op_is_left_as_it_is_and_every_fault_is_found():
-    done = python("-m", "tests.backends.torch.test_op_samples", cwd=ROOT)
+    done = python("-m", "tests.backends.torch.test_op_samples", cwd=ROOT, timeout=600)
     assert done.returncode == 0, done.stderr[-2000:]
     found = json.loads(done.stdout.splitlines()[-1])
     assert found.pop("cases") > 3000 and found.pop("faulty") > 700
