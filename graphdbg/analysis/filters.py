@@ -1,7 +1,8 @@
 """Tensor filters: functions `f(datum, tensor) -> bool`, as in tfdbg."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -142,29 +143,59 @@ class Filters:
             raise unknown_name("filter", name, self, hint)
         return self._by_name[name]
 
+    def kind(self, name: str) -> "FilterKind":
+        return kind_of(self[name])
 
-def needs_non_finite(tensor_filter: TensorFilter) -> bool:
-    """Whether the filter passes nothing in a run that is all finite."""
-    return tensor_filter in (has_inf_or_nan, harmful_inf_or_nan)
+
+class FilterKind(Enum):
+    """What a run must hold for a filter to pass anything, and so how closely it is looked at."""
+
+    ANY_TENSOR = auto()
+    """Only a look at every value can tell."""
+    NON_FINITE = auto()
+    """A NaN or an infinity, anywhere."""
+    HARMFUL = auto()
+    """A NaN or an infinity that does harm."""
+    SPIKE = auto()
+    """A leap of the loss or of the gradient norm, against the runs before."""
+
+    @property
+    def needs_non_finite(self) -> bool:
+        return self in (FilterKind.NON_FINITE, FilterKind.HARMFUL)
+
+
+_KINDS: list[tuple[TensorFilter, FilterKind]] = [
+    (has_inf_or_nan, FilterKind.NON_FINITE),
+    (harmful_inf_or_nan, FilterKind.HARMFUL),
+    (spike, FilterKind.SPIKE),
+]
+
+
+def kind_of(tensor_filter: TensorFilter) -> FilterKind:
+    """A built-in filter keeps its kind when the user adds it under another name."""
+    kinds = (kind for built_in, kind in _KINDS if built_in is tensor_filter)
+    return next(kinds, FilterKind.ANY_TENSOR)
 
 
 def matches(
     run: Run, tensor_filter: TensorFilter, exclude: re.Pattern[str] | None = None
 ) -> Iterator[TensorRecord]:
     """The records that pass. A filter is never handed a handle or a missing value."""
-    known = needs_non_finite(tensor_filter)
-    candidates = run.with_values()
-    if tensor_filter is spike:
-        known, candidates = True, iter(_spiking(run))
-    elif known:
-        is_strict = tensor_filter is harmful_inf_or_nan
-        places = sorted(harmful_places(run) if is_strict else run.non_finite)
-        candidates = (run.records[order] for order in places)
-    for record in candidates:
+    kind = kind_of(tensor_filter)
+    for record in _candidates(run, kind):
         if exclude and exclude.match(record.node_name):
             continue
-        if known or _passes(tensor_filter, run, record):
+        if kind is not FilterKind.ANY_TENSOR or _passes(tensor_filter, run, record):
             yield record
+
+
+def _candidates(run: Run, kind: FilterKind) -> Iterable[TensorRecord]:
+    if kind is FilterKind.ANY_TENSOR:
+        return run.with_values()
+    if kind is FilterKind.SPIKE:
+        return _spiking(run)
+    places = harmful_places(run) if kind is FilterKind.HARMFUL else run.non_finite
+    return [run.records[order] for order in sorted(places)]
 
 
 def _passes(tensor_filter: TensorFilter, run: Run, record: TensorRecord) -> bool:

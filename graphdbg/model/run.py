@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.gradients import Gradients
 from graphdbg.model.graph import TRAINABLE, Graph, Kind, Node, node_of
 from graphdbg.model.modules import dotted, ending_in, outputs_of_modules
+from graphdbg.model.notes import Note, code_of
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import (
     Array,
@@ -92,14 +93,6 @@ FEW_SKIPS = 8
 """From so many skipped updates in a row, training may have stopped."""
 
 
-ONE_MICRO_BATCH = (
-    "These tensors are those of the micro-batch with the largest loss. So a gradient here is only "
-    "its share of the step's."
-)
-IDLE_OPTIMIZER = "The optimizer stepped while none of its weights had a gradient."
-"""These two are notes."""
-
-
 class Skipped(NamedTuple):
     """A loss scaler left out a step's update, since the scaled gradients were not finite."""
 
@@ -154,7 +147,7 @@ class Run:
     feeds: Mapping[str, Array] = field(default_factory=dict)
     error: Failure | None = None
     notes: tuple[str, ...] = ()
-    """What limits the trust that the values deserve."""
+    """What limits the trust that the values deserve. One that code acts on is a `Note`."""
     number: int = 0
     started: float = 0.0
     session: str = ""
@@ -176,9 +169,19 @@ class Run:
     """In the trainer's own words, such as `epoch 2, batch 5`."""
     skipped: Skipped | None = None
     spike: Spike | None = None
+    loss: str | None = None
+    """The name of the tensor that the step differentiates, before any loss scale."""
+    batch: Mapping[str, int | None] = field(default_factory=dict)
+    """The name of each fed tensor of the batch, with its batch axis, or None if that is unknown."""
+    loss_scale: float | None = None
+    """What the loss was multiplied by before it was differentiated. 1 says that it was not
+    scaled, and None that the adapter cannot tell."""
 
     def __repr__(self) -> str:
         return f"<Run #{self.number}: {len(self.records)} tensors>"
+
+    def has_note(self, note: Note) -> bool:
+        return note.code in map(code_of, self.notes)
 
     def node(self, name: str) -> Node:
         try:
@@ -386,6 +389,22 @@ def loader(values: Sequence[Array | None]) -> Callable[[int], Array]:
     return load
 
 
+class RunFacts(TypedDict, total=False):
+    """What an adapter reports beside the tensors. Each is the field of `Run` of that name."""
+
+    loss: str | None
+    batch: Mapping[str, int | None]
+    loss_scale: float | None
+    step: int | None
+    micro_batch: tuple[int, int] | None
+    position: str
+    skipped: Skipped | None
+    unreproduced: tuple[str, ...]
+    timings: Sequence[Timing]
+    counted: Mapping[int, NonFinite] | None
+    summaries: Mapping[int, Summary]
+
+
 class RunBuilder:
     """Gathers a run's records in the order of execution."""
 
@@ -433,6 +452,7 @@ class RunBuilder:
         feeds: Mapping[str, Array],
         error: Failure | None = None,
         notes: Sequence[str] = (),
+        **facts: Unpack[RunFacts],
     ) -> Run:
         load = loader(self.values)
-        return Run(graph, self.records, load, tuple(fetches), feeds, error, tuple(notes))
+        return Run(graph, self.records, load, tuple(fetches), feeds, error, tuple(notes), **facts)

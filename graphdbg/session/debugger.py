@@ -4,13 +4,7 @@ import atexit
 import threading
 from collections.abc import Mapping
 
-from graphdbg.analysis.filters import (
-    FilterError,
-    harmful_inf_or_nan,
-    matches,
-    needs_non_finite,
-    spike,
-)
+from graphdbg.analysis.filters import FilterError, FilterKind, matches
 from graphdbg.backends.modes import (
     SKIP,
     Capture,
@@ -88,11 +82,11 @@ class Debugger(BaseObserver):
                 return Capture(advance.selection)
             return ScreenResults(advance.selection)
         if advance.filter_name:
-            tensor_filter = self.filters[advance.filter_name]
+            kind = self.filters.kind(advance.filter_name)
             # A run that is sure to be looked at is captured, since a screen may keep too little.
-            if is_last or self._interrupts.requested or not needs_non_finite(tensor_filter):
+            if is_last or self._interrupts.requested or not kind.needs_non_finite:
                 return Capture(advance.selection)
-            screen = ScreenSymptoms if tensor_filter is harmful_inf_or_nan else Screen
+            screen = ScreenSymptoms if kind is FilterKind.HARMFUL else Screen
             return screen(advance.selection)
         if is_last and advance.profile:
             return Profile()
@@ -148,7 +142,8 @@ class Debugger(BaseObserver):
             )
 
     def _seeks_a_spike(self, advance: Advance) -> bool:
-        return advance.filter_name is not None and self.filters[advance.filter_name] is spike
+        name = advance.filter_name
+        return name is not None and self.filters.kind(name) is FilterKind.SPIKE
 
     def _hit(self, turn: Turn, outcome: Outcome, advance: Advance) -> list[str] | None:
         """What to say of the hit, or None if this run is none."""
@@ -168,10 +163,10 @@ class Debugger(BaseObserver):
         return [*words, "`why` says which samples and layers are behind it."] if words else None
 
     def _passes(self, turn: Turn, outcome: Outcome, advance: Advance, filter_name: str) -> bool:
-        tensor_filter = self.filters[filter_name]
-        if tensor_filter is harmful_inf_or_nan and not self._attempt(turn, outcome.check.suspects):
+        tensor_filter, kind = self.filters[filter_name], self.filters.kind(filter_name)
+        if kind is FilterKind.HARMFUL and not self._attempt(turn, outcome.check.suspects):
             return False
-        if needs_non_finite(tensor_filter) and self._attempt(turn, outcome.check.all_finite):
+        if kind.needs_non_finite and self._attempt(turn, outcome.check.all_finite):
             return False
         run: Run | None = self._collect(turn, outcome, thorough=False)
         if run is None:

@@ -11,6 +11,7 @@ from graphdbg.formats.careful import checked
 from graphdbg.model.bulk import collector_paused, from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
+from graphdbg.model.notes import note_of_old_dump
 from graphdbg.model.run import Failure, Run, Skipped, TensorRecord, Timing
 from graphdbg.model.spike import Leap, Spike
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
@@ -163,7 +164,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             fetches=tuple(checked(str, index["fetches"])),
             feeds=_StoredFeeds(shards, index["feeds"]),
             error=error and Failure(str(error[0]), str(error[1]), error[2] and str(error[2])),
-            notes=tuple(notes),
+            notes=tuple(map(note_of_old_dump, notes)),
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),

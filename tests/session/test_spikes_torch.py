@@ -10,7 +10,7 @@ import graphdbg
 from graphdbg.analysis.health.tree import Health
 from graphdbg.backends.torch import replay, retention
 from graphdbg.cli.main import main
-from graphdbg.model.run import ONE_MICRO_BATCH
+from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.store.history_file import read_history
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.health.weights import Weight
 from graphdbg.analysis.nan.elements import Operation, holds_floats
-from graphdbg.model.run import IDLE_OPTIMIZER, Run, TensorRecord
+from graphdbg.model.notes import IDLE_OPTIMIZER
+from graphdbg.model.run import Run, TensorRecord
 
 _ACTIVATIONS = ("clamp", "bounded", "elementwise")
 _FEWEST_ELEMENTS = 8
@@ -160,7 +161,7 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
     if run.skipped or not learning:
         return
     if not any(each.is_written for each in learning):
-        if IDLE_OPTIMIZER in run.notes:
+        if run.has_note(IDLE_OPTIMIZER):
             text = (
                 "the optimizer stepped with no gradients. Does it hold another model's weights, "
                 "or does zero_grad come between backward and step?"

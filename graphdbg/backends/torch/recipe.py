@@ -21,7 +21,8 @@ from graphdbg.backends.torch.tape import Entry, Held, Kind, Made, with_ancestors
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Node
-from graphdbg.model.run import ONE_MICRO_BATCH, Failure, Run, RunBuilder
+from graphdbg.model.notes import ONE_MICRO_BATCH
+from graphdbg.model.run import Failure, Run, RunBuilder
 
 _NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
 _POISONED = (

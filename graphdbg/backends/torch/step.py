@@ -27,7 +27,7 @@ from graphdbg.backends.torch.suspects import Candidate, Update
 from graphdbg.backends.torch.tape import Entry, Held, Tape
 from graphdbg.backends.torch.traced import Traced
 from graphdbg.backends.torch.tracer import Tracer
-from graphdbg.model.run import IDLE_OPTIMIZER
+from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.model.values import Array
 
 MOST_BYTES_ON_TAPE = 1 << 24

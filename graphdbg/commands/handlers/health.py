@@ -9,7 +9,8 @@ from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.model.modules import dotted, enclosing
-from graphdbg.model.run import ONE_MICRO_BATCH, Run
+from graphdbg.model.notes import ONE_MICRO_BATCH
+from graphdbg.model.run import Run
 from graphdbg.model.values import largest_finite
 from graphdbg.text.page import Line, Page, Span, fitting, joined, line, paragraph
 from graphdbg.text.table import Cell, Column, small_table
@@ -133,7 +134,7 @@ def _health(context: Context, arguments: Arguments) -> Page:
     flags = [*_flag_lines(top.flags), *[[]] * bool(top.flags)]
     if _known[run].lacks_an_update:
         flags[:0] = paragraph(_NO_UPDATE, "warning")
-    if ONE_MICRO_BATCH in run.notes:
+    if run.has_note(ONE_MICRO_BATCH):
         flags[:0] = paragraph(ONE_MICRO_BATCH, "warning")
 
     def page(width: int | None) -> Page:

@@ -1,6 +1,5 @@
 """The first screen of a stop."""
 
-from graphdbg.analysis.filters import needs_non_finite
 from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.handlers.nodes import INPUT_COLUMNS, input_rows
 from graphdbg.commands.handlers.running import run_info
@@ -43,7 +42,7 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
     advance = context.stop.advance
     if context.stop.reason is Reason.HIT and advance and advance.filter_name:
         exclusion = ("-fenn", advance.exclude.pattern) if advance.exclude else ()
-        if needs_non_finite(context.stop.filters[advance.filter_name]):
+        if context.stop.filters.kind(advance.filter_name).needs_non_finite:
             preface += short_report(report_on(context))
         return preface, ("lt", "-f", advance.filter_name, *exclusion)
     return preface, ("lt",)

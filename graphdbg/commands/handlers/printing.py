@@ -14,7 +14,8 @@ from graphdbg.commands.state.condition import evaluated
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import node_of
-from graphdbg.model.run import ONE_MICRO_BATCH, Run, TensorRecord
+from graphdbg.model.notes import ONE_MICRO_BATCH
+from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
 from graphdbg.text.page import Line, Page, Span, headed, line, paragraph
 from graphdbg.text.summary import decoded_summary
@@ -108,7 +109,7 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
         remarks: list[Line] = []
         if name == record.node_name and others:
             remarks.append([Span(f"The node also has {', '.join(others)}", "dim")])
-        if name.endswith(".grad") and ONE_MICRO_BATCH in run.notes:
+        if name.endswith(".grad") and run.has_note(ONE_MICRO_BATCH):
             remarks += paragraph(ONE_MICRO_BATCH, "warning")
         if record.node_name in run.graph.repeats:
             every = run.iterations(record.tensor_name)
