@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from graphdbg.analysis.dumps import first_faulty_run
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.ranks import birthplaces
-from graphdbg.analysis.nan.report import Report, first_faulty_run
+from graphdbg.analysis.nan.report import Report
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.state.context import Context

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphdbg.analysis.nan.blame.merging import place_of
 from graphdbg.analysis.nan.finding import Finding
-from graphdbg.analysis.nan.merging import place_of
 from graphdbg.analysis.nan.report import Report
 from graphdbg.model.graph import Kind
 from graphdbg.text.words import counted

@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Sequence
 from itertools import accumulate, chain
 
+from graphdbg.analysis.elements import value_of
+from graphdbg.analysis.nan.because.links import Link
+from graphdbg.analysis.nan.causes.facts import Operand, original_of
 from graphdbg.analysis.nan.diagnosis import Diagnosis
-from graphdbg.analysis.nan.elements import value_of
-from graphdbg.analysis.nan.facts import Operand, original_of
 from graphdbg.analysis.nan.finding import Finding
-from graphdbg.analysis.nan.links import Link
 from graphdbg.analysis.nan.report import Report
-from graphdbg.analysis.nan.symptom import Harm, Symptom
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.graph import MODULE, Kind, Node, node_of
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run, TensorRecord

@@ -11,9 +11,9 @@ import itertools
 import numpy as np
 import pytest
 
-from graphdbg.analysis.nan.causes import cause_of
-from graphdbg.analysis.nan.elements import Operation, bad_elements
-from graphdbg.analysis.nan.facts import facts_of
+from graphdbg.analysis.elements import Operation, bad_elements
+from graphdbg.analysis.nan.causes.facts import facts_of
+from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.backends.modes import Capture
 from graphdbg.backends.registry import adapters
@@ -170,6 +170,6 @@ def test_every_row_that_claims_anything_has_a_kernel(name):
 
 
 def test_every_cause_is_for_an_op_of_the_table():
-    from graphdbg.analysis.nan.causes import _RULES
+    from graphdbg.analysis.nan.causes.rules import _RULES
 
     assert _RULES.keys() <= OPS.keys()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphdbg.analysis.compare import errors
-from graphdbg.analysis.nan.elements import Operation, holds_floats
+from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.modules import dotted
 from graphdbg.model.ops import OPS

@@ -12,7 +12,7 @@ from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.expectations import is_a_jump
 from graphdbg.analysis.compare.pairing import Pair, Pairing
 from graphdbg.analysis.compare.tensors import Tensors, module_of, results_of
-from graphdbg.analysis.nan.elements import holds_floats
+from graphdbg.analysis.elements import holds_floats
 from graphdbg.model.graph import Kind
 from graphdbg.model.modules import forward_pass
 from graphdbg.model.ordering import reachable

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.health.weights import Weight
-from graphdbg.analysis.nan.elements import Operation, holds_floats
 from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.model.run import Run, TensorRecord
 

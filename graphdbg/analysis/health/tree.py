@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from graphdbg.analysis.elements import holds_floats
 from graphdbg.analysis.health import flags, measures
 from graphdbg.analysis.health.flags import Flag, total
 from graphdbg.analysis.health.weights import Weight, new_adapters, weights_of
-from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.modules import enclosing, forward_pass
 from graphdbg.model.run import Run, TensorRecord
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
+from graphdbg.analysis.elements import holds_floats
 from graphdbg.analysis.health import measures
-from graphdbg.analysis.nan.elements import holds_floats
 from graphdbg.model.gradients import users_of, views_of
 from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
 from graphdbg.model.modules import is_a_call

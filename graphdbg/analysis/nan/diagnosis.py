@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from graphdbg.analysis.nan.judgement import Judgement
-from graphdbg.analysis.nan.leaks import leak_of
-from graphdbg.analysis.nan.merging import merged
+from graphdbg.analysis.nan.blame.judgement import Judgement
+from graphdbg.analysis.nan.blame.leaks import leak_of
+from graphdbg.analysis.nan.blame.merging import merged
+from graphdbg.analysis.nan.blame.scaling import is_cured_by_scaling
+from graphdbg.analysis.nan.blame.walk import Earlier, Walk
 from graphdbg.analysis.nan.origin import Origin
-from graphdbg.analysis.nan.scaling import is_cured_by_scaling
-from graphdbg.analysis.nan.symptom import Harm, Symptom
-from graphdbg.analysis.nan.symptoms import symptoms
-from graphdbg.analysis.nan.walk import Earlier, Walk
+from graphdbg.analysis.nan.symptoms.finders import symptoms
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord

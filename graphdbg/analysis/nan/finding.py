@@ -5,18 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
-from graphdbg.analysis.nan import remedies
-from graphdbg.analysis.nan.because import because
-from graphdbg.analysis.nan.cause import Cause
-from graphdbg.analysis.nan.causes import cause_of
-from graphdbg.analysis.nan.elements import can_be_followed
-from graphdbg.analysis.nan.facts import Facts, facts_of
-from graphdbg.analysis.nan.links import Link, Reason, Trait
+from graphdbg.analysis.elements import can_be_followed
+from graphdbg.analysis.nan.because.links import Link, Reason, Trait
+from graphdbg.analysis.nan.because.regions import Region
+from graphdbg.analysis.nan.because.story import because
+from graphdbg.analysis.nan.because.trend import Trend, trends_before
+from graphdbg.analysis.nan.causes import remedies
+from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.facts import Facts, facts_of
+from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
-from graphdbg.analysis.nan.regions import Region
-from graphdbg.analysis.nan.samples import sample_of
-from graphdbg.analysis.nan.symptom import Harm
-from graphdbg.analysis.nan.trend import Trend, trends_before
+from graphdbg.analysis.nan.symptoms.symptom import Harm
+from graphdbg.analysis.samples import sample_of
 from graphdbg.model.history import GRADIENT_NORM, LOSS, History
 
 _OF_TRAINING = (LOSS, GRADIENT_NORM)

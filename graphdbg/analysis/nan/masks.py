@@ -1,6 +1,6 @@
 """Tells whether a run's intended infinities lie at the same places in every run."""
 
-from graphdbg.analysis.nan.elements import Operation, holds_floats
+from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import OTHER, Flow
 from graphdbg.model.ordering import reachable

@@ -1,25 +1,20 @@
-"""A diagnosis with its causes worked out, and the search for it in a dump."""
+"""A diagnosis with its causes worked out."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from graphdbg.analysis.nan.because.links import Link
+from graphdbg.analysis.nan.causes.facts import Operand, named_operand
+from graphdbg.analysis.nan.causes.failure import FailedOp, failed_op
 from graphdbg.analysis.nan.diagnosis import Diagnosis
-from graphdbg.analysis.nan.facts import Operand, named_operand
-from graphdbg.analysis.nan.failure import FailedOp, failed_op
 from graphdbg.analysis.nan.finding import Finding
-from graphdbg.analysis.nan.links import Link
-from graphdbg.analysis.nan.walk import Earlier
 from graphdbg.analysis.spikes.explanation import SpikeReport
-from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.history import History
 from graphdbg.model.run import Run
-from graphdbg.store.dump import Dump
 
-_MOST_RUNS_SEARCHED = 200
 MOST_ORIGINS = 20
 
 
@@ -130,34 +125,3 @@ def _operand_json(run: Run, operand: Operand) -> dict[str, Any]:
 def _location(node: Node | None) -> dict[str, Any]:
     frame = node and node.location
     return {"file": frame.file if frame else None, "line": frame.line if frame else None}
-
-
-def writers_in(open_dump: Callable[[], Dump]) -> Earlier:
-    """Looks for a variable's writer among the runs that the same program made before."""
-
-    def earlier(run: Run, variable: str) -> Run | None:
-        try:
-            before = [entry for entry in open_dump().entries if entry.number < run.number]
-        except DumpError:
-            return None
-        for entry in reversed(before[-_MOST_RUNS_SEARCHED:]):
-            try:
-                candidate = entry.read()
-            except DumpError:
-                continue
-            if candidate.session == run.session and variable in candidate.writes:
-                return candidate
-        return None
-
-    return earlier
-
-
-def first_faulty_run(dump: Dump) -> Run | None:
-    """Where the dump's last unbroken stretch of faulty runs begins, if it has one."""
-    found = None
-    for entry in reversed(dump.entries):
-        if entry.fault and (found is None or entry.number < found.number):
-            found = entry
-        elif found:
-            break
-    return found.read() if found else None

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import value_of
+from graphdbg.analysis.elements import value_of
 from graphdbg.analysis.spikes.samples import Shares, loss_record, shares_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.spike import Leap, Spike

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.samples import batches_of, sample_of
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.samples import batches_of, sample_of
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import DIVISORS
 from graphdbg.model.run import Run, TensorRecord

@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from graphdbg.analysis.compare.changes import Change, compare
+from graphdbg.analysis.dumps import writers_in
 from graphdbg.analysis.nan.diagnosis import diagnose
-from graphdbg.analysis.nan.report import Report, writers_in
+from graphdbg.analysis.nan.report import Report
 from graphdbg.commands.handlers.printing import evaluate
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import value_of
-from graphdbg.analysis.nan.walk import Elements, Walk
+from graphdbg.analysis.elements import value_of
+from graphdbg.analysis.nan.blame.walk import Elements, Walk
 from graphdbg.model.graph import MAKES_A_MASK, Kind
 from graphdbg.model.run import TensorRecord
 

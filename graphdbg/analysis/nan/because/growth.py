@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.links import Link, Reason
-from graphdbg.analysis.nan.regions import Region
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.because.links import Link, Reason
+from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.ops import DIVISORS, OTHER
 from graphdbg.model.run import Run, TensorRecord

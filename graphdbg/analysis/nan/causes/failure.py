@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphdbg.analysis.nan.because import because
-from graphdbg.analysis.nan.cause import Cause
-from graphdbg.analysis.nan.causes import not_positive_definite, singular_matrix
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.links import Link, Trait
-from graphdbg.analysis.nan.losses import label_out_of_range, unalignable_target
-from graphdbg.analysis.nan.regions import Region
-from graphdbg.analysis.nan.remedies import epsilon_for
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.because.links import Link, Trait
+from graphdbg.analysis.nan.because.regions import Region
+from graphdbg.analysis.nan.because.story import because
+from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.losses import label_out_of_range, unalignable_target
+from graphdbg.analysis.nan.causes.remedies import epsilon_for
+from graphdbg.analysis.nan.causes.rules import not_positive_definite, singular_matrix
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import OTHER
 from graphdbg.model.ordering import reachable

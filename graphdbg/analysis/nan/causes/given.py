@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from graphdbg.analysis.nan import remedies
-from graphdbg.analysis.nan.cause import Cause
-from graphdbg.analysis.nan.elements import value_of
-from graphdbg.analysis.nan.facts import Facts
+from graphdbg.analysis.elements import value_of
+from graphdbg.analysis.nan.causes import remedies
+from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.facts import Facts
 from graphdbg.model.graph import GRADIENT_SUFFIX, ONLY_COMPILED, SOURCE, Kind
 
 _ORDINARY = 1e6

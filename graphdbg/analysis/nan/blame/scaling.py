@@ -2,8 +2,8 @@
 
 import math
 
-from graphdbg.analysis.nan.causes import cause_of
-from graphdbg.analysis.nan.facts import facts_of
+from graphdbg.analysis.nan.causes.facts import facts_of
+from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.model.run import Skipped
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, bad_elements
+from graphdbg.analysis.elements import Operation, bad_elements
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import OTHER, UNREAD, Flow
 from graphdbg.model.run import Missing, Run, TensorRecord

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from graphdbg.analysis.nan.answers import wrong_answers
-from graphdbg.analysis.nan.clipping import infinite_norms
-from graphdbg.analysis.nan.elements import Operation, holds_floats
-from graphdbg.analysis.nan.symptom import Harm, Symptom
+from graphdbg.analysis.elements import Operation, holds_floats
+from graphdbg.analysis.nan.symptoms.answers import wrong_answers
+from graphdbg.analysis.nan.symptoms.clipping import infinite_norms
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.run import Run, TensorRecord
 
 _MOST_CHECK_OPS = 200

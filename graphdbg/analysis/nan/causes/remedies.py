@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from graphdbg.analysis.nan.cause import Cause
-from graphdbg.analysis.nan.elements import Operation, value_of
-from graphdbg.analysis.nan.facts import Facts
-from graphdbg.analysis.nan.links import Link, Reason
+from graphdbg.analysis.elements import Operation, value_of
+from graphdbg.analysis.nan.because.links import Link, Reason
+from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.facts import Facts
 from graphdbg.model.run import Run
 
 ADD_JITTER = "add a small multiple of the identity matrix"

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.growth import growth
-from graphdbg.analysis.nan.links import Link, Reason, Trait
-from graphdbg.analysis.nan.regions import Region
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.because.growth import growth
+from graphdbg.analysis.nan.because.links import Link, Reason, Trait
+from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import dtype_named, resolution
 

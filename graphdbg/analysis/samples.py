@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, can_be_followed
+from graphdbg.analysis.elements import Operation, can_be_followed
 from graphdbg.model.graph import Kind
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array

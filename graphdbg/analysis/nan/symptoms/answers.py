@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, can_be_followed, holds_floats, value_of
-from graphdbg.analysis.nan.symptom import Harm, Symptom
+from graphdbg.analysis.elements import Operation, can_be_followed, holds_floats, value_of
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.ops import OTHER, Flow
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from graphdbg.analysis.nan.links import Trait
+from graphdbg.analysis.nan.because.links import Trait
 
 
 class Cause(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, bad_elements, holds_floats
+from graphdbg.analysis.elements import Operation, bad_elements, holds_floats
+from graphdbg.analysis.nan.blame.walk import Walk
 from graphdbg.analysis.nan.origin import Origin
-from graphdbg.analysis.nan.walk import Walk
 from graphdbg.model.ops import Flow
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord

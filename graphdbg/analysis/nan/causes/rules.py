@@ -9,13 +9,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphdbg.analysis.nan import losses, remedies
-from graphdbg.analysis.nan.cause import Cause
-from graphdbg.analysis.nan.elements import Operation, value_of
-from graphdbg.analysis.nan.facts import Facts
-from graphdbg.analysis.nan.given import cause_of_given
-from graphdbg.analysis.nan.links import Trait
-from graphdbg.analysis.nan.remedies import ADD_JITTER, CHECK_DATA, COMPARE_RANGES, FINITE_MASK
+from graphdbg.analysis.elements import Operation, value_of
+from graphdbg.analysis.nan.because.links import Trait
+from graphdbg.analysis.nan.causes import losses, remedies
+from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.facts import Facts
+from graphdbg.analysis.nan.causes.given import cause_of_given
+from graphdbg.analysis.nan.causes.remedies import (
+    ADD_JITTER,
+    CHECK_DATA,
+    COMPARE_RANGES,
+    FINITE_MASK,
+)
 from graphdbg.model.run import Missing
 
 Rule = Callable[[Facts], Cause | None]

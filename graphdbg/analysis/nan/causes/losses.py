@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphdbg.analysis.nan.cause import Cause
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.causes.cause import Cause
 from graphdbg.model.values import Array
 
 _SKIP = "skip batches that have no label, and look for truncation or padding that removed them"

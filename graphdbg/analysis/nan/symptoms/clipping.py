@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.symptom import Harm, Symptom
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.ops import DIVISORS
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, bad_elements, value_of
+from graphdbg.analysis.elements import Operation, bad_elements, value_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import UNREAD, Flow

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from graphdbg.analysis.nan.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.elements import Operation, holds_floats, value_of
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.ops import OTHER, Flow
 from graphdbg.model.run import Run, TensorRecord

@@ -1,0 +1,1 @@
+"""Explains the finite value that broke an op: how it became zero, negative or huge."""

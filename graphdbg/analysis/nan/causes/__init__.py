@@ -1,0 +1,1 @@
+"""Says what went wrong at an origin, and what to try."""
