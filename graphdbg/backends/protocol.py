@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from graphdbg.backends.modes import Mode
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import Node, Translation
+from graphdbg.model.graph import Translation
 from graphdbg.model.run import Run
 from graphdbg.model.spike import Leap
 from graphdbg.model.values import Array, NonFinite
@@ -214,7 +214,3 @@ class Adapter(ABC):
     def rank(self) -> tuple[int, int] | None:
         """This process's rank, and the number of processes, if the framework has started a job."""
         return None
-
-    def wrote(self, nodes: Sequence[Node]) -> bool:
-        """Whether it made this graph of format 1, which does not name its framework."""
-        return False

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from types import ModuleType
@@ -15,7 +15,7 @@ from graphdbg.backends.shared.arguments import variables_in_reach
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.observers import StackedObservers
 from graphdbg.backends.shared.stand_in import observer_of, target_of
-from graphdbg.model.graph import Node, Translation, no_translation
+from graphdbg.model.graph import Translation, no_translation
 
 _FOLDERS = ("tensorflow", "onnx", "torch", "jax", "mini")
 _WITHOUT_ADAPTER = frozenset(["mlx", "mxnet", "paddle"])
@@ -131,8 +131,3 @@ def translation_for(framework: str) -> Translation:
     """The ops of a framework that only a later release knows are all unknown."""
     known = (each.translation for each in adapters() if each.translation.framework == framework)
     return next(known, no_translation(framework))
-
-
-def framework_of(nodes: Sequence[Node]) -> str:
-    """For a graph of format 1."""
-    return next((each.translation.framework for each in adapters() if each.wrote(nodes)), "")

@@ -5,13 +5,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from graphdbg.backends.registry import framework_of, translation_for
+from graphdbg.backends.registry import translation_for
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
 from graphdbg.model.bulk import from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner, Schema
-from graphdbg.store import layout
+from graphdbg.store import format1, layout
 
 _Item = TypeVar("_Item", bound=Hashable)
 
@@ -62,6 +62,7 @@ def read_graph(root: Path, digest: str) -> Graph:
     path = layout.content_path(root, layout.GRAPHS, digest)
     content = layout.read_json(root, path, named_by_content=True)
     with careful.reading(path):
+        content = format1.upgraded_graph(content)
         frames = [
             Frame(str(file), int(line), str(function), Owner(owner))
             for file, line, function, owner in content["frames"]
@@ -91,15 +92,12 @@ def read_graph(root: Path, digest: str) -> Graph:
             file: layout.content_path(root, layout.SOURCES, digest)
             for file, digest in content["sources"].items()
         }
-        nodes = from_rows(Node, rows)
-        framework = str(content["framework"]) if "framework" in content else framework_of(nodes)
-        return Graph(nodes, _StoredSources(root, paths), translation_for(framework))
+        translation = translation_for(str(content["framework"]))
+        return Graph(from_rows(Node, rows), _StoredSources(root, paths), translation)
 
 
 def _schemas(content: Any) -> list[Schema]:
     columns = content["nodes"]
-    if "schemas" not in content:  # format 1
-        return [Schema()] * len(columns["name"])
     distinct = [
         Schema(
             str(namespace), int(version), tuple(checked(int, positions)), tuple(checked(str, tags))

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from graphdbg.formats import careful
 from graphdbg.model.errors import DumpError
-from graphdbg.store import layout
+from graphdbg.store import format1, layout
 
 _START = b'{"uses":'
 _HEAD_BYTES = 1024
-_FORMAT_1_GRAPH = re.compile(rb'"graph":\s*"([0-9a-f]{32})"')
 _DIGEST = re.compile(rb'"([0-9a-f]{32})"')
 _GONE = (DumpError, FileNotFoundError, NotADirectoryError)
 
@@ -37,8 +36,8 @@ class Uses:
                     if files := _listed((head + rest).partition(b"\n")[0]):
                         return files
                     head += rest
-                elif b'"uses"' not in head and (graph := _FORMAT_1_GRAPH.search(head)):
-                    return self._of_graph(graph[1].decode())
+                elif graph := format1.graph_of_index(head):
+                    return self._of_graph(graph)
                 return self._searched(head + file.read(layout.MAX_JSON_BYTES))
         except _GONE:
             return ()

@@ -1,11 +1,10 @@
 """The adapter for the built-in session."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from graphdbg.backends.mini.ops import TRANSLATION
 from graphdbg.backends.protocol import Adapter, Observer
-from graphdbg.model.graph import Node
 
 
 class MiniAdapter(Adapter):
@@ -29,9 +28,6 @@ class MiniAdapter(Adapter):
         from graphdbg.backends.mini.attach import observe_sessions
 
         return observe_sessions(observer)
-
-    def wrote(self, nodes: Sequence[Node]) -> bool:
-        return True  # it comes last, and its graphs have no mark of their own
 
 
 ADAPTER = MiniAdapter()

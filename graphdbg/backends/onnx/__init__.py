@@ -1,11 +1,10 @@
 """The adapter for ONNX Runtime."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from graphdbg.backends.onnx.ops import TRANSLATION
 from graphdbg.backends.protocol import Adapter, Observer
-from graphdbg.model.graph import Node
 
 
 class OnnxAdapter(Adapter):
@@ -29,9 +28,6 @@ class OnnxAdapter(Adapter):
         from graphdbg.backends.onnx.attach import observe_sessions
 
         return observe_sessions(observer)
-
-    def wrote(self, nodes: Sequence[Node]) -> bool:
-        return any(node.aliases for node in nodes)
 
 
 ADAPTER = OnnxAdapter()

@@ -1,12 +1,11 @@
 """The adapter for TensorFlow: its sessions, its functions and eager code, and Keras on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from graphdbg.backends.protocol import Adapter, Observer
 from graphdbg.backends.tensorflow.ops import TRANSLATION
-from graphdbg.model.graph import Node
 
 
 class TensorFlowAdapter(Adapter):
@@ -39,9 +38,6 @@ class TensorFlowAdapter(Adapter):
         undoing.callback(observe_sessions(observer))
         undoing.callback(find_runs(observer))
         return undoing.close
-
-    def wrote(self, nodes: Sequence[Node]) -> bool:
-        return any("T" in node.attrs and not node.aliases for node in nodes)
 
 
 ADAPTER = TensorFlowAdapter()

@@ -1,12 +1,11 @@
 """The adapter for PyTorch."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from graphdbg.backends.protocol import Adapter, Observer
 from graphdbg.backends.torch.ops import TRANSLATION
-from graphdbg.model.graph import Node
 
 
 class TorchAdapter(Adapter):
@@ -35,9 +34,6 @@ class TorchAdapter(Adapter):
         if distributed and distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
         return None
-
-    def wrote(self, nodes: Sequence[Node]) -> bool:
-        return any(node.op_type.islower() for node in nodes)
 
 
 ADAPTER = TorchAdapter()

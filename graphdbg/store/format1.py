@@ -1,0 +1,37 @@
+"""What dumps of format 1 lack, worked out from what they have."""
+
+import re
+from typing import Any
+
+_GRAPH = re.compile(rb'"graph":\s*"([0-9a-f]{32})"')
+
+
+def upgraded_graph(content: Any) -> Any:
+    """A graph's JSON as format 2 has it: with its framework, and a schema for each node."""
+    if "framework" in content:
+        return content
+    columns = content["nodes"]
+    return {
+        **content,
+        "framework": _framework(columns),
+        "schemas": [["", 0, [], []]],
+        "nodes": {**columns, "schema": [0] * len(columns["name"])},
+    }
+
+
+def _framework(columns: Any) -> str:
+    """Of the four that wrote format 1, by the marks that each left on its nodes."""
+    pairs = zip(columns["attrs"], columns["aliases"], strict=True)
+    if any("T" in attrs and not aliases for attrs, aliases in pairs):
+        return "tensorflow"
+    if any(columns["aliases"]):
+        return "onnx"
+    if any(str(op_type).islower() for op_type in columns["op_type"]):
+        return "torch"
+    return "mini"
+
+
+def graph_of_index(head: bytes) -> str | None:
+    """The digest of a run's graph, from the start of an index that does not list what it uses."""
+    found = None if b'"uses"' in head else _GRAPH.search(head)
+    return found[1].decode() if found else None
