@@ -26,7 +26,7 @@ class Steps(Generic[Batch]):
         self._batches, self._observer = batches, observer
 
     def __iter__(self) -> Iterator[Batch]:
-        from graphdbg.backends.torch.attach import observed_iterations
+        from graphdbg.backends.torch.intercept.stand_ins import observed_iterations
 
         return observed_iterations(self._batches, self._observer, _report)
 

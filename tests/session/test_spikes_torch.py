@@ -8,7 +8,8 @@ from torch import nn
 
 import graphdbg
 from graphdbg.analysis.health.tree import Health
-from graphdbg.backends.torch import replay, retention
+from graphdbg.backends.torch.replay import runner
+from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.cli.main import main
 from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.store.history_file import read_history
@@ -175,7 +176,7 @@ def test_skipped_steps_have_the_history_that_captured_ones_have(scale, tmp_path)
 @pytest.fixture
 def tight_budget(monkeypatch):
     """As a model of real size meets it."""
-    monkeypatch.setattr(replay, "LARGE_WEIGHTS_BYTES", 0)
+    monkeypatch.setattr(runner, "LARGE_WEIGHTS_BYTES", 0)
     monkeypatch.setattr(retention, "MOST_BYTES_HELD", 10_000)
     monkeypatch.setattr(retention, "MOST_BYTES_KEPT", 20_000)
 

@@ -20,12 +20,12 @@ class TorchAdapter(Adapter):
         return callable(target)
 
     def stand_in(self, target: Any, observer: Observer) -> Any:
-        from graphdbg.backends.torch.attach import stand_in_for
+        from graphdbg.backends.torch.intercept.stand_ins import stand_in_for
 
         return stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
-        from graphdbg.backends.torch.finder import find_steps
+        from graphdbg.backends.torch.intercept.step_finder import find_steps
 
         return find_steps(observer)
 

@@ -6,17 +6,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.earlier import EarlierSteps
-from graphdbg.backends.torch.memory import Value
-from graphdbg.backends.torch.naming import Names, variables_on
-from graphdbg.backends.torch.raising import MOST_QUESTIONS
-from graphdbg.backends.torch.scaling import Scaling
-from graphdbg.backends.torch.sites import CallStack
-from graphdbg.backends.torch.sizes import Norms
-from graphdbg.backends.torch.suspects import UNCERTAIN_ROLES, Candidate, Role, Update
-from graphdbg.backends.torch.tape import Entry, Held, Tape
-from graphdbg.backends.torch.traced import Traced
-from graphdbg.backends.torch.trainers import Position
+from graphdbg.backends.torch.check.candidates import UNCERTAIN_ROLES, Candidate, Role, Update
+from graphdbg.backends.torch.check.grad_norms import Norms
+from graphdbg.backends.torch.check.grad_scaler import Scaling
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.graph.names import Names, variables_on
+from graphdbg.backends.torch.graph.raised import MOST_QUESTIONS
+from graphdbg.backends.torch.integrations.trainers import Position
+from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External
+from graphdbg.backends.torch.replay.trace.sites import CallStack
+from graphdbg.backends.torch.replay.trace.traced import Traced
+from graphdbg.backends.torch.replay.trace.versions import Value
 from graphdbg.model.spike import Leap
 
 _MOST_LOSSES = 1024
@@ -25,13 +25,13 @@ _MOST_LOSSES = 1024
 class Evidence:
     def __init__(
         self,
-        tape: Tape,
+        log: CallLog,
         fetch_names: Sequence[str],
         in_reach: Callable[[], Iterable[tuple[str, Any]]],
         stack: CallStack,
         earlier: EarlierSteps,
     ) -> None:
-        self.tape, self.fetch_names, self.stack = tape, fetch_names, stack
+        self.log, self.fetch_names, self.stack = log, fetch_names, stack
         self._in_reach = in_reach
         self._earlier = earlier
         self.position = Position()
@@ -43,7 +43,7 @@ class Evidence:
         """Whether the program may use values that are not among the step's results."""
         self.live: Traced | None = None
         self.drivers: dict[int, Any] = {}
-        """Modules that were called, and of which only the parts are on the tape."""
+        """Modules that were called, and of which only the parts are in the call log."""
         self.optimizers: dict[int, Any] = {}
         self.saw_optimizer = False
         self.notes: list[str] = []
@@ -56,7 +56,7 @@ class Evidence:
         self.earlier_losses: list[float] = []
         """Of the part of a long step that has been forgotten."""
         self.made_feeds: set[str] = set()
-        """The names of the arguments that calls on the tape have made."""
+        """The names of the arguments that calls in the call log have made."""
         self.felt: list[Candidate] = []
         """Losses and results."""
         self.restart()
@@ -64,7 +64,7 @@ class Evidence:
     def restart(self) -> None:
         self.earlier_losses = [*self.earlier_losses, *self.losses()][-_MOST_LOSSES:]
         self.felt = []
-        self.feeds: list[Held] = []
+        self.feeds: list[External] = []
         self.suspects: list[Candidate] = []
         self.updates: list[Update] = []
         self.passes: dict[Entry, int] = {}
@@ -87,8 +87,8 @@ class Evidence:
 
     def feed_name(self, tensor: Any) -> str:
         """An earlier step's argument loses its name to one that this step has made from it."""
-        name = self.tape.feed_name(tensor)
-        return "" if name in self.made_feeds and self.tape.made(tensor) is None else name
+        name = self.log.feed_name(tensor)
+        return "" if name in self.made_feeds and self.log.made(tensor) is None else name
 
     def losses(self) -> list[float]:
         return [x.number for x in self.felt if x.role is Role.LOSS and x.number is not None]
@@ -100,7 +100,7 @@ class Evidence:
         )
 
     def names(self) -> Names:
-        states = self.tape.module_states
+        states = self.log.snapshots
         roots = [*self.drivers.values(), *(state.root for state in states)]
         optimizers = [
             *self.optimizers.values(),

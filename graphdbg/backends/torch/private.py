@@ -160,7 +160,7 @@ def is_building_a_graph() -> bool:
 
 
 def in_function_transform() -> bool:
-    """Of torch.func or of forward-mode AD, neither of which a tape hears begin."""
+    """Of torch.func or of forward-mode AD, neither of which a call log hears begin."""
     is_forward_mode = torch.autograd.forward_ad._current_level >= 0
     return bool(is_forward_mode or _C._are_functorch_transforms_active())
 

@@ -9,28 +9,31 @@ import torch
 
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.protocol import Observer, Outcome, Trouble
-from graphdbg.backends.torch import hooks, private, room, tensors, trainers
-from graphdbg.backends.torch.check import StepCheck
-from graphdbg.backends.torch.checklist import Checklist
-from graphdbg.backends.torch.decisions import probes_of
-from graphdbg.backends.torch.earlier import EarlierSteps
-from graphdbg.backends.torch.environment import EAGER
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.check.candidates import Candidate, Update
+from graphdbg.backends.torch.check.checker import Checker
+from graphdbg.backends.torch.check.every_op import EveryOpCheck
+from graphdbg.backends.torch.check.hidden_nans import probes_of
+from graphdbg.backends.torch.check.reading import StepCheck
+from graphdbg.backends.torch.containers import named_tensors, tensors_of
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.evidence import Evidence
-from graphdbg.backends.torch.functions import Traits
-from graphdbg.backends.torch.listening import silenced
-from graphdbg.backends.torch.nests import named_tensors, tensors_of
-from graphdbg.backends.torch.recipe import StepRecipe
-from graphdbg.backends.torch.screen import Screen
-from graphdbg.backends.torch.sites import CallStack
+from graphdbg.backends.torch.integrations import trainers
+from graphdbg.backends.torch.intercept import patches
+from graphdbg.backends.torch.intercept.call_log.environment import EAGER
+from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External
+from graphdbg.backends.torch.intercept.function_mode import silenced
+from graphdbg.backends.torch.intercept.function_traits import Traits
+from graphdbg.backends.torch.replay.recipe import StepRecipe
+from graphdbg.backends.torch.replay.trace import room
+from graphdbg.backends.torch.replay.trace.sites import CallStack
+from graphdbg.backends.torch.replay.trace.traced import Traced
+from graphdbg.backends.torch.replay.trace.tracer import Tracer
 from graphdbg.backends.torch.strategies import strategy_for
-from graphdbg.backends.torch.suspects import Candidate, Update
-from graphdbg.backends.torch.tape import Entry, Held, Tape
-from graphdbg.backends.torch.traced import Traced
-from graphdbg.backends.torch.tracer import Tracer
 from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.model.values import Array
 
-MOST_BYTES_ON_TAPE = 1 << 24
+MOST_BYTES_LOGGED = 1 << 24
 MOST_ENTRIES = 50_000
 _TESTS = ("isfinite", "isinf", "isnan")
 _FORGOTTEN = "The step was too long to keep whole, so the replay begins part of the way through."
@@ -83,38 +86,38 @@ class KerasCall(StepCall):
 
 class Step:
     def __init__(
-        self, call: StepCall, mode: Mode, observer: Observer, tape: Tape, earlier: EarlierSteps
+        self, call: StepCall, mode: Mode, observer: Observer, log: CallLog, earlier: EarlierSteps
     ) -> None:
         is_found = isinstance(call, FoundCall)
         self.strategy = strategy_for(mode)
         self.trouble = Trouble()
         self.evidence = Evidence(
-            tape, call.fetch_names(), call.in_reach, CallStack(sys._getframe()), earlier
+            log, call.fetch_names(), call.in_reach, CallStack(sys._getframe()), earlier
         )
         self.evidence.sums_losses = is_found
         self.evidence.is_of_keras = isinstance(call, KerasCall)
-        self.checklist = Checklist(self.evidence, earlier, is_found, mode.measures_all)
+        self.checker = Checker(self.evidence, earlier, is_found, mode.measures_all)
         self.has_updated = self.went_backward = False
         self.raised: Exception | None = None
         """By the observer, which has thereby had its say on this step."""
-        self._mode, self._observer, self._tape, self._earlier = mode, observer, tape, earlier
+        self._mode, self._observer, self._log, self._earlier = mode, observer, log, earlier
         self._first_node = private.next_sequence_number()
         self._trained: Any = None
         """A weight that has got a gradient."""
-        self._screen: Screen | None = None
+        self._screen: EveryOpCheck | None = None
         self._modes = ExitStack()
         with self.trouble, private.Quiet():
             self.evidence.position = trainers.position_at(sys._getframe())
             for name, tensor in call.fed_tensors():
-                tape.name_feeds(name, tensor)
-                if tape.made(tensor) is None:
-                    self.evidence.feeds.append(tape.hold(tensor))
+                log.name_feeds(name, tensor)
+                if log.made(tensor) is None:
+                    self.evidence.feeds.append(log.hold(tensor))
                 else:
                     self.evidence.made_feeds.add(name)
             if self.strategy.traces or (self.strategy.checks and earlier.need_tracing):
                 self._trace()
             elif self.strategy.screens:
-                self._screen = Screen()
+                self._screen = EveryOpCheck()
                 self._push(self._screen)
 
     def _push(self, mode: Any) -> None:
@@ -144,7 +147,7 @@ class Step:
             with private.Quiet():
                 self._trace()
 
-    def made_unheard(self, held: Held) -> bool:
+    def made_unheard(self, held: External) -> bool:
         """Whether autograd made the tensor in this step, though no entry gave it."""
         node = held.tensor.grad_fn if held.requires_grad else None
         return node is not None and private.forward_sequence_number(node) >= self._first_node
@@ -157,8 +160,8 @@ class Step:
                 private.DISPATCH_MODES.add(self._screen)
 
     def note_scaler(self, function: Any, args: Any, result: Any) -> None:
-        """A GradScaler made the last call on the tape."""
-        for held in self._tape.entries[-1].held if self._tape.entries else ():
+        """A GradScaler made the last call in the call log."""
+        for held in self._log.entries[-1].held if self._log.entries else ():
             held.is_scratch = True
         scaling = self.evidence.scaling
         with self.trouble, private.Quiet():
@@ -168,16 +171,16 @@ class Step:
                 scaling.note_scaled(result, *args[:2])
         if function is private.UPDATE_SCALE:  # also when the optimizer's step was skipped
             self.has_updated = True
-            hooks.note_update()
-            self._report(self.checklist.note_skip)
+            patches.note_update()
+            self._report(self.checker.note_skip)
 
     def note_inline(self, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
         """In a `private.Quiet` block, after a torch function."""
         if entry.from_gradients:
             if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
-                self.checklist.note_norm(traits.name, result, entry.stack)
+                self.checker.note_norm(traits.name, result, entry.stack)
         elif traits.name in _TESTS:
-            self.checklist.note_tested(args[0], entry.stack)
+            self.checker.note_tested(args[0], entry.stack)
         elif traits.may_decide and self.strategy.checks:
             results = tensors_of(result)
             if not results or results[-1].is_floating_point():
@@ -185,18 +188,18 @@ class Step:
             is_a_target = entry.from_weights and not entry.environment.has_grad
             if is_a_target or not self.went_backward:
                 probes = probes_of(traits.name, tensors_of(args), results, traits.is_a_cast)
-                self.checklist.decisions += [x._replace(is_a_target=is_a_target) for x in probes]
+                self.checker.decisions += [x._replace(is_a_target=is_a_target) for x in probes]
 
     def note_logged(self, tensor: Any) -> None:
         """An evaluation often returns nothing, and only logs its loss."""
         with self.trouble, private.Quiet():
-            self.checklist.unjudged += self.checklist.results(tensor, CallStack(sys._getframe()))
+            self.checker.unjudged += self.checker.results(tensor, CallStack(sys._getframe()))
 
     def before_backward(self, entry: Entry, roots: Iterable[Any]) -> None:
         self.went_backward = True
-        self.evidence.passes[entry] = hooks.thread.backward_passes + 1
+        self.evidence.passes[entry] = patches.thread.backward_passes + 1
         losses = self.evidence.scaling.unscaled([x for x in roots if isinstance(x, torch.Tensor)])
-        entry.losses = [self.checklist.note_loss(each, entry.stack).slot for each in losses]
+        entry.losses = [self.checker.note_loss(each, entry.stack).slot for each in losses]
         self.evidence.is_undecided = False
 
     @property
@@ -206,40 +209,40 @@ class Step:
 
     def after_backward(self) -> None:
         if self._trained is None and self.evidence.sums_losses:
-            states = self._tape.module_states
+            states = self._log.snapshots
             with self.trouble, private.Quiet():
                 weights = (each for state in states[:1] for each in state.parameters())
                 self._trained = next((x for x in weights if x.is_leaf and x.grad is not None), None)
         if live := self.evidence.live:
             self.evidence.pass_ends.append(len(live.trace.events))
 
-    def before_write(self, written: Sequence[Held]) -> None:
+    def before_write(self, written: Sequence[External]) -> None:
         """A first write to a weight after a backward pass is an update that is made by hand."""
         if self.went_backward and not self.has_updated and any(x.is_weight for x in written):
-            self.before_update(self._tape.weights(), None)
-            hooks.note_update()
+            self.before_update(self._log.weights(), None)
+            patches.note_update()
 
     def before_update(self, weights: Sequence[Any], update: Update | None) -> None:
         """The last moment at which the step can be replayed as it was."""
         self.evidence.saw_optimizer = True
-        self._report(lambda: self.checklist.check_before_update(weights, update))
-        self._report(lambda: self.checklist.note_skip() or self.strategy.shows_each_update)
+        self._report(lambda: self.checker.check_before_update(weights, update))
+        self._report(lambda: self.checker.note_skip() or self.strategy.shows_each_update)
         self.has_updated, evidence = True, self.evidence
         with self.trouble, private.Quiet():
             if self.went_backward and update and _is_idle(update, weights):
                 evidence.notes += [IDLE_OPTIMIZER] * (IDLE_OPTIMIZER not in evidence.notes)
             if not self.strategy.checks:
-                self.checklist.measure_before_update(weights, update)
+                self.checker.measure_before_update(weights, update)
             if evidence.live or not self.strategy.checks:
                 return
             is_in_doubt = evidence.suspects or evidence.took_a_fault or self._is_dirty()
             if is_in_doubt or self.strategy.keeps_weights:
-                self._tape.keep_values(weights)
+                self._log.keep_values(weights)
             else:
                 evidence.weights_changed |= update is not None and update.is_opaque
 
     def after_update(self, update: Update) -> None:
-        self.checklist.note_update(update)
+        self.checker.note_update(update)
         self.evidence.updates.append(update)
         self.evidence.optimizers[id(update.optimizer)] = update.optimizer
 
@@ -248,17 +251,17 @@ class Step:
 
         With `is_an_answer`, the program has had its chance to mask what it has decided so far.
         """
-        evidence, check = self.evidence, self.checklist.check_all
+        evidence, check = self.evidence, self.checker.check_all
         self._report(
             lambda: check(results, is_an_answer) or (is_an_answer and evidence.is_undecided)
         )
 
     def shorten(self) -> None:
-        """Checks and forgets what would make the tape grow without bound."""
-        tape, evidence = self._tape, self.evidence
-        is_full = len(tape.entries) > MOST_ENTRIES
-        is_heavy = self.went_backward and tape.bytes_held > MOST_BYTES_ON_TAPE
-        if not (self.has_updated or is_full or (is_heavy and not tape.awaits_backward)):
+        """Checks and forgets what would make the call log grow without bound."""
+        log, evidence = self._log, self.evidence
+        is_full = len(log.entries) > MOST_ENTRIES
+        is_heavy = self.went_backward and log.bytes_held > MOST_BYTES_LOGGED
+        if not (self.has_updated or is_full or (is_heavy and not log.awaits_backward)):
             return
         is_needed_at_the_end = self.strategy.is_judged_at_the_end
         if evidence.live and is_needed_at_the_end:
@@ -270,9 +273,9 @@ class Step:
             evidence.notes += [_FORGOTTEN] * (is_full and not evidence.live)
             self.has_updated = self.went_backward = False
             with self.trouble, private.Quiet():
-                self.checklist.measure_losses()
+                self.checker.measure_losses()
             with private.Quiet():
-                tape.restart()
+                log.restart()
             evidence.restart()
             if evidence.is_of_keras:  # `steps_per_execution` makes several steps in one call
                 with self.trouble, private.Quiet():
@@ -304,11 +307,11 @@ class Step:
             try:
                 if error is None and self.strategy.checks:
                     with self.trouble, private.Quiet():
-                        self.checklist.check_at_the_end(result, self.strategy.reports_each_skip)
+                        self.checker.check_at_the_end(result, self.strategy.reports_each_skip)
                     self._earlier.count += 1
                 elif error is None:
                     with self.trouble, private.Quiet():
-                        self.checklist.measure_at_the_end(result)
+                        self.checker.measure_at_the_end(result)
                 if isinstance(error, Exception | None):
                     outcome = self._outcome(result, error)
             finally:

@@ -1,0 +1,160 @@
+"""The tensors of a step that must be finite, and the look at them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.intercept.call_log.log import External, Produced
+from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
+from graphdbg.backends.torch.replay.trace.sites import CallStack
+from graphdbg.backends.torch.replay.trace.versions import Value
+from graphdbg.model.values import NonFinite
+
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+
+
+class Role(Enum):
+    LOSS = auto()
+    RESULT = auto()
+    GRADIENT = auto()
+    STATE = auto()
+    """A buffer, or another lasting tensor that the step may have written."""
+    FOUND = auto()
+    """A tensor of an optimizer's, before its first step."""
+    UPDATED = auto()
+    """A tensor of an optimizer's, after a step."""
+    DECIDED = auto()
+    """A probe of what an op has made integers of."""
+    CAST = auto()
+    """The same for a cast, which can do nothing with an infinity either."""
+    NORM = auto()
+    """A scalar that was worked out from gradients."""
+    SIGN = auto()
+    """A number that is only to be read along with the rest."""
+
+
+UNCERTAIN_ROLES = (Role.DECIDED, Role.CAST, Role.NORM)
+"""Only a replay can tell whether such a suspect does any harm."""
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """One step of an optimizer."""
+
+    optimizer: Any
+    stack: CallStack
+    is_opaque: bool = True
+    """Its ops are not in the call log."""
+    has_moderate_gradients: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Candidate:
+    role: Role
+    tensor: Any
+    name: str = ""
+    """Of a loss or a result."""
+    slot: Produced | External | None = None
+    weight: Any = None
+    """That a gradient or an optimizer's tensor belongs to."""
+    update: Update | None = None
+    stack: CallStack | None = None
+    value: Value | None = None
+    """In the trace of a step that is being traced."""
+    number: float | None = None
+    squares: float = 0.0
+    faults: NonFinite | None = None
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def gradients_of(weights: Iterable[Any]) -> list[Candidate]:
+    pairs = ((each, each.grad) for each in weights if each.is_leaf)
+    return [Candidate(Role.GRADIENT, grad, weight=each) for each, grad in pairs if grad is not None]
+
+
+def tensors_of_optimizer(update: Update, role: Role) -> Iterator[Candidate]:
+    state = update.optimizer.state
+    weights_tell = role is Role.UPDATED and _weights_tell(update)
+    for weight in weights_of(update.optimizer):
+        own = state.get(weight, {})
+        if weight.requires_grad or own:
+            yield Candidate(role, weight, weight=weight, update=update)
+        is_told = weights_tell and weight.dtype is not torch.float16
+        for key, each in own.items() if isinstance(own, dict) and not is_told else ():
+            if isinstance(each, torch.Tensor) and key != "step":
+                yield Candidate(role, each, weight=weight, update=update)
+
+
+def _weights_tell(update: Update) -> bool:
+    """Whether the optimizer's own state is finite if the weights are.
+
+    A bad momentum spoils its weight at once. Only a mean of squares can overflow unnoticed.
+    """
+    kind = type(update.optimizer)
+    if kind is torch.optim.Adam and any(g["weight_decay"] for g in update.optimizer.param_groups):
+        return False  # it adds the weights to the gradients
+    return kind is torch.optim.SGD or (kind in _ADAMS and update.has_moderate_gradients)
+
+
+def buffers_of(states: Iterable[ModuleSnapshot]) -> list[Candidate]:
+    found: dict[int, Candidate] = {}
+    for state in states:
+        for held in state.held:
+            found.setdefault(id(held.tensor), Candidate(Role.STATE, held.tensor, slot=held))
+        for _, _, held, now in state.buffers() if state.has_buffers else ():
+            if held is None or held.tensor is not now:
+                found[id(now)] = Candidate(Role.STATE, now)
+    return list(found.values())
+
+
+def suspects_among(
+    candidates: Sequence[Candidate], earlier: EarlierSteps
+) -> tuple[list[Candidate], bool]:
+    """Also gives `Measurement.are_moderate`. Each scalar gets its `number`.
+
+    It reads from each device once, unless there are suspects.
+    """
+    numbers, bad, are_moderate, squares = tensors.measure([each.tensor for each in candidates])
+    for candidate, number, total in zip(candidates, numbers, squares, strict=True):
+        candidate.number, candidate.squares = number, total
+    suspects = []
+    with private.Quiet():
+        for candidate in map(candidates.__getitem__, bad):
+            parts = tensors.float_parts(candidate.tensor)
+            faults = candidate.faults = tensors.count_faults(parts[tensors.measure(parts).bad[0]])
+            if _is_new(candidate, faults, earlier):
+                suspects.append(candidate)
+    return suspects, are_moderate
+
+
+def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> bool:
+    """A mask in a buffer, or an infinity that a weight began with, is not the step's doing."""
+    key, held = id(candidate.tensor), candidate.slot
+    if candidate.role in (Role.DECIDED, Role.SIGN):
+        return candidate.role is Role.DECIDED and bool(faults.nan)
+    if candidate.role is Role.NORM:  # a NaN would be in the gradients too
+        return not faults.nan
+    if candidate.role is Role.FOUND and not faults.nan:
+        earlier.infinite_weights[key] = faults.inf
+        return False
+    if candidate.role is Role.UPDATED:
+        return bool(faults.nan) or faults.inf > earlier.infinite_weights.get(key, 0)
+    if candidate.role is not Role.STATE or not isinstance(held, External):
+        return True
+    was_bad = key in earlier.bad_buffers
+    earlier.bad_buffers.add(key)
+    if held.copy is None:
+        return held.is_written or (earlier.count > 0 and not was_bad)
+    now, before = held.tensor.detach(), held.copy
+    if now.shape != before.shape:
+        return True
+    is_same = (now == before) | (now.isnan() & before.isnan())
+    return not bool((is_same | now.isfinite()).all()) or (held.is_written and bool(faults.nan))

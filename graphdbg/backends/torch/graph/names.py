@@ -1,0 +1,142 @@
+"""Readable names for modules, parameters and the optimizer's state."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from graphdbg.backends.shared.keras import Layer, described
+from graphdbg.backends.shared.stacks import locals_of, owner_of
+from graphdbg.backends.torch.integrations.keras import private as keras
+from graphdbg.backends.torch.integrations.keras.optimizers import KerasOptimizer
+from graphdbg.backends.torch.integrations.keras.variables import paths_in
+from graphdbg.backends.torch.tensors import float_parts
+from graphdbg.model.graph import GRADIENT_SUFFIX, Owner
+
+_COMPILED = "_orig_mod"
+
+
+def variables_on(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    """The names that the user's own frames know things by, the innermost first."""
+    while frame is not None:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            found = {**frame.f_globals, **locals_of(frame)}
+            yield from found.items()
+            yield from getattr(found.get("self"), "__dict__", {}).items()
+        frame = frame.f_back
+
+
+def _key(module: Any) -> int:
+    """A module and its stand-in share their `__dict__`."""
+    return id(vars(module))
+
+
+class Names:
+    """Modules go by their path from the outermost one, which is named only if it has rivals."""
+
+    def __init__(
+        self, roots: Iterable[Any], optimizers: Iterable[Any], in_reach: Iterable[tuple[str, Any]]
+    ) -> None:
+        reach = list(in_reach)
+        # `issubclass`, since asking a lazy object for its `__class__` may run code.
+        named = [(name, x) for name, x in reach if issubclass(type(x), torch.nn.Module)]
+        known = {_key(module): name for name, module in reversed(named)}
+        modules = {_key(each): each for each in roots}
+        used = {_key(part) for root in modules.values() for part in root.modules()}
+        # The model may be called only part by part, or through its own `forward`.
+        for _, each in named:
+            if not used.isdisjoint(map(_key, each.modules())):
+                modules.setdefault(_key(each), each)
+        parts = {_key(x) for root in modules.values() for x in root.modules() if x is not root}
+        outermost = [root for key, root in modules.items() if key not in parts]
+        models = [root for root in outermost if next(root.parameters(), None) is not None]
+        self._paths: dict[int, str] = {}
+        self._real: dict[int, Any] = {}
+        self.tensors: dict[int, str] = {}
+        """By the id of a parameter, a buffer or a tensor of the optimizer's."""
+        self.second_names: dict[int, tuple[str]] = {}
+        """Of tied weights."""
+        self.others = {id(each): name for name, each in reversed(reach)}
+        if keras.is_in_use():
+            parts_of_roots = [part for root in modules.values() for part in root.modules()]
+            for layer in filter(keras.is_layer, [*parts_of_roots, *(x for _, x in named)]):
+                for path, tensor in paths_in(layer):
+                    self._add(tensor, path)
+        for root in outermost:
+            is_the_model = len(models) == 1 and root is models[0]
+            self._add_module(
+                root, "" if is_the_model else known.get(_key(root), type(root).__name__)
+            )
+        for optimizer in optimizers:
+            self._add_optimizer(optimizer)
+
+    def _add(self, tensor: Any, name: str) -> str:
+        for part in float_parts(tensor):  # a shard goes by the name of the whole
+            self.tensors.setdefault(id(part), name)
+        if tensor.is_leaf and tensor.grad is not None:
+            self.tensors.setdefault(id(tensor.grad), name + GRADIENT_SUFFIX)
+        return self.tensors.setdefault(id(tensor), name)
+
+    def _add_module(self, root: Any, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix):
+            self._paths.setdefault(_key(module), _plain(path))
+        for name, tensor in [*root.named_parameters(prefix), *root.named_buffers(prefix)]:
+            self._add(tensor, _plain(name))
+        for name, tensor in root.named_parameters(prefix, remove_duplicate=False):
+            if _plain(name) != self.tensors[id(tensor)] and not keras.is_in_use():
+                self.second_names.setdefault(id(tensor), (_plain(name),))
+
+    def _add_optimizer(self, optimizer: Any) -> None:
+        for path, tensor in optimizer.paths() if isinstance(optimizer, KerasOptimizer) else ():
+            self._add(tensor, path)
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        for place, parameter in enumerate(parameters):
+            name = self._add(parameter, self.others.get(id(parameter), f"parameter{place}"))
+            for key, tensor in optimizer.state.get(parameter, {}).items():
+                if isinstance(tensor, torch.Tensor):
+                    self._add(tensor, f"{name}/{key}")
+
+    def add_buffer(self, tensor: Any, module: Any, name: str) -> None:
+        """One that the module may no longer have."""
+        self._add(tensor, f"{self._paths.get(_key(module), '')}.{name}".lstrip("."))
+
+    def add_copies(self, real: Mapping[int, Any]) -> None:
+        """`real` gives, by the id of a replay's tensor, the program's tensor that it stands for."""
+        self._real.update(real)
+
+    def real(self, tensor: Any) -> Any:
+        return self._real.get(id(tensor), tensor)
+
+    def of(self, tensor: Any) -> str:
+        return self.tensors.get(id(tensor)) or self.others.get(id(tensor), "tensor")
+
+    def innermost(self, modules: Sequence[Any]) -> str:
+        """`encoder.layers.0.linear1 (Linear)` for a chain of calls."""
+        if not modules:
+            return ""
+        path, kind = self._paths.get(_key(modules[-1])), type(modules[-1]).__name__
+        return f"{path} ({kind})" if path and path != kind else kind
+
+    def scope(self, modules: Iterable[Any]) -> str:
+        """`encoder/layers.0/linear1/` for a chain of calls."""
+        scope, outer = "", ""
+        for module in modules:
+            path = self._paths.get(_key(module), type(module).__name__)
+            if keras.is_layer(module):
+                scope, outer = f"{scope}{module.name}/", path
+            elif path != outer:
+                scope += f"{path.removeprefix(f'{outer}.')}/" if path else ""
+                outer = path
+        return scope
+
+
+def layer_of(modules: Sequence[Any]) -> Layer | None:
+    """If the innermost of a chain of calls is a Keras layer."""
+    if not (modules and keras.is_layer(modules[-1])):
+        return None
+    return described(modules[-1], list(filter(keras.is_layer, modules[:-1])))
+
+
+def _plain(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part != _COMPILED)

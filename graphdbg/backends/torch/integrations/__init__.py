@@ -1,0 +1,1 @@
+"""What the adapter knows of libraries on top of PyTorch: Trainer, Lightning and Keras."""

@@ -1,0 +1,100 @@
+"""Follows optimizers through their steps."""
+
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+from graphdbg.backends.torch import private
+from graphdbg.backends.torch.check.candidates import Update, weights_of
+from graphdbg.backends.torch.integrations.keras.optimizers import KerasOptimizer
+from graphdbg.backends.torch.replay.trace.sites import CallStack
+from graphdbg.backends.torch.step import Step
+
+_SMALL_OPTIMIZER_BYTES = 1 << 20
+
+
+class _Owner(Protocol):
+    step: Step | None
+
+    def switch(self, is_on: bool) -> None: ...
+
+    def step_for_update(self, has_closure: bool) -> Step | None: ...
+
+    def after_update(self) -> None: ...
+
+
+class _InProgress(NamedTuple):
+    update: Update
+    frame: FrameType
+
+
+class Updates:
+    def __init__(self, owner: _Owner) -> None:
+        self._owner = owner
+        self.in_progress: _InProgress | None = None
+        """The outermost: an optimizer may call another, or its base class."""
+
+    def begin(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
+        """Returns the closure to use."""
+        step = None if self.in_progress else self._owner.step_for_update(closure is not None)
+        if step is None:
+            return closure
+        update = Update(optimizer, CallStack(frame), closure is not None or _is_opaque(optimizer))
+        if closure is None:
+            step.before_update(weights_of(optimizer), update)
+        self._enter(_InProgress(update, frame))
+        return closure and partial(self._call_closure, closure)
+
+    def end(self, frame: FrameType) -> None:
+        if self.in_progress and self.in_progress.frame is frame:
+            update = self._leave().update
+            if self._owner.step is not None:
+                self._owner.step.after_update(update)
+                self._owner.after_update()
+
+    def recover(self, frame: FrameType | None) -> None:
+        """Leaves a step that has raised, of which no hook tells."""
+        if self.in_progress:
+            while frame is not None and frame is not self.in_progress.frame:
+                frame = frame.f_back
+            if frame is None:
+                self._leave()
+
+    def _call_closure(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.in_progress is None:
+            return closure(*args, **kwargs)
+        in_progress = self._leave()
+        result = closure(*args, **kwargs)
+        if (step := self._owner.step) is not None:
+            step.before_update(weights_of(in_progress.update.optimizer), in_progress.update)
+        self._enter(in_progress)
+        return result
+
+    def _enter(self, in_progress: _InProgress) -> None:
+        self.in_progress = in_progress
+        self._hear(in_progress.update, is_on=False)
+
+    def _leave(self) -> _InProgress:
+        in_progress, self.in_progress = self.in_progress, None
+        assert in_progress
+        self._hear(in_progress.update, is_on=True)
+        return in_progress
+
+    def _hear(self, update: Update, is_on: bool) -> None:
+        if update.is_opaque:
+            self._owner.switch(is_on)
+            if self._owner.step is not None:
+                self._owner.step.switch_screen(is_on)
+
+
+def _is_opaque(optimizer: Any) -> bool:
+    """An optimizer of the program's own goes in the call log op by op, if that is cheap."""
+    if isinstance(optimizer, KerasOptimizer):
+        if optimizer.is_plain:
+            return True
+    elif type(optimizer).step.__module__.startswith("torch."):
+        return True
+    with private.Quiet():
+        sizes = [each.numel() * each.element_size() for each in weights_of(optimizer)]
+    return bool(sum(sizes) > _SMALL_OPTIMIZER_BYTES)

@@ -1,0 +1,246 @@
+"""Stand-ins for a PyTorch module or step function, and the loop with no step function."""
+
+import inspect
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from graphdbg.backends.protocol import Observer, Trouble
+from graphdbg.backends.shared.arguments import by_name, variables_in_reach
+from graphdbg.backends.shared.keras import LOOPING_METHODS
+from graphdbg.backends.shared.stand_in import Observed, StandIn
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.check.candidates import gradients_of, weights_of
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.integrations import trainers
+from graphdbg.backends.torch.integrations.keras import private as keras
+from graphdbg.backends.torch.integrations.keras.patches import is_symbolic
+from graphdbg.backends.torch.integrations.keras.variables import paths_in
+from graphdbg.backends.torch.intercept import patches
+from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
+from graphdbg.backends.torch.intercept.call_logger import CallLogger
+from graphdbg.backends.torch.intercept.step_finder import StepFinder
+from graphdbg.backends.torch.step import StepCall
+
+_BAD_GRADIENT = (
+    "The gradient of {} is not finite, and the optimizer is about to use it. A model that is given "
+    "to graphdbg shows only its forward pass. To find the line, call graphdbg.guard() with no "
+    "target."
+)
+_UNWATCHED_COPY = (
+    "A scripted, traced or exported copy of a model is not watched. Give that copy to graphdbg."
+)
+
+
+def stand_in_for(target: Any, observer: Observer) -> Any:
+    is_module = isinstance(target, torch.nn.Module)
+    make = KerasLayer if keras.is_layer(target) else _module_stand_in if is_module else Function
+    stand_in = make(target, observer)
+    weakref.finalize(stand_in, patches.install())
+    if is_module:
+        key, checks = object(), patches.unheard_update_checks
+        checks[key] = partial(_say_if_gradient_is_bad, weakref.ref(stand_in))
+        weakref.finalize(stand_in, checks.pop, key)
+    return stand_in
+
+
+def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> None:
+    """A model's runs end before its backward pass, so there is no run to report this in."""
+    model = reference()
+    if model is None or getattr(optimizer, "found_inf", None) is not None:  # a GradScaler's job
+        return
+    with Trouble(), private.Quiet():
+        updated = set(map(id, weights_of(optimizer)))
+        named = paths_in(model) if isinstance(model, KerasLayer) else model.named_parameters()
+        names = {id(x): name for name, x in named if id(x) in updated}
+        gradients = gradients_of(x for x in model.parameters() if id(x) in names)
+        for index in tensors.measure([each.tensor for each in gradients]).bad[:1]:
+            message = _BAD_GRADIENT.format(names[id(gradients[index].weight)])
+            model._graphdbg_observer.say_once("gradient", message)
+
+
+def _listens_already(observer: Observer) -> bool:
+    return any(
+        isinstance(x, CallLogger) and x.observer is observer for x in patches.thread.listeners
+    )
+
+
+@private.not_compiled
+def _as_step(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """Makes the call as one step. `signed` gives its arguments their names."""
+    observer, target = stand_in._graphdbg_observer, stand_in._graphdbg_target
+    if patches.thread.is_silenced or private.in_backward() or _listens_already(observer):
+        return function(*args, **kwargs)
+    if private.is_building_a_graph() or is_capturing():
+        observer.say_once("copy", _UNWATCHED_COPY)
+        return function(*args, **kwargs)
+    name, given = getattr(target, "__name__", type(target).__name__), by_name(signed, args, kwargs)
+    call = StepCall(
+        name, given, lambda: [("model", target), *given.items(), *variables_in_reach(target)]
+    )
+    return CallLogger(observer, stand_in._graphdbg_earlier).run_step(call, function, args, kwargs)
+
+
+class Function(StandIn):
+    def __init__(self, target: Any, observer: Observer) -> None:
+        super().__init__(target, observer)
+        vars(self)["_graphdbg_earlier"] = EarlierSteps()
+
+    @private.not_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        target = self._graphdbg_target
+        return _outside_graphs(self, target, target, args, kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+class KerasLayer(Function):
+    """No subclass, as for other modules, since Keras saves a layer by its class."""
+
+    @private.not_compiled
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        target = self._graphdbg_target
+        if is_dynamo_compiling() or is_symbolic(args, kwargs) or keras.is_finding_shapes():
+            return target(*args, **kwargs)
+        return _outside_graphs(self, target.call, target, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if name not in LOOPING_METHODS and name not in trainers.LOOP_METHODS:
+            return found
+        method = _loop_method(lambda _, /, *args, **kwargs: found(*args, **kwargs))
+        return wraps(found)(partial(method, self))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return operator.getitem, ([self._graphdbg_target], 0)
+
+
+@private.not_compiled
+def _outside_graphs(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    """If the stand-in is itself compiled, the function still is, and our own work is not."""
+    callback = private.set_compiler_callback(None)
+    try:
+        return _as_step(stand_in, signed, patches.resuming(callback, function), args, kwargs)
+    finally:
+        private.set_compiler_callback(callback)
+
+
+def _compilable(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo starts no graph in PyTorch's own files."""
+    return function(*args, **kwargs)
+
+
+def _module_stand_in(target: Any, observer: Observer) -> Any:
+    """A second object with the module's own `__dict__`, so that trainers and compilers take it."""
+    own = {
+        "_graphdbg_target": target,
+        "_graphdbg_observer": observer,
+        "_graphdbg_earlier": EarlierSteps(),
+    }
+    stand_in = object.__new__(_subclass(type(target), own))
+    object.__setattr__(stand_in, "__dict__", vars(target))
+    return stand_in
+
+
+def _subclass(base: Any, own: dict[str, Any]) -> Any:
+    def step_method(original: Any) -> Any:
+        is_built_in = original.__module__.startswith("torch.")
+
+        @private.not_compiled
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(self, *args, **kwargs)
+            bound = MethodType(original, self)
+            call = partial(_compilable, bound) if is_built_in else bound
+            return _outside_graphs(self, bound, call, args, kwargs)
+
+        return wraps(original)(method)
+
+    @private.not_compiled
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return base.__call__(self, *args, **kwargs)
+        return _outside_graphs(self, self.forward, partial(base.__call__, self), args, kwargs)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name == "__class__" and not issubclass(value, Observed):  # a lazy module has grown up
+            own["_graphdbg_target"].__class__, value = value, _subclass(value, own)
+        base.__setattr__(self, name, value)
+
+    def __prepare_scriptable__(self: Any) -> Any:
+        self._graphdbg_observer.say_once("copy", _UNWATCHED_COPY)
+        target = self._graphdbg_target
+        return getattr(target, "__prepare_scriptable__", lambda: target)()
+
+    members = {
+        **{name: staticmethod(each) for name, each in own.items()},
+        **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
+        "__call__": __call__,
+        "__setattr__": __setattr__,
+        "__prepare_scriptable__": __prepare_scriptable__,
+        # A copy or a pickle is of the bare module.
+        "__reduce_ex__": lambda self, _: (operator.getitem, ([self._graphdbg_target], 0)),
+        "_graphdbg_as_step": _outside_graphs,
+    }
+    for names, wrapped in (
+        (trainers.STEP_METHODS, step_method),
+        (trainers.LOOP_METHODS, _loop_method),
+    ):
+        found = {name: inspect.getattr_static(base, name, None) for name in names}
+        members |= {name: wrapped(each) for name, each in found.items() if inspect.isfunction(each)}
+    return type(base)(base.__name__, (Observed, base), members)
+
+
+def _loop_method(original: Any) -> Any:
+    @wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if patches.thread.is_silenced or _listens_already(self._graphdbg_observer):
+            return original(self, *args, **kwargs)
+        finder = StepFinder(self._graphdbg_observer, self._graphdbg_earlier)
+        finder.listen()
+        try:
+            result = original(self, *args, **kwargs)
+        except BaseException as error:
+            finder.close(error=error)
+            raise
+        finder.close()
+        return result
+
+    return method
+
+
+def observed_iterations(
+    batches: Iterable[Any], observer: Observer, report: Callable[[BaseException], None]
+) -> Iterator[Any]:
+    """Each pass through the body of the caller's loop is one run.
+
+    After `break` or an exception, Python closes this generator and ignores what it raises, so
+    that goes to `report`.
+    """
+    earlier, uninstall = EarlierSteps(), patches.install()
+    try:
+        for batch in batches:
+            for unfinished in list(patches.thread.listeners):  # of a loop that was left hanging
+                if isinstance(unfinished, CallLogger) and unfinished.observer is observer:
+                    unfinished.close()
+            scope = CallLogger(observer, earlier)
+            if scope.begin(StepCall("step", {"batch": batch})):
+                scope.listen()
+            try:
+                yield batch
+            except GeneratorExit:
+                try:
+                    scope.close(error=scope.log.last_error)
+                except (Exception, SystemExit, KeyboardInterrupt) as error:
+                    report(error)
+                return
+            scope.close()
+    finally:
+        uninstall()

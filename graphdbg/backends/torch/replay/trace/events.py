@@ -1,0 +1,106 @@
+"""A step's ops as events, with the value that each took and made."""
+
+import copy
+import time
+from typing import Any
+
+import torch
+
+from graphdbg.backends.torch import private
+from graphdbg.backends.torch.containers import tensors_of
+from graphdbg.backends.torch.replay.trace.schemas import Operator
+from graphdbg.backends.torch.replay.trace.sites import OpSite
+from graphdbg.backends.torch.replay.trace.versions import Event, Value, Versions
+
+_Tensor = torch.Tensor
+_PLAIN_VALUES = frozenset([int, float, bool, type(None)])
+
+
+def tensors_in(item: Any) -> list[Any]:
+    if isinstance(item, _Tensor):
+        return [item]
+    if isinstance(item, (list, tuple)):  # quicker than a union
+        found = []
+        for each in item:
+            if type(each) is _Tensor:
+                found.append(each)
+            elif type(each) not in _PLAIN_VALUES:  # isinstance is slow to say no to a Tensor
+                found += tensors_in(each)
+        return found
+    return []
+
+
+def given_to(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """The arguments in the schema's order."""
+    if not operator.arguments:
+        return tensors_of(args)
+    if operator.name == "lift_fresh":  # its argument is the literal itself
+        return ()
+    return (*args, *map(kwargs.get, operator.arguments[len(args) :])) if kwargs else args
+
+
+def autograd_place(site: OpSite) -> tuple[bool, int]:
+    """For `Event.autograd`, of the op that is about to run."""
+    node = private.running_backward_node()
+    # A checkpoint runs its forward ops again in the midst of the backward pass.
+    if node is None or (torch.is_grad_enabled() and site.passes_through(private.CHECKPOINT_FILE)):
+        return False, private.next_sequence_number() - 1
+    return True, private.forward_sequence_number(node)
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.memory = Versions(self.events)
+        self.failed: Event | None = None
+        self.started = time.perf_counter()
+
+    def add(
+        self, operator: Operator, given: list[Any], results: list[Any], site: OpSite, name: str = ""
+    ) -> list[Value]:
+        """An op that happened out of the tracer's sight. `given` may hold Values."""
+        event = self.before(operator, given, site, (False, -1))
+        event.outputs, event.name = [self.memory.made(each) for each in results], name
+        return event.outputs
+
+    def add_same(self, operator: Operator, value: Value, site: OpSite, name: str) -> Value:
+        """Gives a value a node of another name."""
+        event = Event(operator, [value], [copy.copy(value)], site)
+        event.autograd, event.name = (False, -1), name
+        self.events.append(event)
+        self.memory.held += event.outputs
+        return event.outputs[0]  # type: ignore[no-any-return]
+
+    def before(
+        self, operator: Operator, given: Any, site: OpSite, autograd: tuple[bool, int]
+    ) -> Event:
+        places = operator.written_in(given)
+        read, uses = self.memory.read, not (operator.is_view or operator.leaves_uninitialized)
+        arguments = []
+        for place, item in enumerate(given):
+            if isinstance(item, _Tensor):
+                item = read(item, site, uses, place in places)
+            elif type(item) is list and item and (isinstance(item[0], _Tensor) or item[0] is None):
+                item = [x if x is None else read(x, site, uses, place in places) for x in item]
+            elif type(item) is list and (nested := tensors_in(item)):  # a collective's
+                item = [read(x, site, uses, place in places) for x in nested]
+            arguments.append(item)
+        for tensor in tensors_in([given[place] for place in places]):
+            self.memory.before_write(tensor, operator.writes_a_part)
+        event = Event(operator, arguments, [], site)
+        event.autograd = autograd
+        self.events.append(event)
+        return event
+
+    def after(self, event: Event, given: Any, result: Any) -> None:
+        assert event.operator
+        memory, unset = self.memory, event.operator.leaves_uninitialized
+        is_partial = event.operator.writes_a_part
+        written = [given[place] for place in event.operator.written_in(given)]
+        targets = set(map(id, tensors_in(written)))
+        new = (each for each in tensors_in(result) if id(each) not in targets)
+        made = [memory.made(each, unset, event.operator.is_view) for each in new]
+        event.outputs = [made] if type(result) is list and made else list(made)
+        for item in written:
+            values = [memory.written(each, unset, is_partial) for each in tensors_in(item)]
+            event.outputs += [values] if type(item) is list else values

@@ -1,0 +1,172 @@
+"""Keeps a trace within a budget: the values that explain a fault, and statistics of the rest."""
+
+from collections.abc import Iterable
+
+from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch.replay.trace.events import Trace
+from graphdbg.backends.torch.replay.trace.versions import FREED, Event, Value, values_in
+from graphdbg.model.ordering import reachable
+
+MOST_BYTES_HELD = 1 << 27
+"""Of new values, before those that explain nothing are let go of."""
+MOST_BYTES_KEPT = 200 * 10**6
+"""In a run that is made at a fault."""
+_ALWAYS_KEPT_BYTES = 1 << 11
+_MOST_STORIES = 2
+_LATEST_OPS = 4
+_OPS_IN_A_STORY = 12
+_NOT_KEPT = "not kept"
+_SHORT_OF_MEMORY = (
+    "This step's tensors would not all fit in the free memory, so the later ones have only "
+    "statistics. A smaller batch leaves room for more."
+)
+
+
+def check(values: list[Value]) -> list[Value]:
+    """Returns those that are not finite."""
+    new = [value for value in dict.fromkeys(values) if value.tensor is not None]
+    for value in new:
+        if not tensors.has_memory(value.tensor):
+            value.drop(FREED)
+    new = [value for value in new if value.tensor is not None and not value.is_checked]
+    for place in tensors.measure([value.tensor for value in new]).bad:
+        new[place].faults = tensors.count_faults(new[place].tensor)
+    for value in new:
+        value.is_checked = True
+    return [value for value in values if value.faults]
+
+
+def _starts_a_fault(event: Event) -> bool:
+    """Whether it made the first non-finite value, or the first NaN, on its path."""
+    made = [value.faults for value in values_in(event.outputs) if value.faults]
+    given = [value.faults for value in values_in(event.arguments) if value.faults]
+    if not made or not given:
+        return bool(made)
+    return any(each.nan for each in made) and not any(each.nan for each in given)
+
+
+def _before(event: Event, events: list[Event]) -> list[Value]:
+    """What its inputs were made from, nearest first."""
+    makers = {value: each for each in events for value in values_in(each.outputs)}
+    found = values_in(event.arguments)
+    for place in range(_OPS_IN_A_STORY):
+        maker = makers.get(found[place]) if place < len(found) else None
+        found += [x for x in values_in(maker.arguments) if x not in found] if maker else []
+    return found
+
+
+class Retention:
+    def __init__(self, trace: Trace, keeps_statistics: bool, capacity: float | None) -> None:
+        """A `capacity` comes on top of the budget, and is for any value."""
+        self._trace, self._capacity = trace, capacity
+        self._keeps_statistics = keeps_statistics or capacity is not None
+        self.most_bytes_held = MOST_BYTES_HELD if capacity is None else capacity
+        self.notes: list[str] = []
+        self.keeps_what_fits = False
+        """From the start, since no fault will come to need the room."""
+        self.spares_weights = False
+        self._judged = 0
+        self._explaining: set[Value] = set()
+        self._room = MOST_BYTES_KEPT
+        self._same_as: dict[Value, Value] = {}
+        """For a view of all of another value's elements, that value."""
+
+    def finish(self) -> None:
+        """Weights and views take no memory until the run copies them, so they count only now."""
+        held = (x.tensor for x in self._trace.memory.held if x.tensor is not None)
+        if self._capacity is None or self._judged or sum(x.nbytes for x in held) > self._capacity:
+            self.thin(is_final=True)
+
+    def thin(self, is_final: bool = False) -> None:
+        """At the end, what fits is kept too, the smallest first."""
+        memory, events = self._trace.memory, self._trace.events[self._judged :]
+        self._judged = len(self._trace.events)
+        self._note_views(events)
+        check([value for value in memory.held if value not in self._same_as])
+        for value in memory.held:
+            if (base := self._same_as.get(value)) and base.is_checked and not base.faults:
+                value.is_checked = True
+        check(memory.held)
+        if self.spares_weights:
+            self.spare(value for value, tensor in memory.outside.items() if tensor.requires_grad)
+        if self._capacity is not None:
+            self._fill_capacity(self._capacity)
+        starts = list(filter(_starts_a_fault, events))
+        for event in starts:
+            self._keep(values_in(event.arguments) + values_in(event.outputs))
+        for event in starts[:_MOST_STORIES]:
+            self._keep(_before(event, self._trace.events))
+        # The next op may be the first to go wrong, and these would then tell why.
+        latest = {x for event in events[-_LATEST_OPS:] for x in values_in(event.outputs)}
+        held = [value for value in dict.fromkeys(memory.held) if value.tensor is not None]
+        others = [value for value in held if value not in self._explaining]
+        if is_final or self.keeps_what_fits:
+            self._keep(sorted(others, key=lambda value: value.tensor.nbytes))
+        for value in others:
+            if value not in self._explaining and (is_final or value not in latest):
+                self._let_go(value, is_final)
+        memory.held = [value for value in held if value.tensor is not None]
+        memory.held_bytes = 0
+        memory.forget_storages()
+
+    def _fill_capacity(self, capacity: float) -> None:
+        """In the order of execution, so that the forward pass is the last to go."""
+        self.most_bytes_held = MOST_BYTES_HELD
+        for value in self._trace.memory.held:
+            is_new = value.tensor is not None and value not in self._explaining
+            if is_new and value.tensor.nbytes <= capacity:
+                capacity -= value.tensor.nbytes
+                self._explaining.add(value)
+        self._capacity = capacity
+
+    def spare(self, values: Iterable[Value]) -> None:
+        """Keeps them outside the budget."""
+        self._explaining.update(each for each in values if each.tensor is not None)
+
+    def spare_terms_of(self, losses: Iterable[Value]) -> None:
+        """Those are the inputs of the last ops that made a number out of many."""
+        makers = {x: event for event in self._trace.events for x in values_in(event.outputs)}
+
+        def sources(value: Value) -> list[Value]:
+            is_a_number = value in makers and value.shape is not None and value.shape.numel() == 1
+            return values_in(makers[value].arguments) if is_a_number else []
+
+        self.spare(reachable(losses, sources))
+
+    def _note_views(self, events: list[Event]) -> None:
+        for event in events:
+            if event.operator and event.operator.is_view:
+                base, view, *_ = [
+                    *values_in(event.arguments)[:1],
+                    *values_in(event.outputs),
+                    None,
+                    None,
+                ]
+                if base and view and _has_same_elements(event, base, view):
+                    self._same_as[view] = self._same_as.get(base, base)
+
+    def _keep(self, values: list[Value]) -> None:
+        for value in values:
+            is_new = value.tensor is not None and value not in self._explaining
+            if is_new and value.tensor.nbytes <= self._room:
+                self._room -= value.tensor.nbytes
+                self._explaining.add(value)
+
+    def _let_go(self, value: Value, is_final: bool) -> None:
+        tensor = value.tensor
+        if tensor.nbytes <= _ALWAYS_KEPT_BYTES:
+            if tensor.untyped_storage().nbytes() > _ALWAYS_KEPT_BYTES:  # it would pin the rest
+                value.tensor = tensor.clone()
+            return
+        if value.summary is None and (self._keeps_statistics or is_final):
+            base = self._same_as.get(value, value)
+            base.summary = value.summary = base.summary or tensors.summarize(tensor, value.faults)
+        value.drop(_NOT_KEPT)
+        if self._capacity is not None:
+            self.notes = [_SHORT_OF_MEMORY]
+
+
+def _has_same_elements(event: Event, base: Value, view: Value) -> bool:
+    assert event.operator
+    is_whole = event.operator.name in ("alias", "detach", "permute", "t", "transpose", "view")
+    return is_whole and view.dtype is base.dtype and base.shape is not None

@@ -1,0 +1,299 @@
+"""Keeps the value that each op saw, although PyTorch changes tensors in place.
+
+A value is a plain reference until something is about to write to its storage; then it is cloned.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+from weakref import ref
+
+from torch import Tensor, strided
+
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.replay.trace.schemas import Operator
+from graphdbg.backends.torch.replay.trace.sites import OpSite
+from graphdbg.model.run import Missing
+from graphdbg.model.values import NonFinite, Summary
+
+FREED = "its memory was freed"
+ONLY_VIEWED = "not kept: it was being filled part by part"
+_SMALL_BYTES = 1 << 12
+_WORTH_SHARING = 1 << 16
+
+
+class Value:
+    """One version of one tensor."""
+
+    __slots__ = (
+        "dtype",
+        "faults",
+        "is_checked",
+        "is_read",
+        "missing",
+        "shape",
+        "summary",
+        "tensor",
+    )
+
+    def __init__(self, tensor: Any, missing: str | None = None) -> None:
+        self.tensor: Any = None if missing else tensor
+        self.missing = missing
+        self.dtype = tensor.dtype
+        self.shape: Any = None if missing else tensor.shape
+        self.is_checked = self.is_read = False
+        self.faults: NonFinite | None = None
+        self.summary: Summary | None = None
+
+    def drop(self, reason: str) -> None:
+        """One that was never checked loses its shape, which says that a fault may pass through."""
+        self.tensor, self.missing = None, reason
+        if not self.is_checked:
+            self.shape = None
+
+
+class Event:
+    """An op that ran; or with no operator, a tensor that came from outside or from writes."""
+
+    __slots__ = ("arguments", "autograd", "name", "operator", "outputs", "site", "times")
+
+    def __init__(
+        self, operator: Operator | None, arguments: list[Any], outputs: list[Any], site: OpSite
+    ) -> None:
+        self.operator = operator
+        self.arguments = arguments
+        """With a Value for each tensor."""
+        self.outputs = outputs
+        """Values, or lists of them."""
+        self.site = site
+        self.autograd: tuple[bool, int] | None = None
+        """Whether it is a backward op, and the sequence number that it shares with its partner."""
+        self.times = (0.0, 0.0)
+        self.name = ""
+        """For its node, in place of the usual one."""
+
+
+def values_in(items: list[Any]) -> list[Value]:
+    nested = (item if type(item) is list else [item] for item in items)
+    return [each for group in nested for each in group if type(each) is Value]
+
+
+class Storage:
+    __slots__ = (
+        "current",
+        "earlier",
+        "keeper",
+        "may_have_gaps",
+        "outside",
+        "partial_writes",
+        "uninitialized",
+        "writes",
+    )
+
+    def __init__(self, keeper: Any, uninitialized: bool = False) -> None:
+        self.keeper = keeper
+        """The storage itself; after `let_go`, a weak reference that forgets it when it dies."""
+        self.current: dict[Any, Value] = {}
+        """By shape, strides, offset and dtype."""
+        self.earlier: dict[Any, tuple[Value, int]] = {}
+        """Outdated values, each with the number of writes that it already held."""
+        self.writes: list[Value] = []
+        self.outside: Value | None = None
+        """Its first value, if it was there before the run."""
+        self.uninitialized = uninitialized
+        self.may_have_gaps = uninitialized
+        """No op has set all of it, although one such as `index_copy_` may have given the whole."""
+        self.partial_writes = 0
+
+
+def _forget(storages: dict[int, Storage], key: int, reference: object) -> None:
+    storages.pop(key, None)
+
+
+def _geometry(tensor: Any) -> Any:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def _held(tensor: Any) -> Any:
+    """A weight may be given other memory through `.data`, which is no op."""
+    is_plain = type(tensor) is Tensor and not (tensor.requires_grad and tensor.is_leaf)
+    return tensor if is_plain else tensors.alias(tensor)
+
+
+def _plain(tensor: Any) -> Any:
+    """A sparse or nested tensor is followed by way of the plain one that holds its floats."""
+    is_packed = tensor.is_nested or (tensor.layout is not strided and not tensor.is_mkldnn)
+    if not is_packed or tensors.wraps_others(type(tensor)):
+        return tensor
+    with private.Quiet():
+        return next(iter(tensors.float_parts(tensor)), tensor)
+
+
+def _unless_needed(storage: Storage | None, tensor: Any) -> str | None:
+    """Why a tensor is not kept until an op uses its contents, if there is a reason."""
+    if storage is None:
+        return None
+    if storage.uninitialized:
+        return Missing.UNINITIALIZED
+    # Filling a tensor row by row would otherwise copy the whole of it for each row.
+    is_being_filled = storage.partial_writes > 1 and tensor.nbytes > _SMALL_BYTES
+    return ONLY_VIEWED if is_being_filled else None
+
+
+class Versions:
+    def __init__(self, events: list[Event]) -> None:
+        self._storages: dict[int, Storage] = {}
+        self.outside: dict[Value, Any] = {}
+        """Each tensor that was there before the run, by its first value."""
+        self.held: list[Value] = []
+        self.held_bytes = 0
+        self._events = events
+        self._unreadable: dict[int, tuple[Any, Value]] = {}
+
+    def storage_of(self, tensor: Any) -> Storage | None:
+        is_readable = tensors.is_readable(tensor)
+        return self._storages.get(id(tensor.untyped_storage())) if is_readable else None
+
+    def read(
+        self, tensor: Any, site: OpSite, uses_contents: bool = True, writes: bool = False
+    ) -> Value:
+        """The value of a tensor that an op is about to take."""
+        whole, tensor = tensor, _plain(tensor)
+        if not tensors.is_readable(tensor):
+            if id(tensor) not in self._unreadable:
+                self._came_from_outside(self.made(tensor), tensor, site)
+            return self._unreadable[id(tensor)][1]
+        key, geometry = tensor.untyped_storage(), _geometry(tensor)
+        storage = self._storages.get(id(key))
+        value = storage.current.get(geometry) if storage else None
+        if writes and storage and storage.uninitialized:
+            uses_contents = False
+        if value is None:
+            value = self._new(tensor, None if uses_contents else _unless_needed(storage, tensor))
+            if storage is None:
+                storage = self._storages[id(key)] = Storage(key)
+                storage.outside = value
+            if parts := self._parts(storage, geometry):
+                self._events.append(Event(None, parts, [value], site))
+            else:
+                self._came_from_outside(value, whole, site)
+            storage.current[geometry] = value
+        elif value.tensor is None and uses_contents:  # let go of earlier, and wanted again
+            value.tensor, value.shape, value.missing = _held(tensor), tensor.shape, None
+            self.held.append(value)
+        value.is_read = value.is_read or (uses_contents and not writes)
+        return value
+
+    def _came_from_outside(self, value: Value, tensor: Any, site: OpSite) -> None:
+        self.outside[value] = tensor
+        self._events.append(Event(None, [], [value], site))
+
+    def _parts(self, storage: Storage, geometry: Any) -> list[Value]:
+        """What a view that no op has made is put together from."""
+        if geometry in storage.earlier:
+            before, writes_held = storage.earlier[geometry]
+            return [before, *storage.writes[writes_held:]]
+        if storage.writes or storage.outside:
+            return list(storage.writes)
+        return list(storage.current.values())[:1]
+
+    def _new(self, tensor: Any, missing: str | None) -> Value:
+        value = Value(_held(tensor), missing)
+        if not missing:
+            self.held.append(value)
+        return value
+
+    def made(self, tensor: Any, uninitialized: bool = False, is_view: bool = False) -> Value:
+        """The value of a tensor that an op has returned."""
+        tensor = _plain(tensor)
+        if not tensors.is_readable(tensor):
+            value = self._copy_or_absence(tensor, uninitialized)
+            self._unreadable[id(tensor)] = (tensor, value)
+            return value
+        key = tensor.untyped_storage()
+        storage = self._storages.get(id(key))
+        if storage is None:
+            storage = self._storages[id(key)] = Storage(key, uninitialized)
+            self.held_bytes += key.nbytes()
+        is_lazy = is_view or storage.uninitialized
+        value = self._new(tensor, _unless_needed(storage, tensor) if is_lazy else None)
+        geometry = _geometry(tensor)
+        if (same := storage.current.get(geometry)) is not None:
+            storage.current[same] = same  # no longer looked up, but still to be cloned
+        storage.current[geometry] = value
+        return value
+
+    def _copy_or_absence(self, tensor: Any, uninitialized: bool) -> Value:
+        if uninitialized or not tensor.is_mkldnn:
+            return Value(tensor, tensors.why_unreadable(tensor))
+        with private.Quiet():
+            copy = tensor.to_dense()
+        self.held_bytes += copy.nbytes
+        return self._new(copy, None)
+
+    def before_write(self, tensor: Any, is_partial: bool = False) -> None:
+        storage = self.storage_of(_plain(tensor))
+        if storage is None:
+            return
+        for geometry, value in storage.current.items():
+            # Of a run of partial writes, each with the whole as its result, the last one serves.
+            is_passing = is_partial and not value.is_read and value in storage.writes[-1:]
+            if value.tensor is None:
+                pass
+            elif not tensors.has_memory(value.tensor):
+                value.drop(FREED)
+            elif is_passing and (storage.may_have_gaps or value.tensor.nbytes > _SMALL_BYTES):
+                value.drop(ONLY_VIEWED)
+            else:
+                value.tensor = value.tensor.clone()
+                self.held_bytes += value.tensor.nbytes
+            storage.earlier[geometry] = (value, len(storage.writes))
+        storage.current = {}
+
+    def written(self, tensor: Any, uninitialized: bool = False, is_partial: bool = False) -> Value:
+        tensor = _plain(tensor)
+        storage = self.storage_of(tensor)
+        if storage is None:
+            return self.made(tensor, uninitialized)
+        if uninitialized or tensor.nbytes >= tensor.untyped_storage().nbytes():
+            storage.uninitialized = uninitialized
+            storage.may_have_gaps = uninitialized or (is_partial and storage.may_have_gaps)
+            storage.earlier, storage.writes, storage.partial_writes = {}, [], 0
+        else:
+            storage.partial_writes += 1
+        value = self._new(tensor, Missing.UNINITIALIZED if uninitialized else None)
+        storage.current[_geometry(tensor)] = value
+        storage.writes.append(value)
+        return value
+
+    def forget_storages(self) -> None:
+        """Lets each storage die once the program and the values are done with it."""
+        self._unreadable.clear()
+        storages = self._storages
+        for key, storage in storages.copy().items():  # a collection may remove some meanwhile
+            if not isinstance(storage.keeper, ref):
+                storage.keeper = ref(storage.keeper, partial(_forget, storages, key))
+
+
+def left_to_us(values: Iterable[Value]) -> set[Value]:
+    """Those in large host memory that nothing else refers to, and that thus can never change."""
+    by_storage: dict[int, list[Value]] = {}
+    with private.Quiet():
+        for value in dict.fromkeys(values):
+            tensor = value.tensor
+            if type(tensor) is Tensor and tensor.is_cpu and tensors.is_readable(tensor):
+                by_storage.setdefault(private.storage_key(tensor), []).append(value)
+        tensor, found = None, set()
+        for key, sharing in by_storage.items():
+            storage = sharing[0].tensor.untyped_storage()
+            # One that cannot be resized is borrowed, as from an array that a loader refills.
+            if (
+                storage.nbytes() > _WORTH_SHARING
+                and storage.resizable()
+                and not storage.is_shared()
+            ):
+                for value in sharing:  # the program may hold the very same object
+                    value.tensor = tensors.alias(value.tensor)
+                if private.count_users(key) == len(sharing) + 1:
+                    found.update(sharing)
+    return found
