@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from graphdbg.analysis.filters import TensorFilter
 from graphdbg.backends.protocol import Observer
-from graphdbg.backends.tensorflow.attach import attach_to_steps
+from graphdbg.backends.tensorflow.intercept.session.stand_ins import attach_to_steps
 from graphdbg.compat.wrappers import dumping_recorder, local_debugger
 
 

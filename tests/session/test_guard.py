@@ -69,7 +69,9 @@ def test_a_fault_that_the_replay_does_not_show_is_reported_as_such(tf, monkeypat
     first_draw = 1 / tf.Session().run(y, {x: 0})
     with pytest.raises(graphdbg.NumericsError, match="division by zero"):
         graphdbg.guard(tf.Session()).run(y, {x: first_draw})
-    monkeypatch.setattr("graphdbg.backends.tensorflow.tape_folders._SPARE_BYTES", float("inf"))
+    monkeypatch.setattr(
+        "graphdbg.backends.tensorflow.intercept.session.watch_folders._SPARE_BYTES", float("inf")
+    )
     with pytest.raises(graphdbg.NumericsError, match="the replay did not show") as raised:
         graphdbg.guard(tf.Session()).run(y, {x: first_draw})
     assert raised.value.details["origin"] is None and "drawn anew" in raised.value.report

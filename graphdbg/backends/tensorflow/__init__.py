@@ -19,20 +19,21 @@ class TensorFlowAdapter(Adapter):
 
     def claims(self, target: object) -> bool:
         from graphdbg.backends.tensorflow import private
-        from graphdbg.backends.tensorflow.tf2.attach import is_a_target
+        from graphdbg.backends.tensorflow.intercept.stand_ins import is_a_target
 
         return private.is_session(target) or private.is_monitored(target) or is_a_target(target)
 
     def stand_in(self, target: Any, observer: Observer) -> Any:
-        from graphdbg.backends.tensorflow import attach, private
-        from graphdbg.backends.tensorflow.tf2 import attach as tf2_attach
+        from graphdbg.backends.tensorflow import private
+        from graphdbg.backends.tensorflow.intercept import stand_ins
+        from graphdbg.backends.tensorflow.intercept.session import stand_ins as sessions
 
         is_a_session = private.is_session(target) or private.is_monitored(target)
-        return (attach if is_a_session else tf2_attach).stand_in_for(target, observer)
+        return (sessions if is_a_session else stand_ins).stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
-        from graphdbg.backends.tensorflow.attach import observe_sessions
-        from graphdbg.backends.tensorflow.tf2.attach import find_runs
+        from graphdbg.backends.tensorflow.intercept.session.stand_ins import observe_sessions
+        from graphdbg.backends.tensorflow.intercept.stand_ins import find_runs
 
         undoing = ExitStack()
         undoing.callback(observe_sessions(observer))

@@ -14,7 +14,7 @@ from graphdbg.backends.shared.translation import (
     rows,
     translated,
 )
-from graphdbg.backends.tensorflow.op_types import plain_type
+from graphdbg.backends.tensorflow.graph.op_types import plain_type
 from graphdbg.model.graph import Node, Translation, scope_in_name
 from graphdbg.model.ops import Execution, Meaning
 

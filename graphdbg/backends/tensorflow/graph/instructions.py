@@ -1,0 +1,119 @@
+"""The parts of a program: its ops, their roles, and the order in which they run."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from graphdbg.backends.tensorflow.ops import meaning_of
+from graphdbg.model.graph import Node, node_of
+from graphdbg.model.ops import Meaning
+from graphdbg.model.ordering import in_dependency_order
+
+
+class OpRole(Enum):
+    FED = auto()
+    CONSTANT = auto()
+    VARIABLE = auto()
+    PURE = auto()
+    ROUTE = auto()
+    READ = auto()
+    WRITE = auto()
+    EXTERNAL = auto()
+    """Its effect or its result belongs to the program, so it must never run twice."""
+    CALL = auto()
+    BRANCH = auto()
+    LOOP = auto()
+    CARRIED = auto()
+    """A v2 loop's variable."""
+    FOLD = auto()
+    """A loop over a dataset."""
+    ELEMENT = auto()
+    """What that loop's body is given from the dataset."""
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    """One op, under a name that is unique in the run. Tensors and instructions go by such names."""
+
+    name: str
+    op: Any
+    type: str
+    role: OpRole
+    inputs: list[str]
+    after: list[str]
+    outputs: list[str]
+    dtypes: list[str]
+    runtime_name: str
+    inner: bool
+    """Inside a loop, branch or function, where nothing can be fetched."""
+    variables: dict[int, str] = field(default_factory=dict)
+    """The variables that the op reads or writes, by input position."""
+    from_peers: tuple[str, ...] = ()
+    """What the other replicas put into the same collective op."""
+    frame: tuple[str, ...] = ()
+    """The v1 loops around the op."""
+    conditions: frozenset[tuple[str, int]] = frozenset()
+    """The v1 branches that must be taken for the op to run."""
+    bodies: dict[str, "Body"] = field(default_factory=dict)
+    carried: dict[int, "Instruction"] = field(default_factory=dict)
+    forward: tuple[str, Any] | None = None
+    """The name and op that this one differentiates."""
+    is_compiled: bool = False
+    """By XLA."""
+    function: str = ""
+    """The name of the function that it lies in."""
+
+    @property
+    def meaning(self) -> Meaning:
+        """Without its attributes, on which only the flow of single elements depends."""
+        return meaning_of(Node(self.name, self.type, tuple(self.inputs)))
+
+
+@dataclass(eq=False)
+class V1Loop:
+    schedule: "Schedule"
+
+
+Schedule = list[Instruction | V1Loop]
+
+
+@dataclass
+class Body:
+    schedule: Schedule
+    results: list[str]
+
+
+def grouped_by_loop(instructions: Sequence[Instruction], depth: int) -> Schedule:
+    """Gathers each v1 loop's instructions into one item of the schedule."""
+    members: dict[str, list[Instruction]] = {}
+    for instruction in instructions:
+        if len(instruction.frame) > depth:
+            members.setdefault(instruction.frame[depth], []).append(instruction)
+    loops = {frame: V1Loop(grouped_by_loop(each, depth + 1)) for frame, each in members.items()}
+    item_of = {
+        instruction.name: loops[instruction.frame[depth]]
+        if len(instruction.frame) > depth
+        else instruction
+        for instruction in instructions
+    }
+    needs: dict[Instruction | V1Loop, list[Instruction | V1Loop]] = {
+        item: [] for item in item_of.values()
+    }
+    for instruction in instructions:
+        for name in [*map(node_of, instruction.inputs), *instruction.after]:
+            needed = item_of.get(name)
+            if needed and not (isinstance(needed, Instruction) and needed.type == "NextIteration"):
+                needs[item_of[instruction.name]].append(needed)
+    return in_dependency_order(list(needs), needs.__getitem__)
+
+
+def instructions_in(schedule: Iterable[Instruction | V1Loop]) -> Iterator[Instruction]:
+    """Every instruction of a schedule, those of bodies too."""
+    for item in schedule:
+        if isinstance(item, V1Loop):
+            yield from instructions_in(item.schedule)
+            continue
+        for body in item.bodies.values():
+            yield from instructions_in(body.schedule)
+        yield item

@@ -1,0 +1,103 @@
+"""The ops that an eager step has run, and the graph that is made of them."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from graphdbg.backends.shared import stacks
+from graphdbg.backends.shared.keras import Layer
+from graphdbg.backends.shared.stacks import NotedStack
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph import op_types
+from graphdbg.backends.tensorflow.graph.describe import python_function_of
+from graphdbg.backends.tensorflow.graph.outline import Outline, op_name
+from graphdbg.backends.tensorflow.graph.plan import Plan
+from graphdbg.backends.tensorflow.private import is_stateful
+from graphdbg.model.graph import Frame, Graph
+
+
+class Event(NamedTuple):
+    op: Any
+    """Its type, or the function that was called."""
+    inputs: Sequence[Any]
+    attrs: Sequence[Any]
+    outputs: Sequence[Any]
+    name: str
+    stack: NotedStack
+    layer: Layer | None
+    forward: int | None
+    """The number of the event that this one differentiates."""
+    replica: int | None
+
+    @property
+    def may_write(self) -> bool:
+        op = self.op
+        return bool(op_types.WRITES.match(op)) if isinstance(op, str) else private.may_write(op)
+
+
+class StepPlan(Plan):
+    def __init__(
+        self,
+        events: Sequence[Event],
+        arguments: Mapping[str, Any],
+        results: Mapping[str, Any],
+        variables: Mapping[int, str],
+    ) -> None:
+        outline = self._outline = Outline()
+        self.known: dict[str, Any] = {}
+        self.outside: dict[str, Any] = {}
+        self.variable_names: dict[int, str] = {}
+        self._layers: dict[Any, Layer] = {}
+        self._symbols: dict[int, Any] = {}
+        self._original_lines = private.original_lines()
+        self._variables = variables
+        for name, tensor in arguments.items():
+            self._symbol(tensor, name)
+        ops: list[Any] = []
+        stateful: list[Any] = []
+        for event in events:
+            forward = None if event.forward is None else ops[event.forward]
+            ops.append(self._op(event, forward, stateful[-1:]))
+            stateful += ops[-1:] * is_stateful(ops[-1])
+        fetched = outline.results((name, self._symbol(each)) for name, each in results.items())
+        super().__init__(outline.program(fetched, ops), [x.name for x in fetched] or ["step"])
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self._outline.described(self.program, self._layers)
+
+    def _symbol(self, tensor: Any, argument: str = "") -> Any:
+        if id(tensor) not in self._symbols:
+            variable = self._variables.get(id(tensor))
+            symbol = self._outline.given(argument or "tensor", tensor, variable, bool(argument))
+            self._symbols[id(tensor)] = symbol
+            if symbol.op.type == "VarHandleOp":
+                self.variable_names[id(tensor)] = symbol.op.name
+            else:
+                self.known[symbol.name] = self.outside[symbol.op.name] = tensor
+        return self._symbols[id(tensor)]
+
+    def _original(self, place: Frame) -> Frame:
+        """AutoGraph rewrites the function of a `tf.map_fn`, say, even if it then runs eagerly."""
+        original = self._original_lines.get((place.file, place.line))
+        return stacks.frame(*original) if original else place
+
+    def _op(self, event: Event, forward: Any, after: Sequence[Any]) -> Any:
+        outline, stack = self._outline, tuple(map(self._original, event.stack.stack()))
+        count = len(outline.fed)
+        inputs = list(map(self._symbol, event.inputs))
+        outline.stacks.update((each.op, stack) for each in outline.fed[count:])
+        with private.building(outline.graph, forward, after):
+            if isinstance(event.op, str):
+                op = private.add_op(event.op, inputs, event.attrs, op_name(event.name))
+            else:
+                op = private.call_in_graph(event.op, inputs, outline.graph)
+        outline.stacks[op] = stack + tuple(filter(None, [python_function_of(op)]))
+        if event.replica is not None:
+            outline.replicas[op] = event.replica
+        if event.layer:
+            self._layers[op] = event.layer
+        for symbol, tensor in zip(op.outputs, event.outputs, strict=False):
+            if op.type != "VarHandleOp" and id(tensor) not in self._variables:
+                self._symbols[id(tensor)], self.known[symbol.name] = symbol, tensor
+        return op

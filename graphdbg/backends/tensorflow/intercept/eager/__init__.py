@@ -1,0 +1,1 @@
+"""Steps of eager ops, which an op callback reports one by one."""

@@ -1,0 +1,1 @@
+"""Calls of a traced function, made through a copy that has a few more results."""

@@ -1,0 +1,1 @@
+"""Calls on a TensorFlow 1 session, made with a few more fetches."""

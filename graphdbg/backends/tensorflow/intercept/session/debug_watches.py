@@ -1,0 +1,115 @@
+"""Keeps what stateful ops make inside loops and branches, or before a run fails.
+
+Such tensors cannot be fetched, but TensorFlow's debug watches write them to files.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import tensorflow as tf
+
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph import op_types
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, instructions_in
+from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.intercept.session.watch_folders import DiskFolder, MemoryFolder
+from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.model.values import Array
+
+_LOWERED_BODY = re.compile(r"/(body|cond|then|else|branch\d+)/_\d+(?=/)")
+_TIMESTAMP = re.compile(r"_DebugIdentity_(\d+)(?:-(\d+))?$")
+
+
+def instruction_for(
+    runtime_name: str, by_runtime_name: dict[str, Instruction]
+) -> Instruction | None:
+    """The instruction that the runtime runs under a name such as `while/body/_9/inner_0`."""
+    name = _LOWERED_BODY.sub(r"/\1", runtime_name)
+    return by_runtime_name.get(name) or by_runtime_name.get(name.removesuffix("_0"))
+
+
+def fits_in_memory(program: Program, taped: Iterable[Instruction]) -> bool:
+    """Whether all are draws in a body whose iterations the run keeps anyway, for its gradients.
+
+    Any other loop, such as one over training steps, may make far more than it ever holds.
+    """
+    outermost = {x.name: item for item in program.schedule for x in instructions_in([item])}
+    pairs = ((x, program.by_name.get(x.forward[0])) for x in program if x.forward)
+    kept = {
+        (forward.function, forward.frame)
+        for each, forward in pairs
+        if forward and outermost.get(each.name) is not outermost.get(forward.name)
+    }
+    return all(op_types.RANDOM.match(x.type) and (x.function, x.frame) in kept for x in taped)
+
+
+def _folder_for(program: Program, taped: Iterable[Instruction]) -> DiskFolder | MemoryFolder:
+    if fits_in_memory(program, taped):
+        with suppress(tf.errors.UnimplementedError):  # a build may lack that file system
+            return MemoryFolder()
+    return DiskFolder()
+
+
+class DebugWatches:
+    def __init__(
+        self, program: Program, taped: Sequence[Instruction], prepare: Callable[[Any], object]
+    ) -> None:
+        """`prepare(options)` must make the runtime build the run's graph, and run nothing."""
+        self.folder = _folder_for(program, taped)
+        by_runtime_name = {instruction.runtime_name: instruction for instruction in taped}
+        self._names: dict[tuple[str, int], str] = {}
+        # Bodies get their runtime names only when lowered. A watch makes the runtime list them.
+        prepare(self._watching(tf.compat.v1.RunOptions(), [("", 0)]))
+        graphs = (x for x in self.folder.files() if os.path.basename(x).startswith("_tfdbg_graph_"))
+        for path in graphs:
+            graph = tf.compat.v1.GraphDef.FromString(_event(path).graph_def)
+            for node in graph.node:
+                instruction = instruction_for(node.name, by_runtime_name)
+                if instruction and node.op.removeprefix("_Mkl") == instruction.op.type:
+                    for slot, name in enumerate(instruction.outputs):
+                        if name not in program.opaque:
+                            self._names[node.name, slot] = name
+        self.folder.expect(node_name for node_name, _ in self._names)
+        self.folder.clear()
+
+    def added_to(self, options: Any) -> Any:
+        merged = tf.compat.v1.RunOptions()
+        if options is not None:
+            merged.CopyFrom(options)
+        return self._watching(merged, self._names)
+
+    def _watching(self, options: Any, outputs: Iterable[tuple[str, int]]) -> Any:
+        # Or TensorFlow would fail the run in which the process's watches have written 100 GB.
+        options.debug_options.reset_disk_byte_usage = True
+        for node_name, slot in outputs:
+            options.debug_options.debug_tensor_watch_opts.add(
+                node_name=node_name or "graphdbg/none",
+                output_slot=slot,
+                debug_ops=["DebugIdentity"],
+                debug_urls=[f"file://{self.folder.path}"],
+                tolerate_debug_op_creation_failures=True,
+            )
+        return options
+
+    def read(self) -> dict[str, list[Array]]:
+        """The values written since the folder was cleared, in order."""
+        timed = [
+            ((int(stamp[1]), int(stamp[2] or 0)), _event(path))
+            for path in self.folder.files()
+            if (stamp := _TIMESTAMP.search(path))
+        ]
+        values: dict[str, list[Array]] = {}
+        for _, event in sorted(timed, key=lambda pair: pair[0]):
+            entry = event.summary.value[0]
+            node_name, slot, _ = entry.node_name.rsplit(":", 2)
+            if (name := self._names.get((node_name, int(slot)))) and entry.tensor.dtype:
+                values.setdefault(name, []).append(to_array(tf.make_ndarray(entry.tensor)))
+        return values
+
+
+def _event(path: str) -> Any:
+    with tf.io.gfile.GFile(path, "rb") as file:
+        return private.Event.FromString(file.read())

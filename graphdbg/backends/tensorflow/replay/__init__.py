@@ -1,0 +1,1 @@
+"""Repeats a call op by op with eager kernels, on copies of the variables, and makes its run."""

@@ -1,0 +1,335 @@
+"""Walks a run's instructions in order, and computes the tensors that were not kept.
+
+Nothing here touches the session. Variables are copies, and an external op never runs again.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph import op_types
+from graphdbg.backends.tensorflow.graph.instructions import (
+    Instruction,
+    OpRole,
+    Schedule,
+    V1Loop,
+    instructions_in,
+)
+from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.replay.containers import Source, is_container_op, run_container_op
+from graphdbg.backends.tensorflow.replay.kept import KeptValues
+from graphdbg.backends.tensorflow.replay.kernels import Kernels, to_array
+from graphdbg.backends.tensorflow.replay.ledger import (
+    DEAD,
+    FAILED,
+    NOT_RUN,
+    UNDECIDED,
+    UNINITIALIZED,
+    Absent,
+    Ledger,
+)
+from graphdbg.model.run import Missing, RunBuilder
+from graphdbg.model.values import Array
+
+MAX_ITERATIONS = 1_000_000
+
+
+class _Unwind(Exception):
+    """Leaves the loops and branches around an op that failed."""
+
+
+class Replay:
+    def __init__(
+        self,
+        program: Program,
+        evidence: KeptValues,
+        compute: bool,
+        replaced: Replaced | None = None,
+        kernels: Kernels | None = None,
+    ) -> None:
+        """With `replaced`, even if empty, kept values fill only what cannot be computed."""
+        self.ledger = Ledger(program, evidence, replaced)
+        self.failures: list[Instruction] = []
+        self.redrawn: list[str] = []
+        """Random ops whose real draws were not kept."""
+        self._program = program
+        self._kept = evidence
+        self._compute = compute
+        self._replaced = replaced
+        self._afresh = replaced is not None
+        self._unknown = Absent(Missing.LOST if evidence.failed else Missing.NOT_KEPT)
+        self._kernels = kernels or Kernels()
+        self._skipped: dict[str, Absent] = {}
+        self._tape: dict[str, Iterator[Array]] = {k: iter(v) for k, v in evidence.tape.items()}
+
+    def run(self) -> "Replay":
+        with private.eager_execution() if self._compute else nullcontext():
+            for item in self._program.schedule:
+                try:
+                    self._schedule([item])
+                except _Unwind:
+                    for instruction in instructions_in([item]):
+                        self._skip(instruction, NOT_RUN)
+        if not self._kept.failed:
+            self.ledger.list_untaken(self._skipped)
+        return self
+
+    def with_state(self) -> RunBuilder:
+        return self.ledger.with_state(is_redrawn=bool(self.redrawn))
+
+    def _schedule(self, schedule: Schedule, back_edges: Mapping[str, Any] | None = None) -> None:
+        for item in schedule:
+            if isinstance(item, V1Loop):
+                self._v1_loop(item)
+            elif item.type == "Merge":
+                self._merge(item, back_edges or {})
+            elif not (back_edges and item.type == "Enter"):
+                self._instruction(item)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        inputs = [self.ledger.values.get(name, DEAD) for name in instruction.inputs]
+        for marker in (*inputs, *map(self._skipped.get, instruction.after)):
+            if isinstance(marker, Absent) and marker.stops and instruction.type != "ControlTrigger":
+                return self._skip(instruction, NOT_RUN if marker is FAILED else marker)
+        self._skipped.pop(instruction.name, None)
+        if instruction.bodies:
+            return self._with_bodies(instruction, inputs)
+        new_values: Sequence[Any] = ()
+        sources: list[Source] = []
+        try:
+            if instruction.role is OpRole.WRITE:
+                outputs, new_values = self._write(instruction, inputs)
+            elif (
+                self._compute
+                and instruction.role is OpRole.PURE
+                and is_container_op(instruction.type)
+            ):
+                outputs, sources = self._container(instruction, inputs)
+            else:
+                outputs = self._outputs(instruction, inputs)
+        except Exception as error:
+            return self._fail(instruction, error)
+        if instruction.role is OpRole.WRITE:
+            return self.ledger.enter_write(instruction, outputs, new_values)
+        return self.ledger.enter(instruction, outputs, sources)
+
+    def _fail(self, instruction: Instruction, error: Exception) -> None:
+        refuses_replacement = self._replaced and isinstance(error, tf.errors.InvalidArgumentError)
+        if not (self._kept.failed or refuses_replacement):
+            reason = Absent(f"could not be recomputed ({type(error).__name__})")
+            return self.ledger.enter(instruction, [reason] * len(instruction.outputs))
+        self.failures.append(instruction)
+        self.ledger.enter(instruction, [FAILED] * len(instruction.outputs))
+        self._skipped[instruction.name] = NOT_RUN
+        if instruction.inner:
+            raise _Unwind
+        return None
+
+    def _skip(self, instruction: Instruction, marker: Absent) -> None:
+        if not instruction.inner and not self._kept.failed and marker is UNDECIDED:
+            return self.ledger.enter(instruction, [self._unknown] * len(instruction.outputs))
+        self._skipped[instruction.name] = marker
+        self.ledger.values.update(dict.fromkeys(instruction.outputs, marker))
+        return None
+
+    def _outputs(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
+        unknown = [self._unknown] * len(instruction.outputs)
+        if instruction.role is OpRole.VARIABLE:
+            return [self.ledger.declare(instruction, self._unknown)]
+        if instruction.role is OpRole.CONSTANT:
+            return [self._program.constant(instruction)]
+        if instruction.type == "Switch":
+            return self._switch(inputs)
+        if instruction.role is OpRole.ROUTE or instruction.type == "Print":
+            keeps_handle = instruction.outputs[0] in self._program.variable_of
+            return [inputs[0] if keeps_handle else self.ledger.read(inputs[0])]
+        known = self._kept.known
+        is_kept = instruction.outputs and all(name in known for name in instruction.outputs)
+        if is_kept and not self._afresh and self._kept.suspects.isdisjoint(instruction.outputs):
+            return unknown  # the kept values take their place
+        is_taped = not self._afresh and any(name in self._tape for name in instruction.outputs)
+        if is_taped or instruction.role in (OpRole.EXTERNAL, OpRole.ELEMENT):
+            return self._external(instruction, inputs)
+        values = list(map(self.ledger.read, inputs))
+        if instruction.type in op_types.INITIALIZED_CHECKS:
+            return [np.array(values[0] is not UNINITIALIZED)]
+        if instruction.type == "ReadVariableOp":
+            return values[:1]
+        runnable = (
+            self._compute
+            and instruction.role in (OpRole.PURE, OpRole.READ)
+            and instruction.type != "NoOp"
+        )
+        if not self._compute and instruction.role is OpRole.PURE:
+            return [Absent(Missing.UNUSED)] * len(instruction.outputs)
+        if not runnable or _any_absent(values):
+            return unknown
+        if instruction.role is OpRole.READ:
+            return self._kernels.run_on_variables(instruction, values)[0]
+        return self._kernels.run(instruction, values)
+
+    def _external(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
+        if any(name in self._tape for name in instruction.outputs):
+            return [
+                next(self._tape.get(name, iter(())), self._unknown) for name in instruction.outputs
+            ]
+        values = list(map(self.ledger.read, inputs))
+        may_draw = self._kept.may_redraw if self._kept.failed else instruction.inner
+        redraw = may_draw and op_types.RANDOM.match(instruction.type)
+        if redraw and self._compute and not _any_absent(values):
+            self.redrawn.append(instruction.name)
+            return self._kernels.run(instruction, values)
+        return [self._unknown] * len(instruction.outputs)
+
+    def _write(
+        self, instruction: Instruction, inputs: list[Any]
+    ) -> tuple[list[Any], Sequence[Any]]:
+        values = list(map(self.ledger.read, inputs))
+        outputs = [self._unknown] * len(instruction.outputs)
+        if instruction.type in op_types.OVERWRITES:
+            return outputs, values[1:]
+        if self._compute and not _any_absent(values):
+            computed, new_values = self._kernels.run_on_variables(instruction, values)
+            return computed or outputs, new_values
+        return outputs, [self._unknown] * len(instruction.variables)
+
+    def _container(
+        self, instruction: Instruction, inputs: list[Any]
+    ) -> tuple[list[Any], list[Source]]:
+        values = list(map(self.ledger.read, inputs))
+        if _any_absent(values):
+            return [self._unknown] * len(instruction.outputs), []
+        outputs, source = run_container_op(
+            instruction.op, values, list(map(self.ledger.source, instruction.inputs))
+        )
+        return outputs, [source]
+
+    def _switch(self, inputs: list[Any]) -> list[Any]:
+        data, condition = inputs[0], self.ledger.read(inputs[1])
+        if isinstance(condition, Absent):
+            return [UNDECIDED, UNDECIDED]
+        return [DEAD, data] if to_array(condition) else [data, DEAD]
+
+    def _merge(self, instruction: Instruction, back_edges: Mapping[str, Any]) -> None:
+        looping = [name for name in instruction.inputs if name in back_edges]
+        markers = []
+        for position, name in enumerate(instruction.inputs):
+            if looping and name not in looping:
+                continue
+            value = back_edges[name] if looping else self.ledger.values.get(name, DEAD)
+            if _stops(value):
+                markers.append(value)
+                continue
+            self._skipped.pop(instruction.name, None)
+            return self.ledger.enter(
+                instruction, [value, np.array(position, np.int32)], [self.ledger.source(name)]
+            )
+        return self._skip(instruction, next((each for each in markers if each is not DEAD), DEAD))
+
+    def _v1_loop(self, loop: V1Loop) -> None:
+        own = [item for item in loop.schedule if isinstance(item, Instruction)]
+        returns = [
+            instruction.outputs[0] for instruction in own if instruction.type == "NextIteration"
+        ]
+        exits = [instruction for instruction in own if instruction.type == "Exit"]
+        body = [item for item in loop.schedule if item not in exits]
+        self.ledger.values.update(dict.fromkeys(returns, DEAD))
+        back_edges: dict[str, Any] = {}
+        for _ in range(MAX_ITERATIONS):
+            self._schedule(body, back_edges)
+            back_edges = {name: self.ledger.values[name] for name in returns}
+            if all(name.rpartition(":")[0] in self._skipped for name in returns):
+                break
+        self._schedule(list(exits))
+
+    def _with_bodies(self, instruction: Instruction, inputs: list[Any]) -> None:
+        results: Sequence[str] | None = None
+        if instruction.role is OpRole.LOOP:
+            results = self._v2_loop(instruction)
+        elif instruction.role is OpRole.FOLD:
+            results = self._fold(instruction)
+        elif (key := self._branch(instruction, inputs)) is not None:
+            self._schedule(instruction.bodies[key].schedule)
+            results = instruction.bodies[key].results
+        if results is None:
+            for inner in instructions_in([instruction]):
+                self._skipped[inner.name] = UNDECIDED
+                if inner.role is OpRole.WRITE:
+                    self.ledger.variables.update(
+                        dict.fromkeys(inner.variables.values(), self._unknown)
+                    )
+            del self._skipped[instruction.name]
+            return self.ledger.enter(instruction, [self._unknown] * len(instruction.outputs))
+        outputs = [self.ledger.values[name] for name in results]
+        is_a_dataset = instruction.type == "ScanDataset"  # which `describe` links to its body
+        return self.ledger.enter(
+            instruction, outputs, () if is_a_dataset else [*map(self.ledger.source, results)]
+        )
+
+    def _branch(self, instruction: Instruction, inputs: list[Any]) -> str | None:
+        if instruction.role is OpRole.CALL:
+            return ""
+        if isinstance(choice := self.ledger.read(inputs[0]), Absent):
+            return None
+        choice = to_array(choice)
+        if "then" in instruction.bodies:
+            return "then" if _truth(choice) else "else"
+        last = len(instruction.bodies) - 1
+        return f"branch{int(choice) if 0 <= choice <= last else last}"
+
+    def _v2_loop(self, instruction: Instruction) -> Sequence[str] | None:
+        condition, body = instruction.bodies["cond"], instruction.bodies["body"]
+        names = instruction.inputs
+        for _ in range(MAX_ITERATIONS):
+            given = [
+                (self.ledger.read(self.ledger.values[name]), self.ledger.source(name))
+                for name in names
+            ]
+            for position, carried in instruction.carried.items():
+                self.ledger.enter(carried, [given[position][0]], [given[position][1]])
+            self._schedule(condition.schedule)
+            go_on = self.ledger.values[condition.results[0]]
+            if isinstance(go_on, Absent):
+                return None
+            if not _truth(to_array(go_on)):
+                return [
+                    instruction.carried[position].outputs[0]
+                    if position in instruction.carried
+                    else name
+                    for position, name in enumerate(instruction.inputs)
+                ]
+            self._schedule(body.schedule)
+            names = body.results
+        return None
+
+    def _fold(self, instruction: Instruction) -> Sequence[str] | None:
+        body = instruction.bodies["body"]
+        element = next(instructions_in(body.schedule))
+        names = [each.inputs[0] for each in instruction.carried.values()]
+        if not element.outputs or element.outputs[0] not in self._kept.tape:
+            return None
+        for _ in self._kept.tape[element.outputs[0]]:
+            given = [(self.ledger.values[name], self.ledger.source(name)) for name in names]
+            for carried, (value, source) in zip(instruction.carried.values(), given, strict=True):
+                self.ledger.enter(carried, [value], [source])
+            self._schedule(body.schedule)
+            names = body.results[: len(names)]
+        return names if instruction.type == "ReduceDataset" else instruction.inputs[:1]
+
+
+def _stops(value: Any) -> bool:
+    return isinstance(value, Absent) and value.stops
+
+
+def _any_absent(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, Absent) for value in values)
+
+
+def _truth(condition: Array) -> bool:
+    """As TensorFlow has it: a scalar by its value, anything else by having elements."""
+    return bool(condition.size if condition.ndim else condition[()])

@@ -1,0 +1,24 @@
+"""What was kept of a run, for a replay to start from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphdbg.model.values import Array
+
+
+@dataclass
+class KeptValues:
+    known: dict[str, Any] = field(default_factory=dict)
+    """Tensors outside every loop and branch."""
+    before: dict[str, Array] = field(default_factory=dict)
+    after: dict[str, Array] = field(default_factory=dict)
+    only_after: set[str] = field(default_factory=set)
+    """Variables that are written once, and whose earlier values were not kept."""
+    uninitialized: set[str] = field(default_factory=set)
+    tape: dict[str, list[Array]] = field(default_factory=dict)
+    """Each execution of the outputs of external ops that could not be fetched."""
+    suspects: set[str] = field(default_factory=set)
+    """Non-finite results, which are recomputed to see if the replay shows the fault."""
+    failed: bool = False
+    may_redraw: bool = False
+    """The random numbers of a failed run, for a guard, which has kept none."""

@@ -1,0 +1,179 @@
+"""What a replay holds and records. A value that was kept takes the computed one's place."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
+from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.replay.containers import Source
+from graphdbg.backends.tensorflow.replay.kept import KeptValues
+from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.model.run import Missing, RunBuilder
+from graphdbg.model.values import Array, is_finite
+
+
+class Absent(NamedTuple):
+    """Stands for a value that the replay does not have."""
+
+    reason: str
+    stops: bool = False
+    """Whether the ops that depend on it do not run at all."""
+
+
+class Handle(NamedTuple):
+    """Stands for a variable, whose value is looked up when it is read."""
+
+    name: str
+
+
+DEAD = Absent(Missing.UNTAKEN, stops=True)
+UNDECIDED = Absent("its condition was not kept", stops=True)
+FAILED = Absent("the op failed", stops=True)
+NOT_RUN = Absent("did not run", stops=True)
+UNINITIALIZED = Absent(Missing.UNINITIALIZED)
+
+
+class Ledger:
+    def __init__(self, program: Program, evidence: KeptValues, replaced: Replaced | None) -> None:
+        self.builder = RunBuilder()
+        self.unreproduced: list[str] = []
+        self.spared: list[str] = []
+        """The tensors that were really finite, and are not in the replay."""
+        self.values: dict[str, Any] = {}
+        """Each tensor's latest value."""
+        self.variables: dict[str, Any] = {}
+        self._afresh = replaced is not None
+        self._program = program
+        self._kept = evidence
+        self._replaced = replaced or {}
+        self._latest: dict[str, int] = {}
+        self._last_writes: dict[str, int] = {}
+
+    def with_state(self, is_redrawn: bool) -> RunBuilder:
+        """The records, with the values that the variables were found with after the run."""
+        for variable, order in self._last_writes.items():
+            if variable in self._kept.after:
+                real, record = self._kept.after[variable], self.builder.records[order]
+                computed = self.builder.values[order]
+                self._compare(record.tensor_name, computed, real)
+                if is_redrawn and computed is not None and not is_finite(computed):
+                    continue  # other draws spoil other elements, which would look like a new fault
+                self.builder.fill(order, real)
+        return self.builder
+
+    def list_untaken(self, skipped: Mapping[str, Absent]) -> None:
+        for instruction in self._program:
+            if instruction.inner:
+                reason = skipped.get(instruction.name, DEAD).reason
+                for slot, name in enumerate(instruction.outputs):
+                    if name not in self._latest:
+                        self.builder.add(
+                            instruction.name,
+                            slot,
+                            None,
+                            dtype=instruction.dtypes[slot],
+                            missing=reason,
+                        )
+
+    def declare(self, variable: Instruction, unknown: Absent) -> Handle:
+        name = variable.name
+        if name not in self.variables:
+            never_set = name in self._kept.uninitialized
+            value = self._kept.before.get(name, UNINITIALIZED if never_set else unknown)
+            self.variables[name] = self._replaced.get(variable.outputs[0], [value])[0]
+        return Handle(name)
+
+    def read(self, value: Any) -> Any:
+        return self.variables[value.name] if isinstance(value, Handle) else value
+
+    def source(self, name: str) -> Source:
+        return (name, self._latest[name]) if name in self._latest else None
+
+    def enter(
+        self, instruction: Instruction, outputs: Sequence[Any], sources: Sequence[Source] = ()
+    ) -> None:
+        known, replaced = self._kept.known, self._replaced
+        for slot, (name, value) in enumerate(zip(instruction.outputs, outputs, strict=True)):
+            source = sources[slot] if slot < len(sources) else None
+            if instruction.role is not OpRole.VARIABLE:
+                if name in replaced:
+                    # The change may make a loop longer. Then its last value serves from there on.
+                    execution = min(self._latest.get(name, -1) + 1, len(replaced[name]) - 1)
+                    value, source = replaced[name][execution], None
+                elif name in known and self._prefers_kept(name, value):
+                    if (
+                        instruction.bodies
+                        or instruction.type in ("Exit", "Merge")
+                        or name in self._kept.suspects
+                    ):
+                        self._compare(name, self.read(value), known[name])
+                    value = known[name]
+            self.values[name] = value
+            if value is not DEAD and value is not UNDECIDED:
+                self._record(instruction, slot, value, source)
+
+    def _prefers_kept(self, name: str, computed: Any) -> bool:
+        if not self._afresh or name in self._program.fed:
+            return True
+        return isinstance(computed, Absent) and computed is not FAILED
+
+    def _compare(self, name: str, computed: Any, real: Array) -> None:
+        if name in self._program.opaque or isinstance(computed, Absent) or computed is None:
+            return
+        was_finite = is_finite(to_array(real))
+        if was_finite != is_finite(to_array(computed)):
+            (self.spared if was_finite else self.unreproduced).append(name)
+
+    def enter_write(
+        self, instruction: Instruction, outputs: list[Any], new_values: Sequence[Any]
+    ) -> None:
+        """Each variable's new value is shown as an output of the op, after its real ones."""
+        by_reference = (
+            bool(instruction.outputs) and instruction.outputs[0] in self._program.variable_of
+        )
+        if not by_reference:
+            self.enter(instruction, outputs)
+        first_slot = 0 if by_reference else len(instruction.outputs)
+        pairs = zip(instruction.variables.values(), new_values, strict=True)
+        for slot, (variable, value) in enumerate(pairs, first_slot):
+            name = f"{instruction.name}:{slot}"
+            if not self._afresh:
+                value = self._kept.known.get(name, value)
+                if variable in self._kept.only_after:
+                    value = self._kept.after.get(variable, value)
+            self.variables[variable] = value
+            if instruction.inner or not self._kept.failed:
+                self._last_writes[variable] = len(self.builder.records)
+                self._record(instruction, slot, value, variable=variable)
+        if by_reference:
+            self.values[instruction.outputs[0]] = Handle(instruction.variables[0])
+
+    def _record(
+        self,
+        instruction: Instruction,
+        slot: int,
+        value: Any,
+        source: Source = None,
+        variable: str | None = None,
+    ) -> None:
+        name = f"{instruction.name}:{slot}"
+        value = Absent(Missing.HANDLE) if name in self._program.opaque else self.read(value)
+        array, dtype, missing = None, "", None
+        if not isinstance(value, Absent):
+            array = to_array(value)
+        elif variable or instruction.role is OpRole.VARIABLE:
+            declaration = self._program.by_name[variable or instruction.name].op
+            dtype, missing = declaration.get_attr("dtype").base_dtype.name, value.reason
+        else:
+            dtype, missing = instruction.dtypes[slot], value.reason
+        record = self.builder.add(
+            instruction.name,
+            slot,
+            array,
+            dtype=dtype,
+            missing=missing,
+            source=source,
+            variable=variable,
+        )
+        self._latest[name] = record.iteration

@@ -1,1 +1,0 @@
-"""TensorFlow 2: calls of functions, eager steps, and Keras models."""

@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphdbg
+from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
+from tests.analysis.nan.support import code, raised
+
+
+def test_a_label_out_of_range_under_xla():
+    def loss(labels):
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.ones([2, 3]))
+        return tf.reduce_mean(losses)
+
+    labels = tf.constant([0, 3])
+    details = raised(lambda: graphdbg.guard(tf.function(loss, jit_compile=True))(labels)).details
+    assert "the label 3 is out of range" in details["cause"]
+    assert code(details["origin"]).startswith("losses =")
+    with pytest.raises(tf.errors.InvalidArgumentError) as caught:
+        graphdbg.guard(tf.function(loss))(labels)
+    assert "the label 3 is out of range" in caught.value.__notes__[0]
+
+
+def test_a_replay_draws_what_xla_drew(tmp_path):
+    draw = tf.function(
+        lambda seed: tf.random.stateless_normal([3], seed, name="draw") * 2, jit_compile=True
+    )
+    result = graphdbg.record(draw, tmp_path)(tf.constant([1, 2]))
+    assert np.allclose(graphdbg.open_dump(tmp_path).latest.tensor("draw") * 2, result)
+
+
+def batches(*values):
+    return tf.data.Dataset.from_tensor_slices(tf.constant(values))
+
+
+def over_a_dataset(dataset, total):
+    for x in dataset:
+        y = tf.sqrt(x)
+        total.assign_add(y)
+
+
+def over_an_iterator(dataset, total):
+    for x in iter(dataset):
+        y = tf.sqrt(x)
+        total.assign_add(y)
+
+
+def into_a_result(dataset, total):
+    found = 0.0
+    for x in dataset:
+        y = tf.sqrt(x)
+        found += y
+    return total.assign(found)
+
+
+def reduced(dataset, total):
+    def add(found, x):
+        y = tf.sqrt(x)
+        return found + y
+
+    return total.assign(dataset.reduce(0.0, add))
+
+
+LOOPS = [over_a_dataset, over_an_iterator, into_a_result, reduced]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_dataset_loop_inside(loop):
+    step, total = graphdbg.guard(tf.function(loop)), tf.Variable(0.0)
+    step(batches(1.0, 4, 9), total)
+    assert total == 6
+    origin = raised(lambda: step(batches(1.0, 4, -9, 1), total)).details["origin"]
+    assert (code(origin), origin["iteration"]) == ("y = tf.sqrt(x)", 2)
+
+
+def normalize(x):
+    centred = x - 1
+    return centred / centred
+
+
+@pytest.mark.parametrize("way", ["batch", "iterator", "dataset"])
+def test_a_nan_from_a_map(way):
+    dataset, total = batches(2.0, 1).map(normalize).prefetch(1), tf.Variable(0.0)
+    iterator = iter(dataset)
+    loops = {
+        "batch": lambda: list(map(tf.function(lambda x: x * 2), dataset)),
+        "iterator": lambda: list(map(tf.function(lambda each: next(each) * 2), [iterator] * 2)),
+        "dataset": lambda: tf.function(over_a_dataset)(dataset, total),
+    }
+    with graphdbg.guard():
+        details = raised(loops[way]).details
+    assert "came from the input pipeline, whose Dataset.map runs normalize" in details["cause"]
+    assert code(details["origin"]) == "return centred / centred"
+
+
+@pytest.mark.parametrize("calling", [tf.py_function, tf.numpy_function])
+def test_a_nan_from_python(calling):
+    def load(x):
+        return np.float32(np.nan) * np.asarray(x)
+
+    step = graphdbg.guard(tf.function(lambda x: calling(load, [x], tf.float32) + 1))
+    details = raised(lambda: step(tf.ones(2))).details
+    assert "came from the Python function load" in details["cause"]
+    assert code(details["origin"]) == "def load(x):"
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_wrong_answer(jit_compile):
+    step = graphdbg.guard(tf.function(lambda x: tf.argmax(tf.sqrt(x) * 2), jit_compile=jit_compile))
+    assert step(tf.constant([1.0, 4])) == 1
+    assert "finite but wrong" in raised(lambda: step(tf.constant([1.0, -4]))).report
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.float32, tf.float64, tf.complex64])
+def test_the_filter_sees_a_harmless_value_deep_inside_and_replays_nothing_before(
+    dtype, capsys, tmp_path
+):
+    @tf.function
+    def step(x):
+        for _ in tf.range(3):
+            if tf.reduce_any(tf.math.real(x) > 0):
+                x = tf.where(x == 0, x, 1 / x) * 2
+        return x
+
+    wrapped = graphdbg.wrap(step, commands=["run -f has_inf_or_nan"], dump_root=tmp_path)
+    for second in (1, 2, 0, 0):
+        wrapped(tf.constant([1, second], dtype))
+    assert [run.number for run in graphdbg.open_dump(tmp_path).runs] == [3]
+    assert "harmless" in capsys.readouterr().out
+
+
+def test_profiling(capsys):
+    graphdbg.wrap(tf.function(lambda x: x @ x), commands=["run -p"])(tf.ones([2, 2]))
+    assert "MatMul" in capsys.readouterr().out
+
+
+def test_a_search_that_could_not_look_does_not_say_that_it_found_nothing(monkeypatch, capsys):
+    monkeypatch.setattr(FunctionPlan, "variant", None)
+    step = graphdbg.wrap(tf.function(tf.sqrt), commands=["run -f has_inf_or_nan -t 2"])
+    assert np.isnan([step(tf.constant(-1.0)) for _ in range(2)]).all()
+    assert "2 of 2 runs could not be captured, and went unchecked" in capsys.readouterr().err
+
+
+def test_a_replay_that_keeps_a_nan_which_the_real_call_dropped_says_so():
+    """The graph optimizer moves `sqrt` past `reduce_max`, which spares it the negative number."""
+    total, spoilt = tf.Variable(0.0), tf.Variable(0.0)
+
+    @tf.function
+    def step(x):
+        spoilt.assign(x[0] / x[0] * float("inf") * 0)
+        total.assign_add(tf.reduce_max(tf.sqrt(x)))
+        return total * 1
+
+    report = raised(lambda: graphdbg.guard(step)(tf.constant([-1.0, 4]))).report
+    assert total == 2 and "where the real call had none" in report
