@@ -56,11 +56,11 @@ class EagerRecipe:
         self._kept, self._is_timed = kept, is_timed
 
     @cached_property
-    def _kept(self) -> KeptValues:
+    def _evidence(self) -> KeptValues:
         return self._kept.evidence()
 
     def replay(self, replaced: Replaced) -> Run:
-        return replayed(self._kept.plan, self._kept, self._kept.feeds(), replaced)
+        return replayed(self._kept.plan, self._evidence, self._kept.feeds(), replaced)
 
     def run(self, thorough: bool) -> Run:
         kept, plan = self._kept, self._kept.plan
@@ -70,7 +70,7 @@ class EagerRecipe:
         failure = failure_of(kept.error, plan.program, replay) if kept.error and replay else None
         run = builder.build(plan.graph, plan.fetch_names, kept.feeds(), failure, notes_on(replay))
         run.notes += (READ_AFTER_A_FAILURE,) * bool(
-            failure and self._kept.failed and plan.variables.written
+            failure and self._evidence.failed and plan.variables.written
         )
         run.unreproduced = tuple(dict.fromkeys(replay.ledger.unreproduced if replay else ()))
         run.step, run.position = kept.position()
@@ -86,12 +86,12 @@ class EagerRecipe:
     def _replayed(self) -> tuple[Replay | None, RunBuilder]:
         kept, program = self._kept, self._kept.plan.program
         is_complete = kept.complete and not kept.error
-        builder = laid_out(kept.complete, program, self._kept) if is_complete else None
-        return (None, builder) if builder else with_draws_that_show(program, self._kept)
+        builder = laid_out(kept.complete, program, self._evidence) if is_complete else None
+        return (None, builder) if builder else with_draws_that_show(program, self._evidence)
 
     def _timed(self) -> Run:
         plan, kernels = self._kept.plan, Kernels(is_timed=True)
-        Replay(plan.program, self._kept, compute=True, replaced={}, kernels=kernels).run()
+        Replay(plan.program, self._evidence, compute=True, replaced={}, kernels=kernels).run()
         run = RunBuilder().build(plan.graph, plan.fetch_names, self._kept.feeds(), notes=[_TIMED])
         run.timings = kernels.timings
         return run
