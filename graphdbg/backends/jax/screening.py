@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from graphdbg.backends.jax.instructions import Cond, Instruction, Value, While
 from graphdbg.backends.jax.outline import Outline
 from graphdbg.backends.jax.probes import Probe, nans, non_finite
-from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.rules.screening import screening
 from graphdbg.model.graph import Kind
 from graphdbg.model.ordering import reachable
 

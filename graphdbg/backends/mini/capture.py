@@ -16,12 +16,12 @@ from graphdbg import mini
 from graphdbg.backends.mini.ops import meaning_of
 from graphdbg.backends.modes import Capture, Mode, Strategies
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Replaced, one_value_each
-from graphdbg.backends.shared.screening import may_hide_a_fault
+from graphdbg.backends.rules.hidden_nans import element_of_dtype, may_hide_a_fault
 from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Failure, Run, RunBuilder, Selection, Timing
-from graphdbg.model.values import Array, all_finite, faults_in, is_inexact
+from graphdbg.model.values import Array, all_finite, faults_in
 
 _MakeRun = Callable[[], Run]
 
@@ -183,7 +183,8 @@ def _meaning(op_type: str) -> Op:
 
 def _may_hide_a_fault(op: Any, value: Array | None, values: Mapping[Any, Array | None]) -> bool:
     given = (each for tensor in op.inputs if (each := values.get(tensor.op)) is not None)
-    return may_hide_a_fault(_meaning(op.type), value is None or is_inexact(value.dtype), given)
+    result = "float" if value is None else element_of_dtype(value.dtype.name)
+    return may_hide_a_fault(_meaning(op.type), result, given)
 
 
 def _is_random(op: Any) -> bool:

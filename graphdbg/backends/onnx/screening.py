@@ -4,7 +4,7 @@ from onnx import TensorProto, numpy_helper
 
 from graphdbg.backends.onnx.model import Model
 from graphdbg.backends.onnx.rewrite import Exposure
-from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.rules.screening import screening
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import UNREAD
 from graphdbg.model.values import is_finite

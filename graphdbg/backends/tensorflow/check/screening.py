@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.rules.screening import screening
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.model.ops import UNREAD

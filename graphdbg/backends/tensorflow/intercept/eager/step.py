@@ -15,9 +15,9 @@ import tensorflow as tf
 
 from graphdbg.backends.modes import Mode, Profile
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Trouble
+from graphdbg.backends.rules.hidden_nans import element_of_dtype, may_hide_a_fault
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.scaling import Streak
-from graphdbg.backends.shared.screening import may_hide_a_fault
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.check.scaling import is_a_scale, worst
@@ -331,7 +331,7 @@ class EagerStep:
         for each in (x for x in self.events if isinstance(x.op, str) and x.forward is None):
             dtype = each.outputs[-1].dtype if each.outputs else tf.float32
             given = _values(each.inputs)
-            if may_hide_a_fault(_meaning(each.op), dtype.is_floating or dtype.is_complex, given):
+            if may_hide_a_fault(_meaning(each.op), element_of_dtype(dtype.name), given):
                 found.setdefault(each.name, UNCERTAIN)
         return found
 

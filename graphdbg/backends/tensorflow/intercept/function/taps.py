@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.rules.screening import screening
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.check.screening import removable
 from graphdbg.backends.tensorflow.graph.instructions import (

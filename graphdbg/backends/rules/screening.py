@@ -3,10 +3,7 @@
 from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
-from graphdbg.model.ops import Flow, Meaning, Op
-from graphdbg.model.values import Array, count_non_finite
+from graphdbg.model.ops import Flow, Meaning
 
 Tensor = TypeVar("Tensor", bound=Hashable)
 
@@ -39,11 +36,3 @@ def screening(
         if meaning.op.flow in _EMPTY_STAYS_EMPTY:
             not_empty.update(shown)
     return found
-
-
-def may_hide_a_fault(op: Op, makes_floats: bool, given: Iterable[Array]) -> bool:
-    """By making an integer of a NaN, or a zero of an infinite norm. `given` is read only if so."""
-    if op.decides and not makes_floats:
-        return any(x and (x.nan or op.name == "cast") for x in map(count_non_finite, given))
-    divisors = list(given)[-1:] if op.name == "div" else []
-    return any(each.size == 1 and np.isinf(each) for each in divisors)

@@ -1,4 +1,4 @@
-from graphdbg.backends.shared.screening import screening
+from graphdbg.backends.rules.screening import screening
 from graphdbg.model.ops import OPS, Meaning, unknown
 
 ADD, SUM = Meaning(OPS["add"], ("x", "x")), Meaning(OPS["sum"], ("x",))
