@@ -18,18 +18,18 @@ class JaxAdapter(Adapter):
     claim_on_functions = 1  # other frameworks import JAX if it is installed
 
     def claims(self, target: object) -> bool:
-        from graphdbg.backends.jax.attach import is_a_target
+        from graphdbg.backends.jax.intercept.stand_ins import is_a_target
 
         return is_a_target(target)
 
     def stand_in(self, target: Any, observer: Observer) -> Any:
-        from graphdbg.backends.jax.attach import stand_in_for
+        from graphdbg.backends.jax.intercept.stand_ins import stand_in_for
 
         return stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
         try:
-            from graphdbg.backends.jax.hooks import find_runs
+            from graphdbg.backends.jax.intercept.patches import find_runs
 
             return find_runs(observer)
         except (ImportError, AttributeError) as error:  # the program may not even use JAX

@@ -67,3 +67,21 @@ def shown(value: Any) -> Array | None:
         return np.asarray(jax.random.key_data(value))
     is_plain = isinstance(value, np.ndarray) and value.dtype != jax.dtypes.float0
     return value if is_plain else None
+
+
+@jax.jit  # type: ignore[untyped-decorator]
+def _copies(*values: Any) -> list[Any]:
+    return [each.copy() for each in values]
+
+
+def with_copies(given: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    """A loader may refill a NumPy array, so those are copied too."""
+    kept = list(given)
+    if not {private.Array}.issuperset(map(type, given)):
+        kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
+    if not places:
+        return kept
+    places = [k for k in places if isinstance(kept[k], jax.Array)]
+    for k, copy in zip(places, _copies(*(kept[k] for k in places)) if places else (), strict=True):
+        kept[k] = copy
+    return kept

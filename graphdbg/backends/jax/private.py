@@ -1,6 +1,6 @@
 """Every use of the private API of JAX, Flax and Keras's JAX trainer.
 
-tests/backends/jax/test_private.py and test_libraries.py pin each.
+tests/backends/jax/test_private.py and the tests of the integrations pin each.
 """
 
 import sys
@@ -81,8 +81,6 @@ class Traced(NamedTuple):
     in_tree: Any
     out_tree: Any
     donated: Sequence[bool]
-    parameters: Any = None
-    """By which the compiled function is found again."""
 
 
 def _traced(parameters: Any, hoisted: Sequence[Any], in_tree: Any, out_tree: Any) -> Traced:
@@ -90,16 +88,12 @@ def _traced(parameters: Any, hoisted: Sequence[Any], in_tree: Any, out_tree: Any
     about, counts = jaxpr.jaxpr.debug_info, (len(jaxpr.in_avals), len(jaxpr.out_avals))
     paths = about.safe_arg_names(counts[0]), about.safe_result_paths(counts[1])
     donated = parameters["donated_invars"]
-    return Traced(jaxpr, hoisted, *paths, in_tree, out_tree, donated, parameters)
+    return Traced(jaxpr, hoisted, *paths, in_tree, out_tree, donated)
 
 
 def traced_by_user(stage: Any) -> Traced:
     """From what `jitted.trace` has returned."""
     return _traced(stage._params, stage._consts, stage._in_tree, stage.out_tree)
-
-
-def call_compiled(traced: Traced, given: Sequence[Any]) -> list[Any]:
-    return list(pjit.jit_p.bind(*given, **traced.parameters))
 
 
 class Definition:
@@ -269,7 +263,7 @@ def places_in(traceback: Any) -> list[tuple[CodeType, int]]:
 # Eager code.
 
 
-class Listening(core.Trace):  # type: ignore[misc]
+class EagerInterceptor(core.Trace):  # type: ignore[misc]
     """Has each primitive run eagerly, as it would, by way of `on_primitive`. It has no tracers."""
 
     on_primitive: Callable[[Any, Sequence[Any], Any], Any]
@@ -313,7 +307,7 @@ def run_eagerly(primitive: Any, args: Any, parameters: Any) -> Any:
 
 def note_trace_state(state: Any, trace: weakref.ref[Any]) -> None:
     """Flax lets only the trace that made a variable write it, so ours must pass for none."""
-    state._trace_ref = core.eval_trace._weakref if isinstance(trace(), Listening) else trace
+    state._trace_ref = core.eval_trace._weakref if isinstance(trace(), EagerInterceptor) else trace
 
 
 def new_variable(aval: Any) -> Any:
@@ -336,7 +330,7 @@ def new_equation(primitive: Any, inputs: Any, parameters: Any) -> Any:
     return core.JaxprEqn(inputs, outputs, primitive, parameters, effects, source, context)
 
 
-class Equations(NamedTuple):
+class PlainJaxpr(NamedTuple):
     """As much of a jaxpr as is read here."""
 
     invars: Sequence[Any]
@@ -346,7 +340,7 @@ class Equations(NamedTuple):
 
 
 def is_transforming_eagerly() -> bool:
-    """As opposed to being traced into a jaxpr, or being on a tape."""
+    """As opposed to being traced into a jaxpr, or being in an equation log."""
     trace = core.trace_ctx.trace
     while not isinstance(trace, partial_eval.DynamicJaxprTrace) and hasattr(trace, "parent_trace"):
         trace = trace.parent_trace

@@ -4,15 +4,17 @@ from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
-from graphdbg.backends.jax import libraries, paths, private, probes, scaling, screening
-from graphdbg.backends.jax.flatten import CALLBACKS
-from graphdbg.backends.jax.instructions import Value, holds_floats
-from graphdbg.backends.jax.keeping import Keeper, Kept
-from graphdbg.backends.jax.outline import Outline
+from graphdbg.backends.jax import private
+from graphdbg.backends.jax.check import loss_scaler, probes, screening
+from graphdbg.backends.jax.graph import paths
+from graphdbg.backends.jax.graph.flatten import CALLBACKS
+from graphdbg.backends.jax.graph.instructions import Value, holds_floats
+from graphdbg.backends.jax.graph.outline import Outline
+from graphdbg.backends.jax.graph.tracebacks import calling_frame
+from graphdbg.backends.jax.integrations import keras
 from graphdbg.backends.modes import Mode
 from graphdbg.backends.protocol import Trouble
 from graphdbg.backends.shared.arguments import variables_in_reach
-from graphdbg.backends.shared.heap import expect_copies
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.model.history import LOSS
 
@@ -20,12 +22,11 @@ _PATIENCE_SECONDS = 0.1
 
 
 class Program:
-    def __init__(self, traced: private.Traced, function: Any, can_rerun: bool = True) -> None:
-        """`can_rerun` says that `traced` leads to the very executable that the program calls."""
+    def __init__(self, traced: private.Traced, function: Any) -> None:
         self.traced, self._function = traced, function
         self.has_x64 = private.has_x64()
-        self._caller = NotedStack(libraries.calling_frame())
-        self._keras_model = libraries.running_keras_model()
+        self._caller = NotedStack(calling_frame())
+        self._keras_model = keras.running_model()
         self.has_effects = private.has_effects(traced.jaxpr)
         equations = list(private.equations_in(traced.jaxpr))
         self.has_callbacks = any(x.primitive.name in CALLBACKS for x in equations)
@@ -37,14 +38,12 @@ class Program:
         """Whether a call's check may be read after the next call."""
         self.patience = _PATIENCE_SECONDS
         """How much longer the host may wait in all, to check calls at once."""
-        donated = [k for k, each in enumerate(traced.donated, len(self._closed_over)) if each]
-        self.keeper = Keeper(traced, donated, self.references, can_rerun and self.may_wait)
+        self.donated = [k for k, each in enumerate(traced.donated, len(self._closed_over)) if each]
         self.previous: Any = None
-        self.suspected: Kept | None = None
+        self.suspected: Callable[[], Any] | None = None
         """The arguments of the last call whose check has found something."""
         self.calls = 0
         self._taps: dict[Hashable, Any] = {}
-        expect_copies(sum(x.size * x.dtype.itemsize for x in types if holds_floats(x)))
 
     @property
     def is_of_keras(self) -> bool:
@@ -59,7 +58,7 @@ class Program:
         """After a report. Keras has donated its own, and would be left with none."""
         if self.suspected and self._keras_variables:
             with Trouble(), private.on_our_own(self.has_x64):
-                values = self.suspected.values()
+                values = self.suspected()
                 for k, variable in self._keras_variables.items():
                     variable.assign(values[k])
                 private.forget_keras_state(self._keras_model)
@@ -69,7 +68,7 @@ class Program:
         if not self.is_of_keras:
             return {}
         names = list(map(paths.name_of, self.traced.argument_paths))
-        return libraries.keras_variables(self._keras_model, names, self.traced.in_tree)
+        return keras.variables_by_place(self._keras_model, names, self.traced.in_tree)
 
     @cached_property
     def result_names(self) -> list[str]:
@@ -98,8 +97,8 @@ class Program:
             arguments = list(zip(names, jaxpr.in_avals, strict=True))
             outline = Outline(jaxpr, arguments, results, states, self._caller.stack())
         outline.names_of_constants = known
-        models = libraries.keras_models([self._keras_model, *(x for _, x in in_reach)])
-        outline.layers = libraries.keras_layers(models)
+        models = keras.models_among([self._keras_model, *(x for _, x in in_reach)])
+        outline.layers = keras.layers_by_path(models)
         return outline
 
     @cached_property
@@ -127,13 +126,8 @@ class Program:
         return probes.of_arrays(*values)
 
     @cached_property
-    def needs_only_a_verdict(self) -> bool:
-        """Whether the check of its results tells all."""
-        return not (self.traced.hoisted or self.scaler or self.lookouts or self.is_of_keras)
-
-    @cached_property
-    def scaler(self) -> scaling.Scaler | None:
-        return scaling.scaler_in(self.outline)
+    def scaler(self) -> loss_scaler.Scaler | None:
+        return loss_scaler.scaler_in(self.outline)
 
     @cached_property
     def hiding_places(self) -> dict[Value, probes.Probe]:
@@ -163,7 +157,7 @@ class Program:
             taps = [
                 x.instruction.inputs[0] if x.instruction.op_type == "result" else x for x in watched
             ]
-            needs_a_replay = self.has_callbacks or any(x.instruction.site.owner for x in taps)
+            needs_a_replay = self.has_callbacks or any(x.instruction.context.owner for x in taps)
             found = [each.name for each in watched], probes.inside(outline, {}, taps)
             self._taps[mode.watch] = None if needs_a_replay else found
         return self._taps[mode.watch]  # type: ignore[no-any-return]

@@ -17,7 +17,6 @@ def test_a_trace_gives_paths_and_donation_and_serves_the_call_too():
     assert tuple(traced.argument_paths) == ("a['w']", "b") and traced.donated == (False, True)
     assert tuple(traced.result_paths) == ("result['y']",)
     assert jitted({"w": ONES}, ONES + 0)["y"][0] == 2 and traces == [1]
-    assert private.call_compiled(traced, [ONES, ONES * 2])[0][0] == 3
 
 
 def test_a_signature_tells_apart_what_jax_does():

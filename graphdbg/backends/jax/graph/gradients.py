@@ -1,0 +1,63 @@
+"""Finds the instructions that belong to a gradient, and the forward op of each.
+
+JAX says only which equations it has transposed. The factors that they use, such as the
+1 / (2 sqrt(x)) of a square root, are computed in the forward pass, at the same place in the code.
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+
+from graphdbg.backends.jax.graph.instructions import Instruction, Value
+from graphdbg.backends.jax.graph.tracebacks import Tracebacks
+from graphdbg.model.graph import Kind
+from graphdbg.model.ordering import reachable
+
+_PLUMBING = ("carry", "scan_slice", "scan_list", "scan_stack")
+
+
+def link_gradients(instructions: Sequence[Instruction], tracebacks: Tracebacks) -> None:
+    """Sets `forward`. `instructions` are all of a program's, in the order of execution."""
+    primal, order = _primal(instructions), {each: k for k, each in enumerate(instructions)}
+    written_at: dict[Hashable, list[Instruction]] = {}
+    for each in instructions:
+        if not each.context.is_differentiated and not each.context.is_transposed:
+            continue
+        keys = tracebacks.keys(each.context)
+        sought = () if each in primal else keys[:1] if each.context.is_recomputed else keys
+        candidates = next(filter(None, map(written_at.get, sought)), None)
+        if candidates:
+            each.forward = _likeliest(each, candidates, order)
+        elif not each.context.is_transposed and each.op_type not in _PLUMBING:
+            for key in keys:
+                written_at.setdefault(key, []).append(each)
+
+
+def _primal(instructions: Sequence[Instruction]) -> set[Instruction]:
+    """Those that are of use to something other than a gradient, or of no use at all."""
+    used = {value.instruction for each in instructions for value in each.inputs}
+    ends = (x for x in instructions if not x.context.is_differentiated or x not in used)
+    return reachable(
+        (each for each in ends if not each.context.is_transposed),
+        lambda each: [
+            x.instruction
+            for x in each.inputs
+            if not x.instruction.context.is_transposed and x.instruction.kind is Kind.OP
+        ],
+    )
+
+
+def _likeliest(
+    gradient: Instruction, candidates: list[Instruction], order: dict[Instruction, int]
+) -> Instruction:
+    """A line in a Python loop has made many ops."""
+    if len(candidates) == 1:
+        return candidates[0]
+    given = [each.instruction for each in gradient.inputs]
+    near = {*given, *(each.forward for each in given if not each.context.is_transposed)}
+    # The backward pass goes through the forward ops in reverse.
+    reached = [order[x.forward] for x in given if x.forward and x.context.is_transposed]
+    end = bisect_right(candidates, min(reached), key=order.__getitem__) if reached else None
+    nearest = candidates[:end][:-9:-1] or candidates[:1]
+    inputs: set[Value] = set(gradient.inputs)
+    related = (x for x in nearest if x in near or not inputs.isdisjoint(x.inputs))
+    return next(related, nearest[0])

@@ -1,0 +1,167 @@
+"""A traced function as named instructions, and as a graph."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from graphdbg.backends.jax.graph import state
+from graphdbg.backends.jax.graph.flatten import CALLBACKS, Flattener
+from graphdbg.backends.jax.graph.gradients import link_gradients
+from graphdbg.backends.jax.graph.instructions import Instruction, Value, all_in
+from graphdbg.backends.jax.graph.tracebacks import Tracebacks
+from graphdbg.backends.jax.ops import TRANSLATION
+from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.names import UniqueNames
+from graphdbg.backends.shared.stacks import graph_with_sources
+from graphdbg.model.graph import MODULE, SOURCE, Forward, Graph, Kind, Node, Stack
+from graphdbg.model.history import LOSS
+
+
+class Outline:
+    def __init__(
+        self,
+        jaxpr: Any,
+        arguments: Sequence[tuple[str, Any]],
+        result_names: Sequence[str],
+        states: set[int],
+        caller: Stack,
+    ) -> None:
+        """`arguments` has a name and a type for each. Those at `states` are known to be state."""
+        self.arguments = [
+            Instruction("argument", [], [aval], kind=Kind.FEED, name=name)
+            for name, aval in arguments
+        ]
+        flattener = Flattener()
+        made = flattener.flatten(jaxpr, list(map(Value, self.arguments)))
+        self.body, self._constants = flattener.instructions, flattener.constants
+        self.results = [
+            Instruction("result", [value], [value.aval], name=name)
+            for name, value in zip(result_names, made, strict=True)
+        ]
+        self.inner = list(all_in(self.body))
+        self.has_gradients = any(each.context.is_transposed for each in self.inner)
+        self.writes = self._find_state(states)
+        """The argument that each of these results is the new value of."""
+        self.names_of_constants: Mapping[int, str] = {}
+        self.layers: Mapping[str, keras.Layer] = {}
+        self._tracebacks = Tracebacks(caller)
+
+    def _find_state(self, states: set[int]) -> dict[Instruction, Instruction]:
+        for k, each in enumerate(self.arguments):
+            if k in states or state.is_named_as_state(each.name):
+                each.kind = Kind.VARIABLE
+        free = {x for x in self.arguments if self.has_gradients or x.kind is Kind.VARIABLE}
+        writes = {}
+        for result in self.results:
+            if hasattr(result.avals[0], "dtype") and (
+                argument := state.updated_by(result.inputs[0], free)
+            ):
+                free.remove(argument)
+                writes[result], argument.kind = argument, Kind.VARIABLE
+        return writes
+
+    @cached_property
+    def constants(self) -> list[Instruction]:
+        used = {x.instruction for each in (*self.inner, *self.results) for x in each.inputs}
+        return [each for each in self._constants.values() if each in used]
+
+    @property
+    def float_users(self) -> dict[Value, list[Value]]:
+        """For each value, the floats that are made straight from it."""
+        users: dict[Value, list[Value]] = {}
+        for each in self.inner:
+            for given in each.inputs:
+                users.setdefault(given, []).extend(x for x in each.outputs if x.holds_floats)
+        return users
+
+    @cached_property
+    def loss(self) -> Instruction | None:
+        """The scalar result that has been differentiated, or the likeliest of several."""
+        scalars = [
+            each
+            for each in self.results
+            if each.inputs[0].holds_floats and not each.avals[0].shape and each not in self.writes
+        ]
+        contexts = {each: each.inputs[0].instruction.context for each in scalars}
+        found = [x for x in scalars if x.name.endswith(f"/{LOSS}")]
+        found += [
+            x for x in scalars if contexts[x].is_differentiated and not contexts[x].is_transposed
+        ]
+        return found[0] if found and self.has_gradients else None
+
+    @cached_property
+    def graph(self) -> Graph:
+        """Asking for it gives each instruction its name."""
+        link_gradients([*self.inner, *self.results], self._tracebacks)
+        self._name()
+        every = (*self.arguments, *self.constants, *self.inner, *self.results)
+        return graph_with_sources(list(map(self._node, every)), TRANSLATION)
+
+    def _name(self) -> None:
+        names = UniqueNames()
+        for each in (*self.arguments, *self.results):
+            each.name = names.take(each.name)
+        for each in self.constants:
+            if known := self.names_of_constants.get(id(each.constant)):
+                each.name = names.take(known)
+        for each in self.inner:
+            context = each.context
+            is_gradient = each.forward or context.is_transposed
+            first = [context.owner.name] if context.owner else ["gradients"] * bool(is_gradient)
+            scope = (part.replace(":", "_").replace(" ", "_") for part in context.scope)
+            each.name = names.take("/".join([*first, *scope, each.op_type]))
+        for each in (*self.inner, *self.results):
+            for given in (x.instruction for x in each.inputs if not x.instruction.name):
+                given.name = names.take(f"{each.name}/{given.op_type}")
+
+    def _node(self, instruction: Instruction) -> Node:
+        context, attrs = instruction.context, dict(instruction.attrs)
+        if instruction.op_type == "result":  # it has the line of the op that made it
+            context = instruction.inputs[0].instruction.context
+        if instruction.op_type in CALLBACKS:
+            attrs[SOURCE] = f"the Python function of a {instruction.op_type}"
+        if instruction.is_a_bad_literal and (function := self._tracebacks.function_of_jax(context)):
+            attrs[SOURCE] = f"JAX's {function}, which gives that where it has no answer"
+        if scope := self._module_of(instruction.forward or instruction):
+            attrs[MODULE] = scope
+        written = self.writes.get(instruction)
+        has_alias = instruction is self.loss and LOSS not in (x.name for x in self.arguments)
+        node = Node(
+            instruction.name,
+            instruction.op_type,
+            tuple(each.name for each in instruction.inputs),
+            kind=instruction.kind,
+            attrs=attrs,
+            stack=self._tracebacks.stack(context),
+            forward=self._forward(instruction),
+            aliases=(LOSS,) * has_alias,
+            writes=(written.name,) if written else (),
+        )
+        path = ""
+        for scope in _scopes(instruction) if self.layers else ():
+            path = longer if (longer := f"{path}/{scope}".lstrip("/")) in self.layers else path
+        return keras.placed(node, self.layers.get(path))
+
+    def _module_of(self, instruction: Instruction) -> str:
+        return "/".join(_scopes(instruction)) if instruction.kind is Kind.OP else ""
+
+    def _forward(self, gradient: Instruction) -> Forward | None:
+        forward, tracebacks = gradient.forward, self._tracebacks
+        if forward is None and not gradient.context.is_transposed:
+            return None
+        stack = (
+            () if tracebacks.is_in_a_rule(gradient.context) else tracebacks.stack(gradient.context)
+        )
+        if forward is None:  # it was of no use, and JAX has dropped it
+            return Forward("/".join([*_scopes(gradient), "op"]), "a forward op", stack)
+        # The rule of one of JAX's own functions is for all of it, and not for one of its ops.
+        is_for_a_call = (
+            tracebacks.keys(gradient.context)[:1] != tracebacks.keys(forward.context)[:1]
+        )
+        function = tracebacks.function_of_jax(forward.context) if is_for_a_call else ""
+        return Forward(forward.name, function or forward.op_type, stack)
+
+
+def _scopes(instruction: Instruction) -> list[str]:
+    context = instruction.context
+    return [*(_scopes(context.owner) if context.owner else ()), *context.scope]

@@ -1,0 +1,91 @@
+"""From the tracebacks of equations to Python stacks."""
+
+import os
+import sys
+from collections.abc import Hashable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import jax
+
+from graphdbg.backends.jax import private
+from graphdbg.backends.jax.graph.instructions import Context
+from graphdbg.backends.shared.stacks import frame_at
+from graphdbg.model.graph import Stack
+
+_JAX = os.path.join(jax.__path__[0], "")
+_ENTRIES = ("bind", "cache_miss", "__call__")
+"""Below JAX's functions of these names, an op and its derivative take different ways."""
+_ON_THE_WAY = ("graphdbg.backends.", "jax.", "flax.nnx.", "equinox.")
+"""The modules between a program's call and the jitted function."""
+
+
+class _Place(NamedTuple):
+    stack: Stack
+    key: Hashable
+    """The same for an op and for the ops of its derivative."""
+    in_a_rule: bool
+    """Whether it lies in a derivative rule that someone has written."""
+
+
+class Tracebacks:
+    """Many equations share a traceback, so each is read once."""
+
+    def __init__(self, caller: Stack) -> None:
+        self._caller = caller
+        self._places: dict[int, _Place] = {}
+
+    def _of(self, context: Context) -> list[_Place]:
+        tracebacks = [each for each in context.tracebacks if each is not None]
+        for each in tracebacks:
+            if id(each) not in self._places:
+                self._places[id(each)] = _read(each)
+        return [self._places[id(each)] for each in tracebacks]
+
+    def stack(self, context: Context) -> Stack:
+        return (*self._caller, *(frame for each in self._of(context) for frame in each.stack))
+
+    def keys(self, context: Context) -> list[Hashable]:
+        """That of the op itself, and then those of the calls that it lies in."""
+        keys = tuple(each.key for each in self._of(context))
+        return [keys[:count] for count in range(len(keys), 0, -1)]
+
+    def is_in_a_rule(self, context: Context) -> bool:
+        return any(each.in_a_rule for each in self._of(context))
+
+    def function_of_jax(self, context: Context) -> str:
+        """The one that the program has called, if the op lies inside its jaxpr."""
+        places = self._of(context)
+        is_inside = len(places) > 1 and all(x.file.startswith(_JAX) for x in places[-1].stack)
+        return places[-1].stack[0].function.lstrip("_") if is_inside and places[-1].stack else ""
+
+
+def _is_of_jax(code: CodeType) -> bool:
+    return code.co_filename.startswith(_JAX)
+
+
+def _read(traceback: Any) -> _Place:
+    places = private.places_in(traceback)
+    inside = [_is_of_jax(code) for code, _ in places]
+    # Of JAX's own frames, only the first that the program has called tells anything.
+    kept = [x for k, x in enumerate(places) if not (inside[k] and k and inside[k - 1])]
+    own = [k for k, is_of_jax in enumerate(inside) if not is_of_jax]
+    last = own[-1] if own else -1
+    rules = (k for k, (code, _) in enumerate(places[:last]) if _runs_a_rule(code))
+    rule = next(rules, None)
+    if rule is not None:
+        last = max((k for k in own if k < rule), default=-1)
+    entries = (k for k in range(last + 1, len(places)) if places[k][0].co_name in _ENTRIES)
+    key = tuple((id(code), offset) for code, offset in places[: next(entries, len(places))])
+    return _Place(tuple(frame_at(*each) for each in kept), key, rule is not None)
+
+
+def _runs_a_rule(code: CodeType) -> bool:
+    return code.co_name in ("_flatten_jvp", "_flatten_bwd") and _is_of_jax(code)
+
+
+def calling_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_ON_THE_WAY):
+        frame = frame.f_back
+    return frame

@@ -1,0 +1,1 @@
+"""What graphdbg knows of the libraries on top of JAX."""

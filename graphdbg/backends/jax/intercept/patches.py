@@ -1,0 +1,165 @@
+"""Finds the calls of a program's own jitted functions, those that exist already included.
+
+The patches are in place while anything needs them, and do nothing on a thread with no observer.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import jax
+
+from graphdbg.backends.jax import private
+from graphdbg.backends.jax.intercept.functions import (
+    CompiledFunction,
+    JittedFunction,
+    call_plain,
+    name_of,
+)
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.patches import Installation, existing_objects, patch
+
+_UNDER_A_TRANSFORMATION = (
+    "{} is called under a transformation such as vmap or vjp, outside any jitted function, and "
+    "such calls are not checked. Put the outermost function under jax.jit, or give it to graphdbg."
+)
+_COMPILED_EARLIER = (
+    "A function that was lowered before graphdbg began to watch is not checked. Call graphdbg "
+    "before lower()."
+)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.observers: list[Observer] = []
+
+
+_thread = _Thread()
+_everywhere: list[Observer] = []
+_stages: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For a lowered function, what it was traced as; for a compiled one, its `CompiledFunction`."""
+
+
+def _observer() -> Observer | None:
+    """The runtime's own threads run callbacks in the midst of a call."""
+    if _thread.observers:
+        return _thread.observers[-1]
+    is_a_part = not _everywhere or threading.current_thread().name.startswith("Dummy-")
+    return None if is_a_part else _everywhere[-1]
+
+
+@contextmanager
+def listening(observer: Observer) -> Iterator[None]:
+    """On this thread."""
+    _thread.observers.append(observer)
+    try:
+        yield
+    finally:
+        _thread.observers.pop()
+
+
+def find_runs(observer: Observer) -> Callable[[], None]:
+    """On every thread, until the function that it returns is called."""
+    undoing = ExitStack()
+    undoing.callback(install())
+    _everywhere.append(observer)
+    undoing.callback(_everywhere.remove, observer)
+    return undoing.close
+
+
+def _on_call(function: JittedFunction, twin: Any, args: Any, kwargs: Any) -> Any:
+    if observer := _observer():
+        if private.is_top_level():
+            return function.call(observer, twin, args, kwargs)
+        if private.is_transforming_eagerly():
+            name = name_of(function.definition.function)
+            observer.say_once("transformed", _UNDER_A_TRANSFORMATION.format(name))
+    return twin(*args, **kwargs)
+
+
+def _patch_jit(undoing: ExitStack) -> None:
+    original, diverted = getattr(*private.MAKE_JITTED), weakref.WeakSet[Any]()
+
+    def divert(jitted: Any) -> Any:
+        function = JittedFunction(jitted)
+        if private.is_the_programs(function.definition.function):
+            private.divert(jitted, partial(_on_call, function))
+            diverted.add(jitted)
+        return jitted
+
+    def restore_all() -> None:
+        for each in list(diverted):
+            private.restore(each)
+
+    undoing.callback(restore_all)
+    patch(undoing, *private.MAKE_JITTED, lambda *args: divert(original(*args)))
+    for each in existing_objects():
+        if type(each) is private.Jitted and private.is_from_jit(each):
+            divert(each)
+
+
+def _patch_stages(undoing: ExitStack) -> None:
+    stages = jax.stages
+    lower, compile_, call = stages.Traced.lower, stages.Lowered.compile, stages.Compiled.__call__
+
+    @wraps(lower)
+    def lower_and_note(traced: Any, /, **options: Any) -> Any:
+        lowered = lower(traced, **options)
+        _stages[lowered] = private.traced_by_user(traced)
+        return lowered
+
+    @wraps(compile_)
+    def compile_and_note(lowered: Any, /, *args: Any, **options: Any) -> Any:
+        compiled = compile_(lowered, *args, **options)
+        if lowered in _stages:
+            _stages[compiled] = CompiledFunction(_stages[lowered], compiled.__class__)
+        return compiled
+
+    @wraps(call)
+    def __call__(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (observer := _observer()) and private.is_top_level():
+            if function := _stages.get(compiled):
+                return function.call(observer, partial(call, compiled), args, kwargs)
+            observer.say_once("compiled", _COMPILED_EARLIER)
+        return call(compiled, *args, **kwargs)
+
+    patch(undoing, stages.Traced, "lower", lower_and_note)
+    patch(undoing, stages.Lowered, "compile", compile_and_note)
+    patch(undoing, stages.Compiled, "__call__", __call__)
+
+
+def _patch_gradients(undoing: ExitStack) -> None:
+    """Outside `jit`, a call of a gradient function is the step."""
+    original = getattr(*private.VALUE_AND_GRAD[0])
+
+    @wraps(original)
+    def value_and_grad(fun: Any, *options: Any, **more: Any) -> Any:
+        differentiated = original(fun, *options, **more)
+
+        @wraps(differentiated)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if (observer := _observer()) and private.is_top_level():
+                return call_plain(observer, differentiated, args, kwargs, fun)
+            return differentiated(*args, **kwargs)
+
+        return call
+
+    for place in private.VALUE_AND_GRAD:
+        patch(undoing, *place, value_and_grad)
+
+
+def _patch_all(undoing: ExitStack) -> None:
+    with ExitStack() as patches:  # none stays if one fails
+        _patch_jit(patches)
+        _patch_stages(patches)
+        _patch_gradients(patches)
+        undoing.push(patches.pop_all())
+    keras.note_applications(undoing, "jax")
+
+
+install = Installation(_patch_all).acquire
+"""Returns the function to call once the patches are no longer needed."""
