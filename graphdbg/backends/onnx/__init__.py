@@ -20,12 +20,12 @@ class OnnxAdapter(Adapter):
         return isinstance(target, onnxruntime.InferenceSession)
 
     def stand_in(self, target: Any, observer: Observer) -> Any:
-        from graphdbg.backends.onnx.attach import stand_in_for
+        from graphdbg.backends.onnx.intercept.attach import stand_in_for
 
         return stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
-        from graphdbg.backends.onnx.attach import observe_sessions
+        from graphdbg.backends.onnx.intercept.attach import observe_sessions
 
         return observe_sessions(observer)
 

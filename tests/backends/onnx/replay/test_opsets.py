@@ -6,8 +6,8 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+from tests.backends.onnx.graph.test_build import each
 from tests.backends.onnx.models import FLOAT, feed, graph, loop_body, model, node, session
-from tests.backends.onnx.test_capture import each
 from tests.support import ask
 
 

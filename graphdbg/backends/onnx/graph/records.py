@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.outline import Instruction, Scope
-from graphdbg.backends.onnx.twin import TwinRun
+from graphdbg.backends.onnx.graph.model import Model
+from graphdbg.backends.onnx.graph.outline import Block, Instruction
+from graphdbg.backends.onnx.replay.twin import TwinRun
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Missing, RunBuilder, TensorRecord
 from graphdbg.model.values import Array, count_non_finite, dtype_name
@@ -24,14 +24,14 @@ class Records:
         """The tensors that hold the items of each ragged sequence."""
         self._model, self._given = model, given
         self._pending = {tensor: iter(each) for tensor, each in capture.executions.items()}
-        self._untaken: list[Scope] = []
+        self._untaken: list[Block] = []
         top = model.outline.top
         for name in top.inputs.values():
             self.add(f"{name}:0", given.get(f"{name}:0"))
-        self._scope(top, capture.completed)
-        for scope in (each for body in self._untaken for each in body.scopes()):
+        self._block(top, capture.completed)
+        for block in (each for body in self._untaken for each in body.blocks()):
             for tensor in (
-                each for instruction in scope.instructions for each, _ in instruction.outputs
+                each for instruction in block.instructions for each, _ in instruction.outputs
             ):
                 if tensor not in self.latest:
                     self._record(tensor, None, missing=Missing.UNTAKEN)
@@ -75,11 +75,11 @@ class Records:
     def _next(self, tensor: str) -> Any:
         return next(self._pending[tensor]) if tensor in self._pending else _UNKNOWN
 
-    def _scope(self, scope: Scope, stop: int | None = None) -> None:
-        for name in scope.weights:
+    def _block(self, block: Block, stop: int | None = None) -> None:
+        for name in block.weights:
             if (tensor := f"{name}:0") not in self.latest:
                 self.add(tensor, self._given.get(tensor, self._model.weights.get(name, _UNKNOWN)))
-        for instruction in scope.instructions[:stop]:
+        for instruction in block.instructions[:stop]:
             sources: list[TensorRecord | None] = []
             if instruction.marker in self._pending:
                 counts = self._next(instruction.marker).ravel().tolist()
@@ -96,7 +96,7 @@ class Records:
     def _branch(self, instruction: Instruction, condition: int) -> list[TensorRecord | None]:
         taken, other = instruction.bodies if condition else instruction.bodies[::-1]
         self._untaken.append(other)
-        self._scope(taken)
+        self._block(taken)
         return [self.latest.get(each) for each in taken.outputs]
 
     def _initial(self, instruction: Instruction) -> list[TensorRecord | None]:
@@ -127,7 +127,7 @@ class Records:
             sources = dict(enumerate(carried, first))
             for k, name in enumerate(body.inputs.values()):
                 self.add(f"{name}:0", self._next(f"{name}:0"), sources.get(k))
-            self._scope(body)
+            self._block(body)
             results = [self.latest.get(each) for each in outputs]
             carried = results[: len(carried)]
             for rows, row in zip(stacked, results[len(carried) :], strict=True):

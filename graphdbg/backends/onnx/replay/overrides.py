@@ -12,8 +12,8 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.options import borrowed
+from graphdbg.backends.onnx.graph.model import Model
+from graphdbg.backends.onnx.replay.options import borrowed
 
 _UNTOUCHED = [0] * 7  # a shape that no weight has
 
@@ -39,9 +39,9 @@ class Overrides:
     @cached_property
     def _shared_probe(self) -> Callable[[Any], dict[str, Any]]:
         elements: dict[str, int] = {}
-        for scope in self._model.outline.top.scopes():
-            elements |= {each.name: each.data_type for each in scope.proto.initializer}
-            for node in scope.proto.node:  # the runtime makes initializers of these too
+        for block in self._model.outline.top.blocks():
+            elements |= {each.name: each.data_type for each in block.proto.initializer}
+            for node in block.proto.node:  # the runtime makes initializers of these too
                 if node.op_type == "Constant" and node.attribute[0].HasField("t"):
                     elements[node.output[0]] = node.attribute[0].t.data_type
         options = self._session.get_session_options()

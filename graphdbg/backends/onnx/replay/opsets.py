@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from graphdbg.backends.onnx.outline import subgraphs
+from graphdbg.backends.onnx.graph.outline import subgraphs
 
 _SEQUENCE_OPSET = 14  # the first in which If, Loop and Identity all pass sequences on
 _OLDEST_RAISED = 11

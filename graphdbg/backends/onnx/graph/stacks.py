@@ -11,7 +11,7 @@ _LEGACY = re.compile(r"^(.+)\((\d+)\): (\S+)$", re.MULTILINE)
 _LONGEST_FILE = 1_000_000
 
 
-class Traces:
+class ExporterStacks:
     def __init__(self) -> None:
         self._quoted: dict[str, dict[int, str]] = {}
 

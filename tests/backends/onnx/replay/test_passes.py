@@ -4,7 +4,7 @@ import onnxruntime
 import pytest
 
 import graphdbg
-from graphdbg.backends.onnx import passes
+from graphdbg.backends.onnx.replay import passes
 
 HEADER = '<ir_version: 10, opset_import: ["": 20]>'
 SCALED = """g(float[1, 2] x) => (float[1, 2] y)

@@ -13,9 +13,10 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from graphdbg.backends.onnx.buffers import LOST
-from graphdbg.backends.onnx.model import KEPT_EXTERNAL_BYTES, Model
-from graphdbg.backends.onnx.options import (
+from graphdbg.backends.onnx.check.screening import screening_plan
+from graphdbg.backends.onnx.graph.model import KEPT_EXTERNAL_BYTES, Model
+from graphdbg.backends.onnx.replay.buffers import LOST
+from graphdbg.backends.onnx.replay.options import (
     WEIGHTS_FOLDER,
     CallOptions,
     borrowed,
@@ -24,9 +25,8 @@ from graphdbg.backends.onnx.options import (
     providers_like,
     run_with,
 )
-from graphdbg.backends.onnx.overrides import Overrides
-from graphdbg.backends.onnx.rewrite import Exposure, Rewrite, unpack_flat_tapes
-from graphdbg.backends.onnx.screening import screening_plan
+from graphdbg.backends.onnx.replay.overrides import Overrides
+from graphdbg.backends.onnx.replay.rewrite import Exposure, Rewrite, unpack_flat_journals
 from graphdbg.backends.onnx.values import (
     arrays_in,
     dtype_of,
@@ -127,7 +127,7 @@ class Twin:
     def _kept(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Copies, by tensor. As with a file's, large external ones are kept only if to blame."""
         top = self.model.outline.top
-        weights = [each for scope in top.scopes() for each in scope.weights.items()]
+        weights = [each for block in top.blocks() for each in block.weights.items()]
         nodes = list(top.inputs.items())
         nodes += [(tensor.name, node) for node, tensor in weights if tensor]
         found = {node: readable(values[value]) for value, node in nodes if value in values}
@@ -262,16 +262,20 @@ class _Exposed:
             del self._session
             rewrite = Rewrite(twin.model, plan, exotic)
             self._session = twin.open(rewrite.proto)
-        self._outputs, self._taped, self._widened = rewrite.outputs, rewrite.taped, rewrite.widened
+        self._outputs, self._journaled, self._widened = (
+            rewrite.outputs,
+            rewrite.journaled,
+            rewrite.widened,
+        )
 
     def run(self, feeds: Mapping[str, Any], options: Any) -> dict[str, list[Any]]:
         feeds = {name: _feedable(value) for name, value in feeds.items()}
         values = run_with(self._session, list(self._outputs.values()), feeds, options)
         executions: dict[str, list[Any]] = {
-            tensor: value if tensor in self._taped else [readable(value)]
+            tensor: value if tensor in self._journaled else [readable(value)]
             for tensor, value in zip(self._outputs, values, strict=True)
         }
-        unpack_flat_tapes(executions)
+        unpack_flat_journals(executions)
         for tensor, element in self._widened.items():
             executions[tensor] = [each.astype(dtype_of(element)) for each in executions[tensor]]
         return executions

@@ -2,8 +2,8 @@
 
 from onnx import TensorProto, numpy_helper
 
-from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.rewrite import Exposure
+from graphdbg.backends.onnx.graph.model import Model
+from graphdbg.backends.onnx.replay.rewrite import Exposure
 from graphdbg.backends.rules.screening import screening
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import UNREAD

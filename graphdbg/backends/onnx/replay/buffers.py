@@ -25,8 +25,8 @@ import onnx
 import onnxruntime
 
 from graphdbg.backends.onnx import private
-from graphdbg.backends.onnx.options import WEIGHTS_FOLDER, borrowed, configure
-from graphdbg.backends.onnx.outline import element_name, subgraphs
+from graphdbg.backends.onnx.graph.outline import element_name, subgraphs
+from graphdbg.backends.onnx.replay.options import WEIGHTS_FOLDER, borrowed, configure
 
 ADVICE = "Keep their buffers alive and unchanged until the session is wrapped."
 LOST = (

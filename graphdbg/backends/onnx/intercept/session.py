@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from graphdbg.backends.onnx import private
-from graphdbg.backends.onnx.options import WEIGHTS_FOLDER
+from graphdbg.backends.onnx.replay.options import WEIGHTS_FOLDER
 from graphdbg.model.errors import GraphdbgError
 
 if TYPE_CHECKING:
-    from graphdbg.backends.onnx.buffers import Copies
-    from graphdbg.backends.onnx.twin import Twin
+    from graphdbg.backends.onnx.replay.buffers import Copies
+    from graphdbg.backends.onnx.replay.twin import Twin
 
 
 def require_onnx() -> None:
@@ -25,7 +25,7 @@ def require_onnx() -> None:
         )
 
 
-class Subject:
+class WatchedSession:
     def __init__(self, session: Any) -> None:
         self.session = session
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
@@ -45,8 +45,8 @@ class Subject:
         """Now, since the program is free to drop them."""
         if private.options_as_given(self.session) is None or find_spec("onnx") is None:
             return None
-        from graphdbg.backends.onnx import buffers
-        from graphdbg.backends.onnx.model import parsed
+        from graphdbg.backends.onnx.graph.model import parsed
+        from graphdbg.backends.onnx.replay import buffers
 
         copies = None
         try:
@@ -75,8 +75,8 @@ class Subject:
     @cached_property
     def twin(self) -> "Twin":
         require_onnx()
-        from graphdbg.backends.onnx.model import Model
-        from graphdbg.backends.onnx.twin import Twin
+        from graphdbg.backends.onnx.graph.model import Model
+        from graphdbg.backends.onnx.replay.twin import Twin
 
         if self._modification_time() != self._modified:
             self.notes += ("The model's file has changed, so it may not be what the session runs.",)

@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from graphdbg.backends.onnx.buffers import Copies, external_tensors
-from graphdbg.backends.onnx.opsets import nodes_in, opset_of
-from graphdbg.backends.onnx.outline import Outline, element_name, subgraphs
+from graphdbg.backends.onnx.graph.outline import Outline, element_name, subgraphs
+from graphdbg.backends.onnx.replay.buffers import Copies, external_tensors
+from graphdbg.backends.onnx.replay.opsets import nodes_in, opset_of
 from graphdbg.backends.onnx.values import dtype_of, is_native, is_small_float
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array, all_finite, is_finite
@@ -51,8 +51,8 @@ class Model:
     @cached_property
     def weights(self) -> dict[str, Array]:
         """By node. Large external ones are left out, unless they may be to blame."""
-        scopes = self.outline.top.scopes()
-        tensors = [item for scope in scopes for item in scope.weights.items() if item[1]]
+        blocks = self.outline.top.blocks()
+        tensors = [item for block in blocks for item in block.weights.items() if item[1]]
         kept, room = {}, KEPT_EXTERNAL_BYTES
         for name, tensor in sorted(tensors, key=lambda item: math.prod(item[1].dims)):
             if not _is_external(tensor):

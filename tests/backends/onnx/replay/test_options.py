@@ -1,6 +1,6 @@
 import onnxruntime
 
-from graphdbg.backends.onnx.options import providers_like
+from graphdbg.backends.onnx.replay.options import providers_like
 
 NAMES = ["CUDAExecutionProvider", "CPUExecutionProvider"]
 

@@ -1,4 +1,4 @@
-"""An ONNX graph as scopes of uniquely named instructions, and as graphdbg's own graph."""
+"""An ONNX graph as blocks of uniquely named instructions, and as graphdbg's own graph."""
 
 from collections import ChainMap
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
+from graphdbg.backends.onnx.graph.stacks import ExporterStacks
 from graphdbg.backends.onnx.ops import TRANSLATION
-from graphdbg.backends.onnx.traces import Traces
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.model.attributes import plain
 from graphdbg.model.graph import Graph, Kind, Node, Schema
@@ -25,7 +25,7 @@ class Instruction:
     proto: Any
     inputs: list[str]
     """Tensor names, with "" for an input that is left out."""
-    bodies: list["Scope"]
+    bodies: list["Block"]
 
     @property
     def outputs(self) -> list[tuple[str, str]]:
@@ -43,7 +43,7 @@ class Instruction:
 
 
 @dataclass
-class Scope:
+class Block:
     proto: Any
     inputs: dict[str, str] = field(default_factory=dict)
     """Node names, by ONNX name."""
@@ -52,11 +52,11 @@ class Scope:
     instructions: list[Instruction] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
 
-    def scopes(self) -> Iterator["Scope"]:
+    def blocks(self) -> Iterator["Block"]:
         yield self
         for instruction in self.instructions:
             for body in instruction.bodies:
-                yield from body.scopes()
+                yield from body.blocks()
 
 
 def _domain(proto: Any) -> str:
@@ -72,14 +72,14 @@ class Outline:
 
     def __init__(self, model: Any) -> None:
         self._versions = {_domain(each): each.version for each in model.opset_import}
-        self._traces = Traces()
+        self._stacks = ExporterStacks()
         self._nodes: list[Node] = []
         self._names = UniqueNames()
         self._aliased = {name for node in model.graph.node for name in node.output}
         self.elements: dict[str, int] = {}
         """The ONNX element type of each tensor for which the model states one."""
-        self.top = self._scope(model.graph, "", ChainMap(), None, [])
-        self.graph = Graph(self._nodes, self._traces.sources(), TRANSLATION)
+        self.top = self._block(model.graph, "", ChainMap(), None, [])
+        self.graph = Graph(self._nodes, self._stacks.sources(), TRANSLATION)
 
     def _aliases(self, prefix: str, names: Any) -> tuple[str, ...]:
         """Bodies may reuse a name, which then stays with its first owner."""
@@ -87,10 +87,10 @@ class Outline:
         self._aliased.update(aliases)
         return aliases
 
-    def _scope(
+    def _block(
         self, graph: Any, prefix: str, outer: ChainMap[str, str], owner: Any, given: list[str]
-    ) -> Scope:
-        scope, visible = Scope(graph), outer.new_child()
+    ) -> Block:
+        block, visible = Block(graph), outer.new_child()
         weights = {each.name: each for each in graph.initializer}
         weights |= {each.values.name: None for each in graph.sparse_initializer}
 
@@ -105,19 +105,19 @@ class Outline:
             if value in weights:
                 continue
             if owner is None:
-                scope.inputs[value] = declare(value, "Input", Kind.FEED)
+                block.inputs[value] = declare(value, "Input", Kind.FEED)
             else:
                 first = tuple(filter(None, given[k : k + 1]))
-                scope.inputs[value] = declare(value, f"{owner.op_type}Input", Kind.OP, first)
+                block.inputs[value] = declare(value, f"{owner.op_type}Input", Kind.OP, first)
         for value, tensor in weights.items():
-            scope.weights[declare(value, "Initializer", Kind.CONSTANT)] = tensor
+            block.weights[declare(value, "Initializer", Kind.CONSTANT)] = tensor
         for node in _in_order(list(graph.node)):
-            scope.instructions.append(self._instruction(node, prefix, visible))
-        scope.outputs = [visible.get(each.name, "") for each in graph.output]
+            block.instructions.append(self._instruction(node, prefix, visible))
+        block.outputs = [visible.get(each.name, "") for each in graph.output]
         for info in (*graph.input, *graph.value_info, *graph.output):
             if info.name in visible and info.type.tensor_type.elem_type:
                 self.elements[visible[info.name]] = info.type.tensor_type.elem_type
-        return scope
+        return block
 
     def _instruction(self, node: Any, prefix: str, visible: ChainMap[str, str]) -> Instruction:
         domain = _domain(node)
@@ -128,7 +128,7 @@ class Outline:
         for key in _BODIES.get(node.op_type, ()) if not domain else ():
             inner = f"{name}/" if key == "body" else f"{name}/{key.removesuffix('_branch')}/"
             instruction.bodies.append(
-                self._scope(instruction.attribute(key), inner, visible, node, instruction.inputs)
+                self._block(instruction.attribute(key), inner, visible, node, instruction.inputs)
             )
         visible.update({value: tensor for tensor, value in instruction.outputs})
         metadata = {each.key: each.value for each in getattr(node, "metadata_props", ())}
@@ -145,7 +145,7 @@ class Outline:
                 tuple(inputs.values()),
                 kind=Kind.CONSTANT if node.op_type in _LITERALS and not domain else Kind.OP,
                 attrs=attrs,
-                stack=self._traces.stack(metadata, node.doc_string),
+                stack=self._stacks.stack(metadata, node.doc_string),
                 aliases=self._aliases(prefix, node.output),
                 schema=Schema(domain, version, tuple(inputs)),
             )

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.onnx.buffers import ADVICE
-from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.records import Records
-from graphdbg.backends.onnx.twin import Twin, TwinRun
+from graphdbg.backends.onnx.graph.model import Model
+from graphdbg.backends.onnx.graph.records import Records
+from graphdbg.backends.onnx.replay.buffers import ADVICE
+from graphdbg.backends.onnx.replay.twin import Twin, TwinRun
 from graphdbg.backends.onnx.values import arrays_in, joined
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array, all_finite, is_finite, is_inexact, widened

@@ -9,9 +9,9 @@ import pytest
 from onnxruntime import OrtValue
 
 import graphdbg
-from graphdbg.backends.onnx import buffers
-from graphdbg.backends.onnx import options as run_options
-from graphdbg.backends.onnx.model import parsed
+from graphdbg.backends.onnx.graph.model import parsed
+from graphdbg.backends.onnx.replay import buffers
+from graphdbg.backends.onnx.replay import options as run_options
 from tests.backends.onnx.models import feed, graph, model, node, session
 from tests.support import ask
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
-from graphdbg.backends.onnx import binding
-from graphdbg.backends.onnx.capture import BoundCall, SessionCall
-from graphdbg.backends.onnx.subject import Subject, require_onnx
+from graphdbg.backends.onnx.intercept import binding
+from graphdbg.backends.onnx.intercept.call import BoundCall, SessionCall
+from graphdbg.backends.onnx.intercept.session import WatchedSession, require_onnx
 from graphdbg.backends.protocol import Observer, observe
 from graphdbg.backends.shared.stand_in import StandIn, observe_instances
 
@@ -31,7 +31,7 @@ def observe_sessions(observer: Observer) -> Callable[[], None]:
 class OnnxSession(StandIn):
     def __init__(self, target: Any, observer: Observer) -> None:
         super().__init__(target, observer)
-        vars(self)["_graphdbg_subject"] = Subject(target)
+        vars(self)["_graphdbg_subject"] = WatchedSession(target)
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         call = SessionCall(self._graphdbg_subject, "run", output_names, input_feed, run_options)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphdbg.backends.modes import Mode, Strategies
-from graphdbg.backends.onnx import binding
-from graphdbg.backends.onnx.options import CallOptions
-from graphdbg.backends.onnx.passes import advice_on_passes
-from graphdbg.backends.onnx.subject import Subject
+from graphdbg.backends.onnx.intercept import binding
+from graphdbg.backends.onnx.intercept.session import WatchedSession
+from graphdbg.backends.onnx.replay.options import CallOptions
+from graphdbg.backends.onnx.replay.passes import advice_on_passes
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
 from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Replaced, Trouble, one_value_each
 from graphdbg.model.errors import GraphdbgError
@@ -21,7 +21,7 @@ from graphdbg.model.run import Run, RunBuilder, Selection
 from graphdbg.model.values import Array, all_finite, faults_in, is_inexact
 
 if TYPE_CHECKING:
-    from graphdbg.backends.onnx.twin import TwinRun
+    from graphdbg.backends.onnx.replay.twin import TwinRun
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Strategies(Strategies[_Strategy]):
 
 
 class SessionCall:
-    def __init__(self, subject: Subject, method: str, *arguments: Any) -> None:
+    def __init__(self, subject: WatchedSession, method: str, *arguments: Any) -> None:
         self.subject = subject
         self.arguments = (arguments[0], arguments[1])
         self.options = CallOptions(arguments[-1], method != "run_with_iobinding")
@@ -113,7 +113,7 @@ class SessionCall:
 
 
 class BoundCall(SessionCall):
-    def __init__(self, subject: Subject, bound: Any, run_options: Any) -> None:
+    def __init__(self, subject: WatchedSession, bound: Any, run_options: Any) -> None:
         super().__init__(subject, "run_with_iobinding", bound, run_options)
         self.arguments = (binding.output_names(bound), None)
         self._bound = bound
@@ -143,7 +143,7 @@ class _MadeCall:
 
     @cached_property
     def capture(self) -> "TwinRun":
-        from graphdbg.backends.onnx.assembly import try_copied_weights
+        from graphdbg.backends.onnx.graph.build import try_copied_weights
 
         twin = self._call.subject.twin
         capture = twin.capture(self._call.given(), self._call.options, {})
@@ -197,7 +197,7 @@ class _MadeCall:
 
     def run(self, thorough: bool) -> Run:
         call, twin = self._call, self._call.subject.twin
-        from graphdbg.backends.onnx.assembly import build_run
+        from graphdbg.backends.onnx.graph.build import build_run
 
         if self._strategy.is_timed and self.error is None:
             note = "The times are from a second session, with graph optimization off."
@@ -216,7 +216,7 @@ class _MadeCall:
 
     def _advice_on_passes(self) -> list[str]:
         """It takes a dozen new sessions, so it is worked out once for each set of results."""
-        from graphdbg.backends.onnx.assembly import differ, parts_from
+        from graphdbg.backends.onnx.graph.build import differ, parts_from
 
         call, subject = self._call, self._call.subject
         model = subject.twin.model
@@ -238,7 +238,7 @@ class _MadeCall:
         return [subject.advice[key]] * bool(subject.advice[key])
 
     def replay(self, replaced: Replaced) -> Run:
-        from graphdbg.backends.onnx.assembly import build_run
+        from graphdbg.backends.onnx.graph.build import build_run
 
         call, twin = self._call, self._call.subject.twin
         values = one_value_each(replaced)

@@ -1,8 +1,8 @@
 """A copy of a model that gives every value as an output.
 
-A value inside a body cannot be an output. Each execution is put on that value's tape, a sequence
-that is passed through the enclosing If and Loop nodes. Where the opset is too old for that, a tape
-is two flat tensors: the elements, and each execution's rank and shape.
+A value inside a body cannot be an output. So each execution is appended to that value's journal, a
+sequence that is passed through the enclosing If and Loop nodes. Where the opset is too old for
+that, a journal is two flat tensors: the elements, and each execution's rank and shape.
 """
 
 import itertools
@@ -15,15 +15,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from graphdbg.backends.onnx.model import Model
-from graphdbg.backends.onnx.opsets import can_pass_sequences, raise_opset
-from graphdbg.backends.onnx.outline import Instruction, Scope, element_name
+from graphdbg.backends.onnx.graph.model import Model
+from graphdbg.backends.onnx.graph.outline import Block, Instruction, element_name
+from graphdbg.backends.onnx.replay.opsets import can_pass_sequences, raise_opset
 from graphdbg.backends.onnx.values import is_native, is_small_float
 from graphdbg.model.values import Array
 
 _SHAPES = ":shapes"
-_Tapes = dict[str, str]
-"""The ONNX name of each tensor's tape, as it stands."""
+_Journals = dict[str, str]
+"""The ONNX name of each tensor's journal, as it stands."""
 
 
 @dataclass(frozen=True)
@@ -48,21 +48,21 @@ class Rewrite:
         self._numbers = itertools.count()
         self.outputs: dict[str, str] = {}
         """ONNX names, by tensor."""
-        self.taped: set[str] = set()
+        self.journaled: set[str] = set()
         self.widened: dict[str, str] = {}
         """The true element types of the tensors that come out as float."""
         nodes: list[Any] = []
         top = model.outline.top
         for instruction in top.instructions[: plan.stop]:
-            tapes = {
-                tensor: self._empty_tape(nodes, tensor)
+            journals = {
+                tensor: self._empty_journal(nodes, tensor)
                 for body in instruction.bodies * plan.with_bodies
-                for tensor in self._tapeable(body)
+                for tensor in self._journaled_in(body)
             }
-            if marker := self._emit(instruction, nodes, tapes):
+            if marker := self._emit(instruction, nodes, journals):
                 self.outputs[instruction.marker] = marker
-            self.taped.update(tapes)
-            self.outputs |= tapes
+            self.journaled.update(journals)
+            self.outputs |= journals
             for tensor, value in instruction.outputs:
                 if tensor in plan.sized:
                     self.outputs[tensor] = self._add(nodes, "Size", value)
@@ -81,7 +81,7 @@ class Rewrite:
             functions=model.proto.functions,
         )
         self._fill(self.proto.graph, top, nodes, _formal(top), outputs)
-        if self.taped and not self._is_flat:
+        if self.journaled and not self._is_flat:
             raise_opset(self.proto)
 
     def _fresh(self) -> str:
@@ -103,16 +103,16 @@ class Rewrite:
         nodes.append(helper.make_node("Identity", [self._constant(nodes, value)], [name]))
 
     def _fill(
-        self, graph: Any, scope: Scope, nodes: Any, inputs: Sequence[Any], outputs: Sequence[Any]
+        self, graph: Any, block: Block, nodes: Any, inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> Any:
-        graph.name = scope.proto.name or "graph"
+        graph.name = block.proto.name or "graph"
         graph.input.extend(inputs)
         graph.output.extend(outputs)
-        graph.sparse_initializer.extend(scope.proto.sparse_initializer)
+        graph.sparse_initializer.extend(block.proto.sparse_initializer)
         made = {name for node in nodes for name in node.output} - {each.name for each in outputs}
-        graph.value_info.extend(each for each in scope.proto.value_info if each.name in made)
+        graph.value_info.extend(each for each in block.proto.value_info if each.name in made)
         injected: list[Any] = []
-        for name, tensor in scope.weights.items():
+        for name, tensor in block.weights.items():
             if (value := self._plan.replaced.get(f"{name}:0")) is not None:
                 self._inject(injected, tensor.name, value)
             elif tensor is not None:
@@ -120,14 +120,14 @@ class Rewrite:
         graph.node.extend([*injected, *nodes])
         weights = {each.name for each in graph.initializer}
         weights.update(each.values.name for each in graph.sparse_initializer)
-        graph.input.extend(each for each in scope.proto.input if each.name in weights)
+        graph.input.extend(each for each in block.proto.input if each.name in weights)
         return graph
 
-    def _tapeable(self, body: Scope) -> list[str]:
+    def _journaled_in(self, body: Block) -> list[str]:
         tensors = []
-        for scope in body.scopes():
-            tensors += [f"{name}:0" for name in scope.inputs.values()]
-            for instruction in scope.instructions:
+        for block in body.blocks():
+            tensors += [f"{name}:0" for name in block.inputs.values()]
+            for instruction in block.instructions:
                 tensors += [tensor for tensor, _ in instruction.outputs]
                 if instruction.bodies:
                     self._elements[instruction.marker] = TensorProto.INT64
@@ -137,39 +137,39 @@ class Rewrite:
         kept = [each for each in tensors if is_native(names[each]) or each in self.widened]
         return kept + [each + _SHAPES for each in kept if self._is_flat]
 
-    def _tape_type(self, tensor: str) -> int:
+    def _journal_type(self, tensor: str) -> int:
         if tensor.endswith(_SHAPES):
             return int(TensorProto.INT64)
         return int(TensorProto.FLOAT) if tensor in self.widened else self._elements[tensor]
 
-    def _tape_infos(self, tapes: _Tapes) -> list[Any]:
+    def _journal_infos(self, journals: _Journals) -> list[Any]:
         make = (
             helper.make_tensor_value_info
             if self._is_flat
             else helper.make_tensor_sequence_value_info
         )
-        return [make(name, self._tape_type(tensor), None) for tensor, name in tapes.items()]
+        return [make(name, self._journal_type(tensor), None) for tensor, name in journals.items()]
 
-    def _empty_tape(self, nodes: list[Any], tensor: str) -> str:
-        element = self._tape_type(tensor)
+    def _empty_journal(self, nodes: list[Any], tensor: str) -> str:
+        element = self._journal_type(tensor)
         if self._is_flat:
             return self._add(nodes, "Constant", value=TensorProto(data_type=element, dims=[0]))
         return self._add(nodes, "SequenceEmpty", dtype=element)
 
-    def _append(self, nodes: list[Any], tapes: _Tapes, tensor: str, value: str) -> None:
+    def _append(self, nodes: list[Any], journals: _Journals, tensor: str, value: str) -> None:
         if tensor in self.widened:
             value = self._add(nodes, "Cast", value, to=TensorProto.FLOAT)
         if not self._is_flat:
-            tapes[tensor] = self._add(nodes, "SequenceInsert", tapes[tensor], value)
+            journals[tensor] = self._add(nodes, "SequenceInsert", journals[tensor], value)
             return
         flat = self._add(nodes, "Reshape", value, self._integer(nodes, [-1]))
         shape = self._add(nodes, "Shape", value)
         rank = self._add(nodes, "Shape", shape)
         for key, items in ((tensor, [flat]), (tensor + _SHAPES, [rank, shape])):
-            tapes[key] = self._add(nodes, "Concat", tapes[key], *items, axis=0)
+            journals[key] = self._add(nodes, "Concat", journals[key], *items, axis=0)
 
-    def _emit(self, instruction: Instruction, nodes: list[Any], tapes: _Tapes) -> str:
-        """Adds the node, moves its bodies' tapes on, and gives the name of its marker if any."""
+    def _emit(self, instruction: Instruction, nodes: list[Any], journals: _Journals) -> str:
+        """Adds the node, moves its bodies' journals on, and gives the name of its marker if any."""
         node = onnx.NodeProto()
         node.CopyFrom(instruction.proto)
         for slot, value in enumerate(node.output):
@@ -179,88 +179,110 @@ class Rewrite:
         marker = ""
         if instruction.bodies and self._plan.with_bodies:
             own = {
-                each: tapes[each] for body in instruction.bodies for each in self._tapeable(body)
+                each: journals[each]
+                for body in instruction.bodies
+                for each in self._journaled_in(body)
             }
             after = {tensor: self._fresh() for tensor in own}
             open_up = {"If": self._if, "Loop": self._loop, "Scan": self._scan}[node.op_type]
             if node.op_type == "Scan" and self._has_batched_scans:
                 open_up = self._batched_scan
             marker = open_up(instruction, node, nodes, own, after)
-            tapes.update(after)
+            journals.update(after)
         nodes.append(node)
         return marker
 
-    def _body(self, scope: Scope, nodes: list[Any], before: _Tapes) -> list[Any]:
-        """Adds the body's nodes, and gives the outputs that carry the tapes out."""
-        tapes = dict(before)
+    def _body(self, block: Block, nodes: list[Any], before: _Journals) -> list[Any]:
+        """Adds the body's nodes, and gives the outputs that carry the journals out."""
+        journals = dict(before)
 
         def note(tensor: str, value: str) -> None:
-            if tensor in tapes:
-                self._append(nodes, tapes, tensor, value)
+            if tensor in journals:
+                self._append(nodes, journals, tensor, value)
 
-        for value, name in scope.inputs.items():
+        for value, name in block.inputs.items():
             note(f"{name}:0", value)
-        for instruction in scope.instructions:
-            marker = self._emit(instruction, nodes, tapes)
+        for instruction in block.instructions:
+            marker = self._emit(instruction, nodes, journals)
             for tensor, value in [*instruction.outputs, (instruction.marker, marker)]:
                 note(tensor, value)
         for tensor, name in before.items():
-            if tapes[tensor] == name:
-                tapes[tensor] = self._add(nodes, "Identity", name)
-        return self._tape_infos(tapes)
+            if journals[tensor] == name:
+                journals[tensor] = self._add(nodes, "Identity", name)
+        return self._journal_infos(journals)
 
     def _if(
-        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+        self,
+        instruction: Instruction,
+        node: Any,
+        nodes: list[Any],
+        journals: _Journals,
+        after: _Journals,
     ) -> str:
         del node.attribute[:]
-        for key, scope in zip(("then_branch", "else_branch"), instruction.bodies, strict=True):
+        for key, block in zip(("then_branch", "else_branch"), instruction.bodies, strict=True):
             inner: list[Any] = []
-            outputs = [*scope.proto.output, *self._body(scope, inner, tapes)]
-            branch = self._fill(onnx.GraphProto(), scope, inner, [], outputs)
+            outputs = [*block.proto.output, *self._body(block, inner, journals)]
+            branch = self._fill(onnx.GraphProto(), block, inner, [], outputs)
             node.attribute.append(helper.make_attribute(key, branch))
         node.output.extend(after.values())
         return self._add(nodes, "Cast", node.input[0], to=TensorProto.INT64)
 
     def _loop(
-        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+        self,
+        instruction: Instruction,
+        node: Any,
+        nodes: list[Any],
+        journals: _Journals,
+        after: _Journals,
     ) -> str:
-        (scope,) = instruction.bodies
-        carried = len(scope.inputs) - 2
+        (block,) = instruction.bodies
+        carried = len(block.inputs) - 2
         inner: list[Any] = []
-        entering = {tensor: self._fresh() for tensor in tapes}
+        entering = {tensor: self._fresh() for tensor in journals}
         count, total = self._fresh(), self._fresh()
         counted = self._add(inner, "Add", count, self._integer(inner, 1))
-        inputs = [*_formal(scope), _scalar(count), *self._tape_infos(entering)]
-        outputs = list(scope.proto.output)
-        outputs[carried + 1 : carried + 1] = [_scalar(counted), *self._body(scope, inner, entering)]
+        inputs = [*_formal(block), _scalar(count), *self._journal_infos(entering)]
+        outputs = list(block.proto.output)
+        outputs[carried + 1 : carried + 1] = [_scalar(counted), *self._body(block, inner, entering)]
         del node.attribute[:]
-        body = self._fill(onnx.GraphProto(), scope, inner, inputs, outputs)
+        body = self._fill(onnx.GraphProto(), block, inner, inputs, outputs)
         node.attribute.append(helper.make_attribute("body", body))
         node.input.extend([""] * (2 - len(node.input)))
-        node.input.extend([self._integer(nodes, 0), *tapes.values()])
+        node.input.extend([self._integer(nodes, 0), *journals.values()])
         results = list(node.output)
         node.output[:] = [*results[:carried], total, *after.values(), *results[carried:]]
         return total
 
     def _scan(
-        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+        self,
+        instruction: Instruction,
+        node: Any,
+        nodes: list[Any],
+        journals: _Journals,
+        after: _Journals,
     ) -> str:
         """A Scan cannot carry a sequence, so a Loop beside it runs the body again."""
-        (scope,) = instruction.bodies
+        (block,) = instruction.bodies
         scanned = instruction.attribute("num_scan_inputs")
         carried = len(node.input) - scanned
         axes = instruction.attribute("scan_input_axes", [0] * scanned)
         directions = instruction.attribute("scan_input_directions", [0] * scanned)
         shape = self._add(nodes, "Shape", node.input[carried])
         total = self._add(nodes, "Gather", shape, self._integer(nodes, axes[0]))
-        self._steps(scope, nodes, total, list(node.input), axes, directions, tapes, after)
+        self._steps(block, nodes, total, list(node.input), axes, directions, journals, after)
         return total
 
     def _batched_scan(
-        self, instruction: Instruction, node: Any, nodes: list[Any], tapes: _Tapes, after: _Tapes
+        self,
+        instruction: Instruction,
+        node: Any,
+        nodes: list[Any],
+        journals: _Journals,
+        after: _Journals,
     ) -> str:
         """Opset 8's Scan, as a Loop over the batch. Its marker has the length of each item."""
-        (scope,) = instruction.bodies
+        (block,) = instruction.bodies
         scanned = instruction.attribute("num_scan_inputs")
         directions = instruction.attribute("directions", [0] * scanned)
         lengths, *operands = node.input
@@ -272,29 +294,29 @@ class Rewrite:
         inner: list[Any] = []
         item = self._fresh()
         total, *slices = (self._add(inner, "Gather", each, item) for each in (lengths, *operands))
-        entering, leaving = ({tensor: self._fresh() for tensor in tapes} for _ in range(2))
-        self._steps(scope, inner, total, slices, [0] * scanned, directions, entering, leaving)
+        entering, leaving = ({tensor: self._fresh() for tensor in journals} for _ in range(2))
+        self._steps(block, inner, total, slices, [0] * scanned, directions, entering, leaving)
         inputs, outputs = self._counting(inner, item)
-        inputs += self._tape_infos(entering)
-        body = helper.make_graph(inner, "batch", inputs, outputs + self._tape_infos(leaving))
+        inputs += self._journal_infos(entering)
+        body = helper.make_graph(inner, "batch", inputs, outputs + self._journal_infos(leaving))
         nodes.append(
-            helper.make_node("Loop", [batch, "", *tapes.values()], [*after.values()], body=body)
+            helper.make_node("Loop", [batch, "", *journals.values()], [*after.values()], body=body)
         )
         return str(lengths)
 
     def _steps(
         self,
-        scope: Scope,
+        block: Block,
         nodes: list[Any],
         total: str,
         operands: Sequence[str],
         axes: Sequence[int],
         directions: Sequence[int],
-        tapes: _Tapes,
-        after: _Tapes,
+        journals: _Journals,
+        after: _Journals,
     ) -> None:
         """Adds a Loop that runs a Scan's body on the first `total` slices."""
-        carried, formal = len(operands) - len(axes), _formal(scope)
+        carried, formal = len(operands) - len(axes), _formal(block)
         last = self._add(nodes, "Sub", total, self._integer(nodes, 1))
         inner: list[Any] = []
         index = self._fresh()
@@ -302,16 +324,16 @@ class Rewrite:
         for k, info in enumerate(formal[carried:]):
             taken = [operands[carried + k], backwards if directions[k] else index]
             inner.append(helper.make_node("Gather", taken, [info.name], axis=axes[k]))
-        entering = {tensor: self._fresh() for tensor in tapes}
+        entering = {tensor: self._fresh() for tensor in journals}
         inputs, outputs = self._counting(inner, index)
-        inputs += [*formal[:carried], *self._tape_infos(entering)]
-        outputs += [*scope.proto.output[:carried], *self._body(scope, inner, entering)]
+        inputs += [*formal[:carried], *self._journal_infos(entering)]
+        outputs += [*block.proto.output[:carried], *self._body(block, inner, entering)]
         nodes.append(
             helper.make_node(
                 "Loop",
-                [total, "", *operands[:carried], *tapes.values()],
+                [total, "", *operands[:carried], *journals.values()],
                 [*(self._fresh() for _ in range(carried)), *after.values()],
-                body=self._fill(onnx.GraphProto(), scope, inner, inputs, outputs),
+                body=self._fill(onnx.GraphProto(), block, inner, inputs, outputs),
             )
         )
 
@@ -324,7 +346,7 @@ class Rewrite:
         ]
 
 
-def unpack_flat_tapes(found: dict[str, Any]) -> None:
+def unpack_flat_journals(found: dict[str, Any]) -> None:
     """Makes each a list of executions, as a sequence is."""
     for key in [each for each in found if each.endswith(_SHAPES)]:
         tensor, numbers = key.removesuffix(_SHAPES), iter(found.pop(key).tolist())
@@ -333,9 +355,9 @@ def unpack_flat_tapes(found: dict[str, Any]) -> None:
         found[tensor] = list(map(np.reshape, pieces, shapes))
 
 
-def _formal(scope: Scope) -> list[Any]:
+def _formal(block: Block) -> list[Any]:
     """Its inputs, less the weights that older models list among them."""
-    return [each for each in scope.proto.input if each.name in scope.inputs]
+    return [each for each in block.proto.input if each.name in block.inputs]
 
 
 def _scalar(name: str, element_type: int = TensorProto.INT64) -> Any:

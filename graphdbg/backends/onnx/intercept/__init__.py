@@ -1,0 +1,1 @@
+"""Hears the calls on an InferenceSession, and makes each on the program's own session."""
