@@ -4,13 +4,14 @@ import os
 import signal
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from graphdbg.session.debugger import Debugger
 
-pytest_plugins = ["tests.frameworks"]
+pytest_plugins = ["tests.frameworks", "tests.forking"]
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -69,8 +70,11 @@ def prompt_collection():
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
-    """Keeps history, settings and temporary dumps out of the real home."""
-    home = tmp_path_factory.mktemp("home")
+    """Keeps history, settings and dumps out of the real home and out of the checkout."""
+    # Not `mktemp`, which lists all the folders before it to find a number.
+    home = Path(tempfile.mkdtemp(prefix="home", dir=tmp_path_factory.getbasetemp()))
+    (home / "work").mkdir()
+    monkeypatch.chdir(home / "work")
     for variable in ("XDG_STATE_HOME", "XDG_CONFIG_HOME", "TMPDIR"):
         (home / variable).mkdir()
         monkeypatch.setenv(variable, str(home / variable))

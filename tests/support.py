@@ -4,7 +4,6 @@ import gc
 import inspect
 import os
 import subprocess
-import sys
 import textwrap
 import time
 from pathlib import Path
@@ -22,6 +21,7 @@ from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.history import History
 from graphdbg.model.run import RunBuilder
+from tests.forking import interpreter
 from tests.frameworks import note_output
 
 ROOT = Path(__file__).parents[1]
@@ -81,9 +81,10 @@ def script(folder, source, name="program.py"):
     return path
 
 
-def python(*arguments, typed="", timeout=240, **options):
+def python(*arguments, typed="", timeout=240, preload=None, **options):
+    """With `preload`, a name in `forking.BUNDLES`, the program finds those modules imported."""
     done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*interpreter(preload, options.get("env")), *map(str, arguments)],
         input=typed,
         capture_output=True,
         encoding="utf-8",
@@ -101,14 +102,15 @@ def shell(*arguments, **options):
 class Terminal:
     """A Python program in a pseudo-terminal, and the screen that it draws."""
 
-    def __init__(self, *arguments, columns=100, lines=30, program=sys.executable, **variables):
+    def __init__(self, *arguments, columns=100, lines=30, program=None, preload=None, **variables):
         environment = {**os.environ, "TERM": "xterm-256color", "LC_ALL": "C.UTF-8", **variables}
         environment.pop("COLUMNS", None)
         self.screen = pyte.Screen(columns, lines)
         self.raw = b""
         self._stream = pyte.ByteStream(self.screen)
+        first, *rest = [program] if program else interpreter(preload, environment)
         self.child = pexpect.spawn(
-            program, list(map(str, arguments)), env=environment, dimensions=(lines, columns)
+            first, [*rest, *map(str, arguments)], env=environment, dimensions=(lines, columns)
         )
         self.child.delaybeforesend = None
         self.screen.write_process_input = self.child.send
@@ -161,8 +163,8 @@ class Terminal:
         )
 
 
-def run_python(folder, source, *launcher):
-    return python(*launcher, script(folder, source))
+def run_python(folder, source, *launcher, **options):
+    return python(*launcher, script(folder, source), **options)
 
 
 def left_for_the_collector(work):

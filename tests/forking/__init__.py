@@ -1,0 +1,101 @@
+"""Runs a program in a fresh process, without importing its framework again.
+
+A server imports the modules once, and forks for each program. The test starts a small client in
+place of Python. The client hands its arguments, environment, folder and streams to the server,
+passes signals on, and ends as the program did. All of pytest's workers share the servers.
+
+Only Linux has what this needs. Elsewhere, and with TESTS_FORK=0, programs start as usual.
+"""
+
+import atexit
+import hashlib
+import os
+import py_compile
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+BUNDLES = {
+    "graphdbg": [],
+    "torch": ["torch", "torch._dynamo"],  # the first optimizer imports the latter
+    "transformers": ["torch", "torch._dynamo", "transformers.trainer"],
+    "lightning": ["torch", "torch._dynamo", "lightning"],
+    "tensorflow": ["tensorflow", "tensorflow.compat.v1"],
+    "jax": ["jax", "jax.numpy"],
+    "flax": ["jax", "flax.linen", "flax.nnx", "optax"],
+    "keras": ["keras"],
+    "onnx": ["onnx"],  # not onnxruntime, whose import starts a thread
+}
+"""What each name of `preload` imports. Every server also imports graphdbg."""
+
+_HERE = Path(__file__).parent
+# No import reads these, so programs that differ only in them can share a server.
+_READ_LATER = ("TMPDIR", "XDG_", "PYTEST_", "TESTS_", "COLUMNS", "TERM", "NO_COLOR")
+# Frameworks set these for themselves, in the test's process too.
+_SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "TF2_BEHAVIOR", "TPU_ML_", "KMP_", "CRC32C_")
+
+
+def _servers_folder():
+    """Made by the first process of a test session. Its servers end when that process does."""
+    if "TESTS_SERVERS" not in os.environ:
+        folder = tempfile.mkdtemp(prefix="servers-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        # Under this name, the server's frames do not count as the user's code.
+        py_compile.compile(_HERE / "server.py", f"{folder}/server.pyc", "<frozen fork server>")
+        os.environ.update(TESTS_SERVERS=folder, TESTS_OWNER=str(os.getpid()))
+    return os.environ["TESTS_SERVERS"]
+
+
+_IS_ON = hasattr(os, "pidfd_open") and os.environ.get("TESTS_FORK") != "0"
+_FOLDER = _servers_folder() if _IS_ON else None
+
+
+def interpreter(preload=None, environment=None):
+    """The start of a command, in place of `[sys.executable]`.
+
+    `preload` is a name in BUNDLES. Give `environment` if the command will get one of its own.
+    """
+    if preload is None or not _IS_ON:
+        return [sys.executable]
+    variables = os.environ if environment is None else environment
+    ignored = _READ_LATER + _SET_BY_IMPORTS
+    variables = {name: text for name, text in variables.items() if not name.startswith(ignored)}
+    key = hashlib.sha256(repr(sorted(variables.items())).encode()).hexdigest()[:8]
+    address = f"{_FOLDER}/{preload}-{key}"
+    with socket.socket(socket.AF_UNIX) as listener:
+        if _bind(listener, address):
+            _start_server(listener, ["graphdbg.cli.main", *BUNDLES[preload]], variables)
+    return [sys.executable, "-I", "-S", str(_HERE / "client.py"), address]
+
+
+def _bind(listener, address):
+    """False if the server is there already."""
+    try:
+        listener.bind(address)
+    except OSError:
+        if not os.path.exists(address):
+            raise
+        return False
+    listener.listen()
+    return True
+
+
+_servers = []  # held, since Python warns of a child that is dropped while it runs
+
+
+def _start_server(listener, modules, variables):
+    arguments = [str(listener.fileno()), os.environ["TESTS_OWNER"], *modules]
+    server = subprocess.Popen(
+        [sys.executable, f"{_FOLDER}/server.pyc", *arguments],
+        env={**variables, "TMPDIR": _FOLDER},
+        cwd=_FOLDER,
+        pass_fds=[listener.fileno()],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    _servers.append(server)
