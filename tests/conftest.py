@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from graphdbg.session.debugger import Debugger
+from graphdbg.session.debugger.observer import Debugger
+from graphdbg.session.exits import set_failure_status
 
 pytest_plugins = ["tests.frameworks", "tests.forking"]
 
@@ -57,6 +58,7 @@ def quiet_exit():
     for each in gc.get_objects():
         if type(each) is Debugger:
             atexit.unregister(each.close)
+    atexit.unregister(set_failure_status)
 
 
 @pytest.fixture(autouse=True)

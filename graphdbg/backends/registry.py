@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cache, partial
 from types import ModuleType
@@ -99,6 +99,13 @@ def attach(observer: Observer) -> Callable[[], None]:
     for adapter in adapters():
         undoing.callback(when_imported(adapter.module, partial(attach_to, adapter)))
     return undoing.close
+
+
+def observed_steps(batches: Iterable[Any], observer: Observer) -> Iterator[Any]:
+    for adapter in _in_use():
+        if (steps := adapter.steps(batches, observer)) is not None:
+            return steps
+    raise TypeError("graphdbg.steps watches PyTorch ops. For a session, use graphdbg.wrap.")
 
 
 def current_rank() -> int | None:

@@ -7,9 +7,8 @@ from typing import Any
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.commands.state.stop import Reason
-from graphdbg.session.debugger import Debugger
+from graphdbg.session.debugger.observer import Debugger
 from graphdbg.session.options import Options
-from graphdbg.session.prompting import Prompt
 
 _GUIDE = {
     Reason.START: (
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from graphdbg.cli.gan_demo import train
 
-    debugger = Debugger(Options(), Prompt(arguments.ui, arguments.commands))
+    debugger = Debugger(Options(ui=arguments.ui, commands=arguments.commands))
     debugger.guide = _GUIDE
 
     def debug(session: Any) -> Any:

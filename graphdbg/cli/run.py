@@ -6,36 +6,45 @@ import os
 import runpy
 import sys
 import types
+from dataclasses import fields
 from importlib.machinery import SourceFileLoader
 
 from graphdbg.backends.shared.stacks import drop_own_frames
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.session.api import observer_for
 from graphdbg.session.attachment import Attachment
 from graphdbg.session.base import BaseObserver
-from graphdbg.session.debugger import Debugger
-from graphdbg.session.guard import ON_FAULT, Guard, NumericsError
-from graphdbg.session.options import Options
-from graphdbg.session.prompting import Prompt
+from graphdbg.session.guard import NumericsError
+from graphdbg.session.options import ON_FAULT, Options
+from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARG...]"
-    parser.add_argument(
-        "--guard", action="store_true", help="run at full speed, and raise at a NaN"
+    add = parser.add_argument
+    add("--guard", action="store_true", help="run at full speed, and raise at a NaN")
+    add("--on-fault", choices=ON_FAULT, help="guard, and at a fault raise, or warn and carry on")
+    add("--spikes", action="store_true", help="guard, also against a leap of the loss")
+    add("--prompt", action="store_true", help="with --guard, open the prompt at a fault")
+    add("--trace", action="store_true", help="with --guard, trace every PyTorch step as it runs")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="with --guard, exempt this node, variable, scope or pattern; may be repeated",
     )
-    parser.add_argument(
-        "--trace", action="store_true", help="with --guard, trace every PyTorch step as it runs"
+    add(
+        "--watch",
+        action="append",
+        default=[],
+        metavar="REGEX",
+        help="keep a history of the tensors that match; may be repeated",
     )
-    parser.add_argument(
-        "--on-fault", choices=ON_FAULT, help="guard, and at a fault raise, or warn and carry on"
-    )
-    parser.add_argument(
-        "--spikes",
-        action="store_true",
-        help="guard, also against a leap of the loss or the gradient norm",
-    )
-    parser.add_argument("--dump-root", metavar="DIR", help="where to keep the captured runs")
+    add("--dump-root", metavar="DIR", help="where to keep the captured runs")
+    add("--max-bytes", type=float, default=DEFAULT_MAX_BYTES, metavar="N", help="the dump's cap")
+    add("--thread-name-filter", metavar="REGEX", help="watch only the threads whose names match")
     add_prompt_arguments(parser)
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -48,18 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise GraphdbgError("Name the script to run, as in: graphdbg run train.py")
     if arguments.module is None and not os.path.exists(words[0]):
         raise GraphdbgError(f"There is no script {words[0]}.")
-    options = Options(arguments.dump_root)
-    observer: BaseObserver
-    if arguments.guard or arguments.on_fault or arguments.spikes:
-        observer = Guard(
-            options,
-            trace=arguments.trace,
-            on_fault=arguments.on_fault or "raise",
-            spikes=arguments.spikes,
-        )
-    else:
-        observer = Debugger(options, Prompt(arguments.ui, arguments.commands))
-    attachment = Attachment(observer)  # it stays until exit, for the script's threads
+    # It stays until exit, for the script's threads.
+    attachment = Attachment(_observer_of(arguments))
     sys.argv = words
     try:
         try:
@@ -73,6 +72,20 @@ def run(arguments: argparse.Namespace) -> int:
         attachment.settle(has_failed=True)
         return 1
     return 0
+
+
+def _observer_of(arguments: argparse.Namespace) -> BaseObserver:
+    shared = {each.name for each in fields(Options)} & vars(arguments).keys()
+    given = {name: getattr(arguments, name) for name in shared}
+    given["guard"] = arguments.guard or arguments.on_fault is not None
+    given["on_fault"] = arguments.on_fault or "raise"
+    try:
+        options = Options(**given, from_shell=True)
+    except ValueError as error:
+        raise GraphdbgError(str(error)) from None
+    if options.guard and options.ui != "auto" and not options.prompts_at_a_fault:
+        raise GraphdbgError("--ui chooses a prompt's front end. Add --prompt, or leave it out.")
+    return observer_for(options)
 
 
 def _first_on_path(folder: str) -> None:

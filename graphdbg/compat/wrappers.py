@@ -7,9 +7,8 @@ from graphdbg.backends.protocol import Call, Observer
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.backends.shared.stand_in import leave_open
 from graphdbg.model.run import EVERYTHING, Selection
-from graphdbg.session.debugger import Debugger
+from graphdbg.session.debugger.observer import Debugger
 from graphdbg.session.options import Options, compiled
-from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 
 _UI_TYPES = {"curses": "screen", "readline": "line"}
@@ -62,8 +61,9 @@ def local_debugger(
     if ui_type is not None and ui_type not in _UI_TYPES:
         raise ValueError(f"ui_type must be 'curses' or 'readline', not {ui_type!r}.")
     settings_path = str(config_file_path) if config_file_path else None
-    prompt = Prompt(_UI_TYPES.get(ui_type or "", "auto"), None, settings_path)
-    return Debugger(Options(dump_root or None, thread_name_filter=thread_name_filter), prompt)
+    ui = _UI_TYPES.get(ui_type or "", "auto")
+    options = Options(dump_root or None, thread_name_filter=thread_name_filter, ui=ui)
+    return Debugger(options, settings_path)
 
 
 def dumping_recorder(
@@ -75,7 +75,8 @@ def dumping_recorder(
     def choose(number: int, call: Call) -> Selection:
         if watch_fn is None:
             return EVERYTHING
-        options = watch_fn(*call.arguments)
+        # A session's call has the fetches and feeds as the caller passed them.
+        options = watch_fn(*getattr(call, "arguments", None) or (call.fetch_names(), call.feeds()))
         if isinstance(options, tuple):
             options = WatchOptions(*options)
         names = (f"{each}_regex_allowlist" for each in ("node_name", "op_type", "tensor_dtype"))

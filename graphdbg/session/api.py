@@ -10,16 +10,19 @@ from graphdbg.backends.registry import stand_in_for
 from graphdbg.model.run import Selection
 from graphdbg.session.attachment import Attachment, expect_runs
 from graphdbg.session.base import BaseObserver
-from graphdbg.session.debugger import Debugger
-from graphdbg.session.guard import Guard
+from graphdbg.session.debugger.observer import Debugger
+from graphdbg.session.guard.observer import Guard
 from graphdbg.session.options import Folder, Options, compiled
-from graphdbg.session.prompting import Prompt
 from graphdbg.session.recorder import Recorder
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
 # With no target, each function returns an Attachment.
 Target = TypeVar("Target", default=Attachment)
 _PROCESS: Any = object()
+
+
+def observer_for(options: Options) -> BaseObserver:
+    return Guard(options) if options.guard else Debugger(options)
 
 
 def _observed(target: Target, observer: BaseObserver) -> Target:
@@ -50,8 +53,8 @@ def wrap(
     With no target, this and `guard` and `record` watch all that the process runs from now on, or
     in a `with` block.
     """
-    options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return _observed(target, Debugger(options, Prompt(ui, commands)))
+    options = Options(dump_root, watch, max_bytes, thread_name_filter, ui, commands)
+    return _observed(target, observer_for(options))
 
 
 def guard(
@@ -78,9 +81,21 @@ def guard(
     origin is reported and dumped once, and the program goes on. With `spikes`, a leap of the
     loss or the gradient norm out of its recent range is a fault too.
     """
-    opened = Prompt(ui, commands) if prompt or commands is not None else None
-    options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return _observed(target, Guard(options, ignore, opened, trace, on_fault, spikes))
+    options = Options(
+        dump_root,
+        watch,
+        max_bytes,
+        thread_name_filter,
+        ui,
+        commands,
+        guard=True,
+        ignore=ignore,
+        prompt=prompt,
+        trace=trace,
+        on_fault=on_fault,
+        spikes=spikes,
+    )
+    return _observed(target, observer_for(options))
 
 
 def record(

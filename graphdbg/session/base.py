@@ -1,32 +1,33 @@
 """What every way of observing a program has in common."""
 
-import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from graphdbg.analysis.filters import Filters, TensorFilter
-from graphdbg.backends.modes import Mode
-from graphdbg.backends.protocol import Call, Outcome
+from graphdbg.backends.needs import Needs
+from graphdbg.backends.outcome import Outcome, Reading
+from graphdbg.backends.protocol import Call
 from graphdbg.backends.registry import current_rank, is_background
-from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.stacks import remember_sources
+from graphdbg.backends.trainers import current_averaging
 from graphdbg.commands.state.run_source import LiveSession
 from graphdbg.model.errors import describe
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
-from graphdbg.session.backlogs import Backlogs
 from graphdbg.session.dumping import Dumper
+from graphdbg.session.exits import fail_at_exit
 from graphdbg.session.means import RunningMeans
 from graphdbg.session.options import Options
 from graphdbg.session.spikes import Spikes
+from graphdbg.session.streaks import Streaks
 from graphdbg.session.turns import Turn, Turns
-from graphdbg.session.watches import Watches
+from graphdbg.session.watches import Watches, watched_in
 from graphdbg.temporary import temporary_folder
 from graphdbg.ui.terminal import notify, ticking
 from graphdbg.ui.termination import finishing_first
@@ -41,27 +42,30 @@ class BaseObserver(ABC):
         self, options: Options, default_root: Callable[[object], Path] = temporary_folder
     ) -> None:
         remember_sources()
+        self.options = options
         self.filters = Filters()
-        self._thread_names = options.thread_names
         self._turns = Turns()
-        self._backlogs = Backlogs()
-        self._watches = Watches(options.watch)
+        self._watches = Watches(options.watched)
         self._dumper = Dumper(options, self._watches, default_root)
         self._means = RunningMeans()
+        self._streaks = Streaks()
         self._spikes: Spikes | None = None
         self._said: set[str] = set()
-        self._unfinished: dict[int, tuple[Turn, Outcome]] = {}
-        """By thread, the last run if its values are not yet in the history."""
+        self._unread: dict[int, tuple[Turn, Outcome]] = {}
+        """For each thread, its last outcome if that was not ready."""
 
     @abstractmethod
-    def _before(self, turn: Turn, call: Call) -> Mode | None: ...
+    def _before(self, turn: Turn) -> Needs | None: ...
 
     @abstractmethod
-    def _after(self, turn: Turn, outcome: Outcome) -> None: ...
+    def _after(self, turn: Turn, outcome: Outcome) -> None:
+        """As soon as the call has ended, whether or not its outcome has been read."""
+
+    def _on_reading(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:  # noqa: B027
+        """Once for each call that did not raise, in the order of its thread's calls."""
 
     @property
     def run_count(self) -> int:
-        self._backlogs.catch_up()
         return self._turns.count
 
     @run_count.setter
@@ -71,71 +75,70 @@ class BaseObserver(ABC):
     def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         self.filters.add(filter_name, tensor_filter)
 
-    def begin(self, call: Call) -> Mode | None:
-        self._backlogs.catch_up()
-        turn, mode = self._turns.open(call, self._observes), None
-        if turn is None:
-            return None
+    def begin(self, call: Call) -> Needs | None:
+        needs = None
         try:
-            mode = self._before(turn, call)
+            turn = self._turns.open(call, self._observes)
+            needs = self._needs_of(turn) if turn else None
+            return needs
         finally:
-            if mode is None:
-                self._turns.close()
-        if mode is None:
+            if needs is None:
+                self._turns.close(call)
+
+    def _needs_of(self, turn: Turn) -> Needs | None:
+        needs = self._before(turn)
+        if needs is None:
             return None
-        turn.mode = mode
-        if keras.is_imported():
-            turn.averaging = self._attempt(turn, partial(keras.averaging_at, sys._getframe()))
-        return replace(mode, watch=self._watches.patterns) if self._watches.patterns else mode
+        turn.averaging = self._attempt(turn, current_averaging)
+        patterns = self._watches.patterns
+        turn.needs = replace(needs, watch=patterns) if patterns else needs
+        return turn.needs
 
-    def interim(self, outcome: Outcome) -> None:  # noqa: B027
-        """Most observers wait for the end."""
+    def checkpoint(self, outcome: Outcome) -> None:
+        self._read(self._turns.current, outcome)
 
-    def end(self, outcome: Outcome | None) -> None:
-        turn = self._turns.current
+    def end(self, outcome: Outcome) -> None:
+        turn, thread = self._turns.current, threading.get_ident()
         try:
-            if outcome is not None and outcome.trouble is not None:
-                self._complain(
-                    "capture", f"A run could not be captured ({describe(outcome.trouble)})."
-                )
-            if outcome is None or outcome.is_routine:
-                return
-            self._take_unfinished(threading.get_ident())
-            if outcome.error is None and not outcome.trouble:
-                self._unfinished[threading.get_ident()] = (turn, outcome)
-                if not outcome.is_unfinished:
-                    self._take_unfinished(threading.get_ident())
+            if outcome.trouble is not None:
+                cause = describe(outcome.trouble)
+                self._complain("capture", f"A run could not be captured ({cause}).")
             with self._finishing_first():
+                if earlier := self._unread.pop(thread, None):
+                    self._take(*earlier, is_last=False)
+                if outcome.is_routine:
+                    return
+                if outcome.error is None and outcome.ready:
+                    self._take(turn, outcome, is_last=False)
+                elif outcome.error is None:
+                    self._unread[thread] = (turn, outcome)
                 self._after(turn, outcome)
             self._save_history(only_if_due=True)
         finally:
-            self._turns.close()
+            self._turns.close(turn.call)
 
-    def _take_unfinished(self, *threads: int) -> None:
-        for turn, outcome in filter(None, (self._unfinished.pop(x, None) for x in threads)):
-            self._attempt(turn, partial(self._take_watched, turn, outcome))
+    def abandon(self, call: Call) -> None:
+        self._turns.close(call)
 
-    def _take_watched(self, turn: Turn, outcome: Outcome) -> None:
-        own = turn.values = outcome.check.watched()
-        if turn.averaging and LOSS not in own:
-            own = self._means.undo(turn.averaging, own)
-            turn.values = {**turn.values, LOSS: own[LOSS]} if LOSS in own else turn.values
-        self._watches.take(turn.number, turn.values)
-        if self._spikes:
-            turn.spike = self._spikes.judge(turn, outcome, own, is_final=True)
+    def settle(self) -> None:
+        while self._unread:
+            self._take(*self._unread.popitem()[1], is_last=True)
 
     def fail(self, error: Exception) -> None:
         """The program has raised, perhaps in the midst of a step."""
-        self._turns.settle(error)
-
-    def settle(self) -> None:
-        self._take_unfinished(*self._unfinished)
+        self._turns.give_way(error)
 
     def close(self) -> None:
         """The program is done with the target."""
-        self._turns.settle()
-        self._take_unfinished(*self._unfinished)
-        self._save_history(only_if_due=False)
+        try:
+            self._turns.give_way()
+            self.settle()
+        finally:
+            self._save_history(only_if_due=False)
+
+    def report_late(self, error: Exception) -> None:
+        notify(f"In the step that left the loop:\n{describe(error)}")
+        fail_at_exit()
 
     def say_once(self, kind: str, message: str) -> None:
         """Once for each kind, since what limits one run is likely to limit every run."""
@@ -143,10 +146,36 @@ class BaseObserver(ABC):
             self._said.add(kind)
             notify(message)
 
+    def _read(self, turn: Turn, outcome: Outcome, is_last: bool = False) -> Reading | None:
+        reading = turn.reading = self._attempt(turn, lambda: outcome.read(is_last))
+        if reading and reading.updates:
+            kind = tuple(turn.call.fetch_names())
+            turn.streak = self._streaks.count(kind, reading.updates)
+        return reading
+
+    def _take(self, turn: Turn, outcome: Outcome, is_last: bool) -> None:
+        if reading := self._read(turn, outcome, is_last):
+            self._attempt(turn, lambda: self._keep_values(turn, outcome, reading))
+            self._on_reading(turn, outcome, reading)
+
+    def _keep_values(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:
+        values = reading.values
+        if reading.lacks_watched and not outcome.trouble:
+            values = {**values, **watched_in(outcome.recipe.run(thorough=False), turn.needs)}
+        of_the_batch = turn.values = values
+        if turn.averaging and LOSS not in values:
+            of_the_batch = self._means.undo(turn.averaging, values)
+            if LOSS in of_the_batch:
+                turn.values = {**values, LOSS: of_the_batch[LOSS]}
+        self._watches.take(turn.number, turn.values)
+        if self._spikes:
+            turn.spike = self._spikes.judge(turn, outcome, of_the_batch, is_final=True)
+
     def _complain(self, kind: str, message: str) -> None:
         self.say_once(kind, f"{message} The program goes on.")
 
     def _finishing_first(self) -> AbstractContextManager[None]:
+        """When one rank fails, its launcher ends the others, which may be writing their reports."""
         return nullcontext() if self._is_alone else finishing_first()
 
     @cached_property
@@ -154,8 +183,8 @@ class BaseObserver(ABC):
         return current_rank() is None
 
     def _observes(self, thread: threading.Thread) -> bool:
-        if self._thread_names:
-            return bool(self._thread_names.match(thread.name))
+        if self.options.thread_names:
+            return bool(self.options.thread_names.match(thread.name))
         return not is_background(thread)
 
     def _attempt(self, turn: Turn, work: Callable[[], _Result]) -> _Result | None:
@@ -168,14 +197,16 @@ class BaseObserver(ABC):
             return None
 
     def _collect(self, turn: Turn, outcome: Outcome, thorough: bool) -> Run | None:
-        # Only on the way to a stop does the cost of a thread not matter.
+        # The ticking needs a thread, which is too costly for a run that is only glanced at.
         with ticking(f"Examining run #{turn.number}") if thorough else nullcontext():
             run = self._attempt(turn, lambda: outcome.recipe.run(thorough))
         if run is None:
             return None
         run.number, run.started, run.session = turn.number, turn.started, self._dumper.session
         run.spike = turn.spike
-        return run if run.error else run.selected(turn.mode.selection)
+        if turn.streak:
+            turn.streak.mark(run)
+        return run if run.error else run.selected(turn.needs.selection)
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:
         try:
@@ -193,6 +224,5 @@ class BaseObserver(ABC):
             self._complain("write", describe(error))
 
     def _source(self) -> LiveSession:
-        self._take_unfinished(*self._unfinished)
         watches, root = self._watches, self._dumper.root_with_runs
         return LiveSession(watches.history, root, lambda: watches.patterns, watches.set_patterns)

@@ -1,6 +1,8 @@
 """Writes one observer's runs and history to its dump root."""
 
 import math
+import os
+import tempfile
 import time
 import uuid
 import weakref
@@ -49,7 +51,7 @@ class Dumper:
     def save_history(self, only_if_due: bool) -> None:
         watches = self._watches
         # Scalar results alone are no reason to start a dump.
-        is_kept = self.root_with_runs or (self._options.dump_root and watches.patterns)
+        is_kept = self.root_with_runs or (self._options.root and watches.patterns)
         if not (is_kept and watches.is_unsaved):
             return
         if not only_if_due or time.monotonic() > self._saved_at + _SAVE_SECONDS:
@@ -59,7 +61,7 @@ class Dumper:
     def _open_writer(self) -> DumpWriter:
         """Not before it is needed: the process may join its distributed job after `wrap`."""
         if self._writer is None:
-            root, rank = self._options.dump_root or self._default_root(self), current_rank()
+            root, rank = self._options.root or self._default_root(self), current_rank()
             root = root if rank is None else root / rank_name(rank)
             self._writer = DumpWriter(root, self._options.max_bytes)
             # A program need not close its session.
@@ -71,3 +73,14 @@ def _save_at_the_end(writer: DumpWriter, session: str, watches: Watches) -> None
     if watches.is_unsaved and writer.root.exists():
         with suppress(DumpError):  # an earlier write has reported it
             writer.write_history(session, watches.history)
+
+
+def lasting_root(owner: object) -> Path:
+    """It must outlive the program, and be the same for the ranks that one launcher started."""
+    if current_rank() is not None and os.name == "posix":
+        job = f"{os.getppid()}-{os.environ.get('MASTER_PORT', '')}"
+        shared = Path(tempfile.gettempdir(), f"graphdbg-guard-{job}")
+        shared.mkdir(0o700, exist_ok=True)
+        if not shared.is_symlink() and shared.stat().st_uid == os.getuid():
+            return shared
+    return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))

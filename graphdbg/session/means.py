@@ -1,4 +1,4 @@
-"""Works out each batch's own numbers from the means over an epoch that Keras reports."""
+"""Works out each batch's own numbers from the means over an epoch that a trainer reports."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ import numpy as np
 
 from graphdbg.analysis.spikes.detection import loss_among
 from graphdbg.analysis.spikes.samples import scalar_equal_to
-from graphdbg.backends.shared.keras import Averaging
+from graphdbg.backends.protocol import Averaging
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.model.values import Array, scalar_floats
@@ -50,20 +50,25 @@ class _Series:
         self._count = 0
         self._before: Mapping[str, float] = {}
         self._no_means: set[str] = set()
-        """What a model's own `train_step` has turned out to give as it is."""
+        """What a program's own step function has turned out to give as it is."""
 
     def of_the_batch(self, count: int, means: Mapping[str, float]) -> dict[str, float]:
         before, follows_on = self._before, count == self._count + 1
         self._count, self._before = count, means
         if count == 1:
             return dict(means)
+        if not follows_on:
+            return {}
         found = {}
-        for tag, mean in means.items() if follows_on else ():
+        for tag, mean in means.items():
             earlier = before.get(tag, mean)
             own = count * mean - (count - 1) * earlier if math.isfinite(mean) else mean
             if abs(own) < _PRECISION * count * abs(mean):  # lost in the sum, as after a huge loss
                 continue
             if own < -_ROUNDING * mean < 0 < earlier:
                 self._no_means.add(tag)
-            found[tag] = mean if tag in self._no_means else max(own, 0) if mean > 0 else own
+            if tag in self._no_means:
+                found[tag] = mean
+            else:
+                found[tag] = max(own, 0) if mean > 0 else own
         return found

@@ -1,14 +1,18 @@
-"""The arguments that `wrap`, `guard`, `record` and `steps` share."""
+"""What the user asks for, through `wrap`, `guard`, `record`, `steps` or `graphdbg run`."""
 
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
 Folder = str | os.PathLike[str]
+ON_FAULT = ("raise", "warn")
+_FLAGS = {"commands": "-c"}
 
 
 def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
@@ -20,18 +24,69 @@ def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str
         ) from None
 
 
+@dataclass
 class Options:
-    def __init__(
-        self,
-        dump_root: Folder | None = None,
-        watch: Iterable[str] | str = (),
-        max_bytes: int = DEFAULT_MAX_BYTES,
-        thread_name_filter: str | None = None,
-    ) -> None:
-        if not isinstance(max_bytes, int | float) or not max_bytes > 0:
-            raise ValueError(f"max_bytes must be a number of bytes above 0, not {max_bytes!r}.")
-        names = [watch] if isinstance(watch, str) else watch
-        self.dump_root = None if dump_root is None else Path(dump_root).expanduser().absolute()
-        self.watch = tuple(filter(None, (compiled("watch", each) for each in names)))
-        self.max_bytes = int(min(max_bytes, sys.maxsize))
-        self.thread_names = compiled("thread_name_filter", thread_name_filter)
+    """Each field is the argument of `graphdbg.guard` of that name. Bad ones raise ValueError."""
+
+    dump_root: Folder | None = None
+    watch: Iterable[str] = ()
+    max_bytes: int = DEFAULT_MAX_BYTES
+    thread_name_filter: str | None = None
+    ui: str = "auto"
+    commands: Iterable[str] | None = None
+    guard: bool = False
+    ignore: Iterable[str] = ()
+    prompt: bool = False
+    trace: bool = False
+    on_fault: str = "raise"
+    spikes: bool = False
+    from_shell: bool = False
+    """Messages then name flags, in place of arguments."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.max_bytes, int | float) or not self.max_bytes > 0:
+            name = self.name_of("max_bytes")
+            raise ValueError(f"{name} must be a number of bytes above 0, not {self.max_bytes!r}.")
+        if self.on_fault not in ON_FAULT:
+            raise ValueError(f'on_fault must be "raise" or "warn", not {self.on_fault!r}.')
+        self.max_bytes = int(min(self.max_bytes, sys.maxsize))
+        self.watch, self.ignore = _listed(self.watch), _listed(self.ignore)
+        self.guard = bool(self.guard or self.spikes or self.on_fault == "warn")
+        self.root = None if self.dump_root is None else Path(self.dump_root).expanduser().absolute()
+        patterns = (compiled(self.name_of("watch"), each) for each in self.watch)
+        self.watched = tuple(filter(None, patterns))
+        self.thread_names = compiled(self.name_of("thread_name_filter"), self.thread_name_filter)
+        self._refuse_what_cannot_act()
+
+    @property
+    def prompts_at_a_fault(self) -> bool:
+        return bool(self.prompt) or self.commands is not None
+
+    def name_of(self, option: str) -> str:
+        """As the user would write it."""
+        return _FLAGS.get(option, f"--{option.replace('_', '-')}") if self.from_shell else option
+
+    def spelt(self, option: str, value: bool | str | list[str]) -> str:
+        """The option with that value, as the user would write it."""
+        if not self.from_shell:
+            return f'{option}="{value}"' if isinstance(value, str) else f"{option}={value}"
+        if isinstance(value, bool):
+            return self.name_of(option)
+        return " ".join(f"{self.name_of(option)} {shlex.quote(each)}" for each in _listed(value))
+
+    def _refuse_what_cannot_act(self) -> None:
+        for option in ("ignore", "prompt", "trace"):
+            if getattr(self, option) and not self.guard:
+                raise ValueError(
+                    f"{self.name_of(option)} acts only on a guard. "
+                    f"Add {self.spelt('guard', True)}, or leave it out."
+                )
+        if self.on_fault == "warn" and self.prompts_at_a_fault:
+            raise ValueError(
+                f"{self.spelt('on_fault', 'warn')} carries on, so leave out "
+                f"`{self.name_of('prompt')}` and `{self.name_of('commands')}`."
+            )
+
+
+def _listed(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

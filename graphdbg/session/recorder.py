@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from graphdbg.backends.modes import SKIP, Capture, Mode
-from graphdbg.backends.protocol import Call, Outcome
+from graphdbg.backends.needs import Needs
+from graphdbg.backends.outcome import Outcome
+from graphdbg.backends.protocol import Call
 from graphdbg.model.errors import describe
 from graphdbg.model.run import Selection
 from graphdbg.session.base import BaseObserver
@@ -19,16 +20,18 @@ class Recorder(BaseObserver):
         super().__init__(options)
         self._choose = choose
 
-    def _before(self, turn: Turn, call: Call) -> Mode:
+    def _before(self, turn: Turn) -> Needs:
         try:
-            selection = self._choose(turn.number, call)
+            selection = self._choose(turn.number, turn.call)
         except Exception as error:
             self._complain("choose", f"Run #{turn.number} is not recorded: {describe(error)}.")
-            return SKIP
-        return SKIP if selection is None else Capture(selection)
+            selection = None
+        if selection is None:
+            return Needs(gradient_norms=True)
+        return Needs(keep=True, selection=selection, waits=True, gradient_norms=True)
 
     def _after(self, turn: Turn, outcome: Outcome) -> None:
-        if (turn.mode is SKIP or outcome.trouble) and outcome.error is None:
+        if (outcome.trouble or not turn.needs.keep) and outcome.error is None:
             return
         if run := self._collect(turn, outcome, thorough=False):
             self._write(run)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from graphdbg.analysis.spikes.detection import Rows, SpikeDetector, loss_among
-from graphdbg.backends.protocol import FollowsGradients, Outcome
+from graphdbg.backends.outcome import Outcome
 from graphdbg.model.history import GRADIENT_NORM
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array, scalar_floats
@@ -55,6 +55,4 @@ def without_a_leap(outcome: Outcome, values: Mapping[str, Array]) -> Spike | Non
 
 
 def _with_gradients(spike: Spike, outcome: Outcome) -> Spike:
-    if isinstance(outcome.check, FollowsGradients):
-        return spike._replace(gradients=tuple(outcome.check.gradient_norms()))
-    return spike
+    return spike._replace(gradients=tuple(outcome.read().gradient_norms()))

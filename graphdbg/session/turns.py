@@ -3,29 +3,33 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-from graphdbg.backends.modes import SKIP, Mode
-from graphdbg.backends.protocol import Call, OpenEnded
-from graphdbg.backends.shared.keras import Averaging
+from graphdbg.backends.needs import NOTHING, Needs
+from graphdbg.backends.outcome import Reading
+from graphdbg.backends.protocol import Averaging, Call, OpenEnded
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array
+from graphdbg.session.streaks import Streak
 
 
+@dataclass(slots=True, eq=False)
 class Turn:
-    """One observed call."""
+    """What an observer knows of one call."""
 
-    __slots__ = ("averaging", "call", "has_stopped", "mode", "number", "spike", "started", "values")
-
-    def __init__(self, number: int, call: Call) -> None:
-        self.call = call
-        self.number = number
-        self.started = time.time()
-        self.mode: Mode = SKIP
-        self.has_stopped = False
-        self.values: Mapping[str, Array] = {}
-        """Its scalar results and watched tensors, once they are in the history."""
-        self.averaging: Averaging | None = None
-        self.spike: Spike | None = None
+    number: int
+    call: Call
+    started: float = field(default_factory=time.time)
+    needs: Needs = NOTHING
+    has_stopped: bool = False
+    """A fault in it has been acted on."""
+    values: Mapping[str, Array] = field(default_factory=dict)
+    """Its scalar results and watched tensors, once they are in the history."""
+    reading: Reading | None = None
+    averaging: Averaging | None = None
+    spike: Spike | None = None
+    streak: Streak | None = None
+    """The lost updates in a row, if this call has lost one."""
 
 
 class Turns:
@@ -45,28 +49,23 @@ class Turns:
     def open(self, call: Call, observes: Callable[[threading.Thread], bool]) -> Turn | None:
         """None for a thread that is not observed, and for a call within a call."""
         thread = threading.current_thread()
-        self.settle()
+        self.give_way()
         with self._lock:
-            if self._open:
-                self._open = {each: turn for each, turn in self._open.items() if each.is_alive()}
+            for ended in [each for each in list(self._open) if not each.is_alive()]:
+                del self._open[ended]
             if thread in self._open or not observes(thread):
                 return None
             self.count += 1
             turn = self._open[thread] = Turn(self.count, call)
         return turn
 
-    def skip(self, calls: int) -> range:
-        """The numbers of calls that have had no turn."""
-        with self._lock:
-            self.count += calls
-            return range(self.count - calls + 1, self.count + 1)
-
-    def settle(self, error: Exception | None = None) -> None:
+    def give_way(self, error: Exception | None = None) -> None:
         """Ends this thread's turn, if that was only waiting for a sign of its end."""
         turn = self._open.get(threading.current_thread()) if self._open else None
         if turn and isinstance(turn.call, OpenEnded):
             turn.call.give_way(error)
 
-    def close(self) -> None:
-        with self._lock:
-            del self._open[threading.current_thread()]
+    def close(self, call: Call) -> None:
+        thread = threading.current_thread()
+        if (turn := self._open.get(thread)) and turn.call is call:
+            del self._open[thread]

@@ -4,7 +4,10 @@ import re
 import threading
 from collections.abc import Iterable, Mapping
 
+from graphdbg.backends.needs import Needs
+from graphdbg.model.graph import node_of
 from graphdbg.model.history import History, point_of
+from graphdbg.model.run import Run
 from graphdbg.model.values import Array
 
 
@@ -27,3 +30,11 @@ class Watches:
                     if not series.points or series.points[-1].step < number:
                         series.add(point)
                         self.is_unsaved = True
+
+
+def watched_in(run: Run, needs: Needs) -> dict[str, Array]:
+    """The last value of each watched tensor."""
+    names = {name for name in run.by_name if needs.watches(node_of(name), name)}
+    names |= {name for alias, name in run.graph.aliases.items() if needs.watches(alias)}
+    last = (run.by_name[name][-1] for name in names if name in run.by_name)
+    return {record.tensor_name: run.value(record) for record in last if not record.missing}

@@ -5,9 +5,10 @@ from functools import lru_cache
 from typing import Any
 
 from graphdbg import mini
+from graphdbg.backends.execution import observe
 from graphdbg.backends.mini.capture import SessionCall
 from graphdbg.backends.mini.describe import describe
-from graphdbg.backends.protocol import Observer, observe
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.stand_in import SessionStandIn, observe_instances
 
 

@@ -1,11 +1,11 @@
 """One call on a built-in session.
 
-Arrays are never changed in place there, so every mode keeps them all, at next to no cost.
+Arrays are never changed in place there, so all of them are kept, at next to no cost.
 """
 
 import io
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stderr
 from functools import cache
 from typing import Any
@@ -13,17 +13,23 @@ from typing import Any
 import numpy as np
 
 from graphdbg import mini
+from graphdbg.backends.execution import Execution, execute
 from graphdbg.backends.mini.ops import meaning_of
-from graphdbg.backends.modes import Capture, Mode, Strategies
-from graphdbg.backends.protocol import UNCERTAIN, Faults, Outcome, Replaced, one_value_each
+from graphdbg.backends.needs import Level, Needs
+from graphdbg.backends.outcome import (
+    Reading,
+    Replaced,
+    Role,
+    Suspect,
+    one_value_each,
+    suspects_from,
+)
 from graphdbg.backends.rules.hidden_nans import element_of_dtype, may_hide_a_fault
 from graphdbg.mini.session import flatten_fetches
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import Op
-from graphdbg.model.run import Failure, Run, RunBuilder, Selection, Timing
+from graphdbg.model.run import Failure, Run, RunBuilder, Timing
 from graphdbg.model.values import Array, all_finite, faults_in
-
-_MakeRun = Callable[[], Run]
 
 
 class SessionCall:
@@ -53,29 +59,50 @@ class SessionCall:
     def run_with(self, options: Any) -> Any:
         return self.session.__class__.run(self.session, *self.arguments, options, self._metadata)
 
-    def execute(self, mode: Mode) -> Outcome:
-        log = Log(self, mode)
-        return Outcome(log.result, log, log, log.error)
+    def execution(self, needs: Needs) -> Execution:
+        return _Execution(self, needs)
 
 
-class Log(Strategies[_MakeRun]):
-    """Makes a call, and keeps each op with its value. That serves as check and as recipe."""
+class _Execution(Execution):
+    def __init__(self, call: SessionCall, needs: Needs) -> None:
+        self._call, self._needs = call, needs
+        self._log = _Log(call, needs.timings)
 
-    def __init__(self, call: SessionCall, mode: Mode) -> None:
-        self._call = call
-        self._mode = mode
+    def run(self) -> Any:
+        return self._call.run_with(mini.RunOptions(on_op=self._log.on_op))
+
+    def read(self, is_last: bool) -> Reading:
+        log, needs = self._log, self._needs
+        return Reading(
+            suspects=log.suspects() if needs.check else (),
+            all_finite=needs.check is Level.ALL and log.all_finite(),
+            values=log.watched(needs),
+        )
+
+    def recipe(self, error: Exception | None) -> "_Log":
+        if error is not None:
+            op = getattr(error, "op", None)
+            message = getattr(error, "message", str(error))
+            self._log.failure = Failure(type(error).__name__, message, op and op.name)
+        return self._log
+
+    def is_routine(self, error: Exception) -> bool:
+        """Any other error than an op's comes from bad arguments, before the graph has run."""
+        return not isinstance(error, mini.errors.OpError)
+
+
+class _Log:
+    """Each op of a call with its value, which serves both to check the call and to replay it."""
+
+    def __init__(self, call: SessionCall, is_timed: bool) -> None:
+        self._call, self._is_timed = call, is_timed
         self._state_before = dict(call.session.variables)
         self._started = time.perf_counter()
         self._executed: list[tuple[Any, Array | None, float]] = []
         self._new_state: dict[Any, list[Array]] = {}
-        self.result: Any = None
-        self.error: Any = None
-        try:
-            self.result = call.run_with(mini.RunOptions(on_op=self._on_op))
-        except mini.errors.OpError as error:
-            self.error = error
+        self.failure: Failure | None = None
 
-    def _on_op(self, op: Any, value: Array | None) -> None:
+    def on_op(self, op: Any, value: Array | None) -> None:
         self._executed.append((op, value, time.perf_counter()))
         if op.updates:
             variables = self._call.session.variables
@@ -87,39 +114,35 @@ class Log(Strategies[_MakeRun]):
         values = [value for _, value, _ in self._executed if value is not None]
         return all_finite(values + [each for new in self._new_state.values() for each in new])
 
-    def suspects(self) -> Faults:
+    def suspects(self) -> list[Suspect]:
         values = {op: value for op, value, _ in self._executed}
         tensors = (each for each in self._call.elements if isinstance(each, mini.Tensor))
         results: dict[str, Any] = {tensor.name: values[tensor.op] for tensor in tensors}
         variables = self._call.session.variables
         written = {each.name: variables[each.name] for op in self._new_state for each in op.updates}
         hiding = (op for op, value in values.items() if _may_hide_a_fault(op, value, values))
-        return {**{op.name: UNCERTAIN for op in hiding}, **faults_in(results | written)}
+        return [
+            *(Suspect(op.name, Role.HIDING_PLACE) for op in hiding),
+            *suspects_from(faults_in(results), Role.RESULT),
+            *suspects_from(faults_in(written), Role.STATE),
+        ]
 
-    def watched(self) -> Mapping[str, Array]:
-        mode, elements = self._mode, self._call.elements
-        results = {each.op for each in elements if isinstance(each, mini.Tensor)}
+    def watched(self, needs: Needs) -> Mapping[str, Array]:
+        results = {each.op for each in self._call.elements if isinstance(each, mini.Tensor)}
         return {
             f"{op.name}:0": value
             for op, value, _ in self._executed
             if value is not None
             and (
                 (op in results and value.size == 1)
-                or (mode.watch and mode.watches(op.name, f"{op.name}:0"))
+                or (needs.watch and needs.watches(op.name, f"{op.name}:0"))
             )
         }
 
     def run(self, thorough: bool) -> Run:
-        return self._mode.choose(self)()
-
-    def skip(self) -> _MakeRun:
-        return self._run_of_tensors
-
-    def capture(self, selection: Selection, thorough: bool) -> _MakeRun:
-        return self._run_of_tensors
-
-    def profile(self) -> _MakeRun:
-        return self._run_of_tensors if self.error else self._run_of_timings
+        if self._is_timed and not self.failure:
+            return self._run_of_timings()
+        return self._run_of_tensors()
 
     def replay(self, replaced: Replaced) -> Run:
         call, graph = self._call, self._call.session.graph
@@ -137,7 +160,7 @@ class Log(Strategies[_MakeRun]):
                 feeds[tensor] = value
         again = SessionCall(scratch, call.describe, list(call.elements), feeds, None, None)
         with redirect_stderr(io.StringIO()):  # Print has already had its say
-            return Log(again, Capture()).run(thorough=True)
+            return execute(again, Needs(keep=True)).recipe.run(thorough=True)
 
     def _run_of_tensors(self) -> Run:
         builder = RunBuilder()
@@ -164,16 +187,15 @@ class Log(Strategies[_MakeRun]):
         return run
 
     def _built(self, builder: RunBuilder) -> Run:
-        call, error = self._call, self.error
+        call = self._call
         targets = frozenset(getattr(each, "op", each) for each in call.elements)
         feeds = {
             f"{op.name}:0": value
             for op, value, _ in self._executed
             if op in call.fed_ops and value is not None
         }
-        failure = error and Failure(type(error).__name__, error.message, error.op and error.op.name)
         graph = call.describe(targets, call.fed_ops)
-        return builder.build(graph, call.fetch_names(), feeds, failure)
+        return builder.build(graph, call.fetch_names(), feeds, self.failure)
 
 
 @cache

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from graphdbg.backends.protocol import Averaging
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.shared.stacks import frame as frame_record
@@ -32,15 +33,6 @@ class Layer(NamedTuple):
 class Position(NamedTuple):
     step: int | None = None
     text: str = ""
-
-
-class Averaging(NamedTuple):
-    """A step gives its results as means over the epoch so far."""
-
-    calls: int
-    is_training: bool
-    is_sure: bool
-    """A `train_step` of the program's own may give them as they are."""
 
 
 _applied: WeakKeyDictionary[Any, Frame | None] = WeakKeyDictionary()

@@ -1,10 +1,13 @@
 """Two observers of one target, as when a recorded session is also guarded."""
 
+import operator
 import threading
+from functools import reduce
 from typing import Any
 
-from graphdbg.backends.modes import Mode, serving_all
-from graphdbg.backends.protocol import Call, Observer, Outcome
+from graphdbg.backends.needs import Needs
+from graphdbg.backends.outcome import Outcome
+from graphdbg.backends.protocol import Call, Observer
 
 
 class StackedObservers:
@@ -15,33 +18,34 @@ class StackedObservers:
         self._begun: dict[int, list[Observer]] = {}
         self.run_count = 0
 
-    def begin(self, call: Call) -> Mode | None:
-        modes: dict[Observer, Mode] = {}
+    def begin(self, call: Call) -> Needs | None:
         try:
-            for observer in self._observers:
-                if (mode := observer.begin(call)) is not None:
-                    modes[observer] = mode
+            asked = {each: each.begin(call) for each in self._observers}
         except BaseException:
-            for observer in modes:
-                observer.end(None)
+            self.abandon(call)
             raise
-        if not modes:
+        wanted = {observer: needs for observer, needs in asked.items() if needs is not None}
+        if not wanted:
             return None
-        self._begun[threading.get_ident()] = list(modes)
+        self._begun[threading.get_ident()] = list(wanted)
         self.run_count += 1
-        return serving_all(list(modes.values()))
+        return reduce(operator.or_, wanted.values())
 
-    def interim(self, outcome: Outcome) -> None:
+    def checkpoint(self, outcome: Outcome) -> None:
         for observer in self._begun[threading.get_ident()]:
-            observer.interim(outcome)
+            observer.checkpoint(outcome)
 
-    def end(self, outcome: Outcome | None) -> None:
+    def end(self, outcome: Outcome) -> None:
         first, *rest = self._begun.pop(threading.get_ident())
         try:
             first.end(outcome)
         finally:
             for observer in rest:
                 observer.end(outcome)
+
+    def abandon(self, call: Call) -> None:
+        for observer in self._observers:
+            observer.abandon(call)
 
     def settle(self) -> None:
         for observer in self._observers:
@@ -50,6 +54,9 @@ class StackedObservers:
     def close(self) -> None:
         for observer in self._observers:
             observer.close()
+
+    def report_late(self, error: Exception) -> None:
+        self._observers[-1].report_late(error)
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None:
         for observer in self._observers:

@@ -76,7 +76,7 @@ class Search:
             return None
         numbers = {self._meant.get(x, x): y.item() for x, y in values.items() if y.size == 1}
         shown = [f"{name} = {_short(each)}" for name, each in numbers.items()]
-        where = f", where {', '.join(shown)}" * bool(shown)
+        where = f", where {', '.join(shown)}" if shown else ""
         return f"{self._condition.text} holds in run #{number}{where}."
 
     def _missing(self, name: str, run: Run, error: UnknownNameError) -> str:

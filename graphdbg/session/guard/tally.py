@@ -40,7 +40,7 @@ class Tally:
             # Such as a cache of keys and values, which that fault has spoilt.
             fresh = [x for x in findings if x.origin.node.kind is not Kind.CONSTANT]
             for finding in (fresh or findings) if follows_a_fault else findings:
-                key, title = _key(finding), _title(finding)
+                key, title = _key(finding), title_of(finding)
                 is_new |= key not in self._entries
                 self._count(key, title, number)
             is_spoilt = all(each.origin.node.kind is Kind.VARIABLE for each in findings)
@@ -81,9 +81,11 @@ class Tally:
         self._is_told = True
         lines = [f"The program went on past {counted(len(self._entries), 'origin')} of faults:"]
         for entry in self._entries.values():
-            runs = f"#{entry.first}" + f" to #{entry.last}" * (entry.count > 1)
+            runs = f"#{entry.first} to #{entry.last}" if entry.count > 1 else f"#{entry.first}"
             lines.append(f"  {counted(entry.count, 'run')} ({runs}): {entry.title}")
-        notify("\n".join(lines + [f"The first run of each is in {self.root}."] * bool(self.root)))
+        if self.root:
+            lines.append(f"The first run of each is in {self.root}.")
+        notify("\n".join(lines))
 
 
 def _key(finding: Finding) -> Hashable:
@@ -92,7 +94,7 @@ def _key(finding: Finding) -> Hashable:
     return (place, re.sub(r"[-+.\d]+(e[-+]\d+)?", "", finding.cause.text)) if is_an_op else place
 
 
-def _title(finding: Finding) -> str:
+def title_of(finding: Finding) -> str:
     node = finding.origin.node
     where = f" at {Path(node.location.file).name}:{node.location.line}" if node.location else ""
     return f"{node.name}{where}, {finding.cause.text}"

@@ -1,9 +1,10 @@
 """Remembers the infinities that a replay has shown to be intended."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from graphdbg.analysis.nan.masks import masks_are_fixed
-from graphdbg.backends.protocol import UNCERTAIN, Call, Faults
+from graphdbg.backends.outcome import Suspect
+from graphdbg.backends.protocol import Call
 from graphdbg.model.run import Run
 
 _MOST_KNOWN = 4096
@@ -15,12 +16,12 @@ class Accepted:
     def __init__(self) -> None:
         self._known: set[Hashable] = set()
 
-    def covers(self, call: Call, program: Hashable, suspects: Faults) -> bool:
+    def covers(self, call: Call, program: Hashable, suspects: Sequence[Suspect]) -> bool:
         return bool(self._known) and _key(call, program, suspects) in self._known
 
-    def add(self, call: Call, program: Hashable, suspects: Faults, run: Run) -> bool:
+    def add(self, call: Call, program: Hashable, suspects: Sequence[Suspect], run: Run) -> bool:
         """Returns whether such a run will be known again."""
-        if any(each.nan or each == UNCERTAIN for each in suspects.values()):
+        if any(each.counts is None or each.counts.nan for each in suspects):
             return False
         if not masks_are_fixed(run):
             return False
@@ -30,6 +31,6 @@ class Accepted:
         return True
 
 
-def _key(call: Call, program: Hashable, suspects: Faults) -> Hashable:
+def _key(call: Call, program: Hashable, suspects: Sequence[Suspect]) -> Hashable:
     shapes = tuple(each.shape for each in call.feeds().values())
-    return program, tuple(call.fetch_names()), shapes, tuple(suspects.items())
+    return program, tuple(call.fetch_names()), shapes, tuple(suspects)

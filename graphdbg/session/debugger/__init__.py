@@ -1,0 +1,1 @@
+"""The observer that stops at a prompt around runs."""

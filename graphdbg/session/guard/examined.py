@@ -1,0 +1,35 @@
+"""A run that the guard has replayed and diagnosed."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from graphdbg.analysis.nan.diagnosis import diagnose
+from graphdbg.analysis.nan.report import Report
+from graphdbg.backends.outcome import Recipe
+from graphdbg.model.history import History
+from graphdbg.model.run import Run, names_a_fault
+from graphdbg.session.guard import NumericsError
+from graphdbg.text.page import Page
+from graphdbg.text.report import full_report
+
+
+class Examined:
+    def __init__(
+        self, run: Run, recipe: Recipe, ignored: Callable[[str], bool], history: History
+    ) -> None:
+        """The report is worded here, so that a failure to word it cannot reach the program."""
+        self.run, self.recipe = run, recipe
+        self.report = Report(diagnose(run, ignored=ignored), history)
+        self._text = Page(full_report(self.report)).text()
+        self._details = self.report.as_json()
+
+    @property
+    def explains_its_error(self) -> bool:
+        """Whether the cause of the program's own error lies in the values."""
+        findings, failed = self.report.findings, self.report.failed
+        cause = findings[0].cause if findings else failed and failed.cause
+        error = self.run.error
+        return bool((cause and cause.remedy) or (error and names_a_fault(error.message)))
+
+    def as_error(self, dump_path: Path | None) -> NumericsError:
+        return NumericsError(self._text, dump_path, self._details)

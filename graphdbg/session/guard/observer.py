@@ -1,0 +1,231 @@
+"""Decides which runs are replayed, and hands each fault to the response that the user chose."""
+
+import math
+import weakref
+from collections.abc import Hashable, Sequence
+
+from graphdbg.backends.needs import Level, Needs
+from graphdbg.backends.outcome import Outcome, Reading, Role, Suspect
+from graphdbg.commands.state.stop import Reason, Stop
+from graphdbg.model.history import GRADIENT_NORM
+from graphdbg.session.base import BaseObserver
+from graphdbg.session.dumping import lasting_root
+from graphdbg.session.guard import NumericsError
+from graphdbg.session.guard.acceptance import Accepted
+from graphdbg.session.guard.examined import Examined
+from graphdbg.session.guard.ignoring import name_matcher
+from graphdbg.session.guard.own_errors import OwnErrors
+from graphdbg.session.guard.responses import OpenPrompt, Raise, Warn
+from graphdbg.session.guard.tally import title_of
+from graphdbg.session.options import Options
+from graphdbg.session.prompting import Prompt
+from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes
+from graphdbg.session.streaks import Streak
+from graphdbg.session.turns import Turn
+from graphdbg.text.spike import leap_text
+
+_FEW_REPLAYS = 3
+_MOST_NAMES = 3
+
+
+class Guard(BaseObserver):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options, lasting_root)
+        self._ignore = name_matcher(options.ignore)
+        self._needs = Needs(
+            Level.SYMPTOMS,
+            exact=True,
+            trace=bool(options.trace),
+            gradient_norms=bool(options.spikes),
+        )
+        self._spikes = Spikes() if options.spikes else None
+        self._prompt = Prompt(options.ui, options.commands) if options.prompts_at_a_fault else None
+        self._response = self._chosen_response()
+        self._accepted = Accepted()
+        self._needless_replays = 0
+        self._own_errors = OwnErrors()
+        self._unrecovered: dict[Hashable, Examined] = {}
+        """For each streak of lost updates, the fault to report if the program ends in it."""
+
+    def _chosen_response(self) -> Raise:
+        # With no cycle, the guard is freed, and sums up, as soon as the program drops it.
+        guard = weakref.proxy(self)
+
+        def write(fault: Examined) -> NumericsError:
+            return fault.as_error(guard._write(fault.run, fault=True))
+
+        if self._prompt:
+            return OpenPrompt(write, lambda fault: guard._serve(fault))
+        return Warn(write) if self.options.on_fault == "warn" else Raise(write)
+
+    def _before(self, turn: Turn) -> Needs | None:
+        return None if self._prompt and self._prompt.is_over else self._needs
+
+    def checkpoint(self, outcome: Outcome) -> None:
+        turn = self._turns.current
+        with self._finishing_first():
+            if reading := self._read(turn, outcome):
+                self._judge(turn, outcome, reading)
+                self._attempt(turn, lambda: self._look_for_a_spike(turn, outcome, reading))
+                self._judge_spike(turn, outcome)
+
+    def _on_reading(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:
+        self._judge(turn, outcome, reading)
+        self._judge_spike(turn, outcome)
+
+    def _after(self, turn: Turn, outcome: Outcome) -> None:
+        """Notes the cause on the program's own error, if that lies in the values."""
+        error = outcome.error
+        if error is None or isinstance(error, NumericsError) or not outcome.can_replay:
+            return
+        if not self._own_errors.is_worth_a_replay(error):
+            return
+        examined = self._examine(turn, outcome)
+        if examined and examined.explains_its_error:
+            self._response.to_error(error, examined)
+        else:
+            self._own_errors.add(error)
+
+    def close(self) -> None:
+        try:
+            super().close()
+            self._judge_the_ending()
+        finally:
+            self._response.close()
+        if self._spikes and self._spikes.is_blind and self.run_count:
+            self.say_once("spikes", NOTHING_TO_FOLLOW)
+
+    def _judge(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:
+        for recovered in self._unrecovered.keys() - self._streaks.current.keys():
+            del self._unrecovered[recovered]
+        if turn.has_stopped:
+            return
+        suspects = [each for each in reading.suspects if not self._is_ignored(each.name)]
+        is_contained = all(each.role is not Role.STATE for each in suspects)
+        if turn.streak and reading.updates and is_contained:
+            self._judge_lost_update(turn, outcome, turn.streak, bool(suspects))
+        elif suspects:
+            self._judge_suspects(turn, outcome, suspects)
+
+    def _judge_suspects(self, turn: Turn, outcome: Outcome, suspects: Sequence[Suspect]) -> None:
+        key = (turn.call, outcome.program, suspects)
+        if self._attempt(turn, lambda: self._accepted.covers(*key)):
+            return
+        if self._response.counts_unexamined(turn.number):
+            turn.has_stopped = True
+            return
+        examined = self._examine(turn, outcome)
+        if examined and examined.report.findings:
+            self._stop_at(turn)
+            self._response.to_fault(examined)
+        elif examined:
+            run = examined.run
+            if not self._attempt(turn, lambda: self._accepted.add(*key, run)):
+                self._count_needless_replay(suspects)
+        elif any(each.counts for each in suspects):
+            names = ", ".join(each.name for each in suspects)
+            message = f"Not finite in run #{turn.number}, for a cause not found: {names}"
+            self._stop_at(turn)
+            self._response.to_unexplained(turn.number, names, message)
+
+    def _judge_lost_update(
+        self, turn: Turn, outcome: Outcome, streak: Streak, has_suspects: bool
+    ) -> None:
+        """The program has dealt with a NaN itself. It is stopped only if it does not recover."""
+        update = streak.latest
+        # A scaler's overflows are by design, and so are a sampler's rejections.
+        is_unusual = not update.is_trial and (update.scale is None or has_suspects)
+        is_first = is_unusual and (self._response.goes_on or "lost" not in self._said)
+        examined = self._examine(turn, outcome) if is_first or streak.needs_a_look else None
+        if not (examined and examined.report.findings):
+            if not update.is_trial:
+                self._say_lost(turn, streak, None)
+        elif streak.is_hopeless or (is_unusual and self._response.goes_on):
+            self._stop_at(turn)
+            self._response.to_fault(examined)
+        else:
+            self._unrecovered[streak.key] = examined
+            if not update.is_trial:
+                self._say_lost(turn, streak, examined)
+
+    def _say_lost(self, turn: Turn, streak: Streak, fault: Examined | None) -> None:
+        who = "The program" if streak.latest.scale is None else "The loss scaler"
+        why = f": {title_of(fault.report.findings[0])}" if fault else ""
+        self.say_once(
+            "lost" if fault or streak.latest.scale is None else "scaler",
+            f"{who} skipped the update of run #{turn.number}, which was not finite{why}. "
+            "It will be stopped only if it does not recover.",
+        )
+
+    def _judge_the_ending(self) -> None:
+        while self._unrecovered:
+            key, fault = self._unrecovered.popitem()
+            streak = self._streaks.current.get(key)
+            if streak and streak.is_a_bad_ending:
+                self._unrecovered.clear()
+                self._response.to_fault(fault)
+
+    def _count_needless_replay(self, suspects: Sequence[Suspect]) -> None:
+        self._needless_replays += 1
+        if self._needless_replays > _FEW_REPLAYS:
+            names = [each.name for each in suspects[:_MOST_NAMES]]
+            self.say_once(
+                "replays",
+                f"Runs are being replayed, which is slow, since only that shows whether "
+                f"{', '.join(names)} hides a fault. None has so far. To stop looking, pass "
+                f"{self.options.spelt('ignore', names)}.",
+            )
+
+    def _look_for_a_spike(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:
+        """Before the update, while the weights are still those that the spike came from."""
+        if self._spikes is None or turn.has_stopped or GRADIENT_NORM not in reading.values:
+            return
+        turn.spike = self._spikes.judge(turn, outcome, reading.values, is_final=False)
+        if turn.spike:
+            self._watches.take(turn.number, reading.values)
+        if turn.spike and self._response.ends_the_step:
+            self._spikes.judge(turn, outcome, reading.values, is_final=True)
+
+    def _judge_spike(self, turn: Turn, outcome: Outcome) -> None:
+        if turn.spike is None or turn.has_stopped:
+            return
+        # A loss that is not finite has been judged as a fault.
+        finite = (each for each in turn.spike.leaps if math.isfinite(each.value))
+        leap = next((each for each in finite if not self._is_ignored(each.name)), None)
+        if leap is None:
+            return
+        self._stop_at(turn)
+        if self._response.counts_unexamined(turn.number, spiking=leap.name):
+            return
+        if examined := self._examine(turn, outcome):
+            self._response.to_spike(examined)
+        else:
+            message = leap_text(leap, f"run #{turn.number}")
+            self._response.to_unexplained(turn.number, leap.name, message)
+
+    def _stop_at(self, turn: Turn) -> None:
+        """What is still unjudged would only show the same fault again."""
+        turn.has_stopped = True
+        self._unread.clear()
+        self._unrecovered.clear()
+
+    def _examine(self, turn: Turn, outcome: Outcome) -> Examined | None:
+        run = self._collect(turn, outcome, thorough=True)
+        if run is None or not run.records:
+            return None
+        history = self._watches.history
+        return self._attempt(turn, lambda: Examined(run, outcome.recipe, self._is_ignored, history))
+
+    def _is_ignored(self, name: str) -> bool:
+        return bool(name and self._ignore.fullmatch(name))
+
+    def _serve(self, fault: Examined) -> None:
+        assert self._prompt is not None
+        stop = Stop(
+            Reason.FAULT,
+            fault.run,
+            replay=fault.recipe.replay,
+            ignored=self._is_ignored,
+            filters=self.filters,
+        )
+        self._prompt.serve(stop, self._source())
