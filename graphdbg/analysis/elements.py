@@ -4,24 +4,24 @@ Where the op's flow is not known, every bad element of every input counts.
 """
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.ops import OTHER, UNREAD, Execution, Flow, Shape
+from graphdbg.model.ops import OPS, OTHER, UNREAD, Execution, Flow, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, widened
 
 _MOST_FOLLOWED_ELEMENTS = 1 << 25
+_MOVES = (Flow.RESHAPE, Flow.TRANSPOSE, Flow.INDEX, Flow.OVERWRITE, Flow.CONCAT, Flow.STACK)
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError)
 """What a setting that was not kept, or a shape that the flow does not foresee, leads to."""
 
 
 def can_be_followed(record: TensorRecord) -> bool:
-    """Element by element."""
+    """Whether a mask of its elements is small enough to work with."""
     return record.shape is not None and math.prod(record.shape) <= _MOST_FOLLOWED_ELEMENTS
 
 
@@ -44,7 +44,7 @@ def bad_elements(run: Run, record: TensorRecord) -> Array | None:
     return None if value is None else np.asarray(~np.isfinite(value))
 
 
-class Link(NamedTuple):
+class Reach(NamedTuple):
     cause: Array
     """The input's bad elements that reach the output's."""
     effect: Array
@@ -63,11 +63,25 @@ class Operation:
         self.meaning = run.graph.meaning(record.node_name)
         # A record with a source has that as its only input, whatever the node's are.
         self.roles = (OTHER,) if record.source else self.meaning.roles
+        self.row = OPS["route"] if record.source else self.meaning.op
+        """Of the op table."""
         self.flow = Flow.ANY if record.source else self.meaning.flow_to(record.output_slot)
 
     @property
     def op(self) -> str:
-        return "route" if self.record.source else self.meaning.op.name
+        return self.row.name
+
+    def has(self, traits: Trait) -> bool:
+        return self.row.has(traits)
+
+    @property
+    def is_a_test(self) -> bool:
+        """Whether it asks if values are NaN or infinite, also as `x != x` or `abs(x) < inf`."""
+        if self.op != "compare":
+            return self.op == "is_bad"
+        given = [each for _, each in self.read()]
+        scalars = (self.run.non_finite.get(each.order) for each in given if not each.shape)
+        return (len(given) == 2 and given[0] is given[1]) or any(x and x.inf for x in scalars)
 
     def read(self) -> list[tuple[int, TensorRecord]]:
         """The inputs whose values count, each with its place."""
@@ -93,7 +107,7 @@ class Operation:
         shapes = [each and each.shape for each in self.inputs]
         run, inputs = self.run, self.inputs
 
-        def value(k: int) -> Array | None:  # no method, since a cycle would keep the run alive
+        def value(k: int) -> Array | None:  # a bound method would make a reference cycle
             return value_of(run, inputs[k])
 
         return Execution(
@@ -119,14 +133,14 @@ class Operation:
         before: int = self.setting("aligned", {}).get(k, rank - len(shape))
         return (1,) * before + shape + (1,) * (rank - before - len(shape))
 
-    def follow(self, k: int, bad_input: Array, bad_output: Array) -> Link:
+    def follow(self, k: int, bad_input: Array, bad_output: Array) -> Reach:
         """Takes and gives boolean masks."""
-        return self.follow_exactly(k, bad_input, bad_output) or Link(bad_input, bad_output)
+        return self.follow_exactly(k, bad_input, bad_output) or Reach(bad_input, bad_output)
 
-    def follow_exactly(self, k: int, bad_input: Array, bad_output: Array) -> Link | None:
+    def follow_exactly(self, k: int, bad_input: Array, bad_output: Array) -> Reach | None:
         """None where the op does not tell."""
         if self.record.source and bad_input.shape == bad_output.shape:
-            return Link(bad_input & bad_output, bad_input & bad_output)
+            return Reach(bad_input & bad_output, bad_input & bad_output)
         if self.flow is Flow.ANY or self.roles[k] == OTHER:
             return None
         try:
@@ -139,10 +153,10 @@ class Operation:
         given = self.inputs[k]
         if given is None or not can_be_followed(given):
             return None
-        link = self.follow_exactly(k, np.ones(given.shape or (), bool), elements)
-        return None if link is None else np.asarray(link.cause)
+        reach = self.follow_exactly(k, np.ones(given.shape or (), bool), elements)
+        return None if reach is None else np.asarray(reach.cause)
 
-    def _follow(self, k: int, bad_input: Array, bad_output: Array) -> Link:
+    def _follow(self, k: int, bad_input: Array, bad_output: Array) -> Reach:
         role = self.roles[k]
         match self.flow:
             case Flow.SELECT if role != "condition":
@@ -150,23 +164,36 @@ class Operation:
             case Flow.REDUCE:
                 return self._through_reduction(bad_input, bad_output)
             case Flow.ALONG if role == "x":
-                axes = _axes(self._setting("axes"), bad_input.ndim)
+                axes = axes_named(self._setting("axes"), bad_input.ndim)
                 return _grouped(bad_input, bad_output, bad_input.shape, axes)
             case Flow.MATRIX_PRODUCT if role != "bias":
                 return self._through_product(role, bad_input, bad_output)
-            case Flow.RESHAPE:
-                return _moved(lambda places: places, bad_input, bad_output)
-            case Flow.TRANSPOSE:
-                order = self._setting("permutation")
-                return _moved(lambda places: places.transpose(order), bad_input, bad_output)
-            case Flow.INDEX:
-                index = self._setting("index")
-                return _moved(lambda places: np.asarray(places[index]), bad_input, bad_output)
-            case Flow.OVERWRITE:
-                return _moved(lambda places: self._put(role, places), bad_input, bad_output)
-            case Flow.CONCAT | Flow.STACK:
-                return _moved(lambda places: self._joined(k, places), bad_input, bad_output)
+        if (places := self._places(k, bad_input.shape)) is not None:
+            return _moved(places.reshape(bad_output.shape), bad_input, bad_output)
         return _grouped(bad_input, bad_output, self.lined_up(k))
+
+    def places(self, k: int) -> Array | None:
+        """For an op that moves elements about: each one's flat place in an input, or else -1."""
+        try:
+            places = self._places(k, self._execution.shapes[k] or ())
+            return None if places is None else places.reshape(self._execution.out_shape)
+        except _MISFITS:
+            return None
+
+    def _places(self, k: int, shape: Shape) -> Array | None:
+        if self.flow not in _MOVES:
+            return None
+        places = np.arange(math.prod(shape)).reshape(shape)
+        match self.flow:
+            case Flow.TRANSPOSE:
+                return places.transpose(self._setting("permutation"))
+            case Flow.INDEX:
+                return np.asarray(places[self._setting("index")])
+            case Flow.OVERWRITE:
+                return self._put(self.roles[k], places)
+            case Flow.CONCAT | Flow.STACK:
+                return self._joined(k, places)
+        return places
 
     def _condition(self) -> Array:
         k = self.roles.index("condition")
@@ -175,26 +202,26 @@ class Operation:
             raise LookupError("the condition was not kept")
         return condition.astype(bool).reshape(self.lined_up(k))
 
-    def _through_reduction(self, bad_input: Array, bad_output: Array) -> Link:
+    def _through_reduction(self, bad_input: Array, bad_output: Array) -> Reach:
         shape = bad_input.shape
         if bad_output.ndim in (0, len(shape)):  # the shapes alone tell the axes
             kept = bad_output.shape or (1,) * len(shape)
         else:
-            axes = _axes(self._setting("axes"), len(shape))
+            axes = axes_named(self._setting("axes"), len(shape))
             kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        link = _grouped(bad_input, bad_output.reshape(kept), shape)
-        return Link(link.cause, link.effect.reshape(bad_output.shape))
+        reach = _grouped(bad_input, bad_output.reshape(kept), shape)
+        return Reach(reach.cause, reach.effect.reshape(bad_output.shape))
 
-    def _through_product(self, role: str, bad_input: Array, bad_output: Array) -> Link:
+    def _through_product(self, role: str, bad_input: Array, bad_output: Array) -> Reach:
         factors = (self._execution.shapes[self.roles.index(each)] for each in "ab")
         if any(shape is None or len(shape) < 2 for shape in factors):
             raise ValueError("a factor is no matrix")
         flipped = self._setting(f"transpose_{role}")
         matrix = bad_input.swapaxes(-1, -2) if flipped else bad_input
         lines = np.asarray(matrix.any(-1 if role == "a" else -2, keepdims=True))
-        link = _grouped(lines, bad_output, (1,) * (bad_output.ndim - lines.ndim) + lines.shape)
-        cause = matrix & link.cause
-        return Link(cause.swapaxes(-1, -2) if flipped else cause, link.effect)
+        reach = _grouped(lines, bad_output, (1,) * (bad_output.ndim - lines.ndim) + lines.shape)
+        cause = matrix & reach.cause
+        return Reach(cause.swapaxes(-1, -2) if flipped else cause, reach.effect)
 
     def _put(self, role: str, places: Array) -> Array:
         result = places.copy() if role == "x" else np.full(self._execution.out_shape, -1)
@@ -212,13 +239,13 @@ class Operation:
         return join(parts, self._setting("axis"))
 
 
-def _axes(setting: Any, rank: int) -> set[int]:
+def axes_named(setting: Any, rank: int) -> set[int]:
     return set(range(rank)) if setting is None else {int(k) % rank for k in np.ravel(setting)}
 
 
 def _grouped(
     bad_input: Array, bad_output: Array, shape: Shape, mixed: set[int] | None = None
-) -> Link:
+) -> Reach:
     """Elements affect each other along the axes that either side lacks, and along `mixed`."""
     source = bad_input.reshape(shape)
     sizes = zip(shape, bad_output.shape, strict=True)
@@ -227,13 +254,11 @@ def _grouped(
         raise ValueError("the shapes do not broadcast")
     along = tuple(axes | (mixed or set()))
     hit = source.any(along, keepdims=True) & bad_output.any(along, keepdims=True)
-    return Link((source & hit).reshape(bad_input.shape), bad_output & hit)
+    return Reach((source & hit).reshape(bad_input.shape), bad_output & hit)
 
 
-def _moved(move: Callable[[Array], Array], bad_input: Array, bad_output: Array) -> Link:
-    """`move` does to flat places what the op does to its input; -1 is from elsewhere."""
-    places = move(np.arange(bad_input.size).reshape(bad_input.shape)).reshape(bad_output.shape)
+def _moved(places: Array, bad_input: Array, bad_output: Array) -> Reach:
     effect = bad_output & (places >= 0) & bad_input.reshape(-1)[places]
     cause = np.zeros(bad_input.size, bool)
     cause[places[effect]] = True
-    return Link(cause.reshape(bad_input.shape), effect)
+    return Reach(cause.reshape(bad_input.shape), effect)

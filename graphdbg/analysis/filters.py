@@ -137,10 +137,13 @@ class Filters:
             raise TypeError(f"The filter {name!r} must be a function f(datum, tensor) -> bool.")
         self._by_name[name] = tensor_filter
 
-    def __getitem__(self, name: str) -> TensorFilter:
+    def check_name(self, name: str) -> None:
         if name not in self._by_name:
             hint = f"There are {', '.join(self)}; add your own with add_tensor_filter."
             raise unknown_name("filter", name, self, hint)
+
+    def __getitem__(self, name: str) -> TensorFilter:
+        self.check_name(name)
         return self._by_name[name]
 
     def kind(self, name: str) -> "FilterKind":

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     with Progress() as update:
         source.refresh(update)
     waiting = [] if logs.files else [f"{logs.root} holds no event file yet."]
-    stop = Stop(Reason.BOARD, remarks=waiting + _shortened(logs.problems))
+    stop = Stop(Reason.DUMP, remarks=waiting + _shortened(logs.problems))
     told = len(logs.problems)
     try:
         return serve(stop, source, arguments)

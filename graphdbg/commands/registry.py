@@ -6,19 +6,17 @@ from graphdbg.commands.handlers import (
     explaining,
     health,
     helping,
-    listing,
-    nodes,
+    injecting,
     opening,
     plotting,
-    printing,
     profiling,
     running,
     runs,
-    scopes,
     settings,
-    sources,
-    trees,
+    watching,
 )
+from graphdbg.commands.handlers.graph import nodes, scopes, sources, trees
+from graphdbg.commands.handlers.tensors import listing, printing
 from graphdbg.commands.shell.command import Command
 from graphdbg.commands.shell.console import Console
 from graphdbg.commands.state.context import Context
@@ -32,15 +30,15 @@ COMMANDS: tuple[Command, ...] = (
     printing.PRINT_TENSOR,
     printing.PRINT_FEED,
     printing.EVAL,
-    explaining.INJECT,
+    injecting.INJECT,
     nodes.NODE_INFO,
     trees.LIST_INPUTS,
     trees.LIST_OUTPUTS,
     sources.LIST_SOURCE,
     sources.PRINT_SOURCE,
     scopes.GRAPH,
-    plotting.WATCH,
-    plotting.TAGS,
+    watching.WATCH,
+    watching.TAGS,
     plotting.PLOT,
     plotting.HIST,
     plotting.HEAT,

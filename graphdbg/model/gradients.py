@@ -2,19 +2,16 @@
 
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
 from graphdbg.model.modules import forward_pass, is_a_call
-from graphdbg.model.ops import UNREAD
+from graphdbg.model.ops import OPS, UNREAD, Op, Trait
 from graphdbg.model.ordering import reachable
 
 if TYPE_CHECKING:
     from graphdbg.model.run import Run, TensorRecord
-
-VIEWS = frozenset(["identity", "route", "reshape", "transpose", "cast", "assign"])
-_MOST_OPS_IN_AN_UPDATE = 200
-_MOST_OUTPUTS = 8
 
 
 class Gradients:
@@ -24,8 +21,16 @@ class Gradients:
         self._verdicts: dict[int, bool | None] = {}
         """Whether a record is a gradient. None is for the zeros that a sum may begin from."""
 
+    @cached_property
+    def _outputs(self) -> dict[str, list["TensorRecord"]]:
+        """The last execution of each output, by node."""
+        found: dict[str, list[TensorRecord]] = {}
+        for records in self._run.by_name.values():
+            found.setdefault(records[-1].node_name, []).append(records[-1])
+        return found
+
     def is_computed_with(self, variable: "TensorRecord") -> bool:
-        """In the forward pass. An optimizer's own state is not."""
+        """Whether the forward pass uses it, which is not so for an optimizer's state."""
         return bool(users_of(self._run, variable.node_name, self._forward))
 
     def of(self, variable: "TensorRecord") -> "TensorRecord | None":
@@ -33,11 +38,11 @@ class Gradients:
         writes = self._run.writes.get(variable.node_name)
         return self._behind(writes[-1]) if writes else self._of_its_users(variable)
 
-    def _op(self, record: "TensorRecord") -> str:
-        return "route" if record.source else self._graph.meaning(record.node_name).op.name
+    def _op(self, record: "TensorRecord") -> Op:
+        return OPS["route"] if record.source else self._graph.meaning(record.node_name).op
 
     def _inputs(self, record: "TensorRecord") -> list["TensorRecord"]:
-        """Those of its own size."""
+        """The inputs that have as many elements as the record."""
         given = self._run.inputs_of(record)
         if not record.source:
             roles = self._graph.meaning(record.node_name).roles
@@ -57,7 +62,7 @@ class Gradients:
         while pending:
             current = pending[-1]
             node, op = self._graph.nodes[current.node_name], self._op(current)
-            given = self._inputs(current) if op in VIEWS or op == "add" else []
+            given = self._inputs(current) if op.has(Trait.COPIES) or op.name == "add" else []
             if unknown := [each for each in given if each.order not in verdicts]:
                 pending += unknown
                 continue
@@ -65,7 +70,7 @@ class Gradients:
             if node.kind is not Kind.OP:
                 is_state = node.kind is not Kind.CONSTANT
                 verdicts[current.order] = node.name.endswith(GRADIENT_SUFFIX) if is_state else None
-            elif given and (op != "add" or not node.forward):  # a view of the weight is none
+            elif given and (op.name != "add" or not node.forward):
                 found = {verdicts[each.order] for each in given} - {None}
                 verdicts[current.order] = all(found) if found else bool(node.forward) or None
             else:
@@ -76,7 +81,7 @@ class Gradients:
 
     def _behind(self, write: "TensorRecord") -> "TensorRecord | None":
         pending, seen = deque(self._inputs(write)), {write.order}
-        while pending and len(seen) < _MOST_OPS_IN_AN_UPDATE:
+        while pending:
             record = pending.popleft()
             if record.order in seen or record.node_name in self._forward:
                 continue
@@ -88,7 +93,7 @@ class Gradients:
         return None
 
     def _of_its_users(self, variable: "TensorRecord") -> "TensorRecord | None":
-        graph, by_name = self._graph, self._run.by_name
+        graph = self._graph
         views = views_of(self._run, variable.node_name)
         users = views.union(*map(graph.recipients, views))
         made = (x for user in users for x in graph.gradient_nodes.get(user, ()))
@@ -96,7 +101,7 @@ class Gradients:
         found = [
             record
             for name in made
-            for record in _outputs(by_name, name)
+            for record in self._outputs.get(name, ())
             if record.shape == variable.shape and self._is_a_gradient(record)
         ]
         ends = sorted({x for each in found if (x := self._accumulated(each, users))})
@@ -135,13 +140,9 @@ class Gradients:
         return sorted(ends, key=self._first_of)[alike.index(variable)]
 
     def _first_of(self, gradient: "TensorRecord") -> int:
-        while self._op(gradient) in VIEWS and (given := self._inputs(gradient)):
+        while self._op(gradient).has(Trait.COPIES) and (given := self._inputs(gradient)):
             gradient = given[-1]
         return gradient.order
-
-
-def _outputs(by_name: dict[str, list["TensorRecord"]], node: str) -> Iterator["TensorRecord"]:
-    return (found[-1] for k in range(_MOST_OUTPUTS) if (found := by_name.get(f"{node}:{k}")))
 
 
 def users_of(run: "Run", variable: str, forward: Container[str]) -> set[str]:
@@ -167,6 +168,7 @@ def views_of(run: "Run", variable: str) -> set[str]:
 
     def viewing(name: str) -> Iterator[str]:
         users = graph.recipients(name)
-        return (x for x in users if graph.meaning(x).op.name in VIEWS and not graph.nodes[x].writes)
+        copies = (each for each in users if graph.meaning(each).op.has(Trait.COPIES))
+        return (each for each in copies if not graph.nodes[each].writes)
 
     return reachable([variable], viewing)

@@ -6,7 +6,7 @@ tests/backends/test_conformance.py proves each claim on the kernels that are tra
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, Flag, auto
 from functools import cached_property
 from typing import Any
 
@@ -43,6 +43,42 @@ class Flow(Enum):
     """`x`, with `new` put in at the NumPy index `index`."""
 
 
+class Trait(Flag):
+    """Classes of ops. Code that treats several ops alike asks for a trait, not for their names."""
+
+    NONE = 0
+    VIEW = auto()
+    """It shows each element of its operand once, perhaps in another place."""
+    CONVERTS = auto()
+    """It copies its operand, perhaps into another dtype."""
+    COPIES = VIEW | CONVERTS
+    MASKS = auto()
+    """It can leave some elements out, or put others in their place."""
+    HANDLES_FAULTS = auto()
+    """It tests for a NaN or an infinity, or replaces one."""
+    ADDS = auto()
+    """Its result is a sum of terms, which may cancel."""
+    MULTIPLIES = auto()
+    """Its result is zero wherever a factor is."""
+    FOLDS = auto()
+    """It makes one number of many, in which the largest of them counts most."""
+    KEEPS_ZERO = auto()
+    """A zero in `x` gives zero."""
+    KEEPS_ONE = auto()
+    """A result of 1 or -1 is usually an operand of that size, passed on."""
+    KEEPS_SIGN = auto()
+    """A negative result is usually due to a negative operand."""
+    TAKES_AN_EPSILON = auto()
+    """With a small constant, it is a usual way to keep a value off zero."""
+    RESCALES = auto()
+    """The size of its result does not depend on the size of `x`."""
+    ACTIVATES = auto()
+    """It may be a layer's activation function."""
+    LOGARITHM = auto()
+    UPDATES = auto()
+    """It is an optimizer's step."""
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
@@ -62,6 +98,13 @@ class Op:
     """A variable that goes in is a weight, and never a mask."""
     decides: bool = False
     """A NaN that goes in can come out as an integer, a truth value or a draw that looks right."""
+    divisor: str | None = None
+    """The operand that it divides by."""
+    traits: Trait = Trait.NONE
+
+    def has(self, traits: Trait) -> bool:
+        """Whether it has any of them."""
+        return bool(self.traits & traits)
 
 
 def _elementwise(name: str, operands: str = "x", **claims: Any) -> Op:
@@ -72,50 +115,62 @@ def _copying(name: str, operands: str, flow: Flow, **claims: Any) -> Op:
     return Op(name, operands, flow, makes_faults=False, **claims)
 
 
+_ZERO_AND_ONE = Trait.KEEPS_ZERO | Trait.KEEPS_ONE
+_ONE_AND_SIGN = Trait.KEEPS_ONE | Trait.KEEPS_SIGN
+_OFFSET = _ONE_AND_SIGN | Trait.TAKES_AN_EPSILON
+_TOTAL = Trait.ADDS | Trait.FOLDS | Trait.KEEPS_SIGN
+
 _TABLE = (
     # Its settings may still tell how it rounds. `normalizes` marks a batch norm or its like. A
     # product with a packed weight has that weight's relative error as `packing_error`, and as
     # `levels` the number of steps to which it quantizes its input.
     Op("unknown", ""),
     # Functions of single elements. The setting `saturates` gives the limits that one tends to.
-    _elementwise("elementwise", "x*"),
-    _elementwise("bounded", "x*", makes_faults=False),
-    _elementwise("clamp", "x*", makes_faults=False),
-    _elementwise("neg", shows="x", makes_faults=False),
-    _elementwise("abs", shows="x"),  # of a complex number it can overflow
-    _elementwise("cast", decides=True),
+    _elementwise("elementwise", "x*", traits=Trait.ACTIVATES),
+    _elementwise("bounded", "x*", makes_faults=False, traits=Trait.ACTIVATES),
+    _elementwise("clamp", "x*", makes_faults=False, traits=Trait.ACTIVATES | _OFFSET),
+    _elementwise("neg", shows="x", makes_faults=False, traits=_ZERO_AND_ONE),
+    _elementwise("abs", shows="x", traits=_ZERO_AND_ONE),  # of a complex number it can overflow
+    _elementwise("cast", decides=True, traits=Trait.CONVERTS | _ONE_AND_SIGN),
     Op("requantize", "x"),  # from floats to levels, or back
     _elementwise("exp"),
-    _elementwise("log", shows="x"),
-    _elementwise("log1p", shows="x"),
-    _elementwise("sqrt", shows="x"),
-    _elementwise("rsqrt"),
-    _elementwise("square", shows="x"),
-    _elementwise("reciprocal"),
+    _elementwise("log", shows="x", traits=Trait.LOGARITHM),
+    _elementwise("log1p", shows="x", traits=Trait.LOGARITHM),
+    _elementwise("sqrt", shows="x", traits=Trait.KEEPS_ZERO),
+    _elementwise("rsqrt", divisor="x"),
+    _elementwise("square", shows="x", traits=_ZERO_AND_ONE),
+    _elementwise("reciprocal", divisor="x"),
     *map(_elementwise, ("acos", "asin", "atanh", "acosh", "erfinv", "logit", "ndtri")),
     # Arithmetic.
-    _elementwise("add", "x*", shows="x"),
-    _elementwise("sub", "x y", shows="x y"),
-    _elementwise("mul", "x y", shows="x y"),
-    _elementwise("div", "x y", shows="x"),
+    _elementwise("add", "x*", shows="x", traits=Trait.ADDS | _OFFSET),
+    _elementwise("sub", "x y", shows="x y", traits=Trait.ADDS | _OFFSET),
+    _elementwise("mul", "x y", shows="x y", traits=Trait.MULTIPLIES | _ONE_AND_SIGN),
+    _elementwise("div", "x y", shows="x", divisor="y", traits=Trait.KEEPS_ZERO | Trait.KEEPS_SIGN),
     _elementwise("floor_div", "x y"),
     _elementwise("mod", "x y"),
-    _elementwise("pow", "x y"),
+    _elementwise("pow", "x y", traits=_ZERO_AND_ONE),
     _elementwise("squared_difference", "x y", shows="x y"),
-    _elementwise("add_product", "base x y", shows="base x y"),
-    _elementwise("add_quotient", "base x y", shows="base x"),
+    _elementwise("add_product", "base x y", shows="base x y", traits=Trait.ADDS),
+    _elementwise("add_quotient", "base x y", shows="base x", divisor="y"),
     _elementwise("interpolate", "x y weight", shows="x y"),
     # Folding and mixing.
-    Op("sum", "x", Flow.REDUCE, shows="x", absorbs=True),
-    Op("mean", "x", Flow.REDUCE, shows="x", absorbs=True),
-    Op("prod", "x", Flow.REDUCE),
-    Op("norm", "x", Flow.REDUCE),
-    Op("extreme", "x", Flow.REDUCE, all_outputs=True, decides=True),
+    Op("sum", "x", Flow.REDUCE, shows="x", absorbs=True, traits=_TOTAL),
+    Op("mean", "x", Flow.REDUCE, shows="x", absorbs=True, traits=_TOTAL),
+    Op("prod", "x", Flow.REDUCE, traits=Trait.MULTIPLIES),
+    Op("norm", "x", Flow.REDUCE, traits=Trait.FOLDS),
+    Op(
+        "extreme",
+        "x",
+        Flow.REDUCE,
+        all_outputs=True,
+        decides=True,
+        traits=Trait.FOLDS | _ONE_AND_SIGN,
+    ),
     Op("logsumexp", "x", Flow.REDUCE),
     Op("variance", "x", Flow.REDUCE, all_outputs=True),
     Op("accumulate", "x", Flow.ALONG),
-    Op("softmax", "x", Flow.ALONG),
-    Op("layer_norm", "x scale bias", Flow.ALONG, shows="x scale bias"),
+    Op("softmax", "x", Flow.ALONG, traits=Trait.RESCALES),
+    Op("layer_norm", "x scale bias", Flow.ALONG, shows="x scale bias", traits=Trait.RESCALES),
     Op("attention", "x* mask"),
     # Losses. Classes lie along `axes`, and a label that equals `ignored` does not count.
     Op("softmax_loss", "x labels", absorbs=True),
@@ -127,9 +182,9 @@ _TABLE = (
     Op("sort", "x", Flow.ALONG, all_outputs=True, decides=True),
     Op("choose", "x*", decides=True),
     _elementwise("compare", "x y", decides=True),
-    _elementwise("both", "x y"),
-    _elementwise("is_bad"),
-    _elementwise("replace_bad"),
+    _elementwise("both", "x y", traits=Trait.MULTIPLIES),
+    _elementwise("is_bad", traits=Trait.HANDLES_FAULTS),
+    _elementwise("replace_bad", traits=Trait.HANDLES_FAULTS | Trait.MASKS),
     Op("assert", "x*"),
     # Linear algebra.
     Op("matmul", "a b bias", Flow.MATRIX_PRODUCT, "a b bias", absorbs=True, takes_weights=True),
@@ -140,30 +195,30 @@ _TABLE = (
     Op("invert", "x"),
     Op("spectrum", "x"),  # the setting `values` is the output with the singular or eigenvalues
     # Moving elements about.
-    _copying("identity", "x", Flow.ELEMENTWISE, shows="x"),
-    _copying("route", "x", Flow.ELEMENTWISE, all_outputs=True),
-    _copying("assign", "x", Flow.ELEMENTWISE, decides=True),
-    _copying("select", "condition then otherwise", Flow.SELECT),
-    _copying("reshape", "x", Flow.RESHAPE, shows="x"),
-    _copying("transpose", "x", Flow.TRANSPOSE, shows="x"),
+    _copying("identity", "x", Flow.ELEMENTWISE, shows="x", traits=Trait.VIEW),
+    _copying("route", "x", Flow.ELEMENTWISE, all_outputs=True, traits=Trait.VIEW),
+    _copying("assign", "x", Flow.ELEMENTWISE, decides=True, traits=Trait.CONVERTS),
+    _copying("select", "condition then otherwise", Flow.SELECT, traits=Trait.MASKS),
+    _copying("reshape", "x", Flow.RESHAPE, shows="x", traits=Trait.VIEW),
+    _copying("transpose", "x", Flow.TRANSPOSE, shows="x", traits=Trait.VIEW),
     _copying("concat", "x*", Flow.CONCAT, shows="x"),
     _copying("stack", "x*", Flow.STACK, shows="x"),
-    _copying("index", "x", Flow.INDEX, all_outputs=True),
+    _copying("index", "x", Flow.INDEX, all_outputs=True, traits=Trait.MASKS),
     # The setting `stray` gives an index that is out of range, and the size of its axis.
     Op("index_or_fill", "x", Flow.INDEX),
-    _copying("overwrite", "x new", Flow.OVERWRITE),
-    _copying("rearrange", "x*", Flow.ANY),
+    _copying("overwrite", "x new", Flow.OVERWRITE, traits=Trait.MASKS),
+    _copying("rearrange", "x*", Flow.ANY, traits=Trait.MASKS),
     _copying("shape", "", Flow.ANY),
     # State, and the world outside. An update may have the setting `epsilon`.
-    _elementwise("update", "x*", all_outputs=True, absorbs=True),
-    Op("sparse_update", "x*", absorbs=True),
+    _elementwise("update", "x*", all_outputs=True, absorbs=True, traits=Trait.UPDATES),
+    Op("sparse_update", "x*", absorbs=True, traits=Trait.UPDATES),
     Op("load", ""),
     Op("allocate", ""),
     Op("summary", "x*"),
     Op("collective", "x*"),
 )
 OPS = {op.name: op for op in _TABLE}
-DIVISORS = {"div": "y", "add_quotient": "y", "reciprocal": "x", "rsqrt": "x"}
+DIVISORS = {op.name: op.divisor for op in _TABLE if op.divisor}
 """The operand that each of these ops divides by."""
 
 OTHER = "?"

@@ -195,9 +195,12 @@ class Run:
         """The value of `node:slot` or `node`; a tensor in a loop needs its iteration."""
         return self.value(self.record(name, iteration))
 
-    def value(self, record: TensorRecord) -> Array:
+    def require_value(self, record: TensorRecord) -> None:
         if record.missing:
             raise GraphdbgError(f"{record.tensor_name} has no value here: {record.missing}.")
+
+    def value(self, record: TensorRecord) -> Array:
+        self.require_value(record)
         view = self.load(record.order).view()
         view.flags.writeable = False
         return view

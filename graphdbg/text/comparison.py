@@ -9,7 +9,15 @@ from graphdbg.text.page import Line, Span, chained, line
 from graphdbg.text.source import quoted_line
 from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.tensor import element_text
-from graphdbg.text.words import counted, index_text, number, record_link, type_text
+from graphdbg.text.words import (
+    and_more,
+    counted,
+    first_few,
+    index_text,
+    number,
+    record_link,
+    type_text,
+)
 
 _MOST_LISTED = 20
 
@@ -19,15 +27,8 @@ def change_lines(comparison: Comparison, chart: Sequence[Line]) -> Sequence[Line
     rest: list[Line] = []
     for label, names in (("A", comparison.only_in_a), ("B", comparison.only_in_b)):
         if names:
-            shown = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-            rest.append(
-                line(
-                    Span(
-                        f"With a value only in {label}: {counted(len(names), 'tensor')} ({shown})",
-                        "dim",
-                    )
-                )
-            )
+            shown = f"{counted(len(names), 'tensor')} ({first_few(names, 3)})"
+            rest.append(line(Span(f"With a value only in {label}: {shown}", "dim")))
     runs = f"A (run #{a.number}) and B (run #{b.number})"
     if not found:
         return [
@@ -50,12 +51,11 @@ def change_lines(comparison: Comparison, chart: Sequence[Line]) -> Sequence[Line
     ]
     heading, rows = table(columns, min(len(found), _MOST_LISTED), cells)
     summary = f"{len(found):,} of {counted(comparison.compared, 'tensor')} differ, earliest first:"
-    more = [line(Span(f"... and {len(found) - len(rows):,} more", "dim"))] * (
-        len(found) > len(rows)
-    )
+    if len(found) > len(rows):
+        rest.insert(0, line(Span(f"...{and_more(len(found) - len(rows))}", "dim")))
     first = [line(Span(f"{runs} first part at {found[0].before.tensor_name}", "strong"))]
     listing = [*_first_change(comparison, found[0]), *chart, [], line(summary), heading]
-    return chained(first, listing, rows, more, rest)
+    return chained(first, listing, rows, rest)
 
 
 def _first_change(comparison: Comparison, change: Change) -> list[Line]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate, chain
 
 from graphdbg.analysis.elements import value_of
-from graphdbg.analysis.nan.because.links import Link
-from graphdbg.analysis.nan.causes.facts import Operand, original_of
+from graphdbg.analysis.nan.because.links import BecauseLink
+from graphdbg.analysis.nan.causes.facts import OpInput, original_of
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
@@ -15,11 +15,12 @@ from graphdbg.model.graph import MODULE, Kind, Node, node_of
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize
-from graphdbg.text.bars import sparkline
+from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, joined, line, paragraph
 from graphdbg.text.source import quoted_frame, quoted_line
 from graphdbg.text.spike import leap_text, sections
 from graphdbg.text.words import (
+    and_more,
     command,
     counted,
     faults_text,
@@ -49,10 +50,14 @@ def _name(shown: Run, run: Run, name: str) -> Span:
 
 
 def _where(run: Run) -> str:
-    places = [f"step {run.step}"] * (run.step is not None)
-    places += [run.position] * bool(run.position)
-    places += ["micro-batch {} of {}".format(*run.micro_batch)] if run.micro_batch else []
-    return f"run #{run.number}" + f" ({', '.join(places)})" * bool(places)
+    places = []
+    if run.step is not None:
+        places.append(f"step {run.step}")
+    if run.position:
+        places.append(run.position)
+    if run.micro_batch:
+        places.append("micro-batch {} of {}".format(*run.micro_batch))
+    return f"run #{run.number} ({', '.join(places)})" if places else f"run #{run.number}"
 
 
 def _error_lines(run: Run) -> list[Line]:
@@ -109,8 +114,10 @@ def _node_lines(run: Run, node: Node, shown: Run, iteration: int | None, cause: 
     if node.forward:
         where = f"in the gradient of {node.forward.name}"
         about.append("in a hand-written backward" if node.is_hand_written else where)
-    about += [f"iteration {iteration}"] * (iteration is not None)
-    about += [f"run #{run.number}"] * (run is not shown)
+    if iteration is not None:
+        about.append(f"iteration {iteration}")
+    if run is not shown:
+        about.append(f"run #{run.number}")
     owner = run.graph.nodes.get(node.forward.name, node) if node.forward else node
     scope = owner.attrs.get(MODULE) or owner.attrs.get("scope") or node.attrs.get("scope")
     return [
@@ -127,14 +134,12 @@ def _origin_lines(finding: Finding, shown: Run) -> list[Line]:
     lines = _node_lines(origin.run, origin.node, shown, iteration, finding.sentence)
     if origin.alike:
         names = [_name(shown, each.run, each.node.name) for each in origin.alike[:_MOST_ALIKE]]
-        more = len(origin.alike) - len(names)
-        lines.append(
-            line("the same fault shows at ", joined(names), f" and {more:,} more" * bool(more))
-        )
-    return _labelled("Seen at" if origin.is_unexplained else "Origin", lines)
+        more = and_more(len(origin.alike) - len(names))
+        lines.append(line("the same fault shows at ", joined(names), more))
+    return _labelled("Seen at" if origin.is_unreproduced else "Origin", lines)
 
 
-def _because_lines(run: Run, links: Sequence[Link], shown: Run) -> list[Line]:
+def _because_lines(run: Run, links: Sequence[BecauseLink], shown: Run) -> list[Line]:
     lines = []
     for link in links:
         node = run.graph.nodes[link.record.node_name]
@@ -154,7 +159,7 @@ def _divergence_lines(finding: Finding) -> list[Line]:
     return lines
 
 
-def _input_lines(run: Run, user: Node, operand: Operand, shown: Run) -> list[Line]:
+def _input_lines(run: Run, user: Node, operand: OpInput, shown: Run) -> list[Line]:
     record = operand.record
     if record is None:
         return [line(operand.name, Span("  [not kept]", "dim"))]
@@ -201,7 +206,7 @@ def _normal_skip(run: Run) -> list[Line]:
     return list(paragraph(text, "good"))
 
 
-def _trend_lines(report: Report, finding: Finding, operand: Operand) -> list[Line]:
+def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Line]:
     """Of a larger tensor, the end of its range at which the offending element lies."""
     series = report.history.tags.get(operand.name, {}).get("") if report.history else None
     until = finding.origin.run.number
@@ -263,21 +268,23 @@ def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     lengths = accumulate(len(each.tensor_name) for each in records[:_MOST_HARMLESS])
     shown = records[: sum(each <= _HARMLESS_WIDTH for each in lengths) or 1]
     links = [Span(each.tensor_name, "name", print_link(run, each)) for each in shown]
-    more = f" and {len(records) - len(shown):,} more" * (len(records) > len(shown))
+    more = and_more(len(records) - len(shown))
     return [
         line(Span("Harmless ", "good"), "(they reach no result or variable): ", joined(links), more)
     ]
 
 
-def full_report(report: Report) -> list[Line]:
+def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
+    """A diagnosis that began at one tensor cannot tell whether the others are harmless."""
     diagnosis, run = report.diagnosis, report.diagnosis.run
+    harmless = _harmless_lines(diagnosis) if lists_harmless else []
     notes = [each for note in run.notes for each in paragraph(note, "warning")]
     if report.spike:
         leaps = report.spike.spike.leaps
         lines: list[Line] = [line(Span(leap_text(x, _where(run)), "strong")) for x in leaps]
         lines = lines or [line(f"Nothing leapt in {_where(run)}, and no NaN reaches a result.")]
         parts = (_labelled(*each) for each in sections(report.spike, report.history))
-        rest = [*_normal_skip(run), *_harmless_lines(diagnosis), *notes]
+        rest = [*_normal_skip(run), *harmless, *notes]
         return [*lines, [], *chain.from_iterable(parts), *([[], *rest] if rest else ())]
     if diagnosis.symptom is None:
         if run.error:
@@ -287,15 +294,15 @@ def full_report(report: Report) -> list[Line]:
         verdict = (
             f"No NaN or unintended infinity reaches a result or a variable in run #{run.number}."
         )
-        return [line(verdict), *_normal_skip(run), *_harmless_lines(diagnosis), *notes]
+        return [line(verdict), *_normal_skip(run), *harmless, *notes]
     lines = _headline(run, diagnosis.symptom)
     if len(diagnosis.origins) > 1:
         lines.append(line(f"It has {len(diagnosis.origins):,} independent origins."))
     for finding in report.findings:
         origin = finding.origin
         lines += [[], *_origin_lines(finding, run)]
-        operands = {each.name: each for each in finding.facts.operands}
-        for operand in () if origin.is_unexplained else operands.values():
+        operands = [] if origin.is_unreproduced else finding.facts.operands
+        for operand in {each.name: each for each in operands}.values():
             lines += _labelled("Input", _input_lines(origin.run, origin.node, operand, run))
             lines += _labelled("Trend", _trend_lines(report, finding, operand))
         lines += _because_lines(origin.run, finding.links, run) + _divergence_lines(finding)
@@ -304,7 +311,7 @@ def full_report(report: Report) -> list[Line]:
     if others := diagnosis.origins[len(report.findings) :]:
         names = [_name(run, each.run, each.node.name) for each in others]
         lines += [[], line("The other origins: ", joined(names))]
-    rest = [*_harmless_lines(diagnosis), *notes]
+    rest = [*harmless, *notes]
     return [*lines, [], *rest] if rest else lines
 
 
@@ -316,6 +323,6 @@ def short_report(report: Report) -> list[Line]:
         advice = line(Span(text, "good"), command("run -f harmful_inf_or_nan"), " skips such runs.")
         return [*_normal_skip(run), advice]
     others = len(report.diagnosis.origins) - 1
-    more = f", and {counted(others, 'other origin')}" * bool(others)
+    more = f", and {counted(others, 'other origin')}" if others else ""
     advice = line(" " * 8, command("why"), f" gives the inputs, the path and a remedy{more}")
     return [*_origin_lines(report.findings[0], run), advice]

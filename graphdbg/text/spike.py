@@ -5,7 +5,7 @@ import math
 from graphdbg.analysis.spikes.explanation import MOST_LAYERS, SpikeReport
 from graphdbg.model.history import History
 from graphdbg.model.spike import Leap
-from graphdbg.text.bars import sparkline
+from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, line
 from graphdbg.text.source import quoted_line
 from graphdbg.text.words import counted, print_link
@@ -16,8 +16,10 @@ _TREND_RUNS = 24
 
 def leap_text(leap: Leap, where: str) -> str:
     verb = "leapt to" if math.isfinite(leap.value) else "is"
-    usual = f", from a recent range of {leap.low:.3g} to {leap.high:.3g}"
-    return f"{leap.name} {verb} {leap.value:.4g} in {where}" + usual * math.isfinite(leap.high)
+    text = f"{leap.name} {verb} {leap.value:.4g} in {where}"
+    if not math.isfinite(leap.high):
+        return text
+    return f"{text}, from a recent range of {leap.low:.3g} to {leap.high:.3g}"
 
 
 def sections(report: SpikeReport, history: History | None) -> list[tuple[str, list[Line]]]:

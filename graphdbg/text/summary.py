@@ -3,7 +3,7 @@
 from graphdbg.formats import protos
 from graphdbg.formats.events.summaries import Decoder
 from graphdbg.model.history import Point
-from graphdbg.text.bars import histogram_bars
+from graphdbg.text.charts.bars import histogram_bars
 from graphdbg.text.page import Line, Span, line
 from graphdbg.text.words import counted, number
 

@@ -8,10 +8,10 @@ from graphdbg.analysis.compare.tensors import Tensor
 from graphdbg.analysis.compare.verdict import Match, Status, Verdict
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.text.comparison import change_lines
-from graphdbg.text.page import Line, Page, Span, chained, joined, line, paragraph
+from graphdbg.text.page import Line, Page, Span, chained, line, paragraph
 from graphdbg.text.source import quoted_frame
 from graphdbg.text.table import Cell, Column, small_table
-from graphdbg.text.words import counted, print_link, type_text
+from graphdbg.text.words import and_more, counted, first_few, print_link, type_text
 
 _MOST_NAMED = 3
 _MOST_OPS = 5
@@ -38,6 +38,8 @@ class _Writer:
         return Span(label, "name")
 
     def differing(self, what: str, matches: Sequence[Match]) -> list[Line]:
+        if not matches:
+            return []
         named = [
             span
             for each in matches[:_MOST_NAMED]
@@ -45,8 +47,8 @@ class _Writer:
                 ", ", self._link(each.a.node_name, each.a, each.b), f" by {_gap_text(each)}"
             )
         ]
-        more = f" and {len(matches) - _MOST_NAMED:,} more" * (len(matches) > _MOST_NAMED)
-        return [line(Span(f"The {what} differ: ", "error"), named[1:], more)] * bool(matches)
+        more = and_more(len(matches) - _MOST_NAMED)
+        return [line(Span(f"The {what} differ: ", "error"), named[1:], more)]
 
     def place(self, place: Place) -> list[Line]:
         pair, where = place.seen_at, place.module or place.a[0].record.node_name
@@ -71,15 +73,14 @@ class _Writer:
 
     def _side(self, label: str, ops: Sequence[Tensor]) -> list[Line]:
         run, record, node = ops[0].run, ops[0].record, ops[0].node
-        kinds = [each.node.op_type for each in ops]
-        kinds[_MOST_OPS:] = ["..."] * (len(kinds) > _MOST_OPS)
+        kinds = first_few([each.node.op_type for each in ops], _MOST_OPS)
         link = print_link(run, record) if _is_the_same(run, self._in_view) else None
         name = Span(record.tensor_name, "name", link)
         frames = dict.fromkeys(filter(None, [node.location, node.library_location]))
         quotes = [quoted_frame(run.graph, each) for each in frames]
         if link is None:
             quotes = [[span._replace(link=None) for span in each] for each in quotes]
-        first = line(Span(f"  {label}  ", "strong"), ", ".join(kinds), "   ", name)
+        first = line(Span(f"  {label}  ", "strong"), kinds, "   ", name)
         return [line(first, f"  {type_text(record)}"), *(line("     ", x) for x in quotes)]
 
     def chart(self) -> list[Line]:
@@ -95,7 +96,7 @@ class _Writer:
         for name, match in modules.items():
             share = (math.log10(match.error) - low) / (high - low) if match.error else 0.0
             bar = "█" * math.ceil(min(max(share, 0), 1) * _BAR_WIDTH)
-            mark = [Span(" < here", "error")] * (name == blamed)
+            mark = [Span(" < here", "error")] if name == blamed else []
             link = self._link(name, match.a, match.b)
             rows.append([link, error_text(match.error), [Span(bar, "name"), *mark]])
         columns = [Column("Module", shortens=True), Column("Error", True), Column("(log scale)")]
@@ -112,7 +113,7 @@ class _Writer:
         if recovered := verdict.recovered:
             names = [self._link(x.a.record.tensor_name, x.a.record, x.b.record) for x in recovered]
             text = f"Only one side is finite in {counted(len(names), 'tensor')}, to no effect: "
-            lines.append(line(Span(text, "warning"), joined(names[:1]), ", ..." * (len(names) > 1)))
+            lines.append(line(Span(text, "warning"), names[0], ", ..." if names[1:] else ""))
         return [[], *lines]
 
 
@@ -133,9 +134,7 @@ def verdict_page(verdict: Verdict, in_view: Run | None = None, width: int | None
     writer = _Writer(verdict, in_view, width)
     first = [*writer.differing("inputs", verdict.inputs)]
     if lone := verdict.lone_inputs:
-        names = ", ".join(
-            [name for _, name in lone[:_MOST_NAMED]] + ["..."] * (len(lone) > _MOST_NAMED)
-        )
+        names = first_few([name for _, name in lone], _MOST_NAMED)
         first.append(line(Span(f"Only {lone[0][0]} is given {names}", "error")))
     first += writer.differing("weights", verdict.weights)
     notes = [each for note in verdict.notes for each in paragraph(note, "warning")]

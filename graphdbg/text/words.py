@@ -11,6 +11,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def and_more(count: int) -> str:
+    """The end of a list from which so many were left out."""
+    return f" and {count:,} more" if count > 0 else ""
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], "..."] if len(names) > most else names)
+
+
 def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.6g}"
 

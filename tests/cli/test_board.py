@@ -12,7 +12,7 @@ from tests.support import ROOT, python, rows, script
 
 
 def board_on(folder):
-    return console_for(Context(Stop(Reason.BOARD), EventFiles(LogFolder(folder))))
+    return console_for(Context(Stop(Reason.DUMP), EventFiles(LogFolder(folder))))
 
 
 @pytest.mark.parametrize("flags", [[], ["--mini"]], ids=["tensorflow", "mini"])

@@ -82,7 +82,8 @@ class Divergence:
             is_doubtful = is_a_jump(pair) and (overflows or not pair.is_certain)
             if is_doubtful and not (self._goes_on(pair.a) and self._goes_on(pair.b)):
                 self._pairing.remove(pair)
-                self.recovered[:0] = [pair] * overflows
+                if overflows:
+                    self.recovered.insert(0, pair)
 
     def _error_before(self, pair: Pair) -> float:
         pairs = self._pairing.pairs

@@ -247,8 +247,13 @@ def _candidates(
 def _unlikeness(a: Tensor, b: Tensor) -> float:
     """On the scale of the logarithm of the distance."""
     cost = 0.0 if a.op == b.op else 0.2
-    cost += 2.0 * (a.is_static != b.is_static)
-    return cost - 0.5 * is_in_one_module(a, b) - 0.5 * is_named_alike(a, b)
+    if a.is_static != b.is_static:
+        cost += 2.0
+    if is_in_one_module(a, b):
+        cost -= 0.5
+    if is_named_alike(a, b):
+        cost -= 0.5
+    return cost
 
 
 def is_in_one_module(a: Tensor, b: Tensor) -> bool:

@@ -12,15 +12,13 @@ from graphdbg.analysis.compare import errors
 from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.model.graph import Kind, Node
 from graphdbg.model.modules import dotted
-from graphdbg.model.ops import OPS
+from graphdbg.model.ops import OPS, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, resolution, widened
 
 _SAMPLES = 1024
 _QUANTIZED = ("int8", "uint8", "int4", "uint4")
 _FEWEST_LEVELS = 8
-_VIEWS = ("identity", "route", "reshape", "transpose")
-_CONVERSIONS = ("cast", "assign")
 
 
 @dataclass(eq=False)
@@ -158,7 +156,7 @@ class Tensors:
         if given and math.prod(given.shape or ()) != math.prod(record.shape or ()):
             given = None
         converts = given is not None and _is_a_conversion(operation, given)
-        is_a_view = given is not None and operation.op in _VIEWS and given.dtype == record.dtype
+        is_a_view = given is not None and operation.has(Trait.VIEW) and given.dtype == record.dtype
         if (
             given
             and not is_result
@@ -221,9 +219,13 @@ class Tensors:
 def _is_a_conversion(operation: Operation, given: TensorRecord) -> bool:
     dtypes = [given, operation.record]
     if all(map(holds_floats, dtypes)) or given.dtype == operation.record.dtype:
-        return operation.op in _CONVERSIONS
+        return operation.has(Trait.CONVERTS)
     is_fed = operation.run.graph.nodes[given.node_name].kind is Kind.FEED and not holds_floats(
         given
     )
     is_quantizing = any(map(holds_floats, dtypes)) and any(x.dtype in _QUANTIZED for x in dtypes)
-    return is_quantizing and not is_fed and operation.op in (*_CONVERSIONS, "requantize")
+    return (
+        is_quantizing
+        and not is_fed
+        and (operation.has(Trait.CONVERTS) or operation.op == "requantize")
+    )

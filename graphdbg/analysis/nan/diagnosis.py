@@ -98,7 +98,7 @@ def diagnose(
     ranked = [origin for origin in origins if first_of_each[origin.record.node_name] is origin]
     if start is None and run.skipped:
         ranked = [origin for origin in ranked if not is_cured_by_scaling(origin, run.skipped)]
-    ranked.sort(key=lambda origin: (origin.is_unexplained, _looks_like_a_mask(origin)))
+    ranked.sort(key=lambda origin: (origin.is_unreproduced, _looks_like_a_mask(origin)))
     harmful = judgement.harmful if judgement and ranked else set()
     return Diagnosis(run, merged(ranked), harmful, {each.record.order: each for each in found})
 

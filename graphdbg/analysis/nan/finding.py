@@ -1,12 +1,13 @@
 """One origin, with all that can be said of it."""
 
 import math
+from collections.abc import Hashable
 from functools import cached_property
 
 import numpy as np
 
 from graphdbg.analysis.elements import can_be_followed
-from graphdbg.analysis.nan.because.links import Link, Reason, Trait
+from graphdbg.analysis.nan.because.links import BecauseLink, Defect, Mechanism
 from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.analysis.nan.because.story import because
 from graphdbg.analysis.nan.because.trend import Trend, trends_before
@@ -17,6 +18,7 @@ from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.symptom import Harm
 from graphdbg.analysis.samples import sample_of
+from graphdbg.model.graph import Kind
 from graphdbg.model.history import GRADIENT_NORM, LOSS, History
 
 _OF_TRAINING = (LOSS, GRADIENT_NORM)
@@ -34,8 +36,8 @@ class Finding:
         # A large model's replay ends at a bad loss, and then has no gradient to show for it.
         has_trained = history is not None and not history.tags.keys().isdisjoint(_OF_TRAINING)
         is_updated = has_trained or (remedies.is_training(run) and run.number > 1)
-        trends = trends_before(run, history) if is_updated else []
-        is_of_a_weight = any(each.reason is Reason.WEIGHT for each in self.links)
+        trends = trends_before(run, history) if history and is_updated else []
+        is_of_a_weight = any(each.mechanism is Mechanism.WEIGHT for each in self.links)
         has_diverged = any(each.has_diverged for each in trends)
         self.trends = trends if has_diverged and (is_of_a_weight or cause.overflows) else []
         if has_diverged:
@@ -57,31 +59,38 @@ class Finding:
             sample = None if origin.is_input else sample_of(origin.run, origin.record, facts.index)
             words += [f"in sample {sample.number} of {sample.batch}"] if sample else []
         others = origin.run.non_finite[origin.record.order].total - facts.count
-        return ", ".join(words) + f" (not counting {others:,} that are not at fault)" * bool(others)
+        text = ", ".join(words)
+        return f"{text} (not counting {others:,} that are not at fault)" if others else text
+
+    @property
+    def key(self) -> Hashable:
+        """The same for the same fault in another run. One line may go wrong in two ways."""
+        place = self.origin.place
+        return (place, self.cause.code) if self.origin.node.kind is Kind.OP else place
 
     @property
     def sentence(self) -> str:
         return ": ".join(filter(None, [self.cause.text, self.extent]))
 
 
-def _blown_up(link: Link, trend: Trend) -> Link:
-    if link.reason is not Reason.WEIGHT:
+def _blown_up(link: BecauseLink, trend: Trend) -> BecauseLink:
+    if link.mechanism is not Mechanism.WEIGHT:
         return link
     least, last = min(trend.points, key=lambda each: abs(each.value)), trend.points[-1]
     since = f"{trend.tag} went from {least.value:.3g} to {last.value:.3g} since run #{least.step}"
     return link._replace(what=f"{link.what}: recent updates blew it up, as {since}")
 
 
-def _links(facts: Facts, cause: Cause) -> list[Link]:
+def _links(facts: Facts, cause: Cause) -> list[BecauseLink]:
     run, record = facts.origin.run, facts.origin.record
     if facts.index is None or not can_be_followed(record):
         return []
     origin = Region.at(run, record, facts.index)
     if cause.overflows:
-        return because(origin, Trait.HUGE)
+        return because(origin, Defect.HUGE)
     if cause.suspect is None:
         return []
-    role, trait = cause.suspect
-    if trait is Trait.EMPTY and (empty := facts.operation.operand(role)):
-        return because(Region(run, empty, np.zeros(empty.shape or (), bool)), trait)
-    return [link for each in origin.sources(role)[:1] for link in because(each, trait)]
+    role, defect = cause.suspect
+    if defect is Defect.EMPTY and (empty := facts.operation.operand(role)):
+        return because(Region(run, empty, np.zeros(empty.shape or (), bool)), defect)
+    return [link for each in origin.sources(role)[:1] for link in because(each, defect)]

@@ -1,5 +1,6 @@
 """Where a non-finite value was born, and the way that it took from there."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from graphdbg.model.graph import Kind, Node
@@ -34,5 +35,19 @@ class Origin:
         return self.run.graph.meaning(self.record.node_name).op.name == "collective"
 
     @property
-    def is_unexplained(self) -> bool:
+    def is_unreproduced(self) -> bool:
+        """Whether the real run had a fault here, and the replay had none."""
         return self.record.tensor_name in self.run.unreproduced
+
+    @property
+    def place(self) -> Hashable:
+        """What the origins of one fault have in common, in one run and from run to run."""
+        node = self.node
+        if node.kind is Kind.VARIABLE:
+            return Kind.VARIABLE
+        if node.kind is Kind.CONSTANT and node.location:
+            return node.location
+        if self.is_input or node.location is None:
+            return node.forward.name if node.forward else node.name
+        op_type = node.forward.op_type if node.forward else node.op_type
+        return node.location, node.library_location, op_type, node.forward is None

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from graphdbg.analysis.nan.because.links import Link
-from graphdbg.analysis.nan.causes.facts import Operand, named_operand
+from graphdbg.analysis.nan.because.links import BecauseLink
+from graphdbg.analysis.nan.causes.facts import OpInput, named_input
 from graphdbg.analysis.nan.causes.failure import FailedOp, failed_op
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.spikes.explanation import SpikeReport
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.history import History
-from graphdbg.model.run import Run
+from graphdbg.model.run import Run, names_a_fault
 
 MOST_ORIGINS = 20
 
@@ -43,10 +43,17 @@ class Report:
         return SpikeReport(run, run.spike) if run.spike and not is_explained else None
 
     @property
-    def failed_operands(self) -> list[Operand]:
+    def is_about_values(self) -> bool:
+        """Of a run that raised: whether its values, and not its shapes or types, are the cause."""
+        error = self.diagnosis.run.error
+        has_a_cause = bool(self.findings or (self.failed and self.failed.cause))
+        return has_a_cause or bool(error and names_a_fault(error.message))
+
+    @property
+    def failed_operands(self) -> list[OpInput]:
         inputs = self.failed.inputs if self.failed else ()
-        operands = (Operand(name, "", record, None, math.nan) for name, record in inputs)
-        return [named_operand(self.diagnosis.run, each) for each in operands]
+        operands = (OpInput(name, "", record, None, math.nan) for name, record in inputs)
+        return [named_input(self.diagnosis.run, each) for each in operands]
 
     def as_json(self) -> dict[str, Any]:
         diagnosis, run = self.diagnosis, self.diagnosis.run
@@ -70,7 +77,7 @@ class Report:
         return {
             "origin": failed and _place_json(failed.node, run, 0),
             "cause": cause.text if cause else run.error and run.error.message,
-            "because": [_link_json(run, each) for each in (failed.links if failed else ())],
+            "because": [_link_json(run, each) for each in failed.links] if failed else [],
             "inputs": [_operand_json(run, each) for each in self.failed_operands],
             "path": [],
             "remedy": cause and cause.remedy,
@@ -81,7 +88,7 @@ def _finding_json(finding: Finding) -> dict[str, Any]:
     origin = finding.origin
     place = _place_json(origin.node, origin.run, origin.record.iteration)
     return {
-        "origin": None if origin.is_unexplained else place,
+        "origin": None if origin.is_unreproduced else place,
         "cause": finding.sentence,
         "because": [_link_json(origin.run, each) for each in finding.links],
         "inputs": [_operand_json(origin.run, each) for each in finding.facts.operands],
@@ -100,7 +107,7 @@ def _place_json(node: Node, run: Run, iteration: int) -> dict[str, Any]:
     }
 
 
-def _link_json(run: Run, link: Link) -> dict[str, Any]:
+def _link_json(run: Run, link: BecauseLink) -> dict[str, Any]:
     node = run.graph.nodes[link.record.node_name]
     return {**_node_json(node), "what": f"{node.name} {link.what}"}
 
@@ -109,7 +116,7 @@ def _node_json(node: Node) -> dict[str, Any]:
     return {"node": node.name, "op_type": node.op_type, **_location(node)}
 
 
-def _operand_json(run: Run, operand: Operand) -> dict[str, Any]:
+def _operand_json(run: Run, operand: OpInput) -> dict[str, Any]:
     record = operand.record
     value = operand.value if math.isfinite(operand.value) else str(operand.value)
     return {

@@ -1,7 +1,7 @@
 """The first screen of a stop."""
 
 from graphdbg.commands.handlers.explaining import report_on
-from graphdbg.commands.handlers.nodes import INPUT_COLUMNS, input_rows
+from graphdbg.commands.handlers.graph.nodes import INPUT_COLUMNS, input_rows
 from graphdbg.commands.handlers.running import run_info
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.stop import Reason
@@ -27,7 +27,7 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
     remarks = [*context.stop.remarks, *(run.notes if run else ())]
     remarks += filter(None, [context.settings.problem])
     preface = [each for remark in remarks for each in paragraph(remark, "warning")]
-    if context.stop.reason is Reason.BOARD or not (run or context.stop.upcoming):
+    if not (run or context.stop.upcoming):
         return preface, ("tags",)
     if run is None:
         rows: list[list[Cell]] = [[command(text), meaning] for text, meaning in _WAYS_ON.items()]

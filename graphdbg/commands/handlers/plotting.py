@@ -1,29 +1,23 @@
-"""Commands on how values change: `watch`, `tags`, `plot`, `hist` and `heat`."""
+"""`plot`, `hist` and `heat`."""
 
-import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import replace
 
-from graphdbg.commands.handlers.printing import sliced_tensor
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.references import sliced_tensor
+from graphdbg.commands.shell.series import loop_records, over_iterations, series_for, spans_runs
 from graphdbg.commands.state.context import Context, tensor_names
-from graphdbg.commands.state.run_source import LiveSession
-from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
-from graphdbg.model.history import Point, Series, point_of
-from graphdbg.model.run import TensorRecord
+from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.history import Point, Series
 from graphdbg.model.values import count_non_finite, histogram, is_numeric, summarize
-from graphdbg.text.heat import distribution_over_steps, heat_map, histogram_plot
+from graphdbg.text.charts.heat import distribution_over_steps, heat_map, histogram_plot
+from graphdbg.text.charts.plot import Curve, line_plot
 from graphdbg.text.page import Line, Page, Span, line
-from graphdbg.text.plot import Curve, line_plot
-from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.tensor import faults_line
-from graphdbg.text.words import counted, number
+from graphdbg.text.words import number
 
 _MOST_CURVES = 12
 _STATISTICS = ["mean", "std", "min", "max"]
-_HOW_TO_WATCH = "`tags` lists what has a history, and `watch REGEX` starts one."
 
 
 def _fitted(draw: Callable[[int], list[Line]], context: Context) -> Page:
@@ -37,160 +31,6 @@ def _fitted(draw: Callable[[int], list[Line]], context: Context) -> Page:
 
 def tag_names(context: Context) -> list[str]:
     return [*context.open_history().tags, *tensor_names(context)]
-
-
-def _watch(context: Context, arguments: Arguments) -> Page:
-    session = context.source
-    if not isinstance(session, LiveSession):
-        raise GraphdbgError("watch needs a running program. `plot` reads a dump's runs by itself.")
-    pattern, watches = arguments.regex, list(session.watches())
-    if arguments.off:
-        watches = [each for each in watches if pattern is not None and each != pattern]
-    elif pattern is not None and pattern not in watches:
-        watches.append(pattern)
-    session.set_watches(watches)
-    lines = [
-        line(f"Watching {', '.join(each.pattern for each in watches) or 'only scalar results'}.")
-    ]
-    if pattern is not None and context.current and not arguments.off:
-        run = context.current  # one that was timed has its graph, but no tensors
-        known = run.by_name or [f"{name}:0" for name in run.graph.nodes]
-        names = [name for name in known if pattern.match(name)]
-        found = f"{counted(len(names), 'tensor')} of this run: {', '.join(names[:8])}"
-        lines.append(
-            line(
-                f"It matches {found}" + ", ..." * (len(names) > 8)
-                if names
-                else "It matches nothing in this run."
-            )
-        )
-    return Page(lines)
-
-
-def _tags(context: Context, arguments: Arguments) -> Page:
-    history = context.open_history()
-    found = [
-        (tag, source, series)
-        for tag, sources in sorted(history.tags.items())
-        for source, series in sorted(sources.items())
-        if series.points and (not arguments.regex or arguments.regex.match(tag))
-    ]
-
-    def cells(row: int) -> list[Cell]:
-        tag, source, series = found[row]
-        last = series.points[-1]
-        return [
-            "histogram" if last.spread else "scalar",
-            f"{series.count:,}",
-            f"{last.step:,}",
-            Span(number(last.value), "" if last.is_finite else "bad"),
-            source,
-            Span(tag, "name", ("hist", "-r", "--", tag) if last.spread else ("plot", "--", tag)),
-        ]
-
-    columns = [
-        Column("Kind", drop=3),
-        Column("Points", True, drop=2),
-        Column("Step", True, drop=1),
-        Column("Last", True),
-        Column("Source" * any(source for _, source, _ in found), shortens=True),
-        Column("Tag", shortens=True),
-    ]
-    heading, rows = table(columns, len(found), cells, width=context.display.fit)
-    full = " (the limit; further ones are not kept)" * history.is_full
-    title = line(Span(f"{len(found):,} series{full}", "strong"))
-
-    def redo(width: int, expand: bool) -> Page:
-        return _tags(replace(context, display=replace(context.display, width=width)), arguments)
-
-    return Page(rows, [title, heading] if found else [title], redo=redo)
-
-
-def _series_for(context: Context, name: str) -> list[tuple[str, Series]]:
-    """By tag; failing that from the dump's runs; failing that by a pattern or a part of tags."""
-    tags = context.open_history().tags
-    known = sorted(tag for tag in tags if any(each.points for each in tags[tag].values()))
-    aliases = context.current.graph.aliases if context.current else {}
-    chosen = [tag for tag in (name, f"{name}:0", aliases.get(name)) if tag in tags][:1]
-    if not chosen and (series := _from_runs(context, name)):
-        return [(name, series)]
-    if not chosen:
-        with suppress(re.error):
-            chosen = list(filter(re.compile(name).match, known))
-    found = [
-        (f"{tag} ({source})" if source else str(tag), series)
-        for tag in chosen or _containing(name, known)
-        for source, series in sorted(tags[str(tag)].items())
-        if series.points
-    ]
-    if not found:
-        raise unknown_name("history", name, known, _HOW_TO_WATCH)
-    return found
-
-
-def _containing(name: str, tags: Sequence[str]) -> list[str]:
-    """In either case: the tags that end in the name, or else those that have it as a word."""
-    word = re.escape(name)
-    for pattern in (rf"(^|/){word}(:0)?$", rf"(?<![a-z\d]){word}(?![a-z\d])"):
-        if name and (found := [tag for tag in tags if re.search(pattern, tag, re.IGNORECASE)]):
-            return found
-    return []
-
-
-def _loop_records(context: Context, name: str) -> Sequence[TensorRecord]:
-    """Each execution of a tensor that ran more than once in the run on show."""
-    try:
-        records = context.current.iterations(name) if context.current else ()
-    except UnknownNameError:
-        return ()
-    return records if len(records) > 1 else ()
-
-
-def _over_iterations(context: Context, name: str) -> tuple[str, Series]:
-    run = context.run
-    records = run.iterations(name)
-    if len(records) == 1:
-        raise GraphdbgError(
-            f"{name} has only one value in run #{run.number}. Without -i, plot draws it over runs."
-        )
-    points = []
-    for position, record in enumerate(records):
-        context.display.progress(f"Reading iteration {position:,} of {len(records):,}")
-        if not record.missing and (point := point_of(position, run.value(record), exact=False)):
-            points.append(point)
-    if not points:
-        raise GraphdbgError(f"{name} has no numbers in run #{run.number}.")
-    return name, Series(points)
-
-
-def _spans_runs(context: Context, name: str) -> bool:
-    """Whether a tensor has a value in more than one run."""
-    tags, tensor_name = context.open_history().tags, context.run.executions(name)[0].tensor_name
-    if sources := tags.get(name) or tags.get(tensor_name):
-        return any(len(series.points) > 1 for series in sources.values())
-    series = _from_runs(context, name)
-    return series is not None and len(series.points) > 1
-
-
-def _from_runs(context: Context, name: str) -> Series | None:
-    current = context.current
-    if current is None or not context.source.has_dump:
-        return None
-    try:
-        tensor_name = current.executions(name)[0].tensor_name
-    except UnknownNameError:
-        return None
-    series = Series()
-    for run in context.source.open_dump().readable_runs(lambda problem: None):
-        context.display.progress(f"Reading run #{run.number:,}")
-        records = run.by_name.get(tensor_name, ()) if run.session == current.session else ()
-        if (
-            records
-            and not records[-1].missing
-            and (point := point_of(run.number, run.value(records[-1])))
-        ):
-            series.add(point)
-    return series if series.points else None
 
 
 def _curve(label: str, points: Sequence[Point], statistic: str) -> Curve:
@@ -209,13 +49,13 @@ def _curve(label: str, points: Sequence[Point], statistic: str) -> Curve:
 
 def _plot(context: Context, arguments: Arguments) -> Page:
     names = arguments.tag
-    in_loop = all(_loop_records(context, name) for name in names)
+    in_loop = all(loop_records(context, name) for name in names)
     notes: list[Line] = []
-    if arguments.iterations or (in_loop and not any(_spans_runs(context, x) for x in names)):
-        found = dict(_over_iterations(context, name) for name in names)
+    if arguments.iterations or (in_loop and not any(spans_runs(context, x) for x in names)):
+        found = dict(over_iterations(context, name) for name in names)
         notes.append(line(f"Over the iterations of run #{context.run.number}."))
     else:
-        found = dict(each for name in names for each in _series_for(context, name))
+        found = dict(each for name in names for each in series_for(context, name))
         if in_loop and context.display.fit:
             link = (*PLOT.words(arguments, iterations=True), "--", *names)
             notes.append(
@@ -256,7 +96,7 @@ def _hist(context: Context, arguments: Arguments) -> Page:
         return _fitted(
             lambda w: [*heading, *histogram_plot(counts, low, high, w, arguments.height)], context
         )
-    found = [each for each in _series_for(context, arguments.tensor) if each[1].points[-1].spread]
+    found = [each for each in series_for(context, arguments.tensor) if each[1].points[-1].spread]
     if not found:
         raise GraphdbgError(f"{arguments.tensor} is a scalar. `plot` draws it.")
     return _fitted(
@@ -319,21 +159,6 @@ _HEIGHT = Flag("--height", "In rows.", "N", _size, 13)
 _NUMBER = Flag("-n --number", "Which execution of a tensor in a loop.", "K", syntax.whole_number)
 _SLICED = "A tensor, then a slice if you like."
 
-WATCH = Command(
-    "watch",
-    "Keep a history of the tensors that match, also through skipped runs.",
-    _watch,
-    [Operand("regex", "Without it, shows what is watched.", "?", syntax.pattern, tensor_names)],
-    [Flag("--off", "Stop watching this pattern, or all.")],
-    ["watch Discrim/add_2"],
-    "Scalar results have a history without being asked for.",
-)
-TAGS = Command(
-    "tags",
-    "List what has a history.",
-    _tags,
-    [Operand("regex", "Only tags that match.", "?", syntax.pattern)],
-)
 PLOT = Command(
     "plot",
     "Draw values over runs, or over a loop's iterations.",

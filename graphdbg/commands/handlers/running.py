@@ -37,7 +37,7 @@ def _run(context: Context, arguments: Arguments) -> Advance:
     condition = None
     if filter_name is not None:
         if filter_name in context.stop.filters or not is_a_condition(filter_name):
-            context.stop.filters[filter_name]
+            context.stop.filters.check_name(filter_name)
         else:
             condition = Condition(filter_name)
         if condition and arguments.filter_exclude_node_names:

@@ -89,7 +89,8 @@ def _listing(
     is_damaged = any(note and note[0].style == "error" for note in notes)
     columns.append(Column("", shortens=not is_damaged))
     heading, rows = table(columns, len(entries), cells, width=context.display.fit)
-    return Page(rows, [line(Span(title, "strong")), *[heading] * bool(entries)])
+    top = line(Span(title, "strong"))
+    return Page(rows, [top, heading] if entries else [top])
 
 
 RUNS = Command(

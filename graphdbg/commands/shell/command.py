@@ -91,7 +91,7 @@ class Command:
     @property
     def usage(self) -> str:
         words = [self.name, *(operand.usage for operand in self.operands)]
-        return " ".join(words + ["[FLAGS]"] * bool(self.flags))
+        return " ".join([*words, "[FLAGS]"] if self.flags else words)
 
     def flag(self, spelling: str) -> Flag | None:
         return next((flag for flag in self.flags if spelling in flag.spellings), None)
@@ -103,7 +103,7 @@ class Command:
             value = changes.get(flag.attribute, getattr(arguments, flag.attribute))
             if value and value != flag.default:
                 text = getattr(value, "pattern", getattr(value, "text", value))
-                words += [flag.spellings[0], *[str(text)] * bool(flag.value)]
+                words += [flag.spellings[0], str(text)] if flag.value else [flag.spellings[0]]
         return tuple(words)
 
     def parse(self, words: Sequence[str]) -> Arguments:

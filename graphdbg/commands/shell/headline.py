@@ -18,7 +18,7 @@ _MENU: list[tuple[str, Link, bool]] = [
 
 def menu(context: Context, subject: str | None) -> list[tuple[str, Link | None]]:
     """Labels with their links. An item that needs a node has none while no node is in view."""
-    if context.stop.reason is Reason.BOARD:
+    if not context.source.has_runs:
         return [(name, (name,)) for name in ("help", "tags", "graph")]
     items: list[tuple[str, Link | None]] = []
     for label, words, needs_subject in _MENU:
@@ -32,7 +32,9 @@ def menu(context: Context, subject: str | None) -> list[tuple[str, Link | None]]
 
 
 def title(context: Context) -> str:
-    if context.stop.reason is Reason.BOARD or not (context.current or context.stop.upcoming):
+    if not context.source.has_runs:
+        return "board"
+    if not (context.current or context.stop.upcoming):
         return context.stop.reason.value
     call = context.call
     text = f"{context.stop.reason.value}: run #{call.number}"

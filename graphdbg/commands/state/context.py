@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.run_source import RunSource
-from graphdbg.commands.state.stop import Reason, Stop, Upcoming
+from graphdbg.commands.state.stop import Stop, Upcoming
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.history import History
 from graphdbg.model.modules import dotted
-from graphdbg.model.run import Run
+from graphdbg.model.run import Run, RunBuilder
 from graphdbg.store.settings import Settings
 
 
@@ -34,17 +34,19 @@ class Context:
     @property
     def current(self) -> Run | None:
         """The run on show."""
-        return self.focus.run or self.stop.run or self.source.bare_graph
+        return self.focus.run or self.stop.run
 
     @property
     def run(self) -> Run:
-        if self.stop.reason is Reason.BOARD:
+        if not self.source.has_runs:
             raise GraphdbgError("Event files hold no run's tensors. Try `tags`, `plot` or `graph`.")
         return self.run_or_graph
 
     @property
     def run_or_graph(self) -> Run:
-        """For commands that need only the graph, which event files may have too."""
+        """For commands that need only the graph. That of event files comes with no tensors."""
+        if self.source.graph:
+            return RunBuilder().build(self.source.graph, (), {})
         if self.current is None and not self.stop.is_live:
             raise GraphdbgError("There is no run or graph here, only a history. `tags` lists it.")
         if self.current is None:
@@ -69,7 +71,8 @@ def tensor_names(context: Context) -> list[str]:
 
 
 def node_names(context: Context) -> list[str]:
-    return list(context.current.graph.nodes) if context.current else []
+    graph = context.current.graph if context.current else context.source.graph
+    return list(graph.nodes) if graph else []
 
 
 def filter_names(context: Context) -> list[str]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from graphdbg.commands.state.display import Progress
 from graphdbg.formats.events.reader import LogFolder
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import Graph
 from graphdbg.model.history import History
-from graphdbg.model.run import Run, RunBuilder
+from graphdbg.model.run import Run
 from graphdbg.store.dump import Dump, open_dump
 from graphdbg.store.history_file import read_history
 from graphdbg.text.words import size_text
@@ -21,8 +22,9 @@ class RunSource(ABC):
     has_dump = False
     grows = False
     """Whether `refresh` can bring anything while the prompt is open."""
-    bare_graph: Run | None = None
-    """A run without tensors, from a source that has only a graph."""
+    has_runs = True
+    graph: Graph | None = None
+    """Of a source that has no runs."""
 
     @abstractmethod
     def history(self, run: Run | None) -> History:
@@ -79,6 +81,7 @@ class DumpFolder(RunSource):
 
 class EventFiles(RunSource):
     grows = True
+    has_runs = False
 
     def __init__(self, logs: LogFolder) -> None:
         self._logs = logs
@@ -88,9 +91,7 @@ class EventFiles(RunSource):
 
     def refresh(self, progress: Progress) -> bool:
         gained = self._logs.refresh(lambda done, total: progress(_bar(done, total)))
-        graph = self._logs.graph
-        if graph and not (self.bare_graph and self.bare_graph.graph is graph):
-            self.bare_graph = RunBuilder().build(graph, (), {})
+        self.graph = self._logs.graph
         return gained
 
 

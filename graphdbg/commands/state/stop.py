@@ -20,7 +20,7 @@ class Reason(Enum):
     ERROR = "error"
     PROFILE = "profile"
     DUMP = "dump"
-    BOARD = "board"
+    """No program is running: the prompt was opened on files."""
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,4 @@ class Stop:
 
     @property
     def is_live(self) -> bool:
-        return self.reason not in (Reason.DUMP, Reason.BOARD)
+        return self.reason is not Reason.DUMP

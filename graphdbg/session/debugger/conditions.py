@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from graphdbg.analysis.spikes.detection import is_a_loss
-from graphdbg.commands.handlers.printing import referenced_in
+from graphdbg.commands.shell.references import referenced_in
 from graphdbg.commands.state.condition import Condition
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.history import LOSS

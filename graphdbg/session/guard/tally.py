@@ -1,12 +1,10 @@
 """Counts the faults of a job that goes on, so that each origin is told once."""
 
-import re
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphdbg.analysis.nan.blame.merging import place_of
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
 from graphdbg.model.graph import Kind
@@ -40,7 +38,7 @@ class Tally:
             # Such as a cache of keys and values, which that fault has spoilt.
             fresh = [x for x in findings if x.origin.node.kind is not Kind.CONSTANT]
             for finding in (fresh or findings) if follows_a_fault else findings:
-                key, title = _key(finding), title_of(finding)
+                key, title = finding.key, title_of(finding)
                 is_new |= key not in self._entries
                 self._count(key, title, number)
             is_spoilt = all(each.origin.node.kind is Kind.VARIABLE for each in findings)
@@ -86,12 +84,6 @@ class Tally:
         if self.root:
             lines.append(f"The first run of each is in {self.root}.")
         notify("\n".join(lines))
-
-
-def _key(finding: Finding) -> Hashable:
-    """One line may go wrong in two ways. The numbers in a cause differ from run to run."""
-    place, is_an_op = place_of(finding.origin), finding.origin.node.kind is Kind.OP
-    return (place, re.sub(r"[-+.\d]+(e[-+]\d+)?", "", finding.cause.text)) if is_an_op else place
 
 
 def title_of(finding: Finding) -> str:

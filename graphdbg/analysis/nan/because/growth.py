@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.because.links import Link, Reason
+from graphdbg.analysis.nan.because.links import BecauseLink, Mechanism
 from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.model.graph import Kind, Node
-from graphdbg.model.ops import DIVISORS, OTHER
+from graphdbg.model.ops import OTHER, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array
 
@@ -21,7 +21,6 @@ _LEAST_GROWTH = 8.0
 _LEAST_RISE = 1.02
 _MOST_OPS = 20_000
 _MOST_SINGLED_OUT = 1 << 20
-_RESETTING = ("layer_norm", "softmax")
 
 
 class _Stage(NamedTuple):
@@ -31,14 +30,13 @@ class _Stage(NamedTuple):
     """The one element, where the ops have told."""
 
 
-def growth(region: Region) -> list[Link]:
+def growth(region: Region) -> list[BecauseLink]:
     """`region` is the huge value, or the infinity that an op has made of huge ones."""
     run, size = region.run, abs(region.value)
     stage: _Stage | None = _Stage(region.record, size, region.mask)
     if not math.isfinite(size):
-        stage = _largest_input(
-            run, _Stage(region.record, math.inf, None if region.op in _RESETTING else region.mask)
-        )
+        mask = None if region.has(Trait.RESCALES) else region.mask
+        stage = _largest_input(run, _Stage(region.record, math.inf, mask))
     chain: list[_Stage] = []
     while stage and len(chain) < _MOST_OPS:
         chain.append(stage)
@@ -71,10 +69,10 @@ def _largest_input(run: Run, stage: _Stage) -> _Stage | None:
     if run.graph.nodes[stage.record.node_name].kind is not Kind.OP:
         return None
     found, is_known = [], operation.op != "unknown" and not stage.record.source
-    is_reset = operation.op in _RESETTING and math.isfinite(stage.size)
+    is_reset = operation.has(Trait.RESCALES) and math.isfinite(stage.size)
     for k, given in operation.read():
         role = operation.roles[k]
-        is_passed_over = role == DIVISORS.get(operation.op) or (role == OTHER and is_known)
+        is_passed_over = role == operation.row.divisor or (role == OTHER and is_known)
         if is_passed_over or not holds_floats(given) or (role == "x" and is_reset):
             continue
         is_small = math.prod(given.shape or ()) <= _MOST_SINGLED_OUT
@@ -83,12 +81,12 @@ def _largest_input(run: Run, stage: _Stage) -> _Stage | None:
             if (each := _stage(run, given, mask)) is None:
                 return None  # it may be the largest
             found.append(each)
-    if not found and operation.op in DIVISORS:
+    if not found and operation.row.divisor:
         return _Stage(stage.record, 1.0, None)
     return max(found, key=lambda each: each.size, default=None)
 
 
-def _rise(run: Run, chain: Sequence[_Stage]) -> list[Link]:
+def _rise(run: Run, chain: Sequence[_Stage]) -> list[BecauseLink]:
     top, bottom = chain[0].size, max(chain[-1].size, 1e-30)
     rises = [
         (later, earlier, math.log(later.size / max(earlier.size, 1)))
@@ -104,10 +102,12 @@ def _rise(run: Run, chain: Sequence[_Stage]) -> list[Link]:
     place = by_place.most_common(1)[0][0]
     there = [stage.record for stage, _, _ in rises if _place(run, stage.record) == place]
     if len(there) < 3 and (len(rises) < 3 or steepest > 0.6 * sum(each[2] for each in rises)):
-        return [Link(later.record, Reason.GROWTH, _jump(run, later, earlier))]
+        return [BecauseLink(later.record, Mechanism.GROWTH, _jump(run, later, earlier))]
     way = _way(run, [stage.record for stage, _, _ in rises], there)
     return [
-        Link(there[0], Reason.GROWTH, f"is where it grew, from {bottom:.3g} to {top:.3g} {way}")
+        BecauseLink(
+            there[0], Mechanism.GROWTH, f"is where it grew, from {bottom:.3g} to {top:.3g} {way}"
+        )
     ]
 
 
@@ -118,7 +118,7 @@ def _place(run: Run, record: TensorRecord) -> Hashable:
 
 def _jump(run: Run, later: _Stage, earlier: _Stage) -> str:
     operation = Operation(run, later.record)
-    if (role := DIVISORS.get(operation.op)) and later.mask is not None:
+    if (role := operation.row.divisor) and later.mask is not None:
         divisors = Region(run, later.record, later.mask).sources(role)
         if divisors and divisors[0].values.size:
             return f"made it {later.size:.3g}, since its divisor is only {divisors[0].value:.3g}"
@@ -145,21 +145,23 @@ def _scope(node: Node) -> list[str]:
     return list(filter(None, name.split("/")[:-1]))
 
 
-def _source(run: Run, chain: Sequence[_Stage]) -> list[Link]:
+def _source(run: Run, chain: Sequence[_Stage]) -> list[BecauseLink]:
     record, size, _ = chain[-1]
     node = run.graph.nodes[record.node_name]
     if size <= _ORDINARY:
         return []
     if run.graph.meaning(node.name).op.name == "allocate":
         what = f"is uninitialised memory, which happened to hold {size:.3g}"
-        return [Link(record, Reason.UNINITIALISED, what)]
+        return [BecauseLink(record, Mechanism.UNINITIALISED, what)]
     if node.kind is Kind.VARIABLE:
-        return [Link(record, Reason.WEIGHT, f"already held {size:.3g} when the run began")]
+        return [
+            BecauseLink(record, Mechanism.WEIGHT, f"already held {size:.3g} when the run began")
+        ]
     # The report shows the origin's own inputs anyway.
     if len(chain) > 1 and node.kind is not Kind.OP:
         is_fed = node.kind is Kind.FEED
         what = (
             f"was fed a value as large as {size:.3g}" if is_fed else f"is a constant of {size:.3g}"
         )
-        return [Link(record, Reason.FEED if is_fed else Reason.OTHER, what)]
+        return [BecauseLink(record, Mechanism.FEED if is_fed else Mechanism.OTHER, what)]
     return []

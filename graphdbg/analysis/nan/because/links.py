@@ -6,7 +6,7 @@ from typing import NamedTuple
 from graphdbg.model.run import TensorRecord
 
 
-class Trait(Enum):
+class Defect(Enum):
     """What is wrong with that value."""
 
     ZERO = auto()
@@ -18,7 +18,9 @@ class Trait(Enum):
     MASKED = auto()
 
 
-class Reason(Enum):
+class Mechanism(Enum):
+    """How a value came by its defect."""
+
     SATURATION = auto()
     SOFTMAX_UNDERFLOW = auto()
     UNDERFLOW = auto()
@@ -26,6 +28,9 @@ class Reason(Enum):
     ROUNDING = auto()
     """A cancellation has left a value of the wrong sign."""
     LOST_EPSILON = auto()
+    """An epsilon is too small for its dtype."""
+    ABSORBED_EPSILON = auto()
+    """An epsilon is rounded away, since it is added to 1."""
     EMPTY_MASK = auto()
     GROWTH = auto()
     WEIGHT = auto()
@@ -34,8 +39,8 @@ class Reason(Enum):
     OTHER = auto()
 
 
-class Link(NamedTuple):
+class BecauseLink(NamedTuple):
     record: TensorRecord
-    reason: Reason
+    mechanism: Mechanism
     what: str
     """The rest of a sentence that begins with the node's name."""

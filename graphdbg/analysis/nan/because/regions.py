@@ -8,7 +8,7 @@ import numpy as np
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
 from graphdbg.model.graph import Kind, Node
-from graphdbg.model.ops import OTHER, Flow
+from graphdbg.model.ops import OTHER, Flow, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric
 
@@ -39,6 +39,9 @@ class Region:
         is_made = self.node.kind is Kind.OP and self.record.tensor_name not in self.run.feeds
         return self.operation.op if is_made else ""
 
+    def has(self, traits: Trait) -> bool:
+        return bool(self.op) and self.operation.has(traits)
+
     @cached_property
     def values(self) -> Array:
         """Flat, and empty if they were not kept. Complex ones are given by their size."""
@@ -61,8 +64,9 @@ class Region:
     def is_a_copy(self) -> bool:
         """Whether its elements are those of its inputs, moved about."""
         operation = self.operation
-        is_moved = not operation.meaning.op.makes_faults and operation.flow is not Flow.ANY
-        return self.op == "route" or (is_moved and self.op not in ("", "bounded", "clamp", "neg"))
+        is_moved = not operation.row.makes_faults and operation.flow is not Flow.ANY
+        computes = self.has(Trait.ACTIVATES | Trait.KEEPS_ZERO)
+        return self.op == "route" or (bool(self.op) and is_moved and not computes)
 
     def where(self, chosen: Array) -> "Region":
         """`chosen` has one entry for each of `values`."""
@@ -81,13 +85,16 @@ class Region:
 
     def sources(self, *roles: str) -> list["Region"]:
         """Of the operands that are numbers to compute with, or of those that are named."""
-        found = (
-            self.source(k)
-            for k, _ in (self.operation.read() if self.op else ())
-            if (role := self.operation.roles[k]) in roles
-            or not (roles or (role in ("condition", OTHER) and not self.record.source))
-        )
+        if not self.op:
+            return []
+        found = (self.source(k) for k, _ in self.operation.read() if self._is_wanted(k, roles))
         return [each for each in found if each is not None]
+
+    def _is_wanted(self, k: int, roles: tuple[str, ...]) -> bool:
+        role = self.operation.roles[k]
+        if roles:
+            return role in roles
+        return bool(self.record.source) or role not in ("condition", OTHER)
 
     def uncopied(self) -> "Region":
         """Where the elements were computed. Of several places, the first."""

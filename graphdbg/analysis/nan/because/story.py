@@ -10,8 +10,9 @@ import numpy as np
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
 from graphdbg.analysis.nan.because.growth import growth
-from graphdbg.analysis.nan.because.links import Link, Reason, Trait
+from graphdbg.analysis.nan.because.links import BecauseLink, Defect, Mechanism
 from graphdbg.analysis.nan.because.regions import Region
+from graphdbg.model.ops import Flow, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import dtype_named, resolution
 
@@ -20,32 +21,31 @@ _MOST_REGIONS = 200
 _LARGEST_EPSILON = 1e-2
 _ROUNDINGS = 64
 """So many units in the last place may be put down to rounding."""
-_KEEP_ZERO = ("sqrt", "square", "abs", "neg", "pow")
-_KEEP_ONE = ("add", "sub", "clamp", "neg", "abs", "square", "pow", "mul", "cast", "extreme")
-_FOLDS = ("sum", "mean", "norm", "extreme")
 
 
-def because(region: Region, trait: Trait) -> list[Link]:
+def because(region: Region, defect: Defect) -> list[BecauseLink]:
     """Nearest first."""
     story = _Story()
     follow = {
-        Trait.ZERO: story.zero,
-        Trait.NEGATIVE: story.negative,
-        Trait.AT_A_LIMIT: story.limit,
-        Trait.HUGE: growth,
-        Trait.EMPTY: lambda each: _emptied(each.run, each.record),
-        Trait.MASKED: _masked,
-    }[trait]
+        Defect.ZERO: story.zero,
+        Defect.NEGATIVE: story.negative,
+        Defect.AT_A_LIMIT: story.limit,
+        Defect.HUGE: growth,
+        Defect.EMPTY: lambda each: _emptied(each.run, each.record),
+        Defect.MASKED: _masked,
+    }[defect]
     with np.errstate(all="ignore"):
         return follow(region)[:MOST_LINKS]
 
 
-def _first(follow: Callable[[Region], list[Link]], regions: Iterable[Region]) -> list[Link]:
+def _first(
+    follow: Callable[[Region], list[BecauseLink]], regions: Iterable[Region]
+) -> list[BecauseLink]:
     return next(filter(None, map(follow, regions)), [])
 
 
-def _link(region: Region, reason: Reason, what: str) -> list[Link]:
-    return [Link(region.record, reason, what)]
+def _link(region: Region, mechanism: Mechanism, what: str) -> list[BecauseLink]:
+    return [BecauseLink(region.record, mechanism, what)]
 
 
 def _zeros(regions: Iterable[Region]) -> list[Region]:
@@ -67,28 +67,30 @@ class _Story:
         region = region.uncopied()
         return region, region.op if self._budget > 0 else ""
 
-    def zero(self, region: Region) -> list[Link]:
+    def zero(self, region: Region) -> list[BecauseLink]:
         region, op = self._reach(region)
-        if op not in ("cast", "mul", "both", *_FOLDS) and region.is_a_mask:
+        is_a_fold = bool(op) and region.has(Trait.FOLDS)
+        is_a_product = bool(op) and region.has(Trait.MULTIPLIES)
+        if not (is_a_fold or is_a_product or op == "cast") and region.is_a_mask:
             return self._empty_mask(region)
         if not op or not region.values.size or region.values.any():
             return []
-        if op in _FOLDS:
+        if is_a_fold:
             return self._zero_fold(region)
-        if op in ("mul", "both", "prod"):
+        if is_a_product:
             return self._zero_product(region)
         if op == "cast":
             return self._zero_from(region, region.sources())
         self._fold, region = None, region.first()
-        if op in ("add", "sub", "squared_difference"):
-            return self._zero_sum(region)
-        if op in (*_KEEP_ZERO, "div"):
-            return self._zero_from(region, region.sources("x"))
         if op == "clamp":
             return self._zero_clamp(region)
+        if region.has(Trait.TAKES_AN_EPSILON) or op == "squared_difference":
+            return self._zero_sum(region)
+        if region.has(Trait.KEEPS_ZERO):
+            return self._zero_from(region, region.sources("x"))
         return _vanished(region)
 
-    def _zero_from(self, region: Region, sources: list[Region]) -> list[Link]:
+    def _zero_from(self, region: Region, sources: list[Region]) -> list[BecauseLink]:
         if zeros := _zeros(sources):
             return _first(self.zero, zeros)
         if not (sources and all(each.values.size for each in sources)):
@@ -97,9 +99,9 @@ class _Story:
             return self._empty_mask(region)
         given = " and ".join(f"{each.value:.3g}" for each in region.first().sources())
         what = f"underflowed to 0 in {region.record.dtype}: it was given {given}"
-        return _link(region, Reason.UNDERFLOW, what)
+        return _link(region, Mechanism.UNDERFLOW, what)
 
-    def _zero_product(self, region: Region) -> list[Link]:
+    def _zero_product(self, region: Region) -> list[BecauseLink]:
         """A factor that is zero where the other is not says the most."""
         factors, operation = region.sources(), region.operation
         values = [operation.spread(k) for k, _ in operation.read()]
@@ -123,7 +125,7 @@ class _Story:
         empty = [each for each in factors if each.values.size and not each.values.any()]
         return _first(self.zero, empty) if _zeros(factors) else self._zero_from(region, factors)
 
-    def _zero_fold(self, region: Region) -> list[Link]:
+    def _zero_fold(self, region: Region) -> list[BecauseLink]:
         region = region.first()
         terms = region.sources("x")
         if not terms:
@@ -134,27 +136,29 @@ class _Story:
             return []
         if not values.any():
             self._fold = region if region.op != "norm" else None
-            what = f"is 0 there, as {_all_of(values.size)} that it takes"
-            is_worth_saying = values.size > 1 and terms[0].uncopied().op
-            return self.zero(terms[0]) or _link(region, Reason.OTHER, what) * bool(is_worth_saying)
+            what = f"is 0 there, as are all {values.size:,} elements that it takes"
+            links = self.zero(terms[0])
+            if not links and values.size > 1 and terms[0].uncopied().op:
+                return _link(region, Mechanism.OTHER, what)
+            return links
         largest = float(np.abs(values).max())
-        if region.op in ("sum", "mean") and values.min() < 0:
+        if region.has(Trait.ADDS) and values.min() < 0:
             what = f"is 0 by cancellation: its terms are as large as {largest:.3g}"
-            return _link(region, Reason.CANCELLATION, what)
+            return _link(region, Mechanism.CANCELLATION, what)
         if region.op == "extreme":
             return _first(self.zero, _zeros(terms))
         what = f"underflowed to 0 in {region.record.dtype}: its largest term is {largest:.3g}"
-        return _link(region, Reason.UNDERFLOW, what)
+        return _link(region, Mechanism.UNDERFLOW, what)
 
-    def _empty_mask(self, region: Region) -> list[Link]:
+    def _empty_mask(self, region: Region) -> list[BecauseLink]:
         fold, count = self._fold, region.values.size
         if fold is None or not count or region.values.any():
             return []
-        links = _link(fold, Reason.EMPTY_MASK, "adds up an empty mask")
+        links = _link(fold, Mechanism.EMPTY_MASK, "adds up an empty mask")
         word = "false" if region.record.dtype == "bool" else "0"
-        return links + _link(region, Reason.EMPTY_MASK, f"is {word} in {_all(count)} there")
+        return links + _link(region, Mechanism.EMPTY_MASK, f"is {word} in {_all(count)} there")
 
-    def _zero_sum(self, region: Region) -> list[Link]:
+    def _zero_sum(self, region: Region) -> list[BecauseLink]:
         terms = region.sources()
         if len(terms) < 2 or not all(each.values.size for each in terms):
             return []
@@ -165,36 +169,35 @@ class _Story:
             return _first(self.zero, terms)
         at_one = [each for each in terms if abs(each.value) == 1]
         what = f"is 0 by cancellation: both of its terms are {abs(terms[0].value):.6g} in size"
-        return _first(self.limit, at_one) or _link(region, Reason.CANCELLATION, what)
+        return _first(self.limit, at_one) or _link(region, Mechanism.CANCELLATION, what)
 
-    def _zero_clamp(self, region: Region) -> list[Link]:
+    def _zero_clamp(self, region: Region) -> list[BecauseLink]:
         given = region.sources()
         if lost := _lost_epsilon(region, given[1:]):
             return lost + _first(self.zero, _zeros(given[:1]))
         if cut := next((each for each in given if each.value < 0), None):
-            return _link(region, Reason.OTHER, f"cut it to 0: its input is {cut.value:.3g}")
+            return _link(region, Mechanism.OTHER, f"cut it to 0: its input is {cut.value:.3g}")
         return _first(self.zero, _zeros(given))
 
-    def negative(self, region: Region) -> list[Link]:
+    def negative(self, region: Region) -> list[BecauseLink]:
         region, op = self._reach(region.first())
         given = [each for each in region.sources() if each.values.size] if op else []
         below = [x.where(x.values == x.values.min()) for x in given if x.values.min() < 0]
-        if op in ("add", "sub", "sum", "mean", "add_product") and given:
+        if given and region.has(Trait.ADDS):
             size = max(float(np.abs(each.values).max()) for each in given)
             if abs(region.value) <= size * _ROUNDINGS * resolution(region.record.dtype) <= size / 8:
                 what = (
                     f"is {region.value:.3g} by cancellation: its terms are as large as {size:.6g}"
                 )
-                return _link(region, Reason.ROUNDING, f"{what}, and the rest is rounding")
+                return _link(region, Mechanism.ROUNDING, f"{what}, and the rest is rounding")
         if op == "sub" and len(given) == 2 and not below:
             first, second = (region.sources(role)[0].value for role in "xy")
-            return _link(region, Reason.OTHER, f"is negative there: {first:.6g} - {second:.6g}")
+            return _link(region, Mechanism.OTHER, f"is negative there: {first:.6g} - {second:.6g}")
         if op == "log" and given:
-            return _link(region, Reason.OTHER, f"is negative: its input is {given[0].value:.3g}")
-        passes_sign = op in ("add", "sub", "sum", "mean", "mul", "div", "cast", "clamp", "extreme")
-        return _first(self.negative, below) if passes_sign else []
+            return _link(region, Mechanism.OTHER, f"is negative: its input is {given[0].value:.3g}")
+        return _first(self.negative, below) if region.has(Trait.KEEPS_SIGN) else []
 
-    def limit(self, region: Region) -> list[Link]:
+    def limit(self, region: Region) -> list[BecauseLink]:
         region, op = self._reach(region.first())
         given = [each for each in region.sources() if each.values.size] if op else []
         value, dtype = region.value, region.record.dtype
@@ -204,14 +207,16 @@ class _Story:
             return _saturated(region, given[0])
         same = [each.where(np.abs(each.values) == abs(value)) for each in given]
         same = [each for each in same if each.mask.any()]
-        lost = _lost_epsilon(region, given) if op in ("add", "sub", "clamp") else []
-        if op in _KEEP_ONE and same:
+        lost = _lost_epsilon(region, given) if region.has(Trait.TAKES_AN_EPSILON) else []
+        if region.has(Trait.KEEPS_ONE) and same:
             return lost + _first(self.limit, same[:1] if op == "pow" else same)
         if op == "cast" and abs(value) == 1 and holds_floats(given[0].record):
             what = f"rounded {given[0].value:.8g} to exactly {value:g} in {dtype}"
-            return _link(region, Reason.SATURATION, what)
+            return _link(region, Mechanism.SATURATION, what)
         if 0 < abs(value) - 1 <= _ROUNDINGS * resolution(dtype) < 0.1:
-            return _link(region, Reason.OTHER, f"is {value:.9g}, past {round(value)} by rounding")
+            return _link(
+                region, Mechanism.OTHER, f"is {value:.9g}, past {round(value)} by rounding"
+            )
         return []
 
 
@@ -219,14 +224,12 @@ def _all(count: int) -> str:
     return f"all {count:,} elements" if count > 1 else "its one element"
 
 
-def _all_of(count: int) -> str:
-    return f"are all {count:,} elements"
-
-
-def _lost_epsilon(region: Region, terms: list[Region]) -> list[Link]:
+def _lost_epsilon(region: Region, terms: list[Region]) -> list[BecauseLink]:
     """A small scalar, or 1 plus a small one, that the dtype of the op cannot hold."""
     dtype = region.record.dtype
-    for term in terms if holds_floats(region.record) else ():
+    if not holds_floats(region.record):
+        return []
+    for term in terms:
         scalar = term.uncopied()
         if not scalar.is_scalar or not math.isfinite(scalar.value):
             continue
@@ -238,14 +241,15 @@ def _lost_epsilon(region: Region, terms: list[Region]) -> list[Link]:
         # A constant of the op's own dtype has been rounded before the run could see it.
         if not scalar.value and scalar.record.dtype == "float16":
             what = "lost its epsilon, which rounds to 0 in float16"
-            return _link(region, Reason.LOST_EPSILON, what)
+            return _link(region, Mechanism.LOST_EPSILON, what)
         is_absorbed = (
             abs(region.value) == 1 and abs(scalar.value) == epsilon and region.op != "clamp"
         )
         if epsilon and (is_absorbed or _rounded(scalar.value, region.record).is_integer()):
-            beside = " beside 1" if is_absorbed or round(scalar.value) else ""
-            what = f"lost its epsilon: {epsilon:.3g} is rounded away{beside} in {dtype}"
-            return _link(region, Reason.LOST_EPSILON, what)
+            lost = f"lost its epsilon: {epsilon:.3g} is rounded away"
+            if is_absorbed or round(scalar.value):
+                return _link(region, Mechanism.ABSORBED_EPSILON, f"{lost} beside 1 in {dtype}")
+            return _link(region, Mechanism.LOST_EPSILON, f"{lost} in {dtype}")
     return []
 
 
@@ -254,60 +258,64 @@ def _largest(region: Region) -> Region:
     return region.where(np.arange(sizes.size) == sizes.argmax())
 
 
-def _saturated(region: Region, given: Region) -> list[Link]:
+def _saturated(region: Region, given: Region) -> list[BecauseLink]:
     what = f"saturated to exactly {region.value:g} in {region.record.dtype}"
     if region.op != "softmax":
         what += f": its input is {given.value:.3g}"
     elif given.values.size > 1:
         second, first = np.sort(given.values)[-2:]
         what += f": its logit is {first - second:.3g} above the next"
-    return _link(region, Reason.SATURATION, what) + growth(_largest(given))
+    return _link(region, Mechanism.SATURATION, what) + growth(_largest(given))
 
 
-def _vanished(region: Region) -> list[Link]:
+def _vanished(region: Region) -> list[BecauseLink]:
     """One element, of an op that is zero only in a limit or for special inputs."""
     given = next((each for each in region.sources("x") if each.values.size), None)
     if given is None:
         return []
     if region.op == "variance" and given.values.min() == given.values.max():
         what = f"is 0 there: {_all(given.values.size)} are {given.value:.6g}"
-        return _link(region, Reason.OTHER, what)
+        return _link(region, Mechanism.OTHER, what)
     if region.op == "softmax":
         own = Region(region.run, given.record, region.mask)
         if own.value == -math.inf:
             return _masked(own)
         if (gap := given.values.max() - own.value) > 0:
             what = f"underflowed to 0 there: its logit is {gap:.3g} below the largest"
-            return _link(region, Reason.SOFTMAX_UNDERFLOW, what) + growth(_largest(given))
+            return _link(region, Mechanism.SOFTMAX_UNDERFLOW, what) + growth(_largest(given))
     if region.op == "exp" and given.value < 0:
         what = f"underflowed to 0 in {region.record.dtype}: its input is {given.value:.3g}"
-        return _link(region, Reason.UNDERFLOW, what) + growth(given)
+        return _link(region, Mechanism.UNDERFLOW, what) + growth(given)
     if 0 in region.operation.setting("saturates", ()):
         return _saturated(region, given)
     return []
 
 
-def _emptied(run: Run, record: TensorRecord) -> list[Link]:
+def _emptied(run: Run, record: TensorRecord) -> list[BecauseLink]:
     """The mask that chose no element."""
     pending = [record] if record.shape and 0 in record.shape else []
-    for _ in range(_MOST_REGIONS):
-        for _, given in Operation(run, pending.pop()).read() if pending else ():
+    seen = set(pending)
+    while pending:
+        for _, given in Operation(run, pending.pop()).read():
+            if given in seen:
+                continue
+            seen.add(given)
             value = value_of(run, given)
             if given.shape and 0 in given.shape:
                 pending.append(given)
             elif given.dtype == "bool" and value is not None and not value.any():
                 mask = Region(run, given, np.ones(value.shape, bool)).uncopied()
                 what = f"is an empty mask: it is false in {_all(value.size)}"
-                return _link(mask, Reason.EMPTY_MASK, what)
+                return _link(mask, Mechanism.EMPTY_MASK, what)
     return []
 
 
-def _masked(region: Region) -> list[Link]:
+def _masked(region: Region) -> list[BecauseLink]:
     """The op that put -inf into these elements."""
     count = region.values.size
     for _ in range(_MOST_REGIONS):
-        if region.op in ("select", "overwrite"):
-            return _link(region, Reason.EMPTY_MASK, f"masks {_all(count)} there")
+        if region.has(Trait.MASKS) and region.operation.flow in (Flow.SELECT, Flow.OVERWRITE):
+            return _link(region, Mechanism.EMPTY_MASK, f"masks {_all(count)} there")
         found = [x.where(x.values == -math.inf) for x in region.sources() if x.values.size]
         found = [each for each in found if each.mask.any()]
         if not found:

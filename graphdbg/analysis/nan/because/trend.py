@@ -20,10 +20,10 @@ class Trend(NamedTuple):
         return max(sizes[-2:]) > _DIVERGENCE * min(sizes) > 0
 
 
-def trends_before(run: Run, history: History | None) -> list[Trend]:
+def trends_before(run: Run, history: History) -> list[Trend]:
     """Of the scalars that have a history, those that say the most."""
     found = []
-    for tag, sources in history.tags.items() if history else ():
+    for tag, sources in history.tags.items():
         points = sources[""].points if "" in sources else []
         points = [each for each in points if each.step <= run.number and each.is_finite]
         if len(points) > 1 and not points[-1].spread:

@@ -7,11 +7,9 @@ import numpy as np
 from graphdbg.analysis.elements import Operation, bad_elements, holds_floats
 from graphdbg.analysis.nan.blame.walk import Walk
 from graphdbg.analysis.nan.origin import Origin
-from graphdbg.model.ops import Flow
+from graphdbg.model.ops import Flow, Trait
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
-
-_MASKING = ("select", "index", "overwrite", "rearrange", "replace_bad")
 
 
 def leak_of(origin: Origin, walk: Walk) -> Origin | None:
@@ -74,7 +72,7 @@ def _is_dropped(run: Run, feed: TensorRecord, backward: Set[str]) -> bool:
             continue
         if record.order in run.non_finite:
             spoilt.add(record.order)
-        elif operation.op in _MASKING and holds_floats(record):
+        elif operation.has(Trait.MASKS) and holds_floats(record):
             return True
     return False
 
@@ -84,7 +82,7 @@ def _comes_through_a_mask(run: Run, gradient: TensorRecord | None) -> bool:
 
     def copied_from(record: TensorRecord) -> list[TensorRecord]:
         operation = Operation(run, record)
-        is_a_copy = operation.op in ("identity", "reshape", "transpose", "sum")
+        is_a_copy = operation.has(Trait.VIEW) or operation.op == "sum"  # undoes a broadcast
         return [each for _, each in operation.read() if is_a_copy and holds_floats(each)]
 
     earlier = reachable([gradient] if gradient else [], copied_from)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 
+from graphdbg.analysis.nan.causes.cause import Code
 from graphdbg.analysis.nan.causes.facts import facts_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
@@ -37,19 +38,6 @@ def merged(origins: Sequence[Origin]) -> list[Origin]:
     return [origin for origin in origins if origin in firsts]
 
 
-def place_of(origin: Origin) -> Hashable:
-    """What the origins of one fault have in common, in one run and from run to run."""
-    node = origin.node
-    if node.kind is Kind.VARIABLE:
-        return Kind.VARIABLE
-    if node.kind is Kind.CONSTANT and node.location:
-        return node.location
-    if origin.is_input or node.location is None:
-        return node.forward.name if node.forward else node.name
-    op_type = node.forward.op_type if node.forward else node.op_type
-    return node.location, node.library_location, op_type, node.forward is None
-
-
-def _key(origin: Origin, by_cause: bool) -> tuple[Hashable, str]:
+def _key(origin: Origin, by_cause: bool) -> tuple[Hashable, Code | None]:
     is_plain = origin.node.kind is Kind.OP and origin.node.forward is None
-    return place_of(origin), cause_of(facts_of(origin)).text if by_cause and is_plain else ""
+    return origin.place, cause_of(facts_of(origin)).code if by_cause and is_plain else None

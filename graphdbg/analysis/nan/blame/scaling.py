@@ -2,6 +2,7 @@
 
 import math
 
+from graphdbg.analysis.nan.causes.cause import Code
 from graphdbg.analysis.nan.causes.facts import facts_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
@@ -19,8 +20,10 @@ def is_cured_by_scaling(origin: Origin, skipped: Skipped) -> bool:
     facts = facts_of(origin)
     is_the_scale = any(each.value == skipped.scale for each in facts.operands)
     if not (origin.node.name in origin.run.graph.backward or is_the_scale):
-        return origin.is_unexplained  # another draw of a compiled dropout may not overflow
+        return origin.is_unreproduced  # another draw of a compiled dropout may not overflow
     # A kernel that is not elementwise may go from an overflow inside it to a NaN.
     cause = cause_of(facts)
     is_unknown = facts.operation.op == "unknown" and not facts.faults_given
-    return cause.overflows or is_unknown or (math.isnan(facts.result) and cause.is_vague)
+    return (
+        cause.overflows or is_unknown or (math.isnan(facts.result) and cause.code is Code.UNKNOWN)
+    )

@@ -7,7 +7,7 @@ import numpy as np
 
 from graphdbg.analysis.elements import Operation, bad_elements
 from graphdbg.model.graph import Kind
-from graphdbg.model.ops import OTHER, UNREAD, Flow
+from graphdbg.model.ops import OTHER, Flow
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import Array
 
@@ -98,8 +98,6 @@ class Walk:
         if self.ends_at(record):
             return []
         mask = self.reaching[order]
-        if (given := self._passed_straight_on(record)) is not None:
-            return [(given, mask)]
         operation = Operation(run, record)
         read = [(k, each) for k, each in operation.read() if each.order < order]
         bad = [(k, each) for k, each in read if each.order in run.non_finite]
@@ -111,20 +109,8 @@ class Walk:
         if not bad:
             self.unexplained[order] = mask
             return hidden
-        return self._follow_elements(operation, bad) + hidden * (order in self.unexplained)
-
-    def _passed_straight_on(self, record: TensorRecord) -> int | None:
-        """`_only_passes_on` for an op of one input, as most on a long path are, at less cost."""
-        node = self.run.graph.nodes[record.node_name]
-        if len(node.inputs) != 1 or record.source or record.output_slot:
-            return None
-        run, order = self.run, record.order
-        given, faults = run.seen_by(order, node.inputs[0]), run.non_finite.get(order)
-        if not (given and faults and faults == run.non_finite.get(given.order)):
-            return None
-        meaning = run.graph.translation.meaning_of(node)
-        passes = meaning.op.flow is Flow.ELEMENTWISE and meaning.roles[0] not in (OTHER, UNREAD)
-        return given.order if passes and given.shape == record.shape else None
+        parents = self._follow_elements(operation, bad)
+        return parents + hidden if order in self.unexplained else parents
 
     def _only_passes_on(self, operation: Operation, k: int, given: TensorRecord) -> bool:
         """Whether the counts alone show that the bad elements are the same, with no value read."""

@@ -9,13 +9,13 @@ import numpy as np
 from graphdbg.analysis.elements import Operation, bad_elements, value_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.model.graph import Kind
-from graphdbg.model.ops import UNREAD, Flow
+from graphdbg.model.ops import UNREAD, Flow, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, index_of, is_numeric, largest_finite
 
 
 @dataclass
-class Operand:
+class OpInput:
     name: str
     role: str
     record: TensorRecord | None
@@ -34,10 +34,10 @@ class Facts:
     index: tuple[int, ...] | None
     """Of the first element that went bad here."""
     result: float
-    operands: Sequence[Operand]
+    operands: Sequence[OpInput]
     """In the order of the node's inputs."""
 
-    def operand(self, role: str) -> Operand | None:
+    def operand(self, role: str) -> OpInput | None:
         return next((each for each in self.operands if each.role == role), None)
 
     def __getitem__(self, role: str) -> float:
@@ -84,37 +84,43 @@ def facts_of(origin: Origin) -> Facts:
     return Facts(origin, operation, count, index, result, operands)
 
 
-def _operand(operation: Operation, k: int, name: str, index: tuple[int, ...] | None) -> Operand:
+def _operand(operation: Operation, k: int, name: str, index: tuple[int, ...] | None) -> OpInput:
     array, role, record = operation.value(k), operation.roles[k], operation.inputs[k]
     at = None
     if array is not None and is_numeric(array.dtype):
         at = (0,) * array.ndim if array.size == 1 else _element_at(operation, k, array, index)
     found = math.nan if array is None or at is None else float(array[at].real)
-    return named_operand(operation.run, Operand(name, role, record, at, found))
+    return named_input(operation.run, OpInput(name, role, record, at, found))
 
 
-def named_operand(run: Run, operand: Operand) -> Operand:
+def named_input(run: Run, operand: OpInput) -> OpInput:
     """Under a name that tells something, and not that of a copy such as `detach:0`."""
     if operand.record is None:
         return operand
     same = original_of(run, operand.record)
-    base = _before(run, same, ("identity", "reshape", "transpose"), keeps_shape=False)
+    base = _before(run, same, is_same=False)
     name = operand.name if same is operand.record else same.tensor_name
     return replace(operand, name=name, record=same, view_of=None if base is same else base)
 
 
 def original_of(run: Run, record: TensorRecord) -> TensorRecord:
-    return _before(run, record, ("identity", "assign"), keeps_shape=True)
+    return _before(run, record, is_same=True)
 
 
-def _before(run: Run, record: TensorRecord, ops: Sequence[str], keeps_shape: bool) -> TensorRecord:
-    """Goes back through such ops, as long as they are only named after their type."""
-    while not record.source and (operation := Operation(run, record)).op in ops:
+def _before(run: Run, record: TensorRecord, is_same: bool) -> TensorRecord:
+    """Goes back through copies that the user has not named. With `is_same`, only exact ones."""
+    while not record.source and (operation := Operation(run, record)).op != "route":
+        if is_same:
+            is_a_copy = operation.flow is Flow.ELEMENTWISE and not operation.row.makes_faults
+            if not (is_a_copy and operation.has(Trait.COPIES)):
+                break
+        elif not operation.has(Trait.VIEW):
+            break
         node, given = run.graph.nodes[record.node_name], operation.operand("x")
         is_unnamed = node.name.rpartition("/")[2].lower().startswith(node.op_type.lower())
         if given is None or not is_unnamed or node.kind is not Kind.OP:
             break
-        if keeps_shape and (given.shape, given.missing) != (record.shape, record.missing):
+        if is_same and (given.shape, given.missing) != (record.shape, record.missing):
             break
         record = given
     return record

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.because.links import Link, Trait
+from graphdbg.analysis.nan.because.links import BecauseLink, Defect
 from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.analysis.nan.because.story import because
-from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.losses import label_out_of_range, unalignable_target
+from graphdbg.analysis.nan.causes.matrices import not_positive_definite, singular_matrix
 from graphdbg.analysis.nan.causes.remedies import epsilon_for
-from graphdbg.analysis.nan.causes.rules import not_positive_definite, singular_matrix
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import OTHER
 from graphdbg.model.ordering import reachable
@@ -24,7 +24,7 @@ class FailedOp:
     inputs: list[tuple[str, TensorRecord | None]]
     cause: Cause | None
     """None if only the framework's message tells."""
-    links: list[Link]
+    links: list[BecauseLink]
 
 
 def failed_op(run: Run) -> FailedOp | None:
@@ -41,9 +41,10 @@ def failed_op(run: Run) -> FailedOp | None:
     with np.errstate(all="ignore"):
         cause = rule(operation) if rule and is_finite else None
     zero = _refused_zero(operation) if is_finite and cause is None else None
-    links = because(zero, Trait.ZERO) if zero else []
+    links = because(zero, Defect.ZERO) if zero else []
     if zero and links:
         cause = Cause(
+            Code.OUTSIDE_THE_DOMAIN,
             f"{zero.uncopied().record.tensor_name} is 0 where it must be positive",
             f"keep it at {epsilon_for(zero.record.dtype)} or more, or work with logarithms",
         )
@@ -80,6 +81,7 @@ def _index_out_of_range(operation: Operation) -> Cause | None:
     if not is_by_row or (rows := table.shape[0]) > indices.max():
         return None
     return Cause(
+        Code.OUT_OF_RANGE,
         f"the index {indices.max()} is out of range: the table has {rows} rows, 0 to {rows - 1}",
         "give the table a row for each id, or map the ids into its range",
     )

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphdbg.analysis.elements import value_of
 from graphdbg.analysis.nan.causes import remedies
-from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts
 from graphdbg.model.graph import GRADIENT_SUFFIX, ONLY_COMPILED, SOURCE, Kind
 
@@ -13,18 +13,21 @@ _ORDINARY = 1e6
 
 def cause_of_given(facts: Facts, word: str) -> Cause | None:
     origin = facts.origin
-    if origin.is_unexplained and origin.node.attrs.get(ONLY_COMPILED):
+    if origin.is_unreproduced and origin.node.attrs.get(ONLY_COMPILED):
         return Cause(
+            Code.NOT_REPRODUCED,
             f"{word} appears only when compiled, and not when the ops run one by one",
             "fused ops round differently, so clip what goes into a root, a log or a division",
         )
-    if origin.is_unexplained:
+    if origin.is_unreproduced:
         return Cause(
+            Code.NOT_REPRODUCED,
             f"the real run held {word} here, but the replay did not show the fault",
             "a rewrite, a race or random numbers may differ; capture the run itself, with `record`",
         )
     if origin.leaked and origin.node.forward:
         return Cause(
+            Code.LEAK,
             f"the non-finite values fed to {origin.leaked.node_name} are masked out of the "
             f"results, but leak into the gradient of {origin.node.forward.op_type} (0 * NaN)",
             "replace them with zeros before they enter the model, and keep the mask as it is",
@@ -32,29 +35,33 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
     if source := origin.node.attrs.get(SOURCE):
         sample = f" in sample {facts.index[0]}" if facts.index else ""
         remedy = "check what that function computes, and the data that it is given"
-        return Cause(f"{word}{sample} came from {source}", remedy)
+        return Cause(Code.GIVEN, f"{word}{sample} came from {source}", remedy)
     if origin.is_input:
         sample = f" in sample {facts.index[0]}" if facts.index else ""
-        return Cause(f"the fed value holds {word}{sample}", remedies.CHECK_DATA)
+        return Cause(Code.GIVEN, f"the fed value holds {word}{sample}", remedies.CHECK_DATA)
     if origin.is_received:
         remedy = "`graphdbg why ROOT`, on the root of all ranks, names the one where it was born"
-        return Cause(f"{word} was received from another process", remedy)
+        return Cause(Code.GIVEN, f"{word} was received from another process", remedy)
     if origin.node.kind is Kind.OP:
         return None
     if _looks_uninitialised(facts):
         text = f"it holds {word} among stray numbers, as uninitialised memory does"
-        return Cause(text, "initialise it: `empty` and a bare Tensor(size) do not")
+        return Cause(
+            Code.UNINITIALISED, text, "initialise it: `empty` and a bare Tensor(size) do not"
+        )
     if origin.node.kind is Kind.CONSTANT:
         remedy = "use a finite value, or keep it out of the results"
-        return Cause(f"the constant holds {word}", remedy)
+        return Cause(Code.GIVEN, f"the constant holds {word}", remedy)
     since = f"already held {word} when run #{origin.run.number} began"
     if origin.node.name.endswith(GRADIENT_SUFFIX):
         remedy = "clear the gradients after a bad backward pass, or look at the run that made it"
-        return Cause(f"the accumulated gradient {since}", remedy)
+        return Cause(Code.GIVEN, f"the accumulated gradient {since}", remedy)
     if origin.run.number <= 1:
-        return Cause(f"the variable {since}", "check how it is initialised, and any checkpoint")
+        return Cause(
+            Code.GIVEN, f"the variable {since}", "check how it is initialised, and any checkpoint"
+        )
     remedy = "look at what last wrote it: an earlier run, code between runs, or a checkpoint"
-    return Cause(f"the variable {since}", remedy)
+    return Cause(Code.GIVEN, f"the variable {since}", remedy)
 
 
 def _looks_uninitialised(facts: Facts) -> bool:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
-from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.model.values import Array
 
 _SKIP = "skip batches that have no label, and look for truncation or padding that removed them"
@@ -22,7 +22,7 @@ def every_label_ignored(operation: Operation) -> Cause | None:
     if labels is None or ignored is None or not labels.size or (labels != ignored).any():
         return None
     text = f"every label is ignored ({ignored}), so the loss is a mean of nothing (0/0)"
-    return Cause(text, _SKIP)
+    return Cause(Code.TOO_FEW_ELEMENTS, text, _SKIP)
 
 
 def label_out_of_range(operation: Operation) -> Cause | None:
@@ -35,6 +35,7 @@ def label_out_of_range(operation: Operation) -> Cause | None:
     if not strays.size:
         return None
     return Cause(
+        Code.OUT_OF_RANGE,
         f"the label {strays[0]} is out of range: there are {classes} classes, 0 to {classes - 1}",
         "number the labels from 0, with an output for each class; or have the loss ignore this one",
     )
@@ -55,8 +56,9 @@ def unalignable_target(operation: Operation) -> Cause | None:
         target = (labels[sample] if labels.ndim == 2 else labels[starts[sample] :])[:length]
         repeats = sum(first == second for first, second in pairwise(target))
         if length + repeats > available:
-            blanks = f", with a blank between each of {repeats} repeats," * bool(repeats)
+            blanks = f", with a blank between each of {repeats} repeats," if repeats else ""
             return Cause(
+                Code.UNALIGNABLE,
                 f"the CTC target of sample {sample} cannot be aligned: its {length} labels{blanks} "
                 f"need {length + repeats} frames, and there are {available}",
                 "drop such samples, have the loss count them as zero, or downsample the input less",

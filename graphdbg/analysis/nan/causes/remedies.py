@@ -1,11 +1,12 @@
-"""What to try, fitted to the run. tests/analysis/nan/test_remedies.py applies each one."""
+"""What to try, fitted to the run. A test applies each remedy."""
 
 from collections.abc import Sequence
 
 from graphdbg.analysis.elements import Operation, value_of
-from graphdbg.analysis.nan.because.links import Link, Reason
-from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.because.links import BecauseLink, Mechanism
+from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts
+from graphdbg.model.ops import Trait
 from graphdbg.model.run import Run
 
 ADD_JITTER = "add a small multiple of the identity matrix"
@@ -31,18 +32,19 @@ def is_training(run: Run) -> bool:
     graph = run.graph
     updates = (x for nodes in graph.writers.values() for x in nodes)
     return any(node.forward for node in graph.nodes.values()) or any(
-        graph.meaning(node.name).op.name in ("update", "sparse_update") for node in updates
+        graph.meaning(node.name).op.has(Trait.UPDATES) for node in updates
     )
 
 
 def keep_positive(facts: Facts) -> str:
-    in_a_loss = ", or use a loss that takes logits" * is_training(facts.origin.run)
-    return f"keep the input positive (a sigmoid, a clip){in_a_loss}"
+    remedy = "keep the input positive (a sigmoid, a clip)"
+    return f"{remedy}, or use a loss that takes logits" if is_training(facts.origin.run) else remedy
 
 
-def lost_epsilon(dtype: str, is_beside_one: bool = False) -> str:
-    if is_beside_one:
+def _for_a_lost_epsilon(link: BecauseLink) -> str:
+    if link.mechanism is Mechanism.ABSORBED_EPSILON:
         return "add the epsilon after the subtraction, or use a loss that takes logits"
+    dtype = link.record.dtype
     wider = "float64" if dtype == "float32" else "float32"
     return f"raise the epsilon to {epsilon_for(dtype)} or more, or compute this part in {wider}"
 
@@ -50,8 +52,10 @@ def lost_epsilon(dtype: str, is_beside_one: bool = False) -> str:
 def for_an_overflow(facts: Facts) -> str:
     if is_training(facts.origin.run):
         return f"scale the inputs down, {LOWER_THE_RATE}"
+    if facts.dtype == "float64":
+        return "scale the inputs down"
     wider = "float32 or bfloat16" if facts.dtype == "float16" else "float64"
-    return "scale the inputs down" + f", or compute this part in {wider}" * (facts.dtype != wider)
+    return f"scale the inputs down, or compute this part in {wider}"
 
 
 def for_a_singular_gradient(facts: Facts) -> str:
@@ -67,40 +71,43 @@ def _is_followed_by_an_epsilon(run: Run, name: str) -> bool:
         users = (each for node in level for each in run.graph.recipients(node))
         made = [run.by_name[f"{each}:0"][0] for each in users if f"{each}:0" in run.by_name]
         operations = [Operation(run, x) for x in made if not run.graph.nodes[x.node_name].forward]
-        for operation in (each for each in operations if each.op in ("add", "clamp")):
+        for operation in (each for each in operations if each.has(Trait.TAKES_AN_EPSILON)):
             scalars = (value_of(run, x) for _, x in operation.read() if x.shape == ())
             if any(x is not None and 0 < x.real <= _LARGEST_EPSILON for x in scalars):
                 return True
-        level = [x.record.node_name for x in operations if x.op in ("identity", "reshape", "cast")]
+        level = [x.record.node_name for x in operations if x.has(Trait.COPIES)]
     return False
 
 
-def fitted(cause: Cause, links: Sequence[Link], facts: Facts, is_updated: bool) -> Cause:
+def fitted(cause: Cause, links: Sequence[BecauseLink], facts: Facts, is_updated: bool) -> Cause:
     """The cause and its remedy, given what lies behind it. `is_updated` is said of the weights."""
-    by_reason = {link.reason: link for link in reversed(links)}
+    by_mechanism = {link.mechanism: link for link in reversed(links)}
     graph, forward = facts.origin.run.graph, facts.origin.node.forward
     name = forward.name if forward and forward.name in graph.nodes else facts.origin.node.name
-    takes_a_log = graph.meaning(name).op.name in ("log", "log1p")
-    if lost := by_reason.get(Reason.LOST_EPSILON):
-        dtype = lost.record.dtype
-        text = f"{cause.text}, since the epsilon is lost in {dtype}"
-        return cause._replace(text=text, remedy=lost_epsilon(dtype, "beside 1" in lost.what))
-    if Reason.UNINITIALISED in by_reason:
+    takes_a_log = graph.meaning(name).op.has(Trait.LOGARITHM)
+    losses = (Mechanism.LOST_EPSILON, Mechanism.ABSORBED_EPSILON)
+    if lost := next((link for link in links if link.mechanism in losses), None):
+        text = f"{cause.text}, since the epsilon is lost in {lost.record.dtype}"
+        return cause._replace(text=text, remedy=_for_a_lost_epsilon(lost))
+    if Mechanism.UNINITIALISED in by_mechanism:
         return cause._replace(text=f"{cause.text}, from uninitialised memory", remedy=INITIALISE)
-    if Reason.EMPTY_MASK in by_reason and facts.operation.op in ("div", "reciprocal"):
+    if Mechanism.EMPTY_MASK in by_mechanism and cause.code in (
+        Code.DIVISION_BY_ZERO,
+        Code.ZERO_BY_ZERO,
+    ):
         return cause._replace(remedy=SKIP_EMPTY)
-    if Reason.SOFTMAX_UNDERFLOW in by_reason and takes_a_log:
+    if Mechanism.SOFTMAX_UNDERFLOW in by_mechanism and takes_a_log:
         return cause._replace(remedy="use log_softmax, or a loss that takes logits")
-    small = by_reason.get(Reason.UNDERFLOW)
+    small = by_mechanism.get(Mechanism.UNDERFLOW)
     if small and takes_a_log and graph.meaning(small.record.node_name).op.name == "exp":
         return cause._replace(remedy="use log_softmax or logsumexp, or a loss that takes logits")
-    if (saturated := by_reason.get(Reason.SATURATION)) and takes_a_log:
+    if (saturated := by_mechanism.get(Mechanism.SATURATION)) and takes_a_log:
         if -1 in graph.meaning(saturated.record.node_name).settings.get("saturates", ()):
             return cause._replace(remedy="add an epsilon inside the log, after any subtraction")
         return cause._replace(remedy="use a loss that takes logits, or log-sigmoid or log_softmax")
-    if Reason.WEIGHT in by_reason and cause.overflows and is_updated:
+    if Mechanism.WEIGHT in by_mechanism and cause.overflows and is_updated:
         return cause._replace(remedy=LOWER_THE_RATE)
-    if Reason.ROUNDING in by_reason:
+    if Mechanism.ROUNDING in by_mechanism:
         exact = "subtract first and square afterwards, or compute this part in float64"
         return cause._replace(remedy=f"{exact}; failing that, {cause.remedy}")
     return cause

@@ -9,38 +9,48 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphdbg.analysis.elements import Operation, value_of
-from graphdbg.analysis.nan.because.links import Trait
+from graphdbg.analysis.elements import Operation
+from graphdbg.analysis.nan.because.links import Defect
 from graphdbg.analysis.nan.causes import losses, remedies
-from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts
 from graphdbg.analysis.nan.causes.given import cause_of_given
+from graphdbg.analysis.nan.causes.matrices import (
+    not_positive_definite,
+    repeated_values,
+    singular_matrix,
+)
 from graphdbg.analysis.nan.causes.remedies import (
-    ADD_JITTER,
     CHECK_DATA,
     COMPARE_RANGES,
     FINITE_MASK,
 )
+from graphdbg.model.ops import Trait
 from graphdbg.model.run import Missing
 
 Rule = Callable[[Facts], Cause | None]
 
 _ADD_EPSILON = "add a small epsilon to the divisor, or handle the case in which it is zero"
 _MASKED_ROW = Cause(
+    Code.MASKED_ROW,
     "softmax of a fully masked row, in which every logit is -inf, as when attention sees nothing",
     "leave one position of each row unmasked, or mask with a large finite number",
 )
-_UNINITIALISED = Cause("uninitialised memory was read", remedies.INITIALISE)
-_LARGEST_DECOMPOSED = 1 << 22
+_UNINITIALISED = Cause(Code.UNINITIALISED, "uninitialised memory was read", remedies.INITIALISE)
+
+
+def _outside(text: str, remedy: str, defect: Defect = Defect.NEGATIVE) -> Cause:
+    return Cause(Code.OUTSIDE_THE_DOMAIN, text, remedy, suspect=("x", defect))
 
 
 def _log(facts: Facts, shift: float = 0) -> Cause | None:
     if facts["x"] + shift < 0:
-        suspect = ("x", Trait.AT_A_LIMIT if shift else Trait.NEGATIVE)
-        return Cause("log of a negative number", remedies.keep_positive(facts), suspect=suspect)
+        defect = Defect.AT_A_LIMIT if shift else Defect.NEGATIVE
+        return _outside("log of a negative number", remedies.keep_positive(facts), defect)
     if facts["x"] + shift == 0:
         remedy = f"keep the input at {remedies.epsilon_for(facts.dtype)} or more, with a clip"
-        return Cause("log of zero", remedy, True, ("x", Trait.AT_A_LIMIT if shift else Trait.ZERO))
+        suspect = ("x", Defect.AT_A_LIMIT if shift else Defect.ZERO)
+        return Cause(Code.LOG_OF_ZERO, "log of zero", remedy, True, suspect)
     return None
 
 
@@ -51,20 +61,19 @@ def _clip_above_zero(facts: Facts, what: str) -> str:
 
 def _root(facts: Facts) -> Cause | None:
     if facts["x"] < 0:
-        remedy = _clip_above_zero(facts, "input")
-        return Cause("square root of a negative number", remedy, suspect=("x", Trait.NEGATIVE))
+        return _outside("square root of a negative number", _clip_above_zero(facts, "input"))
     if facts["x"] == 0:
-        return Cause("division by the square root of zero", _ADD_EPSILON, True, ("x", Trait.ZERO))
+        text = "division by the square root of zero"
+        return Cause(Code.DIVISION_BY_ZERO, text, _ADD_EPSILON, True, ("x", Defect.ZERO))
     return None
 
 
 def _power(facts: Facts) -> Cause | None:
     if facts["x"] < 0 and math.isfinite(facts["y"]) and not facts["y"].is_integer():
-        text = "a negative number to a fractional power"
-        return Cause(text, _clip_above_zero(facts, "base"), suspect=("x", Trait.NEGATIVE))
+        return _outside("a negative number to a fractional power", _clip_above_zero(facts, "base"))
     if facts["x"] == 0 and facts["y"] < 0:
-        remedy = "add a small epsilon to the base"
-        return Cause("zero to a negative power", remedy, True, ("x", Trait.ZERO))
+        text, remedy = "zero to a negative power", "add a small epsilon to the base"
+        return Cause(Code.DIVISION_BY_ZERO, text, remedy, True, ("x", Defect.ZERO))
     return None
 
 
@@ -74,8 +83,8 @@ def _domain(low: float, high: float) -> Rule:
         if facts["x"] <= low or facts["x"] >= high:
             where = "at the edge of" if facts["x"] in (low, high) else "outside"
             text = f"{name} of a number {where} its domain [{low:g}, {high:g}]"
-            suspect = ("x", Trait.AT_A_LIMIT if facts["x"] else Trait.ZERO)
-            return Cause(text, "clip the input to just inside the domain", suspect=suspect)
+            defect = Defect.AT_A_LIMIT if facts["x"] else Defect.ZERO
+            return _outside(text, "clip the input to just inside the domain", defect)
         return None
 
     return rule
@@ -84,12 +93,14 @@ def _domain(low: float, high: float) -> Rule:
 def _division(facts: Facts, top: str | None = "x", bottom: str = "y") -> Cause | None:
     dividend = 1.0 if top is None else facts[top]
     if math.isinf(dividend) and math.isinf(facts[bottom]):
-        return Cause("inf / inf", FINITE_MASK)
+        return Cause(Code.INFINITIES_MET, "inf / inf", FINITE_MASK)
     if facts[bottom] != 0:
         return None
-    text = "zero divided by zero (0/0)" if dividend == 0 else "division by zero"
-    of_nothing = _loss_of_no_labels(facts) if dividend == 0 else None
-    return of_nothing or Cause(text, _ADD_EPSILON, True, (bottom, Trait.ZERO))
+    suspect = (bottom, Defect.ZERO)
+    if dividend != 0:
+        return Cause(Code.DIVISION_BY_ZERO, "division by zero", _ADD_EPSILON, True, suspect)
+    text = "zero divided by zero (0/0)"
+    return _loss_of_no_labels(facts) or Cause(Code.ZERO_BY_ZERO, text, _ADD_EPSILON, True, suspect)
 
 
 def _loss_of_no_labels(facts: Facts) -> Cause | None:
@@ -97,7 +108,7 @@ def _loss_of_no_labels(facts: Facts) -> Cause | None:
     run, record = facts.origin.run, facts.operation.operand("x")
     while record is not None and record.shape is not None:
         operation = Operation(run, record)
-        if operation.op not in ("sum", "cast", "identity", "reshape"):
+        if not (operation.has(Trait.COPIES) or operation.op == "sum"):
             return losses.every_label_ignored(operation)
         record = operation.operand("x")
     return None
@@ -108,20 +119,25 @@ def _update(facts: Facts) -> Cause | None:
     epsilon = epsilon if isinstance(epsilon, int | float) else math.nan
     if facts.dtype == "float16" and np.float16(epsilon) == 0:
         return Cause(
+            Code.NO_EPSILON,
             "the epsilon is lost in float16, where it rounds to zero, so the divisor is zero",
             "raise epsilon to 1e-4 or more, or keep the weights and their state in float32",
         )
     if epsilon == 0:
-        return Cause("the optimizer's epsilon is zero, so it divides by zero", "raise epsilon")
+        return Cause(
+            Code.NO_EPSILON,
+            "the optimizer's epsilon is zero, so it divides by zero",
+            "raise epsilon",
+        )
     if math.isinf(facts.result):
         text = f"the update overflows {facts.dtype}, which ends at {facts.largest}"
-        return Cause(text, remedies.LOWER_THE_RATE, overflows=True)
+        return Cause(Code.OVERFLOW, text, remedies.LOWER_THE_RATE)
     return None
 
 
 def _product(facts: Facts) -> Cause | None:
     if 0 in (facts["x"], facts["y"]) and math.isinf(facts["x"] + facts["y"]):
-        return Cause("zero times infinity (0 * inf)", FINITE_MASK)
+        return Cause(Code.INFINITIES_MET, "zero times infinity (0 * inf)", FINITE_MASK)
     return None
 
 
@@ -135,7 +151,7 @@ def _infinities_met(facts: Facts) -> bool:
 
 def _difference(facts: Facts) -> Cause | None:
     if _infinities_met(facts):
-        return Cause("infinity minus infinity (inf - inf)", FINITE_MASK)
+        return Cause(Code.INFINITIES_MET, "infinity minus infinity (inf - inf)", FINITE_MASK)
     return None
 
 
@@ -148,14 +164,17 @@ def _of_nothing(facts: Facts) -> Cause | None:
     empty = [each for each in facts.operands if each.record and 0 in (each.record.shape or ())]
     if not empty or not math.isnan(facts.result) or facts.faults_given:
         return None
-    suspect = (empty[0].role, Trait.EMPTY)
-    return Cause("mean of no elements (0/0)", remedies.SKIP_EMPTY, suspect=suspect)
+    suspect = (empty[0].role, Defect.EMPTY)
+    return Cause(
+        Code.TOO_FEW_ELEMENTS, "mean of no elements (0/0)", remedies.SKIP_EMPTY, suspect=suspect
+    )
 
 
 def _variance(facts: Facts) -> Cause | None:
     values, shape = facts.whole("x"), facts.origin.record.shape or ()
     if values is not None and values.size <= math.prod(shape):
         return Cause(
+            Code.TOO_FEW_ELEMENTS,
             "the deviation of one sample: the variance of a single element is 0/0",
             "drop batches of one, or turn off the correction (divide by n, not by n - 1)",
         )
@@ -164,7 +183,9 @@ def _variance(facts: Facts) -> Cause | None:
 
 def _matrix_product(facts: Facts) -> Cause | None:
     cause = _difference(facts)
-    return cause and Cause("0 * inf or inf - inf inside a matrix product", FINITE_MASK)
+    return cause and Cause(
+        Code.INFINITIES_MET, "0 * inf or inf - inf inside a matrix product", FINITE_MASK
+    )
 
 
 def _softmax(facts: Facts) -> Cause | None:
@@ -172,9 +193,11 @@ def _softmax(facts: Facts) -> Cause | None:
     if logits is None or not logits.ndim:
         return None
     if np.isneginf(logits).all(tuple(np.ravel(axes) % logits.ndim)).any():
-        return _MASKED_ROW._replace(suspect=("x", Trait.MASKED))
+        return _MASKED_ROW._replace(suspect=("x", Defect.MASKED))
     if np.isinf(logits).any() and not np.isnan(logits).any():
-        return _difference(facts) or Cause("zero times infinity (0 * inf)", FINITE_MASK)
+        return _difference(facts) or Cause(
+            Code.INFINITIES_MET, "zero times infinity (0 * inf)", FINITE_MASK
+        )
     return None
 
 
@@ -186,52 +209,14 @@ def _attention(facts: Facts) -> Cause | None:
     return _MASKED_ROW if hidden.all(-1).any() else None
 
 
-def not_positive_definite(operation: Operation) -> Cause | None:
-    matrix, least = value_of(operation.run, operation.operand("x")), ""
-    if matrix is not None and 0 < matrix.size <= _LARGEST_DECOMPOSED:
-        if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
-            return None
-        if np.isfinite(matrix).all():
-            least = f", as its smallest eigenvalue is {np.linalg.eigvalsh(matrix).min():.3g}"
-    return Cause(f"the matrix is not positive definite{least}", ADD_JITTER)
-
-
-def singular_matrix(operation: Operation) -> Cause | None:
-    shape = (x := operation.operand("x")) and x.shape
-    is_square = shape and len(shape) > 1 and shape[-1] == shape[-2]
-    made = operation.record.shape is not None
-    message = operation.run.error.message if operation.run.error else ""
-    is_singular = made or "invertible" in message or "singular" in message
-    return Cause("the matrix is singular", ADD_JITTER) if is_square and is_singular else None
-
-
-def _repeated_values(facts: Facts) -> Cause | None:
-    """The gradient of a decomposition divides by the gaps between its values."""
-    run, forward = facts.origin.run, facts.origin.node.forward
-    meaning = (
-        run.graph.meaning(forward.name) if forward and forward.name in run.graph.nodes else None
-    )
-    if not (forward and meaning and meaning.op.name == "spectrum"):
-        return None
-    slot = meaning.settings["values"]
-    values = value_of(run, run.seen_by(facts.origin.record.order, f"{forward.name}:{slot}"))
-    if values is None or not values.ndim:
-        return None
-    ordered = np.sort(values, -1)
-    repeated = ordered[..., 1:][np.diff(ordered) == 0]
-    if not repeated.size:
-        return None
-    return Cause(
-        f"the gradient of {forward.op_type} is undefined at repeated singular values or "
-        f"eigenvalues, and {repeated[0]:.6g} is repeated",
-        "add a little noise to the matrix, or use only the values and not the vectors",
-    )
-
-
 def _extreme(facts: Facts) -> Cause | None:
     values = facts.whole("x")
     is_empty = values is not None and not values.size
-    return Cause("maximum or minimum of no elements", "skip empty batches") if is_empty else None
+    return (
+        Cause(Code.TOO_FEW_ELEMENTS, "maximum or minimum of no elements", "skip empty batches")
+        if is_empty
+        else None
+    )
 
 
 def _filled_in(facts: Facts) -> Cause | None:
@@ -239,6 +224,7 @@ def _filled_in(facts: Facts) -> Cause | None:
     if index is None:
         return None
     return Cause(
+        Code.OUT_OF_RANGE,
         f"the index {index} is out of range for an axis of size {size}, so the gather filled in "
         f"{'NaN' if math.isnan(facts.result) else facts.result}",
         f"keep labels and ids within 0 to {size - 1}, or give the axis an entry for each",
@@ -251,11 +237,11 @@ def _cast(facts: Facts) -> Cause | None:
     if source is None or source.dtype == facts.dtype or facts.faults_given:
         return None
     if source.dtype == "string":
-        return Cause(f"the text reads as {facts.result}", CHECK_DATA)
+        return Cause(Code.GIVEN, f"the text reads as {facts.result}", CHECK_DATA)
     return Cause(
+        Code.OVERFLOW,
         f"the cast from {source.dtype} overflows {facts.dtype}, which ends at {facts.largest}",
         f"scale or clip the values first, or keep this part in {source.dtype}",
-        overflows=True,
     )
 
 
@@ -268,7 +254,7 @@ def _overflow(facts: Facts, remedy: str = "") -> Cause | None:
     if not math.isinf(facts.result):
         return None
     text = f"overflow of {facts.dtype}, which ends at {facts.largest}"
-    return Cause(text, remedy or remedies.for_an_overflow(facts), overflows=True)
+    return Cause(Code.OVERFLOW, text, remedy or remedies.for_an_overflow(facts))
 
 
 def _sum_of_overflows(facts: Facts) -> Cause | None:
@@ -278,7 +264,7 @@ def _sum_of_overflows(facts: Facts) -> Cause | None:
     if facts.faults_given or not sizes or max(sizes) * max(sizes) < float(facts.largest) / 1e4:
         return None
     text = f"overflow of {facts.dtype} inside the op, whose input reaches {max(sizes):.3g}"
-    return Cause(text, remedies.for_an_overflow(facts), overflows=True)
+    return Cause(Code.OVERFLOW, text, remedies.for_an_overflow(facts))
 
 
 def _arithmetic(rule: Rule) -> Rule:
@@ -326,7 +312,7 @@ def cause_of(facts: Facts) -> Cause:
         return given
     rule = _RULES.get(facts.operation.op)
     with np.errstate(all="ignore"):
-        cause = _repeated_values(facts) or (rule and rule(facts))
+        cause = repeated_values(facts) or (rule and rule(facts))
         cause = cause or _of_nothing(facts) or _sum_of_overflows(facts)
     cause = cause or _unlisted(facts, word)
     forward = origin.node.forward
@@ -346,16 +332,18 @@ def _unlisted(facts: Facts, word: str) -> Cause:
     if any(each is None or each.missing not in (None, Missing.HANDLE) for each in records):
         text = f"{node.op_type} is the first op seen to hold {word}, but an input was not kept"
         remedy = "capture the whole run, with no filter or size cap, to see them"
-        return Cause(text, remedy, is_vague=True)
+        return Cause(Code.UNKNOWN, text, remedy)
     is_load = facts.operation.meaning.op.name == "load"
     if is_load or all(each and each.missing for each in records):
         sample = f" in sample {facts.index[0]}" if facts.index else ""
         text = f"{node.op_type} brought {word} into the graph{sample}"
-        return Cause(text, CHECK_DATA)
+        return Cause(Code.GIVEN, text, CHECK_DATA)
     if any(each.nan for each in facts.faults_given):
         text = f"{node.op_type} made {word} in elements that its input's NaN does not reach"
-        return Cause(text, COMPARE_RANGES)
+        return Cause(Code.UNKNOWN, text, COMPARE_RANGES)
     if facts.faults_given:
-        return Cause(f"{node.op_type} turned an infinite input into {word}", FINITE_MASK)
+        return Cause(
+            Code.INFINITIES_MET, f"{node.op_type} turned an infinite input into {word}", FINITE_MASK
+        )
     text = f"{node.op_type} made {word} from finite inputs"
-    return Cause(text, COMPARE_RANGES, bool(node.forward), is_vague=True)
+    return Cause(Code.UNKNOWN, text, COMPARE_RANGES, bool(node.forward))

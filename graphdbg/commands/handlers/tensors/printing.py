@@ -1,22 +1,20 @@
 """Commands that show values: `print_tensor`, `print_feed` and `eval`."""
 
-import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from graphdbg.commands.handlers.listing import tensor_table
+from graphdbg.commands.handlers.tensors.listing import tensor_table
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.state.condition import evaluated
+from graphdbg.commands.shell.references import evaluate, in_the_history, name_and_slice, sliced
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import node_of
 from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, NonFinite, as_array, gathered, is_numeric, widened
+from graphdbg.model.values import Array, NonFinite, as_array, is_numeric, widened
 from graphdbg.text.page import Line, Page, Span, headed, line, paragraph
 from graphdbg.text.summary import decoded_summary
 from graphdbg.text.tensor import faults_line, summary_lines, tensor_page
@@ -35,21 +33,6 @@ _VALUE_FLAGS = [
     Flag("-s --numeric_summary", "Add counts by sign, min, max, mean and deviation."),
     _WRITE,
 ]
-_DEVICE = re.compile(r"^/job:[^/]+/replica:\d+/task:\d+/(?:device:)?\w+:\d+:")
-_DEBUG_OP = re.compile(r":DebugIdentity$")
-
-
-def _name_and_slice(text: str, *known: Container[str]) -> tuple[str, str]:
-    if any(text in names for names in known):  # a name may end in brackets of its own
-        return text, ""
-    return syntax.split_slice(text)
-
-
-def _sliced(array: Array, text: str) -> Array:
-    try:
-        return gathered(as_array(array[syntax.parse_index(text)])) if text else array
-    except (IndexError, ValueError, OverflowError) as error:
-        raise GraphdbgError(f"Cannot take {text} of the shape {array.shape}: {error}.") from None
 
 
 def _value_page(
@@ -85,14 +68,14 @@ def _write(array: Array, name: str) -> Line:
 
 def _print_tensor(context: Context, arguments: Arguments) -> Page:
     run = context.run
-    name, index = _name_and_slice(arguments.tensor, run.by_name, run.graph.nodes, run.graph.aliases)
+    name, index = name_and_slice(arguments.tensor, run.by_name, run.graph.nodes, run.graph.aliases)
     try:
         records = run.executions(name)
     except UnknownNameError:
-        if (number := _in_the_history(context, name)) is None:
+        if (number := in_the_history(context, name)) is None:
             raise
         title = line(Span(name, "strong"), Span(" from the history", "dim"))
-        return _value_page(context, arguments, title, _sliced(number, index))
+        return _value_page(context, arguments, title, sliced(number, index))
     if len(records) > 1 and arguments.number is None:
         page = tensor_table(run, records, context.display.width, context.display.fit)
         advice = f" ran {len(records):,} times. Choose one with -n K, from 0 to {len(records) - 1}."
@@ -116,7 +99,7 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
             link = Span("plot -i", "command", ("plot", "-i", "--", record.tensor_name))
             place = f"Iteration {every.index(record):,} of 0 to {len(every) - 1:,}. "
             remarks.append([Span(place, "dim"), link, Span(" shows them all.", "dim")])
-        value = _sliced(run.value(record), index)
+        value = sliced(run.value(record), index)
         decoded: list[Line] = []
         is_summary = run.graph.meaning(record.node_name).op.name == "summary" and value.shape == ()
         if is_summary and not (arguments.all or arguments.write_path):
@@ -164,12 +147,12 @@ PRINT_TENSOR = Command(
 
 def _print_feed(context: Context, arguments: Arguments) -> Page:
     feeds = context.call.feeds
-    name, index = _name_and_slice(arguments.tensor, feeds, [node_of(each) for each in feeds])
+    name, index = name_and_slice(arguments.tensor, feeds, [node_of(each) for each in feeds])
     if name not in feeds and f"{name}:0" not in feeds:
         raise unknown_name("feed", name, feeds, f"This run is fed {', '.join(feeds) or 'nothing'}.")
     name = name if name in feeds else f"{name}:0"
     title = line(Span(name + index, "strong"), Span(" (fed)", "dim"))
-    return _value_page(context, arguments, title, _sliced(feeds[name], index))
+    return _value_page(context, arguments, title, sliced(feeds[name], index))
 
 
 PRINT_FEED = Command(
@@ -184,52 +167,6 @@ PRINT_FEED = Command(
     _VALUE_FLAGS,
     ["pf real[:3]"],
 )
-
-
-def evaluate(context: Context, expression: str, iteration: int | None = None) -> Any:
-    """The value of a Python expression in which tensors' names stand in backticks.
-
-    `iteration` is for a tensor in a loop whose name does not choose one.
-    """
-    return evaluated(expression, lambda name: _referenced(context, name, iteration))
-
-
-def _referenced(context: Context, text: str, iteration: int | None) -> Array:
-    if context.stop.upcoming:
-        for name in (text, f"{text}:0"):
-            if name in context.stop.upcoming.feeds:
-                return context.stop.upcoming.feeds[name].copy()  # the program's own array
-    run = context.run
-    try:
-        return referenced_in(run, text, iteration)
-    except UnknownNameError:
-        if (number := _in_the_history(context, text)) is None:
-            raise
-        return number
-
-
-def _in_the_history(context: Context, tag: str) -> Array | None:
-    """A number such as gradient_norm is no tensor of the run."""
-    series = context.open_history().tags.get(tag, {}).get("")
-    points = (x for x in series.points if x.step == context.run.number) if series else ()
-    return next((np.array(each.value) for each in points if not each.spread), None)
-
-
-def referenced_in(run: Run, text: str, iteration: int | None = None) -> Array:
-    """The value of what stands between two backticks."""
-    if text == "result" and len(run.fetches) == 1 and f"{text}:0" not in run.by_name:
-        only = run.by_name.get(run.fetches[0], [])
-        text = only[0].tensor_name if only and only[0].shape else text  # a number has its history
-    name, execution = _name_and_slice(text, run.by_name, run.graph.nodes)
-    name = _DEBUG_OP.sub("", _DEVICE.sub("", name))
-    count = len(run.executions(name))
-    if execution or count == 1:
-        return run.tensor(name, syntax.whole_number(execution[1:-1]) if execution else 0)
-    if iteration is None or iteration >= count:
-        raise GraphdbgError(
-            f"{name} ran {count} times. Choose one, from `{name}[0]` to `{name}[{count - 1}]`."
-        )
-    return run.tensor(name, iteration)
 
 
 def _eval(context: Context, arguments: Arguments) -> Page:
@@ -253,10 +190,3 @@ EVAL = Command(
     [_ALL, _WRITE],
     ["eval np.argmin(`Discrim/add_2`)", 'eval "(`Discrim/add_2` < 0).sum()"'],
 )
-
-
-def sliced_tensor(run: Run, text: str, iteration: int | None) -> tuple[str, Array]:
-    """The full name and the value of `NAME[slice]`."""
-    name, index = _name_and_slice(text, run.by_name, run.graph.nodes, run.graph.aliases)
-    record = run.record(name, iteration)
-    return record.tensor_name + index, _sliced(run.value(record), index)

@@ -8,7 +8,7 @@ from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import node_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, histogram, is_numeric, summarize
-from graphdbg.text.bars import histogram_bars
+from graphdbg.text.charts.bars import histogram_bars
 from graphdbg.text.page import Line, Span, line, width_of
 from graphdbg.text.shortening import shortened, shortened_line
 from graphdbg.text.source import highlighted, place_link

@@ -131,7 +131,8 @@ def _source_with_nodes(
             entries = [(name, [name]) for _, tensors in entries for name in tensors]
         rows += [entry(*each) for each in entries[:most]]
         if len(entries) > most:
-            flags = ("-t",) * arguments.tensors + ("-b", str(number), "-m", str(len(entries)))
+            flags = ["-t"] if arguments.tensors else []
+            flags += ["-b", str(number), "-m", str(len(entries))]
             more = Span(f"and {len(entries) - most:,} more", "dim", ("ps", *flags, "--", file))
             rows.append(line(" " * 10, more))
 

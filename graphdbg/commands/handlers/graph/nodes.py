@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphdbg.commands.handlers.listing import tensor_table
+from graphdbg.commands.handlers.tensors.listing import tensor_table
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.state.context import Context, node_names
 from graphdbg.model.graph import Node, node_of

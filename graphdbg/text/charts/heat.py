@@ -7,9 +7,9 @@ import numpy as np
 
 from graphdbg.model.history import Point, Spread
 from graphdbg.model.values import Array, widened
-from graphdbg.text.bars import bars
+from graphdbg.text.charts.bars import bars
+from graphdbg.text.charts.plot import fault_marks, step_axis, value_labels
 from graphdbg.text.page import Line, Span, line
-from graphdbg.text.plot import fault_marks, step_axis, value_labels
 from graphdbg.text.words import number
 
 _SHADES = " ░▒▓█"
@@ -108,6 +108,6 @@ def heat_map(matrix: Array, width: int, height: int) -> list[Line]:
             for mark, share in zip(map(str, mark_row), share_row, strict=True)
         ]
         lines.append(line(Span(f"{row * down} ".rjust(indent), "dim"), cells))
-    block = f"; each is the mean of {down}x{across}" * (down * across > 1)
+    block = f"; each is the mean of {down}x{across}" if down * across > 1 else ""
     key = line(f"{number(low)} ", Span(_RAMP, "name"), f" {number(high)}{block}; ")
     return [*lines, line(key, Span("N", "bad"), " NaN, ", Span("I", "bad"), " infinity")]

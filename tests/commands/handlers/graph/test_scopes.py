@@ -1,4 +1,8 @@
-from graphdbg.commands.state.stop import Reason
+from graphdbg.commands.registry import console_for
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.run_source import EventFiles
+from graphdbg.commands.state.stop import Reason, Stop
+from graphdbg.formats.events.reader import LogFolder
 from tests.support import ask, console_on, rows
 
 
@@ -21,7 +25,9 @@ def test_a_scope_opens_by_its_link(run):
     assert "Did you mean loss" in ask(run, "graph los")
 
 
-def test_on_event_files_there_is_a_graph_but_no_run(run):
-    console = console_on(run, Reason.BOARD)
+def test_on_event_files_there_is_a_graph_but_no_run(run, tmp_path):
+    source = EventFiles(LogFolder(tmp_path))
+    source.graph = run.graph
+    console = console_for(Context(Stop(Reason.DUMP), source))
     assert not any(console.execute(typed).failed for typed in ("graph", "ni x", "lo x"))
     assert "Event files hold no run" in console.execute("why").text()

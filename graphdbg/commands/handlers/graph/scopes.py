@@ -8,7 +8,7 @@ from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import unknown_name
 from graphdbg.model.modules import dotted
 from graphdbg.text.page import Lazy, Line, Page, Span, joined, line
-from graphdbg.text.words import counted, node_link
+from graphdbg.text.words import and_more, counted, node_link
 
 _MOST_NEIGHBOURS = 8
 _LARGE_GRAPH = 500
@@ -25,13 +25,10 @@ def _link(folding: Folding, path: str, scope: str) -> Span:
 def _edges(folding: Folding, arrow: str, edges: Counter[str], scope: str) -> Line:
     spans = line(Span(f"    {arrow} ", "dim"))
     for position, (name, count) in enumerate(edges.most_common(_MOST_NEIGHBOURS)):
-        spans += line(
-            ", " * bool(position),
-            _link(folding, name, scope),
-            Span(f" ({count})" * (count > 1), "dim"),
-        )
-    more = len(edges) - _MOST_NEIGHBOURS
-    return line(spans, Span(f" and {more:,} more" * (more > 0), "dim"))
+        spans += line(", " if position else "", _link(folding, name, scope))
+        if count > 1:
+            spans.append(Span(f" ({count})", "dim"))
+    return line(spans, Span(and_more(len(edges) - _MOST_NEIGHBOURS), "dim"))
 
 
 def _graph(context: Context, arguments: Arguments) -> Page:

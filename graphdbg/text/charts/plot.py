@@ -95,11 +95,11 @@ def line_plot(
             for column, character in enumerate(text):
                 if character not in _BLANK:
                     cells[row][column] = Span(character, style)
-        ends = [(x, y) for x, y in zip(xs, ys, strict=True) if not math.isnan(y)][-1:]
-        for x, y in ends if len(curves) > 1 else ():  # tells them apart without colour
-            cells[round((1 - y) * (height - 1))][round(x * (columns - 1))] = Span(
-                _key(position), style
-            )
+        drawn = [(x, y) for x, y in zip(xs, ys, strict=True) if not math.isnan(y)]
+        if drawn and len(curves) > 1:  # a letter at its end tells it apart without colour
+            x, y = drawn[-1]
+            row, column = round((1 - y) * (height - 1)), round(x * (columns - 1))
+            cells[row][column] = Span(_key(position), style)
 
     lines = fault_marks([s for c in curves for s in c.bad_steps], first, last, indent, columns)
     lines += [line(Span(label, "dim"), row) for label, row in zip(labels, cells, strict=True)]

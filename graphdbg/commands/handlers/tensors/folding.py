@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import GRADIENT_SUFFIX, Kind, node_of
+from graphdbg.model.ops import Trait
 from graphdbg.model.run import Run, TensorRecord
 
 KINDS = ("views", "scalars", "iterations")
-_REARRANGING = ("identity", "reshape", "transpose")
 
 
 class Folded(NamedTuple):
@@ -69,12 +69,12 @@ def _base_of(run: Run, record: TensorRecord) -> TensorRecord | None:
     node = nodes[record.node_name]
     if record.variable or not record.shape or not node.inputs or node.kind != Kind.OP:
         return None
-    op = run.graph.meaning(node.name).op.name
-    if op == "index":  # with computed indices it is a look-up, such as an embedding
+    op = run.graph.meaning(node.name).op
+    if op.name == "index":  # with computed indices it is a look-up, such as an embedding
         indices = [nodes.get(node_of(name)) for name in node.inputs[1:]]
         if not all(each and each.kind == Kind.CONSTANT for each in indices):
             return None
-    elif op not in _REARRANGING:
+    elif not op.has(Trait.VIEW):
         return None
     base = run.inputs_of(record)[0]
     if base is None or base.missing or not base.shape or base.dtype != record.dtype:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
-from graphdbg.commands.handlers.nodes import NODE
+from graphdbg.commands.handlers.graph.nodes import NODE
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag
 from graphdbg.commands.state.context import Context
@@ -48,7 +48,9 @@ def _rows(root: str, edges: Callable[[str], list[_Edge]], limit: int) -> list[_R
     nearest = {root: 0}
     queue = [root]
     for name in queue:
-        for edge in edges(name) if nearest[name] < limit else ():
+        if nearest[name] >= limit:
+            break
+        for edge in edges(name):
             if edge.node not in nearest:
                 nearest[edge.node] = nearest[name] + 1
                 queue.append(edge.node)
@@ -70,7 +72,8 @@ def _rows(root: str, edges: Callable[[str], list[_Edge]], limit: int) -> list[_R
             note = "..." if limit > 1 else ""
         else:
             expanded.add(edge.node)
-            deeper = rails + ("   " if is_last else "|  ") * (depth < _DEEPEST_INDENT)
+            rail = "   " if is_last else "|  "
+            deeper = rails + rail if depth < _DEEPEST_INDENT else rails
             pending += children(edge.node, depth + 1, deeper)
         rows.append(_Row(edge, depth, rails + ("`- " if is_last else "|- "), note))
     return rows
@@ -96,7 +99,8 @@ def _tree(
         node = graph.nodes.get(edge.node)
         deepest = min(max(room // 9, 1), _DEEPEST_INDENT) if room else _DEEPEST_INDENT
         rails = rails[:-3][: 3 * (deepest - 1)] + rails[-3:]  # at most a third of the room
-        before = f"({depth}) " * (depth >= deepest) + "(control) " * edge.control
+        before = f"({depth}) " if depth >= deepest else ""
+        before += "(control) " if edge.control else ""
         before += f"[{node.op_type}] " if arguments.op_type and node else ""
         flag = line(" ", Span("nan/inf", "bad")) if edge.node in faulty else []
         start, end = Span(rails + before, "dim"), line(flag, Span(f" {note}", "dim"))
@@ -105,7 +109,7 @@ def _tree(
             label = shortened(label, max(room - line_width([start, *end]), _SHORTEST_NAME))
         return line(start, node_link(edge.node, label), end)
 
-    heading = line(Span(f"{title} {root}", "strong"), f" (to depth {limit})" * (limit > 1))
+    heading = line(Span(f"{title} {root}", "strong"), f" (to depth {limit})" if limit > 1 else "")
 
     def page(room: int | None) -> Page:
         return Page(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphdbg.analysis.filters import matches
-from graphdbg.commands.handlers import folding
-from graphdbg.commands.handlers.magnitudes import magnitudes
-from graphdbg.commands.handlers.preview import preview
 from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion
+from graphdbg.commands.handlers.tensors import folding
+from graphdbg.commands.handlers.tensors.magnitudes import magnitudes
+from graphdbg.commands.handlers.tensors.preview import preview
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, sorting_flags
 from graphdbg.commands.state.context import Context, filter_names
@@ -152,34 +152,38 @@ def tensor_table(
         Column("Shape", drop=1),
         Column("NaN", True, drop=0 if any(each.nan for each in listed_faults) else 7),
         Column("Inf", True, drop=0 if any(each.inf for each in listed_faults) else 7),
-        *[sortable("Magnitude", _MAGNITUDE, drop=0)] * (sizes is not None),
-        sortable("Op type", "op_type", drop=2, right=False),
-        *[Column("Device", drop=5)] * several_devices,
-        Column("Tensor", link=extras.sorting("tensor_name"), shortens=True),
     ]
+    if sizes is not None:
+        columns.append(sortable("Magnitude", _MAGNITUDE, drop=0))
+    columns.append(sortable("Op type", "op_type", drop=2, right=False))
+    if several_devices:
+        columns.append(Column("Device", drop=5))
+    columns.append(Column("Tensor", link=extras.sorting("tensor_name"), shortens=True))
 
     def cells(record: TensorRecord, roomy: bool) -> list[Cell]:
         node = run.graph.nodes[record.node_name]
         counts = faults.get(record.order)
         when = f"{(record.microseconds or 0) / 1000:.3f}" if timed else str(record.order)
         shape = "" if record.shape is None else str(record.shape)
-        size = sizes[record.order] if sizes is not None else None
         name = record_link(run, record)
         if others := extras.others.get(record.order):
             link = ("lt", "-a", "-n", f"{re.escape(record.node_name)}$")
             name += [Span(" "), Span(f"+{others:,} more", "dim", link)]
-        return [
+        row: list[Cell] = [
             Span(when, "dim"),
             size_text(record.size_bytes) if record.shape is not None else "",
             record.dtype,
             shape if roomy else shape.replace(" ", ""),
             Span(str(counts.nan), "bad") if counts and counts.nan else "",
             Span(str(counts.inf), "bad") if counts and counts.inf else "",
-            *["" if size is None else f"{size:.4g}"] * (sizes is not None),
-            shortened(node.op_type, _LONGEST_OP_TYPE * (1 + roomy)) if fit else node.op_type,
-            *[node.device] * several_devices,
-            line(name, Span(f"  [{record.missing}]", "dim") if record.missing else ()),
         ]
+        if sizes is not None:
+            row.append("" if (size := sizes[record.order]) is None else f"{size:.4g}")
+        longest = 2 * _LONGEST_OP_TYPE if roomy else _LONGEST_OP_TYPE
+        row.append(shortened(node.op_type, longest) if fit else node.op_type)
+        if several_devices:
+            row.append(node.device)
+        return [*row, line(name, Span(f"  [{record.missing}]", "dim") if record.missing else ())]
 
     details = Details(
         lambda row: records[row].tensor_name,

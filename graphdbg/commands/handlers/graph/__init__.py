@@ -1,0 +1,1 @@
+"""The commands that show the graph and its source."""

@@ -1,0 +1,1 @@
+"""Curves, histograms and heat maps, drawn with characters."""
