@@ -51,7 +51,7 @@ class _Writer:
         return [line(Span(f"The {what} differ: ", "error"), named[1:], more)]
 
     def place(self, place: Place) -> list[Line]:
-        pair, where = place.seen_at, place.module or place.a[0].record.node_name
+        pair, where = place.seen_at, place.name
         if place.is_gradual:
             headline = f"A and B drift apart, most of all in {where}"
             sentence = f"No op stands out, but the result is off by {error_text(pair.error)}."
@@ -68,6 +68,9 @@ class _Writer:
             has, lacks = "AB" if surplus[0].run is self._verdict.a else "BA"
             layers = counted(len(surplus), "layer")
             text = f"{has} has {layers} with weights there that {lacks} lacks."
+            found.append(line("  ", Span(text, "error")))
+        elif place.lacking:
+            text = f"{place.lacking} lacks that op, and goes straight on to the one shown for it."
             found.append(line("  ", Span(text, "error")))
         return [*found, *sides]
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphdbg.analysis.compare.expectations import is_a_jump, set_expected_errors
+from graphdbg.analysis.compare.omissions import are_left_out, identity_before
 from graphdbg.analysis.compare.pairing import Pair, Pairing, is_named_alike
 from graphdbg.analysis.compare.rounding import MARGIN
 from graphdbg.analysis.compare.tensors import Tensor
@@ -32,13 +33,24 @@ class Place:
     is_gradual: bool = False
     surplus: Sequence[Tensor] = ()
     """The layers on the way to `seen_at` that only one side has."""
+    lacking: str = ""
+    """The side, A or B, that leaves out the other's op. It shows the op that it goes on to."""
+
+    @property
+    def _is_only_in_b(self) -> bool:
+        return self.lacking == "A" or self.a[0].op == "identity"
+
+    @property
+    def name(self) -> str:
+        """Of the module, or else of the node."""
+        return self.module or (self.b if self._is_only_in_b else self.a)[0].record.node_name
 
     @property
     def module(self) -> str:
         scopes = [list(enclosing(each.scope)) for each in self.surplus]
         if shared := [x for x in (scopes or [[]])[0] if all(x in each for each in scopes)]:
             return dotted(shared[0])
-        sides = (self.b, self.a) if self.b[0].converts else (self.a, self.b)
+        sides = (self.b, self.a) if self.b[0].converts or self._is_only_in_b else (self.a, self.b)
         return next((each.module for side in sides for each in side if each.module), "")
 
 
@@ -113,6 +125,8 @@ class Divergence:
         elif a[0].converts and (source := pairs.get(a[0].inputs[0])):
             a, b = a[:1], [source.b]
         ours, theirs = map(self._surplus_before, (jump.a, jump.b))
+        if omission := self._omission(ours[:1] or a, theirs[:1] or b, jump):
+            return replace(omission, surplus=ours or theirs)
         if ours or theirs:
             return Place(ours[:1] or a, theirs[:1] or b, jump, surplus=ours or theirs)
         counterparts = [each for each in b if each.count == a[-1].count]
@@ -121,6 +135,16 @@ class Divergence:
             seen_at = self._pairing.add(Pair.of(a[-1], counterparts[-1]))
             self._expect()
         return Place(a, b, seen_at if is_a_jump(seen_at) else jump, self._weights_that_differ(a, b))
+
+    def _omission(self, a: Sequence[Tensor], b: Sequence[Tensor], jump: Pair) -> Place | None:
+        for count in range(1, max(len(a), len(b)) + 1):
+            if are_left_out(a[:count], b[0], self._pairing):
+                identity = identity_before(b[0])
+                return Place(a[:count], [identity or b[0]], jump, lacking="" if identity else "B")
+            if are_left_out(b[:count], a[0], self._pairing):
+                identity = identity_before(a[0])
+                return Place([identity or a[0]], b[:count], jump, lacking="" if identity else "A")
+        return None
 
     def _weights_that_differ(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Pair]:
         pairing = self._pairing

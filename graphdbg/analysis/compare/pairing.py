@@ -161,7 +161,7 @@ class Pairing:
         others: dict[Hashable, list[Tensor]] = {}
         for each in self.free(x for x in self.b.all if not x.is_result):
             others.setdefault((each.record.shape, each.holds_floats), []).append(each)
-        for fits in (_has_the_same_name, _has_the_same_place):
+        for fits in (has_the_same_name, _has_the_same_place):
             for tensor in self.free(x for x in self.a.all if not x.is_result):
                 alike = others.get((tensor.record.shape, tensor.holds_floats), [])
                 if other := next((x for x in alike[:_MOST_TRIED] if fits(tensor, x)), None):
@@ -169,7 +169,7 @@ class Pairing:
                     self.add(Pair.of(tensor, other))
 
 
-def _has_the_same_name(a: Tensor, b: Tensor) -> bool:
+def has_the_same_name(a: Tensor, b: Tensor) -> bool:
     """A converter keeps the names of weights, and of values where the format has them."""
     if not (a.op or b.op):
         return is_named_alike(a, b)

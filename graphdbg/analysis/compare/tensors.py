@@ -31,6 +31,8 @@ class Tensor:
     is_result: bool = False
     layouts: list[TensorRecord] = field(default_factory=list)
     """The records that hold its values, one for each order that the run puts them in."""
+    copies: list[TensorRecord] = field(default_factory=list)
+    """The views and casts that count as this tensor."""
     loss: float = 0.0
     """The relative error that its coarsest copy adds."""
     converts: bool = False
@@ -163,6 +165,7 @@ class Tensors:
             and (is_a_view or (converts and self._is_faithful(given, record)))
         ):
             tensor = self.of[given.order]
+            tensor.copies.append(record)
             self._in_order_of.setdefault(record.order, self._in_order_of[given.order])
             if operation.op == "transpose":
                 self._in_order_of[record.order] = record

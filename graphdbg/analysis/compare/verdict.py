@@ -10,6 +10,7 @@ from graphdbg.analysis.compare.changes import Comparison, compare, pairs
 from graphdbg.analysis.compare.divergence import Divergence, Place
 from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.expectations import is_a_jump
+from graphdbg.analysis.compare.omissions import goes_around_an_op
 from graphdbg.analysis.compare.pairing import Pair, Pairing
 from graphdbg.analysis.compare.tensors import Tensors, module_of, results_of
 from graphdbg.analysis.elements import holds_floats
@@ -146,7 +147,9 @@ def _is_one_graph(a: Run, b: Run) -> bool:
     left, right = made(a), made(b)
     dtypes = [{x.dtype for x in run.with_values() if holds_floats(x) and x.shape} for run in (a, b)]
     is_nested = bool(left & right) and (left <= right or right <= left)
-    return is_nested and dtypes[0] == dtypes[1] and not (_goes_deeper(a, b) or _goes_deeper(b, a))
+    if not is_nested or dtypes[0] != dtypes[1]:
+        return False
+    return not any(_goes_deeper(x, y) or goes_around_an_op(x, y) for x, y in ((a, b), (b, a)))
 
 
 def _goes_deeper(run: Run, other: Run) -> bool:
