@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from graphdbg.session.debugger.observer import Debugger
-from graphdbg.session.exits import set_failure_status
+from graphdbg.session.process import exits
 
 pytest_plugins = ["tests.frameworks", "tests.forking"]
 
@@ -58,7 +58,8 @@ def quiet_exit():
     for each in gc.get_objects():
         if type(each) is Debugger:
             atexit.unregister(each.close)
-    atexit.unregister(set_failure_status)
+    atexit.unregister(exits._close_all)
+    atexit.unregister(exits._set_status)
 
 
 @pytest.fixture(autouse=True)

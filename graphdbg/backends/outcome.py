@@ -62,6 +62,8 @@ class Reading(NamedTuple):
     """In order. Each is in only one reading, though a call with checkpoints has several."""
     gradient_norms: Callable[[], Sequence[Leap]] = tuple
     """Each weight's gradient norm, beside its usual one. It is asked for only at a spike."""
+    model: Hashable = None
+    """Tells the weights from those of an earlier model, whose losses say nothing of this one's."""
 
 
 class Recipe(Protocol):

@@ -80,6 +80,8 @@ class Adapter(ABC):
     translation: Translation
     background_threads: tuple[str, ...] = ()
     """How the names of its own threads begin, whose calls are not the program's."""
+    helper_processes: tuple[str, ...] = ()
+    """The modules of its own child processes, such as data loaders, which are left alone."""
     claim_on_functions = 0
     """Above 0, it may be given a Python function or callable object that belongs to no framework.
     Of those that the function refers to equally, the one with the highest claim gets it."""

@@ -126,6 +126,11 @@ def is_background(thread: threading.Thread) -> bool:
     return thread.name.startswith(_background_threads())
 
 
+def is_helper_process(module: str) -> bool:
+    """Whether a child process that runs a function of this module is a framework's own."""
+    return any(module.startswith(adapter.helper_processes) for adapter in adapters())
+
+
 def frameworks_in_use() -> dict[str, str]:
     """The version of each framework that the program has imported, by title."""
     versions = {

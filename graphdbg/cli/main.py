@@ -36,14 +36,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
+    arguments = parser.parse_args(argv)
+    if "subcommand" not in arguments:
+        parser.print_help()
+        return 0
     try:
-        arguments = parser.parse_args(argv)
-        if "subcommand" not in arguments:
-            parser.print_help()
-            return 0
         return int(arguments.subcommand(arguments))
     except GraphdbgError as error:
         notify(str(error))
         return _TROUBLE
     except KeyboardInterrupt:
+        if arguments.subcommand is run.run:  # the script ends as it would under Python
+            raise
         return _INTERRUPTED

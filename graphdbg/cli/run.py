@@ -13,10 +13,10 @@ from graphdbg.backends.shared.stacks import drop_own_frames
 from graphdbg.cli.prompting import add_prompt_arguments
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.api import observer_for
-from graphdbg.session.attachment import Attachment
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.options import ON_FAULT, Options
+from graphdbg.session.process.attachment import Attachment
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
 
@@ -67,9 +67,13 @@ def run(arguments: argparse.Namespace) -> int:
             attachment.settle(has_failed=bool(ending.code))
             raise
         attachment.settle(has_failed=False)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         _report_as_python_does(error)
         attachment.settle(has_failed=True)
+        if isinstance(error, KeyboardInterrupt):
+            # Python must see it, to run the exit handlers and then die of the signal.
+            sys.excepthook = lambda *_: None
+            raise
         return 1
     return 0
 
@@ -111,8 +115,8 @@ def _run_script(name: str) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
 
 
-def _report_as_python_does(error: Exception) -> None:
-    if isinstance(error, NumericsError):  # they would stand between the program and the report
+def _report_as_python_does(error: BaseException) -> None:
+    if isinstance(error, NumericsError | KeyboardInterrupt):  # graphdbg's frames say nothing
         drop_own_frames(error)
     traceback = error.__traceback__
     while traceback and traceback.tb_frame.f_globals["__name__"] in (__name__, "runpy"):

@@ -1,19 +1,19 @@
 """The functions that put a debugger around a session."""
 
+import weakref
 from collections.abc import Container, Iterable
 from typing import Any, cast
 
 from typing_extensions import TypeVar
 
-from graphdbg.backends.protocol import Call
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.model.run import Selection
-from graphdbg.session.attachment import Attachment, expect_runs
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.debugger.observer import Debugger
 from graphdbg.session.guard.observer import Guard
 from graphdbg.session.options import Folder, Options, compiled
-from graphdbg.session.recorder import Recorder
+from graphdbg.session.process.attachment import Attachment, expect_runs
+from graphdbg.session.recorder import Recorder, Sampling
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
 # With no target, each function returns an Attachment.
@@ -30,6 +30,8 @@ def _observed(target: Target, observer: BaseObserver) -> Target:
         return cast(Target, Attachment(observer))
     stand_in = stand_in_for(target, observer)
     expect_runs(observer)
+    # A function may make a stand-in, train with it and return before its last call is read.
+    weakref.finalize(stand_in, observer.close_unattended).atexit = False
     return cast(Target, stand_in)
 
 
@@ -129,14 +131,5 @@ def record(
         compiled("op_type_filter", op_type_filter),
         compiled("tensor_dtype_filter", tensor_dtype_filter),
     )
-    seen = -1
-
-    def choose(number: int, call: Call) -> Selection | None:
-        nonlocal seen
-        if runs is not None and number not in runs:
-            return None
-        seen += 1
-        return None if seen % every else selection
-
     options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return _observed(target, Recorder(options, choose))
+    return _observed(target, Recorder(options, Sampling(selection, every, runs)))

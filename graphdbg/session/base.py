@@ -1,13 +1,15 @@
 """What every way of observing a program has in common."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TypeVar
+from weakref import WeakSet
 
 from graphdbg.analysis.filters import Filters, TensorFilter
 from graphdbg.backends.needs import Needs
@@ -21,9 +23,9 @@ from graphdbg.model.errors import describe
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.session.dumping import Dumper
-from graphdbg.session.exits import fail_at_exit
 from graphdbg.session.means import RunningMeans
 from graphdbg.session.options import Options
+from graphdbg.session.process.exits import close_at_exit, fail_at_exit
 from graphdbg.session.spikes import Spikes
 from graphdbg.session.streaks import Streaks
 from graphdbg.session.turns import Turn, Turns
@@ -33,6 +35,7 @@ from graphdbg.ui.terminal import notify, ticking
 from graphdbg.ui.termination import finishing_first
 
 _Result = TypeVar("_Result")
+_observers: WeakSet["BaseObserver"] = WeakSet()
 
 
 class BaseObserver(ABC):
@@ -45,6 +48,7 @@ class BaseObserver(ABC):
         self.options = options
         self.filters = Filters()
         self._turns = Turns()
+        self._default_root = default_root
         self._watches = Watches(options.watched)
         self._dumper = Dumper(options, self._watches, default_root)
         self._means = RunningMeans()
@@ -53,6 +57,21 @@ class BaseObserver(ABC):
         self._said: set[str] = set()
         self._unread: dict[int, tuple[Turn, Outcome]] = {}
         """For each thread, its last outcome if that was not ready."""
+        self.reads_at_once = False
+        """No outcome is left unread, since the process may end without warning."""
+        _observers.add(self)
+
+    def for_a_child(self) -> "partial[BaseObserver] | None":
+        """What makes this observer's like in a spawned process. None leaves children alone."""
+        return None
+
+    def after_fork(self) -> None:
+        """In the child, where the parent's unread outcomes and its dump must be left to it."""
+        self.options = self.options.for_a_child()
+        self._unread.clear()
+        self._watches.is_unsaved = False
+        self._watches = Watches(self._watches.patterns)
+        self._dumper = Dumper(self.options, self._watches, self._default_root)
 
     @abstractmethod
     def _before(self, turn: Turn) -> Needs | None: ...
@@ -90,9 +109,11 @@ class BaseObserver(ABC):
         if needs is None:
             return None
         turn.averaging = self._attempt(turn, current_averaging)
-        patterns = self._watches.patterns
-        turn.needs = replace(needs, watch=patterns) if patterns else needs
-        return turn.needs
+        if self._watches.patterns or self.reads_at_once:
+            waits = needs.waits or self.reads_at_once
+            needs = replace(needs, watch=self._watches.patterns, waits=waits)
+        turn.needs = needs
+        return needs
 
     def checkpoint(self, outcome: Outcome) -> None:
         self._read(self._turns.current, outcome)
@@ -112,6 +133,7 @@ class BaseObserver(ABC):
                     self._take(turn, outcome, is_last=False)
                 elif outcome.error is None:
                     self._unread[thread] = (turn, outcome)
+                    close_at_exit(self)
                 self._after(turn, outcome)
             self._save_history(only_if_due=True)
         finally:
@@ -136,8 +158,17 @@ class BaseObserver(ABC):
         finally:
             self._save_history(only_if_due=False)
 
+    def close_unattended(self) -> None:
+        """For when nothing could catch an error: at exit, or as the stand-in is freed."""
+        try:
+            self.close()
+        except Exception as error:
+            self.report_late(error)
+        except SystemExit:  # `exit` at the last prompt
+            fail_at_exit()
+
     def report_late(self, error: Exception) -> None:
-        notify(f"In the step that left the loop:\n{describe(error)}")
+        notify(f"In a step that had already ended:\n{describe(error)}")
         fail_at_exit()
 
     def say_once(self, kind: str, message: str) -> None:
@@ -226,3 +257,12 @@ class BaseObserver(ABC):
     def _source(self) -> LiveSession:
         watches, root = self._watches, self._dumper.root_with_runs
         return LiveSession(watches.history, root, lambda: watches.patterns, watches.set_patterns)
+
+
+def _after_fork() -> None:
+    for observer in list(_observers):
+        observer.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -4,8 +4,9 @@ import os
 import re
 import shlex
 import sys
+import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
@@ -22,6 +23,10 @@ def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str
         raise ValueError(
             f"{name} must be a regular expression; {pattern!r} is not: {error}."
         ) from None
+
+
+def _job_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
 
 
 @dataclass
@@ -42,6 +47,9 @@ class Options:
     spikes: bool = False
     from_shell: bool = False
     """Messages then name flags, in place of arguments."""
+    job: str = field(default_factory=_job_name, compare=False)
+    """The same in a process and its children, so that their dumps lie together."""
+    is_child: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_bytes, int | float) or not self.max_bytes > 0:
@@ -61,6 +69,10 @@ class Options:
     @property
     def prompts_at_a_fault(self) -> bool:
         return bool(self.prompt) or self.commands is not None
+
+    def for_a_child(self) -> "Options":
+        """A child process has no terminal to prompt on, and may have another working folder."""
+        return replace(self, dump_root=self.root, prompt=False, commands=None, is_child=True)
 
     def name_of(self, option: str) -> str:
         """As the user would write it."""

@@ -23,9 +23,15 @@ _ONE_AT_A_TIME = threading.RLock()
 
 class Prompt:
     def __init__(
-        self, ui: str, commands: Iterable[str] | None, settings_path: str | None = None
+        self,
+        ui: str,
+        commands: Iterable[str] | None,
+        settings_path: str | None = None,
+        afterwards: str = "undebugged",
     ) -> None:
+        """`afterwards` says how the program goes on once the input has run out."""
         check_ui(ui)
+        self._afterwards = afterwards
         self.is_over = False
         """The user has left, or the input has run out."""
         self._ui = ui
@@ -57,5 +63,5 @@ class Prompt:
         if isinstance(resume, Exit):
             raise SystemExit(1)
         if resume is None and not current_rank():
-            notify(f"{reason}; the program goes on undebugged.")
+            notify(f"{reason}; the program goes on {self._afterwards}.")
         return resume

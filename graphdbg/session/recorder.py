@@ -1,6 +1,8 @@
 """Writes runs to a dump, and never stops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from functools import partial
 
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.outcome import Outcome
@@ -15,10 +17,29 @@ Chooser = Callable[[int, Call], Selection | None]
 """Given a run's number and its call: what to keep of it, or None for nothing."""
 
 
+@dataclass
+class Sampling:
+    """Chooses the first of `runs`, and then one in `every`."""
+
+    selection: Selection
+    every: int
+    runs: Container[int] | None
+    seen: int = -1
+
+    def __call__(self, number: int, call: Call) -> Selection | None:
+        if self.runs is not None and number not in self.runs:
+            return None
+        self.seen += 1
+        return None if self.seen % self.every else self.selection
+
+
 class Recorder(BaseObserver):
     def __init__(self, options: Options, choose: Chooser) -> None:
         super().__init__(options)
         self._choose = choose
+
+    def for_a_child(self) -> partial[BaseObserver]:
+        return partial(Recorder, self.options.for_a_child(), self._choose)
 
     def _before(self, turn: Turn) -> Needs:
         try:

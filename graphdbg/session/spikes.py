@@ -36,7 +36,7 @@ class Spikes:
         fetches = tuple(turn.call.fetch_names())
         # A step that gives its new state is known by that, whatever the shape of its batch.
         is_known = len(fetches) > len(values) or GRADIENT_NORM in numbers
-        kind = (fetches, None if is_known else outcome.program)
+        kind = (fetches, None if is_known else outcome.program, outcome.read().model)
         with self._lock:
             spike = self._detector.judge(kind, numbers, is_final, partial(_rows_fed, turn))
         return spike and _with_gradients(spike, outcome)

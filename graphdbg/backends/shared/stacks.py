@@ -86,6 +86,14 @@ def stack_of(entries: Iterable[tuple[str, int, str]]) -> Stack:
     return tuple(frame(file, line or 0, function) for file, line, function in entries)
 
 
+def users_line() -> Frame | None:
+    """Where the user's own code is now."""
+    for each, line in traceback.walk_stack(None):
+        if owner_of(each.f_code.co_filename) is Owner.USER:
+            return frame(each.f_code.co_filename, line, each.f_code.co_name)
+    return None
+
+
 def stack_at(error: BaseException) -> Stack:
     frames = traceback.walk_tb(error.__traceback__)
     return stack_of((f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames)

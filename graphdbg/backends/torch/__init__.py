@@ -13,6 +13,7 @@ class TorchAdapter(Adapter):
     module = "torch"
     packages = frozenset(["torch"])
     targets = "a PyTorch module or, once torch is imported, a step function"
+    helper_processes = ("torch.utils.data", "torch._inductor")
     translation = TRANSLATION
     claim_on_functions = 3
 

@@ -47,6 +47,12 @@ class Debugger(BaseObserver):
         self.guide: Mapping[Reason, str] = {}
         """Advice to show at each kind of stop."""
 
+    def after_fork(self) -> None:
+        """The terminal is the parent's."""
+        super().after_fork()
+        self._prompt.is_over = True
+        self._go_on(None)
+
     def _observes(self, thread: threading.Thread) -> bool:
         """One thread is debugged: the one that wrapped the session, or else the first to run."""
         if self._prompt.is_over or self._turns.any_open or not super()._observes(thread):

@@ -3,6 +3,8 @@
 import math
 import weakref
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 
 from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.outcome import Outcome, Reading, Role, Suspect
@@ -12,12 +14,14 @@ from graphdbg.session.base import BaseObserver
 from graphdbg.session.dumping import lasting_root
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.guard.acceptance import Accepted
+from graphdbg.session.guard.announcements import Announcements
 from graphdbg.session.guard.examined import Examined
 from graphdbg.session.guard.ignoring import name_matcher
 from graphdbg.session.guard.own_errors import OwnErrors
 from graphdbg.session.guard.responses import OpenPrompt, Raise, Warn
 from graphdbg.session.guard.tally import title_of
 from graphdbg.session.options import Options
+from graphdbg.session.process.exits import close_at_exit
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes
 from graphdbg.session.streaks import Streak
@@ -39,15 +43,19 @@ class Guard(BaseObserver):
             gradient_norms=bool(options.spikes),
         )
         self._spikes = Spikes() if options.spikes else None
-        self._prompt = Prompt(options.ui, options.commands) if options.prompts_at_a_fault else None
-        self._response = self._chosen_response()
+        self._prompt = None
+        if options.prompts_at_a_fault:
+            afterwards = "with a warning at each new fault"
+            self._prompt = Prompt(options.ui, options.commands, afterwards=afterwards)
+        self._response = self._response_for(options.on_fault)
         self._accepted = Accepted()
         self._needless_replays = 0
         self._own_errors = OwnErrors()
+        self._announcements = Announcements()
         self._unrecovered: dict[Hashable, Examined] = {}
         """For each streak of lost updates, the fault to report if the program ends in it."""
 
-    def _chosen_response(self) -> Raise:
+    def _response_for(self, on_fault: str) -> Raise:
         # With no cycle, the guard is freed, and sums up, as soon as the program drops it.
         guard = weakref.proxy(self)
 
@@ -56,10 +64,21 @@ class Guard(BaseObserver):
 
         if self._prompt:
             return OpenPrompt(write, lambda fault: guard._serve(fault))
-        return Warn(write) if self.options.on_fault == "warn" else Raise(write)
+        return Warn(write) if on_fault == "warn" else Raise(write)
 
-    def _before(self, turn: Turn) -> Needs | None:
-        return None if self._prompt and self._prompt.is_over else self._needs
+    def for_a_child(self) -> partial[BaseObserver]:
+        # What is ignored may have been given as objects that cannot be pickled.
+        names = [self._ignore.pattern] if self.options.ignore else []
+        return partial(Guard, replace(self.options.for_a_child(), ignore=names))
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._unrecovered.clear()
+        self._prompt = None
+        self._response = self._response_for(self.options.on_fault)
+
+    def _before(self, turn: Turn) -> Needs:
+        return self._needs
 
     def checkpoint(self, outcome: Outcome) -> None:
         turn = self._turns.current
@@ -114,7 +133,8 @@ class Guard(BaseObserver):
         if self._response.counts_unexamined(turn.number):
             turn.has_stopped = True
             return
-        examined = self._examine(turn, outcome)
+        with self._announcements.before_a_replay(turn, suspects):
+            examined = self._examine(turn, outcome)
         if examined and examined.report.findings:
             self._stop_at(turn)
             self._response.to_fault(examined)
@@ -145,6 +165,7 @@ class Guard(BaseObserver):
             self._response.to_fault(examined)
         else:
             self._unrecovered[streak.key] = examined
+            close_at_exit(self)
             if not update.is_trial:
                 self._say_lost(turn, streak, examined)
 
@@ -208,6 +229,8 @@ class Guard(BaseObserver):
         turn.has_stopped = True
         self._unread.clear()
         self._unrecovered.clear()
+        if not self._response.goes_on:
+            self._announcements = Announcements()
 
     def _examine(self, turn: Turn, outcome: Outcome) -> Examined | None:
         run = self._collect(turn, outcome, thorough=True)
@@ -228,4 +251,7 @@ class Guard(BaseObserver):
             ignored=self._is_ignored,
             filters=self.filters,
         )
-        self._prompt.serve(stop, self._source())
+        if self._prompt.serve(stop, self._source()) is None:
+            self._prompt = None
+            self._response = self._response_for("warn")
+            self._response.count(fault)

@@ -39,6 +39,9 @@ class Raise:
         """Whether the run is taken for a repeat of an earlier fault, and needs no replay."""
         return False
 
+    def count(self, fault: Examined) -> None:
+        """Takes a fault that the user has been shown in another way."""
+
     def close(self) -> None:
         pass
 
@@ -83,6 +86,9 @@ class Warn(Raise):
         if spiking is None:
             return self._tally.add_unexamined(number)
         return not self._tally.add_spike(spiking, number)
+
+    def count(self, fault: Examined) -> None:
+        self._tally.add(fault.report)
 
     def close(self) -> None:
         self._tally.sum_up()

@@ -1,5 +1,6 @@
 """Counts the faults of a job that goes on, so that each origin is told once."""
 
+import os
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ class Tally:
         self.root: Path | None = None
         self._entries: dict[Hashable, _Entry] = {}
         self._lock = threading.Lock()
+        self._process = os.getpid()
         self._is_told = True
         self._spoilt_runs = 0
         """Faulty runs in a row whose variables were bad from the start."""
@@ -74,7 +76,7 @@ class Tally:
         entry.last, self._is_told = number, False
 
     def sum_up(self) -> None:
-        if self._is_told:
+        if self._is_told or self._process != os.getpid():
             return
         self._is_told = True
         lines = [f"The program went on past {counted(len(self._entries), 'origin')} of faults:"]

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 from weakref import WeakSet
@@ -14,17 +15,22 @@ from graphdbg.analysis.filters import TensorFilter
 from graphdbg.backends.registry import attach
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.guard import NumericsError
+from graphdbg.session.process.children import watch_children
+from graphdbg.session.process.exits import has_crashed
 from graphdbg.ui.terminal import notify
 
 _NO_RUN = (
     "Nothing was checked: the program ran no session, no traced or jitted function and no model in "
-    "this process. Each worker process needs its own graphdbg.guard()."
+    "this process. A guard follows it into the children that `multiprocessing` starts; any other "
+    "process needs its own."
 )
 _UNUSED = (
     "Nothing was checked: the program never ran the stand-in that graphdbg returned. Use that in "
     "place of the original, or call graphdbg.guard() with no target."
 )
 _of_stand_ins: WeakSet[BaseObserver] = WeakSet()
+_attached: dict[type, "Attachment"] = {}
+"""The process has at most one of each kind of observer."""
 
 
 class Attachment:
@@ -33,19 +39,44 @@ class Attachment:
     def __init__(self, observer: BaseObserver) -> None:
         self._observer = observer
         self._process = os.getpid()
-        self._detach = attach(observer)
-        self._is_closed = self._has_failed = False
+        self._undoing = ExitStack()
+        self._is_closed = self._has_failed = self._has_children = False
+        self._replaced = _attached.get(type(observer))
+        """It comes back if this one turns out to be for a `with` block."""
+        if self._replaced:
+            self._replaced._give_way()
+        self._attach()
+
+    def _attach(self) -> None:
+        kind, undoing = type(self._observer), self._undoing
+        undoing.callback(attach(self._observer))
+        _attached[kind] = self
+        undoing.callback(_attached.pop, kind)
         atexit.register(self._at_exit)
-        self._hooks = ExitStack()
+        undoing.callback(atexit.unregister, self._at_exit)
+        watch_children(undoing, self._observer, self._note_child)
         self._hear_uncaught(sys, lambda kind, error, traceback: error)
         self._hear_uncaught(threading, lambda arguments: arguments.exc_value)
+
+    def _give_way(self) -> None:
+        """A fault that is still unread is told, since the program has moved on from it."""
+        self._replaced = None
+        try:
+            self._observer.close()
+        except NumericsError as error:
+            notify(str(error))
+        finally:
+            self._undoing.close()
+
+    def _note_child(self) -> None:
+        self._has_children = True
 
     def _hear_uncaught(self, module: Any, error_in: Callable[..., BaseException | None]) -> None:
         """The report must be on the error before Python prints it."""
         original = module.excepthook
 
         def hook(*arguments: Any) -> None:
-            if not self._is_closed:
+            if self._is_attached:
                 self._note_error(error_in(*arguments))
             original(*arguments)
 
@@ -54,7 +85,11 @@ class Attachment:
                 module.excepthook = original
 
         module.excepthook = hook
-        self._hooks.callback(undo)
+        self._undoing.callback(undo)
+
+    @property
+    def _is_attached(self) -> bool:
+        return _attached.get(type(self._observer)) is self
 
     def _note_error(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, NumericsError):
@@ -68,16 +103,16 @@ class Attachment:
 
     def close(self) -> None:
         """Checks the last run, and stops watching."""
-        if not self._is_closed:
-            self._is_closed = True
-            atexit.unregister(self._at_exit)
-            try:
-                self.settle()
-            finally:
-                self._detach()
-                self._hooks.close()
-            if not (self._observer.run_count or self._has_failed) and os.getpid() == self._process:
-                notify(_NO_RUN)
+        self._is_closed = True
+        if not self._is_attached:
+            return
+        try:
+            self.settle()
+        finally:
+            self._undoing.close()
+        is_explained = self._has_failed or self._has_children or self._observer.options.is_child
+        if not (self._observer.run_count or is_explained):
+            notify(_NO_RUN)
 
     def settle(self, has_failed: bool = False) -> None:
         """Checks what is still unchecked. After a failure, a fault is told and not raised."""
@@ -90,13 +125,9 @@ class Attachment:
             notify(str(error))
 
     def _at_exit(self) -> None:
-        self._has_failed = self._has_failed or _has_crashed()
-        try:
-            self.close()
-        except NumericsError as error:
-            notify(str(error))
-        except SystemExit:  # `exit` at the last prompt
-            pass
+        self._has_failed = self._has_failed or has_crashed()
+        self._observer.close_unattended()
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -106,10 +137,27 @@ class Attachment:
     ) -> None:
         is_success = error is None or (isinstance(error, SystemExit) and not error.code)
         self._has_failed = not is_success
+        outer = self._replaced if self._is_attached else None
         try:
             self._note_error(error)
         finally:
-            self.close()
+            try:
+                self.close()
+            finally:
+                if outer and not outer._is_closed:
+                    outer._attach()
+
+
+def attachment_in_child(make_observer: partial[BaseObserver], is_pooled: bool) -> Attachment:
+    """A forked child has its parent's already. That saves a search of the heap, which is slow."""
+    kind: Any = make_observer.func
+    attachment = _attached.get(kind)
+    if attachment is None or attachment._process == os.getpid():
+        attachment = Attachment(make_observer())
+    attachment._replaced = None
+    # A pool ends its workers without warning, and hears only of a task's own error.
+    attachment._observer.reads_at_once = is_pooled
+    return attachment
 
 
 def expect_runs(observer: BaseObserver) -> None:
@@ -117,11 +165,8 @@ def expect_runs(observer: BaseObserver) -> None:
     _of_stand_ins.add(observer)
 
 
-def _has_crashed() -> bool:
-    return hasattr(sys, "last_value")
-
-
 @atexit.register
 def _say_if_unused() -> None:
-    if not _has_crashed() and any(not each.run_count for each in _of_stand_ins):
+    unused = (each for each in _of_stand_ins if not (each.run_count or each.options.is_child))
+    if not has_crashed() and any(unused):
         notify(_UNUSED)

@@ -1,0 +1,1 @@
+"""Watching a whole process: from the attaching to its exit, and into its children."""
