@@ -30,8 +30,9 @@ def _observed(target: Target, observer: BaseObserver) -> Target:
         return cast(Target, Attachment(observer))
     stand_in = stand_in_for(target, observer)
     expect_runs(observer)
-    # A function may make a stand-in, train with it and return before its last call is read.
-    weakref.finalize(stand_in, observer.close_unattended).atexit = False
+    if isinstance(observer, Guard):
+        # A function may make a stand-in, train with it, and return before its last call is read.
+        weakref.finalize(stand_in, observer.close_unattended).atexit = False
     return cast(Target, stand_in)
 
 

@@ -1,5 +1,10 @@
+import inspect
+import signal
+
 import pytest
 
+import graphdbg
+from graphdbg.cli.main import build_parser, main
 from tests.support import python, script, shell
 
 REPORTER = """
@@ -50,3 +55,63 @@ def test_an_unedited_script_is_debugged_or_guarded(tmp_path, module):
 
 def test_a_missing_script():
     assert "There is no script absent.py" in shell("run", "absent.py").stderr
+
+
+FLOOR = """
+    import graphdbg.mini as tf
+    x = tf.placeholder(tf.float32, [1])
+    print(tf.Session().run(tf.log(x, name="floor"), {x: [0.0]}), "finished")
+"""
+
+
+def test_each_argument_of_guard_has_a_flag():
+    flags = vars(build_parser().parse_args(["run", "train.py"]))
+    assert set(inspect.signature(graphdbg.guard).parameters) - flags.keys() == {"target"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "status", "printed"),
+    [
+        (["--ignore", "floor"], "", 0, "finished"),
+        (["--thread-name-filter", "Other"], "", 0, "finished"),
+        (["-c", "eval 6 * 7007", "-c", "exit"], "", 1, "42042"),
+        (["--prompt", "--watch", "floor"], "tags\nrun\n", 0, "floor:0"),
+    ],
+)
+def test_a_flag_of_the_guard_acts(tmp_path, flags, typed, status, printed):
+    path = script(tmp_path, FLOOR)
+    done = shell("run", "--guard", *flags, path, typed=typed, preload="graphdbg")
+    assert done.returncode == status and printed in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--trace"], "--trace acts only on a guard. Add --guard"),
+        (["--prompt"], "--prompt acts only on a guard"),
+        (["--ignore", "x"], "--ignore acts only on a guard"),
+        (["--guard", "--ui", "line"], "Add --prompt"),
+        (["--on-fault", "warn", "-c", "why"], "--on-fault warn carries on"),
+        (["--watch", "("], "--watch must be a regular expression"),
+        (["--max-bytes", "0"], "--max-bytes must be a number of bytes above 0"),
+    ],
+)
+def test_a_flag_that_cannot_act_is_refused(tmp_path, capsys, flags, message):
+    assert main(["run", *flags, str(script(tmp_path, FLOOR))]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_ctrl_c_ends_the_script_as_under_python(tmp_path):
+    source = """
+        import atexit, os, signal, time
+        atexit.register(print, "cleaned up")
+        os.kill(os.getpid(), signal.SIGINT); time.sleep(5)
+    """
+    path = script(tmp_path, source)
+    bare, ours = python(path), shell("run", "--guard", path)
+    assert bare.returncode == -signal.SIGINT
+    assert (ours.returncode, ours.stdout, ours.stderr) == (
+        bare.returncode,
+        bare.stdout,
+        bare.stderr,
+    )

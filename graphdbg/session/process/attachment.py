@@ -1,6 +1,7 @@
 """An observer of all that the process runs, for good or for a block."""
 
 import atexit
+import multiprocessing
 import os
 import sys
 import threading
@@ -110,7 +111,7 @@ class Attachment:
             self.settle()
         finally:
             self._undoing.close()
-        is_explained = self._has_failed or self._has_children or self._observer.options.is_child
+        is_explained = self._has_failed or self._has_children or _is_in_a_child(self._observer)
         if not (self._observer.run_count or is_explained):
             notify(_NO_RUN)
 
@@ -165,8 +166,13 @@ def expect_runs(observer: BaseObserver) -> None:
     _of_stand_ins.add(observer)
 
 
+def _is_in_a_child(observer: BaseObserver) -> bool:
+    """Many a child runs no model, and a spawned one repeats its parent's calls of `guard`."""
+    return observer.options.is_child or multiprocessing.parent_process() is not None
+
+
 @atexit.register
 def _say_if_unused() -> None:
-    unused = (each for each in _of_stand_ins if not (each.run_count or each.options.is_child))
-    if not has_crashed() and any(unused):
+    is_unused = any(not (each.run_count or _is_in_a_child(each)) for each in _of_stand_ins)
+    if is_unused and not has_crashed():
         notify(_UNUSED)

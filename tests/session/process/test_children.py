@@ -1,0 +1,77 @@
+import multiprocessing
+
+import pytest
+
+import graphdbg
+from graphdbg.session.process.children import _target_of
+from tests.support import script, shell
+
+WORKERS = """
+    import multiprocessing, sys
+    import graphdbg.mini as tf
+
+    def train(value):
+        x = tf.placeholder(tf.float32, [], name="x")
+        return float(tf.Session().run(tf.log(x), {x: value}))
+
+    class Trainer(multiprocessing.get_context(sys.argv[1]).Process):
+        def run(self):
+            train(-1.0)
+
+    def delegate(value):
+        child = multiprocessing.get_context(sys.argv[1]).Process(target=train, args=(value,))
+        child.start()
+        child.join()
+
+    if __name__ == "__main__":
+        context = multiprocessing.get_context(sys.argv[1])
+        if sys.argv[2] == "pool":
+            with context.Pool(1) as pool:
+                print(pool.map(train, [1.0]))
+                pool.map(train, [-1.0])
+        children = {
+            "target": [context.Process(target=train, args=(each,)) for each in (1.0, -1.0)],
+            "subclass": [Trainer()],
+            "grandchild": [context.Process(target=delegate, args=(-1.0,))],
+        }[sys.argv[2]]
+        for each in children:
+            each.start()
+            each.join()
+        print([each.exitcode for each in children])
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "way", "printed"),
+    [
+        ("fork", "target", "[0, 1]"),
+        ("spawn", "target", "[0, 1]"),
+        ("forkserver", "subclass", "[1]"),
+        ("fork", "grandchild", "[0]"),
+        ("fork", "pool", "[0.0]"),
+    ],
+)
+def test_a_fault_in_a_child_is_found_and_why_names_it(tmp_path, method, way, printed):
+    path, root = script(tmp_path, WORKERS), tmp_path / "dump"
+    done = shell("run", "--guard", "--dump-root", root, path, method, way, preload="graphdbg")
+    assert done.stdout.strip() == printed
+    assert "log of a negative number" in done.stderr and "Nothing was checked" not in done.stderr
+    assert [each.name.partition("-")[0] for each in root.glob("process-*")] == ["process"]
+    assert "log of a negative number" in shell("why", root, preload="graphdbg").stdout
+
+
+def test_a_child_inherits_what_is_ignored(tmp_path):
+    path = script(tmp_path, WORKERS)
+    done = shell("run", "--guard", "--ignore", "Log", path, "spawn", "subclass", preload="graphdbg")
+    assert (done.stdout, done.stderr) == ("[0]\n", "")
+
+
+def test_closing_leaves_multiprocessing_as_it_was():
+    before = multiprocessing.process.BaseProcess.start
+    with graphdbg.guard():
+        assert multiprocessing.process.BaseProcess.start is not before
+    assert multiprocessing.process.BaseProcess.start is before
+
+
+def test_a_process_tells_its_target():
+    assert _target_of(multiprocessing.Process(target=print)) is print
