@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
@@ -61,7 +61,7 @@ class BaseObserver(ABC):
         """No outcome is left unread, since the process may end without warning."""
         _observers.add(self)
 
-    def for_a_child(self) -> "partial[BaseObserver] | None":
+    def for_a_child(self) -> Callable[[], "BaseObserver"] | None:
         """What makes this observer's like in a spawned process. None leaves children alone."""
         return None
 

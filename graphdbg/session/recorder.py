@@ -38,7 +38,7 @@ class Recorder(BaseObserver):
         super().__init__(options)
         self._choose = choose
 
-    def for_a_child(self) -> partial[BaseObserver]:
+    def for_a_child(self) -> Callable[[], BaseObserver]:
         return partial(Recorder, self.options.for_a_child(), self._choose)
 
     def _before(self, turn: Turn) -> Needs:

@@ -6,7 +6,7 @@ from graphdbg.session.options import Options
 
 @pytest.mark.parametrize("option", [{"trace": True}, {"ignore": ["mask"]}])
 def test_steps_refuses_what_only_a_guard_can_use(option):
-    with pytest.raises(ValueError, match="acts only on a guard. Add guard=True"):
+    with pytest.raises(ValueError, match=r"acts only on a guard\. Add guard=True"):
         graphdbg.steps([], **option)
 
 

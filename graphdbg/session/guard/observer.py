@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -66,7 +66,7 @@ class Guard(BaseObserver):
             return OpenPrompt(write, lambda fault: guard._serve(fault))
         return Warn(write) if on_fault == "warn" else Raise(write)
 
-    def for_a_child(self) -> partial[BaseObserver]:
+    def for_a_child(self) -> Callable[[], BaseObserver]:
         # What is ignored may have been given as objects that cannot be pickled.
         names = [self._ignore.pattern] if self.options.ignore else []
         return partial(Guard, replace(self.options.for_a_child(), ignore=names))

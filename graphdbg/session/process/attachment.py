@@ -7,7 +7,6 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from types import TracebackType
 from typing import Any, Self
 from weakref import WeakSet
@@ -149,9 +148,10 @@ class Attachment:
                     outer._attach()
 
 
-def attachment_in_child(make_observer: partial[BaseObserver], is_pooled: bool) -> Attachment:
+def attachment_in_child(
+    kind: type, make_observer: Callable[[], BaseObserver], is_pooled: bool
+) -> Attachment:
     """A forked child has its parent's already. That saves a search of the heap, which is slow."""
-    kind: Any = make_observer.func
     attachment = _attached.get(kind)
     if attachment is None or attachment._process == os.getpid():
         attachment = Attachment(make_observer())

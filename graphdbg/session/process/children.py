@@ -14,13 +14,12 @@ from graphdbg.session.base import BaseObserver
 from graphdbg.session.process import exits
 
 _POOLS = ("multiprocessing.pool", "concurrent.futures", "joblib", "loky")
-Run = Callable[[], None]
 
 
 def watch_children(
     undoing: ExitStack, observer: BaseObserver, on_start: Callable[[], None]
 ) -> None:
-    start = BaseProcess.start
+    start, is_undone = BaseProcess.start, False
 
     @wraps(start)
     def start_watched(process: BaseProcess) -> None:
@@ -39,7 +38,6 @@ def watch_children(
         nonlocal is_undone
         is_undone = True  # another patch may have built on this one, which then stays in place
 
-    is_undone = False
     undoing.callback(undo)
     patch(undoing, BaseProcess, "start", start_watched)
 
@@ -50,7 +48,7 @@ def _watched_run(process: BaseProcess, observer: BaseObserver) -> "_WatchedRun |
     if make_observer is None or is_helper_process(module):
         return None
     try:
-        pickled = pickle.dumps(make_observer)
+        pickled = pickle.dumps((type(observer), make_observer))
     except Exception as error:
         observer.say_once("children", f"Child processes go unwatched ({describe(error)}).")
         return None
@@ -60,8 +58,8 @@ def _watched_run(process: BaseProcess, observer: BaseObserver) -> "_WatchedRun |
 class _WatchedRun:
     """Takes the place of a process's `run`."""
 
-    def __init__(self, process: BaseProcess, make_observer: bytes, is_pooled: bool) -> None:
-        self._process, self._make_observer, self._is_pooled = process, make_observer, is_pooled
+    def __init__(self, process: BaseProcess, pickled: bytes, is_pooled: bool) -> None:
+        self._process, self._pickled, self._is_pooled = process, pickled, is_pooled
         self._earlier_run = vars(process).get("run")
 
     def restore(self) -> None:
@@ -73,8 +71,8 @@ class _WatchedRun:
         from graphdbg.session.process.attachment import attachment_in_child
 
         self.restore()
-        make_observer = pickle.loads(self._make_observer)
-        with attachment_in_child(make_observer, self._is_pooled):
+        kind, make_observer = pickle.loads(self._pickled)
+        with attachment_in_child(kind, make_observer, self._is_pooled):
             self._process.run()
         if exits.has_failed():  # a forked child runs no exit handlers
             raise SystemExit(1)
