@@ -100,7 +100,7 @@ class Series:
         points.append(point)
         self.count += 1
         if len(points) > MOST_POINTS:
-            self.points = _thinned(points[:-_RECENT]) + points[-_RECENT:]
+            self.points = thinned(points[:-_RECENT]) + points[-_RECENT:]
 
     def forget_from(self, step: int) -> None:
         points = self.points
@@ -112,10 +112,10 @@ class Series:
             self.points, self.count = kept, min(max(even, len(kept)), self.count - dropped)
 
 
-def _thinned(points: list[Point]) -> list[Point]:
+def thinned(points: list[Point], stretches: int = MOST_POINTS // 8) -> list[Point]:
     """Of each stretch of steps: the lowest, the highest, and the first and last non-finite."""
     start = points[0].step
-    stretch = (points[-1].step - start) // (MOST_POINTS // 8) + 1
+    stretch = (points[-1].step - start) // stretches + 1
     kept = [points[0]]
     for _, group in groupby(points[1:], lambda point: (point.step - start) // stretch):
         members = list(group)

@@ -71,6 +71,8 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
     """Raises TypeError for a name that is no numeric dtype."""
+    if name == "complex32":  # NumPy has none, so such values are held widened
+        return np.dtype(np.complex64)
     known = name if name in np.sctypeDict else getattr(_ml_dtypes(), name, "no such dtype")
     dtype: np.dtype[Any] = np.dtype(known)
     if not is_numeric(dtype):

@@ -3,19 +3,27 @@
 import os
 import re
 import shutil
+import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import is_numeric, stored_bytes, summarize
 from graphdbg.store import layout
 from graphdbg.store.shared_files import SharedFiles
+from graphdbg.store.uses import session_of
 
 DEFAULT_MAX_BYTES = 10 * 10**9
+SHARE = 10
+"""A tenth of the cap is the most that a history or a graph's sources may take, and the least
+that the first run of a fault gets."""
+_INDEX_BYTES = 1000
 _INDEX_BYTES_PER_RECORD = 250  # with room for its statistics
 _NEVER_DROPPED_BYTES = 128  # its statistics would take as much
 _MOST_FIRST_FAULTS = 50
@@ -29,7 +37,7 @@ def within(
 
     `files` has the shared file of each record that has one. Those that are `paid` cost nothing.
     """
-    budget -= _INDEX_BYTES_PER_RECORD * len(run.records)
+    budget -= _INDEX_BYTES + _INDEX_BYTES_PER_RECORD * len(run.records)
     if known_bytes <= budget:
         return run
     kept: set[int | str] = set(paid)
@@ -70,84 +78,145 @@ def _by_worth(run: Run) -> list[TensorRecord]:
     )
 
 
-def bytes_under(folder: Path) -> int:
+def _bytes_of(path: Path) -> int:
+    """Of a file, or of the files in a folder."""
     try:
-        with os.scandir(folder) as entries:
+        if not path.is_dir():
+            return path.lstat().st_size
+        with os.scandir(path) as entries:
             return sum(entry.stat(follow_symlinks=False).st_size for entry in entries)
     except OSError:
         return 0
 
 
-def remove_run(folder: Path) -> bool:
-    """Leaves alone a folder that holds anything of someone else's."""
-    try:
-        if folder.is_symlink() or not all(map(_OWN_FILE.fullmatch, os.listdir(folder))):
+def _remove(path: Path) -> bool:
+    """Removes a file or a run's folder, but not one that holds anything of someone else's."""
+    with suppress(FileNotFoundError):
+        if path.is_symlink():
             return False
-        # Renamed first, so that no reader ever meets half a run.
-        shutil.rmtree(folder.rename(folder.with_name(layout.UNFINISHED + uuid.uuid4().hex)))
-    except FileNotFoundError:
-        pass
+        if path.is_file():
+            path.unlink()
+        elif all(map(_OWN_FILE.fullmatch, os.listdir(path))):
+            # Renamed first, so that no reader ever meets half a run.
+            shutil.rmtree(path.rename(path.with_name(layout.UNFINISHED + uuid.uuid4().hex)))
+        else:
+            return False
     return True
 
 
+class _Item(NamedTuple):
+    """A run, or what a killed writer left."""
+
+    name: str
+    """Its path in the root."""
+    size: int
+
+
 class Ledger:
-    """The sizes of a root's runs. The first run of each stretch of faulty ones is never removed."""
+    """What takes room in a root, and what goes first when the root is full.
+
+    First go the leftovers of killed writers, then the ordinary runs, and last the runs in which a
+    fault began; each kind oldest first. This writer's first fault always stays.
+    """
 
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root = root
         self._max_bytes = max_bytes
-        self._removable: deque[tuple[str, int]] = deque()
-        self._removable_bytes = self._fixed_bytes = 0
+        self._ordinary: deque[_Item] = deque()
+        self._faults: deque[_Item] = deque()
+        self._ordinary_bytes = self._lasting_bytes = 0
         self._last: layout.RunFolder | None = None
+        self._has_first_fault = False
         self.shared = SharedFiles(root)
-        self.lasting: set[str] = set()
-        """The shared files of the runs that are never removed."""
-        self.add_fixed(bytes_under(root / layout.HISTORY))
-        for folder in layout.run_folders(root):
-            self.add(folder)
+        self.lasting: Counter[str] = Counter()
+        """The shared files of the runs that outlast the ordinary ones."""
+        self._add_leftovers()
+        self._add_earlier_runs()
 
-    def add_fixed(self, size: int) -> None:
-        self._fixed_bytes += size
+    def _add_leftovers(self) -> None:
+        for folder in (".", *layout.SHARED_FOLDERS):
+            if (self._root / folder).is_symlink() and folder != ".":
+                continue
+            for path in (self._root / folder).glob(f"{layout.UNFINISHED}*"):
+                with suppress(OSError):
+                    if path.lstat().st_mtime < time.time() - layout.ABANDONED_SECONDS:
+                        _remove(path)
+                    else:  # its writer may be alive, and then starts again if this is removed
+                        self._add_ordinary(_Item(f"{folder}/{path.name}", _bytes_of(path)))
+
+    def _add_earlier_runs(self) -> None:
+        session = None
+        for folder in layout.run_folders(self._root):
+            before = session
+            session = session_of(self._root / folder.name) if folder.fault else None
+            if session != before:  # another program's fault is a new one
+                self._last = None
+            self._add(folder, is_pinned=False)
+        self._last = None
 
     def begins_a_fault(self, number: int, fault: bool) -> bool:
         last = self._last
         return fault and not (last and last.fault and last.number < number)
 
-    def room(self, begins_a_fault: bool, taken: int) -> int:
-        """For the next run's values, once every run that may go has gone."""
-        left = self._max_bytes - self._fixed_bytes - self.shared.size_of(self.lasting) - taken
-        return max(left, self._max_bytes // 10 * begins_a_fault)
+    def room(self, begins_a_fault: bool, history: str) -> int:
+        """For the next run, once every ordinary run has gone."""
+        share = self._max_bytes // SHARE
+        left = self._max_bytes - self._lasting_bytes - self.shared.size_of({*self.lasting, history})
+        if not begins_a_fault:
+            return left
+        # The upper bound keeps a share each for the history and for a later fault.
+        return min(max(left, share), self._max_bytes - 2 * share)
 
     def add(self, folder: layout.RunFolder) -> None:
-        size = bytes_under(self._root / folder.name)
+        is_pinned = folder.fault and not self._has_first_fault
+        self._has_first_fault |= is_pinned
+        self._add(folder, is_pinned)
+
+    def _add(self, folder: layout.RunFolder, is_pinned: bool) -> None:
+        item = _Item(folder.name, _bytes_of(self._root / folder.name))
         if self.begins_a_fault(folder.number, folder.fault):
-            self._keep(folder.name, size)
+            self._add_lasting(item)
+            if not is_pinned:
+                self._faults.append(item)
         else:
-            self._removable.append((folder.name, size))
-            self._removable_bytes += size
+            self._add_ordinary(item)
         self._last = folder
 
-    def _keep(self, name: str, size: int) -> None:
-        self.add_fixed(size)
-        self.lasting.update(self.shared.used_by(name))
+    def _add_ordinary(self, item: _Item) -> None:
+        self._ordinary.append(item)
+        self._ordinary_bytes += item.size
+
+    def _add_lasting(self, item: _Item) -> None:
+        self._lasting_bytes += item.size
+        self.lasting.update(self.shared.used_by(item.name))
 
     def make_room(self, size: int, needed: Collection[str], spare_newest: bool) -> None:
         """For that many more bytes. The shared files that are `needed` stay."""
+        spared = self._last.name if spare_newest and self._last else None
         while self._excess(size) > 0:
-            while len(self._removable) > spare_newest:
-                if self._excess(size) <= self.shared.size_of(self.shared.unused(needed)):
+            while self._excess(size) > self.shared.size_of(self.shared.unused(needed)):
+                if not self._remove_next(spared):
                     break
-                self._remove_oldest()
             if not self.shared.remove_unused(needed):
                 return
 
     def _excess(self, size: int) -> int:
-        return self._fixed_bytes + self._removable_bytes + self.shared.size + size - self._max_bytes
+        used = self._lasting_bytes + self._ordinary_bytes + self.shared.size
+        return used + size - self._max_bytes
 
-    def _remove_oldest(self) -> None:
-        name, size = self._removable.popleft()
-        self._removable_bytes -= size
-        if remove_run(self._root / name):
-            self.shared.remove_run(name)
+    def _remove_next(self, spared: str | None) -> bool:
+        """False if nothing more may go."""
+        if self._ordinary and self._ordinary[0].name != spared:
+            item = self._ordinary.popleft()
+            self._ordinary_bytes -= item.size
+        elif self._faults and self._faults[0].name != spared:
+            item = self._faults.popleft()
+            self._lasting_bytes -= item.size
+            self.lasting -= Counter(self.shared.used_by(item.name))
         else:
-            self._keep(name, size)
+            return False
+        if _remove(self._root / item.name):
+            self.shared.remove_run(item.name)
+        else:
+            self._add_lasting(item)
+        return True

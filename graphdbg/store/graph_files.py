@@ -1,12 +1,13 @@
 """Which files a graph needs. Graphs that differ only in attributes share them."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from graphdbg.model.graph import Graph
+from graphdbg.model.graph import Frame, Graph
 from graphdbg.store import layout
-from graphdbg.store.graphs import encode_graph
+from graphdbg.store.graphs import encode_graph, excerpt
 
 _MOST_STRUCTURES = 32
 
@@ -20,7 +21,8 @@ class StoredGraph(NamedTuple):
 
 
 class GraphFiles:
-    def __init__(self) -> None:
+    def __init__(self, max_source_bytes: int) -> None:
+        self._max_source_bytes = max_source_bytes
         self._known: weakref.WeakKeyDictionary[Graph, StoredGraph] = weakref.WeakKeyDictionary()
         self._structures: dict[str, tuple[StoredGraph, list[str]]] = {}
         self._sources: dict[str, tuple[list[str], str, bytes]] = {}
@@ -31,7 +33,7 @@ class GraphFiles:
         return self._known[graph]
 
     def _encoded(self, graph: Graph) -> StoredGraph:
-        sources = {file: self._source(file, lines) for file, lines in graph.sources.items()}
+        sources = self._fitted_sources(graph)
         content = encode_graph(graph, {file: digest for file, (digest, _) in sources.items()})
         attrs = content["nodes"]["attrs"]
         texts = list(map(repr, attrs))  # equality would take 1 for True, and 0.0 for -0.0
@@ -51,9 +53,35 @@ class GraphFiles:
             del self._structures[next(iter(self._structures))]
         return stored
 
+    def _fitted_sources(self, graph: Graph) -> dict[str, tuple[str, bytes]]:
+        """If they are too large, only the lines that stacks name: first of frameworks' files."""
+        sources = {file: self._source(file, lines) for file, lines in graph.sources.items()}
+        excess = sum(len(data) for _, data in sources.values()) - self._max_source_bytes
+        if excess <= 0:
+            return sources
+        frames = _frames_by_file(graph)
+        owners = {file: max((x.owner for x in frames[file]), default=0) for file in sources}
+        for file in sorted(sources, key=lambda x: (owners[x], len(sources[x][1])), reverse=True):
+            if excess <= 0:
+                break
+            named = sorted({each.line for each in frames[file]})
+            data = layout.encode_json(excerpt(graph.sources[file], named))
+            excess -= len(sources[file][1]) - len(data)
+            sources[file] = (layout.digest_of(data), data)
+        return sources
+
     def _source(self, file: str, lines: Sequence[str]) -> tuple[str, bytes]:
         lines = list(lines)
         if file not in self._sources or self._sources[file][0] != lines:
             data = layout.encode_json(lines)
             self._sources[file] = (lines, layout.digest_of(data), data)
         return self._sources[file][1:]
+
+
+def _frames_by_file(graph: Graph) -> defaultdict[str, list[Frame]]:
+    stacks = {node.stack for node in graph.nodes.values()}
+    stacks |= {node.forward.stack for node in graph.nodes.values() if node.forward}
+    frames = defaultdict(list)
+    for frame in set().union(*stacks):
+        frames[frame.file].append(frame)
+    return frames

@@ -1,6 +1,6 @@
 """A graph and its source files, to and from JSON."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,8 @@ from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner, Schem
 from graphdbg.store import format1, layout
 
 _Item = TypeVar("_Item", bound=Hashable)
+_LEFT_OUT = "# (left out, to keep the dump under its cap)"
+_MOST_LINES = 10**6
 
 
 class Table(Generic[_Item]):
@@ -118,6 +120,18 @@ def with_attrs(graph: Graph, attrs: Mapping[str, Any]) -> Graph:
     return graph.with_nodes(changed) if changed else graph
 
 
+def excerpt(lines: Sequence[str], numbers: Iterable[int]) -> dict[int, str]:
+    """Some lines of a source file, by their numbers."""
+    return {number: lines[number - 1] for number in numbers if 0 < number <= len(lines)}
+
+
+def _source_lines(stored: Any) -> list[str]:
+    if isinstance(stored, dict):
+        last = min(max(map(int, stored), default=0), _MOST_LINES)
+        stored = [stored.get(str(number), _LEFT_OUT) for number in range(1, last + 1)]
+    return list(checked(str, stored))
+
+
 def _name_lists(column: Any) -> Iterator[tuple[str, ...]]:
     checked(str, list(chain.from_iterable(checked(list, column))))
     return map(tuple, column)
@@ -136,8 +150,8 @@ class _StoredSources(Mapping[str, Sequence[str]]):
             path = self._paths[file]
             try:
                 with careful.reading(path):
-                    self._loaded[file] = checked(
-                        str, layout.read_json(self._root, path, named_by_content=True)
+                    self._loaded[file] = _source_lines(
+                        layout.read_json(self._root, path, named_by_content=True)
                     )
             except DumpError as error:
                 return UnreadableSource(str(error))

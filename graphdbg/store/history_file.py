@@ -5,29 +5,35 @@ from pathlib import Path
 from typing import Any
 
 from graphdbg.formats import careful
-from graphdbg.model.history import History, Point, Spread
+from graphdbg.model.history import MOST_POINTS, History, Point, Series, Spread, thinned
 from graphdbg.store import layout
 
-
-def history_path(root: Path, session: str) -> Path:
-    return layout.content_path(
-        root, layout.HISTORY, layout.digest_of(session.encode("utf-8", "replace"))
-    )
+_INCOMPLETE = ""
+"""The key that says that some series were left out. No tag is empty."""
 
 
-def encode_history(history: History) -> bytes:
-    tags = {
-        tag: {
-            "count": series.count,
-            "points": [
-                (step, value if math.isfinite(value) else str(value), spread)
-                for step, value, spread in list(series.points)
-            ],
-        }
-        for tag, sources in list(history.tags.items())
-        for series in list(sources.values())
-    }
-    return layout.encode_json(tags)
+def encode_history(history: History, max_bytes: int) -> bytes:
+    """To fit, it thins the older points ever more, and at last leaves out the newest series."""
+    # Copied first, since other threads add to them.
+    kept = [(tag, x) for tag, sources in list(history.tags.items()) for x in list(sources.values())]
+    is_incomplete, stretches = history.is_full, MOST_POINTS
+    while True:
+        tags: dict[str, Any] = {tag: _encoded(series, stretches) for tag, series in kept}
+        data = layout.encode_json(tags | {_INCOMPLETE: None} if is_incomplete else tags)
+        if len(data) <= max_bytes or (stretches == 1 and len(kept) < 2):
+            return data
+        if stretches > 1:
+            stretches //= 2
+        else:
+            kept, is_incomplete = kept[: len(kept) // 2], True
+
+
+def _encoded(series: Series, stretches: int) -> dict[str, Any]:
+    points = list(series.points)
+    if len(points) > stretches:
+        points = thinned(points[:-stretches], stretches) + points[-stretches:]
+    rows = [(step, layout.json_number(value), spread) for step, value, spread in points]
+    return {"count": series.count, "points": rows}
 
 
 def read_history(root: Path, session: str | None) -> History:
@@ -37,14 +43,17 @@ def read_history(root: Path, session: str | None) -> History:
         if session is None:
             paths = sorted((root / layout.HISTORY).glob("*.json"), key=lambda p: p.lstat().st_mtime)
         else:
-            paths = [path for path in [history_path(root, session)] if path.exists()]
+            paths = list(root.glob(layout.history_name(session)))
     for path in paths[-1:]:
         with careful.reading(path):
-            for tag, stored in layout.read_json(root, path).items():
+            tags = layout.read_json(root, path)
+            is_incomplete = tags.pop(_INCOMPLETE, False) is None
+            for tag, stored in tags.items():
                 series = history.series(tag)
                 for step, value, spread in stored["points"]:
                     series.add(Point(int(step), float(value), spread and _spread(*spread)))
                 series.count = int(stored["count"])
+            history.is_full |= is_incomplete
     return history
 
 

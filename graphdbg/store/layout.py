@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 import uuid
@@ -11,13 +12,13 @@ from typing import Any, NamedTuple
 from graphdbg.formats.careful import open_inside, reading
 from graphdbg.model.errors import DumpError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MARKER = "graphdbg.json"
 GRAPHS = "graphs"
 SOURCES = "sources"
 HISTORY = "history"
 VALUES = "values"
-CONTENT_FOLDERS = (GRAPHS, SOURCES, VALUES)
+SHARED_FOLDERS = (GRAPHS, SOURCES, VALUES, HISTORY)
 INDEX = "index.json"
 UNFINISHED = ".unfinished-"
 ABANDONED_SECONDS = 3600
@@ -57,6 +58,10 @@ def rank_name(rank: int) -> str:
     return f"rank-{rank:d}"
 
 
+def process_name(pid: int) -> str:
+    return f"process-{pid:d}"
+
+
 def shard_name(shard: int) -> str:
     return f"tensors-{shard:d}.safetensors"
 
@@ -66,6 +71,10 @@ def content_name(folder: str, digest: str) -> str:
     if not _DIGEST.fullmatch(digest):
         raise ValueError(f"{digest[:40]!r} is not a digest")
     return f"{folder}/{digest}.{'safetensors' if folder == VALUES else 'json'}"
+
+
+def history_name(session: str) -> str:
+    return content_name(HISTORY, digest_of(session.encode("utf-8", "replace")))
 
 
 def is_content_name(name: str) -> bool:
@@ -87,15 +96,19 @@ def read_json(root: Path, path: Path, named_by_content: bool = False) -> Any:
         return json.loads(data)
 
 
-def digest_of(*parts: bytes | memoryview) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:32]
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 def encode_json(content: object) -> bytes:
     return json.dumps(content, separators=(",", ":"), check_circular=False).encode()
+
+
+def json_number(value: float | None) -> float | str | None:
+    """JSON has no NaN or infinity, so they are written as text."""
+    if value is None:
+        return None
+    return float(value) if math.isfinite(value) else str(value)
 
 
 def write_private(path: Path, *parts: bytes | memoryview) -> None:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
 from graphdbg.model.bulk import collector_paused, from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
-from graphdbg.model.notes import note_of_old_dump
+from graphdbg.model.notes import Note, code_of, note_of_old_dump
 from graphdbg.model.run import Failure, Run, Skipped, TensorRecord, Timing
 from graphdbg.model.spike import Leap, Spike
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
@@ -22,6 +22,7 @@ from graphdbg.store.shards import ShardReader, write_values
 from graphdbg.store.uses import head_line
 from graphdbg.store.weights import Weight
 
+_Field = TypeVar("_Field")
 _MAX_RANK = 64
 _SPARSE_COLUMNS = ("missing", "source", "variable")
 
@@ -82,6 +83,10 @@ class RunEncoder:
             "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
             "error": run.error,
             "notes": run.notes,
+            "note_codes": list(map(code_of, run.notes)),
+            "loss": run.loss,
+            "batch": dict(run.batch),
+            "loss_scale": layout.json_number(run.loss_scale),
             "unreproduced": run.unreproduced,
             "timings": run.timings,
             "places": stored,
@@ -95,16 +100,25 @@ class RunEncoder:
         layout.write_private(folder / layout.INDEX, head_line(uses), text)
 
 
-def _spike_json(spike: Spike) -> dict[str, Any]:
-    def number(value: float | None) -> float | str | None:
-        return value if value is None or math.isfinite(value) else str(value)
+def _optional(convert: Callable[[Any], _Field], stored: Any) -> _Field | None:
+    return None if stored is None else convert(stored)
 
+
+def _notes(index: Any) -> list[str]:
+    texts = checked(str, index["notes"])
+    if "note_codes" not in index:
+        return list(map(note_of_old_dump, texts))
+    pairs = zip(checked(str, index["note_codes"]), texts, strict=True)
+    return [Note(code, text) if code else text for code, text in pairs]
+
+
+def _spike_json(spike: Spike) -> dict[str, Any]:
     def rows(leaps: Sequence[Leap]) -> list[Any]:
-        return [[each.name, *map(number, each[1:])] for each in leaps]
+        return [[each.name, *map(layout.json_number, each[1:])] for each in leaps]
 
     return {
         "leaps": rows(spike.leaps),
-        "loss": number(spike.loss),
+        "loss": layout.json_number(spike.loss),
         "gradients": rows(spike.gradients),
     }
 
@@ -113,7 +127,7 @@ def _spike(stored: Any) -> Spike:
     def leaps(rows: Any) -> tuple[Leap, ...]:
         return tuple(Leap._make([str(each[0]), *map(float, each[1:])]) for each in rows)
 
-    loss = None if stored["loss"] is None else float(stored["loss"])
+    loss = _optional(float, stored["loss"])
     return Spike(leaps(stored["leaps"]), loss, leaps(stored["gradients"]))
 
 
@@ -140,7 +154,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
     with careful.reading(path):
         columns = index["tensors"]
         records = _records(columns, columns["types"])
-        notes = checked(str, index["notes"])
+        notes = _notes(index)
         try:
             graph = with_attrs(graph_for(index["graph"]), index.get("attrs", {}))
         except DumpError as damage:
@@ -153,10 +167,9 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
 
         def load(order: int) -> Array:
             record = records[order]
-            return shards.read(places[order], record.dtype, record.shape or ())
+            return shards.read(record.tensor_name, places[order], record.dtype, record.shape or ())
 
-        error, step, micro_batch = index["error"], index.get("step"), index.get("micro_batch")
-        skipped = index.get("skipped")
+        error, micro_batch, skipped = index["error"], index.get("micro_batch"), index.get("skipped")
         return Run(
             graph,
             records,
@@ -168,7 +181,10 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),
-            step=None if step is None else int(step),
+            step=_optional(int, index.get("step")),
+            loss=_optional(str, index.get("loss")),
+            batch={name: _optional(int, axis) for name, axis in index.get("batch", {}).items()},
+            loss_scale=_optional(float, index.get("loss_scale")),
             micro_batch=None if micro_batch is None else (int(micro_batch[0]), int(micro_batch[1])),
             position=str(index.get("position", "")),
             skipped=None if skipped is None else Skipped(float(skipped[0]), int(skipped[1])),
@@ -239,7 +255,7 @@ class _StoredFeeds(Mapping[str, Array]):
         }
 
     def __getitem__(self, name: str) -> Array:
-        return self._shards.read(*self._entries[name])
+        return self._shards.read(name, *self._entries[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries

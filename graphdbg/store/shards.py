@@ -1,27 +1,33 @@
 """Tensor values in safetensors files.
 
 Small tensors of one dtype share one flat entry, since an entry's cost is per entry and not per
-byte. Each value is found by its place: shard, entry and first element.
+byte. Each value is found by its place, which also holds its checksum.
 """
 
+import hashlib
 import json
 import math
 import mmap
-from collections.abc import Sequence
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
+from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_128
 
 from graphdbg.formats import careful
+from graphdbg.model.errors import DumpError
 from graphdbg.model.values import Array, dtype_named, is_numeric
 from graphdbg.store import layout
 
-Place = tuple[int, str, int, int]
-"""Shard, entry, offset in bytes within the entry, and length in bytes."""
+Place = tuple[int, str, int, int, str]
+"""Shard, entry, offset in bytes within the entry, length in bytes, and checksum."""
 SharedPlace = tuple[str, list[int] | None]
 """The digest of a shared file, and the order in which the value's axes lie in it, if not C's."""
 
@@ -31,56 +37,87 @@ _SHARD_BYTES = 1 << 30
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _MAPPED_FROM_BYTES = 1 << 20
 _SHARED_MAPPED_FROM_BYTES = 1 << 24
-_NATIVE = frozenset(
-    np.dtype(name)
-    for name in "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64".split()  # noqa: E501, SIM905
-)
+_PIECE_BYTES = 1 << 18
+_NATIVE = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))  # noqa: SIM905
+_PACK_NAMES = {dtype: f"small-{dtype.name}" for dtype in _NATIVE}
 
 
 def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
     """Stores the arrays and says where each went. The same array object is stored once."""
-    shards: list[dict[str, Array]] = [{}]
-    filled = 0
-    packs: dict[np.dtype[Any], list[Array]] = {}
-    pack_bytes: dict[np.dtype[Any], int] = {}
-    pack_names = {dtype: f"small-{dtype.name}" for dtype in _NATIVE}
+    shards = _ShardWriter(folder)
     places: dict[int, Place] = {}
-    large: dict[object, Place] = {}
+    by_memory: dict[object, Place] = {}
     for value in values:
         if id(value) in places:
             continue
         array = value if value.dtype in _NATIVE else _as_bytes(value)
-        size = array.nbytes
-        if size <= SMALL_BYTES:
-            dtype = array.dtype
-            offset = pack_bytes.get(dtype, 0)
-            pack_bytes[dtype] = offset + size
-            packs.setdefault(dtype, []).append(array)
-            places[id(value)] = (0, pack_names[dtype], offset, size)
+        if array.nbytes <= SMALL_BYTES:
+            places[id(value)] = shards.add_small(array)
             continue
-        layout_of_a_view = None if array.flags.c_contiguous else (array.shape, array.strides)
-        memory = (array.ctypes.data, size, array.dtype, layout_of_a_view)
-        if memory in large:  # a reshaped view of an array that is already stored
-            places[id(value)] = large[memory]
-            continue
-        if filled and filled + size > _SHARD_BYTES:
-            shards.append({})
-            filled = 0
-        filled += size
-        entry = str(len(places))
-        shards[-1][entry] = array
-        places[id(value)] = large[memory] = (len(shards) - 1, entry, 0, size)
-    for dtype, arrays in packs.items():
-        shards[0][pack_names[dtype]] = np.concatenate(arrays, axis=None)
-    for number, entries in enumerate(shards):
-        path = folder / layout.shard_name(number)
-        try:
-            # safetensors ignores strides, and would store a transposed array wrong.
-            save_file({entry: np.ascontiguousarray(x) for entry, x in entries.items()}, path)
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        path.chmod(0o600)
+        layout_of_a_view = None if value.flags.c_contiguous else (value.shape, value.strides)
+        memory = (value.ctypes.data, value.nbytes, value.dtype, layout_of_a_view)
+        if memory not in by_memory:  # or else it is a reshaped view of one that is stored
+            by_memory[memory] = shards.add_large(array)
+        places[id(value)] = by_memory[memory]
+    shards.save()
     return [places[id(value)] for value in values]
+
+
+class _ShardWriter:
+    """Fills one shard after another, so that few copies are in memory at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._number = self._filled = 0
+        self._entries: dict[str, Array] = {}
+        self._packs: defaultdict[np.dtype[Any], bytearray] = defaultdict(bytearray)
+
+    def add_small(self, array: Array) -> Place:
+        dtype, data = array.dtype, array.tobytes()
+        pack = self._packs[dtype]
+        offset = len(pack)
+        pack += data
+        return (self._number, _PACK_NAMES[dtype], offset, len(data), xxh3_64_hexdigest(data))
+
+    def add_large(self, array: Array) -> Place:
+        if self._filled and self._filled + array.nbytes > _SHARD_BYTES:
+            self.save()
+        self._filled += array.nbytes
+        entry = str(len(self._entries))
+        # safetensors ignores strides, and would store a transposed array wrong.
+        array = self._entries[entry] = np.ascontiguousarray(array)
+        return (self._number, entry, 0, array.nbytes, xxh3_64_hexdigest(array.data))
+
+    def save(self) -> None:
+        for dtype, pack in self._packs.items():
+            self._entries[_PACK_NAMES[dtype]] = np.frombuffer(pack, dtype)
+        path = self._folder / layout.shard_name(self._number)
+        try:
+            save_file(self._entries, path)
+        except SafetensorError as error:
+            raise _os_error(str(error)) from None
+        path.chmod(0o600)
+        self._entries.clear()
+        self._packs.clear()
+        self._number, self._filled = self._number + 1, 0
+
+
+def _os_error(message: str) -> OSError:
+    """safetensors gives the system's error number only in its message."""
+    if found := re.search(r"(?:os error|code:) (\d+)", message):
+        return OSError(int(found[1]), os.strerror(int(found[1])))
+    return OSError(message)
+
+
+def shared_digest(parts: Iterable[bytes | memoryview]) -> str:
+    """Names a shared value's file by its content."""
+    return _digest(xxh3_128(), parts)
+
+
+def _digest(hasher: Any, parts: Iterable[bytes | memoryview]) -> str:
+    for part in parts:
+        hasher.update(part)
+    return str(hasher.hexdigest()[:32])
 
 
 def shared_header(size: int) -> bytes:
@@ -93,9 +130,7 @@ def shared_header(size: int) -> bytes:
 def _as_bytes(array: Array) -> Array:
     """The bytes of a dtype that safetensors lacks, or that its NumPy loader cannot read."""
     if is_numeric(array.dtype):
-        little = (
-            array.astype(array.dtype.newbyteorder("<")) if array.dtype.kind in "fciu" else array
-        )
+        little = array.astype(dtype_named(array.dtype.name), copy=False)
         return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
     items = array.reshape(-1).tolist()
     is_text = [not isinstance(item, bytes) for item in items]
@@ -122,7 +157,7 @@ def _strings(data: bytes, count: int) -> Array:
 
 
 class ShardReader:
-    """Reads one value at a time, and keeps no file open.
+    """Reads one value at a time, tests its checksum the first time, and keeps no file open.
 
     safetensors' own loader copies a whole entry, so large values are mapped by offset instead.
     """
@@ -132,50 +167,82 @@ class ShardReader:
         self._folder = folder
         self._headers: dict[Path, tuple[int, Any]] = {}
         self._mapped: WeakValueDictionary[Path, mmap.mmap] = WeakValueDictionary()
+        self._intact: set[tuple[Path, int, int]] = set()
 
-    def read(self, place: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Array:
+    def read(self, name: str, place: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Array:
         with careful.reading(self._folder / layout.INDEX):
-            if not isinstance(place[0], str):
-                shard, entry, offset, size = place
-                path = self._folder / layout.shard_name(shard)
-                return self._read(path, entry, offset, size, dtype, shape)
-            digest, axes = place
-            axes = careful.checked(int, list(range(len(shape))) if axes is None else axes)
-            if sorted(axes) != list(range(len(shape))):
-                raise ValueError("a value's axes do not match its shape")
-            path = layout.content_path(self._root, layout.VALUES, digest)
-            size = math.prod(shape) * dtype_named(dtype).itemsize
-            stored = self._read(path, _SHARED_ENTRY, 0, size, dtype, tuple(shape[k] for k in axes))
-            return stored.transpose([axes.index(k) for k in range(len(axes))])
+            if isinstance(place[0], str):
+                return self._read_shared(name, place, dtype, shape)
+            shard, entry, offset, size, *checksum = place  # there is none before format 3
+            path = self._folder / layout.shard_name(shard)
+            with careful.reading(path), careful.open_inside(self._root, path) as file:
+                start = self._start(file, path, entry, offset, size)
+                if checksum and (path, start, size) not in self._intact:
+                    if _digest(xxh3_64(), _pieces(file, start, size)) != checksum[0]:
+                        raise _changed(path, name)
+                    self._intact.add((path, start, size))
+                return _array(self._data(file, path, start, size, _MAPPED_FROM_BYTES), dtype, shape)
 
-    def _read(
-        self, path: Path, entry: str, offset: int, size: int, dtype: str, shape: tuple[int, ...]
+    def _read_shared(
+        self, name: str, place: Sequence[Any], dtype: str, shape: tuple[int, ...]
     ) -> Array:
+        digest, axes = place
+        axes = careful.checked(int, list(range(len(shape))) if axes is None else axes)
+        if sorted(axes) != list(range(len(shape))):
+            raise ValueError("a value's axes do not match its shape")
+        path = layout.content_path(self._root, layout.VALUES, digest)
+        size = math.prod(shape) * dtype_named(dtype).itemsize
         with careful.reading(path), careful.open_inside(self._root, path) as file:
-            if path not in self._headers:
-                length = int.from_bytes(file.read(8), "little")
-                if length > _MAX_HEADER_BYTES:
-                    raise ValueError("its header is too long")
-                self._headers[path] = (8 + length, json.loads(file.read(length)))
-            base, header = self._headers[path]
-            begin, end = header[entry]["data_offsets"]
-            start = base + begin + offset
-            if min(begin, offset, size) < 0 or start + size > min(base + end, file.seek(0, 2)):
-                raise ValueError("a value lies beyond its end")
-            data: bytes | memoryview
+            start = self._start(file, path, _SHARED_ENTRY, 0, size)
+            if (path, start, size) not in self._intact:
+                hashers = (xxh3_128(), hashlib.sha256())  # format 2 used the second
+                if all(_digest(x, _pieces(file, 0, start + size)) != digest for x in hashers):
+                    raise _changed(path, name)
+                self._intact.add((path, start, size))
             # A mapping holds its file open, and each weight has a shared file of its own.
-            if size >= (
-                _SHARED_MAPPED_FROM_BYTES if entry == _SHARED_ENTRY else _MAPPED_FROM_BYTES
-            ):
-                mapped = self._mapped.get(path)
-                if mapped is None or len(mapped) < start + size:
-                    mapped = self._mapped[path] = mmap.mmap(
-                        file.fileno(), 0, access=mmap.ACCESS_READ
-                    )
-                data = memoryview(mapped)[start : start + size]
-            else:
-                file.seek(start)
-                data = file.read(size)
-            if dtype == "string":
-                return _strings(bytes(data), math.prod(shape)).reshape(shape)
-            return np.frombuffer(data, dtype_named(dtype)).reshape(shape)
+            data = self._data(file, path, start, size, _SHARED_MAPPED_FROM_BYTES)
+            stored = _array(data, dtype, tuple(shape[k] for k in axes))
+        return stored.transpose([axes.index(k) for k in range(len(axes))])
+
+    def _start(self, file: BinaryIO, path: Path, entry: str, offset: int, size: int) -> int:
+        if path not in self._headers:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _MAX_HEADER_BYTES:
+                raise ValueError("its header is too long")
+            self._headers[path] = (8 + length, json.loads(file.read(length)))
+        base, header = self._headers[path]
+        begin, end = header[entry]["data_offsets"]
+        start: int = base + begin + offset
+        if min(begin, offset, size) < 0 or start + size > min(base + end, file.seek(0, 2)):
+            raise ValueError("a value lies beyond its end")
+        return start
+
+    def _data(
+        self, file: BinaryIO, path: Path, start: int, size: int, mapped_from: int
+    ) -> bytes | memoryview:
+        if size < mapped_from:
+            file.seek(start)
+            return file.read(size)
+        mapped = self._mapped.get(path)
+        if mapped is None or len(mapped) < start + size:
+            mapped = self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return memoryview(mapped)[start : start + size]
+
+
+def _pieces(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
+    file.seek(start)
+    for done in range(0, size, _PIECE_BYTES):
+        yield file.read(min(_PIECE_BYTES, size - done))
+
+
+def _array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
+    if dtype == "string":
+        return _strings(bytes(data), math.prod(shape)).reshape(shape)
+    return np.frombuffer(data, dtype_named(dtype)).reshape(shape)
+
+
+def _changed(path: Path, name: str) -> DumpError:
+    return DumpError(
+        f"{path} is damaged: {name} does not match its checksum, so it is not what the program "
+        "computed. If this dump is a copy, copy it again."
+    )

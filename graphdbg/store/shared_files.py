@@ -1,4 +1,4 @@
-"""The graphs, sources and values that a root's runs share, and which runs use each.
+"""The graphs, sources, values and histories that a root's runs share, and which runs use each.
 
 Writers take no lock. One that removes a file first hides it, then looks for new runs, and puts it
 back if one of them uses it. One that adds a run then writes again any file of it that has gone.
@@ -6,7 +6,6 @@ Whichever acts last thereby sees what the other did.
 """
 
 import os
-import time
 import uuid
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -30,20 +29,16 @@ class SharedFiles:
         self._users: Counter[str] = Counter()
         self._unused: set[str] = set()
         self._is_counting = False
-        for folder in layout.CONTENT_FOLDERS:
+        for folder in layout.SHARED_FOLDERS:
             with suppress(OSError):
                 self._scan(folder)
         self.size = sum(self._sizes.values())
 
     def _scan(self, folder: str) -> None:
         for entry in list(os.scandir(self._root / folder)):
-            with suppress(OSError):
-                status, name = entry.stat(follow_symlinks=False), f"{folder}/{entry.name}"
-                is_old = status.st_mtime < time.time() - layout.ABANDONED_SECONDS
-                if layout.is_content_name(name):
-                    self._sizes[name] = status.st_size
-                elif entry.name.startswith(layout.UNFINISHED) and is_old:
-                    os.unlink(entry)
+            if layout.is_content_name(name := f"{folder}/{entry.name}"):
+                with suppress(OSError):
+                    self._sizes[name] = entry.stat(follow_symlinks=False).st_size
 
     def size_of(self, files: Iterable[str]) -> int:
         return sum(self._sizes.get(file, 0) for file in files)
@@ -63,11 +58,11 @@ class SharedFiles:
 
     def note(self, file: str, content: Content) -> None:
         """Counts a file that is there, whoever wrote it, or that is about to be."""
-        if file not in self._sizes:
-            self._sizes[file] = sum(map(len, content))
-            self.size += self._sizes[file]
-            if file not in self._users:
-                self._unused.add(file)
+        size = sum(map(len, content))
+        if file not in self._sizes and file not in self._users:
+            self._unused.add(file)
+        self.size += size - self._sizes.get(file, 0)
+        self._sizes[file] = size
 
     def add_run(self, run: str, files: Collection[str]) -> None:
         self._unused.difference_update(files)

@@ -7,19 +7,41 @@ import threading
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from graphdbg.model.errors import DumpError
 from graphdbg.model.history import History
 from graphdbg.model.run import Run
 from graphdbg.store import layout
-from graphdbg.store.capping import DEFAULT_MAX_BYTES, Ledger, remove_run, within
+from graphdbg.store.capping import DEFAULT_MAX_BYTES, SHARE, Ledger, within
 from graphdbg.store.graph_files import GraphFiles, StoredGraph
-from graphdbg.store.history_file import encode_history, history_path
+from graphdbg.store.history_file import encode_history
 from graphdbg.store.run_folder import RunEncoder
 from graphdbg.store.shared_files import Content
+from graphdbg.store.uses import with_history
 from graphdbg.store.weights import Weight, Weights
+
+_PROGRAM_STARTED = time.time()
+_MORE_SPACE = "Free some space there, lower the dump's cap, or choose another folder."
+_PERMISSION = "Choose a folder that you may write to, or change this one's permissions."
+_IN_THE_WAY = "A file is in the way of that path. Move it, or choose another folder."
+_ADVICE = {
+    errno.ENOSPC: _MORE_SPACE,
+    errno.EDQUOT: _MORE_SPACE,
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or lower the dump's cap.",
+    errno.EACCES: _PERMISSION,
+    errno.EPERM: _PERMISSION,
+    errno.EROFS: "Choose a folder on a disk that can be written.",
+    errno.ENOTDIR: _IN_THE_WAY,
+    errno.EEXIST: _IN_THE_WAY,
+    errno.ENAMETOOLONG: "Choose a folder with a shorter path.",
+    errno.EMFILE: "Close some files, or raise the limit on open ones (ulimit -n).",
+}
+
+
+def write_failure(root: Path, error: OSError) -> DumpError:
+    advice = _ADVICE.get(error.errno or 0, "Choose another folder.")
+    return DumpError(f"Cannot write to {root}: {error.strerror or error}. {advice}")
 
 
 class DumpWriter:
@@ -28,26 +50,33 @@ class DumpWriter:
     def __init__(self, root: str | os.PathLike[str], max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self._max_bytes = max_bytes
         self._ledger: Ledger | None = None
-        self._history_bytes = 0
         # Absolute, so that the program's later chdir does not move the dump.
         self.root = Path(root).expanduser().absolute()
         self._lock = threading.Lock()
-        self._graphs = GraphFiles()
-        self._weights = Weights(self.root)
+        self._graphs = GraphFiles(max_bytes // SHARE)
+        self._weights = Weights()
         self._last_files: frozenset[str] = frozenset()
+        self._own_values: set[str] = set()
         self._clock = 0
         self._encoder = RunEncoder()
 
     def write(self, run: Run, fault: bool = False) -> Path:
         with self._lock:
-            unfinished = self.root / (layout.UNFINISHED + uuid.uuid4().hex)
             try:
-                return self._write(self._prepared(), unfinished, run, fault)
-            except BaseException as error:
-                shutil.rmtree(unfinished, ignore_errors=True)
-                if isinstance(error, OSError):
-                    raise self._failure(error) from None
-                raise
+                try:
+                    return self._write_whole(run, fault)
+                except FileNotFoundError:  # another writer took our files for a killed one's
+                    return self._write_whole(run, fault)
+            except OSError as error:
+                raise write_failure(self.root, error) from None
+
+    def _write_whole(self, run: Run, fault: bool) -> Path:
+        unfinished = self.root / (layout.UNFINISHED + uuid.uuid4().hex)
+        try:
+            return self._write(self._prepared(), unfinished, run, fault)
+        except BaseException:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise
 
     def _write(self, ledger: Ledger, unfinished: Path, run: Run, fault: bool) -> Path:
         graph, weights, shared = self._graphs.of(run.graph), self._weights.of(run), ledger.shared
@@ -57,23 +86,25 @@ class DumpWriter:
         # The last run's files are all but sure to be there, and are looked for once, below.
         absent = {file for file in files.keys() - self._last_files if not shared.is_there(file)}
         files |= {weight.file: weight.content for weight in weights.values()}
-        absent |= {weight.file for weight in weights.values() if not weight.is_stored}
+        # Another program's copy of a weight may be damaged, so it is replaced.
+        absent |= {weight.file for weight in weights.values()} - self._own_values
         for file, content in files.items():
             shared.note(file, content)
-        ledger.make_room(self._encoder.size_of(run, weights), files, spare_newest=False)
+        needed = with_history(frozenset(files), run.session)
+        ledger.make_room(self._encoder.size_of(run, weights), needed, spare_newest=False)
         for file in absent:
             shared.write(file, files[file])
+        self._own_values.update(weight.file for weight in weights.values())
         unfinished.mkdir(0o700)
         self._encoder.write(unfinished, run, graph, weights, files)
         folder = self._publish(unfinished, run.number, fault)
-        if files.keys() != self._last_files:  # so that runs share one set
-            self._last_files = frozenset(files)
-        shared.add_run(folder.name, self._last_files)
+        self._last_files = needed
+        shared.add_run(folder.name, needed)
         ledger.add(folder)
         for file, content in files.items():
             if not shared.is_there(file):  # another writer found it unused, before this run showed
                 shared.write(file, content)
-        ledger.make_room(0, files, spare_newest=True)
+        ledger.make_room(0, needed, spare_newest=True)
         return self.root / folder.name
 
     def _fitted(
@@ -85,8 +116,9 @@ class DumpWriter:
         weights: Mapping[int, Weight],
     ) -> Run:
         paid = ledger.lasting
-        taken = len(graph.attrs) + sum(len(v) for k, v in graph.files.items() if k not in paid)
-        room = ledger.room(ledger.begins_a_fault(run.number, fault), taken)
+        begins_a_fault = ledger.begins_a_fault(run.number, fault)
+        room = ledger.room(begins_a_fault, layout.history_name(run.session))
+        room -= len(graph.attrs) + sum(len(v) for k, v in graph.files.items() if k not in paid)
         sizes = {
             each.file: len(each.content[1]) for each in weights.values() if each.file not in paid
         }
@@ -94,21 +126,16 @@ class DumpWriter:
         return within(run, room, size, {k: each.file for k, each in weights.items()}, paid)
 
     def write_history(self, session: str, history: History) -> None:
+        file = layout.history_name(session)
         with self._lock:
             try:
-                ledger, data = self._prepared(), encode_history(history)
-                (self.root / layout.HISTORY).mkdir(0o700, exist_ok=True)
-                layout.write_atomically(history_path(self.root, session), data)
-                ledger.add_fixed(len(data) - self._history_bytes)
-                self._history_bytes = len(data)
+                ledger = self._prepared()
+                content = [encode_history(history, self._max_bytes // SHARE)]
+                ledger.shared.write(file, content)
+                ledger.shared.note(file, content)
+                ledger.make_room(0, {*self._last_files, file}, spare_newest=True)
             except OSError as error:
-                raise self._failure(error) from None
-
-    def _failure(self, error: OSError) -> DumpError:
-        return DumpError(
-            f"Cannot write to {self.root}: {error.strerror or error}. "
-            "Free some space there, lower max_bytes, or choose another folder."
-        )
+                raise write_failure(self.root, error) from None
 
     def _prepared(self) -> Ledger:
         if self._ledger is not None and (self.root / layout.MARKER).exists():
@@ -116,18 +143,14 @@ class DumpWriter:
         for folder in [*reversed(self.root.parents), self.root]:
             if not folder.exists():
                 folder.mkdir(0o700, exist_ok=True)
-        version = layout.check_version(self.root) if (self.root / layout.MARKER).exists() else 0
+        if (self.root / layout.MARKER).exists():
+            layout.check_version(self.root)
         for name in (layout.GRAPHS, layout.SOURCES):
             (self.root / name).mkdir(0o700, exist_ok=True)
-        if version < layout.FORMAT_VERSION:
-            marker = layout.encode_json({"format": layout.FORMAT_VERSION})
-            layout.write_atomically(self.root / layout.MARKER, marker)
-        for leftover in self.root.glob(f"{layout.UNFINISHED}*/"):  # from a writer that was killed
-            with suppress(OSError):
-                if leftover.stat().st_mtime < time.time() - layout.ABANDONED_SECONDS:
-                    remove_run(leftover)
+        marker = {"format": layout.FORMAT_VERSION, "program_started": _PROGRAM_STARTED}
+        layout.write_atomically(self.root / layout.MARKER, layout.encode_json(marker))
         self._clock = max((run.microseconds for run in layout.run_folders(self.root)), default=0)
-        self._last_files = frozenset()
+        self._last_files, self._own_values = frozenset(), set()
         self._ledger = Ledger(self.root, self._max_bytes)
         return self._ledger
 

@@ -60,7 +60,7 @@ def test_a_damaged_file_is_named_and_the_rest_opens(root, capsys, pattern, damag
 
 
 def test_a_newer_format_says_to_upgrade(root):
-    (root / "graphdbg.json").write_text('{"format": 3}')
+    (root / "graphdbg.json").write_text('{"format": 4}')
     with pytest.raises(graphdbg.GraphdbgError, match="Upgrade graphdbg"):
         graphdbg.open_dump(root)
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+import xxhash
 
 import graphdbg
 from graphdbg.model.graph import Graph, Kind, Node
@@ -75,7 +76,10 @@ def test_a_weight_and_its_views_are_stored_once(tmp_path, dtype, axes):
         np.testing.assert_array_equal(graphdbg.open_dump(tmp_path).latest.tensor(name), value)
     (path,) = tmp_path.glob("values/*")
     assert safetensors.numpy.load_file(path)["value"].tobytes() == base.tobytes()
-    assert layout.digest_of(path.read_bytes()) == path.stem and path.stat().st_mode & 0o077 == 0
+    assert (
+        xxhash.xxh3_128_hexdigest(path.read_bytes()) == path.stem
+        and path.stat().st_mode & 0o077 == 0
+    )
 
 
 @pytest.mark.parametrize("weight", [WEIGHT[::-1], WEIGHT[:, ::2], WEIGHT.astype(">f4")])
@@ -85,12 +89,12 @@ def test_odd_layouts(tmp_path, weight):
     np.testing.assert_equal((run.tensor("w"), run.tensor("base")), (weight, WEIGHT))
 
 
-def test_a_change_in_place_is_seen_and_then_rarely_hashed(tmp_path):
+def test_a_change_in_place_is_seen_and_shared_once_it_stays(tmp_path):
     writer, weight = DumpWriter(tmp_path), np.zeros(100_001, np.float32)
     for weight[-1] in [*range(20), *[50] * 20]:
         writer.write(run_with(weight))
     found = [run.tensor("w")[-1] for run in graphdbg.open_dump(tmp_path).runs]
-    assert found == [*range(20), *[50] * 20] and count(tmp_path, "values") == 3
+    assert found == [*range(20), *[50] * 20] and count(tmp_path, "values") == 2
     assert size_of(graphdbg.open_dump(tmp_path).entries[-1].path) < 2000
 
 
@@ -138,7 +142,7 @@ def test_a_root_of_format_1_is_raised_and_its_fault_stays_whole(tmp_path):
     writer = DumpWriter(root, 200_000)
     for number in range(10, 30):
         writer.write(run_with(number=number, tag=str(number) * 5000))
-    assert json.loads((root / layout.MARKER).read_text()) == {"format": 2}
+    assert json.loads((root / layout.MARKER).read_text())["format"] == 3
     assert numbers(root)[0] == 2 and count(root, "graphs") == len(numbers(root)) + 1
     assert "program.py:4   loss = " in ask(graphdbg.open_dump(root).run(2), "why")
     assert (root / "graphs/mine.json").exists()

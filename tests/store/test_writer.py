@@ -43,7 +43,7 @@ def test_a_failing_write_gives_one_message_and_correct_results(tmp_path):
     )
     assert (done.returncode, done.stdout.split()) == (0, ["1.0", "2.0", "3.0"])
     (message,) = done.stderr.splitlines()
-    assert f"Cannot write to {tmp_path}/d" in message and "Free some space" in message
+    assert f"Cannot write to {tmp_path}/d" in message and "ulimit -f" in message
     assert not list((tmp_path / "d").glob(f"{layout.UNFINISHED}*"))
 
 
