@@ -1,4 +1,13 @@
-"""The adapter for ONNX Runtime."""
+"""The adapter for ONNX Runtime.
+
+A session gives only its declared outputs, and a model has no state. So the program's own session
+makes every call untouched, and all else comes from further sessions of the same model, given the
+same feeds. The *twin* has graph optimization off and every value as an output; it is built only
+when a run is asked for. A check builds a session only for a model in which a fault can hide from
+the results, as under an ArgMax.
+
+A program may have onnxruntime and lack the onnx package, which is therefore imported late.
+"""
 
 from collections.abc import Callable
 from typing import Any

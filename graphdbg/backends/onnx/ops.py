@@ -152,7 +152,8 @@ def scope_of(node: Node) -> str:
         return scope_in_name(node).strip("/")
     scope, outer = [], ""
     for path in (each.partition(": ")[0] for each in namespace.split("/")[:-1]):
-        scope += [path.removeprefix(f"{outer}.")] * (path != outer)
+        if path != outer:
+            scope.append(path.removeprefix(f"{outer}."))
         outer = path
     return "/".join(scope)
 

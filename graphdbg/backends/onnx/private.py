@@ -8,6 +8,11 @@ def model_of(session: Any) -> str | bytes | None:
     return getattr(session, "_model_path", None) or getattr(session, "_model_bytes", None)
 
 
+def forget_model(session: Any) -> None:
+    """A session keeps the bytes that it was made from, with all their weights."""
+    session._model_bytes = None
+
+
 def options_as_given(session: Any) -> Any:
     """The session's own copy forgets the external weights that were given in memory."""
     return getattr(session, "_sess_options_initial", None)

@@ -3,12 +3,13 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
-from graphdbg.model.values import Array, dtype_named
+from graphdbg.model.values import Array, dtype_named, is_inexact, widened
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _NATIVE = frozenset(
@@ -62,8 +63,12 @@ def readable(value: Any, ort_type: str = "") -> Array | list[Array] | None:
     return None
 
 
-def _from_ort_value(value: Any) -> Array | None:
-    if not value.has_value() or not value.is_tensor():
+def _from_ort_value(value: Any) -> Array | list[Array] | None:
+    if not value.has_value():
+        return None
+    if value.is_tensor_sequence():
+        return _items_of(value)
+    if not value.is_tensor():
         return None
     element = element_of(value.data_type())
     if is_native(element):
@@ -71,6 +76,28 @@ def _from_ort_value(value: Any) -> Array | None:
     if is_small_float(element) and value.device_name().lower() == "cpu":
         return at_address(value.data_ptr(), dtype_of(element), value.shape())
     return None
+
+
+def _items_of(sequence: Any) -> list[Array] | None:
+    """An OrtValue does not give up its items, but `run` returns a sequence as a list."""
+    element = element_of(sequence.data_type())
+    if not is_native(element):
+        return None
+    (items,) = onnxruntime.InferenceSession.run(_echo(element), None, {"items": sequence})
+    return list(items)
+
+
+@cache
+def _echo(element: str) -> Any:
+    import onnx.parser
+
+    graph = f"echo(seq({element}[]) items) => (same) {{ same = Identity(items) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 16]> {graph}')
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"]
+    )
 
 
 def arrays_in(value: Array | list[Array] | None) -> list[Array]:
@@ -82,3 +109,24 @@ def arrays_in(value: Array | list[Array] | None) -> list[Array]:
 def joined(items: Sequence[Array]) -> Array:
     """One array for a tensor or a sequence, to count or compare its elements."""
     return items[0] if len(items) == 1 else np.concatenate([each.ravel() for each in items])
+
+
+def difference(real: Array | list[Array] | None, other: Array | list[Array] | None) -> str | None:
+    """How two values differ by more than rounding, as the end of a sentence."""
+    if not (arrays_in(real) and arrays_in(other)):
+        return None
+    left, right = joined(arrays_in(real)), joined(arrays_in(other))
+    if left.size != right.size:
+        return ", in shape"
+    tolerance = 1e-4 if left.itemsize >= 4 else 1e-2
+    is_rounded = is_inexact(left.dtype)
+    left, right = widened(left).ravel(), widened(right).ravel()
+    if not is_rounded:
+        return None if np.array_equal(left, right) else ", in some elements"
+    finite = np.isfinite(left)
+    if not np.array_equal(finite, np.isfinite(right)):
+        return ", in which elements are finite"
+    with np.errstate(over="ignore"):
+        gap = np.abs(left[finite] - right[finite]).max(initial=0)
+    is_close = gap <= tolerance * np.abs(left[finite]).max(initial=0)
+    return None if is_close else f", by up to {gap:.3g}"

@@ -158,18 +158,18 @@ class _Decisions(Generic[Tensor]):
                 continue
             outputs = self._floats(each.outputs)
             # With no input it is a variable or a constant of the program's. And counts can be 0/0.
-            if not each.inputs or self._may_divide_by_zero(each):
+            if not each.inputs or self._may_leave_its_domain(each):
                 roots += outputs
             for tensor in self._floats(each.sources()):
                 users.setdefault(tensor, []).extend(outputs)
         roots += [tensor for tensor in users if tensor not in self._makers]
         return reachable(roots, lambda tensor: users.get(tensor, ()))
 
-    def _may_divide_by_zero(self, op: GraphOp[Tensor]) -> bool:
-        divisor = op.divisor()
-        if divisor is None:
+    def _may_leave_its_domain(self, op: GraphOp[Tensor]) -> bool:
+        operand = op.inputs[0] if op.meaning.op.name in ("log", "sqrt") else op.divisor()
+        if operand is None:
             return False
-        maker = self._makers.get(divisor)
+        maker = self._makers.get(operand)
         return maker is None or not maker.is_always_finite
 
 

@@ -169,17 +169,18 @@ def _in_order(nodes: list[Any]) -> list[Any]:
     makers = {name: k for k, node in enumerate(nodes) for name in node.output if name}
 
     def needs(k: int) -> list[int]:
-        return [makers[name] for name in _read_by(nodes[k]) if name in makers]
+        return [makers[name] for name in read_by(nodes[k]) if name in makers]
 
     return [nodes[k] for k in in_dependency_order(range(len(nodes)), needs)]
 
 
-def _read_by(node: Any) -> set[str]:
+def read_by(node: Any) -> set[str]:
+    """The ONNX names of its inputs, and of what its bodies take from outside."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for each in graph.node for name in each.output)
-        names |= {each.name for each in graph.output}.union(*map(_read_by, graph.node)) - own
+        names |= {each.name for each in graph.output}.union(*map(read_by, graph.node)) - own
     return names
 
 

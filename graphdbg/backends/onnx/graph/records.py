@@ -8,22 +8,26 @@ import numpy as np
 from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.graph.outline import Block, Instruction
 from graphdbg.backends.onnx.replay.twin import TwinRun
-from graphdbg.model.graph import node_of
-from graphdbg.model.run import Missing, RunBuilder, TensorRecord
-from graphdbg.model.values import Array, count_non_finite, dtype_name
+from graphdbg.backends.rules.budget import BudgetedBuilder
+from graphdbg.model.graph import Kind, node_of
+from graphdbg.model.run import Missing, TensorRecord
+from graphdbg.model.values import Array, dtype_name
 
 _UNKNOWN = object()
 
 
 class Records:
-    def __init__(self, model: Model, capture: TwinRun, given: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: Model, capture: TwinRun, given: Mapping[str, Any], keeps_all: bool
+    ) -> None:
         """`given` has the values that were fed or injected, by tensor."""
-        self.builder = RunBuilder()
+        self.builder = BudgetedBuilder(keeps_all)
         self.latest: dict[str, TensorRecord] = {}
         self.items: dict[str, list[str]] = {}
         """The tensors that hold the items of each ragged sequence."""
         self._model, self._given = model, given
         self._pending = {tensor: iter(each) for tensor, each in capture.executions.items()}
+        self._latest_values: dict[str, Array | None] = {}
         self._untaken: list[Block] = []
         top = model.outline.top
         for name in top.inputs.values():
@@ -55,22 +59,34 @@ class Records:
             missing = Missing.NOT_KEPT if value is _UNKNOWN else "no tensor: empty or opaque"
             self._record(tensor, None, source, missing=missing)
 
-    def overrule(self, tensor: str, value: Array | list[Array]) -> None:
-        """Gives a result the program's own value."""
-        record = self.latest.get(tensor)
+    def values_of(self, tensor: str) -> list[Array]:
+        found = (self.latest.get(each) for each in (tensor, *self.items.get(tensor, ())))
+        values = (self.builder.values[record.order] for record in found if record)
+        return [each for each in values if each is not None]
+
+    def lacks(self, tensor: str) -> bool:
+        return not self.values_of(tensor)
+
+    def place_of(self, tensor: str, value: Array | list[Array]) -> dict[str, Array]:
+        """A copy of a result of the program's, by the tensors that stand for it or its items."""
+        if isinstance(value, list) and len({each.shape for each in value}) == 1:
+            value = np.stack(value)
         if isinstance(value, list):
-            self.add(tensor, [each.copy() for each in value])
-        elif record:
-            self.builder.fill(record.order, value.copy())
-        else:
-            self.add(tensor, value.copy())
+            if len(self.items.get(tensor, ())) != len(value):
+                self.add(tensor, [np.zeros_like(each) for each in value])
+            return {name: x.copy() for name, x in zip(self.items[tensor], value, strict=True)}
+        if tensor not in self.latest:
+            self.add(tensor, _UNKNOWN)
+        return {tensor: value.copy()}
 
     def _record(
         self, tensor: str, value: Array | None, source: TensorRecord | None = None, **rest: Any
     ) -> None:
         node, _, slot = tensor.rpartition(":")
         passed = (source.tensor_name, source.iteration) if source else None
-        self.latest[tensor] = self.builder.add(node, int(slot), value, source=passed, **rest)
+        is_new = self._model.outline.graph.nodes[node].kind is Kind.OP
+        record = self.builder.add(node, int(slot), value, is_new=is_new, source=passed, **rest)
+        self.latest[tensor], self._latest_values[tensor] = record, value
 
     def _next(self, tensor: str) -> Any:
         return next(self._pending[tensor]) if tensor in self._pending else _UNKNOWN
@@ -92,6 +108,9 @@ class Records:
             passed = {f"{instruction.name}:{slot}": each for slot, each in enumerate(sources)}
             for tensor, _ in instruction.outputs:
                 self.add(tensor, self._next(tensor), passed.get(tensor))
+            known = (each for each in instruction.inputs if each in self.latest)
+            given = {self.latest[each].order: self._latest_values[each] for each in known}
+            self.builder.note_op(given, [self.latest[x].order for x, _ in instruction.outputs])
 
     def _branch(self, instruction: Instruction, condition: int) -> list[TensorRecord | None]:
         taken, other = instruction.bodies if condition else instruction.bodies[::-1]
@@ -100,7 +119,7 @@ class Records:
         return [self.latest.get(each) for each in taken.outputs]
 
     def _initial(self, instruction: Instruction) -> list[TensorRecord | None]:
-        first = 2 * (instruction.proto.op_type == "Loop")
+        first = _first_carried(instruction)
         last = len(instruction.inputs) - instruction.attribute("num_scan_inputs", 0)
         return [self.latest.get(each) for each in instruction.inputs[first:last]]
 
@@ -117,9 +136,8 @@ class Records:
         self, instruction: Instruction, count: int, carried: list[TensorRecord | None]
     ) -> list[TensorRecord | None]:
         (body,) = instruction.bodies
-        is_loop = instruction.proto.op_type == "Loop"
-        first = 2 * is_loop  # a Loop's first inputs are its count and its condition
-        outputs = body.outputs[is_loop:]
+        first = _first_carried(instruction)
+        outputs = body.outputs[1:] if first else body.outputs  # a Loop's first is its condition
         stacked: list[list[TensorRecord | None]] = [[] for _ in outputs[len(carried) :]]
         if not count:
             self._untaken.append(body)
@@ -136,6 +154,12 @@ class Records:
 
     def _badness(self, record: TensorRecord | None) -> int:
         """A stacked result has one source: its first row with a NaN, or else with an infinity."""
-        value = self.builder.values[record.order] if record else None
-        counts = None if value is None else count_non_finite(value)
-        return 0 if counts is None else 1 + bool(counts.nan)
+        counts = self.builder.faults(record.order) if record else None
+        if counts is None:
+            return 0
+        return 2 if counts.nan else 1
+
+
+def _first_carried(instruction: Instruction) -> int:
+    """A Loop's first two inputs are its count and its condition."""
+    return 2 if instruction.proto.op_type == "Loop" else 0

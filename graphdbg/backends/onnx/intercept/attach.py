@@ -2,20 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnxruntime
 
+from graphdbg.backends.execution import observe
 from graphdbg.backends.onnx.intercept import binding
-from graphdbg.backends.onnx.intercept.call import BoundCall, SessionCall
+from graphdbg.backends.onnx.intercept.call import BoundCall, SessionCall, VectorCall
 from graphdbg.backends.onnx.intercept.session import WatchedSession, require_onnx
-from graphdbg.backends.protocol import Observer, observe
+from graphdbg.backends.onnx.replay.options import CallOptions
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.stand_in import StandIn, observe_instances
 
-if TYPE_CHECKING:
-    pass
-
-_METHODS = ["run", "run_with_ort_values", "run_with_iobinding", "io_binding"]
+_METHODS = [
+    "run",
+    "run_async",
+    "run_with_ort_values",
+    "run_with_ortvaluevector",
+    "run_with_iobinding",
+    "io_binding",
+]
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn:
@@ -28,25 +34,83 @@ def observe_sessions(observer: Observer) -> Callable[[], None]:
     return observe_instances(onnxruntime.InferenceSession, stand_in, _METHODS)
 
 
+class AsyncRunError(Exception):
+    """Stands for the message that `run_async` gives to its callback."""
+
+
 class OnnxSession(StandIn):
     def __init__(self, target: Any, observer: Observer) -> None:
         super().__init__(target, observer)
-        vars(self)["_graphdbg_subject"] = WatchedSession(target)
+        vars(self)["_graphdbg_watched"] = WatchedSession(target)
+
+    def _graphdbg_bare(self, method: str, *arguments: Any) -> Callable[[], Any]:
+        # Through the class, since `graphdbg run` puts the stand-in's methods on the instance.
+        target = self._graphdbg_target
+        return partial(getattr(target.__class__, method), target, *arguments)
+
+    def _graphdbg_run(self, bare: Callable[[], Any], names: Any, feeds: Any, options: Any) -> Any:
+        call = SessionCall(self._graphdbg_watched, bare, names, feeds, CallOptions(options))
+        return observe(self._graphdbg_observer, call)
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-        call = SessionCall(self._graphdbg_subject, "run", output_names, input_feed, run_options)
-        return observe(self._graphdbg_observer, call)
+        arguments = (output_names, input_feed, run_options)
+        return self._graphdbg_run(self._graphdbg_bare("run", *arguments), *arguments)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
     ) -> Any:
         arguments = (output_names, input_dict_ort_values, run_options)
-        call = SessionCall(self._graphdbg_subject, "run_with_ort_values", *arguments)
-        return observe(self._graphdbg_observer, call)
+        bare = self._graphdbg_bare("run_with_ort_values", *arguments)
+        return self._graphdbg_run(bare, *arguments)
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> Any:
-        call = BoundCall(self._graphdbg_subject, iobinding, run_options)
+        bare = self._graphdbg_bare("run_with_iobinding", iobinding, run_options)
+        call = BoundCall(self._graphdbg_watched, bare, iobinding, run_options)
         return observe(self._graphdbg_observer, call)
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Any,
+        feeds: Any,
+        fetch_names: Any,
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> Any:
+        arguments = (run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
+        bare = self._graphdbg_bare("run_with_ortvaluevector", *arguments)
+        vectors, options = (feed_names, feeds, fetches), CallOptions(run_options)
+        call = VectorCall(self._graphdbg_watched, bare, fetch_names, vectors, options)
+        return observe(self._graphdbg_observer, call)
+
+    def run_async(
+        self,
+        output_names: Any,
+        input_feed: Any,
+        callback: Any,
+        user_data: Any,
+        run_options: Any = None,
+    ) -> Any:
+        """The call is observed once it is over, on the runtime's thread, where none can raise."""
+        feeds = dict(input_feed)
+
+        def observe_and_call_back(results: Any, data: Any, message: str) -> None:
+            def finished() -> Any:
+                if message:
+                    raise AsyncRunError(message)
+                return results
+
+            try:
+                self._graphdbg_run(finished, output_names, feeds, run_options)
+            except AsyncRunError:
+                pass  # the callback gets the message
+            except Exception as error:
+                self._graphdbg_observer.report_late(error)
+            finally:
+                callback(results, data, message)
+
+        arguments = (output_names, input_feed, observe_and_call_back, user_data, run_options)
+        return self._graphdbg_bare("run_async", *arguments)()
 
     def io_binding(self) -> Any:
         return binding.Binding(self._graphdbg_target)

@@ -28,10 +28,14 @@ from graphdbg.backends.onnx import private
 from graphdbg.backends.onnx.graph.outline import element_name, subgraphs
 from graphdbg.backends.onnx.replay.options import WEIGHTS_FOLDER, borrowed, configure
 
-ADVICE = "Keep their buffers alive and unchanged until the session is wrapped."
+_ADVICE = "Keep their buffers alive and unchanged until the session is wrapped."
 LOST = (
     "The weights that the session was given in memory can no longer be read, so only its inputs "
-    f"and results are seen. {ADVICE}"
+    f"and results are seen. {_ADVICE}"
+)
+DOUBTFUL = (
+    "The second session does not give the program's results, so its copy of the weights that were "
+    f"given in memory may be wrong. {_ADVICE}"
 )
 _EXTERNAL_KEY = b"\x0a\x08location"
 _CPU = ["CPUExecutionProvider"]

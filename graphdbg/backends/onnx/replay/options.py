@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import onnxruntime
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+UNOPTIMIZED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 _FATAL_ONLY = 4
 _RUN_ENTRIES = (
     "memory.enable_memory_arena_shrinkage",
@@ -35,7 +36,7 @@ class CallOptions(NamedTuple):
 def borrowed(options: Any, **settings: Any) -> Iterator[Any]:
     """Options cannot be copied, and only these hold the custom ops and the overrides."""
     settings = {
-        "graph_optimization_level": onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL,
+        "graph_optimization_level": UNOPTIMIZED,
         "optimized_model_filepath": "",
         "enable_profiling": False,
         "log_severity_level": _FATAL_ONLY,

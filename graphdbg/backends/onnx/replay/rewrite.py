@@ -7,7 +7,7 @@ that, a journal is two flat tensors: the elements, and each execution's rank and
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,9 +16,10 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.graph.outline import Block, Instruction, element_name
+from graphdbg.backends.onnx.graph.outline import Block, Instruction, element_name, read_by
 from graphdbg.backends.onnx.replay.opsets import can_pass_sequences, raise_opset
 from graphdbg.backends.onnx.values import is_native, is_small_float
+from graphdbg.model.graph import node_of
 from graphdbg.model.values import Array
 
 _SHAPES = ":shapes"
@@ -36,6 +37,11 @@ class Exposure:
     """Top-level tensors that are not wanted."""
     sized: frozenset[str] = frozenset()
     """Top-level tensors that give their number of elements in place of their value."""
+    only: frozenset[str] | None = None
+    """If given, no other tensor is wanted, and the nodes that lead to none are left out."""
+
+    def wants(self, tensor: str) -> bool:
+        return tensor not in self.hidden and (self.only is None or tensor in self.only)
 
 
 class Rewrite:
@@ -53,20 +59,21 @@ class Rewrite:
         """The true element types of the tensors that come out as float."""
         nodes: list[Any] = []
         top = model.outline.top
-        for instruction in top.instructions[: plan.stop]:
+        for instruction in _needed(top.instructions[: plan.stop], plan.only):
             journals = {
                 tensor: self._empty_journal(nodes, tensor)
-                for body in instruction.bodies * plan.with_bodies
+                for body in self._opened(instruction)
                 for tensor in self._journaled_in(body)
             }
-            if marker := self._emit(instruction, nodes, journals):
+            marker = self._emit(instruction, nodes, journals)
+            if marker and plan.wants(instruction.marker):
                 self.outputs[instruction.marker] = marker
             self.journaled.update(journals)
             self.outputs |= journals
             for tensor, value in instruction.outputs:
                 if tensor in plan.sized:
                     self.outputs[tensor] = self._add(nodes, "Size", value)
-                elif tensor in plan.hidden:
+                elif not plan.wants(tensor):
                     continue
                 elif tensor not in exotic:
                     self.outputs[tensor] = value
@@ -83,6 +90,13 @@ class Rewrite:
         self._fill(self.proto.graph, top, nodes, _formal(top), outputs)
         if self.journaled and not self._is_flat:
             raise_opset(self.proto)
+
+    def _opened(self, instruction: Instruction) -> list[Block]:
+        """Its bodies, if any value is wanted of them."""
+        if not self._plan.with_bodies:
+            return []
+        is_wanted = self._plan.only is None or any(map(self._journaled_in, instruction.bodies))
+        return instruction.bodies if is_wanted else []
 
     def _fresh(self) -> str:
         return f"graphdbg.{next(self._numbers)}"
@@ -132,6 +146,7 @@ class Rewrite:
                 if instruction.bodies:
                     self._elements[instruction.marker] = TensorProto.INT64
                     tensors.append(instruction.marker)
+        tensors = list(filter(self._plan.wants, tensors))
         names = {tensor: element_name(self._elements.get(tensor, 0)) for tensor in tensors}
         self.widened |= {tensor: name for tensor, name in names.items() if is_small_float(name)}
         kept = [each for each in tensors if is_native(names[each]) or each in self.widened]
@@ -177,7 +192,7 @@ class Rewrite:
                 node.output[slot] = self._fresh()
                 self._inject(nodes, value, new)
         marker = ""
-        if instruction.bodies and self._plan.with_bodies:
+        if self._opened(instruction):
             own = {
                 each: journals[each]
                 for body in instruction.bodies
@@ -344,6 +359,21 @@ class Rewrite:
         return [_scalar(index), _scalar(going, TensorProto.BOOL)], [
             _scalar(still, TensorProto.BOOL)
         ]
+
+
+def _needed(instructions: Sequence[Instruction], wanted: Set[str] | None) -> Sequence[Instruction]:
+    if wanted is None:
+        return instructions
+    nodes = set(map(node_of, wanted))
+    needed, read = [], set[str]()
+    for each in reversed(instructions):
+        blocks = [block for body in each.bodies for block in body.blocks()]
+        inner = [name for block in blocks for name in block.inputs.values()]
+        inner += [x.name for block in blocks for x in block.instructions]
+        if not (nodes.isdisjoint([each.name, *inner]) and read.isdisjoint(each.proto.output)):
+            needed.append(each)
+            read |= read_by(each.proto)
+    return needed[::-1]
 
 
 def unpack_flat_journals(found: dict[str, Any]) -> None:

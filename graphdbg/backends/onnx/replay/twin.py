@@ -5,34 +5,27 @@ import os
 import re
 import tempfile
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnx
-import onnxruntime
 
 from graphdbg.backends.onnx.check.screening import screening_plan
 from graphdbg.backends.onnx.graph.model import KEPT_EXTERNAL_BYTES, Model
-from graphdbg.backends.onnx.replay.buffers import LOST
+from graphdbg.backends.onnx.replay.buffers import DOUBTFUL, LOST
+from graphdbg.backends.onnx.replay.exposed import ExposedSession, feedable, session_like
 from graphdbg.backends.onnx.replay.options import (
-    WEIGHTS_FOLDER,
     CallOptions,
-    borrowed,
-    configure,
     entries_only,
-    providers_like,
     run_with,
 )
 from graphdbg.backends.onnx.replay.overrides import Overrides
-from graphdbg.backends.onnx.replay.rewrite import Exposure, Rewrite, unpack_flat_journals
+from graphdbg.backends.onnx.replay.rewrite import Exposure
 from graphdbg.backends.onnx.values import (
     arrays_in,
-    dtype_of,
-    element_of,
-    is_native,
-    is_small_float,
     readable,
 )
 from graphdbg.model.errors import GraphdbgError
@@ -58,14 +51,23 @@ class Twin:
     def __init__(self, session: Any, model: Model) -> None:
         self.model = model
         self._original = session
-        self._whole: _Exposed | None = None
-        self._sparse: _Exposed | None = None
+        self._whole: ExposedSession | None = None
+        self._sparse: ExposedSession | None = None
         self._lock = threading.Lock()
-        self._screening = screening_plan(model)
         self._overrides = Overrides(session, model)
         self._is_lost = bool(model.copies and model.copies.are_lost)
         self.is_untried = bool(model.copies) and not self._is_lost
         """Its weights are copies of buffers that may have been freed, and no run has told yet."""
+
+    def trust_copied_weights(self, gave_the_results: bool) -> None:
+        """Warns at once, since wrong weights could hide a fault, and then no run would be shown."""
+        self.is_untried = False
+        if not gave_the_results:
+            warnings.warn(f"graphdbg: {DOUBTFUL}", RuntimeWarning, stacklevel=1)
+
+    @cached_property
+    def _screening(self) -> Exposure:
+        return screening_plan(self.model)
 
     @property
     def can_screen(self) -> bool:
@@ -86,9 +88,8 @@ class Twin:
         if not all(found.pop(tensor)[0] for tensor in self._screening.sized & found.keys()):
             return False
         arrays = [array for each in found.values() for value in each for array in arrays_in(value)]
-        return all(each.size or not is_inexact(each.dtype) for each in arrays) and all_finite(
-            arrays
-        )
+        has_empty_floats = any(not each.size and is_inexact(each.dtype) for each in arrays)
+        return not has_empty_floats and all_finite(arrays)
 
     def capture(
         self, feeds: Mapping[str, Any], call: CallOptions, replaced: Mapping[str, Array]
@@ -173,10 +174,10 @@ class Twin:
         if self._is_lost:
             raise GraphdbgError(LOST)
         adapted, options = self._adapted(call)
-        feeds = {name: _feedable(value) for name, value in {**feeds, **adapted}.items()}
+        feeds = feedable({**feeds, **adapted})
         with tempfile.TemporaryDirectory() as folder:
             prefix = os.path.join(folder, "profile")
-            session = self.open(self.model.proto, enable_profiling=True, profile_file_prefix=prefix)
+            session = self._open(enable_profiling=True, profile_file_prefix=prefix)
             try:
                 for _ in range(2):
                     run_with(session, None, feeds, options)
@@ -205,85 +206,29 @@ class Twin:
     ) -> list[Any]:
         """Of the model as it is, with so much optimization."""
         adapted, options = self._adapted(call)
-        feeds = {name: _feedable(value) for name, value in {**feeds, **adapted}.items()}
-        session = self.open(self.model.proto, disabled, graph_optimization_level=level)
+        feeds = feedable({**feeds, **adapted})
+        session = self._open(disabled, graph_optimization_level=level)
         return list(map(readable, run_with(session, names, feeds, options)))
 
-    def open(self, proto: Any, disabled: Sequence[str] = (), **settings: Any) -> Any:
-        original = self._original
-        with borrowed(original.get_session_options(), **settings) as options:
-            providers = providers_like(
-                original.get_providers(), original.get_provider_options(), options
-            )
-            if self.model.weights_folder:
-                configure(options, WEIGHTS_FOLDER, self.model.weights_folder)
-            # Idle threads that spin would take cores from the program's own session.
-            configure(options, "session.intra_op.allow_spinning", "0")
-            return onnxruntime.InferenceSession(
-                proto.SerializeToString(),
-                options,
-                list(providers),
-                list(providers.values()),
-                enable_fallback=0,
-                disabled_optimizers=list(disabled),
-            )
+    def _open(self, disabled: Sequence[str] = (), **settings: Any) -> Any:
+        model = self.model
+        return session_like(self._original, model.proto, model.weights_folder, disabled, **settings)
 
-    def _exposed(self, plan: Exposure) -> "_Exposed":
+    def _exposed(self, plan: Exposure) -> ExposedSession:
         if plan.stop is not None or plan.replaced:
             return self._build(plan)
         with self._lock:
             self._whole = self._whole or self._build(plan)
             return self._whole
 
-    def _build(self, plan: Exposure) -> "_Exposed":
+    def _build(self, plan: Exposure) -> ExposedSession:
         try:
-            return _Exposed(self, plan)
+            return ExposedSession(self._original, self.model, plan)
         except Exception as error:
             if not any(instruction.bodies for instruction in self.model.outline.top.instructions):
-                raise GraphdbgError(f"The instrumented model does not load: {error}") from error
-            exposed = _Exposed(self, replace(plan, with_bodies=False))
+                raise GraphdbgError(
+                    f"The model does not load in a second session: {error}"
+                ) from error
+            exposed = ExposedSession(self._original, self.model, replace(plan, with_bodies=False))
             exposed.notes.append(f"Values inside If, Loop and Scan are not captured: {error}")
             return exposed
-
-
-class _Exposed:
-    def __init__(self, twin: Twin, plan: Exposure) -> None:
-        self.notes: list[str] = []
-        rewrite = Rewrite(twin.model, plan, {})
-        self._session = twin.open(rewrite.proto)
-        # Only the runtime knows the type of every value, its own ops' included.
-        types = {each.name: each.type for each in self._session.get_outputs()}
-        exotic = {
-            tensor: element_of(types[value])
-            for tensor, value in rewrite.outputs.items()
-            if types[value].startswith("tensor") and not is_native(element_of(types[value]))
-        }
-        if exotic:
-            del self._session
-            rewrite = Rewrite(twin.model, plan, exotic)
-            self._session = twin.open(rewrite.proto)
-        self._outputs, self._journaled, self._widened = (
-            rewrite.outputs,
-            rewrite.journaled,
-            rewrite.widened,
-        )
-
-    def run(self, feeds: Mapping[str, Any], options: Any) -> dict[str, list[Any]]:
-        feeds = {name: _feedable(value) for name, value in feeds.items()}
-        values = run_with(self._session, list(self._outputs.values()), feeds, options)
-        executions: dict[str, list[Any]] = {
-            tensor: value if tensor in self._journaled else [readable(value)]
-            for tensor, value in zip(self._outputs, values, strict=True)
-        }
-        unpack_flat_journals(executions)
-        for tensor, element in self._widened.items():
-            executions[tensor] = [each.astype(dtype_of(element)) for each in executions[tensor]]
-        return executions
-
-
-def _feedable(value: Any) -> Any:
-    if not isinstance(value, np.ndarray) or not is_small_float(value.dtype.name):
-        return value
-    element_type = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-    bits = np.array(value, order="C").view(f"u{value.itemsize}")
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, element_type)
