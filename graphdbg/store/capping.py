@@ -122,6 +122,7 @@ class Ledger:
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root = root
         self._max_bytes = max_bytes
+        self._share = max_bytes // SHARE
         self._ordinary: deque[_Item] = deque()
         self._faults: deque[_Item] = deque()
         self._ordinary_bytes = self._lasting_bytes = 0
@@ -158,14 +159,18 @@ class Ledger:
         last = self._last
         return fault and not (last and last.fault and last.number < number)
 
-    def room(self, begins_a_fault: bool, history: str) -> int:
+    def room(self, begins_a_fault: bool) -> int:
         """For the next run, once every ordinary run has gone."""
-        share = self._max_bytes // SHARE
-        left = self._max_bytes - self._lasting_bytes - self.shared.size_of({*self.lasting, history})
+        left = self._left_by_lasting_runs()
         if not begins_a_fault:
             return left
-        # The upper bound keeps a share each for the history and for a later fault.
-        return min(max(left, share), self._max_bytes - 2 * share)
+        # The upper bound leaves a share each to the history and to a later fault.
+        return min(max(left, self._share), self._max_bytes - 2 * self._share)
+
+    def _left_by_lasting_runs(self) -> int:
+        """Less the history's share."""
+        taken = self._lasting_bytes + self.shared.size_of(self.lasting)
+        return self._max_bytes - self._share - taken
 
     def add(self, folder: layout.RunFolder) -> None:
         is_pinned = folder.fault and not self._has_first_fault
@@ -209,7 +214,7 @@ class Ledger:
         if self._ordinary and self._ordinary[0].name != spared:
             item = self._ordinary.popleft()
             self._ordinary_bytes -= item.size
-        elif self._faults and self._faults[0].name != spared:
+        elif self._faults and self._faults[0].name != spared and self._left_by_lasting_runs() < 0:
             item = self._faults.popleft()
             self._lasting_bytes -= item.size
             self.lasting -= Counter(self.shared.used_by(item.name))

@@ -33,6 +33,7 @@ class SharedFiles:
             with suppress(OSError):
                 self._scan(folder)
         self.size = sum(self._sizes.values())
+        self._inherited = set(self._sizes)
 
     def _scan(self, folder: str) -> None:
         for entry in list(os.scandir(self._root / folder)):
@@ -51,10 +52,15 @@ class SharedFiles:
     def is_there(self, file: str) -> bool:
         return os.access(f"{self._root}/{file}", os.F_OK)
 
+    def needs_writing(self, file: str) -> bool:
+        """An earlier program's copy is replaced, since it may be damaged."""
+        return file in self._inherited or not self.is_there(file)
+
     def write(self, file: str, content: Content) -> None:
         path = self._root / file
         path.parent.mkdir(0o700, exist_ok=True)
         layout.write_atomically(path, *content)
+        self._inherited.discard(file)
 
     def note(self, file: str, content: Content) -> None:
         """Counts a file that is there, whoever wrote it, or that is about to be."""

@@ -56,7 +56,6 @@ class DumpWriter:
         self._graphs = GraphFiles(max_bytes // SHARE)
         self._weights = Weights()
         self._last_files: frozenset[str] = frozenset()
-        self._own_values: set[str] = set()
         self._clock = 0
         self._encoder = RunEncoder()
 
@@ -83,18 +82,15 @@ class DumpWriter:
         run = self._fitted(ledger, run, fault, graph, weights)
         weights = {k: weight for k, weight in weights.items() if not run.records[k].missing}
         files: dict[str, Content] = {file: [data] for file, data in graph.files.items()}
-        # The last run's files are all but sure to be there, and are looked for once, below.
-        absent = {file for file in files.keys() - self._last_files if not shared.is_there(file)}
         files |= {weight.file: weight.content for weight in weights.values()}
-        # Another program's copy of a weight may be damaged, so it is replaced.
-        absent |= {weight.file for weight in weights.values()} - self._own_values
+        # The last run's files are all but sure to be there, and are looked for once, below.
+        absent = [file for file in files.keys() - self._last_files if shared.needs_writing(file)]
         for file, content in files.items():
             shared.note(file, content)
         needed = with_history(frozenset(files), run.session)
         ledger.make_room(self._encoder.size_of(run, weights), needed, spare_newest=False)
         for file in absent:
             shared.write(file, files[file])
-        self._own_values.update(weight.file for weight in weights.values())
         unfinished.mkdir(0o700)
         self._encoder.write(unfinished, run, graph, weights, files)
         folder = self._publish(unfinished, run.number, fault)
@@ -116,8 +112,7 @@ class DumpWriter:
         weights: Mapping[int, Weight],
     ) -> Run:
         paid = ledger.lasting
-        begins_a_fault = ledger.begins_a_fault(run.number, fault)
-        room = ledger.room(begins_a_fault, layout.history_name(run.session))
+        room = ledger.room(ledger.begins_a_fault(run.number, fault))
         room -= len(graph.attrs) + sum(len(v) for k, v in graph.files.items() if k not in paid)
         sizes = {
             each.file: len(each.content[1]) for each in weights.values() if each.file not in paid
@@ -150,7 +145,7 @@ class DumpWriter:
         marker = {"format": layout.FORMAT_VERSION, "program_started": _PROGRAM_STARTED}
         layout.write_atomically(self.root / layout.MARKER, layout.encode_json(marker))
         self._clock = max((run.microseconds for run in layout.run_folders(self.root)), default=0)
-        self._last_files, self._own_values = frozenset(), set()
+        self._last_files = frozenset()
         self._ledger = Ledger(self.root, self._max_bytes)
         return self._ledger
 
