@@ -7,7 +7,7 @@ from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.state.run_source import EventFiles
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.formats.events.reader import LogFolder
-from graphdbg.ui.terminal import Progress, notify
+from graphdbg.system.notices import Progress, notify
 
 _MOST_REMARKS = 5
 

@@ -6,9 +6,9 @@ import json
 from graphdbg.analysis.compare.verdict import verdict_on
 from graphdbg.commands.handlers.comparing import TOLERANCES
 from graphdbg.store.dump import open_dump
+from graphdbg.system.notices import ticking
 from graphdbg.text.verdict import verdict_page
 from graphdbg.ui.plain import show, write
-from graphdbg.ui.terminal import ticking
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,11 +4,11 @@ import argparse
 import shlex
 from pathlib import Path
 
+from graphdbg.export import export_dump
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.store.dump import open_dump
-from graphdbg.store.export import export_dump
+from graphdbg.system.notices import Progress, notify
 from graphdbg.text.words import counted
-from graphdbg.ui.terminal import Progress, notify
 
 _MOST_PROBLEMS = 5
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from graphdbg._version import __version__
 from graphdbg.cli import board, demo, diff, export, opening, run, why
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.ui.terminal import notify
+from graphdbg.system.notices import notify
 
 _SUBCOMMANDS = {
     "demo": demo,

@@ -7,10 +7,10 @@ from graphdbg.commands.registry import console_for
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.run_source import RunSource
 from graphdbg.commands.state.stop import Stop
+from graphdbg.system.notices import notify
 from graphdbg.text.page import Page
 from graphdbg.ui.choice import UI_NAMES, choose_front_end
 from graphdbg.ui.plain import execute, show
-from graphdbg.ui.terminal import notify
 
 
 def add_prompt_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,8 +37,8 @@ def serve(stop: Stop, source: RunSource, arguments: argparse.Namespace) -> int:
         answer = execute(console, typed)
         if not isinstance(answer, Page):
             break
-        if answer.failed:
-            notify(answer.text().removeprefix("Error: ").rstrip())
+        if answer.error is not None:
+            notify(answer.error)
             status = 1
         else:
             show(answer)

@@ -5,11 +5,11 @@ import json
 
 from graphdbg.cli.opening import open_job
 from graphdbg.model.bulk import collector_paused
+from graphdbg.system.notices import notify, ticking
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
 from graphdbg.text.source import without_highlighting
 from graphdbg.ui.plain import show, write
-from graphdbg.ui.terminal import notify, ticking
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -30,9 +30,9 @@ from graphdbg.session.spikes import Spikes
 from graphdbg.session.streaks import Streaks
 from graphdbg.session.turns import Turn, Turns
 from graphdbg.session.watches import Watches, watched_in
+from graphdbg.system.notices import notify, ticking
+from graphdbg.system.termination import finishing_first
 from graphdbg.temporary import temporary_folder
-from graphdbg.ui.terminal import notify, ticking
-from graphdbg.ui.termination import finishing_first
 
 _Result = TypeVar("_Result")
 _observers: WeakSet["BaseObserver"] = WeakSet()

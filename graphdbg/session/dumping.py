@@ -18,7 +18,7 @@ from graphdbg.session.options import Options
 from graphdbg.session.watches import Watches
 from graphdbg.store.layout import rank_name
 from graphdbg.store.writer import DumpWriter
-from graphdbg.ui.terminal import ticking
+from graphdbg.system.notices import ticking
 
 _MANY_RECORDS = 20_000
 _SAVE_SECONDS = 10.0

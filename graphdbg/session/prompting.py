@@ -10,13 +10,14 @@ from graphdbg.commands.registry import console_for
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Advance, Exit
 from graphdbg.commands.state.run_source import RunSource
+from graphdbg.commands.state.settings import Settings
 from graphdbg.commands.state.stop import Stop
 from graphdbg.model.errors import describe
-from graphdbg.store.settings import Settings
-from graphdbg.ui import termination
+from graphdbg.system import termination
+from graphdbg.system.notices import notify
+from graphdbg.system.terminal import is_terminal
 from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
 from graphdbg.ui.follower import Follower
-from graphdbg.ui.terminal import is_terminal, notify
 
 _ONE_AT_A_TIME = threading.RLock()
 

@@ -122,7 +122,8 @@ class Page:
     lines: Sequence[Line] = ()
     heading: Sequence[Line] = ()
     """Comes first, and stays in view while the lines scroll."""
-    failed: bool = False
+    error: str | None = None
+    """Why the command failed, if it did."""
     subject: str | None = None
     """The tensor or node in view."""
     start: int = 0
@@ -131,6 +132,10 @@ class Page:
     details: Details | None = None
     redo: "Callable[[int, bool], Page] | None" = None
     """Lays the page out again for a width; with True, eliding nothing."""
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None
 
     def __iter__(self) -> Iterator[Line]:
         yield from self.heading
@@ -160,4 +165,4 @@ def headed(preface: Sequence[Line], page: Page) -> Page:
 
 
 def error_page(message: str) -> Page:
-    return Page(paragraph(f"Error: {message}", "error"), failed=True)
+    return Page(paragraph(f"Error: {message}", "error"), error=message)

@@ -7,8 +7,8 @@ from typing import Protocol
 
 from graphdbg.commands.shell.console import PROMPT, Console
 from graphdbg.commands.state.resume import Resume
+from graphdbg.system.terminal import in_notebook, is_dumb, is_terminal
 from graphdbg.ui.plain import PlainFrontEnd, standard_input
-from graphdbg.ui.terminal import in_notebook, is_dumb, is_terminal
 
 UI_NAMES = ("auto", "screen", "line", "plain")
 

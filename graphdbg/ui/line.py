@@ -12,11 +12,11 @@ from prompt_toolkit.output import create_output
 
 from graphdbg.commands.shell.console import PROMPT, Console
 from graphdbg.commands.state.resume import Resume
+from graphdbg.system.terminal import wants_colour
 from graphdbg.text.page import Line, Page, Span, escaped
 from graphdbg.text.styles import STYLES
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.plain import execute, present_display, write
-from graphdbg.ui.terminal import wants_colour
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36, "gray": 90}
 _MOST_OPENING_LINES = 40

@@ -11,8 +11,9 @@ from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.console import PROMPT, Console
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.resume import Resume
+from graphdbg.system.notices import ticking
+from graphdbg.system.terminal import is_terminal
 from graphdbg.text.page import Page, escaped, plain
-from graphdbg.ui.terminal import is_terminal, ticking
 
 _IN_ASCII = str.maketrans("─│┤┬└·░▒▓█▁▂▃▄▅▆▇…", "-|+++..:*#_..-==#~")
 _IN_ASCII |= dict.fromkeys(range(0x2800, 0x2900), ord("*"))  # Braille

@@ -13,9 +13,9 @@ import pytest
 
 import graphdbg
 from graphdbg.cli.main import main
+from graphdbg.commands.state.settings import Settings
 from graphdbg.model.graph import Schema
 from graphdbg.store.history_file import read_history
-from graphdbg.store.settings import Settings
 from tests.support import ROOT, ask
 
 FIXTURE = ROOT / "tests/fixtures/format-2"

@@ -2,7 +2,7 @@
 
 from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
-from graphdbg.store.settings import parse_switch
+from graphdbg.commands.state.settings import parse_switch
 from graphdbg.text.page import Page
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from graphdbg._version import __version__
 from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.settings import DEFAULTS
 from graphdbg.model.errors import GraphdbgError, describe
-from graphdbg.store.settings import DEFAULTS
 from graphdbg.text.page import Line, Page, Span, line
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.run_source import RunSource
+from graphdbg.commands.state.settings import Settings
 from graphdbg.commands.state.stop import Stop, Upcoming
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.history import History
 from graphdbg.model.modules import dotted
 from graphdbg.model.run import Run, RunBuilder
-from graphdbg.store.settings import Settings
 
 
 @dataclass

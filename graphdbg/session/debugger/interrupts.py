@@ -4,7 +4,7 @@ import signal
 import threading
 from typing import Any
 
-from graphdbg.ui.terminal import notify
+from graphdbg.system.notices import notify
 
 
 class Interrupts:

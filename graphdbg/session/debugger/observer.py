@@ -20,8 +20,8 @@ from graphdbg.session.options import Options
 from graphdbg.session.prompting import Prompt
 from graphdbg.session.spikes import Spikes
 from graphdbg.session.turns import Turn
+from graphdbg.system.notices import Progress, notify
 from graphdbg.text.words import counted
-from graphdbg.ui.terminal import Progress, notify
 
 _PASSING_BY = Needs(gradient_norms=True)
 _PROFILING = Needs(timings=True, waits=True, gradient_norms=True)

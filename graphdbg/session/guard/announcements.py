@@ -8,7 +8,7 @@ from pathlib import Path
 from graphdbg.backends.outcome import Role, Suspect
 from graphdbg.backends.shared.stacks import users_line
 from graphdbg.session.turns import Turn
-from graphdbg.ui.terminal import notify
+from graphdbg.system.notices import notify
 
 _LONG_SECONDS = 2.0
 _MOST_NAMES = 3

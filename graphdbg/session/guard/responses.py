@@ -6,7 +6,7 @@ from collections.abc import Callable
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.guard.examined import Examined
 from graphdbg.session.guard.tally import Tally
-from graphdbg.ui.terminal import notify
+from graphdbg.system.notices import notify
 
 Write = Callable[[Examined], NumericsError]
 """Dumps the run, and gives the error that tells of it."""

@@ -9,8 +9,8 @@ from pathlib import Path
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
 from graphdbg.model.graph import Kind
+from graphdbg.system.notices import notify
 from graphdbg.text.words import counted
-from graphdbg.ui.terminal import notify
 
 
 @dataclass

@@ -17,7 +17,7 @@ from graphdbg.session.base import BaseObserver
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.process.children import watch_children
 from graphdbg.session.process.exits import has_crashed
-from graphdbg.ui.terminal import notify
+from graphdbg.system.notices import notify
 
 _NO_RUN = (
     "Nothing was checked: the program ran no session, no traced or jitted function and no model in "

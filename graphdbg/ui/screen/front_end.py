@@ -15,12 +15,12 @@ import urwid
 
 from graphdbg.commands.shell.console import Console
 from graphdbg.commands.state.resume import Resume
-from graphdbg.ui import termination
+from graphdbg.system import termination
+from graphdbg.system.terminal import is_terminal, wants_colour
 from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.screen.cells import palette
 from graphdbg.ui.screen.device import TidyScreen
 from graphdbg.ui.screen.window import Window
-from graphdbg.ui.terminal import is_terminal, wants_colour
 
 _SIZE_POLL_SECONDS = 0.2
 _FOLLOW_SECONDS = 2.0

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import graphdbg
-from graphdbg.store.settings import Settings
+from graphdbg.commands.state.settings import Settings
 from tests.support import ask, console_on
 
 

@@ -19,7 +19,7 @@ def test_progress_shows_and_leaves_no_trace_in_what_the_program_prints(tmp_path)
 
 def test_long_work_shows_that_it_goes_on(tmp_path):
     source = """
-        from graphdbg.ui.terminal import ticking
+        from graphdbg.system.notices import ticking
         with ticking("Working") as say:
             say("Half way")
             input()

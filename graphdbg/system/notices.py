@@ -1,4 +1,4 @@
-"""What the terminal can do, and messages beside the program's own output."""
+"""Messages and progress, beside the program's own output."""
 
 import os
 import sys
@@ -6,33 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TextIO
+from typing import Any
 
+from graphdbg.system.terminal import is_dumb, is_terminal
 from graphdbg.text.page import escaped
 
 _REDRAW_SECONDS = 0.2
 _QUIET_SECONDS = 1.0
 _LOG_SECONDS = 10.0
-
-
-def is_terminal(stream: TextIO | None) -> bool:
-    try:
-        return stream is not None and stream.isatty() and os.isatty(stream.fileno())
-    except (OSError, ValueError):  # an IDE's console may claim to be one, and have no descriptor
-        return False
-
-
-def is_dumb() -> bool:
-    return os.name != "nt" and os.environ.get("TERM", "dumb") in ("", "dumb", "unknown")
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))
-
-
-def wants_colour() -> bool:
-    return not os.environ.get("NO_COLOR")
 
 
 def _to_standard_error(text: str) -> None:
@@ -57,17 +38,17 @@ class Progress:
 
     def update(self, message: str) -> None:
         if time.monotonic() < self._due:
-            return None
+            return
         self._due = time.monotonic() + self._interval
         if not self._in_place:
-            return notify(message)
+            notify(message)
+            return
         width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
         self.hide()
         _to_standard_error(f"{escaped(f'graphdbg: {message}')[: width - 1]}\r")
         self._visible = True
         for stream in (sys.stdout, sys.stderr):
             self._hide_before_next_write(stream)
-        return None
 
     def _hide_before_next_write(self, stream: Any) -> None:
         """Otherwise what the program prints would mix with the line."""
