@@ -132,7 +132,7 @@ _TABLE = (
     _elementwise("neg", shows="x", makes_faults=False, traits=_ZERO_AND_ONE),
     _elementwise("abs", shows="x", traits=_ZERO_AND_ONE),  # of a complex number it can overflow
     _elementwise("cast", decides=True, traits=Trait.CONVERTS | _ONE_AND_SIGN),
-    Op("requantize", "x"),  # from floats to levels, or back
+    Op("requantize", "x", decides=True),  # from floats to levels, or back
     _elementwise("exp"),
     _elementwise("log", shows="x", traits=Trait.LOGARITHM),
     _elementwise("log1p", shows="x", traits=Trait.LOGARITHM),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from graphdbg.backends.onnx.replay.options import CPU, own_session
 from graphdbg.model.values import Array, dtype_named, is_inexact, widened
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -95,9 +96,7 @@ def _echo(element: str) -> Any:
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 16]> {graph}')
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
+    return own_session(model.SerializeToString(), options, CPU)
 
 
 def arrays_in(value: Array | list[Array] | None) -> list[Array]:

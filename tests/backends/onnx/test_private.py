@@ -14,6 +14,12 @@ def test_a_session_keeps_its_path_or_its_bytes(tmp_path):
     assert private.model_of(onnxruntime.InferenceSession(data)) == data
 
 
+def test_a_session_runs_without_its_bytes():
+    target = session([node("Neg", "x", "y")])
+    private.forget_model(target)
+    assert private.model_of(target) is None and target.run(None, {"x": np.float32([1])}) == [-1]
+
+
 def test_a_binding_keeps_what_is_bound():
     target = session([node("Neg", "x", "y")])  # a binding does not keep its session alive
     binding, x = target.io_binding(), np.float32([1])

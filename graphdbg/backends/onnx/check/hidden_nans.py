@@ -69,7 +69,7 @@ def lookouts_for(session: Any, model: Model, results: Sequence[str]) -> Lookouts
     graph, element_of = model.outline.graph, _Elements(model).of
     tensors = [graph.aliases[name] for name in results]
     found = lookouts(list(_ops_of(model)), tensors, element_of, lambda tensor: False)
-    # An unknown op may hide a NaN too. Without a float result that is likely, and feeds cost little.
+    # With no float result any op may hide a NaN, and a look at the feeds costs little.
     if all(element_of(each) != "float" for each in tensors):
         feeds = model.outline.top.inputs.values()
         found += [
@@ -125,9 +125,8 @@ class _Elements:
         for block in model.outline.top.blocks():
             self._types |= {f"{x}:0": y.data_type for x, y in block.weights.items() if y}
         with suppress(Exception):
-            for info in onnx.shape_inference.infer_shapes(
-                _weightless(model.proto)
-            ).graph.value_info:
+            inferred = onnx.shape_inference.infer_shapes(_weightless(model.proto))
+            for info in inferred.graph.value_info:
                 if element := info.type.tensor_type.elem_type:
                     self._types[self._graph.aliases[info.name]] = element
 

@@ -26,7 +26,13 @@ import onnxruntime
 
 from graphdbg.backends.onnx import private
 from graphdbg.backends.onnx.graph.outline import element_name, subgraphs
-from graphdbg.backends.onnx.replay.options import WEIGHTS_FOLDER, borrowed, configure
+from graphdbg.backends.onnx.replay.options import (
+    CPU,
+    WEIGHTS_FOLDER,
+    borrowed,
+    configure,
+    own_session,
+)
 
 _ADVICE = "Keep their buffers alive and unchanged until the session is wrapped."
 LOST = (
@@ -38,7 +44,6 @@ DOUBTFUL = (
     f"given in memory may be wrong. {_ADVICE}"
 )
 _EXTERNAL_KEY = b"\x0a\x08location"
-_CPU = ["CPUExecutionProvider"]
 _PROBE_SECONDS = 30
 _COPY_SECONDS = 600
 
@@ -94,7 +99,7 @@ def _holds_buffers(options: Any) -> bool:
     weight.external_data.add(key="location", value="graphdbg.none")
     proto.graph.output.add(name=weight.name)
     try:
-        onnxruntime.InferenceSession(proto.SerializeToString(), options, _CPU, enable_fallback=0)
+        own_session(proto.SerializeToString(), options, CPU)
     except Exception as error:
         return private.tells_of_buffers(error)
     return False
@@ -126,7 +131,7 @@ class Copies:
         if folder:
             configure(options, WEIGHTS_FOLDER, folder)
         data = proto.SerializeToString()
-        session = onnxruntime.InferenceSession(data, options, _CPU, enable_fallback=0)
+        session = own_session(data, options, CPU)
         for number, tensor in enumerate(graph.initializer):
             (value,) = onnxruntime.InferenceSession.run_with_ort_values(session, [tensor.name], {})
             with open(self.folder / str(number), "wb") as file:

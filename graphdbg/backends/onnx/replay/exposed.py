@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from graphdbg.backends.onnx import private
 from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.replay.options import (
     UNOPTIMIZED,
     WEIGHTS_FOLDER,
     borrowed,
     configure,
+    own_session,
     providers_like,
     run_with,
 )
@@ -32,16 +32,13 @@ def session_like(
             configure(options, WEIGHTS_FOLDER, weights_folder)
         # Idle threads that spin would take cores from the program's own session.
         configure(options, "session.intra_op.allow_spinning", "0")
-        session = onnxruntime.InferenceSession(
+        return own_session(
             proto.SerializeToString(),
             options,
             list(providers),
-            list(providers.values()),
-            enable_fallback=0,
+            provider_options=list(providers.values()),
             disabled_optimizers=list(disabled),
         )
-    private.forget_model(session)
-    return session
 
 
 class ExposedSession:

@@ -1,5 +1,6 @@
 """The program's SessionOptions and RunOptions, as the debugger's own sessions use them."""
 
+import inspect
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -7,7 +8,10 @@ from typing import Any, NamedTuple
 
 import onnxruntime
 
+from graphdbg.backends.onnx import private
+
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+CPU = ("CPUExecutionProvider",)
 UNOPTIMIZED = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 _FATAL_ONLY = 4
 _RUN_ENTRIES = (
@@ -51,6 +55,15 @@ def borrowed(options: Any, **settings: Any) -> Iterator[Any]:
         finally:
             for name, value in before.items():
                 setattr(options, name, value)
+
+
+def own_session(model: bytes, options: Any, providers: Sequence[str], **settings: Any) -> Any:
+    """One that is not observed, even while every new session of the process is."""
+    session = onnxruntime.InferenceSession.__new__(onnxruntime.InferenceSession)
+    initialize = inspect.unwrap(onnxruntime.InferenceSession.__init__)
+    initialize(session, model, options, providers, enable_fallback=0, **settings)
+    private.forget_model(session)
+    return session
 
 
 def configure(options: Any, key: str, value: str) -> None:

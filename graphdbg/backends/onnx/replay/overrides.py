@@ -13,7 +13,7 @@ import onnxruntime
 from onnx import helper
 
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.replay.options import borrowed
+from graphdbg.backends.onnx.replay.options import CPU, borrowed, own_session
 
 _UNTOUCHED = [0] * 7  # a shape that no weight has
 
@@ -66,9 +66,7 @@ class Overrides:
             graph=helper.make_graph([], "probe", infos, infos, empty),
         )
         with borrowed(options, intra_op_num_threads=1):
-            session = onnxruntime.InferenceSession(
-                proto.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
+            session = own_session(proto.SerializeToString(), options, CPU)
 
         def read(run_options: Any) -> dict[str, Any]:
             run = onnxruntime.InferenceSession.run_with_ort_values

@@ -140,7 +140,7 @@ def test_a_fault_that_only_the_real_session_has(tmp_path):
         for _ in draws:
             guarded.run(None, feed(draws[lowest] + 1e-4))
     run = graphdbg.open_dump(tmp_path).latest
-    assert run.unreproduced == ("y:0",) and np.isnan(run.tensor("y")) and "not show" in run.notes[0]
+    assert run.unreproduced == ("y:0",) and np.isnan(run.tensor("y")) and "not show" in run.notes[1]
 
 
 def test_float16_computed_as_float32_is_noted(recorded):

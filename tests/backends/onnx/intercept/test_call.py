@@ -1,12 +1,14 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
-from onnx import TensorProto
-from onnxruntime import OrtValue
+from onnx import TensorProto, helper
+from onnxruntime import InferenceSession, OrtValue, RunOptions, SessionOptions
+from onnxruntime.capi._pybind_state import OrtDevice, OrtValueVector
 
 import graphdbg
-from tests.backends.onnx.models import FLOAT, feed, graph, node, session
-from tests.support import ROOT, python
+from tests.backends.onnx.models import FLOAT, feed, graph, model, node, session
+from tests.support import ROOT, python, script, shell
 
 
 def logs():
@@ -91,50 +93,77 @@ def test_profile(tmp_path):
 
 
 def test_an_unedited_script(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        (ROOT / "examples/onnx_hunt.py").read_text().replace("graphdbg.wrap(session)", "session")
-    )
-    done = python("-m", "graphdbg", "run", script, typed="run -f has_inf_or_nan\nwhy\n")
+    source = (ROOT / "examples/onnx_hunt.py").read_text()
+    path = script(tmp_path, source.replace("graphdbg.wrap(session)", "session"))
+    done = shell("run", path, typed="run -f has_inf_or_nan\nwhy\n")
     assert "score:0 is nan in run #3" in done.stdout and "Traceback" not in done.stderr
 
 
 def test_the_example():
-    done = python(ROOT / "examples/onnx_hunt.py", typed="run -f has_inf_or_nan\nwhy\npt count\n")
+    typed = "run -f has_inf_or_nan\nwhy\npt count\n"
+    done = python(ROOT / "examples/onnx_hunt.py", typed=typed, preload="onnx")
     assert "Origin  mean (Div)" in done.stdout and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    "ending, other",
-    [("Greater", 0), ("Div", 1), ("Mul", [])],
-    ids=["compared", "divisor", "broadcast to nothing"],
-)
-def test_run_until_finds_an_infinity_that_vanishes(ending, other, tmp_path):
-    nodes = [node("Exp", "x", "big"), node("Neg", "big", "low"), node(ending, "other low", "z")]
-    target = session([*nodes, node("Cast", "z", "y", to=FLOAT)], other=other)
-    wrapped = graphdbg.wrap(target, dump_root=tmp_path, commands=["run -f has_inf_or_nan"])
-    for x in (1, 2, 100):
-        wrapped.run(None, feed(x))
-    (run,) = graphdbg.open_dump(tmp_path).runs
-    assert run.number == 3 and run.tensor("big") == np.inf
+def test_vectors_of_ort_values():
+    feeds, fetches = OrtValueVector(), OrtValueVector()
+    feeds.push_back((fed := OrtValue.ortvalue_from_numpy(np.float32([1])))._get_c_value())
+    cpu = OrtDevice(OrtDevice.cpu(), OrtDevice.default_memory(), 0)
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +log"):
+        graphdbg.guard(logs()).run_with_ortvaluevector(
+            RunOptions(), ["x"], feeds, ["y"], fetches, [cpu]
+        )
+    assert np.isnan(fetches[0].numpy()) and fed.numpy() == 1
 
 
-@pytest.mark.parametrize(
-    "nodes, other",
-    [
-        ([node("MatMul", "big other", "y")], [[0]]),
-        ([node("MatMul", "other big", "y")], [[0]]),
-        ([node("ReduceMean", "big", "y")], 0),
-        ([node("Mul", "big other", "none"), node("ReduceSum", "none", "y")], []),
-        ([node("Mul", "big other", "none"), node("MatMul", "none none", "y")], []),
-    ],
-    ids=["times zero", "zero times", "mean", "sum of nothing", "product of nothing"],
-)
-def test_run_until_finds_an_infinity_before_a_reduction(nodes, other, tmp_path):
-    ending = [node("IsNaN", "y", "bad"), node("Cast", "bad", "z", to=FLOAT)]
-    target = session([node("Exp", "x", "big"), *nodes, *ending], ["x"], ["z"], other=other)
-    wrapped = graphdbg.wrap(target, dump_root=tmp_path, commands=["run -f has_inf_or_nan"])
-    for x in (1, 2, 100):
-        wrapped.run(None, feed(x))
-    (run,) = graphdbg.open_dump(tmp_path).runs
-    assert run.number == 3 and run.tensor("big") == np.inf
+def test_a_sequence_that_is_returned_as_an_ort_value():
+    nodes = [node("Sqrt", "x", "root"), node("SequenceConstruct", "other root", "y")]
+    result = helper.make_tensor_sequence_value_info("y", FLOAT, None)
+    guarded = graphdbg.guard(session(nodes, ["x"], [result], other=[1, 2, 3]))
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +root"):
+        guarded.run_with_ort_values(None, {"x": OrtValue.ortvalue_from_numpy(np.float32([-1]))})
+
+
+def test_an_asynchronous_call_gets_its_answer_and_its_fault_fails_the_process(tmp_path):
+    program = f"""
+        import queue
+        import numpy as np, onnxruntime, graphdbg
+
+        options, answers = onnxruntime.SessionOptions(), queue.Queue()
+        options.intra_op_num_threads = 2
+        data = {model([node("Log", "x", "y", "log")]).SerializeToString()}
+        guarded = graphdbg.guard(onnxruntime.InferenceSession(data, options))
+        for x in (np.float32([1]), np.int32([1]), np.float32([-1])):
+            feeds = dict(x=x)
+            guarded.run_async(None, feeds, lambda *answer: answers.put(answer), "mine")
+            results, data, message = answers.get()
+            print(data, bool(message), *results[:1])
+        """
+    done = python(script(tmp_path, program), preload="onnx")
+    assert done.stdout.splitlines() == ["mine False [0.]", "mine True", "mine False [nan]"]
+    assert "Origin  log (Log)" in done.stderr and done.returncode == 1
+
+
+@pytest.mark.parametrize("fate", ["deleted", "replaced"])
+def test_the_models_file_need_not_stay(tmp_path, fate):
+    path, other = tmp_path / "model.onnx", tmp_path / "other.onnx"
+    onnx.save(model([node("Log", "x", "y", "log")]), path)
+    onnx.save(model([node("Neg", "x", "y")]), other)
+    guarded = graphdbg.guard(InferenceSession(path))
+    path.unlink()
+    if fate == "replaced":
+        other.rename(path)
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +log"):
+        guarded.run(None, feed(-1))
+
+
+def test_of_a_model_that_cannot_be_read_the_results_are_checked(tmp_path, capsys):
+    options = SessionOptions()
+    options.optimized_model_filepath = path = str(tmp_path / "model.ort")
+    InferenceSession(model([node("Log", "x", "y")]).SerializeToString(), options)
+    guarded = graphdbg.guard(InferenceSession(path))
+    for _ in range(2):
+        guarded.run(None, feed(1))
+    assert capsys.readouterr().err.count("only its results are checked") == 1
+    with pytest.raises(graphdbg.NumericsError, match="cause not found: y"):
+        guarded.run(None, feed(-1))

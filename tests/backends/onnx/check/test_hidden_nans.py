@@ -1,0 +1,70 @@
+"""ONNX's own ways to hide a NaN. The contract suite has those that all frameworks share."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import graphdbg
+from graphdbg.backends.onnx.check import hidden_nans
+
+HEADER = '<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]>'
+HEALTHY, BAD = np.float32([[1, 2, 3]]), np.float32([[1, -2, 3]])
+HIDING = {
+    "top k": """(int64[1, 1] y) <int64[1] k = {1}>
+        { origin = Log(x)  best, y = TopK(origin, k) }""",
+    "hardmax": "(float[1, 3] y) { origin = Log(x)  y = Hardmax(origin) }",
+    "quantized": """(float[1, 3] y) <float scale = {0.1}>
+        { origin = Log(x)  q = QuantizeLinear(origin, scale)  y = DequantizeLinear(q, scale) }""",
+    "after an op of the runtime's own": """(y)
+        { origin = Log(x)  g = com.microsoft.FastGelu(origin)  y = ArgMax<axis=1>(g) }""",
+    "bfloat16": """(int32[1, 3] y)
+        { origin = Log(x)  small = Cast<to=16>(origin)  y = Cast<to=6>(small) }""",
+    "in a loop": """(float[1, 3] last, int64[2, 1, 1] y) <int64 n = {2}, bool yes = {1}>
+        { last, y = Loop<body = b(int64 i, bool go, float[1, 3] v)
+              => (bool on, float[1, 3] w, int64[1, 1] token)
+            { on = Identity(go)  w = Abs(v)  origin = Log(v)  token = ArgMax<axis=1>(origin) }
+          >(n, yes, x) }""",
+    "in a branch": """(int64[1, 1] y) <bool yes = {1}>
+        { y = If<
+            then_branch = t() => (int64[1, 1] a) { origin = Log(x)  a = ArgMax<axis=1>(origin) },
+            else_branch = e() => (int64[1, 1] b) { b = ArgMin<axis=1>(x) }>(yes) }""",
+}
+
+
+def session_of(text):
+    model = onnx.parser.parse_model(f"{HEADER} g(float[1, 3] x) => {text}")
+    return onnxruntime.InferenceSession(model.SerializeToString())
+
+
+@pytest.mark.parametrize("name", HIDING)
+def test_guard_finds_it(name, capsys):
+    guarded = graphdbg.guard(session_of(HIDING[name]))
+    guarded.run(None, {"x": HEALTHY})
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +\S*origin \(Log"):
+        guarded.run(None, {"x": BAD})
+    assert "The program goes on" not in capsys.readouterr().err
+
+
+def test_it_depends_on_the_results_that_are_asked_for():
+    text = "(float[1, 3] p, int64[1, 1] y) { p = Log(x)  y = ArgMax<axis=1>(p) }"
+    guarded = graphdbg.guard(session_of(text))
+    for names in (["p", "y"], ["y"]):
+        with pytest.raises(graphdbg.NumericsError, match=r"Origin +p \(Log"):
+            guarded.run(names, {"x": BAD})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[1, 3] p, int64[1, 1] y) { p = Softmax(x)  y = ArgMax<axis=1>(p) }",
+        "(int64[1, 1] y) { y = ArgMax<axis=1>(x) }",
+        """(y) <float[2] half = {1, 0.5}> { e = Exp(x)  s = Shape(e)  f = Cast<to=1>(s)
+            m = Mul(f, half)  n = Cast<to=7>(m)  z = ConstantOfShape(n)  y = Add(e, z) }""",
+    ],
+    ids=["a float result shows it", "it is a feed", "arithmetic on shapes"],
+)
+def test_no_second_session_is_built_without_need(text, monkeypatch, capsys):
+    monkeypatch.setattr(hidden_nans, "ExposedSession", None)
+    graphdbg.guard(session_of(text)).run(None, {"x": BAD})
+    assert not capsys.readouterr().err
