@@ -4,7 +4,6 @@ import pytest
 
 from graphdbg.backends.mini import capture, describe
 from graphdbg.model.graph import Node
-from graphdbg.model.values import faults_in
 from tests.backends import test_training_contract as contract
 from tests.backends.kits import TRAINING_KITS
 
@@ -26,7 +25,7 @@ def test_without_writes(monkeypatch, tmp_path):
 
 
 def test_without_a_check_of_the_state(monkeypatch, tmp_path):
-    monkeypatch.setattr(capture.Log, "suspects", lambda log: faults_in({"loss": log.result[0]}))
+    monkeypatch.setattr(capture._Log, "suspects", lambda log: [])
     with pytest.raises(pytest.fail.Exception):
         contract.test_a_bad_gradient_is_blamed_on_its_forward_line_in_its_own_run(
             KIT, "guard", tmp_path
@@ -34,14 +33,14 @@ def test_without_a_check_of_the_state(monkeypatch, tmp_path):
 
 
 def test_without_replay(monkeypatch, capsys):
-    monkeypatch.setattr(capture.Log, "replay", lambda log, replaced: log.run(thorough=True))
+    monkeypatch.setattr(capture._Log, "replay", lambda log, replaced: log.run(thorough=True))
     with pytest.raises(AssertionError):
         contract.test_a_replay_draws_the_same_numbers_and_leaves_no_trace(KIT, capsys)
 
 
 def test_with_each_call_made_twice(monkeypatch, tmp_path, capsys):
-    once = capture.SessionCall.execute
-    monkeypatch.setattr(capture.SessionCall, "execute", lambda *call: once(*call) and once(*call))
+    once = capture._Execution.run
+    monkeypatch.setattr(capture._Execution, "run", lambda call: once(call) and once(call))
     with pytest.raises(AssertionError):
         contract.test_training_is_unchanged_and_each_effect_happens_once(
             KIT, "guard", tmp_path, capsys

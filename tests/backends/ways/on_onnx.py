@@ -63,13 +63,15 @@ class Onnx(Way):
     def inference(self, program, weights=WEIGHTS):
         self._nodes, self._weights = [], {"weights": np.float32(weights)}
         result = program(self, Value(self, "x"), Value(self, "weights"))
-        target = session(self._nodes, ["x"], [onnx.ValueInfoProto(name=result.name)], **self._weights)
+        target = session(
+            self._nodes, ["x"], [onnx.ValueInfoProto(name=result.name)], **self._weights
+        )
         return Job(target, lambda target, x: target.run(None, {"x": self.tensor(x)})[0])
 
     def unrepeatable(self):
         """An optimizer pass applies the small factor only after the product."""
 
         def program(ops, x, weights):
-            return ops.op("MatMul", (x + 1e30) * 1e-30, weights)
+            return ops.op("MatMul", ops.op("Flatten", x + 1e30, axis=0) * 1e-30, weights)
 
         return self.inference(program, [[1e30, 0], [-1e30, 0]])
