@@ -5,11 +5,11 @@ from typing import Any
 from graphdbg import compat
 from graphdbg._version import __version__
 from graphdbg.analysis.filters import harmful_inf_or_nan, has_inf_or_nan, overflows_float16
+from graphdbg.analysis.jobs import open_dump
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.api import guard, record, wrap
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.steps import steps
-from graphdbg.store.dump import open_dump
 
 has_nan_or_inf = has_inf_or_nan
 

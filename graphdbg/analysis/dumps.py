@@ -1,11 +1,13 @@
-"""Searches a dump for the runs that a diagnosis needs. No other analysis reads the store."""
+"""Searches a dump for the runs that a diagnosis needs."""
 
 from collections.abc import Callable
+from itertools import dropwhile
 
 from graphdbg.analysis.nan.blame.walk import Earlier
 from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
 from graphdbg.store.dump import Dump
+from graphdbg.store.uses import session_of
 
 _MOST_RUNS_SEARCHED = 200
 
@@ -31,11 +33,13 @@ def writers_in(open_dump: Callable[[], Dump]) -> Earlier:
 
 
 def first_faulty_run(dump: Dump) -> Run | None:
-    """Where the dump's last unbroken stretch of faulty runs begins, if it has one."""
-    found = None
-    for entry in reversed(dump.entries):
-        if entry.fault and (found is None or entry.number < found.number):
-            found = entry
-        elif found:
+    """Where the dump's last unbroken stretch of one program's faulty runs begins, if it has one."""
+    stretch = dropwhile(lambda entry: not entry.fault, reversed(dump.entries))
+    if (found := next(stretch, None)) is None:
+        return None
+    session = session_of(found.path)
+    for entry in stretch:
+        if not entry.fault or entry.number >= found.number or session_of(entry.path) != session:
             break
-    return found.read() if found else None
+        found = entry
+    return found.read()

@@ -3,7 +3,11 @@
 import argparse
 import json
 
-from graphdbg.cli.opening import open_job
+from graphdbg.analysis.jobs import open_at_a_run
+from graphdbg.commands.handlers.explaining import report_on
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.run_source import DumpFolder
+from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.bulk import collector_paused
 from graphdbg.system.notices import notify, ticking
 from graphdbg.text.page import Page, line
@@ -22,13 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @collector_paused()
 def run(arguments: argparse.Namespace) -> int:
     with ticking("Following the fault"):
-        job = open_job(arguments.dir, at_fault=True)
-        report = job.report()
-    for remark in job.remarks:
-        notify(remark)
+        opened = open_at_a_run(arguments.dir, at_fault=True)
+        dump = opened.dump
+        report = report_on(Context(Stop(Reason.DUMP, opened.run), DumpFolder(dump)))
+    for problem in opened.problems:
+        notify(problem)
     if arguments.json:
-        write([json.dumps({**report.as_json(), "rank": job.rank}), "\n"])
+        write([json.dumps({**report.as_json(), "rank": dump.rank, "pid": dump.pid}), "\n"])
     else:
+        verdict = [line(dump.verdict)] if dump.verdict else []
         with without_highlighting():
-            show(Page([*(line(each) for each in job.verdict), *full_report(report)]))
+            show(Page([*verdict, *full_report(report)]))
     return 0

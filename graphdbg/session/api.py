@@ -77,7 +77,7 @@ def guard(
 ) -> Target:
     """Returns a stand-in for `target` that raises NumericsError at a NaN or infinity that matters.
 
-    That run is written to `dump_root`, by default a new folder among the temporary files, which
+    That run is written to `dump_root`, by default a new folder in ./graphdbg-dumps, which
     is kept. `ignore` exempts nodes, variables and scopes, by name or regular expression. With
     `prompt`, or `commands`, the prompt opens in place of the error. With `trace`, every
     PyTorch step is traced as it runs, and none is replayed. With `on_fault="warn"`, each

@@ -32,7 +32,6 @@ from graphdbg.session.turns import Turn, Turns
 from graphdbg.session.watches import Watches, watched_in
 from graphdbg.system.notices import notify, ticking
 from graphdbg.system.termination import finishing_first
-from graphdbg.temporary import temporary_folder
 
 _Result = TypeVar("_Result")
 _observers: WeakSet["BaseObserver"] = WeakSet()
@@ -41,16 +40,13 @@ _observers: WeakSet["BaseObserver"] = WeakSet()
 class BaseObserver(ABC):
     """Takes each call through its turn, and keeps the debugger's own failures from the program."""
 
-    def __init__(
-        self, options: Options, default_root: Callable[[object], Path] = temporary_folder
-    ) -> None:
+    def __init__(self, options: Options) -> None:
         remember_sources()
         self.options = options
         self.filters = Filters()
         self._turns = Turns()
-        self._default_root = default_root
         self._watches = Watches(options.watched)
-        self._dumper = Dumper(options, self._watches, default_root)
+        self._dumper = Dumper(options, self._watches)
         self._means = RunningMeans()
         self._streaks = Streaks()
         self._spikes: Spikes | None = None
@@ -71,7 +67,7 @@ class BaseObserver(ABC):
         self._unread.clear()
         self._watches.is_unsaved = False
         self._watches = Watches(self._watches.patterns)
-        self._dumper = Dumper(self.options, self._watches, self._default_root)
+        self._dumper = Dumper(self.options, self._watches)
 
     @abstractmethod
     def _before(self, turn: Turn) -> Needs | None: ...

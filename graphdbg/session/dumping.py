@@ -1,12 +1,12 @@
-"""Writes one observer's runs and history to its dump root."""
+"""Writes one observer's runs and history to its dump root, which it chooses if none is given."""
 
 import math
 import os
+import platform
 import tempfile
 import time
 import uuid
 import weakref
-from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -16,22 +16,24 @@ from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
 from graphdbg.session.options import Options
 from graphdbg.session.watches import Watches
-from graphdbg.store.layout import rank_name
-from graphdbg.store.writer import DumpWriter
-from graphdbg.system.notices import ticking
+from graphdbg.store import layout
+from graphdbg.store.writer import DumpWriter, write_failure
+from graphdbg.system.notices import notify, ticking
+from graphdbg.temporary import temporary_folder
 
 _MANY_RECORDS = 20_000
 _SAVE_SECONDS = 10.0
+_LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+_THIS_MACHINE = ("", "localhost", "127.0.0.1", "::1")
 
 
 class Dumper:
-    def __init__(
-        self, options: Options, watches: Watches, default_root: Callable[[object], Path]
-    ) -> None:
-        """`default_root` is given an object that lives as long as the folder is needed."""
+    """Makes no folder until it has something to write."""
+
+    def __init__(self, options: Options, watches: Watches) -> None:
         self.session = uuid.uuid4().hex[:12]
         self.root_with_runs: Path | None = None
-        self._options, self._watches, self._default_root = options, watches, default_root
+        self._options, self._watches = options, watches
         self._writer: DumpWriter | None = None
         self._was_fault = False
         self._saved_at = -math.inf
@@ -39,14 +41,25 @@ class Dumper:
     def write(self, run: Run, fault: bool) -> Path:
         fault = fault or bool(run.error or harmful_places(run))
         is_long = fault or len(run.records) > _MANY_RECORDS
-        writer = self._open_writer()
         with ticking(f"Writing run #{run.number}") if is_long else nullcontext():
-            path = writer.write(run, fault)
+            path = self._write(run, fault)
         # Once every run is faulty, saving the history with each would dominate.
         if fault and not self._was_fault:
             self._saved_at = -math.inf
-        self.root_with_runs, self._was_fault = writer.root, fault
+        self.root_with_runs, self._was_fault = path.parent, fault
         return path
+
+    def _write(self, run: Run, fault: bool) -> Path:
+        options = self._options
+        try:
+            return self._open_writer().write(run, fault)
+        except DumpError as error:
+            if options.root or not options.guard or self.root_with_runs:
+                raise
+            problem = error
+        writer = self._use(_among_temporary_files(options))
+        notify(f"{problem} This dump goes to {writer.root}; copy it before that folder is wiped.")
+        return writer.write(run, fault)
 
     def save_history(self, only_if_due: bool) -> None:
         watches = self._watches
@@ -60,27 +73,61 @@ class Dumper:
 
     def _open_writer(self) -> DumpWriter:
         """Not before it is needed: the process may join its distributed job after `wrap`."""
-        if self._writer is None:
-            root, rank = self._options.root or self._default_root(self), current_rank()
-            root = root if rank is None else root / rank_name(rank)
-            self._writer = DumpWriter(root, self._options.max_bytes)
-            # A program need not close its session.
-            weakref.finalize(self, _save_at_the_end, self._writer, self.session, self._watches)
-        return self._writer
+        options = self._options
+        if self._writer is not None:
+            return self._writer
+        if options.root:
+            return self._use(options.root)
+        return self._use(_in_working_folder(options) if options.guard else temporary_folder(self))
+
+    def _use(self, root: Path) -> DumpWriter:
+        options = self._options
+        if (rank := current_rank()) is not None:
+            root /= layout.rank_name(rank)
+        elif options.is_child:
+            root /= layout.process_name(os.getpid())
+        writer = self._writer = DumpWriter(root, options.max_bytes, options.job.started)
+        # A program need not close its session.
+        weakref.finalize(self, _save_at_the_end, writer, self.session, self._watches, os.getpid())
+        return writer
 
 
-def _save_at_the_end(writer: DumpWriter, session: str, watches: Watches) -> None:
-    if watches.is_unsaved and writer.root.exists():
+def _save_at_the_end(writer: DumpWriter, session: str, watches: Watches, pid: int) -> None:
+    if watches.is_unsaved and pid == os.getpid() and writer.root.exists():
         with suppress(DumpError):  # an earlier write has reported it
             writer.write_history(session, watches.history)
 
 
-def lasting_root(owner: object) -> Path:
-    """It must outlive the program, and be the same for the ranks that one launcher started."""
-    if current_rank() is not None and os.name == "posix":
-        job = f"{os.getppid()}-{os.environ.get('MASTER_PORT', '')}"
-        shared = Path(tempfile.gettempdir(), f"graphdbg-guard-{job}")
+def _in_working_folder(options: Options) -> Path:
+    """A guard's dump must outlive the job, and clusters wipe their temporary folders."""
+    folder = Path(options.job.working_folder, layout.DEFAULT_FOLDER)
+    try:
+        folder.mkdir(exist_ok=True)
+        with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
+            file.write("*\n")
+    except OSError as error:
+        raise write_failure(folder, error) from None
+    return folder / _job_folder(options)
+
+
+def _among_temporary_files(options: Options) -> Path:
+    """The same for all of a job's processes, unless another user has taken that name."""
+    with suppress(OSError):
+        shared = Path(tempfile.gettempdir(), f"graphdbg-{_job_folder(options)}")
         shared.mkdir(0o700, exist_ok=True)
-        if not shared.is_symlink() and shared.stat().st_uid == os.getuid():
+        is_ours = os.name != "posix" or shared.stat().st_uid == os.getuid()
+        if is_ours and not shared.is_symlink():
             return shared
-    return Path(tempfile.mkdtemp(prefix="graphdbg-guard-"))
+    return Path(tempfile.mkdtemp(prefix="graphdbg-"))
+
+
+def _job_folder(options: Options) -> str:
+    """Ranks that an outside launcher started have no job in common, so it goes by their launch."""
+    if options.is_child or current_rank() is None:
+        return options.job.name
+    launch = [os.environ.get(name, "") for name in _LAUNCH_VARIABLES]
+    if launch[0] in _THIS_MACHINE:
+        launch.append(platform.node())
+    if not launch[1]:
+        launch.append(str(os.getppid()))
+    return f"ranks-{layout.digest_of(repr(launch).encode())[:8]}"

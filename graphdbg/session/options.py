@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
@@ -25,8 +26,20 @@ def compiled(name: str, pattern: str | re.Pattern[str] | None) -> re.Pattern[str
         ) from None
 
 
-def _job_name() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
+class Job(NamedTuple):
+    """The same in a process and its children, so that their dumps lie together."""
+
+    name: str
+    started: float
+    working_folder: str
+
+
+def _new_job() -> Job:
+    try:
+        folder = os.getcwd()
+    except OSError:  # it has been deleted
+        folder = os.curdir
+    return Job(f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}", time.time(), folder)
 
 
 @dataclass
@@ -47,8 +60,7 @@ class Options:
     spikes: bool = False
     from_shell: bool = False
     """Messages then name flags, in place of arguments."""
-    job: str = field(default_factory=_job_name, compare=False)
-    """The same in a process and its children, so that their dumps lie together."""
+    job: Job = field(default_factory=_new_job, compare=False)
     is_child: bool = False
 
     def __post_init__(self) -> None:

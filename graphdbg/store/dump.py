@@ -14,6 +14,7 @@ from graphdbg.model.errors import DumpError, UnknownNameError
 from graphdbg.model.run import Run
 from graphdbg.store import layout
 from graphdbg.store.graphs import read_graph
+from graphdbg.store.processes import process_dumps
 from graphdbg.store.run_folder import read_run
 
 
@@ -55,6 +56,10 @@ class Dump:
         """Damage that did not keep it from opening."""
         self.chosen = next((entry for entry in entries if entry.path == chosen), None)
         """The run whose own folder was opened, if one was."""
+        self.rank: int | None = None
+        self.pid: int | None = None
+        self.verdict = ""
+        """Why this process's dump was chosen, if a root of several was opened."""
 
     def __repr__(self) -> str:
         return f"<Dump of {len(self.entries)} runs at {self.root}>"
@@ -91,20 +96,24 @@ class Dump:
 
 
 def open_dump(path: str | os.PathLike[str]) -> Dump:
-    """Opens a dump root, or one run's folder in it, whether graphdbg or tfdbg wrote it."""
+    """Opens one process's dump, or one run's folder in it, whether graphdbg or tfdbg wrote it."""
     folder = Path(path).expanduser().resolve()
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise DumpError(f"{path} {problem}. Give the folder that `record` or `save` wrote.")
-    if folder.name.startswith("run_") and _is_root(folder.parent) and not _is_root(folder):
-        return _open_root(folder.parent, folder)
-    if ranks := rank_folders(folder):
-        names = ", ".join(each.name for each in list(ranks.values())[:4])
+    if (
+        folder.name.startswith("run_")
+        and layout.is_root(folder.parent)
+        and not layout.is_root(folder)
+    ):
+        return open_root(folder.parent, folder)
+    if layout.is_root(folder):
+        return open_root(folder)
+    if processes := process_dumps(folder):
+        names = ", ".join(str(each.folder.relative_to(folder)) for each in processes[:4])
         raise DumpError(
             f"{path} holds a dump for each process of a job. Give one of them: {names}."
         )
-    if _is_root(folder):
-        return _open_root(folder)
     if tfdbg_files.is_run(folder) or tfdbg_files.is_root(folder):
         return _open_tfdbg(folder)
     if (folder / layout.INDEX).exists():
@@ -117,24 +126,7 @@ def open_dump(path: str | os.PathLike[str]) -> Dump:
     )
 
 
-def _is_root(folder: Path) -> bool:
-    shared = (folder / layout.GRAPHS, folder / layout.SOURCES)
-    return os.path.lexists(folder / layout.MARKER) or all(each.is_dir() for each in shared)
-
-
-def rank_folders(path: str | os.PathLike[str]) -> dict[int, Path]:
-    """The dump of each process, if the folder is the root of a distributed job."""
-    root = Path(path).expanduser()
-    named = ((each.name.removeprefix("rank-"), each) for each in root.glob("rank-*"))
-    found = {
-        int(number): folder
-        for number, folder in named
-        if number.isdecimal() and not folder.is_symlink() and _is_root(folder)
-    }
-    return dict(sorted(found.items()))
-
-
-def _open_root(root: Path, chosen: Path | None = None) -> Dump:
+def open_root(root: Path, chosen: Path | None = None) -> Dump:
     problems = []
     try:
         layout.check_version(root)

@@ -13,6 +13,8 @@ from graphdbg.formats.careful import open_inside, reading
 from graphdbg.model.errors import DumpError
 
 FORMAT_VERSION = 3
+DEFAULT_FOLDER = "graphdbg-dumps"
+"""In the working folder. It holds a root for each job that a guard found a fault in."""
 MARKER = "graphdbg.json"
 GRAPHS = "graphs"
 SOURCES = "sources"
@@ -48,6 +50,11 @@ def run_folders(root: Path) -> list[RunFolder]:
         return []
     matches = filter(None, map(_RUN_FOLDER.fullmatch, names))
     return sorted(RunFolder(int(match[1]), int(match[2]), bool(match[3])) for match in matches)
+
+
+def is_root(folder: Path) -> bool:
+    shared = (folder / GRAPHS, folder / SOURCES)
+    return os.path.lexists(folder / MARKER) or all(map(os.path.isdir, shared))
 
 
 def is_run_name(name: str) -> bool:

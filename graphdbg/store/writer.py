@@ -21,7 +21,6 @@ from graphdbg.store.shared_files import Content
 from graphdbg.store.uses import with_history
 from graphdbg.store.weights import Weight, Weights
 
-_PROGRAM_STARTED = time.time()
 _MORE_SPACE = "Free some space there, lower the dump's cap, or choose another folder."
 _PERMISSION = "Choose a folder that you may write to, or change this one's permissions."
 _IN_THE_WAY = "A file is in the way of that path. Move it, or choose another folder."
@@ -47,7 +46,13 @@ def write_failure(root: Path, error: OSError) -> DumpError:
 class DumpWriter:
     """Writes each run whole or not at all. The root may already hold runs, or other files."""
 
-    def __init__(self, root: str | os.PathLike[str], max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        job_started: float = 0.0,
+    ) -> None:
+        self._job_started = job_started
         self._max_bytes = max_bytes
         self._ledger: Ledger | None = None
         # Absolute, so that the program's later chdir does not move the dump.
@@ -142,7 +147,7 @@ class DumpWriter:
             layout.check_version(self.root)
         for name in (layout.GRAPHS, layout.SOURCES):
             (self.root / name).mkdir(0o700, exist_ok=True)
-        marker = {"format": layout.FORMAT_VERSION, "program_started": _PROGRAM_STARTED}
+        marker = {"format": layout.FORMAT_VERSION, "job_started": self._job_started}
         layout.write_atomically(self.root / layout.MARKER, layout.encode_json(marker))
         self._clock = max((run.microseconds for run in layout.run_folders(self.root)), default=0)
         self._last_files = frozenset()

@@ -8,7 +8,8 @@ from typing import Protocol
 from graphdbg.commands.shell.console import PROMPT, Console
 from graphdbg.commands.state.resume import Resume
 from graphdbg.system.terminal import in_notebook, is_dumb, is_terminal
-from graphdbg.ui.plain import PlainFrontEnd, standard_input
+from graphdbg.ui.piped import piped_commands
+from graphdbg.ui.plain import PlainFrontEnd
 
 UI_NAMES = ("auto", "screen", "line", "plain")
 
@@ -28,7 +29,7 @@ def choose_front_end(ui: str, commands: Iterable[str] | None = None) -> FrontEnd
     if commands is not None:
         return PlainFrontEnd(commands)
     if not in_notebook() and not is_terminal(sys.stdin):
-        return PlainFrontEnd(standard_input())
+        return PlainFrontEnd(piped_commands())
     if ui == "plain" or in_notebook() or is_dumb() or not is_terminal(sys.stdout):
         return PlainFrontEnd(_asked(), echo=False)
     if ui != "line" and os.name == "posix":

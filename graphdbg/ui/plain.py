@@ -3,8 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
 
 from graphdbg.commands.shell import syntax
@@ -44,24 +43,6 @@ def show(page: Page) -> None:
 def present_display() -> Display:
     width = shutil.get_terminal_size((100, 24)).columns
     return Display(width, on_terminal=is_terminal(sys.stdout))
-
-
-def standard_input() -> Iterator[str]:
-    """One line at a time, so that the program can read the rest."""
-    with suppress(AttributeError, OSError, ValueError):
-        sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]
-    while sys.stdin is not None:
-        try:
-            typed = sys.stdin.readline()
-        except (OSError, ValueError):
-            return
-        if not typed:
-            return
-        if not typed.isascii():  # UTF-8 that was read under another locale
-            with suppress(UnicodeError):
-                typed = typed.encode(sys.stdin.encoding or "utf-8", "surrogateescape").decode()
-        typed = typed.removeprefix("\udcff\udcfe").replace("\0", "")  # PowerShell saves UTF-16
-        yield from typed.rstrip("\r\n").split("\r")  # a bare CR ends a line too
 
 
 def execute(console: Console, typed: str) -> Page | Resume:

@@ -11,7 +11,6 @@ from graphdbg.backends.outcome import Outcome, Reading, Role, Suspect
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.history import GRADIENT_NORM
 from graphdbg.session.base import BaseObserver
-from graphdbg.session.dumping import lasting_root
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.guard.acceptance import Accepted
 from graphdbg.session.guard.announcements import Announcements
@@ -34,7 +33,7 @@ _MOST_NAMES = 3
 
 class Guard(BaseObserver):
     def __init__(self, options: Options) -> None:
-        super().__init__(options, lasting_root)
+        super().__init__(options)
         self._ignore = name_matcher(options.ignore)
         self._needs = Needs(
             Level.SYMPTOMS,
