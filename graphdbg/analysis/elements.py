@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.ops import OPS, OTHER, UNREAD, Execution, Flow, Shape, Trait
+from graphdbg.model.ops import MOVES, OPS, OTHER, UNREAD, Execution, Flow, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, widened
 
 _MOST_FOLLOWED_ELEMENTS = 1 << 25
-_MOVES = (Flow.RESHAPE, Flow.TRANSPOSE, Flow.INDEX, Flow.OVERWRITE, Flow.CONCAT, Flow.STACK)
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError)
 """What a setting that was not kept, or a shape that the flow does not foresee, leads to."""
 
@@ -181,7 +180,7 @@ class Operation:
             return None
 
     def _places(self, k: int, shape: Shape) -> Array | None:
-        if self.flow not in _MOVES:
+        if self.flow not in MOVES:
             return None
         places = np.arange(math.prod(shape)).reshape(shape)
         match self.flow:

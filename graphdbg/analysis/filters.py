@@ -108,7 +108,7 @@ def _spiking(run: Run) -> list[TensorRecord]:
     if run.spike is None or not run.spike.leaps:
         return []
     report = SpikeReport(run, run.spike)
-    return sorted(filter(None, {report.loss, report.samples and report.samples.record}))
+    return sorted(filter(None, {report.loss, *(each.record for each in report.samples)}))
 
 
 class FilterError(GraphdbgError):

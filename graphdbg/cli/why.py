@@ -12,7 +12,6 @@ from graphdbg.model.bulk import collector_paused
 from graphdbg.system.notices import notify, ticking
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
-from graphdbg.text.source import without_highlighting
 from graphdbg.ui.plain import show, write
 
 
@@ -35,6 +34,5 @@ def run(arguments: argparse.Namespace) -> int:
         write([json.dumps({**report.as_json(), "rank": dump.rank, "pid": dump.pid}), "\n"])
     else:
         verdict = [line(dump.verdict)] if dump.verdict else []
-        with without_highlighting():
-            show(Page([*verdict, *full_report(report)]))
+        show(Page([*verdict, *full_report(report)]))
     return 0

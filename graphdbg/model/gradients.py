@@ -135,8 +135,10 @@ class Gradients:
         given = (run.by_name.get(name, [variable])[0] for name in user.inputs)
         alike = [x for x in given if x.shape == variable.shape]
         alike = [x for x in alike if graph.nodes[x.node_name].may_learn]
-        if len(alike) != len(ends) or variable not in alike:
+        if len(alike) < 2 or variable not in alike:
             return ends[-1]
+        if len(alike) != len(ends):  # no answer is better than another weight's gradient
+            return None
         return sorted(ends, key=self._first_of)[alike.index(variable)]
 
     def _first_of(self, gradient: "TensorRecord") -> int:

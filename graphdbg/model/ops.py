@@ -43,6 +43,10 @@ class Flow(Enum):
     """`x`, with `new` put in at the NumPy index `index`."""
 
 
+MOVES = (Flow.RESHAPE, Flow.TRANSPOSE, Flow.CONCAT, Flow.STACK, Flow.INDEX, Flow.OVERWRITE)
+"""The flows in which each element of the result is one element of an operand."""
+
+
 class Trait(Flag):
     """Classes of ops. Code that treats several ops alike asks for a trait, not for their names."""
 
@@ -56,6 +60,8 @@ class Trait(Flag):
     """It can leave some elements out, or put others in their place."""
     HANDLES_FAULTS = auto()
     """It tests for a NaN or an infinity, or replaces one."""
+    ORDERS = auto()
+    """It goes by the order of values, in which a NaN has a place that a program may rely on."""
     ADDS = auto()
     """Its result is a sum of terms, which may cancel."""
     MULTIPLIES = auto()
@@ -123,7 +129,8 @@ _TOTAL = Trait.ADDS | Trait.FOLDS | Trait.KEEPS_SIGN
 _TABLE = (
     # Its settings may still tell how it rounds. `normalizes` marks a batch norm or its like. A
     # product with a packed weight has that weight's relative error as `packing_error`, and as
-    # `levels` the number of steps to which it quantizes its input.
+    # `levels` the number of steps to which it quantizes its input. A recurrent layer has the
+    # axis of its output along which it steps as `time_axis`.
     Op("unknown", ""),
     # Functions of single elements. The setting `saturates` gives the limits that one tends to.
     _elementwise("elementwise", "x*", traits=Trait.ACTIVATES),
@@ -179,9 +186,9 @@ _TABLE = (
     Op("ctc_loss", "x labels", absorbs=True),
     # Deciding, and dealing with a NaN on purpose.
     Op("argmax", "x", Flow.REDUCE, decides=True),
-    Op("sort", "x", Flow.ALONG, all_outputs=True, decides=True),
+    Op("sort", "x", Flow.ALONG, all_outputs=True, decides=True, traits=Trait.ORDERS),
     Op("choose", "x*", decides=True),
-    _elementwise("compare", "x y", decides=True),
+    _elementwise("compare", "x y", decides=True, traits=Trait.ORDERS),
     _elementwise("both", "x y", traits=Trait.MULTIPLIES),
     _elementwise("is_bad", traits=Trait.HANDLES_FAULTS),
     _elementwise("replace_bad", traits=Trait.HANDLES_FAULTS | Trait.MASKS),

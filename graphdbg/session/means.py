@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from graphdbg.analysis.spikes.detection import loss_among
-from graphdbg.analysis.spikes.samples import scalar_equal_to
+from graphdbg.analysis.training import scalar_equal_to
 from graphdbg.backends.protocol import Averaging
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run

@@ -87,6 +87,11 @@ def _headline(run: Run, symptom: Symptom) -> list[Line]:
                 f" in {record.tensor_name}",
             ),
         ]
+    if symptom.harm is Harm.CAUGHT and through:
+        return [
+            line(Span(f"The program caught a fault in {_where(run)}", "strong")),
+            line(node_link(through.node_name), " found the ", word, f" in {record.tensor_name}"),
+        ]
     if symptom.harm is Harm.NO_UPDATE:
         return [
             line(Span(f"Clipping made the gradients zero in {_where(run)}", "strong")),
@@ -188,7 +193,8 @@ def _failure_lines(report: Report) -> list[Line]:
     if failed is None:
         return _error_lines(run)
     about = _node_lines(run, failed.node, run, None, failed.cause.text if failed.cause else "")
-    lines = [*_error_lines(run), [], *_labelled("Origin", about)]
+    label = "Origin" if failed.is_to_blame else "Seen at"
+    lines = [*_error_lines(run), [], *_labelled(label, about)]
     for operand in report.failed_operands:
         lines += _labelled("Input", _input_lines(run, failed.node, operand, run))
     lines += _because_lines(run, failed.links, run)
@@ -278,7 +284,9 @@ def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
     """A diagnosis that began at one tensor cannot tell whether the others are harmless."""
     diagnosis, run = report.diagnosis, report.diagnosis.run
     harmless = _harmless_lines(diagnosis) if lists_harmless else []
-    notes = [each for note in run.notes for each in paragraph(note, "warning")]
+    notes = [
+        each for note in (*run.notes, *diagnosis.doubts) for each in paragraph(note, "warning")
+    ]
     if report.spike:
         leaps = report.spike.spike.leaps
         lines: list[Line] = [line(Span(leap_text(x, _where(run)), "strong")) for x in leaps]
@@ -291,6 +299,8 @@ def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
             return [*_failure_lines(report), *([[], *notes] if notes else ())]
         if not run.non_finite:
             return [line(f"Run #{run.number} holds no NaN or infinity in what was kept."), *notes]
+        if diagnosis.doubts:
+            return [line(f"No fault was found in run #{run.number}."), *notes]
         verdict = (
             f"No NaN or unintended infinity reaches a result or a variable in run #{run.number}."
         )

@@ -1,9 +1,7 @@
 """Source lines and stacks."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -13,7 +11,6 @@ from graphdbg.text.page import Line, Span, line
 from graphdbg.text.words import counted
 
 _LONGEST_HIGHLIGHTED = 2000
-_highlights = ContextVar("highlights", default=True)
 _TOKEN_STYLES = {
     "Token.Keyword": "keyword",
     "Token.Operator.Word": "keyword",
@@ -35,19 +32,9 @@ def _style(token_type: str) -> str:
     return next((style for key, style in _TOKEN_STYLES.items() if token_type.startswith(key)), "")
 
 
-@contextmanager
-def without_highlighting() -> Iterator[None]:
-    """For lines that will be printed plain. Making the lexer takes a tenth of a second."""
-    token = _highlights.set(False)
-    try:
-        yield
-    finally:
-        _highlights.reset(token)
-
-
 def highlighted(text: str) -> list[Span]:
     text = text.expandtabs(4)
-    if len(text) > _LONGEST_HIGHLIGHTED or not _highlights.get():
+    if len(text) > _LONGEST_HIGHLIGHTED:
         return [Span(text)]
     return [
         Span(part, _style(str(kind))) for _, kind, part in _lexer().get_tokens_unprocessed(text)

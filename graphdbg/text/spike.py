@@ -3,12 +3,13 @@
 import math
 
 from graphdbg.analysis.spikes.explanation import MOST_LAYERS, SpikeReport
+from graphdbg.analysis.spikes.samples import Shares
 from graphdbg.model.history import History
 from graphdbg.model.spike import Leap
 from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, line
 from graphdbg.text.source import quoted_line
-from graphdbg.text.words import counted, print_link
+from graphdbg.text.words import and_more, counted, first_few, print_link
 
 _MOST_SAMPLES = 5
 _TREND_RUNS = 24
@@ -47,28 +48,45 @@ def _trends(report: SpikeReport, history: History | None) -> list[Line]:
 
 def _samples(report: SpikeReport) -> list[Line]:
     run, found = report.run, report.samples
-    if found is None:
+    if not found:
         return [line("the loss could not be split by sample from what was kept of this run")]
-    shares, outliers = found.shares, found.outliers
-    batch = f"the {len(shares):,} in {found.batch or 'the batch'}"
-    first = found.first or 0
-    if found.first is not None:
-        batch = f"those from {first} to {first + len(shares) - 1} in {found.batch}"
+    texts = [_column_text(each) if each.is_by_column else _sample_text(each) for each in found]
+    record = found[0].record
+    name = Span(record.tensor_name, "name", print_link(run, record))
+    lines: list[Line] = [line(Span(text, "error" if found[0].outliers else "")) for text in texts]
+    return [
+        *lines,
+        line("seen in ", name),
+        quoted_line(run.graph, run.graph.nodes[record.node_name]),
+    ]
+
+
+def _sample_text(found: Shares) -> str:
+    shares, outliers, name = found.shares, found.outliers, found.batch or "the batch"
+    batch = f"the {found.size:,} in {name}"
+    if max(shares) - min(shares) + 1 < found.size:
+        batch = f"those from {min(shares)} to {max(shares)} in {name}"
     if not outliers:
-        largest = f"the largest share is {shares.max():.0%}, in sample {first + shares.argmax()}"
-        text = f"none of {batch} stands out: {largest}"
-    elif len(outliers) == 1:
-        text = (
-            f"sample {first + outliers[0]} of {batch} carries {shares[outliers[0]]:.0%} of the loss"
-        )
-    else:
-        listed = ", ".join(f"{first + k} ({shares[k]:.0%})" for k in outliers[:_MOST_SAMPLES])
-        more = len(outliers) - _MOST_SAMPLES
-        text = f"{len(outliers):,} of {batch} carry {shares[outliers].sum():.0%} of the loss: "
-        text += f"samples {listed}" + f" and {more:,} more" * (more > 0)
-    name = Span(found.record.tensor_name, "name", print_link(run, found.record))
-    source = quoted_line(run.graph, run.graph.nodes[found.record.node_name])
-    return [line(Span(text, "error") if outliers else text), line("seen in ", name), source]
+        largest = max(shares, key=shares.__getitem__)
+        share = f"{shares[largest]:.0%}"
+        return f"none of {batch} stands out: the largest share is {share}, in sample {largest}"
+    total = sum(shares[each] for each in outliers)
+    if len(outliers) == 1:
+        return f"sample {outliers[0]} of {batch} carries {total:.0%} of the loss"
+    listed = ", ".join(f"{each} ({shares[each]:.0%})" for each in outliers[:_MOST_SAMPLES])
+    listed += and_more(len(outliers) - _MOST_SAMPLES)
+    return f"{len(outliers):,} of {batch} carry {total:.0%} of the loss: samples {listed}"
+
+
+def _column_text(found: Shares) -> str:
+    outliers = found.outliers
+    listed = first_few(list(map(str, outliers)), _MOST_SAMPLES)
+    total = sum(found.shares[each] for each in outliers)
+    index, noun = (listed, "sample") if len(outliers) == 1 else (f"[{listed}]", "samples")
+    return (
+        f"{found.batch or 'batch'}[:, {index}] carries {total:.0%} of the loss: "
+        f"{noun} {listed} if the batch is time-first"
+    )
 
 
 def _layers(report: SpikeReport) -> list[Line]:
@@ -98,6 +116,6 @@ def _layers(report: SpikeReport) -> list[Line]:
 
 
 def _remedy(report: SpikeReport) -> str:
-    if report.samples and report.samples.outliers:
+    if any(each.outliers for each in report.samples):
         return "look at those samples and their labels; drop or rescale them, or clip the gradients"
     return "check the scale of this batch; if it is as usual, lower the learning rate or clip"

@@ -1,17 +1,21 @@
 """What is wrong with a module, in words. docs/health.md has the thresholds."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from typing import NamedTuple
 
 from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.health.weights import Weight
+from graphdbg.analysis.nan.finding import Finding
+from graphdbg.analysis.training import loss_of, loss_scale_of, only_accumulates
+from graphdbg.model.graph import node_of
 from graphdbg.model.notes import IDLE_OPTIMIZER
+from graphdbg.model.ops import Trait
+from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
-_ACTIVATIONS = ("clamp", "bounded", "elementwise")
 _FEWEST_ELEMENTS = 8
 _DEAD_SHARE = 0.995
 _DEAD_GAIN = 1e-6
@@ -19,23 +23,71 @@ _SATURATED_SHARE = 0.9
 _VANISHING = 1e-5
 _EXPLODING = 1e4
 _EXPLODING_AGAINST_THE_WEIGHT = 1e3
-_ACCUMULATOR = re.compile("gradient_accumulator|acc_grads")
-"""Where Keras and Optax add up gradients over the steps that leave the weights alone."""
+
+
+class Code(Enum):
+    """The kinds of flag, each with the words by which it is shown."""
+
+    NOT_FINITE = "NaN or infinity"
+    DEAD = "dead"
+    SATURATED = "saturated"
+    VANISHING = "vanishing gradient"
+    EXPLODING = "exploding gradient"
+    SPOILT = "non-finite gradient"
+    MISSING = "missing gradient"
+    NOT_UPDATED = "not updated"
 
 
 class Flag(NamedTuple):
     scope: str
-    word: str
+    code: Code
     text: str
     tensor: str
     """What to look at, by a name that `pt` takes."""
 
 
-def unexpected(found: Sequence[Flag], adapters: Sequence[tuple[Weight, Weight]]) -> list[Flag]:
-    """Without the zeros from which LoRA's adapters are meant to start."""
-    expected = {("missing gradient", f"{first.name}.grad") for first, _ in adapters}
-    expected |= {("dead", f"{second.user}:0") for _, second in adapters}
-    return [each for each in found if (each.word, each.tensor) not in expected]
+def of_faults(run: Run, findings: Sequence[Finding]) -> Iterator[Flag]:
+    """Each where it began. A loss that is not finite is flagged even if nothing says why."""
+    for finding in findings:
+        record = finding.origin.record
+        word = run.non_finite[record.order].word
+        text = f"{word} begins at {record.node_name}: {finding.cause.text}. `why` says more"
+        yield Flag(run.graph.scope(record.node_name), Code.NOT_FINITE, text, record.tensor_name)
+    loss = loss_of(run)
+    if not findings and loss and loss.order in run.non_finite:
+        text = f"the loss is {run.non_finite[loss.order].word}"
+        yield Flag("", Code.NOT_FINITE, text, loss.tensor_name)
+
+
+def without_fresh_zeros(
+    run: Run, found: Sequence[Flag], weights: Sequence[Weight], forward: set[str]
+) -> list[Flag]:
+    """Leaves out what follows from a layer that starts at zero, and is about to leave it.
+
+    That is by design in a LoRA adapter, a gated residual branch or a policy's head. The layer's
+    output is zero, and so is the gradient of all that reaches the loss only by way of it.
+    """
+    graph = run.graph
+
+    def is_zero(name: str) -> bool:
+        records = run.by_name.get(f"{name}:0", ())
+        return any((x := measures.activation(run, each)) and x.zeros == 1 for each in records[-1:])
+
+    def users(name: str) -> list[str]:
+        return [each for each in graph.recipients(name) if each in forward]
+
+    def inputs(name: str) -> list[str]:
+        return [each for each in map(node_of, graph.nodes[name].inputs) if each in forward]
+
+    fresh = [x.user for x in weights if x.norm == 0 and x.gradient and is_zero(x.user)]
+    fresh = [name for name in fresh if not any(map(is_zero, inputs(name)))]
+    zeros = reachable(fresh, lambda name: filter(is_zero, users(name)))
+    # A sum passes its gradient on, whatever its other terms are.
+    takers = (x for name in zeros for x in users(name) if not graph.meaning(x).op.has(Trait.ADDS))
+    starved = reachable([*zeros, *takers], inputs)
+    expected = {(Code.DEAD, f"{name}:0") for name in zeros}
+    expected |= {(Code.MISSING, f"{x.name}.grad") for x in weights if x.user in starved}
+    return [each for each in found if (each.code, each.tensor) not in expected]
 
 
 def _place(run: Run, record: TensorRecord) -> str:
@@ -60,7 +112,7 @@ def of_activations(
     for name in forward:
         meaning = graph.meaning(name)
         record = run.by_name.get(f"{name}:0", [None])[-1]
-        if meaning.op.name not in _ACTIVATIONS or not record or not _is_large(record):
+        if not meaning.op.has(Trait.ACTIVATES) or not record or not _is_large(record):
             continue
         # A confident output and a loss that is met are no faults.
         if last_layer and record.order > last_layer[-1].order:
@@ -72,12 +124,12 @@ def of_activations(
             share = 0.0 if value is None else measures.saturated_share(value, limits)
             if share > _SATURATED_SHARE:
                 text = f"{share:.0%} of the outputs of its {_own_name(run, name)} are at a limit"
-                yield Flag(_place(run, record), "saturated", text, record.tensor_name)
+                yield Flag(_place(run, record), Code.SATURATED, text, record.tensor_name)
     for record in sorted({_first_zero(run, each, varying) for each in dead}):
         found = measures.activation(run, record)
         extent = "all" if found is None or found.zeros == 1 else "nearly all"
         text = f"the output of its {_own_name(run, record.node_name)} is {extent} zeros"
-        yield Flag(_place(run, record), "dead", text, record.tensor_name)
+        yield Flag(_place(run, record), Code.DEAD, text, record.tensor_name)
 
 
 def _is_large(record: TensorRecord) -> bool:
@@ -109,17 +161,17 @@ def total(norms: Sequence[float | None]) -> float | None:
     return math.hypot(*known) if known else None
 
 
-def of_weights(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
+def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Iterator[Flag]:
     """A module's weights count together, since a bias may have no effect, and so no gradient."""
     by_scope: dict[str, list[Weight]] = {}
     for each in weights:
         by_scope.setdefault(each.scope, []).append(each)
     gradients = {scope: total([x.gradient for x in own]) for scope, own in by_scope.items()}
     last = next((x for x in reversed(gradients.values()) if x and math.isfinite(x)), None)
-    is_scaled = any(each.dtype == "float16" for each in run.records)
+    scale = loss_scale_of(run)
     for scope, own in by_scope.items():
-        size = math.inf if is_scaled else total([each.norm for each in own]) or 0.0
-        if found := _about_a_gradient(gradients[scope], last, size):
+        size = total([each.norm for each in own]) or 0.0
+        if found := _about_a_gradient(gradients[scope], last, size, scale, has_overflowed):
             largest = max(own, key=lambda each: each.gradient or 0)
             yield Flag(scope, *found, f"{largest.name}.grad")
         yield from _about_missing_gradients(run, own)
@@ -127,32 +179,34 @@ def of_weights(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
 
 
 def _about_a_gradient(
-    norm: float | None, last: float | None, size: float
-) -> tuple[str, str] | None:
+    norm: float | None, last: float | None, size: float, scale: float | None, has_overflowed: bool
+) -> tuple[Code, str] | None:
     """It is held against that of the last layer, which a loss scale changes alike."""
     if norm is None:
         return None
     if not math.isfinite(norm):
-        return "exploding gradient", "it holds a NaN or an infinity, which `why` explains"
+        code = Code.EXPLODING if has_overflowed else Code.SPOILT
+        return code, "it holds a NaN or an infinity, which `why` explains"
     if not norm:
-        return "missing gradient", "it is zero in every element"
+        return Code.MISSING, "it is zero in every element"
     if last and norm < _VANISHING * last:
-        return "vanishing gradient", f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
+        return Code.VANISHING, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
     if last and norm > _EXPLODING * last:
-        return "exploding gradient", f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
-    if norm > _EXPLODING_AGAINST_THE_WEIGHT * max(size, 1):
-        return "exploding gradient", f"its norm is {norm:.2g}, and the weights' is {size:.2g}"
+        return Code.EXPLODING, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
+    if scale and norm / scale > _EXPLODING_AGAINST_THE_WEIGHT * max(size, 1):
+        return Code.EXPLODING, f"its norm is {norm / scale:.2g}, and the weights' is {size:.2g}"
     return None
 
 
 def _about_missing_gradients(run: Run, own: Sequence[Weight]) -> Iterator[Flag]:
-    graph = run.graph
-    for each in own if graph.gradient_nodes else ():
+    if not run.graph.gradient_nodes:
+        return
+    for each in own:
         is_meant_to_learn = each.is_written if each.is_trainable is None else each.is_trainable
         # A sparse gradient has no tensor of the weight's shape, but its op has a gradient.
         if is_meant_to_learn and not (each.has_gradient or each.is_differentiated):
             text = f"no gradient reaches {each.name}, as after a detach"
-            yield Flag(each.scope, "missing gradient", text, each.name)
+            yield Flag(each.scope, Code.MISSING, text, each.name)
             return
 
 
@@ -166,14 +220,14 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
                 "the optimizer stepped with no gradients. Does it hold another model's weights, "
                 "or does zero_grad come between backward and step?"
             )
-            yield Flag("", "not updated", text, learning[0].name)
+            yield Flag("", Code.NOT_UPDATED, text, learning[0].name)
         return
     stuck = [each for each in learning if not each.is_written or each.update == 0]
-    if len(stuck) == len(learning) and any(map(_ACCUMULATOR.search, run.writes)):
+    if len(stuck) == len(learning) and only_accumulates(run):
         return
     if len(stuck) == len(learning) > 1:
         yield Flag(
-            "", "not updated", "no weight has changed: is the learning rate 0?", stuck[0].name
+            "", Code.NOT_UPDATED, "no weight has changed: is the learning rate 0?", stuck[0].name
         )
         return
     largest: dict[str, float] = {}
@@ -188,5 +242,5 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
                 else "no optimizer writes it"
             )
             yield Flag(
-                each.scope, "not updated", f"{each.name} has a gradient, but {why}", each.name
+                each.scope, Code.NOT_UPDATED, f"{each.name} has a gradient, but {why}", each.name
             )

@@ -1,12 +1,15 @@
 """A model's modules as a tree, with the sizes and the flags of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphdbg.analysis.elements import holds_floats
 from graphdbg.analysis.health import flags, measures
-from graphdbg.analysis.health.flags import Flag, total
-from graphdbg.analysis.health.weights import Weight, new_adapters, weights_of
+from graphdbg.analysis.health.flags import Code, Flag, total
+from graphdbg.analysis.health.weights import Weight, weights_of
+from graphdbg.analysis.nan.diagnosis import diagnose
+from graphdbg.analysis.nan.finding import Finding
+from graphdbg.analysis.nan.report import Report
 from graphdbg.model.modules import enclosing, forward_pass
 from graphdbg.model.run import Run, TensorRecord
 
@@ -42,7 +45,9 @@ class Module:
 
 
 class Health:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, findings: Sequence[Finding] | None = None) -> None:
+        """`findings` are the run's faults, if they have been worked out already."""
+        findings = Report(diagnose(run)).findings if findings is None else findings
         forward = forward_pass(run.graph)
         self._order = {name: k for k, name in enumerate(run.graph.nodes)}
         self.modules = {"": Module("", 0)}
@@ -59,22 +64,28 @@ class Health:
         for scope, record in outputs.items():
             own, *outer = self._around(scope, record.node_name)
             own.output, own.activation = record, sizes[record]
-            for module in (own, *outer) if own.activation else ():
-                module.largest = max(module.largest or 0, own.activation.largest)  # type: ignore[union-attr]
+            if activation := own.activation:
+                for module in (own, *outer):
+                    module.largest = max(module.largest or 0, activation.largest)
+        has_overflowed = any(each.cause.overflows for each in findings)
         found = [
+            *flags.of_faults(run, findings),
             *flags.of_activations(run, forward, sizes, weights),
-            *flags.of_weights(run, weights),
+            *flags.of_weights(run, weights, has_overflowed),
         ]
-        for flag in flags.unexpected(found, new_adapters(run, weights, set(forward))):
-            for module in self._around(
-                flag.scope, run.executions(flag.tensor)[0].node_name, moves=False
-            ):
+        for flag in flags.without_fresh_zeros(run, found, weights, set(forward)):
+            node = run.executions(flag.tensor)[0].node_name
+            for module in self._around(flag.scope, node, moves=False):
                 module.flags.append(flag)
-        is_explained = any(each.word == "not updated" for each in found)
+        is_explained = any(each.code is Code.NOT_UPDATED for each in found) or bool(findings)
         has_changed = any(each.is_written and each.update != 0 for each in weights)
         is_training = bool(weights and run.graph.gradient_nodes)
         self.lacks_an_update = is_training and not (has_changed or is_explained)
-        """That may be as it should, so it is no flag."""
+        """It is no flag, since a step that only accumulates gradients looks the same."""
+        idle = (x for x in weights if not (x.has_gradient or x.is_differentiated or x.is_written))
+        unsure = (x for x in idle if x.is_trainable is None and run.node(x.name).may_learn)
+        self.maybe_frozen = [each.name for each in unsure] if is_training else []
+        """Weights that get no gradient, where the framework does not say whether they should."""
         for module in self.modules.values():
             module.children.sort(key=lambda each: each.place)
 

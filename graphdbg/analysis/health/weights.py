@@ -1,6 +1,6 @@
 """A run's weights, each with its module and the sizes of its gradient and its update."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -89,27 +89,3 @@ def _measure(run: Run, weight: Weight) -> None:
         after = measures.value_if_kept(run, run.writes[weight.name][-1])
         if after is not None and after.shape == before.shape:
             weight.update = measures.distance(before, after)
-
-
-def new_adapters(
-    run: Run, weights: Sequence[Weight], forward: set[str]
-) -> list[tuple[Weight, Weight]]:
-    """The two factors of each LoRA adapter that has yet to be trained.
-
-    The second widens the first's output, with no activation between them. It starts from zeros,
-    so its output and the gradient of the first are rightly zero.
-    """
-    zeros = {x.user: x for x in weights if x.norm == 0 and x.gradient}
-    pairs = (
-        (first, zeros[user])
-        for first in (weights if zeros else ())
-        if first.gradient == 0
-        for user in users_of(run, first.user, forward)
-        if user in zeros
-    )
-    return [(a, b) for a, b in pairs if _output_size(run, a) < _output_size(run, b)]
-
-
-def _output_size(run: Run, weight: Weight) -> int:
-    made = run.by_name.get(f"{weight.user}:0")
-    return (made[-1].size or 0) if made else 0

@@ -1,7 +1,7 @@
 """The origins of a run's symptoms."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -13,8 +13,9 @@ from graphdbg.analysis.nan.blame.scaling import is_cured_by_scaling
 from graphdbg.analysis.nan.blame.walk import Earlier, Walk
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.finders import symptoms
-from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom, counts
 from graphdbg.model.bulk import collector_paused
+from graphdbg.model.notes import Note
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
@@ -31,6 +32,8 @@ class Diagnosis:
     """The places of the run's bad records that lie between an origin and a symptom."""
     symptoms: dict[int, Symptom] = field(default_factory=dict)
     """By the place of their record."""
+    doubts: list[Note] = field(default_factory=list)
+    """What could not be decided. With any, a run without origins is not known to be healthy."""
 
     @property
     def symptom(self) -> Symptom | None:
@@ -39,7 +42,7 @@ class Diagnosis:
     @cached_property
     @collector_paused()
     def harmless(self) -> list[TensorRecord]:
-        """What a guilty op took or has spoilt is not, even where that reaches no symptom."""
+        """The bad records that have no part in a fault: no guilty op took or has spoilt them."""
         run = self.run
         origins = [x for each in self.origins for x in (each, *each.alike) if x.run is run]
         nodes = [each.node for each in origins]
@@ -68,15 +71,39 @@ def diagnose(
     run: Run,
     start: TensorRecord | None = None,
     earlier: Earlier | None = None,
-    ignored: Callable[[str], bool] = lambda name: False,
+    ignored: Ignored = lambda name: False,
 ) -> Diagnosis:
     """From the run's symptoms, or from one tensor."""
-    if start is None:
-        found = symptoms(run, ignored)
-    else:
-        is_ignored = ignored(start.tensor_name) or ignored(start.variable or "")
-        found = [Symptom(start)] * (start.order in run.non_finite and not is_ignored)
-    roots = {each.record.order: each.elements for each in found}
+    if start is not None:
+        is_bad = start.order in run.non_finite and counts(start, ignored)
+        return traced_back(run, [Symptom(start)] if is_bad else [], earlier, ignored, is_asked=True)
+    found = symptoms(run, ignored)
+    diagnosis = traced_back(run, [each for each in found if each.is_certain], earlier, ignored)
+    if not diagnosis.origins:
+        diagnosis.doubts = [_doubt_about(each) for each in found if not each.is_certain][:1]
+    return diagnosis
+
+
+def _doubt_about(symptom: Symptom) -> Note:
+    return Note(
+        "unknown",
+        f"It is not known whether the non-finite values of {symptom.record.tensor_name} spoil a "
+        "result, or are masked out: a tensor on the way was too large to follow, or was not kept.",
+    )
+
+
+def traced_back(
+    run: Run,
+    found: Sequence[Symptom],
+    earlier: Earlier | None,
+    ignored: Ignored,
+    is_asked: bool = False,
+) -> Diagnosis:
+    """The origins of these symptoms. Of a tensor that `is_asked` about, nothing is excused."""
+    by_place: dict[int, Symptom] = {}
+    for each in found:
+        by_place.setdefault(each.record.order, each)
+    roots = {order: each.elements for order, each in by_place.items()}
     walks, writes = [Walk(run, roots)], []
     while earlier and (handed := walks[-1].handed_over(earlier)):
         walks.append(handed[0])
@@ -87,20 +114,20 @@ def diagnose(
     origins: list[Origin] = []
     judgement = None
     for walk, written in reversed(list(zip(walks, [*writes, {}], strict=True))):
-        judgement = Judgement(walk, ignored, start is not None or was_refused, judgement, written)
+        judgement = Judgement(walk, ignored, is_asked or was_refused, judgement, written)
         entries = {there: here for here, there in written.items()}
         for origin in origins:  # of earlier runs, whose paths go on through this one
             origin.path += walk.path_from(entries[origin.path[-1][1].order])
         for order, elements in judgement.origins.items():
             origin = Origin(walk.run, walk.run.records[order], elements, walk.path_from(order))
-            origins.append((start is None and leak_of(origin, walk)) or origin)
+            origins.append(origin if is_asked else leak_of(origin, walk) or origin)
     first_of_each = {origin.record.node_name: origin for origin in reversed(origins)}
     ranked = [origin for origin in origins if first_of_each[origin.record.node_name] is origin]
-    if start is None and run.skipped:
+    if run.skipped and not is_asked:
         ranked = [origin for origin in ranked if not is_cured_by_scaling(origin, run.skipped)]
     ranked.sort(key=lambda origin: (origin.is_unreproduced, _looks_like_a_mask(origin)))
     harmful = judgement.harmful if judgement and ranked else set()
-    return Diagnosis(run, merged(ranked), harmful, {each.record.order: each for each in found})
+    return Diagnosis(run, merged(ranked), harmful, by_place)
 
 
 def harmful_places(run: Run) -> set[int]:
@@ -111,5 +138,5 @@ def harmful_places(run: Run) -> set[int]:
 
 
 def _looks_like_a_mask(origin: Origin) -> bool:
-    counts = origin.run.non_finite.get(origin.record.order)
-    return bool(origin.is_input and counts and counts.total == counts.negative_inf)
+    faults = origin.run.non_finite.get(origin.record.order)
+    return bool(origin.is_input and faults and faults.total == faults.negative_inf)

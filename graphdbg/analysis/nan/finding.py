@@ -17,7 +17,7 @@ from graphdbg.analysis.nan.causes.facts import Facts, facts_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.symptom import Harm
-from graphdbg.analysis.samples import sample_of
+from graphdbg.analysis.samples.batch import sample_text
 from graphdbg.model.graph import Kind
 from graphdbg.model.history import GRADIENT_NORM, LOSS, History
 
@@ -56,8 +56,10 @@ class Finding:
         words = [f"{facts.count:,} of {math.prod(origin.record.shape):,} elements"]
         if facts.index:
             words.append(f"first at [{', '.join(map(str, facts.index))}]")
-            sample = None if origin.is_input else sample_of(origin.run, origin.record, facts.index)
-            words += [f"in sample {sample.number} of {sample.batch}"] if sample else []
+            if not origin.is_input and (
+                sample := sample_text(origin.run, origin.record, facts.index)
+            ):
+                words.append(f"in {sample}")
         others = origin.run.non_finite[origin.record.order].total - facts.count
         text = ", ".join(words)
         return f"{text} (not counting {others:,} that are not at fault)" if others else text

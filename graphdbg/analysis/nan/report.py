@@ -67,7 +67,7 @@ class Report:
             **first,
             "other_origins": others,
             "harmless": list(dict.fromkeys(record.tensor_name for record in diagnosis.harmless)),
-            "notes": list(run.notes),
+            "notes": [*run.notes, *diagnosis.doubts],
             **({"spike": self.spike.as_json()} if self.spike else {}),
         }
 
@@ -75,7 +75,7 @@ class Report:
         run, failed = self.diagnosis.run, self.failed
         cause = failed and failed.cause
         return {
-            "origin": failed and _place_json(failed.node, run, 0),
+            "origin": _place_json(failed.node, run, 0) if failed and failed.is_to_blame else None,
             "cause": cause.text if cause else run.error and run.error.message,
             "because": [_link_json(run, each) for each in failed.links] if failed else [],
             "inputs": [_operand_json(run, each) for each in self.failed_operands],

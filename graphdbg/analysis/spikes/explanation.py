@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from graphdbg.analysis.elements import value_of
-from graphdbg.analysis.spikes.samples import Shares, loss_record, shares_of
+from graphdbg.analysis.spikes.samples import Shares, shares_of
+from graphdbg.analysis.training import loss_of
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.spike import Leap, Spike
 
@@ -26,11 +27,11 @@ class SpikeReport:
 
     @cached_property
     def loss(self) -> TensorRecord | None:
-        return loss_record(self.run, self.spike.loss)
+        return loss_of(self.run, self.spike.loss)
 
     @cached_property
-    def samples(self) -> Shares | None:
-        return self.loss and shares_of(self.run, self.loss)
+    def samples(self) -> list[Shares]:
+        return shares_of(self.run, self.loss) if self.loss else []
 
     @cached_property
     def layers(self) -> list[Leap]:
@@ -57,17 +58,19 @@ class SpikeReport:
                 yield Leap(name, norm, math.nan, math.nan)
 
     def as_json(self) -> dict[str, Any]:
-        samples = self.samples
+        rows = next((each for each in self.samples if not each.is_by_column), None)
+        columns = next((each for each in self.samples if each.is_by_column), None)
         return {
             "leaps": list(map(_leap_json, self.spike.leaps)),
-            "batch": samples and samples.batch,
-            "samples": samples
-            and [
-                {"sample": k + (samples.first or 0), "share": float(samples.shares[k])}
-                for k in samples.outliers
-            ],
+            "batch": self.samples[0].batch if self.samples else None,
+            "samples": rows and _outliers_json(rows, "sample"),
+            "columns": columns and _outliers_json(columns, "column"),
             "layers": list(map(_leap_json, self.layers)),
         }
+
+
+def _outliers_json(found: Shares, key: str) -> list[dict[str, Any]]:
+    return [{key: each, "share": found.shares[each]} for each in found.outliers]
 
 
 def _leap_json(leap: Leap) -> dict[str, Any]:

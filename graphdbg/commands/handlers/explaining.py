@@ -1,6 +1,7 @@
 """`why`."""
 
 from graphdbg.analysis.dumps import writers_in
+from graphdbg.analysis.nan.caught import Cost, caught_fault
 from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
 from graphdbg.commands.shell import syntax
@@ -12,13 +13,23 @@ from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
 
 
-def report_on(context: Context, start: TensorRecord | None = None) -> Report:
-    earlier = writers_in(context.source.open_dump) if context.source.has_dump else None
+def report_on(
+    context: Context, start: TensorRecord | None = None, looks_earlier: bool = True
+) -> Report:
+    """Unless it `looks_earlier`, a variable that came in bad is an origin."""
+    has_earlier = looks_earlier and context.source.has_dump
+    earlier = writers_in(context.source.open_dump) if has_earlier else None
     try:
         history = context.open_history()
     except DumpError:  # it only adds a trend, and `tags` tells what is wrong with it
         history = None
-    return Report(diagnose(context.run, start, earlier, context.stop.ignored), history)
+    run, ignored = context.run, context.stop.ignored
+    diagnosis = diagnose(run, start, earlier, ignored)
+    if start is None and not (diagnosis.origins or run.error):
+        caught = caught_fault(run, ignored)
+        if caught and caught.cost is not Cost.NOTHING:
+            diagnosis = caught.diagnosis
+    return Report(diagnosis, history)
 
 
 def _why(context: Context, arguments: Arguments) -> Page:

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from graphdbg.analysis.health.flags import Flag
 from graphdbg.analysis.health.tree import Health, Module
+from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
@@ -14,7 +15,7 @@ from graphdbg.model.run import Run
 from graphdbg.model.values import largest_finite
 from graphdbg.text.page import Line, Page, Span, fitting, joined, line, paragraph
 from graphdbg.text.table import Cell, Column, small_table
-from graphdbg.text.words import counted
+from graphdbg.text.words import counted, first_few
 
 _MOST_ROWS = 40
 _MOST_FLAGS = 6
@@ -76,7 +77,7 @@ def _shown(top: Module) -> list[tuple[Module, int, bool]]:
 def _cells(module: Module, indent: int, is_folded: bool) -> list[Cell]:
     label, found = module.scope.rpartition("/")[2], module.activation
     if module.children:
-        name = _opening(module.scope, label + " +" * is_folded)
+        name = _opening(module.scope, f"{label} +" if is_folded else label)
     else:
         name = Span(label, "name", module.output and ("pt", "--", module.output.tensor_name))
     flags = [x for x in module.flags if is_folded or x.scope == module.scope]
@@ -89,7 +90,7 @@ def _cells(module: Module, indent: int, is_folded: bool) -> list[Cell]:
         _figure(module.gradient_norm),
         _figure(module.relative_update),
         _room(module.largest),
-        Span(", ".join(dict.fromkeys(each.word for each in flags)), "bad"),
+        Span(", ".join(dict.fromkeys(each.code.value for each in flags)), "bad"),
     ]
 
 
@@ -97,7 +98,7 @@ def _flag_lines(flags: Sequence[Flag]) -> list[Line]:
     """One cause often shows in many modules, so each kind gets its share of the lines."""
     by_word: dict[str, list[Flag]] = {}
     for each in flags:
-        by_word.setdefault(each.word, []).append(each)
+        by_word.setdefault(each.code.value, []).append(each)
     lines: list[Line] = []
     for word, alike in by_word.items():
         shown = alike[: max(_MOST_FLAGS // len(by_word), 1)]
@@ -112,9 +113,10 @@ def _flag_lines(flags: Sequence[Flag]) -> list[Line]:
 def _health(context: Context, arguments: Arguments) -> Page:
     run = context.run
     if run not in _known:
-        _known[run] = Health(run)
+        findings = report_on(context, looks_earlier=False).findings
+        _known[run] = Health(run, findings)
     modules = {dotted(scope): each for scope, each in _known[run].modules.items()}
-    if len(modules) == 1:
+    if len(modules) == 1 and not modules[""].flags:
         raise GraphdbgError("This run has no module, scope or weight with a value. Try `lt`.")
     wanted = dotted(arguments.module or "")
     if wanted not in modules:
@@ -131,9 +133,13 @@ def _health(context: Context, arguments: Arguments) -> Page:
     cells = [_cells(*each) for each in rows]
     used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
     columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]
-    flags = [*_flag_lines(top.flags), *[[]] * bool(top.flags)]
+    flags = [*_flag_lines(top.flags), []] if top.flags else []
     if _known[run].lacks_an_update:
         flags[:0] = paragraph(_NO_UPDATE, "warning")
+    if frozen := _known[run].maybe_frozen:
+        names = first_few(frozen, 3)
+        text = f"No gradient reaches {names}. That is right only for a frozen weight."
+        flags[:0] = paragraph(text, "warning")
     if run.has_note(ONE_MICRO_BATCH):
         flags[:0] = paragraph(ONE_MICRO_BATCH, "warning")
 

@@ -7,7 +7,7 @@ from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
 from graphdbg.backends.outcome import Recipe
 from graphdbg.model.history import History
-from graphdbg.model.run import Run, names_a_fault
+from graphdbg.model.run import Run
 from graphdbg.session.guard import NumericsError
 from graphdbg.text.page import Page
 from graphdbg.text.report import full_report
@@ -22,14 +22,6 @@ class Examined:
         self.report = Report(diagnose(run, ignored=ignored), history)
         self._text = Page(full_report(self.report)).text()
         self._details = self.report.as_json()
-
-    @property
-    def explains_its_error(self) -> bool:
-        """Whether the cause of the program's own error lies in the values."""
-        findings, failed = self.report.findings, self.report.failed
-        cause = findings[0].cause if findings else failed and failed.cause
-        error = self.run.error
-        return bool((cause and cause.remedy) or (error and names_a_fault(error.message)))
 
     def as_error(self, dump_path: Path | None) -> NumericsError:
         return NumericsError(self._text, dump_path, self._details)

@@ -99,7 +99,7 @@ class Guard(BaseObserver):
         if not self._own_errors.is_worth_a_replay(error):
             return
         examined = self._examine(turn, outcome)
-        if examined and examined.explains_its_error:
+        if examined and examined.report.is_about_values:
             self._response.to_error(error, examined)
         else:
             self._own_errors.add(error)

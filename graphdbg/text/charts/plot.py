@@ -95,9 +95,9 @@ def line_plot(
             for column, character in enumerate(text):
                 if character not in _BLANK:
                     cells[row][column] = Span(character, style)
-        drawn = [(x, y) for x, y in zip(xs, ys, strict=True) if not math.isnan(y)]
-        if drawn and len(curves) > 1:  # a letter at its end tells it apart without colour
-            x, y = drawn[-1]
+        points = [(x, y) for x, y in zip(xs, ys, strict=True) if not math.isnan(y)]
+        if points and len(curves) > 1:  # a letter at its end tells it apart without colour
+            x, y = points[-1]
             row, column = round((1 - y) * (height - 1)), round(x * (columns - 1))
             cells[row][column] = Span(_key(position), style)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphdbg
+from graphdbg.analysis.health.flags import Code
 from graphdbg.analysis.health.tree import Health
 from tests.support import console_on, started
 
@@ -99,7 +100,9 @@ def on_a_session(fault, root):
 
 
 def flags_of(root):
-    return [(x.word, x.scope) for x in Health(graphdbg.open_dump(root).latest).modules[""].flags]
+    return [
+        (x.code.value, x.scope) for x in Health(graphdbg.open_dump(root).latest).modules[""].flags
+    ]
 
 
 PLACES = {
@@ -120,6 +123,8 @@ def test_each_fault_is_flagged_in_its_layer_and_a_healthy_model_has_none(train, 
     # TensorFlow does not say whether a variable with no gradient was meant to have one.
     if fault is None or (train, fault) == (on_a_session, "missing gradient"):
         assert found == []
+        page = console_on(graphdbg.open_dump(tmp_path).latest).execute("health").text()
+        assert ("No gradient reaches first/kernel." in page) == bool(fault)
     else:
         assert next(scope for word, scope in found if word == fault).startswith(PLACES[fault])
         assert [word for word, _ in found].count("dead") == (fault == "dead")
@@ -215,7 +220,7 @@ def test_the_gates_of_a_cell_are_told_apart(tmp_path):
     model = torch.nn.Sequential(Cell(8, 8), torch.nn.Linear(8, 1))
     graphdbg.record(model, tmp_path)(torch.tensor(X))
     flags = Health(graphdbg.open_dump(tmp_path).latest).modules["0"].flags
-    named = [each.text.split()[-5] for each in flags if each.word == "saturated"]
+    named = [each.text.split()[-5] for each in flags if each.code is Code.SATURATED]
     assert named == ["sigmoid", "sigmoid_1"]
 
 
@@ -280,7 +285,9 @@ def test_a_bias_with_no_effect_counts_with_a_kernel_that_einsum_has_put_in_a_sco
 
 
 @pytest.mark.parametrize("has_a_dead_layer", [False, True])
-def test_a_new_lora_adapter_is_not_dead_but_a_zeroed_layer_beside_it_is(has_a_dead_layer, tmp_path):
+def test_a_new_lora_adapter_is_not_dead_but_a_frozen_zero_layer_beside_it_is(
+    has_a_dead_layer, tmp_path
+):
     import peft
     import torch
     from torch import nn
@@ -291,7 +298,7 @@ def test_a_new_lora_adapter_is_not_dead_but_a_zeroed_layer_beside_it_is(has_a_de
     if has_a_dead_layer:
         nn.init.zeros_(base[5].weight), nn.init.zeros_(base[5].bias)
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0", "3"]))
-    base[5].requires_grad_()
+    base[5].requires_grad_(not has_a_dead_layer)
     optimizer = torch.optim.Adam(each for each in model.parameters() if each.requires_grad)
 
     def step(x):
@@ -301,7 +308,7 @@ def test_a_new_lora_adapter_is_not_dead_but_a_zeroed_layer_beside_it_is(has_a_de
     graphdbg.record(step, tmp_path)(torch.randn(8, 3, 4, 4))
     flags = Health(graphdbg.open_dump(tmp_path).latest).modules[""].flags
     assert bool(flags) == has_a_dead_layer
-    assert any(x.word == "dead" and x.scope.endswith("5") for x in flags) == has_a_dead_layer
+    assert any(x.code is Code.DEAD and x.scope.endswith("5") for x in flags) == has_a_dead_layer
 
 
 @pytest.mark.parametrize("mistake", ["another model", "zero_grad", "no step", None])
@@ -356,3 +363,48 @@ def test_a_step_that_optax_only_accumulates_has_no_flag(tmp_path):
         carried = recorded(*carried, X)
         health = Health(graphdbg.open_dump(tmp_path).latest)
         assert not health.modules[""].flags and health.lacks_an_update != updates
+
+
+def torch_flags(model, root, loss_of=lambda y: (y - 1).square().mean()):
+    import torch
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        (loss := loss_of(model(x))).backward()
+        optimizer.step()
+        return loss.detach()
+
+    graphdbg.record(step, root)(torch.tensor(X))
+    return flags_of(root)
+
+
+@pytest.mark.parametrize("zeroed", ["up", "down", "head", "norm"])
+def test_a_layer_that_starts_at_zero_and_learns_is_not_dead(zeroed, tmp_path):
+    import torch
+    from torch import nn
+
+    class Gated(nn.ModuleDict):
+        def forward(self, x):
+            return self.head(x + self.norm(self.down(self.up(x) * self.gate(x).sigmoid())))
+
+    torch.manual_seed(0)
+    layers = {name: nn.Linear(8, 8, bias=False) for name in ("up", "gate", "down", "head")}
+    model = Gated(layers | {"norm": nn.LayerNorm(8)})
+    nn.init.zeros_(model[zeroed].weight)
+    assert [x for x in torch_flags(model, tmp_path) if x[0] != "exploding gradient"] == []
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "word"),
+    [
+        (lambda y: ((y * 0) / (y * 0)).mean(), "non-finite gradient"),
+        (lambda y: (y * 1e3).exp().mean(), "exploding gradient"),
+    ],
+)
+def test_a_nan_is_flagged_first_and_only_an_overflow_explodes(loss_of, word, tmp_path):
+    import torch
+
+    torch.manual_seed(0)
+    found = torch_flags(torch.nn.Sequential(torch.nn.Linear(8, 8)), tmp_path, loss_of)
+    assert [each for each, _ in found] == ["NaN or infinity", word]

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 
 import graphdbg
+from graphdbg.analysis import elements
 from graphdbg.analysis.filters import harmful_inf_or_nan, matches
+from graphdbg.analysis.nan.diagnosis import diagnose
 from tests.analysis.nan.support import INF, NAN, RootThen, code, fault, raised, trained
 from tests.backends.onnx.models import INT, feed, node, session
-from tests.support import started
+from tests.support import ask, started
 
 GOOD, BAD = [[1.0, 4], [9, 1]], [[1.0, 4], [-1, 1]]
 FIRST_ROW = torch.tensor([True, False])
@@ -239,3 +241,24 @@ def test_the_harmful_filter_stops_at_it_on_pytorch_and_tensorflow(tf, capsys):
         wrapped.run(answer, {x: batch})
         step(torch.tensor(batch))
     assert capsys.readouterr().out.count("square root of a negative number") == 2
+
+
+def test_no_number_of_harmless_decisions_hides_a_wrong_answer():
+    def step(x):
+        spare, count = torch.where(x < 0, -x, NAN), 0
+        for number in range(70):
+            count = count + (spare * number).argmax(1) * 0
+        return x.log().argmax(1) + count
+
+    assert "x.log()" in code(fault(step, BAD).details["origin"])
+
+
+@pytest.mark.parametrize(("name", "is_known"), [("argmax", True), ("masked row", False)])
+def test_a_tensor_too_large_to_follow_decides_nothing(name, is_known, tmp_path, monkeypatch):
+    ending = (WRONG | HANDLED)[name]
+    graphdbg.record(lambda x: ending(x.sqrt()), tmp_path)(torch.tensor(BAD))
+    monkeypatch.setattr(elements, "_MOST_FOLLOWED_ELEMENTS", 3)
+    run = graphdbg.open_dump(tmp_path).latest
+    diagnosis = diagnose(run)
+    assert (bool(diagnosis.origins), bool(diagnosis.doubts)) == (is_known, not is_known)
+    assert ("It is not known whether" in ask(run, "why")) != is_known

@@ -6,7 +6,7 @@ from torch import nn
 
 import graphdbg
 from tests.analysis.nan.support import code, raised, weight
-from tests.support import started
+from tests.support import ask, started
 
 
 def built_in(w):
@@ -19,6 +19,17 @@ def by_hand(w):
 
 def in_python(w):
     w.grad.mul_(min(1, 1 / w.grad.norm().item()))
+
+
+def far_from_the_gradient(w):
+    scaled = w.grad
+    for _ in range(10):
+        scaled = scaled * 1
+    w.grad.mul_(1 / scaled.norm().clamp(min=1))
+
+
+def row_by_row(w):
+    w.grad.div_(w.grad.expand(2, 2).norm(dim=1).clamp(min=1))
 
 
 def only_logged(w):
@@ -44,6 +55,18 @@ def test_it_is_blamed_on_the_clipping(clip, options):
     error = raised(lambda: train(clip, 1e22, **options))
     assert "grad" in code(error.details["origin"]) and "overflow" in error.details["cause"]
     assert error.report.startswith("Clipping made the gradients zero") or clip is in_python
+
+
+@pytest.mark.parametrize("clip", [far_from_the_gradient, row_by_row])
+def test_any_norm_of_the_gradients_counts(clip, tmp_path):
+    w = weight(1.0, 1.0)
+
+    def step(x):
+        (w * x).sum().backward()
+        clip(w)
+
+    graphdbg.record(step, tmp_path)(torch.tensor(1e22))
+    assert ask(graphdbg.open_dump(tmp_path).latest, "why").startswith("Clipping made")
 
 
 def test_a_norm_that_is_only_logged_does_no_harm(capsys):

@@ -207,3 +207,13 @@ def test_a_block_leaves_no_hook_behind():
     with graphdbg.guard():
         nn.Linear(1, 1)(torch.ones(1))
     assert hooks == (sys.excepthook, threading.excepthook)
+
+
+def test_a_summary_that_raises_on_a_nan_is_not_its_origin(tf):
+    x = tf.placeholder(tf.float32, [2])
+    made = tf.numpy_function(lambda x: x * float("nan"), [x], tf.float32)
+    summary = tf.summary.histogram("sizes", tf.identity(made))
+    with pytest.raises(tf.errors.InvalidArgumentError) as caught:
+        graphdbg.guard(tf.Session()).run(summary, {x: [1, 2]})
+    origin = caught.value.__notes__[0].partition("Origin")[2].partition("Input")[0]
+    assert "made = tf.numpy_function" in origin and "HistogramSummary" not in origin

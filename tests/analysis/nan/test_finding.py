@@ -39,7 +39,7 @@ def test_the_sample_is_followed_through_reshapes():
     x = torch.ones(4, 3, 2)
     x[2, 1, 0] = 0
     cause = fault(lambda x: x.transpose(0, 1).reshape(-1, 2).log(), x).details["cause"]
-    assert cause.endswith("first at [6, 0], in sample 2 of x")
+    assert cause.endswith("first at [6, 0], in x[2, 1]")  # it may be time-first
 
 
 def test_no_sample_is_named_once_they_are_mixed():

@@ -146,3 +146,16 @@ def test_watching_inside_a_loop(tf, capsys):
     for _ in range(3):
         session.run(y)
     assert rows(capsys.readouterr().out)[-1] == "scalar 3 3 12 while/sum:0"
+
+
+def test_the_plot_of_a_guards_dump_ends_in_its_nan(tmp_path):
+    import torch
+
+    w = torch.nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([w], 0.01)
+    with pytest.raises(graphdbg.NumericsError), graphdbg.guard(dump_root=tmp_path):
+        for factor in (1, 2, 3, -1):
+            (w * factor).log().sum().backward()
+            optimizer.step()
+    dump = graphdbg.open_dump(tmp_path)
+    assert "loss = nan at 4" in ask(dump.latest, "plot loss", dump=dump)

@@ -7,6 +7,7 @@ import numpy as np
 from graphdbg.analysis.elements import value_of
 from graphdbg.analysis.nan.blame.walk import Elements, Walk
 from graphdbg.model.graph import MAKES_A_MASK, Kind
+from graphdbg.model.ops import Flow, Trait
 from graphdbg.model.run import TensorRecord
 
 
@@ -73,10 +74,18 @@ class Judgement:
                 self._spoilt.add(order)
 
     def _is_no_mask(self, record: TensorRecord) -> bool:
-        """A sum is none, nor is a gradient or an update, as with an infinite learning rate."""
+        """Whether an infinite literal has become a spoilt number here.
+
+        It has in a sum, a gradient or a computed update, as with an infinite learning rate. An op
+        that only copies it, such as padding into a result, leaves it what the user wrote.
+        """
         graph, name = self._run.graph, record.node_name
         op = graph.meaning(name).op
-        return op.absorbs or name in graph.backward or bool(record.variable and op.makes_faults)
+        if op.absorbs or graph.nodes[name].forward:
+            return True
+        if not op.makes_faults or op.has(Trait.COPIES) or record.source:
+            return False
+        return bool(record.variable) or (name in graph.backward and op.flow is Flow.ELEMENTWISE)
 
     def _is_literal(self, record: TensorRecord) -> bool:
         """An infinite constant, or a variable that holds one and that no arithmetic updates."""

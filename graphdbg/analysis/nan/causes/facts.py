@@ -8,6 +8,7 @@ import numpy as np
 
 from graphdbg.analysis.elements import Operation, bad_elements, value_of
 from graphdbg.analysis.nan.origin import Origin
+from graphdbg.analysis.samples.batch import sample_at
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import UNREAD, Flow, Trait
 from graphdbg.model.run import Run, TensorRecord
@@ -55,6 +56,12 @@ class Facts:
         faults = self.origin.run.non_finite
         records = (each.record for each in self.operands if each.role != UNREAD)
         return [faults[each.order] for each in records if each and each.order in faults]
+
+    @property
+    def in_sample(self) -> str:
+        """For an origin that came from outside: words that name its sample, if that is known."""
+        sample = sample_at(self.origin.run, self.origin.record, self.index or ())
+        return "" if sample is None else f" in sample {sample}"
 
     @property
     def dtype(self) -> str:

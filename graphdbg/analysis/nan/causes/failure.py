@@ -1,5 +1,6 @@
 """Explains the error that ended a run, from the inputs of the op that raised."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ from graphdbg.analysis.nan.causes.remedies import epsilon_for
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import OTHER
 from graphdbg.model.ordering import reachable
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.run import Missing, Run, TensorRecord, names_a_fault
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,16 @@ class FailedOp:
     cause: Cause | None
     """None if only the framework's message tells."""
     links: list[BecauseLink]
+    is_to_blame: bool = True
+    """False if it only refused a NaN that it was given, as a histogram summary does."""
 
 
 def failed_op(run: Run) -> FailedOp | None:
     node = run.graph.nodes.get(run.error.node or "") if run.error else None
     if node is None:
         return None
+    if run.error and names_a_fault(run.error.message) and (refused := _of_an_unseen_nan(run, node)):
+        return refused
     unmade = TensorRecord(len(run.records), node.name, 0, 0, "", None)
     operation = Operation(run, unmade, run.failed_inputs())
     if operation.op == "assert" and operation.read():  # it may raise for the op before it
@@ -49,6 +54,35 @@ def failed_op(run: Run) -> FailedOp | None:
             f"keep it at {epsilon_for(zero.record.dtype)} or more, or work with logarithms",
         )
     return FailedOp(node, list(zip(node.inputs, operation.inputs, strict=False)), cause, links)
+
+
+def _of_an_unseen_nan(run: Run, node: Node) -> FailedOp | None:
+    """For an op that has complained of a NaN, which the run's values do not show."""
+
+    def lost(given: Iterable[TensorRecord | None]) -> list[TensorRecord]:
+        return [each for each in given if each and each.missing == Missing.LOST]
+
+    def lost_inputs(record: TensorRecord) -> list[TensorRecord]:
+        return lost(run.inputs_of(record))
+
+    behind = reachable(lost(run.failed_inputs()), lost_inputs)
+    unseen = sorted(each for each in behind if holds_floats(each))
+    if not unseen:
+        op = run.graph.meaning(node.name).op
+        if op.makes_faults and op.name != "summary":
+            return None
+        inputs = list(zip(node.inputs, run.failed_inputs(), strict=False))
+        return FailedOp(node, inputs, None, [], is_to_blame=False)
+    first = run.graph.nodes[unseen[0].node_name]
+    others = sum(Operation(run, each).row.makes_faults for each in unseen[1:])
+    where = "here or in an op after it" if others else "here"
+    cause = Cause(
+        Code.UNKNOWN,
+        f"what {node.name} refused was made {where}, but the values were lost with the failed run",
+        f"leave {node.name} out of the run, so that the values can be seen",
+    )
+    inputs = list(zip(first.inputs, run.inputs_of(unseen[0]), strict=False))
+    return FailedOp(first, inputs, cause, [])
 
 
 def _refused_zero(operation: Operation) -> Region | None:

@@ -33,12 +33,12 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
             "replace them with zeros before they enter the model, and keep the mask as it is",
         )
     if source := origin.node.attrs.get(SOURCE):
-        sample = f" in sample {facts.index[0]}" if facts.index else ""
         remedy = "check what that function computes, and the data that it is given"
-        return Cause(Code.GIVEN, f"{word}{sample} came from {source}", remedy)
+        return Cause(Code.GIVEN, f"{word}{facts.in_sample} came from {source}", remedy)
     if origin.is_input:
-        sample = f" in sample {facts.index[0]}" if facts.index else ""
-        return Cause(Code.GIVEN, f"the fed value holds {word}{sample}", remedies.CHECK_DATA)
+        return Cause(
+            Code.GIVEN, f"the fed value holds {word}{facts.in_sample}", remedies.CHECK_DATA
+        )
     if origin.is_received:
         remedy = "`graphdbg why ROOT`, on the root of all ranks, names the one where it was born"
         return Cause(Code.GIVEN, f"{word} was received from another process", remedy)

@@ -335,8 +335,7 @@ def _unlisted(facts: Facts, word: str) -> Cause:
         return Cause(Code.UNKNOWN, text, remedy)
     is_load = facts.operation.meaning.op.name == "load"
     if is_load or all(each and each.missing for each in records):
-        sample = f" in sample {facts.index[0]}" if facts.index else ""
-        text = f"{node.op_type} brought {word} into the graph{sample}"
+        text = f"{node.op_type} brought {word} into the graph{facts.in_sample}"
         return Cause(Code.GIVEN, text, CHECK_DATA)
     if any(each.nan for each in facts.faults_given):
         text = f"{node.op_type} made {word} in elements that its input's NaN does not reach"

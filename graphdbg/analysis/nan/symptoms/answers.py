@@ -1,21 +1,28 @@
 """Follows a NaN that an op has turned into an ordinary number, to see if it spoils a result."""
 
+import heapq
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.elements import Operation, can_be_followed, holds_floats, value_of
+from graphdbg.analysis.elements import (
+    Operation,
+    bad_elements,
+    can_be_followed,
+    holds_floats,
+    value_of,
+)
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
-from graphdbg.model.ops import OTHER, Flow
+from graphdbg.model.ops import OTHER, Flow, Trait
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array
 
-_MOST_DECISIONS = 64
-_ON_PURPOSE = ("is_bad", "replace_bad")
+_Elements = Array | None
+"""A mask of a record's elements, or None if they could not be followed."""
 
 
 class _Decision(NamedTuple):
@@ -26,21 +33,22 @@ class _Decision(NamedTuple):
     """Of `given`."""
 
 
-def wrong_answers(run: Run, results: Sequence[TensorRecord]) -> list[Symptom]:
-    """The first alone, since in a loop each later one follows from it."""
-    search, places = _Search(run), {each.order for each in results}
-    decisions = islice(search.decisions(results), _MOST_DECISIONS)
-    for _, group in groupby(decisions, lambda each: each.given):
-        spoilt = [(each, search.result_spoilt_by(each, places)) for each in group]
-        for (operation, _, given, elements), result in spoilt:
-            if result and not (operation.op == "compare" and given in search.avoided):
-                return [Symptom(given, Harm.WRONG_ANSWER, elements, operation.record, result)]
-    return []
+def wrong_answers(run: Run, results: Sequence[TensorRecord]) -> Iterator[Symptom]:
+    """In the order of execution, and each only when it is asked for."""
+    search = _Search(run, results)
+    for given, group in groupby(search.decisions(), lambda each: each.given):
+        found = [(each.operation, search.symptom_of(each)) for each in group]
+        for operation, symptom in found:
+            if symptom and not (operation.op == "compare" and given in search.avoided):
+                yield symptom
 
 
 class _Search:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, results: Sequence[TensorRecord]) -> None:
+        self._run, self._results = run, results
+        self._cleared: dict[tuple[bool, int], Array] = {}
+        """The elements that have turned out to reach no result, so that none is followed twice.
+        They go by place, and by whether a comparison had spoilt them."""
         self.avoided: set[TensorRecord] = set()
         """The tensors whose NaNs the program leaves out by comparing them."""
 
@@ -60,16 +68,28 @@ class _Search:
         counts = self._run.non_finite.get(record.order)
         return bool(counts and counts.nan)
 
-    def decisions(self, results: Sequence[TensorRecord]) -> Iterator[_Decision]:
+    @cached_property
+    def _needed(self) -> set[int]:
+        """The places of the records that some result was made from."""
+        run, first = self._run, min(self._run.non_finite)
+
+        def inputs(order: int) -> list[int]:
+            return [x.order for x in run.inputs_of(run.records[order]) if x and x.order >= first]
+
+        return reachable((each.order for each in self._results), inputs)
+
+    def decisions(self) -> Iterator[_Decision]:
         run = self._run
-        are_integers = not any(map(holds_floats, results))
+        are_integers = not any(map(holds_floats, self._results))
         for given in (run.records[order] for order in run.non_finite):
             for operation in self._users(given):
                 places = [k for k, each in operation.read() if each is given]
-                if places and self._decides(operation, given, are_integers):
-                    value = value_of(run, given)
-                    is_cast = operation.op in ("cast", "assign")
-                    bad = None if value is None or is_cast else np.asarray(np.isnan(value))
+                if not (places and self._decides(operation, given, are_integers)):
+                    continue
+                if operation.record.order in self._needed or operation.op == "compare":
+                    value, bad = value_of(run, given), None
+                    if value is not None and not operation.has(Trait.CONVERTS):
+                        bad = np.asarray(np.isnan(value))
                     yield _Decision(operation, places[0], given, bad)
 
     def _decides(self, operation: Operation, given: TensorRecord, are_integers: bool) -> bool:
@@ -78,57 +98,78 @@ class _Search:
             return False
         if op == "clamp":  # some kernels make a bound of a NaN, on the way to an image, say
             return are_integers and self._has_nan(given) and not self._has_nan(made)
-        if not operation.meaning.op.decides or (holds_floats(made) and op != "choose"):
+        if not operation.row.decides or (holds_floats(made) and op != "choose"):
             return False
-        if op in ("cast", "assign"):  # no integer stands for an infinity either
+        if operation.has(Trait.CONVERTS):  # no integer stands for an infinity either
             return made.dtype != "bool" or self._has_nan(given)
-        if op == "compare" and self._is_a_test(operation):
+        if operation.is_a_test or not self._has_nan(given):
             return False
-        return self._has_nan(given) and not (op in ("compare", "sort") and self._is_known(given))
-
-    def _is_a_test(self, operation: Operation) -> bool:
-        """`x != x`, or `abs(x) < inf`."""
-        given = [each for _, each in operation.read()]
-        faults = (self._run.non_finite.get(each.order) for each in given if not each.shape)
-        return (len(given) == 2 and given[0] is given[1]) or any(x and x.inf for x in faults)
+        return not (operation.has(Trait.ORDERS) and self._is_known(given))
 
     def _is_known(self, record: TensorRecord) -> bool:
         """Whether the program tests for this NaN, or replaces it."""
 
         def earlier(each: TensorRecord) -> list[TensorRecord]:
             operation = Operation(self._run, each)
-            is_a_copy = not operation.meaning.op.makes_faults or operation.op == "cast"
+            is_a_copy = not operation.row.makes_faults or operation.has(Trait.CONVERTS)
             return [x for _, x in operation.read() if is_a_copy and self._has_nan(x)]
 
         return any(
-            user.op in _ON_PURPOSE or (user.op == "compare" and self._is_a_test(user))
+            user.has(Trait.HANDLES_FAULTS) or user.is_a_test
             for each in reachable([record], earlier)
             for user in self._users(each)
         )
 
-    def result_spoilt_by(self, decision: _Decision, results: set[int]) -> TensorRecord | None:
+    def symptom_of(self, decision: _Decision) -> Symptom | None:
+        """Follows the decided elements forward, in the order of execution."""
         run, first = self._run, decision.operation.record
-        elements = decision.elements
-        if elements is None and (value := value_of(run, decision.given)) is not None:
-            elements = np.asarray(~np.isfinite(value))
-        spoilt = {first.order: _carried(decision.operation, decision.k, elements)}
-        later = reachable([first.order], lambda order: self._users_of.get(order, ()))
-        for order in sorted(later - {first.order}):
-            operation = Operation(run, run.records[order])
-            given = [(k, spoilt[x.order]) for k, x in operation.read() if x.order in spoilt]
-            if not given or operation.op == "is_bad":
-                continue
-            if decision.operation.op == "compare" and self._drops_a_nan(operation):
-                self.avoided.add(decision.given)
-                return None
-            masks = [_carried(operation, k, each) for k, each in given]
-            known = [each for each in masks if each is not None]
-            mask = np.asarray(np.logical_or.reduce(known)) if len(known) == len(masks) else None
-            if mask is not None and operation.op in ("mul", "both"):
-                mask = mask & ~_zeroed(operation, spoilt)
-            if mask is None or mask.any():
+        is_a_comparison = decision.operation.op == "compare"
+        spoilt = {first.order: self._decided(decision)}
+        doubtful: set[int] = set()
+        pending, seen = [first.order], {first.order}
+        while pending:
+            order = heapq.heappop(pending)
+            if order != first.order:
+                operation = Operation(run, run.records[order])
+                if operation.op == "is_bad" or not _takes_any(operation, spoilt):
+                    continue
+                if is_a_comparison and self._drops_a_nan(operation):
+                    self.avoided.add(decision.given)
+                    return None
+                mask = _spoilt_in(operation, spoilt)
+                if mask is not None and not mask.any():
+                    continue
                 spoilt[order] = mask
-        return next((run.records[order] for order in spoilt if order in results), None)
+                if mask is None and _may_be_masked(operation, spoilt, doubtful):
+                    doubtful.add(order)
+            if not self._is_cleared((is_a_comparison, order), spoilt[order]):
+                for user in set(self._users_of.get(order, ())) - seen:
+                    seen.add(user)
+                    heapq.heappush(pending, user)
+        reached = sorted(each for each in self._results if each.order in spoilt)
+        if not reached:
+            for order, mask in spoilt.items():
+                if mask is not None:
+                    key = (is_a_comparison, order)
+                    self._cleared[key] = mask | self._cleared.get(key, False)
+            return None
+        result = min(reached, key=lambda each: each.order in doubtful)
+        is_certain = result.order not in doubtful
+        given, elements = decision.given, decision.elements
+        return Symptom(given, Harm.WRONG_ANSWER, elements, first, result, is_certain)
+
+    def _decided(self, decision: _Decision) -> _Elements:
+        """The elements of a decision that its bad input has spoilt."""
+        run, given, made = self._run, decision.given, decision.operation.record
+        elements = bad_elements(run, given) if decision.elements is None else decision.elements
+        is_all_bad = run.non_finite[given.order].total == given.size
+        if elements is None and (is_all_bad or made.size == 1) and can_be_followed(made):
+            return np.ones(made.shape or (), bool)
+        return _carried(decision.operation, decision.k, elements)
+
+    def _is_cleared(self, key: tuple[bool, int], mask: _Elements) -> bool:
+        cleared = self._cleared.get(key)
+        return cleared is not None and mask is not None and not (mask & ~cleared).any()
 
     def _drops_a_nan(self, operation: Operation) -> bool:
         took_one = any(self._has_nan(each) for _, each in operation.read())
@@ -136,8 +177,33 @@ class _Search:
         return took_one and holds_floats(made) and not self._has_nan(made)
 
 
-def _carried(operation: Operation, k: int, elements: Array | None) -> Array | None:
-    """The elements of the output that depend on these of an input. None stands for all."""
+def _takes_any(operation: Operation, spoilt: dict[int, _Elements]) -> bool:
+    return any(each.order in spoilt for _, each in operation.read())
+
+
+def _spoilt_in(operation: Operation, spoilt: dict[int, _Elements]) -> _Elements:
+    given = [(k, spoilt[x.order]) for k, x in operation.read() if x.order in spoilt]
+    masks = [_carried(operation, k, each) for k, each in given]
+    known = [each for each in masks if each is not None]
+    if len(known) < len(masks):
+        return None
+    mask = np.asarray(np.logical_or.reduce(known))
+    is_a_product = operation.has(Trait.MULTIPLIES) and operation.flow is Flow.ELEMENTWISE
+    return np.asarray(mask & ~_zeroed(operation, spoilt)) if is_a_product else mask
+
+
+def _may_be_masked(operation: Operation, spoilt: dict[int, _Elements], doubtful: set[int]) -> bool:
+    """For elements that could not be followed: whether every way here leads through a mask."""
+    given = [(k, each) for k, each in operation.read() if each.order in spoilt]
+    if operation.has(Trait.MASKS) and any(operation.roles[k] != OTHER for k, _ in given):
+        return True
+    if operation.has(Trait.MULTIPLIES) and can_be_followed(operation.record):
+        return bool(_zeroed(operation, spoilt).any()) or doubtful >= {x.order for _, x in given}
+    return all(each.order in doubtful for _, each in given)
+
+
+def _carried(operation: Operation, k: int, elements: _Elements) -> _Elements:
+    """The elements of the output that depend on these of an input."""
     made = operation.record
     if elements is None or not can_be_followed(made):
         return None

@@ -1,47 +1,55 @@
 """Finds an infinite gradient norm, by which clipping scales the gradients to zero."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from graphdbg.analysis.elements import Operation, holds_floats, value_of
+from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
-from graphdbg.model.ops import DIVISORS
+from graphdbg.model.graph import GRADIENT_SUFFIX
+from graphdbg.model.ops import Trait
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
-_FOLDS = ("norm", "sum", "mean")
-_MOST_OPS_FROM_A_GRADIENT = 6
 
-
-def infinite_norms(run: Run) -> Iterator[Symptom]:
+def infinite_norms(run: Run, results: Sequence[TensorRecord]) -> Iterator[Symptom]:
+    """A norm may be of all gradients, or one of many, as when each row is clipped by itself."""
     for order, counts in run.non_finite.items():
         norm = run.records[order]
-        if counts.nan or math.prod(norm.shape or ()) != 1:
-            continue
-        for operation in _divisions_by(run, norm):
-            made = value_of(run, operation.record)
-            if made is not None and not made.any() and _is_a_gradient_norm(run, norm):
-                yield Symptom(norm, Harm.NO_UPDATE, through=operation.record)
-                break
+        division = None if counts.nan else next(_finite_divisions_by(run, norm), None)
+        if division and _is_a_gradient_norm(run, norm):
+            yield Symptom(norm, Harm.NO_UPDATE, through=division)
 
 
-def _divisions_by(run: Run, record: TensorRecord) -> Iterator[Operation]:
+def _finite_divisions_by(run: Run, record: TensorRecord) -> Iterator[TensorRecord]:
     for name in run.graph.recipients(record.node_name):
-        role = DIVISORS.get(run.graph.meaning(name).op.name)
-        is_forward = run.graph.nodes[name].forward is None
-        for made in run.by_name.get(f"{name}:0", ()) if role and is_forward else ():
-            if (operation := Operation(run, made)).operand(role or "") is record:
-                yield operation
+        divisor = run.graph.meaning(name).op.divisor
+        if divisor is None or run.graph.nodes[name].forward:
+            continue
+        for made in run.by_name.get(f"{name}:0", ()):
+            if made.order not in run.non_finite and Operation(run, made).operand(divisor) is record:
+                yield made
 
 
 def _is_a_gradient_norm(run: Run, norm: TensorRecord) -> bool:
+    nodes = run.graph.nodes
+
     def bad_inputs(record: TensorRecord) -> list[TensorRecord]:
         return [each for _, each in Operation(run, record).read() if each.order in run.non_finite]
 
-    level = [x for x in reachable([norm], bad_inputs) if Operation(run, x).op in _FOLDS]
-    for _ in range(_MOST_OPS_FROM_A_GRADIENT):
-        read = (each for record in level for _, each in Operation(run, record).read())
-        level = list(dict.fromkeys(filter(holds_floats, read)))
-        if any(run.graph.nodes[each.node_name].forward for each in level):
-            return True
-    return False
+    def is_a_gradient(record: TensorRecord) -> bool:
+        name = record.variable or record.node_name
+        return bool(nodes[record.node_name].forward) or name.endswith(GRADIENT_SUFFIX)
+
+    def made_from(record: TensorRecord) -> list[TensorRecord]:
+        """An updated weight comes from gradients too, but what is computed with it is none."""
+        operation = Operation(run, record)
+        if is_a_gradient(record) or operation.has(Trait.UPDATES) or _is_a_weight(run, record):
+            return []
+        return [each for _, each in operation.read() if holds_floats(each)]
+
+    folds = [x for x in reachable([norm], bad_inputs) if Operation(run, x).has(Trait.FOLDS)]
+    terms = (each for fold in folds for _, each in Operation(run, fold).read())
+    return any(map(is_a_gradient, reachable(terms, made_from)))
+
+
+def _is_a_weight(run: Run, record: TensorRecord) -> bool:
+    return record.variable in run.gradients

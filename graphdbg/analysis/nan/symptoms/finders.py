@@ -1,50 +1,65 @@
-"""Finds the symptoms of a run."""
+"""The ways in which a non-finite tensor does harm. A new way is one more finder in a list here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.analysis.nan.symptoms.answers import wrong_answers
 from graphdbg.analysis.nan.symptoms.clipping import infinite_norms
-from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
+from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom, counts
+from graphdbg.model.ops import Trait
+from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
-_MOST_CHECK_OPS = 200
-_COUNTING = ("cast", "sum", "mean", "extreme", "identity", "reshape")
+Finder = Callable[[Run, Sequence[TensorRecord]], Iterable[Symptom]]
+"""Takes a run and its results, among which are the variables' last values."""
 
 
-def symptoms(run: Run, ignored: Callable[[str], bool]) -> list[Symptom]:
+def refused_values(run: Run, results: Sequence[TensorRecord]) -> Iterable[Symptom]:
+    """The bad inputs of the node that raised. An assertion is given only a verdict on them."""
+
+    def judged(record: TensorRecord) -> list[TensorRecord]:
+        if record.order in run.non_finite:
+            return []
+        operation = Operation(run, record)
+        is_a_verdict = not holds_floats(record) or operation.has(Trait.COPIES | Trait.FOLDS)
+        return [each for _, each in operation.read()] if is_a_verdict else []
+
+    given = list(filter(None, run.failed_inputs()))
+    behind = sorted(reachable(given, judged), reverse=True)
+    return [Symptom(x, Harm.ERROR) for x in (*given, *behind) if x.order in run.non_finite]
+
+
+def bad_results(run: Run, results: Sequence[TensorRecord]) -> Iterable[Symptom]:
+    return [Symptom(each) for each in results if each.order in run.non_finite]
+
+
+IN_PLAIN_SIGHT: Sequence[Finder] = (refused_values, bad_results)
+HIDDEN: Sequence[Finder] = (infinite_norms, wrong_answers)
+"""These look for a fault that has left the results finite."""
+
+
+def symptoms(run: Run, ignored: Ignored) -> list[Symptom]:
     """Those that say the most come first."""
     if not run.non_finite:
         return []
     names = [run.graph.aliases.get(name, name) for name in run.fetches]
     results = [run.by_name[name][-1] for name in names if name in run.by_name]
     results += [writes[-1] for writes in run.writes.values()]
-
-    def counts(record: TensorRecord) -> bool:
-        return not (ignored(record.tensor_name) or ignored(record.variable or ""))
-
-    results = list(filter(counts, results))
-    found = [Symptom(each, Harm.ERROR) for each in _checked(run) if counts(each)]
-    found += [Symptom(each) for each in results if each.order in run.non_finite]
+    results = [each for each in results if counts(each, ignored)]
+    found = [x for find in IN_PLAIN_SIGHT for x in find(run, results) if x.counts(ignored)]
     # Once a NaN is in plain sight, whatever else it has spoilt adds nothing.
     if not any(run.non_finite[each.record.order].nan for each in found):
-        hidden = [*infinite_norms(run), *wrong_answers(run, results)]
-        found[:0] = [x for x in hidden if counts(x.record) and counts(x.through or x.record)]
-    return list({each.record.order: each for each in reversed(found)}.values())[::-1]
+        found[:0] = [x for find in HIDDEN for x in _up_to_a_fault(run, find(run, results), ignored)]
+    return found
 
 
-def _checked(run: Run) -> Iterator[TensorRecord]:
-    """The bad inputs of the node that raised. An assertion is given only a verdict on them."""
-    pending = list(filter(None, run.failed_inputs()))
-    seen: set[int] = set()
-    while pending and len(seen) < _MOST_CHECK_OPS:
-        record = pending.pop(0)
-        if record.order in seen:
-            continue
-        seen.add(record.order)
-        if record.order in run.non_finite:
-            yield record
-            continue
-        operation = Operation(run, record)
-        if not holds_floats(record) or operation.op in _COUNTING:
-            pending += [each for _, each in operation.read()]
+def _up_to_a_fault(run: Run, found: Iterable[Symptom], ignored: Ignored) -> Iterator[Symptom]:
+    """In a loop, each hidden NaN follows from the one before, so the first says it all.
+
+    An infinity may turn out to be intended, so the search goes on after one.
+    """
+    for each in found:
+        if each.counts(ignored):
+            yield each
+            if each.is_certain and run.non_finite[each.record.order].nan:
+                return
