@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from graphdbg.model.ops import DIVISORS, UNREAD, Flow, Meaning, Op
+from graphdbg.model.ops import UNREAD, Flow, Meaning, Op
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
@@ -58,7 +58,7 @@ def may_hide_a_fault(op: Op, result: Element, inputs: Iterable[Array]) -> bool:
     """For one op of eager code, outside the backward pass. `inputs` is read only if it must be."""
     if hidden := hidden_by(op, result):
         return any(hidden.is_in(count_non_finite(each)) for each in inputs)
-    if op.name not in DIVISORS:
+    if op.divisor is None:
         return False
     divisors = list(inputs)[-1:]
     return any(x.size == 1 and Hidden.INFINITY.is_in(count_non_finite(x)) for x in divisors)
@@ -82,7 +82,7 @@ class GraphOp(NamedTuple, Generic[Tensor]):
         return [*(tensor for tensor, role in pairs if role != UNREAD), *self.also_reads]
 
     def divisor(self) -> Tensor | None:
-        place = self.meaning.input_of(DIVISORS.get(self.meaning.op.name, ""))
+        place = self.meaning.input_of(self.meaning.op.divisor or "")
         return None if place is None else self.inputs[place]
 
 

@@ -52,7 +52,7 @@ def deep(tmp_path_factory):
 def test_each_gradient_goes_by_its_parameters_name(tmp_path, updates):
     run = trained(model := Model(2), tmp_path, updates)
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad and (updates or "lstm" not in name):
+        if parameter.requires_grad and (updates or "lstm" not in name or name in run.gradients):
             assert run.tensor(f"{name}.grad").tolist() == parameter.grad.tolist(), name
     assert ask(run, "pt head.weight.grad").startswith("head.weight.grad = backward/")
     assert "it is frozen" in ask(run, "pt frozen.weight.grad")
