@@ -30,7 +30,7 @@ class Onnx(Way):
 
     def _constant(self, value):
         name = f"constant_{len(self._weights)}"
-        self._weights[name] = np.asarray(value, np.float32)
+        self._weights[name] = value if isinstance(value, np.ndarray) else np.float32(value)
         return name
 
     def log(self, x):
@@ -69,9 +69,9 @@ class Onnx(Way):
         return Job(target, lambda target, x: target.run(None, {"x": self.tensor(x)})[0])
 
     def unrepeatable(self):
-        """An optimizer pass applies the small factor only after the product."""
+        """An optimizer pass multiplies the kernel by the factor first."""
 
         def program(ops, x, weights):
-            return ops.op("MatMul", ops.op("Flatten", x + 1e30, axis=0) * 1e-30, weights)
+            return ops.op("Conv", ops.op("Unsqueeze", x, np.int64([0, 1])), weights) * 1e30
 
-        return self.inference(program, [[1e30, 0], [-1e30, 0]])
+        return self.inference(program, [[[1e30]]])
