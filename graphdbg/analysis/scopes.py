@@ -47,7 +47,7 @@ class Folding:
                 self.paths[name] = f"{scope}/{name.replace('/', '.')}"
 
     def _gather_loose_ops(self, graph: Graph) -> None:
-        """Such as one norm for each weight."""
+        """Groups top-level ops of one type, such as a norm that is taken of each weight."""
         loose = {x: graph.nodes[x].op_type for x, path in self.paths.items() if "/" not in path}
         counts = Counter(loose.values())
         for name, path in self.paths.items():

@@ -34,7 +34,7 @@ class Gradients:
         return bool(users_of(self._run, variable.node_name, self._forward))
 
     def of(self, variable: "TensorRecord") -> "TensorRecord | None":
-        """An update tells which gradient is the variable's. Without one, shapes do."""
+        """The variable's gradient: the one that its update took, or else one of its shape."""
         writes = self._run.writes.get(variable.node_name)
         return self._behind(writes[-1]) if writes else self._of_its_users(variable)
 
@@ -57,7 +57,7 @@ class Gradients:
         return all(x and y and x[0].shape == y.shape for x, y in pairs)
 
     def _is_a_gradient(self, record: "TensorRecord") -> bool:
-        """It comes from the backward pass, with nothing done to it since but adding up."""
+        """Whether the backward pass made it, and it has since only been copied or added up."""
         pending, verdicts = [record], self._verdicts
         while pending:
             current = pending[-1]
@@ -127,7 +127,7 @@ class Gradients:
     def _choose(
         self, variable: "TensorRecord", ends: list["TensorRecord"]
     ) -> "TensorRecord | None":
-        """An op may take several variables of one shape. Their gradients come in order."""
+        """Picks among gradients of one shape. An op gives them in the order of its variables."""
         if len(ends) < 2:
             return next(iter(ends), None)
         graph, run = self._graph, self._run
@@ -137,7 +137,7 @@ class Gradients:
         alike = [x for x in alike if graph.nodes[x.node_name].may_learn]
         if len(alike) < 2 or variable not in alike:
             return ends[-1]
-        if len(alike) != len(ends):  # no answer is better than another weight's gradient
+        if len(alike) != len(ends):  # it could be another weight's gradient
             return None
         return sorted(ends, key=self._first_of)[alike.index(variable)]
 

@@ -118,7 +118,7 @@ class Node(NamedTuple):
 
     @property
     def is_hand_written(self) -> bool:
-        """Of a gradient node."""
+        """Whether it is a gradient node that the user wrote, as in a custom backward."""
         return bool(self.forward and self.stack and not self.forward.stack)
 
     @property
@@ -213,7 +213,7 @@ class Graph:
 
     @cached_property
     def gradient_nodes(self) -> dict[str, list[str]]:
-        """By the name of their forward op."""
+        """The gradient nodes of each forward op, by that op's name."""
         index: dict[str, list[str]] = {}
         for node in self.nodes.values():
             if node.forward:

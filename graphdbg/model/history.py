@@ -27,7 +27,7 @@ _SAMPLE = 2048
 
 
 class Spread(NamedTuple):
-    """Of the finite elements; all 0 if there are none."""
+    """Statistics of a tensor's finite elements. All are 0 if there are none."""
 
     std: float
     min: float
@@ -65,7 +65,7 @@ def point_of(step: int, array: Array, exact: bool = True) -> Point | None:
 
 
 def _quickly(step: int, array: Array) -> Point | None:
-    """In the array's own precision, with no copy. None where that would not be accurate."""
+    """Takes the statistics in the array's own dtype. None if that would be inaccurate."""
     flat = array.reshape(-1)
     mean_square = float(np.vdot(flat, flat)) / flat.size
     if not 1e-30 < mean_square < math.inf:
@@ -113,7 +113,7 @@ class Series:
 
 
 def thinned(points: list[Point], stretches: int = MOST_POINTS // 8) -> list[Point]:
-    """Of each stretch of steps: the lowest, the highest, and the first and last non-finite."""
+    """Keeps of each stretch of steps its extremes, and its first and last non-finite point."""
     start = points[0].step
     stretch = (points[-1].step - start) // stretches + 1
     kept = [points[0]]
@@ -151,7 +151,7 @@ class History:
         self._count = 0
 
     def series(self, tag: str, source: str = "") -> Series:
-        """Made on first use. Beyond the limit, it is made but not kept."""
+        """Gives a series, new if need be. Beyond `MOST_SERIES`, a new one is not kept."""
         known = self.tags.get(tag, {}).get(source)
         if known is not None:
             return known

@@ -7,7 +7,7 @@ from graphdbg.model.ordering import reachable
 
 
 def dotted(scope: str) -> str:
-    """As people write a module's name."""
+    """A scope as people write a module's name: `a/b` becomes `a.b`."""
     return scope.strip("/").replace("/", ".")
 
 
@@ -27,7 +27,7 @@ def enclosing(scope: str) -> Iterator[str]:
 
 
 def is_a_call(node: Node) -> bool:
-    """Of a function or a loop. It is given all that its body uses, and its body is spelt out."""
+    """Whether the node calls a function or a loop, whose ops are nodes of their own."""
     return "f" in node.attrs or "body" in node.attrs
 
 

@@ -276,13 +276,13 @@ class Run:
 
     @cached_property
     def gradients(self) -> dict[str, TensorRecord]:
-        """By variable: before any clipping or unscaling."""
+        """Each variable's gradient, before any clipping or unscaling."""
         search, nodes = Gradients(self), self.graph.nodes.values()
         names = (x.name for x in nodes if x.may_learn and self.graph.gradient_nodes)
         weights = (self.by_name[f"{x}:0"][0] for x in names if f"{x}:0" in self.by_name)
         found = ((x.node_name, search.of(x)) for x in weights if search.is_computed_with(x))
         gradients = {name: gradient for name, gradient in found if gradient}
-        # An update is proof. A shape may mislead, as that of a running mean beside a bias does.
+        # A running mean has the shape of the bias beside it, so a match by update goes first.
         taken = {gradient for name, gradient in gradients.items() if name in self.writes}
         sure = {x for x in gradients if x in self.writes or TRAINABLE in self.graph.nodes[x].attrs}
         return {name: each for name, each in gradients.items() if name in sure or each not in taken}
@@ -298,7 +298,10 @@ class Run:
         return records[position - 1] if position else None
 
     def loop_iteration(self, record: TensorRecord) -> int | None:
-        """Of the innermost loop. In a branch, a record's own number counts only the times taken."""
+        """The iteration of the innermost loop around the record, or None outside loops.
+
+        In a branch, a record's own number counts only the times that the branch was taken.
+        """
         name, counted = record.node_name, [record]
         while name := name.rpartition("/")[0]:
             node = self.graph.nodes.get(name)

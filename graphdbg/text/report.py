@@ -213,7 +213,7 @@ def _normal_skip(run: Run) -> list[Line]:
 
 
 def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Line]:
-    """Of a larger tensor, the end of its range at which the offending element lies."""
+    """An input's history. Of a tensor it draws the min or max, whichever side is at fault."""
     series = report.history.tags.get(operand.name, {}).get("") if report.history else None
     until = finding.origin.run.number
     points = (
@@ -252,7 +252,7 @@ def _path_line(finding: Finding, shown: Run) -> Line:
 
 
 def _is_a_nameless_literal(run: Run, record: TensorRecord) -> bool:
-    """Such as the NaN that JAX keeps ready in a gather, or a broadcast of it."""
+    """Whether it is a constant that the user never wrote, as in JAX's gather."""
     node = run.graph.nodes[record.node_name]
     if node.op_type == "literal":
         return node.kind is Kind.CONSTANT
@@ -326,7 +326,7 @@ def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
 
 
 def short_report(report: Report) -> list[Line]:
-    """For the top of a filter's hit."""
+    """The origin alone, for the top of the screen when a filter has stopped the program."""
     run = report.diagnosis.run
     if not report.findings:
         text = "These values are harmless: none reaches a result or a variable. "

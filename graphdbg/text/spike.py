@@ -24,7 +24,7 @@ def leap_text(leap: Leap, where: str) -> str:
 
 
 def sections(report: SpikeReport, history: History | None) -> list[tuple[str, list[Line]]]:
-    """Each with its label."""
+    """The parts of the report, each with its label."""
     return [
         ("Trend", _trends(report, history)),
         ("Samples", _samples(report)),

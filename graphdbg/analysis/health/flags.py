@@ -47,7 +47,7 @@ class Flag(NamedTuple):
 
 
 def of_faults(run: Run, findings: Sequence[Finding]) -> Iterator[Flag]:
-    """Each where it began. A loss that is not finite is flagged even if nothing says why."""
+    """Flags each fault where it began, and a non-finite loss that no fault explains."""
     for finding in findings:
         record = finding.origin.record
         word = run.non_finite[record.order].word
@@ -137,7 +137,7 @@ def _is_large(record: TensorRecord) -> bool:
 
 
 def _is_dead(run: Run, record: TensorRecord) -> bool:
-    """A smooth activation gives tiny numbers where a ReLU gives zeros."""
+    """Whether it is nearly all zeros, or tiny beside its input, as a dead GELU is."""
     made = measures.activation(run, record)
     if made is None or made.zeros >= _DEAD_SHARE:
         return made is not None
@@ -147,7 +147,7 @@ def _is_dead(run: Run, record: TensorRecord) -> bool:
 
 
 def _first_zero(run: Run, record: TensorRecord, varying: set[str]) -> TensorRecord:
-    """Zeros pass through many layers, of which only the first is to blame."""
+    """Goes back to the first layer that gives zeros, since later ones only pass them on."""
     while True:
         given = (x for _, x in Operation(run, record).read() if x.node_name in varying)
         zeros = (x for x in filter(_is_large, given) if _is_dead(run, x))
@@ -162,7 +162,7 @@ def total(norms: Sequence[float | None]) -> float | None:
 
 
 def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Iterator[Flag]:
-    """A module's weights count together, since a bias may have no effect, and so no gradient."""
+    """Judges a module's weights together, since a healthy bias may have a zero gradient."""
     by_scope: dict[str, list[Weight]] = {}
     for each in weights:
         by_scope.setdefault(each.scope, []).append(each)
@@ -181,7 +181,7 @@ def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Ite
 def _about_a_gradient(
     norm: float | None, last: float | None, size: float, scale: float | None, has_overflowed: bool
 ) -> tuple[Code, str] | None:
-    """It is held against that of the last layer, which a loss scale changes alike."""
+    """Compares its norm with the last layer's, and with the `size` of its weights."""
     if norm is None:
         return None
     if not math.isfinite(norm):

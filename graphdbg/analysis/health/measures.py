@@ -16,7 +16,7 @@ _PIECE = 1 << 16
 
 
 class Activation(NamedTuple):
-    """Of the finite elements that are no mask."""
+    """The size of a tensor's finite elements, without those that are a mask's constant."""
 
     rms: float
     zeros: float
@@ -33,7 +33,7 @@ def value_if_kept(run: Run, record: TensorRecord) -> Array | None:
 
 @np.errstate(all="ignore")
 def activation(run: Run, record: TensorRecord) -> Activation | None:
-    """From the statistics, if the value was dropped."""
+    """Measures a tensor, or uses its stored statistics if the value was dropped."""
     value, size = value_if_kept(run, record), record.size or 1
     if value is None:
         summary = run.summaries.get(record.order)
@@ -87,6 +87,6 @@ def _pieces(value: Array) -> Iterator[Array]:
 
 
 def saturated_share(value: Array, limits: tuple[float, ...]) -> float:
-    """Of the elements that are within a hundredth of a limit."""
+    """The share of the elements that are within a hundredth of a limit."""
     counts = (np.count_nonzero(abs(x - limit) < 0.01) for _, x in chunks(value) for limit in limits)
     return sum(counts) / max(value.size, 1)

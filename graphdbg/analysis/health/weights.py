@@ -38,14 +38,14 @@ class Weight:
 
 
 def weights_of(run: Run, forward: set[str]) -> list[Weight]:
-    """In the order of their use."""
+    """The run's weights, in the order in which the forward pass uses them."""
     order = {name: k for k, name in enumerate(run.graph.nodes)}
     found = sorted(_found(run, forward, order), key=lambda each: order[each.user])
     layers = {each.scope for each in found if each.scope == each.name.rpartition("/")[0]}
     for each in found:  # an op may open a scope of its own in its layer's, as einsum does
         if (layer := each.name.rpartition("/")[0]) in layers and each.scope.startswith(f"{layer}/"):
             each.scope = layer
-    with ThreadPoolExecutor(_THREADS) as pool:  # they are most of a run's bytes
+    with ThreadPoolExecutor(_THREADS) as pool:  # weights are most of a run's bytes
         list(pool.map(partial(_measure, run), found))
     return found
 

@@ -73,7 +73,7 @@ def diagnose(
     earlier: Earlier | None = None,
     ignored: Ignored = lambda name: False,
 ) -> Diagnosis:
-    """From the run's symptoms, or from one tensor."""
+    """Finds the origins of the run's symptoms, or of the faults in the tensor `start`."""
     if start is not None:
         is_bad = start.order in run.non_finite and counts(start, ignored)
         return traced_back(run, [Symptom(start)] if is_bad else [], earlier, ignored, is_asked=True)

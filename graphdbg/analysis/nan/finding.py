@@ -33,7 +33,7 @@ class Finding:
         self.facts: Facts = facts_of(origin)
         cause, run = cause_of(self.facts), origin.run
         self.links = _links(self.facts, cause)
-        # A large model's replay ends at a bad loss, and then has no gradient to show for it.
+        # A replay may end at a bad loss, before any gradient. Then only the history shows training.
         has_trained = history is not None and not history.tags.keys().isdisjoint(_OF_TRAINING)
         is_updated = has_trained or (remedies.is_training(run) and run.number > 1)
         trends = trends_before(run, history) if history and is_updated else []

@@ -8,7 +8,7 @@ from graphdbg.model.run import Run, TensorRecord
 
 
 def masks_are_fixed(run: Run) -> bool:
-    """Then an overflow must add to their number. Otherwise it may take a mask's place unseen."""
+    """If they are, any overflow adds to their count. If not, one could pass for a mask."""
     operations = (Operation(run, run.records[order]) for order in run.non_finite)
     placing = [
         each

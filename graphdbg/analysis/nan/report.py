@@ -37,7 +37,7 @@ class Report:
 
     @cached_property
     def spike(self) -> SpikeReport | None:
-        """A NaN or an error is explained in its place."""
+        """The report on a spike. None if the run has a NaN or an error, which matters more."""
         run = self.diagnosis.run
         is_explained = self.diagnosis.symptom or run.error
         return SpikeReport(run, run.spike) if run.spike and not is_explained else None

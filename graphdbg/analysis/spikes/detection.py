@@ -50,7 +50,7 @@ class _Baseline:
         self.usual_rows: Rows | None = None
 
     def is_noise_of_a_short_batch(self, value: float, rows: Rows) -> bool:
-        """Such as an epoch's last. Its samples might have gone unnoticed in a full one."""
+        """Whether the batch is short, and its loss would be ordinary in a full one."""
         usual = self.usual_rows or {}
         share = max((rows[name] / usual[name] for name in rows if usual.get(name)), default=1.0)
         return share <= _SHORT_BATCH and self.range_left_by(value * share) is None
@@ -61,7 +61,7 @@ class _Baseline:
         if value <= self.recent[-1]:
             return None
         recent = list(self.recent)
-        # The end of a fall is no part of the range, or a spike could hide below it.
+        # The high values from before a fall are dropped, or a spike could hide below them.
         while not self._is_norm and len(recent) > 2 * FEWEST_RUNS and recent[0] > max(recent[1:]):
             del recent[0]
         if value <= max(recent):

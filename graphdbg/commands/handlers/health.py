@@ -57,7 +57,7 @@ def _room(largest: float | None) -> Cell:
 
 
 def _rows(module: Module, depth: int, indent: int = 0) -> Iterator[tuple[Module, int, bool]]:
-    """Each with its indent, and whether it is folded."""
+    """The modules down to a depth, each with its indent and whether it is folded."""
     for child in module.children:
         yield child, indent, bool(child.children) and depth == 1
         if depth > 1:
@@ -65,7 +65,7 @@ def _rows(module: Module, depth: int, indent: int = 0) -> Iterator[tuple[Module,
 
 
 def _shown(top: Module) -> list[tuple[Module, int, bool]]:
-    """As deep as fits, and deep enough to show more than the outermost wrappers."""
+    """The rows to show: as deep as fits, and always below the outermost wrappers."""
     depth, rows = 1, list(_rows(top, 1))
     while len(deeper := list(_rows(top, depth + 1))) > len(rows):
         if len(deeper) > _MOST_ROWS and len(rows) > depth + 2:

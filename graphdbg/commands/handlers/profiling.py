@@ -24,7 +24,7 @@ _BAR_WIDTH = 10
 
 
 class Interval:
-    """Of microseconds: `>1ms`, `<=20`, `[5us, 1s)`."""
+    """A range of microseconds, written as `>1ms`, `<=20` or `[5us, 1s)`."""
 
     def __init__(self, text: str) -> None:
         self.text = text

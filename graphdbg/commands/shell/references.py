@@ -60,7 +60,7 @@ def _referenced(context: Context, text: str, iteration: int | None) -> Array:
 
 
 def in_the_history(context: Context, tag: str) -> Array | None:
-    """A number such as gradient_norm is no tensor of the run."""
+    """This run's value of a number that only the history has, such as gradient_norm."""
     series = context.open_history().tags.get(tag, {}).get("")
     points = (x for x in series.points if x.step == context.run.number) if series else ()
     return next((np.array(each.value) for each in points if not each.spread), None)
@@ -70,7 +70,7 @@ def referenced_in(run: Run, text: str, iteration: int | None = None) -> Array:
     """The value of what stands between two backticks."""
     if text == "result" and len(run.fetches) == 1 and f"{text}:0" not in run.by_name:
         only = run.by_name.get(run.fetches[0], [])
-        text = only[0].tensor_name if only and only[0].shape else text  # a number has its history
+        text = only[0].tensor_name if only and only[0].shape else text  # a scalar is in the history
     name, execution = name_and_slice(text, run.by_name, run.graph.nodes)
     name = _DEBUG_OP.sub("", _DEVICE.sub("", name))
     count = len(run.executions(name))

@@ -15,7 +15,7 @@ _HOW_TO_WATCH = "`tags` lists what has a history, and `watch REGEX` starts one."
 
 
 def series_for(context: Context, name: str) -> list[tuple[str, Series]]:
-    """By tag; failing that from the dump's runs; failing that by a pattern or a part of tags."""
+    """Looks for a tag, then for a tensor of the dump's runs, then for tags that match."""
     tags = context.open_history().tags
     known = sorted(tag for tag in tags if any(each.points for each in tags[tag].values()))
     aliases = context.current.graph.aliases if context.current else {}
@@ -50,7 +50,7 @@ def _with_the_fault(context: Context, tag: str, series: Series) -> Series:
 
 
 def _containing(name: str, tags: Sequence[str]) -> list[str]:
-    """In either case: the tags that end in the name, or else those that have it as a word."""
+    """The tags that end in the name, or else those that have it as a word. Case is ignored."""
     word = re.escape(name)
     for pattern in (rf"(^|/){word}(:0)?$", rf"(?<![a-z\d]){word}(?![a-z\d])"):
         if name and (found := [tag for tag in tags if re.search(pattern, tag, re.IGNORECASE)]):

@@ -34,7 +34,7 @@ def evaluated(expression: str, value_of: Callable[[str], Array]) -> Any:
 
 
 def is_a_condition(text: str) -> bool:
-    """As opposed to a filter's name, which may be mistyped."""
+    """Whether the text is meant as a condition, and is no mistyped name of a filter."""
     return bool(re.search(r"[`<>=(]", text))
 
 

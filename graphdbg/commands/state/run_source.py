@@ -28,7 +28,7 @@ class RunSource(ABC):
 
     @abstractmethod
     def history(self, run: Run | None) -> History:
-        """Of the program that made this run."""
+        """The history of the program that made this run."""
 
     def open_dump(self) -> Dump:
         raise GraphdbgError("No run has been written to a dump yet.")
@@ -58,7 +58,7 @@ class LiveSession(RunSource):
         return self._history
 
     def open_dump(self) -> Dump:
-        """Not before a command needs it, as most stops do not."""
+        """Opens the dump on first use, since most stops never need it."""
         if self._dump_root is None:
             return super().open_dump()
         if self._dump is None:

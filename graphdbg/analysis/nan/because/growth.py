@@ -79,7 +79,7 @@ def _largest_input(run: Run, stage: _Stage) -> _Stage | None:
         mask = operation.sources(k, stage.mask) if is_small and stage.mask is not None else None
         if mask is None or mask.any():
             if (each := _stage(run, given, mask)) is None:
-                return None  # it may be the largest
+                return None  # an input that was not kept may be the largest
             found.append(each)
     if not found and operation.row.divisor:
         return _Stage(stage.record, 1.0, None)
@@ -126,7 +126,7 @@ def _jump(run: Run, later: _Stage, earlier: _Stage) -> str:
 
 
 def _way(run: Run, rises: Sequence[TensorRecord], at_one_place: Sequence[TensorRecord]) -> str:
-    """All are latest first."""
+    """Says over what the value grew: iterations, layers or ops. Records come latest first."""
     last, first = at_one_place[0], at_one_place[-1]
     if last.iteration != first.iteration:
         return f"over iterations {first.iteration} to {last.iteration}"

@@ -35,7 +35,7 @@ class Region:
 
     @property
     def op(self) -> str:
-        """Empty for what no op of the run has made."""
+        """The name of the op that made it. Empty for a feed, a constant or a variable."""
         is_made = self.node.kind is Kind.OP and self.record.tensor_name not in self.run.feeds
         return self.operation.op if is_made else ""
 
@@ -84,7 +84,7 @@ class Region:
         return Region(self.run, record, mask)
 
     def sources(self, *roles: str) -> list["Region"]:
-        """Of the operands that are numbers to compute with, or of those that are named."""
+        """The elements that these were made from: in the named operands, or in all numeric ones."""
         if not self.op:
             return []
         found = (self.source(k) for k, _ in self.operation.read() if self._is_wanted(k, roles))

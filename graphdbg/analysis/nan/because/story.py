@@ -24,7 +24,7 @@ _ROUNDINGS = 64
 
 
 def because(region: Region, defect: Defect) -> list[BecauseLink]:
-    """Nearest first."""
+    """The steps by which these elements came to have the defect, latest first."""
     story = _Story()
     follow = {
         Defect.ZERO: story.zero,
@@ -102,7 +102,7 @@ class _Story:
         return _link(region, Mechanism.UNDERFLOW, what)
 
     def _zero_product(self, region: Region) -> list[BecauseLink]:
-        """A factor that is zero where the other is not says the most."""
+        """Explains a zero product, first by a factor that is zero where the other is not."""
         factors, operation = region.sources(), region.operation
         values = [operation.spread(k) for k, _ in operation.read()]
         if len(factors) != 2 or values[0] is None or values[-1] is None:
@@ -225,7 +225,7 @@ def _all(count: int) -> str:
 
 
 def _lost_epsilon(region: Region, terms: list[Region]) -> list[BecauseLink]:
-    """A small scalar, or 1 plus a small one, that the dtype of the op cannot hold."""
+    """Looks among the terms for an epsilon that the op's dtype has rounded away."""
     dtype = region.record.dtype
     if not holds_floats(region.record):
         return []
@@ -269,7 +269,7 @@ def _saturated(region: Region, given: Region) -> list[BecauseLink]:
 
 
 def _vanished(region: Region) -> list[BecauseLink]:
-    """One element, of an op that is zero only in a limit or for special inputs."""
+    """Explains a zero from an op that is zero only in a limit, as exp is, or for equal inputs."""
     given = next((each for each in region.sources("x") if each.values.size), None)
     if given is None:
         return []

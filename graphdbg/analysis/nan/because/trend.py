@@ -21,7 +21,7 @@ class Trend(NamedTuple):
 
 
 def trends_before(run: Run, history: History) -> list[Trend]:
-    """Of the scalars that have a history, those that say the most."""
+    """The recent history of a few scalars: those that diverged, then the gradient norm."""
     found = []
     for tag, sources in history.tags.items():
         points = sources[""].points if "" in sources else []

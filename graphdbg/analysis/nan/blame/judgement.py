@@ -99,7 +99,7 @@ class Judgement:
         return not is_computed and not self._has_nan(record)
 
     def _infinite_weights(self, record: TensorRecord, literals: list[int]) -> list[int]:
-        """A variable that goes into a product of matrices is no mask, though nothing updates it."""
+        """The infinite variables that a layer takes as weights. These cannot be masks."""
         run = self._run
         if not literals or not run.graph.meaning(record.node_name).op.takes_weights:
             return []
@@ -121,7 +121,7 @@ class Judgement:
         return order in walk.unexplained
 
     def _was_given_nan(self, order: int) -> bool:
-        """Then the NaN is of an ignored origin, and no intended infinity became one here."""
+        """Whether an input holds a NaN. If so, it was not an intended infinity that made one."""
         faults, records = self._run.non_finite, self._run.records
         parents = (each for each in self._walk.parents[order] if each in faults)
         return any(self._has_nan(records[each]) for each in parents)

@@ -78,7 +78,7 @@ def _is_dropped(run: Run, feed: TensorRecord, backward: Set[str]) -> bool:
 
 
 def _comes_through_a_mask(run: Run, gradient: TensorRecord | None) -> bool:
-    """A run that asks for no loss lacks the forward mask, and has only the mask's gradient."""
+    """Whether a select made the gradient. A run that fetches no loss shows no other mask."""
 
     def copied_from(record: TensorRecord) -> list[TensorRecord]:
         operation = Operation(run, record)

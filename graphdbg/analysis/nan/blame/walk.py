@@ -104,7 +104,7 @@ class Walk:
         if len(bad) == 1 and self._only_passes_on(operation, *bad[0]):
             return [(bad[0][1].order, mask)]
         hidden: _Parents = [(each.order, None) for _, each in read if _hides_values(run, each)]
-        if order not in run.non_finite:  # it is itself hidden, so all that went into it counts
+        if order not in run.non_finite:  # its own values are unseen, so every bad input counts
             return [*((each.order, None) for _, each in bad), *hidden]
         if not bad:
             self.unexplained[order] = mask

@@ -101,7 +101,7 @@ def _operand(operation: Operation, k: int, name: str, index: tuple[int, ...] | N
 
 
 def named_input(run: Run, operand: OpInput) -> OpInput:
-    """Under a name that tells something, and not that of a copy such as `detach:0`."""
+    """The input under the name of its original, in place of a copy's, such as `detach:0`."""
     if operand.record is None:
         return operand
     same = original_of(run, operand.record)

@@ -65,7 +65,7 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
 
 
 def _looks_uninitialised(facts: Facts) -> bool:
-    """Pointers and counts, read as floats, are subnormal or vast."""
+    """Whether it holds subnormal and vast numbers, as pointers read as floats are."""
     value = value_of(facts.origin.run, facts.origin.record)
     if value is None or facts.dtype not in ("float32", "float64"):
         return False

@@ -24,7 +24,7 @@ _MOST_OPS_TO_AN_EPSILON = 3
 
 
 def epsilon_for(dtype: str) -> str:
-    """One that the dtype can hold."""
+    """An epsilon that the dtype can hold, as text."""
     return "1e-4" if dtype == "float16" else "1e-12"
 
 

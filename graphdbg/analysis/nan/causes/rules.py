@@ -160,7 +160,7 @@ def _mean(facts: Facts) -> Cause | None:
 
 
 def _of_nothing(facts: Facts) -> Cause | None:
-    """Most losses end in a mean."""
+    """Takes a NaN from an empty input for a mean of nothing, as most losses end in a mean."""
     empty = [each for each in facts.operands if each.record and 0 in (each.record.shape or ())]
     if not empty or not math.isnan(facts.result) or facts.faults_given:
         return None
@@ -268,7 +268,7 @@ def _sum_of_overflows(facts: Facts) -> Cause | None:
 
 
 def _arithmetic(rule: Rule) -> Rule:
-    """For an op that can also simply overflow."""
+    """Adds overflow to a rule, as the cause to try when the rule finds none."""
     return lambda facts: rule(facts) or _overflow(facts)
 
 

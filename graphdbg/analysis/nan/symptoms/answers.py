@@ -96,7 +96,7 @@ class _Search:
         made, op = operation.record, operation.op
         if made.source or self._run.graph.nodes[made.node_name].forward:
             return False
-        if op == "clamp":  # some kernels make a bound of a NaN, on the way to an image, say
+        if op == "clamp":  # some kernels clamp a NaN to a bound, which then becomes a pixel
             return are_integers and self._has_nan(given) and not self._has_nan(made)
         if not operation.row.decides or (holds_floats(made) and op != "choose"):
             return False

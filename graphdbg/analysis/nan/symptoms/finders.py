@@ -39,7 +39,7 @@ HIDDEN: Sequence[Finder] = (infinite_norms, wrong_answers)
 
 
 def symptoms(run: Run, ignored: Ignored) -> list[Symptom]:
-    """Those that say the most come first."""
+    """All of the run's symptoms, the most telling first."""
     if not run.non_finite:
         return []
     names = [run.graph.aliases.get(name, name) for name in run.fetches]

@@ -115,7 +115,7 @@ def _folding_note(arguments: Arguments, kinds: Sequence[str], counts: Mapping[st
 def _by_magnitude(
     records: Sequence[TensorRecord], sizes: Mapping[int, float | None], reverse: bool
 ) -> list[TensorRecord]:
-    """Those that have none come last, either way round."""
+    """Sorts by magnitude. Records that have none come last in either direction."""
     sign = -1 if reverse else 1
     return sorted(records, key=lambda r: (sizes[r.order] is None, sign * (sizes[r.order] or 0)))
 

@@ -197,7 +197,7 @@ SCRIPT = """
 def test_an_uncaught_assertion_is_printed_with_the_report(tmp_path, start, is_edited):
     script = SCRIPT.format("import graphdbg; graphdbg.guard()" * is_edited, start)
     launcher = () if is_edited else ("-m", "graphdbg", "run", "--guard")
-    errors = run_python(tmp_path, script, *launcher).stderr
+    errors = run_python(tmp_path, script, *launcher, preload="torch").stderr
     assert "log of a negative number" in errors.partition("\nAssertionError\n")[2]
     assert errors.count("log of a negative number") == 1
 
