@@ -1,17 +1,18 @@
 """Between JAX's arrays and NumPy's."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from graphdbg.backends.jax import private
+from graphdbg.backends.jax.graph.instructions import holds_floats
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.values import Array
+from graphdbg.model.values import Array, NonFinite, count_non_finite
 
 _LEAST_VIEWED_BYTES = 1 << 16
-"""A view is safe: while it lives, JAX copies a buffer that the program donates."""
+"""A larger array is viewed, not copied. While a view lives, JAX does not donate its buffer."""
 
 
 def is_key(value: Any) -> bool:
@@ -24,13 +25,9 @@ def is_gone(value: Any) -> bool:
 
 
 def any_gone(values: Sequence[Any]) -> bool:
-    are_plain = {private.Array}.issuperset(map(type, values))  # and ten times as quick to ask
+    # Asking the class directly is ten times as quick, which counts for hundreds of weights.
+    are_plain = {private.Array}.issuperset(map(type, values))
     return any(map(private.Array.is_deleted if are_plain else is_gone, values))
-
-
-def copied(value: Any) -> Any:
-    """Of one that a call may donate. It does not wait for the device."""
-    return value.copy() if isinstance(value, jax.Array) else value
 
 
 def is_whole(value: Any) -> bool:
@@ -39,7 +36,7 @@ def is_whole(value: Any) -> bool:
 
 
 def on_host(value: Any, dtype: Any = None) -> Any:
-    """A key stays one."""
+    """A random key is still a key."""
     if not is_whole(value):
         raise GraphdbgError("an array is spread over several processes, so there is no replay")
     if is_key(value):
@@ -69,19 +66,21 @@ def shown(value: Any) -> Array | None:
     return value if is_plain else None
 
 
-@jax.jit  # type: ignore[untyped-decorator]
-def _copies(*values: Any) -> list[Any]:
-    return [each.copy() for each in values]
+def is_finite(value: Any) -> bool:
+    return bool(np.isfinite(own_part(value)).all())
 
 
-def with_copies(given: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    """A loader may refill a NumPy array, so those are copied too."""
-    kept = list(given)
-    if not {private.Array}.issuperset(map(type, given)):
-        kept = [each.copy() if isinstance(each, np.ndarray) else each for each in given]
-    if not places:
-        return kept
-    places = [k for k in places if isinstance(kept[k], jax.Array)]
-    for k, copy in zip(places, _copies(*(kept[k] for k in places)) if places else (), strict=True):
-        kept[k] = copy
-    return kept
+def faults_by_place(values: Sequence[Any]) -> dict[int, NonFinite]:
+    """None stands for a value that is gone."""
+    there = ((k, x) for k, x in enumerate(values) if x is not None)
+    counted = (
+        (k, count_non_finite(own_part(x))) for k, x in there if holds_floats(private.type_of(x))
+    )
+    return {k: counts for k, counts in counted if counts}
+
+
+def with_copies(values: Sequence[Any], places: Collection[int]) -> list[Any]:
+    """For a call that donates those places. It does not wait for the device."""
+    return [
+        x.copy() if k in places and isinstance(x, jax.Array) else x for k, x in enumerate(values)
+    ]

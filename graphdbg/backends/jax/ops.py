@@ -156,8 +156,8 @@ ROWS: dict[str, Entry] = {
     "gather": _gather,
     **rows("pad scatter tile", _REARRANGE),
     "empty": Row("allocate"),
-    # graphdbg's own nodes: a result, and the slice that an iteration of a scan takes.
-    "result": Row("identity"),
+    # graphdbg's own nodes: results, and the slice that an iteration of a scan takes.
+    **rows("result while_result", Row("identity")),
     "scan_slice": Row("index", index=argument(1)),
 }
 

@@ -5,8 +5,8 @@ tests/backends/jax/test_private.py and the tests of the integrations pin each.
 
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
@@ -35,6 +35,7 @@ _WRAPPING_MODULES = ("jax.tree_util", "jax._src.api", "jax._src.checkify", "jax.
 """Their functions may stand for one of the program's."""
 
 is_top_level: Callable[[], bool] = core.trace_state_clean
+untraced = core.eval_context
 type_of = core.shaped_abstractify
 
 
@@ -66,6 +67,27 @@ def on_our_own(has_x64: bool) -> Iterator[None]:
         jax.numpy_rank_promotion("allow"),
     ):
         yield
+
+
+_OPTIONS_IN_THE_WAY = (
+    config.debug_nans,
+    config.debug_infs,
+    config.debug_key_reuse,
+    config.no_tracing,
+)
+
+
+def apart_from_options(has_x64: bool) -> AbstractContextManager[None]:
+    """As `on_our_own`, but at no cost if the program has set no option that is in the way."""
+    is_default = (
+        config.enable_x64.value == has_x64
+        and not any(each.value for each in _OPTIONS_IN_THE_WAY)
+        and config.numpy_dtype_promotion.value == "standard"
+        and config.numpy_rank_promotion.value == "allow"
+        and config.transfer_guard_host_to_device.value is None
+        and config.transfer_guard_device_to_host.value is None
+    )
+    return nullcontext() if is_default else on_our_own(has_x64)
 
 
 # Jitted functions.
@@ -192,6 +214,16 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
             yield from equations_in(inner)
 
 
+def uses_64_bits(equations: Iterable[Any]) -> bool:
+    """They may, although the option is off, if it was on for a block of the function."""
+    types = {getattr(x.aval, "dtype", None) for each in equations for x in each.outvars}
+    return any(str(each) in ("float64", "complex128", "int64", "uint64") for each in types)
+
+
+def jaxprs_in(equation: Any) -> list[Any]:
+    return list(core.jaxprs_in_params(equation.params))
+
+
 def is_reference(aval: Any) -> bool:
     return isinstance(aval, AbstractRef)
 
@@ -206,6 +238,26 @@ def without_references(jaxpr: Any) -> Any:
     """Its constants come before the arguments, and the references' values after the results."""
     unclosed = partial_eval.close_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr.jaxpr))
     return discharge.discharge_state(unclosed)
+
+
+def references_in(args: Sequence[Any], parameters: Any) -> bool:
+    """Whether a primitive is given any, or calls a jaxpr that closes over one."""
+    closed_over = getattr(parameters.get("jaxpr"), "consts", ())
+    return any(isinstance(each, jax.Ref) for each in (*args, *closed_over))
+
+
+def equation_without_references(
+    primitive: Any, args: Sequence[Any], parameters: Any, atom_of: Callable[[Any], Any]
+) -> tuple[list[Any], Any]:
+    """What the primitive takes, and an equation that gives its results and then the new values."""
+
+    def bind(*given: Any) -> Any:
+        return primitive.bind(*given, **primitive.get_bind_params(parameters))
+
+    jaxpr = parameters["jaxpr"] if primitive is pjit.jit_p else jax.make_jaxpr(bind)(*args)
+    given = [*jaxpr.consts, *args]
+    call = {"call_jaxpr": without_references(jaxpr)}
+    return given, new_equation(core.closed_call_p, list(map(atom_of, given)), call)
 
 
 def has_effects(part: Any) -> bool:
@@ -296,8 +348,14 @@ class EagerInterceptor(core.Trace):  # type: ignore[misc]
     def is_current(self) -> bool:
         return core.trace_ctx.trace is self
 
-    def as_current(self) -> Any:
-        return core.set_current_trace(self)
+    def run(self, function: Callable[[], Any]) -> Any:
+        outer = core.trace_ctx.trace
+        try:
+            with core.set_current_trace(self):
+                return function()
+        except KeyboardInterrupt:  # which may have landed on the way into or out of the block
+            core.trace_ctx.set_trace(outer)
+            raise
 
 
 def run_eagerly(primitive: Any, args: Any, parameters: Any) -> Any:

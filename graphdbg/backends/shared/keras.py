@@ -133,11 +133,18 @@ def described(layer: Any, outer: Sequence[Any]) -> Layer:
 def described_at_a_call(layer: Any, outer: Sequence[Any]) -> Layer:
     """A shared layer has the line of the application that its model is now running."""
     found = described(layer, outer)
-    if found.applied_at and outer and (places := _applied_again.get(layer)):
-        running = next(keras_frames(sys._getframe(), only=_GRAPH_RUNNERS), ("", {}))[1].get("node")
-        numbers = (k for k, each in enumerate(_applications_of(layer)) if each is running)
-        return found._replace(applied_at=places.get(next(numbers, -1), found.applied_at))
+    if found.applied_at and outer and (again := applied_again_at(layer)):
+        return found._replace(applied_at=again)
     return found
+
+
+def applied_again_at(layer: Any) -> Frame | None:
+    """None unless a model is now running a later application of the layer than its first."""
+    if not (places := _applied_again.get(layer)):
+        return None
+    running = next(keras_frames(sys._getframe(), only=_GRAPH_RUNNERS), ("", {}))[1].get("node")
+    numbers = (k for k, each in enumerate(_applications_of(layer)) if each is running)
+    return places.get(next(numbers, -1))
 
 
 def placed(node: Node, layer: Layer | None) -> Node:

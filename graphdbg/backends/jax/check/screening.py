@@ -1,16 +1,12 @@
 """Chooses the tensors that the compiled checks look at."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from graphdbg.backends.jax.check.probes import Probe, nans, non_finite
-from graphdbg.backends.jax.graph.instructions import Cond, Instruction, Value, While
+from graphdbg.backends.jax.check.evaluation import Probe
+from graphdbg.backends.jax.check.probes import non_finite
+from graphdbg.backends.jax.graph.instructions import Instruction, Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.rules.screening import screening
-from graphdbg.model.graph import Kind
-from graphdbg.model.ordering import reachable
-
-_DECIDING = ("argmax", "sort", "choose")
-"""These count under any result. A comparison or a cast counts on the way to one without floats."""
 
 
 def _covered(instructions: Iterable[Instruction], visible: set[Value]) -> set[Value]:
@@ -24,7 +20,7 @@ def _covered(instructions: Iterable[Instruction], visible: set[Value]) -> set[Va
 
 
 def results_to_check(outline: Outline) -> list[int]:
-    """Adam's first moment needs no look, for one, since its faults show in the new weights."""
+    """Leaves out those whose faults show in others, as Adam's first moment's do in the weights."""
     values = [each.inputs[0] for each in outline.results]
     covered = _covered(outline.body, set(values))
     return [k for k, value in enumerate(values) if value.holds_floats and value not in covered]
@@ -45,41 +41,3 @@ def telling(outline: Outline) -> dict[Value, Probe]:
         if is_new or any(each.inputs[k] in doubtful for k in each.meaning.shown):
             doubtful.update(each.outputs)
     return dict.fromkeys((every & doubtful) - covered, non_finite)
-
-
-def lookouts(outline: Outline) -> dict[Value, Probe]:
-    """Where a NaN could become an answer that looks right, and show in no result."""
-    results = [each.inputs[0] for each in outline.results]
-    plain = reachable((x for x in results if x.holds_floats), _floats_before)
-    answers = reachable((x for x in results if not x.holds_floats), _before)
-    needed, varying = reachable(results, _before), _varying(outline)
-    found: dict[Value, Probe] = {}
-    for each in outline.inner:
-        op = each.meaning.op
-        counted = needed if op.name in _DECIDING else answers
-        if op.decides and any(x in counted and not x.holds_floats for x in each.outputs):
-            hidden = (x for x in each.inputs if x in varying and x not in plain)
-            found |= dict.fromkeys(hidden, non_finite if op.name == "cast" else nans)
-    return found
-
-
-def _before(value: Value) -> Sequence[Value]:
-    instruction = value.instruction
-    owner = instruction.context.owner
-    if isinstance(instruction, Cond):
-        return [instruction.inputs[0], *instruction.choices(value.slot)]
-    return [*instruction.inputs, *(owner.inputs if isinstance(owner, While) else ())]
-
-
-def _floats_before(value: Value) -> list[Value]:
-    return [each for each in _before(value) if each.holds_floats]
-
-
-def _varying(outline: Outline) -> set[Value]:
-    """The floats that are computed from floats that the function is given, unlike random ones."""
-    users = outline.float_users
-    sources = [*outline.arguments, *(x for x in outline.constants if x.op_type == "constant")]
-    sources += [each for each in outline.inner if each.kind is Kind.OP and each.constant]
-    return reachable(
-        (x for each in sources for x in each.outputs if x.holds_floats), lambda x: users.get(x, ())
-    )

@@ -115,7 +115,8 @@ class Flattener:
             ]
 
         for equation in jaxpr.eqns:
-            if equation.outvars or not private.has_effects(equation):  # or it only prints
+            only_prints = not equation.outvars and private.has_effects(equation)
+            if not only_prints:
                 here = lanes if is_ours else [lane.at(equation) for lane in lanes]
                 made = self._equation(equation, here, read(equation.invars, here))
                 for each, values in zip(known, made, strict=True):
@@ -234,7 +235,17 @@ class Flattener:
                     following = self._compute(_unless_done, lane, verdict, following, carry)
                 carry.instruction.inputs.append(following)
         self.instructions = outer
-        return carries
+        if not loop.comparisons:
+            return carries
+        pairs = list(zip(carries, verdicts, strict=True))
+        return [[self._loop_result(loop, x, verdict) for x in own] for own, (verdict,) in pairs]
+
+    def _loop_result(self, loop: While, carry: Value, verdict: Value) -> Value:
+        """It takes the last verdict too, so that `why` can follow a NaN that ended the loop."""
+        made = Instruction("while_result", [carry, verdict], [carry.aval], loop.context)
+        made.apply = lambda value, _: [value]
+        self.instructions.append(made)
+        return Value(made)
 
     def _cond(self, equation: Any, lanes: list[_Lane], given: _Values) -> _Values:
         jaxprs, operands = equation.params["branches"], [each[1:] for each in given]

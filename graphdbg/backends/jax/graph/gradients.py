@@ -12,7 +12,7 @@ from graphdbg.backends.jax.graph.tracebacks import Tracebacks
 from graphdbg.model.graph import Kind
 from graphdbg.model.ordering import reachable
 
-_PLUMBING = ("carry", "scan_slice", "scan_list", "scan_stack")
+_PLUMBING = ("carry", "scan_slice", "scan_list", "scan_stack", "while_result")
 
 
 def link_gradients(instructions: Sequence[Instruction], tracebacks: Tracebacks) -> None:
@@ -20,7 +20,7 @@ def link_gradients(instructions: Sequence[Instruction], tracebacks: Tracebacks) 
     primal, order = _primal(instructions), {each: k for k, each in enumerate(instructions)}
     written_at: dict[Hashable, list[Instruction]] = {}
     for each in instructions:
-        if not each.context.is_differentiated and not each.context.is_transposed:
+        if not each.context.is_in_a_derivative:
             continue
         keys = tracebacks.keys(each.context)
         sought = () if each in primal else keys[:1] if each.context.is_recomputed else keys

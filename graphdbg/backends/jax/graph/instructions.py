@@ -15,7 +15,7 @@ from graphdbg.model.values import is_inexact
 
 
 class Context(NamedTuple):
-    """Where an equation was written."""
+    """Where an equation was written, and under which transformations."""
 
     scope: tuple[str, ...] = ()
     """Within the innermost loop or branch."""
@@ -26,6 +26,11 @@ class Context(NamedTuple):
     is_differentiated: bool = False
     is_transposed: bool = False
     is_recomputed: bool = False
+
+    @property
+    def is_in_a_derivative(self) -> bool:
+        """In the forward or the backward pass of a function that is differentiated."""
+        return self.is_differentiated or self.is_transposed
 
 
 class Value(NamedTuple):
@@ -44,9 +49,17 @@ class Value(NamedTuple):
     def holds_floats(self) -> bool:
         return holds_floats(self.aval)
 
+    @property
+    def sources(self) -> Sequence["Value"]:
+        """What it is made straight from. For a `cond`: the index, and each branch's result."""
+        instruction = self.instruction
+        if isinstance(instruction, Cond):
+            return [instruction.inputs[0], *instruction.choices(self.slot)]
+        return instruction.inputs
+
 
 def holds_floats(aval: Any) -> bool:
-    """Some, that is."""
+    """False for an empty array."""
     dtype = getattr(aval, "dtype", None)
     is_plain = isinstance(dtype, np.dtype) and dtype != jax.dtypes.float0
     return is_plain and is_inexact(dtype) and bool(aval.size)
@@ -70,6 +83,12 @@ class Instruction:
     @property
     def outputs(self) -> list[Value]:
         return [Value(self, slot) for slot in range(len(self.avals))]
+
+    @property
+    def owners(self) -> list["Instruction"]:
+        """The loops and branches that it lies in, from the innermost."""
+        owner = self.context.owner
+        return [owner, *owner.owners] if owner else []
 
     @cached_property
     def meaning(self) -> Meaning:
@@ -116,6 +135,12 @@ class While(Loop):
 
     test: list[Instruction] = field(default_factory=list)
 
+    @property
+    def comparisons(self) -> list[Instruction]:
+        """Those of floats in its test, by which a NaN can end it."""
+        comparing = (each for each in self.test if each.meaning.op.name == "compare")
+        return [x for x in comparing if x.inputs[0].holds_floats and len(set(x.inputs)) == 2]
+
     def parts(self) -> Iterable[Instruction]:
         return (*self.carries, *self.test, *self.body)
 
@@ -142,3 +167,10 @@ def all_in(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
     for each in instructions:
         yield each
         yield from all_in(each.parts())
+
+
+def parts_first(instructions: Iterable[Instruction]) -> Iterator[Instruction]:
+    """With their parts, where a loop or a branch comes after all that is in it."""
+    for each in instructions:
+        yield from parts_first(each.parts())
+        yield each

@@ -1,20 +1,22 @@
 """A traced function as named instructions, and as a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from graphdbg.backends.jax.graph import state
+from graphdbg.backends.jax.graph import loss_scale, state
 from graphdbg.backends.jax.graph.flatten import CALLBACKS, Flattener
 from graphdbg.backends.jax.graph.gradients import link_gradients
-from graphdbg.backends.jax.graph.instructions import Instruction, Value, all_in
+from graphdbg.backends.jax.graph.instructions import Instruction, Value, all_in, parts_first
 from graphdbg.backends.jax.graph.tracebacks import Tracebacks
+from graphdbg.backends.jax.integrations.keras import layer_of
 from graphdbg.backends.jax.ops import TRANSLATION
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.model.graph import MODULE, SOURCE, Forward, Graph, Kind, Node, Stack
 from graphdbg.model.history import LOSS
+from graphdbg.model.ordering import reachable
 
 
 class Outline:
@@ -42,8 +44,17 @@ class Outline:
         self.has_gradients = any(each.context.is_transposed for each in self.inner)
         self.writes = self._find_state(states)
         """The argument that each of these results is the new value of."""
+        named = (x for x in self.arguments if state.is_named_as_gradients(x.name))
+        self.given_gradients = [Value(each) for each in named if Value(each).holds_floats]
+        """The arguments that an earlier call has computed as gradients."""
         self.names_of_constants: Mapping[int, str] = {}
         self.layers: Mapping[str, keras.Layer] = {}
+        self.is_of_keras = False
+        """Whether it is one of Keras's own steps."""
+        self.left_behind: Collection[Instruction] = ()
+        """The results of a plain function that it did not return, but stored."""
+        self.not_passed: Collection[Instruction] = ()
+        """The arguments of a plain function that it was not called with, but reached."""
         self._tracebacks = Tracebacks(caller)
 
     def _find_state(self, states: set[int]) -> dict[Instruction, Instruction]:
@@ -65,14 +76,44 @@ class Outline:
         used = {x.instruction for each in (*self.inner, *self.results) for x in each.inputs}
         return [each for each in self._constants.values() if each in used]
 
-    @property
-    def float_users(self) -> dict[Value, list[Value]]:
-        """For each value, the floats that are made straight from it."""
+    @cached_property
+    def users(self) -> dict[Value, list[Value]]:
+        """For each value, those that are made straight from it."""
         users: dict[Value, list[Value]] = {}
-        for each in self.inner:
-            for given in each.inputs:
-                users.setdefault(given, []).extend(x for x in each.outputs if x.holds_floats)
+        for made in (x for each in self.inner for x in each.outputs):
+            for given in dict.fromkeys(made.sources):
+                users.setdefault(given, []).append(made)
         return users
+
+    @cached_property
+    def returned(self) -> set[Value]:
+        return {each.inputs[0] for each in self.results}
+
+    @cached_property
+    def after_gradients(self) -> set[Value]:
+        """The gradients, and the floats that are computed from them."""
+        made = (x for each in self.inner if each.context.is_transposed for x in each.outputs)
+        return self._floats_after([*self.given_gradients, *made])
+
+    @cached_property
+    def after_derivatives(self) -> set[Value]:
+        """Those, and the floats that are computed from the forward pass."""
+        made = (x for each in self.inner if each.context.is_differentiated for x in each.outputs)
+        return self.after_gradients | self._floats_after(made)
+
+    def _floats_after(self, values: Iterable[Value]) -> set[Value]:
+        return reachable(
+            (each for each in values if each.holds_floats),
+            lambda value: [each for each in self.users.get(value, ()) if each.holds_floats],
+        )
+
+    def order_of(self, value: Value) -> int:
+        """Outside loops, a value comes after those that it is made from."""
+        return self._order.get(value.instruction, -1)
+
+    @cached_property
+    def _order(self) -> dict[Instruction, int]:
+        return {each: k for k, each in enumerate(parts_first(self.body))}
 
     @cached_property
     def loss(self) -> Instruction | None:
@@ -88,6 +129,44 @@ class Outline:
             x for x in scalars if contexts[x].is_differentiated and not contexts[x].is_transposed
         ]
         return found[0] if found and self.has_gradients else None
+
+    @property
+    def name_of_loss(self) -> str | None:
+        if not self.is_of_keras:
+            return Value(self.loss).name if self.loss else None
+        # Keras returns a mean over the epoch, into which the batch's own loss goes last of all.
+        for each in reversed(self.body):
+            is_forward = each.context.is_differentiated and not each.context.is_transposed
+            if is_forward and each.avals and Value(each).holds_floats and not each.avals[0].shape:
+                users = self.users.get(Value(each), ())
+                if any(not x.instruction.context.is_in_a_derivative for x in users):
+                    return Value(each).name
+        return None
+
+    @cached_property
+    def loss_scale(self) -> int | None:
+        """The place of that argument."""
+        return loss_scale.place_of_scale(self.arguments, self.users, self.after_gradients)
+
+    @property
+    def batch(self) -> dict[str, int | None]:
+        """Only Keras says which axis is the batch's."""
+        fed = (x for x in self.arguments if x.kind is Kind.FEED and x not in self.not_passed)
+        values = (Value(each) for each in fed if not state.is_a_random_key(each))
+        return {x.name: 0 if self.is_of_keras else None for x in values if x.aval.shape}
+
+    def weights_among(self, given: Sequence[Any]) -> list[Any]:
+        """If none is known to be a weight, the first argument is, as for `jax.grad`."""
+        pairs = list(zip(self.arguments, given, strict=True))
+        if weights := [value for each, value in pairs if each.kind is Kind.VARIABLE]:
+            return weights
+        first = pairs[0][0].name.partition("/")[0] if pairs else ""
+        return [value for each, value in pairs if each.name.partition("/")[0] == first]
+
+    def named(self, instruction: Instruction) -> str:
+        """Its name, which it gets only with the graph."""
+        nodes = self.graph.nodes
+        return nodes[instruction.name].name
 
     @cached_property
     def graph(self) -> Graph:
@@ -107,7 +186,9 @@ class Outline:
         for each in self.inner:
             context = each.context
             is_gradient = each.forward or context.is_transposed
-            first = [context.owner.name] if context.owner else ["gradients"] * bool(is_gradient)
+            first = ["gradients"] if is_gradient else []
+            if context.owner:
+                first = [context.owner.name]
             scope = (part.replace(":", "_").replace(" ", "_") for part in context.scope)
             each.name = names.take("/".join([*first, *scope, each.op_type]))
         for each in (*self.inner, *self.results):
@@ -134,13 +215,10 @@ class Outline:
             attrs=attrs,
             stack=self._tracebacks.stack(context),
             forward=self._forward(instruction),
-            aliases=(LOSS,) * has_alias,
+            aliases=(LOSS,) if has_alias else (),
             writes=(written.name,) if written else (),
         )
-        path = ""
-        for scope in _scopes(instruction) if self.layers else ():
-            path = longer if (longer := f"{path}/{scope}".lstrip("/")) in self.layers else path
-        return keras.placed(node, self.layers.get(path))
+        return keras.placed(node, layer_of(_scopes(instruction), self.layers))
 
     def _module_of(self, instruction: Instruction) -> str:
         return "/".join(_scopes(instruction)) if instruction.kind is Kind.OP else ""

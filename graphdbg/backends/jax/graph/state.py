@@ -12,20 +12,32 @@ _STATE = re.compile(
 )
 _KEEPING = frozenset(
     ["add", "carry", "clamp", "concatenate", "convert_element_type", "max", "min", "scatter-add",
-     "scan_list", "scan_slice", "scan_stack", "select_n", "slice", "sub"]
+     "scan_list", "scan_slice", "scan_stack", "select_n", "slice", "sub", "while_result"]
 )  # fmt: skip
+_GRADIENTS = re.compile(r"(\w+_)?(grads?|gradients?)(/|$)")
 _LEAST_DECAY = 0.5
-_MOST_OPS = 64
 
 
 def is_named_as_state(name: str) -> bool:
     return bool(_STATE.match(name))
 
 
+def is_named_as_gradients(name: str) -> bool:
+    return bool(_GRADIENTS.match(name))
+
+
+def is_a_random_key(argument: Instruction) -> bool:
+    """Of the old kind too, which is a pair of unsigned integers."""
+    aval = argument.avals[0]
+    return str(aval.dtype).startswith("key<") or (
+        aval.dtype == "uint32" and aval.shape[-1:] == (2,)
+    )
+
+
 def updated_by(result: Value, arguments: set[Instruction]) -> Instruction | None:
     """The nearest of the arguments to which the result only adds, perhaps after a decay."""
     pending, seen = deque([result]), {result}
-    while pending and len(seen) < _MOST_OPS:
+    while pending:
         value = pending.popleft()
         is_alike = (value.aval.shape, value.aval.dtype) == (result.aval.shape, result.aval.dtype)
         if value.instruction in arguments and is_alike and value != result:

@@ -1,10 +1,18 @@
 """Keras on JAX: finds the model that is running, and the names of its variables and layers."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
 from typing import Any
 
+import jax
+
+from graphdbg.backends.jax import private
 from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.patches import patch
+from graphdbg.model.graph import Frame
 
 _KERAS_STATE = {
     2: ("trainable_variables", "non_trainable_variables"),
@@ -12,6 +20,8 @@ _KERAS_STATE = {
     4: ("trainable_variables", "non_trainable_variables", "optimizer", "metrics_variables"),
 }
 """The lists in the `state` of predict, evaluate and fit, by their number."""
+_applications: dict[str, Frame] = {}
+"""By the name of its scope, each line at which a layer is applied again."""
 
 
 def running_model() -> Any:
@@ -40,3 +50,44 @@ def models_among(candidates: Iterable[Any]) -> list[Any]:
 def layers_by_path(models: Iterable[Any]) -> dict[str, keras.Layer]:
     """Each by its path."""
     return {path: layer for each in models for path, layer in keras.layers_by_path(each)}
+
+
+def layer_of(scopes: Sequence[str], layers: Mapping[str, keras.Layer]) -> keras.Layer | None:
+    """The innermost layer among an op's named scopes, with the line of this application of it."""
+    path, applied_at = "", None
+    for scope in scopes:
+        applied_at = _applications.get(scope, applied_at)
+        if (longer := f"{path}/{scope}".lstrip("/")) in layers:
+            path = longer
+    layer = layers.get(path)
+    if layer and layer.applied_at and applied_at:
+        return layer._replace(applied_at=applied_at)
+    return layer
+
+
+def scope_shared_layers(undoing: ExitStack) -> None:
+    """A layer that a model applies again gets one more named scope there, which tells the line."""
+    for each in keras.layer_classes("jax"):
+        patch(undoing, each, "__call__", _in_a_scope(each.__call__))
+
+
+def _in_a_scope(original: Any) -> Any:
+    @wraps(original)
+    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        frame = keras.applied_again_at(layer)
+        if frame is None:
+            return original(layer, *args, **kwargs)
+        scope = f"{Path(frame.file).stem}_line_{frame.line}"
+        _applications[scope] = frame
+        with jax.named_scope(scope):
+            return original(layer, *args, **kwargs)
+
+    return __call__
+
+
+def give_back_weights(model: Any, variables: Mapping[int, Any], arguments: Sequence[Any]) -> None:
+    """After a report. Keras has donated the model's own, and would be left with none."""
+    for place, variable in variables.items():
+        variable.assign(arguments[place])
+    if variables:
+        private.forget_keras_state(model)

@@ -2,27 +2,31 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import arrays, private
+from graphdbg.backends.jax.check.eager_lookouts import EagerLookouts
 from graphdbg.backends.jax.graph.flatten import CALLBACKS
 from graphdbg.backends.jax.intercept import callbacks, tracing
-from graphdbg.backends.protocol import Trouble
 from graphdbg.backends.shared.patches import Installation, patch
+
+_Result = TypeVar("_Result")
+Logged = tuple[Any, Any]
+"""An array, and the variable that stands for it."""
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.log: EquationLog | None = None
-        self.trace = (
-            private.EagerInterceptor()
-        )  # one for good, since it is part of JAX's cache keys
+        # It is part of JAX's cache keys, so a new one for each call would make JAX trace anew.
+        self.trace = private.EagerInterceptor()
 
 
 _thread = _Thread()
@@ -50,68 +54,132 @@ class EquationLog:
 
     def __init__(self, known: Mapping[int, str], is_dry: bool, explains_errors: bool) -> None:
         """On one that `is_dry`, nothing prints or calls back."""
+        self._known, self._is_dry, self._explains_errors = known, is_dry, explains_errors
+        self.trouble = Trouble()
+        self.lookouts: EagerLookouts | None = None
+        self.after_each: Callable[[], None] = lambda: None
+        self.has_run_an_op = False
+        self._start()
+
+    def _start(self) -> None:
         self.equations: list[Any] = []
         self.formal: list[Any] = []
         self.names: list[str] = []
         self.given: list[Any] = []
+        self.given_bytes = 0
         self.answers: list[callbacks.Answer] = []
-        self.trouble = Trouble()
-        self._known, self._is_dry, self._explains_errors = known, is_dry, explains_errors
         self.failed: list[Any] = []
         """The equations of a last call that has raised."""
         self._variables: dict[Hashable, tuple[Callable[[], Any], Any]] = {}
+        """For a `Ref`, the variable is its latest value."""
+
+    def begin_anew(self) -> None:
+        """Forgets the ops so far. What they have made comes from outside from now on."""
+        self._start()
+        if self.lookouts:
+            self.lookouts = EagerLookouts()
 
     def add_argument(self, name: str, value: Any) -> Any:
-        variable = private.new_variable(private.type_of(value))
         kept = value.copy() if isinstance(value, np.ndarray) else value
+        if isinstance(value, jax.Ref):
+            with private.untraced():
+                kept = value[...]
+        variable = private.new_variable(private.type_of(kept))
         self.formal.append(variable)
         self.names.append(name)
         self.given.append(kept)
-        self._variables[_identity(value)] = (lambda: kept), variable
+        self.given_bytes += getattr(kept, "nbytes", 0)
+        found = value if isinstance(value, jax.Ref) else kept
+        self._variables[_identity(value)] = (lambda: found), variable
         return variable
 
-    def atom(self, value: Any) -> Any:
+    def variable_of(self, value: Any) -> Any:
+        """None if the log does not know the value."""
         found, variable = self._variables.get(_identity(value), (lambda: None, None))
-        if found() is value or _holds_the_same(found(), value):
+        return variable if found() is value or _holds_the_same(found(), value) else None
+
+    def atom(self, value: Any) -> Any:
+        if (variable := self.variable_of(value)) is not None:
             return variable
-        if not isinstance(value, jax.Array) and not np.shape(value):
+        if not isinstance(value, jax.Array | jax.Ref) and not np.shape(value):
             return private.new_literal(value)
         return self.add_argument(self._known.get(id(value), "constant"), value)
 
-    def alive(self) -> list[tuple[Any, Any]]:
-        """What was computed and has outlived the call, each with its variable."""
-        found = ((x(), y) for x, y in self._variables.values() if isinstance(x, weakref.ref))
-        return [(x, y) for x, y in found if x is not None and not arrays.is_gone(x)]
+    def alive(self) -> list[Logged]:
+        """What was computed and is still held by the program, or was written into a `Ref`."""
+        formal, found = set(self.formal), []
+        for get, variable in self._variables.values():
+            value = get()
+            if isinstance(value, jax.Ref) and variable not in formal:
+                with suppress(Exception), private.untraced():  # it may have been frozen since
+                    found.append((value[...], variable))
+            elif isinstance(get, weakref.ref) and value is not None and not arrays.is_gone(value):
+                found.append((value, variable))
+        return found
 
     def on_primitive(self, primitive: Any, args: Sequence[Any], parameters: Any) -> Any:
+        self.has_run_an_op = True
+        if primitive.ref_primitive or private.references_in(args, parameters):
+            return self._on_references(primitive, args, parameters)
         equation = None
         with self.trouble:
-            if not any(private.is_reference(private.type_of(each)) for each in args):
-                equation = private.new_equation(primitive, list(map(self.atom, args)), parameters)
-                self._save_from_donation(args, parameters.get("donated_invars", ()))
-        is_outside = primitive.name in CALLBACKS or (equation and equation.effects)
-        if self._is_dry and is_outside and equation:
-            made = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) for x in equation.outvars]
-        elif equation is None or primitive.ref_primitive:
+            equation = private.new_equation(primitive, list(map(self.atom, args)), parameters)
+            self._save_from_donation(args, parameters.get("donated_invars", ()))
+            if self.lookouts and equation.outvars:
+                self.lookouts.before(equation, args)
+        if equation is None:
             return private.run_eagerly(primitive, args, parameters)
+        if self._is_dry and (primitive.name in CALLBACKS or equation.effects):
+            made = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) for x in equation.outvars]
         else:
             self.failed = [equation]
             made = self._run(primitive, args, parameters, equation)
             self.equations.append(equation)
             self.failed = []
-        for value, variable in zip(made, equation.outvars, strict=False):
-            if isinstance(value, jax.Array) and id(value) not in map(id, args):
+        self._note(made, equation.outvars, args)
+        if self.lookouts:
+            with self.trouble:
+                self.lookouts.after(equation, made)
+        self.after_each()
+        return made if primitive.multiple_results else made[0]
+
+    def _note(self, made: Sequence[Any], variables: Sequence[Any], args: Sequence[Any]) -> None:
+        for value, variable in zip(made, variables, strict=False):
+            if isinstance(value, jax.Array | jax.Ref) and id(value) not in map(id, args):
                 self._variables[id(value)] = weakref.ref(value), variable
+
+    def _on_references(self, primitive: Any, args: Sequence[Any], parameters: Any) -> Any:
+        """The op is logged as one that takes the references' values, and gives their new ones."""
+        equation, references, variables = None, [], []
+        with self.trouble, private.untraced():
+            if primitive.ref_primitive:  # it makes a reference of a value, or the reverse
+                variables = [self.atom(each) for each in args[:1]]
+            else:
+                given, equation = private.equation_without_references(
+                    primitive, args, parameters, self.atom
+                )
+                references = [each for each in given if isinstance(each, jax.Ref)]
+                variables = equation.outvars
+        if equation and self._is_dry:
+            made = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) for x in variables]
+            made = made[: len(made) - len(references)]
+        else:
+            made = self._run(primitive, args, parameters, equation)
+        self._note(made, variables, args)
+        if equation:
+            self.equations.append(equation)
+            for each, variable in zip(references, variables[len(made) :], strict=False):
+                self._variables[id(each)] = self._variables[id(each)][0], variable
+        self.after_each()
         return made if primitive.multiple_results else made[0]
 
     def _run(self, primitive: Any, args: Any, parameters: Any, equation: Any) -> list[Any]:
-        inner = private.equations_in(private.PlainJaxpr((), (), [equation]))
-        with ExitStack() as block:
-            if calls_back := any(each.primitive.name in CALLBACKS for each in inner):
-                block.enter_context(callbacks.noted(self.answers))
+        inner = private.equations_in(private.PlainJaxpr((), (), [equation] if equation else []))
+        if any(each.primitive.name in CALLBACKS for each in inner):
+            with callbacks.noted(self.answers):
+                made = jax.block_until_ready(private.run_eagerly(primitive, args, parameters))
+        else:
             made = private.run_eagerly(primitive, args, parameters)
-            if calls_back:
-                jax.block_until_ready(made)
         return list(made) if primitive.multiple_results else [made]
 
     def find_the_failing_op(self, call: Callable[[], Any]) -> None:
@@ -125,19 +193,19 @@ class EquationLog:
 
     def _save_from_donation(self, args: Sequence[Any], donated: Sequence[bool]) -> None:
         doomed = {id(each) for each, is_donated in zip(args, donated, strict=False) if is_donated}
-        if places := [k for k, each in enumerate(self.given) if id(each) in doomed]:
-            self.given = arrays.with_copies(self.given, places)
+        if doomed and (places := {k for k, x in enumerate(self.given) if id(x) in doomed}):
+            with private.untraced():
+                self.given = arrays.with_copies(self.given, places)
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listen_to(self, function: Callable[[], _Result]) -> _Result:
         trace, release = _thread.trace, _patches.acquire()
         trace.on_primitive, _thread.log = self.on_primitive, self
         try:
-            with trace.as_current(), tracing.naming():
-                yield
+            with tracing.naming():
+                return trace.run(function)
         finally:
             del trace.on_primitive
-            _thread.log = None
+            _thread.log, self.after_each = None, lambda: None
             release()
 
 

@@ -1,17 +1,20 @@
 """Takes each call of a jitted, compiled or plain function to an observer."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
 import jax
 
+from graphdbg.backends.execution import Trouble, observe
 from graphdbg.backends.jax import private
 from graphdbg.backends.jax.intercept import tracing
-from graphdbg.backends.jax.intercept.eager_call import EagerCall, UntraceableCall
-from graphdbg.backends.jax.intercept.jitted_call import JittedCall
+from graphdbg.backends.jax.intercept.call_order import CallOrder, order_of
+from graphdbg.backends.jax.intercept.eager_call import EagerCall
+from graphdbg.backends.jax.intercept.jitted_call import JittedCall, Pace
+from graphdbg.backends.jax.intercept.untraceable_call import UntraceableCall
 from graphdbg.backends.jax.program import Program
-from graphdbg.backends.protocol import Observer, observe
+from graphdbg.backends.protocol import Observer
 from graphdbg.model.errors import GraphdbgError, describe
 
 _NO_OPS = (
@@ -28,11 +31,32 @@ def name_of(function: Any) -> str:
 def call_plain(
     observer: Observer, function: Any, args: Any, kwargs: Any, signed: Any = None
 ) -> Any:
-    call = EagerCall(function, args, kwargs, signed)
-    result = observe(observer, call)
+    call = EagerCall(function, args, kwargs, order_of(observer), signed)
+    call.checkpoint = observer.checkpoint
+    result = _observe(observer, call)
     if call.ran_no_op:
         observer.say_once("no ops", _NO_OPS.format(name_of(function)))
     return result
+
+
+def _observe(observer: Observer, call: JittedCall | EagerCall) -> Any:
+    try:
+        if _must_read_first(call.order):
+            observer.settle()
+        return observe(observer, call)
+    except GraphdbgError:
+        if call.order.give_back:
+            call.order.give_back()
+        raise
+    finally:
+        call.order.give_back = None
+
+
+def _must_read_first(order: CallOrder) -> bool:
+    previous = order.previous()
+    with Trouble():  # the same failure is reported when that call is read
+        return previous is not None and previous.must_be_read_first()
+    return False
 
 
 class JittedFunction:
@@ -50,45 +74,59 @@ class JittedFunction:
         self._programs: dict[Hashable, Program] = {}
         self._doubted: dict[Hashable, Program] = {}
         self._last: tuple[Hashable, Program | None] = (None, None)
+        self._pace = Pace()
 
     def call(self, observer: Observer, jitted: Any, args: Any, kwargs: Any) -> Any:
         definition, proceed = self.definition, partial(jitted, *args, **kwargs)
         if jax.config.jax_disable_jit:
             return call_plain(observer, definition.function, args, kwargs)
-        if self._programs and not private.count_cached(jitted):  # it may be traced anew
-            self._doubted = dict(
-                [*self._doubted.items(), *self._programs.items()][-_MOST_PROGRAMS:]
-            )
-            self._programs, self._last = {}, (None, None)
         try:
             signature, leaves = definition.signature(args, kwargs)
-            last, program = self._last
-            if program is None or signature != last:  # to hash hundreds of types is slower
-                program = self._programs.get(signature)
-            self._last = (signature, program)
-        except Exception:  # an argument that JAX refuses, in its own words
+        except Exception:
+            signature = None
+        if signature is None:  # if JAX refuses an argument too, it says so in its own words
             result = proceed()
             _say_unchecked(observer, definition.function, "its arguments could not be read")
             return result
+        order, program = order_of(observer), self._known(jitted, signature)
         if program is None:
             try:
                 with tracing.naming():
                     traced = definition.trace(args, kwargs)
             except Exception as error:
-                return observe(observer, UntraceableCall(definition.function, args, kwargs, error))
-            if len(self._programs) >= _MOST_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            program = self._doubted.pop(signature, None)
-            if program is None or program.traced.jaxpr is not traced.jaxpr:
-                program = _program(observer, definition.function, partial(Program, traced))
-            if program is None:
-                return proceed()
+                call = UntraceableCall(definition.function, args, kwargs, order, error)
+            else:
+                call, program = None, self._add(observer, signature, traced)
+            if call:
+                return _observe(observer, call)
+        if program is None:
+            return proceed()
+        return _observe(observer, JittedCall(program, leaves, proceed, self._pace, order))
+
+    def _known(self, jitted: Any, signature: Hashable) -> Program | None:
+        if self._programs and not private.count_cached(jitted):
+            # JAX's cache was cleared, so the function may be traced anew.
+            doubted = [*self._doubted.items(), *self._programs.items()]
+            self._doubted, self._programs = dict(doubted[-_MOST_PROGRAMS:]), {}
+            self._last = (None, None)
+        last, program = self._last
+        # To compare hundreds of types is quicker than to hash them.
+        if program is None or signature != last:
+            program = self._programs.get(signature)
+        self._last = (signature, program)
+        return program
+
+    def _add(
+        self, observer: Observer, signature: Hashable, traced: private.Traced
+    ) -> Program | None:
+        if len(self._programs) >= _MOST_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        program = self._doubted.pop(signature, None)
+        if program is None or program.traced.jaxpr is not traced.jaxpr:
+            program = _program(observer, self.definition.function, traced)
+        if program is not None:
             self._programs[signature] = program
-        try:
-            return observe(observer, JittedCall(program, leaves, proceed))
-        except GraphdbgError:
-            program.give_back_weights()
-            raise
+        return program
 
 
 class CompiledFunction:
@@ -97,20 +135,20 @@ class CompiledFunction:
     def __init__(self, traced: private.Traced, function: Any) -> None:
         self._traced, self._function = traced, function
         self._program: Program | None = None
+        self._pace = Pace()
 
     def call(self, observer: Observer, compiled: Any, args: Any, kwargs: Any) -> Any:
         proceed = partial(compiled, *args, **kwargs)
-        make = partial(Program, self._traced)
-        self._program = self._program or _program(observer, self._function, make)
+        self._program = self._program or _program(observer, self._function, self._traced)
         if self._program is None:
             return proceed()
-        leaves = jax.tree.leaves((args, kwargs))
-        return observe(observer, JittedCall(self._program, leaves, proceed))
+        leaves, order = jax.tree.leaves((args, kwargs)), order_of(observer)
+        return _observe(observer, JittedCall(self._program, leaves, proceed, self._pace, order))
 
 
-def _program(observer: Observer, function: Any, make: Callable[[Any], Program]) -> Program | None:
+def _program(observer: Observer, function: Any, traced: private.Traced) -> Program | None:
     try:
-        return make(function)
+        return Program(traced, function)
     except Exception as error:
         _say_unchecked(observer, function, describe(error))
         return None

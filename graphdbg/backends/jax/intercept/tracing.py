@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from graphdbg.backends.jax import private
-from graphdbg.backends.jax.integrations import flax
+from graphdbg.backends.jax.integrations import flax, keras
 from graphdbg.backends.shared.patches import Installation
 
 
 def _patch(undoing: ExitStack) -> None:
     private.keep_lines_of_backward_rules(undoing)
     flax.scope_modules(undoing)
+    keras.scope_shared_layers(undoing)
 
 
 _patches = Installation(_patch)

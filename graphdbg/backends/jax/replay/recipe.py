@@ -1,119 +1,136 @@
 """Makes the run of a call from a replay, and holds that against the call's real results."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import jax
 
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.graph.instructions import Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.intercept.callbacks import Answer
 from graphdbg.backends.jax.replay.runner import Replay
-from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.needs import Needs
+from graphdbg.backends.outcome import Replaced
+from graphdbg.backends.rules.raised import with_raise
+from graphdbg.backends.rules.reconcile import reconcile
 from graphdbg.model.errors import describe
 from graphdbg.model.graph import ONLY_COMPILED, Kind
 from graphdbg.model.run import Failure, Run
-from graphdbg.model.values import is_finite
+from graphdbg.model.values import Array
 
 _STEP_COUNTERS = ("step", "iteration")
-_ONLY_COMPILED = (
-    "The fault appears only when the function is compiled. Op by op, with the same arguments, "
-    "these results are finite."
+_NOT_ABOUT_VALUES = re.compile(
+    "RESOURCE_EXHAUSTED|CANCELLED|DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|[Oo]ut of memory"
 )
-_ONLY_OP_BY_OP = (
-    "Op by op, {} is not finite. The compiled function gave a finite value, which is the one shown."
-)
+_WHY_IT_DIFFERS = "Compiled ops are fused, and round differently from single ones."
 _OLD_ANSWERS = "Callbacks were not called again: each gave what it had given in the real run."
 _TIMED = "The ops were timed one by one, in a replay. Compiled and fused, they take less time."
+
+
+def can_replay(error: Exception) -> bool:
+    """JAX has one class for all of the runtime's errors, and names the status in the message."""
+    is_of_the_runtime = isinstance(error, jax.errors.JaxRuntimeError)
+    return not (is_of_the_runtime and _NOT_ABOUT_VALUES.search(str(error)))
 
 
 @dataclass
 class JaxRecipe:
     outline: Callable[[], Outline]
     given: Callable[[], Sequence[Any]]
-    real_results: Callable[[], Sequence[Any]] | None
-    has_x64: bool
+    real_results: Callable[[], Sequence[Any]]
+    has_x64: Callable[[], bool]
+    needs: Needs
     answers: Sequence[Answer] = ()
     error: BaseException | None = None
-    is_timed: bool = False
     position: str = ""
-    amend: Callable[[Run], None] | None = None
-    """Adds what the call's check has found out."""
+    tested: Sequence[Value] = ()
+    """Values whose fault the program has found and dealt with. They count as results."""
+    notes: Sequence[str] = ()
+    is_eager: bool = False
     _run: Run | None = field(default=None, init=False)
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
-            self._run = self._timed() if self.is_timed else self._made({}, self.real_results)[0]
-            if self.amend:
-                self.amend(self._run)
+            with private.on_our_own(self.has_x64()):
+                self._run = self._timed() if self.needs.timings else self._as_it_was()
         return self._run
 
     def replay(self, replaced: Replaced) -> Run:
-        return self._made(replaced, None)[0]
+        with private.on_our_own(self.has_x64()):
+            return self._replayed(replaced)[0]
 
     def _timed(self) -> Run:
-        self._made({}, None)  # which compiles each op
-        run, replay = self._made({}, None)
+        self._replayed({})  # which compiles each op
+        run, replay = self._replayed({})
         return Run(run.graph, [], run.load, run.fetches, timings=replay.timings, notes=(_TIMED,))
 
-    def _made(
-        self, replaced: Replaced, real_results: Callable[[], Sequence[Any]] | None
-    ) -> tuple[Run, Replay]:
-        with private.on_our_own(self.has_x64):
-            outline = self.outline()
-            graph, replay = outline.graph, Replay(outline, self.answers, replaced)
-            notes, failure = [], None
-            try:
-                replay.run(self.given())
-            except Exception as error:
-                node = replay.current.name if replay.current else None
-                if replaced or self.error:
-                    failure = Failure(type(error).__name__, str(error), node)
-                else:
-                    notes.append(f"The replay ended at {node or 'once'}: {describe(error)}.")
-            if self.error and not replaced:
-                node = failure.node if failure else None
-                failure = Failure(type(self.error).__name__, str(self.error), node)
-            is_whole = not notes
-            real = real_results() if real_results else [None] * len(outline.results)
-            unreproduced = _add_results(outline, replay, real, notes)
-        if unreproduced and is_whole:
-            notes.append(_ONLY_COMPILED)
-            nodes = map(graph.node, unreproduced)
-            graph = graph.with_nodes(x._replace(attrs={ONLY_COMPILED: True}) for x in nodes)
-        notes += [_OLD_ANSWERS] * (replay.has_called_back and bool(replaced))
-        recording = replay.recording
+    def _as_it_was(self) -> Run:
+        run, replay = self._replayed({})
+        if self.error:
+            node = run.error.node if run.error else None
+            if self.is_eager and node is None:
+                return with_raise(replace(run, error=None), self.error)
+            return replace(run, error=Failure(type(self.error).__name__, str(self.error), node))
+        pairs = zip(self.outline().results, self.real_results(), strict=True)
+        real = {Value(x).name: _on_host(y) for x, y in pairs if y is not None}
+        real = {name: value for name, value in real.items() if value is not None}
+        run = reconcile(run, real, _WHY_IT_DIFFERS if replay.has_ended else "")
+        if run.unreproduced and replay.has_ended:
+            nodes = (
+                run.graph.node(x)._replace(attrs={ONLY_COMPILED: True}) for x in run.unreproduced
+            )
+            run = replace(run, graph=run.graph.with_nodes(nodes))
+        return run
+
+    def _replayed(self, replaced: Replaced) -> tuple[Run, Replay]:
+        outline = self.outline()
+        graph = outline.graph
+        replay = Replay(outline, self.answers, replaced, keeps_all=self.needs.waits)
+        notes, failure = list(self.notes), None
+        try:
+            replay.run(self.given())
+        except Exception as error:
+            node = replay.current.name if replay.current else None
+            if replaced or self.error:
+                failure = Failure(type(error).__name__, str(error), node)
+            else:
+                notes.append(f"The replay ended at {node or 'once'}: {describe(error)}.")
+        replay.note_results(are_expected=not (replaced or self.error))
+        if replay.has_called_back and replaced:
+            notes.append(_OLD_ANSWERS)
         fetches = [Value(each).name for each in outline.results if each not in outline.writes]
-        pairs = zip(outline.arguments, recording.values, strict=False)
-        feeds = {Value(x).name: y for x, y in pairs if x.kind is Kind.FEED and y is not None}
-        run = recording.build(graph, fetches, feeds, failure, notes)
-        run.counted, run.summaries = recording.counted, recording.summaries
-        run.unreproduced, run.position, run.step = unreproduced, self.position, _step_of(run)
+        given = dict(zip(outline.arguments, replay.builder.values, strict=False))
+        feeds = {
+            Value(x).name: y for x, y in given.items() if x.kind is Kind.FEED and y is not None
+        }
+        place = outline.loss_scale
+        scale = None if place is None else given.get(outline.arguments[place])
+        run = replay.builder.build(
+            graph,
+            [*fetches, *(each.name for each in self.tested)],
+            feeds,
+            failure,
+            notes,
+            loss=outline.name_of_loss,
+            batch=outline.batch,
+            loss_scale=None if scale is None else float(scale),
+            position=self.position,
+            step=_step_of(outline, replay),
+        )
         return run, replay
 
 
-def _add_results(
-    outline: Outline, replay: Replay, real: Sequence[Any], notes: list[str]
-) -> tuple[str, ...]:
-    """Returns those whose fault the replay has not shown."""
-    unreproduced, cured = [], []
-    for result, value in zip(outline.results, real, strict=True):
-        replayed = replay.result(result)
-        if value is not None:
-            value = arrays.on_host(value) if arrays.is_whole(value) else arrays.own_part(value)
-        if value is not None and Value(result).holds_floats:
-            is_bad, was_bad = replayed is not None and not is_finite(replayed), not is_finite(value)
-            unreproduced += [Value(result).name] * (was_bad and not is_bad)
-            cured += [result.name] * (is_bad and not was_bad)
-            value = replayed if is_bad and was_bad else value  # so that the elements agree
-        if (value := replayed if value is None else value) is not None:
-            replay.note_result(result, value)
-    notes += [_ONLY_OP_BY_OP.format(name) for name in cured[:1]]
-    return tuple(unreproduced)
+def _on_host(value: Any) -> Array | None:
+    return arrays.shown(arrays.on_host(value)) if arrays.is_whole(value) else arrays.own_part(value)
 
 
-def _step_of(run: Run) -> int | None:
-    for name, (*_, last) in run.writes.items():
-        if name.rpartition("/")[2] in _STEP_COUNTERS and last.shape == () and "int" in last.dtype:
-            return int(run.value(last))
+def _step_of(outline: Outline, replay: Replay) -> int | None:
+    for result, written in outline.writes.items():
+        aval, value = result.avals[0], replay.result(result)
+        is_a_counter = not aval.shape and "int" in str(aval.dtype) and value is not None
+        if is_a_counter and written.name.rpartition("/")[2] in _STEP_COUNTERS:
+            return int(value)
     return None

@@ -19,8 +19,8 @@ from graphdbg.backends.jax.graph.instructions import (
 )
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.intercept import callbacks
-from graphdbg.backends.jax.replay.recording import Recording
-from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.outcome import Replaced
+from graphdbg.backends.rules.budget import BudgetedBuilder
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind
 from graphdbg.model.run import Missing, TensorRecord, Timing
@@ -32,12 +32,16 @@ _MOST_ITERATIONS = 100_000
 
 class Replay:
     def __init__(
-        self, outline: Outline, answers: Sequence[callbacks.Answer], replaced: Replaced
+        self,
+        outline: Outline,
+        answers: Sequence[callbacks.Answer],
+        replaced: Replaced,
+        keeps_all: bool,
     ) -> None:
-        self.recording = Recording()
+        self.builder = BudgetedBuilder(keeps_all)
         self.timings: list[Timing] = []
         self.current: Instruction | None = None
-        self.has_called_back = False
+        self.has_called_back = self.has_ended = False
         self._outline, self._answers, self._replaced = outline, list(answers), replaced
         self._values: dict[Value, Any] = {}
         self._latest: dict[Value, TensorRecord] = {}
@@ -57,39 +61,41 @@ class Replay:
             self._execute(each)
             for value in finished:
                 self._values.pop(value, None)
+        self.has_ended = True
 
     def result(self, result: Instruction) -> Any:
         """None if the replay did not get so far."""
         return self._values.get(result.inputs[0])
 
-    def note_result(self, result: Instruction, value: Any) -> TensorRecord:
-        written = self._outline.writes.get(result)
-        if result.inputs[0] in self._values:
-            self._reveal(result.inputs[0])
-        return self._note(Value(result), value, variable=written and written.name)
+    def note_results(self, are_expected: bool) -> None:
+        """If they `are_expected`, one that the replay did not reach is listed all the same."""
+        for result in self._outline.results:
+            written = self._outline.writes.get(result)
+            variable = written.name if written else None
+            if (value := self.result(result)) is not None:
+                self._reveal(result.inputs[0])
+                self._note(Value(result), value, is_new=False, variable=variable)
+            elif are_expected:
+                self.builder.add(result.name, 0, None, missing=Missing.NOT_KEPT, variable=variable)
 
     def _note(self, name: Value, value: Any, is_new: bool = True, **more: Any) -> TensorRecord:
         if self._replaced and (others := self._replaced.get(name.name)):
             iteration = self._latest[name].iteration + 1 if name in self._latest else 0
             value = _in_place_of(value, others[min(iteration, len(others) - 1)])
             more.pop("source", None)
-        shown, recording = arrays.shown(value), self.recording
-        record = recording.add(
-            name.instruction.name, name.slot, shown, missing=Missing.HANDLE, **more
+        node, shown = name.instruction.name, arrays.shown(value)
+        record = self.builder.add(
+            node, name.slot, shown, is_new=is_new, missing=Missing.HANDLE, **more
         )
         self._values[name], self._latest[name] = value, record
-        if shown is not None:
-            recording.count(record, shown)
-            if is_new:
-                recording.charge(record, shown)
         return record
 
     def _note_again(self, name: Value, value: Any) -> None:
         """A finite value that an earlier iteration has made."""
         shown = arrays.shown(value)
         self._values[name] = value
-        self._latest[name] = self.recording.add(
-            name.instruction.name, name.slot, shown, missing=Missing.HANDLE
+        self._latest[name] = self.builder.add(
+            name.instruction.name, name.slot, shown, is_new=False, missing=Missing.HANDLE
         )
 
     def _reveal(self, name: Value) -> None:
@@ -140,14 +146,14 @@ class Replay:
         records = list(map(self._note, instruction.outputs, made))
         if not is_bad and not self._replaced and self._is_invariant(instruction):
             self._invariants[instruction] = made
-        if is_bad and self._starts_a_fault(instruction, records):
-            pairs = (
-                (self._latest[x], arrays.shown(self._values[x])) for x in self._taken(instruction)
-            )
-            self.recording.keep_story((x, value) for x, value in pairs if value is not None)
+        taken = self._taken(instruction) if is_bad else instruction.inputs
+        given = {
+            self._latest[x].order: arrays.shown(self._values[x]) for x in taken if x in self._latest
+        }
+        self.builder.note_op(given, [each.order for each in records])
 
     def _is_bad(self, name: Value) -> bool:
-        return name in self._latest and self._latest[name].order in self.recording.counted
+        return name in self._latest and bool(self.builder.faults(self._latest[name].order))
 
     def _is_invariant(self, instruction: Instruction) -> bool:
         """Such as the transpose of a large table, in a loop over tokens."""
@@ -162,15 +168,6 @@ class Replay:
             return instruction.inputs
         which, *cases = instruction.inputs
         return [which, *(x for k, x in enumerate(cases) if (self._values[which] == k).any())]
-
-    def _starts_a_fault(self, instruction: Instruction, records: list[TensorRecord]) -> bool:
-        """The first non-finite value, or the first NaN, on its path."""
-        counted = self.recording.counted
-        given = [
-            x for each in self._taken(instruction) if (x := counted.get(self._latest[each].order))
-        ]
-        makes_nan = any(counted[x.order].nan for x in records if x.order in counted)
-        return not given or (makes_nan and not any(each.nan for each in given))
 
     def _apply(self, instruction: Instruction, given: list[Any]) -> list[Any]:
         if instruction.apply is None:

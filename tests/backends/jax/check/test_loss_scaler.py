@@ -10,7 +10,7 @@ from flax.training.dynamic_scale import DynamicScale
 from jax import numpy as jnp
 
 import graphdbg
-from graphdbg.backends.jax import program
+from graphdbg.backends.jax.intercept import jitted_call
 from tests.support import python, script
 
 X = jnp.linspace(0.5, 2, 8)
@@ -19,7 +19,7 @@ MODEL = nn.Dense(4, dtype=jnp.float16)
 
 @pytest.fixture(params=[(), (0, 1)], ids=["kept", "donated"])
 def train(request, monkeypatch):
-    monkeypatch.setattr(program, "_PATIENCE_SECONDS", 1e-12)
+    monkeypatch.setattr(jitted_call, "PATIENCE_SECONDS", 1e-12)
 
     def train(loss_of, skips=True):
         def step(params, scaler, x):

@@ -12,7 +12,8 @@ import pytest
 from jax import numpy as jnp
 
 import graphdbg
-from graphdbg.backends.jax import arrays, program
+from graphdbg.backends.jax import arrays
+from graphdbg.backends.jax.intercept import jitted_call
 from graphdbg.store.history_file import read_history
 from tests.backends.jax.support import blamed
 from tests.support import run_python
@@ -23,7 +24,7 @@ OPTIMIZER = optax.adam(0.01)
 @pytest.fixture(autouse=True)
 def no_patience(monkeypatch):
     """As after the first calls of a real job."""
-    monkeypatch.setattr(program, "_PATIENCE_SECONDS", 1e-12)
+    monkeypatch.setattr(jitted_call, "PATIENCE_SECONDS", 1e-12)
 
 
 @pytest.fixture(params=["kept", "donated"])
@@ -81,9 +82,9 @@ def test_the_last_call_is_checked_when_the_stand_in_goes(jitted, tmp_path, capsy
 def test_the_last_call_is_checked_at_exit(tmp_path):
     source = """
     import graphdbg, jax
-    from graphdbg.backends.jax import program
+    from graphdbg.backends.jax.intercept import jitted_call
 
-    program._PATIENCE_SECONDS = 0
+    jitted_call.PATIENCE_SECONDS = 0
     step = graphdbg.guard(jax.jit(lambda x: jax.numpy.log(x)))
     print(step(1.0), step(-1.0))
     """

@@ -8,7 +8,7 @@ from jax import numpy as jnp
 from jax.experimental import io_callback
 
 import graphdbg
-from graphdbg.backends.jax.replay import recording
+from graphdbg.backends.rules import budget
 from tests.backends.jax.support import blamed, fault_of, recorded, values
 
 BAD = jnp.array([1.0, -1.0])
@@ -131,8 +131,8 @@ def test_a_nan_that_only_the_compiled_function_makes_is_reported_as_that():
 
 
 def test_past_the_budget_only_the_story_of_the_fault_is_kept(monkeypatch):
-    monkeypatch.setattr(recording, "MOST_BYTES", 1 << 16)
-    monkeypatch.setattr(recording, "RECENT_BYTES", 1 << 16)
+    monkeypatch.setattr(budget, "BYTES_AT_A_FAULT", 1 << 16)
+    monkeypatch.setattr(budget, "RECENT_BYTES", 1 << 16)
 
     def step(x):
         for _ in range(20):
@@ -181,10 +181,10 @@ SAMPLERS = {
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-@pytest.mark.parametrize("budget", [1 << 30, 0])
-def test_a_nan_that_a_loop_turns_into_a_token_is_a_fault(name, budget, monkeypatch):
-    monkeypatch.setattr(recording, "MOST_BYTES", budget)
-    monkeypatch.setattr(recording, "RECENT_BYTES", budget)
+@pytest.mark.parametrize("room", [1 << 30, 0])
+def test_a_nan_that_a_loop_turns_into_a_token_is_a_fault(name, room, monkeypatch):
+    monkeypatch.setattr(budget, "BYTES_AT_A_FAULT", room)
+    monkeypatch.setattr(budget, "RECENT_BYTES", room)
     error, _ = fault_of(SAMPLERS[name], jnp.ones((2, 1000)))
     assert "finite but wrong" in error.report and "the gather filled in NaN" in error.report
 

@@ -1,0 +1,226 @@
+"""Finds where a step could lose a fault on the way to its results.
+
+Decisions and gradient norms are found by the shared rule. This adds the tests by which a step
+skips or mends a bad update, and the comparisons that end a loop.
+"""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from graphdbg.backends.jax.graph.instructions import Cond, Instruction, Value, While, parts_first
+from graphdbg.backends.jax.graph.outline import Outline
+from graphdbg.backends.rules import hidden_nans
+from graphdbg.backends.rules.hidden_nans import GraphOp, Hidden
+from graphdbg.model.ops import unknown
+from graphdbg.model.ordering import reachable
+
+_ANY_FAULT = Hidden.NAN | Hidden.INFINITY
+_REARRANGING = ("broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack")
+_KEEPS_TRUE = ("or", "reduce_or", *_REARRANGING)
+_KEEPS_FALSE = ("and", "reduce_and", *_REARRANGING)
+
+
+class Sign(NamedTuple):
+    """A scalar of the step, and the value that it must have had if a fault was hidden."""
+
+    scalar: Value
+    value: float | bool
+
+
+class Purpose(Enum):
+    """What the program does on purpose with a fault in a hiding place."""
+
+    NONE = auto()
+    UPDATE = auto()
+    """It leaves out or mends the training update."""
+    TRIAL = auto()
+    """It rejects a proposal, and keeps what it had."""
+
+
+class HidingPlace(NamedTuple):
+    op: Instruction
+    value: Value
+    hidden: Hidden
+    purpose: Purpose = Purpose.NONE
+    sign: Sign | None = None
+
+
+def hiding_places(outline: Outline) -> list[HidingPlace]:
+    """One for each value."""
+    tests = list(filter(None, (_as_a_test(outline, each) for each in outline.inner)))
+    places = {each.value: each for each in _update_tests(outline, tests)}
+    trials = _Trials(outline)
+    for each in tests:
+        if each.value not in places and trials.is_one(each.op, each.value):
+            places[each.value] = HidingPlace(each.op, each.value, Hidden.NAN, Purpose.TRIAL)
+    for op, value, hidden in (*_by_the_shared_rule(outline), *_in_loop_conditions(outline)):
+        known = places.get(value)
+        if known and known.purpose is not Purpose.NONE:
+            continue
+        if op.meaning.op.name == "compare" and trials.is_one(op, value):
+            places[value] = HidingPlace(op, value, hidden, Purpose.TRIAL)
+        else:
+            hidden |= known.hidden if known else hidden
+            places[value] = HidingPlace(op, value, hidden, sign=_sign_of(outline, value, hidden))
+    return list(places.values())
+
+
+class _Trials:
+    """Finds the verdicts on a proposal: they choose between it and an earlier value, unchanged."""
+
+    def __init__(self, outline: Outline) -> None:
+        self._choices: list[tuple[set[Value], list[Value]]] = []
+        """For each choice: what its verdict is made from, and its proposals."""
+        cones: dict[Value, set[Value]] = {}
+        for each in outline.inner:
+            if each.op_type not in ("select_n", "cond") or each.context.is_in_a_derivative:
+                continue
+            for verdict, *options in (x.sources for x in each.outputs if x.holds_floats):
+                proposals = [x for x in options if not _is_an_earlier_value(x)]
+                if proposals and len(proposals) < len(options):
+                    if verdict not in cones:
+                        cones[verdict] = reachable([verdict], _in_this_iteration)
+                    self._choices.append((cones[verdict], proposals))
+
+    def is_one(self, op: Instruction, judged: Value) -> bool:
+        proposals = [x for cone, own in self._choices if Value(op) in cone for x in own]
+        if not proposals or op.context.is_in_a_derivative:
+            return False
+        return not reachable([judged], _in_this_iteration).isdisjoint(proposals)
+
+
+def _is_an_earlier_value(value: Value) -> bool:
+    while value.instruction.op_type in _REARRANGING and len(value.sources) == 1:
+        value = value.sources[0]
+    return value.instruction.op_type in ("argument", "carry")
+
+
+def _in_this_iteration(value: Value) -> Sequence[Value]:
+    return () if value.instruction.op_type == "carry" else value.sources
+
+
+def _sign_of(outline: Outline, value: Value, hidden: Hidden) -> Sign | None:
+    if value.aval.shape or value not in outline.after_gradients or hidden == _ANY_FAULT:
+        return None
+    return Sign(value, float("nan" if hidden is Hidden.NAN else "inf"))
+
+
+def _by_the_shared_rule(outline: Outline) -> Iterator[tuple[Instruction, Value, Hidden]]:
+    literals = [each for each in outline.constants if each.op_type == "literal"]
+    instructions = [*literals, *parts_first(outline.body)]
+    ops = [GraphOp("", unknown(0), (), [x], is_backward=True) for x in outline.given_gradients]
+    ops += [op for k, each in enumerate(instructions) for op in _graph_ops(str(k), each)]
+    results = [each.inputs[0] for each in outline.results]
+    for each in hidden_nans.lookouts(ops, results, _element_of, lambda x: x.aval.size == 1):
+        yield instructions[int(each.node)], each.tensor, each.hidden
+    # In eager code the sum that made a norm lies in an earlier op.
+    divisions = [each for each in outline.inner if each.meaning.op.name == "div"]
+    for value in outline.given_gradients:
+        if divisions and value.aval.size == 1:
+            yield divisions[0], value, Hidden.INFINITY
+
+
+def _graph_ops(name: str, instruction: Instruction) -> list[GraphOp[Value]]:
+    if isinstance(instruction, Cond):
+        outputs = instruction.outputs
+        return [GraphOp(name, unknown(len(x.sources)), x.sources, [x]) for x in outputs]
+    owner = instruction.context.owner
+    op = GraphOp(
+        name,
+        instruction.meaning,
+        instruction.inputs,
+        instruction.outputs,
+        is_backward=instruction.context.is_transposed,
+        is_always_finite=instruction.op_type == "literal",
+        also_reads=owner.inputs if isinstance(owner, While) else (),
+    )
+    return [op]
+
+
+def _element_of(value: Value) -> hidden_nans.Element:
+    if value.holds_floats:
+        return "float"
+    return "bool" if getattr(value.aval, "dtype", None) == "bool" else "integer"
+
+
+def _in_loop_conditions(outline: Outline) -> Iterator[tuple[Instruction, Value, Hidden]]:
+    """A NaN ends such a loop before it can spread to the loop's results."""
+    loops = (each for each in outline.inner if isinstance(each, While))
+    for comparison in (x for loop in loops for x in loop.comparisons):
+        for value in comparison.inputs:
+            if value.instruction.op_type != "literal":
+                yield comparison, value, Hidden.NAN
+
+
+def _update_tests(outline: Outline, every_test: Sequence[HidingPlace]) -> Iterator[HidingPlace]:
+    gradients = outline.after_gradients
+    if not gradients:
+        return
+    results = [each.inputs[0] for each in outline.results]
+    updates = reachable((x for x in results if x in gradients), lambda each: each.sources)
+    by_value: dict[Value, list[HidingPlace]] = {}
+    for test in every_test:
+        if _is_about_the_update(outline, test):
+            by_value.setdefault(test.value, []).append(test)
+    for tests in by_value.values():
+        # Eager code tests in one op, and acts on the answer in a later one.
+        acting = [x for x in tests if Value(x.op) in updates or x.value in outline.given_gradients]
+        if acting:
+            hidden = _ANY_FAULT if len({x.hidden for x in acting}) > 1 else acting[0].hidden
+            signs = (x.sign for x in tests if x.sign and hidden in x.hidden)
+            yield acting[0]._replace(hidden=hidden, sign=next(signs, None))
+
+
+def _as_a_test(outline: Outline, op: Instruction) -> HidingPlace | None:
+    """`isfinite(x)`, `x != x`, or a comparison with an infinity."""
+    if op.op_type != "is_finite" and op.meaning.op.name != "compare":
+        return None
+    values = [each for each in op.inputs if not each.instruction.is_a_bad_literal]
+    if len(set(values)) != 1 or not values[0].holds_floats:
+        return None
+    if op.op_type == "is_finite":
+        hidden, if_bad = _ANY_FAULT, False
+    elif len(values) == 2:
+        hidden, if_bad = Hidden.NAN, op.op_type == "ne"
+    elif op.op_type in ("eq", "ne"):
+        hidden, if_bad = Hidden.INFINITY, op.op_type == "eq"
+    else:
+        return HidingPlace(op, values[0], _ANY_FAULT, Purpose.UPDATE)
+    return HidingPlace(op, values[0], hidden, Purpose.UPDATE, _flag(outline, Value(op), if_bad))
+
+
+def _flag(outline: Outline, verdicts: Value, if_bad: bool) -> Sign | None:
+    """Follows a test's verdicts to the one truth value into which the program folds them."""
+    sign = None
+    while True:
+        if not verdicts.aval.shape:
+            sign = Sign(verdicts, if_bad)
+        users = outline.users.get(verdicts, ())
+        if len(users) != 1 or verdicts in outline.returned:
+            return sign
+        verdicts = users[0]
+        if verdicts.instruction.op_type == "not":
+            if_bad = not if_bad
+        elif verdicts.instruction.op_type not in (_KEEPS_TRUE if if_bad else _KEEPS_FALSE):
+            return sign
+
+
+def _is_about_the_update(outline: Outline, test: HidingPlace) -> bool:
+    """Whether it tests the gradients or the loss.
+
+    A sampler tests a mixture of both, and a line search tests in a `while`. Those are trials.
+    """
+    if test.op.context.is_in_a_derivative or any(isinstance(x, While) for x in test.op.owners):
+        return False
+
+    def earlier(value: Value) -> Sequence[Value]:
+        is_the_end = value.instruction.context.is_in_a_derivative
+        return () if is_the_end else [each for each in value.sources if each.holds_floats]
+
+    origins = reachable([test.value], earlier)
+    contexts = [x.instruction.context for x in origins]
+    of_the_loss = any(x.is_differentiated and not x.is_transposed for x in contexts)
+    if any(x.is_transposed for x in contexts) or not origins.isdisjoint(outline.given_gradients):
+        return not of_the_loss
+    return of_the_loss and not test.value.aval.shape
