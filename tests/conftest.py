@@ -12,8 +12,10 @@ from hypothesis import HealthCheck, settings
 from graphdbg.session.debugger.observer import Debugger
 from graphdbg.session.process import exits
 
-pytest_plugins = ["tests.frameworks", "tests.forking"]
+pytest_plugins = ["tests.frameworks", "tests.forking", "tests.scheduling"]
 
+# With a worker on each core, idle threads that spin would only take time from the other worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # A background job starts with these ignored, and the programs under test would inherit that.
@@ -28,15 +30,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Gives the tests that share a module's fixture to one worker, so that it is built once."""
-    for item in items:
-        fixtures = item._fixtureinfo.name2fixturedefs.values()
-        if any(definitions[-1].scope == "module" for definitions in fixtures):
-            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -177,7 +177,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             fetches=tuple(checked(str, index["fetches"])),
             feeds=_StoredFeeds(shards, index["feeds"]),
             error=error and Failure(str(error[0]), str(error[1]), error[2] and str(error[2])),
-            notes=tuple(map(note_of_old_dump, notes)),
+            notes=tuple(notes),
             number=int(index["number"]),
             started=float(index["started"]),
             session=str(index["session"]),

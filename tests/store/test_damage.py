@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 
+import ml_dtypes
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +13,9 @@ from hypothesis import strategies as st
 import graphdbg
 from graphdbg.cli.main import main
 from graphdbg.store import layout
+from graphdbg.store.writer import DumpWriter
 from tests.store.test_format_1 import FIXTURE
+from tests.support import run_of
 
 TOUR = [
     "runs", "lt", "pt a -s", "pt big", "pt loop -n 1", "ni -a -d -t a", "why",
@@ -154,3 +158,28 @@ def test_opening_writes_nothing_and_reads_no_source_from_outside(
     shutil.rmtree(root / "sources")
     before = sorted(tmp_path.rglob("*"))
     assert "SECRET" not in tour(root, capsys) and sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.full(3, 4.5),
+        np.full((300, 600), 4.5).T,
+        np.full(3, 4.5, ml_dtypes.bfloat16),
+        np.array([b"some text"], object),
+    ],
+    ids=["small", "large", "bfloat16", "string"],
+)
+def test_one_changed_bit_is_named_and_other_values_still_read(tmp_path, capsys, value):
+    run = run_of({"a": value, "b": np.full(3, 7.25)}, feeds={"a:0": value})
+    (path,) = DumpWriter(tmp_path).write(run).glob("*.safetensors")
+    data = bytearray(path.read_bytes())
+    data[data.rindex(value.flat[0] if value.dtype == object else value.flat[:1].tobytes())] ^= 1
+    path.write_bytes(data)
+    run = graphdbg.open_dump(tmp_path).latest
+    for read in (lambda: run.tensor("a"), lambda: run.feeds["a:0"]):
+        with pytest.raises(graphdbg.GraphdbgError, match=f"{path} is damaged: a:0 does not match"):
+            read()
+    assert run.tensor("b").tolist() == [7.25] * 3
+    assert main(["open", str(tmp_path), "-c", "pt a"]) == 1
+    assert "checksum" in capsys.readouterr().err

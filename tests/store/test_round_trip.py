@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 
 import graphdbg
+from graphdbg.model.notes import IDLE_OPTIMIZER, Note, code_of
 from graphdbg.store import shards
 from graphdbg.store.writer import DumpWriter
 from tests.support import run_of
@@ -85,3 +86,16 @@ def test_one_runs_folder_opens_at_that_run(tmp_path):
 def test_what_is_no_dump(tmp_path, path, message):
     with pytest.raises(graphdbg.GraphdbgError, match=message):
         graphdbg.open_dump(tmp_path / path)
+
+
+def test_a_runs_facts_and_the_codes_of_its_notes(tmp_path):
+    facts = {"loss": "a:0", "batch": {"x:0": 1, "y:0": None}, "loss_scale": np.float32(1024)}
+    notes = (Note("some-code", "Reworded."), str(IDLE_OPTIMIZER))
+    folder = DumpWriter(tmp_path).write(run_of({"a": 1.0}, notes=notes, **facts))
+    run = graphdbg.open_dump(tmp_path).latest
+    assert facts.items() <= vars(run).items() and run.notes == notes
+    assert list(map(code_of, run.notes)) == ["some-code", ""]
+    index = json.loads((folder / "index.json").read_text())
+    del index["note_codes"]  # as in formats 1 and 2
+    (folder / "index.json").write_text(json.dumps(index))
+    assert graphdbg.open_dump(tmp_path).latest.has_note(IDLE_OPTIMIZER)

@@ -1,11 +1,14 @@
 """Bad days for a writer."""
 
+import errno
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+
+import pytest
 
 import graphdbg
 from graphdbg.store import layout
@@ -64,3 +67,34 @@ def test_several_writers_can_share_a_root(tmp_path):
     threads = [threading.Thread(target=write) for _ in range(3)]
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert [run.tensor("a") for run in graphdbg.open_dump(tmp_path).runs] == [1] * 60
+
+
+@pytest.mark.parametrize(
+    ("root", "advice"),
+    [
+        ("file/dump", "A file is in the way"),
+        ("file", "A file is in the way"),
+        ("x" * 300, "shorter"),
+    ],
+)
+def test_a_root_that_cannot_be_made(tmp_path, root, advice):
+    (tmp_path / "file").touch()
+    with pytest.raises(graphdbg.GraphdbgError, match=advice):
+        DumpWriter(tmp_path / root).write(run_of({"a": 1}))
+
+
+@pytest.mark.parametrize(
+    ("number", "advice"),
+    [
+        (errno.ENOSPC, "Free some space"),
+        (errno.EACCES, "permissions"),
+        (errno.EROFS, "a disk that"),
+    ],
+)
+def test_the_advice_fits_the_cause(tmp_path, monkeypatch, number, advice):
+    def refuse(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(layout, "write_private", refuse)
+    with pytest.raises(graphdbg.GraphdbgError, match=f"{os.strerror(number)}.*{advice}"):
+        DumpWriter(tmp_path).write(run_of({"a": 1}))

@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 import torch
 
 import graphdbg
 from tests.store.test_capping import size_of
 from tests.store.test_sharing import count
+from tests.support import ask
 
 
 def test_a_frozen_layer_and_adams_graph_are_stored_once(tmp_path):
@@ -25,3 +27,21 @@ def test_a_frozen_layer_and_adams_graph_are_stored_once(tmp_path):
     assert len({run.node("optimizer/addcdiv_").attrs["value"] for run in runs}) == 8
     square = [runs[-1].value(each) for each in runs[-1].records if each.shape == (512, 512)]
     np.testing.assert_equal(square, [frozen.weight.numpy(), frozen.weight.numpy().T])
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_every_dtype_reads_back_or_says_why_it_has_no_value(tmp_path):
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    for dtype in sorted(dtypes, key=str):
+        if str(dtype).startswith("torch.q"):  # those need a quantizer
+            continue
+        for size in (32, 32_768):
+            bits = torch.zeros(size, dtype=torch.uint8)
+            graphdbg.record(lambda x, dtype=dtype: x.view(dtype), tmp_path / str(dtype))(bits)
+            run = graphdbg.open_dump(tmp_path / str(dtype)).latest
+            assert run.records[-1].dtype == str(dtype).removeprefix("torch.")
+            assert all(run.value(each).shape == each.shape for each in run.with_values())
+    graphdbg.record(lambda x: x.chalf(), tmp_path / "half")(torch.tensor([1.5 + 2j, torch.inf]))
+    run = graphdbg.open_dump(tmp_path / "half").latest
+    assert run.value(run.records[-1]).tolist() == [1.5 + 2j, np.inf]
+    assert "1.5" in ask(run, f"pt {run.records[-1].tensor_name}")
