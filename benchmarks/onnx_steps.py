@@ -18,6 +18,7 @@ from timing import print_table, ratios
 
 import graphdbg
 
+MODEL = "Xenova/all-MiniLM-L6-v2"
 LIMITS = {"guard": 1.05, "run -f": 2.5}
 
 
@@ -42,8 +43,17 @@ def polygraphy_step(path, feeds):
         yield step
 
 
+def quantized_ratios(feeds):
+    """Each of its quantizing nodes could hide a NaN, so `guard` runs this model twice."""
+    bare = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model_quantized.onnx"))
+    guarded = graphdbg.guard(bare)
+    return ratios(
+        {"bare": lambda: bare.run(None, feeds), "guard": lambda: guarded.run(None, feeds)}
+    )
+
+
 def main():
-    path, feeds = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), sentence()
+    path, feeds = hf_hub_download(MODEL, "onnx/model.onnx"), sentence()
     bare = onnxruntime.InferenceSession(path)
     guarded = graphdbg.guard(bare)
     wrapped = graphdbg.wrap(bare, commands=["run -f has_inf_or_nan"])
@@ -53,7 +63,7 @@ def main():
     # Apart, since it takes seconds a step and its threads spin into the next variant's turn.
     with polygraphy_step(path, feeds) as peer:
         against |= ratios(steps | {"Polygraphy": peer}, rounds=3)[1]
-    print_table({"MiniLM, 1x128": (seconds, against)})
+    print_table({"MiniLM, 1x128": (seconds, against), "quantized": quantized_ratios(feeds)})
     return int(any(against[name] > limit for name, limit in LIMITS.items()))
 
 

@@ -228,6 +228,9 @@ OPS = {op.name: op for op in _TABLE}
 DIVISORS = {op.name: op.divisor for op in _TABLE if op.divisor}
 """The operand that each of these ops divides by."""
 
+DROPS_NAN = "drops_nan"
+"""The setting of an op whose kernel may pass over a NaN, as some do in taking a maximum."""
+
 OTHER = "?"
 """The role of an input that is no operand. If it is not finite, it may spoil anything."""
 UNREAD = "_"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from graphdbg.model.ops import UNREAD, Flow, Meaning, Op
+from graphdbg.model.ops import DROPS_NAN, UNREAD, Flow, Meaning, Op
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
@@ -127,6 +127,8 @@ class _Decisions(Generic[Tensor]):
             if each.is_backward or not used or _is_a_nan_test(each):
                 continue
             hidden = hidden_by(each.meaning.op, self._element_of(used[-1]))
+            if DROPS_NAN in each.meaning.settings:
+                hidden |= Hidden.NAN
             for tensor in dict.fromkeys(self._floats(each.sources())):
                 if hidden and tensor in doubtful and tensor not in shown:
                     yield Lookout(each.name, tensor, hidden)
@@ -144,8 +146,8 @@ class _Decisions(Generic[Tensor]):
         maker = self._makers.get(tensor)
         if maker is None:
             return []
-        op = maker.meaning.op
-        if op.flow is Flow.INDEX or op.name in ("replace_bad", "choose"):
+        op, drops_nan = maker.meaning.op, DROPS_NAN in maker.meaning.settings
+        if drops_nan or op.flow is Flow.INDEX or op.name in ("replace_bad", "choose"):
             return []
         return self._floats(self._sources(tensor))
 

@@ -16,7 +16,7 @@ from graphdbg.analysis.elements import (
     value_of,
 )
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
-from graphdbg.model.ops import OTHER, Flow, Trait
+from graphdbg.model.ops import DROPS_NAN, OTHER, Flow, Trait
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array
@@ -96,6 +96,8 @@ class _Search:
         made, op = operation.record, operation.op
         if made.source or self._run.graph.nodes[made.node_name].forward:
             return False
+        if DROPS_NAN in operation.meaning.settings:
+            return self._has_nan(given) and not self._has_nan(made)
         if op == "clamp":  # some kernels clamp a NaN to a bound, which then becomes a pixel
             return are_integers and self._has_nan(given) and not self._has_nan(made)
         if not operation.row.decides or (holds_floats(made) and op != "choose"):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.graph.outline import Block, Instruction
+from graphdbg.backends.onnx.graph.outline import Block, Instruction, read_by
 from graphdbg.backends.onnx.replay.twin import TwinRun
 from graphdbg.backends.rules.budget import BudgetedBuilder
 from graphdbg.model.graph import Kind, node_of
@@ -25,14 +25,22 @@ class Records:
         self.latest: dict[str, TensorRecord] = {}
         self.items: dict[str, list[str]] = {}
         """The tensors that hold the items of each ragged sequence."""
-        self._model, self._given = model, given
+        self._model, self._capture, self._given = model, capture, given
         self._pending = {tensor: iter(each) for tensor, each in capture.executions.items()}
         self._latest_values: dict[str, Array | None] = {}
         self._untaken: list[Block] = []
         top = model.outline.top
         for name in top.inputs.values():
             self.add(f"{name}:0", given.get(f"{name}:0"))
-        self._block(top, capture.completed)
+        self._weights(top)
+        last_readers = {name: each for each in top.instructions for name in read_by(each.proto)}
+        for place, instruction in enumerate(top.instructions[: capture.completed]):
+            if place in capture.later:
+                self._take_portion(place)
+            self._instruction(instruction)
+            for name in (*read_by(instruction.proto), *instruction.proto.output):
+                if last_readers.get(name, instruction) is instruction:
+                    self._latest_values.pop(model.outline.graph.aliases.get(name, ""), None)
         for block in (each for body in self._untaken for each in body.blocks()):
             for tensor in (
                 each for instruction in block.instructions for each, _ in instruction.outputs
@@ -91,26 +99,41 @@ class Records:
     def _next(self, tensor: str) -> Any:
         return next(self._pending[tensor]) if tensor in self._pending else _UNKNOWN
 
-    def _block(self, block: Block, stop: int | None = None) -> None:
+    def _take_portion(self, place: int) -> None:
+        """Of the earlier portions, the capture keeps only the model's outputs."""
+        executions, outputs = self._capture.executions, self._model.outline.top.outputs
+        self._pending = {}
+        for tensor in executions.keys() - outputs:
+            del executions[tensor]
+        executions.update(self._capture.later[place]())
+        self._pending = {tensor: iter(each) for tensor, each in executions.items()}
+
+    def _weights(self, block: Block) -> None:
         for name in block.weights:
             if (tensor := f"{name}:0") not in self.latest:
                 self.add(tensor, self._given.get(tensor, self._model.weights.get(name, _UNKNOWN)))
-        for instruction in block.instructions[:stop]:
-            sources: list[TensorRecord | None] = []
-            if instruction.marker in self._pending:
-                counts = self._next(instruction.marker).ravel().tolist()
-                if len(instruction.bodies) == 2:
-                    sources = self._branch(instruction, counts[0])
-                elif instruction.proto.op_type == "Scan" and self._model.has_batched_scans:
-                    sources = self._batches(instruction, counts)
-                else:
-                    sources = self._loop(instruction, counts[0], self._initial(instruction))
-            passed = {f"{instruction.name}:{slot}": each for slot, each in enumerate(sources)}
-            for tensor, _ in instruction.outputs:
-                self.add(tensor, self._next(tensor), passed.get(tensor))
-            known = (each for each in instruction.inputs if each in self.latest)
-            given = {self.latest[each].order: self._latest_values[each] for each in known}
-            self.builder.note_op(given, [self.latest[x].order for x, _ in instruction.outputs])
+
+    def _block(self, block: Block) -> None:
+        self._weights(block)
+        for instruction in block.instructions:
+            self._instruction(instruction)
+
+    def _instruction(self, instruction: Instruction) -> None:
+        sources: list[TensorRecord | None] = []
+        if instruction.marker in self._pending:
+            counts = self._next(instruction.marker).ravel().tolist()
+            if len(instruction.bodies) == 2:
+                sources = self._branch(instruction, counts[0])
+            elif instruction.proto.op_type == "Scan" and self._model.has_batched_scans:
+                sources = self._batches(instruction, counts)
+            else:
+                sources = self._loop(instruction, counts[0], self._initial(instruction))
+        passed = {f"{instruction.name}:{slot}": each for slot, each in enumerate(sources)}
+        for tensor, _ in instruction.outputs:
+            self.add(tensor, self._next(tensor), passed.get(tensor))
+        known = (each for each in instruction.inputs if each in self.latest)
+        given = {self.latest[each].order: self._latest_values.get(each) for each in known}
+        self.builder.note_op(given, [self.latest[x].order for x, _ in instruction.outputs])
 
     def _branch(self, instruction: Instruction, condition: int) -> list[TensorRecord | None]:
         taken, other = instruction.bodies if condition else instruction.bodies[::-1]

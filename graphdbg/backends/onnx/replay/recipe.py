@@ -45,7 +45,7 @@ class OnnxRecipe:
             return False
         values = list(self._call.inputs.values())
         if not passed_the_screen:
-            if self._capture.failure:
+            if self._capture.failure or self._capture.later:
                 return False
             values += [value for each in self._capture.executions.values() for value in each]
             values += self._capture.weights.values()

@@ -6,9 +6,9 @@ import re
 import tempfile
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from graphdbg.backends.onnx.replay.options import (
     run_with,
 )
 from graphdbg.backends.onnx.replay.overrides import Overrides
+from graphdbg.backends.onnx.replay.portions import Portions
 from graphdbg.backends.onnx.replay.rewrite import Exposure
 from graphdbg.backends.onnx.values import (
     arrays_in,
@@ -45,6 +46,8 @@ class TwinRun:
     notes: list[str] = field(default_factory=list)
     weights: dict[str, Any] = field(default_factory=dict)
     """The values that were used in place of the model's own or of a feed, by tensor."""
+    later: dict[int, Callable[[], dict[str, list[Any]]]] = field(default_factory=dict)
+    """Gives each further portion of `executions`, by the place of its first top-level node."""
 
 
 class Twin:
@@ -55,6 +58,7 @@ class Twin:
         self._sparse: ExposedSession | None = None
         self._lock = threading.Lock()
         self._overrides = Overrides(session, model)
+        self._portions = Portions(model.outline.top)
         self._is_lost = bool(model.copies and model.copies.are_lost)
         self.is_untried = bool(model.copies) and not self._is_lost
         """Its weights are copies of buffers that may have been freed, and no run has told yet."""
@@ -106,7 +110,7 @@ class Twin:
                 inner[tensor] = value
         if adapted and replaced:  # an active adapter would win over an injected feed
             options = entries_only(options)
-        capture = self._capture(feeds, options, inner)
+        capture = self._in_portions(feeds, options, inner) or self._capture(feeds, options, inner)
         shared = {k: v for k, v in self._overrides.shared().items() if k not in feeds}
         for origin, values in (("SessionOptions", shared), ("a LoRA adapter", adapted)):
             weights = self._kept(values)
@@ -141,6 +145,15 @@ class Twin:
             if room >= 0 or is_shown or not is_finite(array):
                 kept[f"{node}:0"] = array.copy()
         return kept
+
+    def _in_portions(
+        self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]
+    ) -> TwinRun | None:
+        def values(only: frozenset[str]) -> dict[str, list[Any]]:
+            return self._build(Exposure(replaced=replaced, only=only)).run(feeds, options)
+
+        portions = self._portions.of(feeds, options, self._build).items()
+        return TwinRun(later={k: partial(values, x) for k, x in portions}) if portions else None
 
     def _capture(
         self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]

@@ -14,8 +14,13 @@ HIDING = {
     "top k": """(int64[1, 1] y) <int64[1] k = {1}>
         { origin = Log(x)  best, y = TopK(origin, k) }""",
     "hardmax": "(float[1, 3] y) { origin = Log(x)  y = Hardmax(origin) }",
+    "a maximum": """(y) <int64[1] axis = {0}>
+        { origin = Log(x)  u = Unsqueeze(origin, axis)  y = MaxPool<kernel_shape=[3]>(u) }""",
     "quantized": """(float[1, 3] y) <float scale = {0.1}>
         { origin = Log(x)  q = QuantizeLinear(origin, scale)  y = DequantizeLinear(q, scale) }""",
+    "quantized as it runs": """(float[1, 3] y)
+        { origin = Log(x)  q, s, z = DynamicQuantizeLinear(origin)
+          y = DequantizeLinear(q, s, z) }""",
     "after an op of the runtime's own": """(y)
         { origin = Log(x)  g = com.microsoft.FastGelu(origin)  y = ArgMax<axis=1>(g) }""",
     "bfloat16": """(int32[1, 3] y)
