@@ -10,12 +10,12 @@ import itertools
 
 import numpy as np
 import pytest
+from graphdbg.backends.modes import Capture
 
 from graphdbg.analysis.elements import Operation, bad_elements
 from graphdbg.analysis.nan.causes.facts import facts_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
-from graphdbg.backends.modes import Capture
 from graphdbg.backends.registry import adapters
 from graphdbg.backends.shared.translation import Row
 from graphdbg.model.ops import OPS, UNREAD, Flow
@@ -114,8 +114,14 @@ def must_show(operation):
     return any(each and each.order in operation.run.non_finite for each in shown)
 
 
-def test_faults_arrive_where_the_row_says(kernel):
-    inputs, operations = kernel
+def test_the_row_is_true_of_the_kernel(kernel):
+    """In one test, so that the kernel is built once."""
+    check_where_faults_arrive(*kernel)
+    check_where_a_nan_changes_an_answer(*kernel)
+    check_the_faults_of_finite_inputs(*kernel)
+
+
+def check_where_faults_arrive(inputs, operations):
     # Zeros too, since a kernel may pass over a term that it takes for nothing.
     for background in (inputs, list(map(np.zeros_like, inputs))):
         already = list(map(faults, operations(background)))
@@ -133,17 +139,17 @@ def test_faults_arrive_where_the_row_says(kernel):
                     assert (arrived == allowed).all(), f"the row is vaguer than the op: {about}"
 
 
-def test_a_nan_changes_an_answer_only_where_the_row_says(kernel):
-    inputs, operations = kernel
+def check_where_a_nan_changes_an_answer(inputs, operations):
     before = operations(inputs)
-    for which, place, value in plantings(inputs, [np.nan] * before[0].meaning.op.decides):
+    if not before[0].meaning.op.decides:
+        return
+    for which, place, value in plantings(inputs, [np.nan]):
         for old, new in zip(before, operations(planted(inputs, which, place, value)), strict=True):
             changed = old.run.value(old.record) != new.run.value(new.record)
             assert not (changed & ~reach(new)).any(), f"input {which} at {place}"
 
 
-def test_finite_inputs_make_the_faults_that_the_row_says(kernel):
-    inputs, operations = kernel
+def check_the_faults_of_finite_inputs(inputs, operations):
     op = operations(inputs)[0].meaning.op
     assert op.name != "unknown"
     if not op.makes_faults:

@@ -12,16 +12,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from enum import Flag, auto
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from graphdbg.model.ops import DROPS_NAN, UNREAD, Flow, Meaning, Op
+from graphdbg.model.ops import DROPS_NAN, UNREAD, Flow, Meaning, Op, Trait
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
 Tensor = TypeVar("Tensor", bound=Hashable)
 Element = Literal["float", "integer", "bool"]
 """What a tensor holds. Complex numbers count as floats; strings and handles as integers."""
-
-_CASTS = ("cast", "assign")
-_FOLDS = ("sum", "mean", "norm")
 
 
 class Hidden(Flag):
@@ -48,7 +45,7 @@ def hidden_by(op: Op, result: Element) -> Hidden:
     """What a decision hides of its float inputs. `result` is the element of its last output."""
     if not op.decides or (result == "float" and op.name != "choose"):
         return Hidden.NOTHING
-    if op.name in _CASTS and result == "integer":
+    if op.has(Trait.CONVERTS) and result == "integer":
         return Hidden.NAN | Hidden.INFINITY
     # An infinity compares and sorts correctly, and masks rely on that.
     return Hidden.NAN
@@ -168,7 +165,8 @@ class _Decisions(Generic[Tensor]):
         return reachable(roots, lambda tensor: users.get(tensor, ()))
 
     def _may_leave_its_domain(self, op: GraphOp[Tensor]) -> bool:
-        operand = op.inputs[0] if op.meaning.op.name in ("log", "sqrt") else op.divisor()
+        needs_a_sign = op.meaning.op.has(Trait.LOGARITHM) or op.meaning.op.name == "sqrt"
+        operand = op.inputs[0] if needs_a_sign else op.divisor()
         if operand is None:
             return False
         maker = self._makers.get(operand)
@@ -192,16 +190,16 @@ def _on_norms(
             gradients.update(each.outputs)
         elif not gradients.isdisjoint(sources):
             gradients.update(each.outputs)
-            is_a_norm = each.meaning.op.name in _FOLDS and is_one_number(each.outputs[0])
+            is_a_norm = each.meaning.op.has(Trait.FOLDS) and is_one_number(each.outputs[0])
             if is_a_norm or not after_a_norm.isdisjoint(sources):
                 after_a_norm.update(each.outputs)
 
     division_of: dict[Tensor, str] = {}
     for each in reversed(ops):
-        name = each.meaning.op.name
+        is_a_sum = each.meaning.op.has(Trait.FOLDS | Trait.ADDS)
         reached = [x for x in each.outputs if x in division_of and x in after_a_norm]
         # The last sum is looked at and not the divisor, which a compiler may fuse away.
-        if reached and name in (*_FOLDS, "add") and is_one_number(reached[0]):
+        if reached and is_a_sum and is_one_number(reached[0]):
             yield Lookout(division_of[reached[0]], reached[0], Hidden.INFINITY)
         elif reached:
             division_of.update(dict.fromkeys(each.sources(), division_of[reached[0]]))
