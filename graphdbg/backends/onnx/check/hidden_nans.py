@@ -5,7 +5,7 @@ more, on a session that has only the nodes that lead to them.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +27,7 @@ from graphdbg.backends.rules.hidden_nans import (
     element_of_dtype,
     lookouts,
 )
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind, Node, node_of
 from graphdbg.model.values import count_non_finite, is_finite
 
@@ -40,18 +41,36 @@ class Lookouts:
         wanted = {each.tensor for each in found}
         inputs = model.outline.top.inputs.items()
         self._fed = {f"{node}:0": name for name, node in inputs if f"{node}:0" in wanted}
+        nodes = {tensor: model.outline.graph.node(tensor) for tensor in wanted}
+        weights = {x: y.name for x, y in nodes.items() if y.op_type == "Initializer"}
+        # A weight never changes, so it is kept only if it holds a fault.
+        arrays = {tensor: model.weights.get(name) for tensor, name in weights.items()}
+        self._bad_weights = {
+            x: [y] for x, y in arrays.items() if y is not None and not is_finite(y)
+        }
         self._exposed = None
-        if inner := frozenset(wanted - self._fed.keys()):
+        self._unseen: list[str] = []
+        if inner := frozenset(wanted - self._fed.keys() - weights.keys()):
             level = session.get_session_options().graph_optimization_level
             self._exposed = ExposedSession(session, model, Exposure(only=inner), level)
+            self._unseen = sorted(
+                {x.node for x in found if x.tensor in inner - self._exposed.tensors}
+            )
 
-    def suspects(self, given: Callable[[], Mapping[str, Any]], call: CallOptions) -> list[Suspect]:
-        feeds = given()
-        values = {
+    def raise_once_if_incomplete(self) -> None:
+        unseen, self._unseen = self._unseen, []
+        if unseen:
+            raise GraphdbgError(
+                f"a NaN could hide in {', '.join(unseen[:3])}, whose input is of a type that "
+                "cannot be inferred or read"
+            )
+
+    def suspects(self, feeds: Mapping[str, Any], call: CallOptions) -> list[Suspect]:
+        values: dict[str, list[Any]] = self._bad_weights | {
             tensor: [readable(feeds.get(name), self._types[name])]
             for tensor, name in self._fed.items()
         }
-        if self._exposed:
+        if self._exposed and self._exposed.tensors:
             options = call.given if call.takes_adapters else entries_only(call.given)
             values |= self._exposed.run(feeds, options)
         nodes = (each.node for each in self._found if _sees(each, values.get(each.tensor, ())))
@@ -63,9 +82,8 @@ def _sees(lookout: Lookout[str], executions: Sequence[Any]) -> bool:
     return any(lookout.hidden.is_in(count_non_finite(each)) for each in arrays)
 
 
-def lookouts_for(session: Any, model: Model, results: Sequence[str]) -> Lookouts | None:
-    if model.copies and model.copies.are_lost:
-        return None
+def lookouts_in(model: Model, results: Sequence[str]) -> list[Lookout[str]]:
+    """The model need not have the data of its large weights."""
     graph, element_of = model.outline.graph, _Elements(model).of
     tensors = [graph.aliases[name] for name in results]
     found = lookouts(list(_ops_of(model)), tensors, element_of, lambda tensor: False)
@@ -75,7 +93,7 @@ def lookouts_for(session: Any, model: Model, results: Sequence[str]) -> Lookouts
         found += [
             Lookout(x, f"{x}:0", Hidden.NAN) for x in feeds if element_of(f"{x}:0") == "float"
         ]
-    return Lookouts(session, model, found) if found else None
+    return found
 
 
 def _ops_of(model: Model) -> Iterator[GraphOp[str]]:
@@ -112,7 +130,11 @@ def _finite_literals(block: Block) -> Iterator[str]:
             yield name
         elif tensor.data_location != TensorProto.EXTERNAL:
             is_small = math.prod(tensor.dims) <= _LARGEST_LITERAL
-            if is_small and is_finite(numpy_helper.to_array(tensor)):
+            if (
+                is_small
+                and tensor.data_type != TensorProto.STRING
+                and is_finite(numpy_helper.to_array(tensor))
+            ):
                 yield name
 
 

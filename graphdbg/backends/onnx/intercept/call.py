@@ -144,9 +144,11 @@ class _Execution(Execution):
         passed_the_screen = self._screening is not None and self._screening.result()
         if needs.check is Level.ALL and not self._suspects:
             self._all_finite = self._recipe.is_all_finite(passed_the_screen)
-        if not (self._suspects or self._all_finite):
-            lookouts = call.watched.lookouts(tuple(results))
-            self._suspects = lookouts.suspects(call.given, call.options) if lookouts else []
+        if self._suspects or self._all_finite:
+            return
+        if lookouts := call.watched.lookouts(tuple(results)):
+            self._suspects = lookouts.suspects(call.given(), call.options)
+            lookouts.raise_once_if_incomplete()
 
     def read(self, is_last: bool) -> Reading:
         results = self._recipe.results.items()

@@ -3,7 +3,6 @@
 import os
 import threading
 import warnings
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -11,6 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from graphdbg.backends.onnx import private
+from graphdbg.backends.onnx.graph.source import ModelSource
 from graphdbg.backends.onnx.replay.options import WEIGHTS_FOLDER
 from graphdbg.model.errors import GraphdbgError
 
@@ -37,10 +37,7 @@ class WatchedSession:
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
         self.input_types = {each.name: each.type for each in inputs}
         self.output_types = {each.name: each.type for each in session.get_outputs()}
-        source = private.model_of(session)
-        # The program may change its directory before the first capture.
-        self._source = os.path.abspath(source) if isinstance(source, str) else source
-        self._file = _HeldFile(self._source) if isinstance(self._source, str) else None
+        self._source = ModelSource(private.model_of(session))
         self.notes: list[str] = []
         self.advice: dict[object, str] = {}
         """On the optimizer's passes, by the results that they change."""
@@ -68,25 +65,32 @@ class WatchedSession:
 
     def _new_lookouts(self, results: tuple[str, ...]) -> "Lookouts | None":
         require_onnx()
-        from graphdbg.backends.onnx.check.hidden_nans import lookouts_for
+        from graphdbg.backends.onnx.check.hidden_nans import Lookouts, lookouts_in
 
-        # A guard does not keep the model, which holds a copy of the weights.
-        model = self.twin.model if "twin" in vars(self) else self._model()
-        return lookouts_for(self.session, model, results)
+        if self._copies and self._copies.are_lost:
+            return None
+        # A guard reads the weights only if it must, and does not keep them.
+        has_twin = "twin" in vars(self)
+        model = self.twin.model if has_twin else self._model(self._source.weightless())
+        found = lookouts_in(model, results)
+        if not has_twin and any(
+            model.outline.graph.node(x.tensor).op_type != "Input" for x in found
+        ):
+            model = self._model(self._source.whole())
+        return Lookouts(self.session, model, found) if found else None
 
     @cached_property
     def twin(self) -> "Twin":
         require_onnx()
         from graphdbg.backends.onnx.replay.twin import Twin
 
-        return Twin(self.session, self._model())
+        return Twin(self.session, self._model(self._source.whole()))
 
-    def _model(self) -> "Model":
+    def _model(self, source: str | bytes | None) -> "Model":
         from graphdbg.backends.onnx.graph.model import Model
 
-        if self._file and self._file.has_changed() and _CHANGED not in self.notes:
+        if self._source.has_changed() and _CHANGED not in self.notes:
             self.notes.append(_CHANGED)
-        source = self._file.source() if self._file else self._source
         return Model(source, self._weights_folder(), self._copies)
 
     def _copied_buffers(self) -> "Copies | None":
@@ -98,9 +102,9 @@ class WatchedSession:
 
         copies = None
         try:
-            if buffers.may_have_buffers(self.session, self._source):
+            if buffers.may_have_buffers(self.session, self._source.given):
                 copies = buffers.copy_buffers(
-                    self.session, parsed(self._source), self._weights_folder()
+                    self.session, parsed(self._source.given), self._weights_folder()
                 )
         except (GraphdbgError, OSError, ValueError) as error:
             self.notes.append(f"Any weights that were given in memory are not used here: {error}")
@@ -109,35 +113,8 @@ class WatchedSession:
         return copies
 
     def _weights_folder(self) -> str:
-        if isinstance(self._source, str):
-            return os.path.dirname(self._source)
+        if isinstance(self._source.given, str):
+            return os.path.dirname(self._source.given)
         with suppress(RuntimeError):  # raised if the entry is not set
             return str(self.session.get_session_options().get_session_config_entry(WEIGHTS_FOLDER))
         return ""
-
-
-class _HeldFile:
-    """Keeps a model's file open, so that it can be read after it was deleted or replaced."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._descriptor: int | None = None
-        if os.name == "posix":  # elsewhere the program could no longer delete it
-            with suppress(OSError):
-                self._descriptor = os.open(path, os.O_RDONLY)
-                weakref.finalize(self, os.close, self._descriptor)
-        self._modified = self._modification_time()
-
-    def source(self) -> str | bytes:
-        if self._descriptor is None:
-            return self._path
-        # A forked child shares the file's position, which `pread` leaves alone.
-        return os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
-
-    def has_changed(self) -> bool:
-        return self._modification_time() != self._modified
-
-    def _modification_time(self) -> int | None:
-        with suppress(OSError):
-            return os.stat(self._path if self._descriptor is None else self._descriptor).st_mtime_ns
-        return None

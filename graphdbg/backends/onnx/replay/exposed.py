@@ -66,6 +66,7 @@ class ExposedSession:
             self._session = opened(rewrite)
         self._outputs, self._widened = rewrite.outputs, rewrite.widened
         self._journaled = rewrite.journaled
+        self.tensors = frozenset(rewrite.outputs)
 
     def run(self, feeds: Mapping[str, Any], options: Any) -> dict[str, list[Any]]:
         """Each tensor's values, in order."""

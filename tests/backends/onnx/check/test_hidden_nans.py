@@ -73,3 +73,19 @@ def test_no_second_session_is_built_without_need(text, monkeypatch, capsys):
     monkeypatch.setattr(hidden_nans, "ExposedSession", None)
     graphdbg.guard(session_of(text)).run(None, {"x": BAD})
     assert not capsys.readouterr().err
+
+
+def test_a_weight_that_only_a_comparison_reads():
+    text = "(bool[1, 3] y) <float[3] limit = {0, nan, 0}> { y = Less(x, limit) }"
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +limit"):
+        graphdbg.guard(session_of(text)).run(None, {"x": HEALTHY})
+
+
+def test_a_place_that_cannot_be_looked_at_is_said_once(capsys):
+    text = """(int64[1, 1] y) <bool yes = {1}> { y = If<
+        then_branch = t() => (int64[1, 1] a) { g = com.microsoft.FastGelu(x)  a = ArgMax(g) },
+        else_branch = e() => (int64[1, 1] b) { b = ArgMin(x) }>(yes) }""".replace("1, 1", "1, 3")
+    guarded = graphdbg.guard(session_of(text))
+    for _ in range(2):
+        guarded.run(None, {"x": HEALTHY})
+    assert capsys.readouterr().err.count("a NaN could hide in y/then/a") == 1
