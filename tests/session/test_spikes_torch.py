@@ -8,8 +8,8 @@ from torch import nn
 
 import graphdbg
 from graphdbg.analysis.health.tree import Health
+from graphdbg.backends.rules import budget
 from graphdbg.backends.torch.replay import runner
-from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.cli.main import main
 from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.store.history_file import read_history
@@ -177,8 +177,8 @@ def test_skipped_steps_have_the_history_that_captured_ones_have(scale, tmp_path)
 def tight_budget(monkeypatch):
     """As a model of real size meets it."""
     monkeypatch.setattr(runner, "LARGE_WEIGHTS_BYTES", 0)
-    monkeypatch.setattr(retention, "MOST_BYTES_HELD", 10_000)
-    monkeypatch.setattr(retention, "MOST_BYTES_KEPT", 20_000)
+    monkeypatch.setattr(budget, "RECENT_BYTES", 10_000)
+    monkeypatch.setattr(budget, "BYTES_AT_A_FAULT", 20_000)
 
 
 def train_a_wide_head():

@@ -54,5 +54,9 @@ class Installation:
         with self._lock:
             self._users -= 1
             if not self._users and self._can_undo():
-                self._is_in_place = False
-                self._undoing.close()
+                self.undo()
+
+    def undo(self) -> None:
+        """At once, whoever still needs them."""
+        self._is_in_place = False
+        self._undoing.close()

@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from graphdbg.backends.protocol import Adapter, Observer
@@ -29,6 +29,11 @@ class TorchAdapter(Adapter):
         from graphdbg.backends.torch.intercept.step_finder import find_steps
 
         return find_steps(observer)
+
+    def steps(self, batches: Iterable[Any], observer: Observer) -> Iterator[Any]:
+        from graphdbg.backends.torch.intercept.stand_ins import observed_iterations
+
+        return observed_iterations(batches, observer)
 
     def rank(self) -> tuple[int, int] | None:
         distributed = sys.modules.get("torch.distributed")

@@ -1,10 +1,11 @@
 """Finds the tensors in arguments and results, whatever holds them."""
 
+import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from types import MemberDescriptorType, ModuleType
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,12 @@ import torch
 ATOMS = frozenset(
     [int, float, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.Size]
 )
-_FLAT = ATOMS | {torch.Tensor, torch.nn.Parameter}
-_LEAVES = (torch.Tensor, float, complex, np.ndarray, np.inexact)
-_DEEPEST = 6
+_WITHOUT_TENSORS = ATOMS | {
+    slice, torch.layout, torch.memory_format, torch.Generator, torch.ScriptObject
+}  # fmt: skip
+_Tensor = torch.Tensor
+_LEAVES = (_Tensor, float, complex, np.ndarray, np.inexact)
+_DATA_SOURCES = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
 
 
 @lru_cache(256)
@@ -34,55 +38,73 @@ def slot_values(item: Any) -> dict[Any, Any]:
     return found
 
 
-def attributes_of(item: Any) -> dict[str, Any]:
-    """Of an object that only holds data: not of a function, a module or an optimizer."""
+@lru_cache(256)
+def _may_hold_results(kind: type) -> bool:
+    """A cache of keys and values grows with each token, and a logger leads to the whole process."""
+    is_pythons = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    is_a_store = "Cache" in kind.__name__ or issubclass(kind, _DATA_SOURCES)
+    return kind is SimpleNamespace or not (is_pythons or is_a_store)
+
+
+def _parts_of(item: Any, is_a_result: bool) -> Iterable[tuple[Any, Any]]:
+    kind: type = type(item)
+    if isinstance(item, Mapping):
+        return item.items()
+    if isinstance(item, list | tuple):
+        return zip(getattr(item, "_fields", range(len(item))), item, strict=True)
+    if isinstance(item, deque | set | frozenset):
+        return enumerate(tuple(item))  # a copy, since another thread may be adding to it
     if callable(item) or isinstance(item, ModuleType | torch.optim.Optimizer):
-        return {}
-    if fields := getattr(type(item), "__dataclass_fields__", ()):
-        return {name: getattr(item, name, None) for name in fields}
+        return ()
+    if fields := getattr(kind, "__dataclass_fields__", ()):
+        return ((name, getattr(item, name, None)) for name in fields)
     in_slots = {slot.__name__: each for slot, each in slot_values(item).items()}
-    return {**in_slots, **getattr(item, "__dict__", {})}
+    attributes = {**in_slots, **getattr(item, "__dict__", {})}.items()
+    if is_a_result and _may_hold_results(kind):
+        return attributes
+    return (pair for pair in attributes if isinstance(pair[1], _LEAVES))
 
 
-def leaves(name: str, item: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+def leaves(name: str, item: Any, is_a_result: bool = False) -> Iterator[tuple[str, Any]]:
     """Tensors, arrays and floats: `batch.image` for `batch["image"]`, `batch.0` for `batch[0]`.
 
-    Of an object that is no container or dataclass, only the direct attributes count: deeper down
-    lie such things as caches.
+    A result is searched to any depth. Of an argument that is a plain object only the direct
+    attributes count, since `self` may lead to all that the program has.
     """
-    if isinstance(item, _LEAVES):
-        yield name, item
-    elif type(item) in ATOMS or depth > _DEEPEST:
-        return
-    elif isinstance(item, Mapping):
-        for key, each in item.items():
-            yield from leaves(f"{name}.{key}", each, depth + 1)
-    elif isinstance(item, list | tuple):
-        for key, each in zip(getattr(item, "_fields", range(len(item))), item, strict=True):
-            yield from leaves(f"{name}.{key}", each, depth + 1)
-    elif isinstance(item, deque | set | frozenset):
-        for key, each in enumerate(tuple(item)):  # another thread may be adding to it
-            yield from leaves(f"{name}.{key}", each, depth + 1)
-    else:
-        inner = depth + 1 if hasattr(type(item), "__dataclass_fields__") else _DEEPEST + 1
-        for key, each in attributes_of(item).items():
-            yield from leaves(f"{name}.{key}", each, inner)
+    pending = [(name, item)]
+    seen: dict[int, Any] = {}
+    while pending:
+        name, item = pending.pop()
+        if isinstance(item, _LEAVES):
+            yield name, item
+        elif type(item) not in _WITHOUT_TENSORS and id(item) not in seen:
+            seen[id(item)] = item
+            pending += reversed([(f"{name}.{k}", x) for k, x in _parts_of(item, is_a_result)])
 
 
-def named_tensors(name: str, item: Any) -> list[tuple[str, Any]]:
-    return [pair for pair in leaves(name, item) if isinstance(pair[1], torch.Tensor)]
+def named_tensors(name: str, item: Any, is_a_result: bool = False) -> list[tuple[str, Any]]:
+    return [pair for pair in leaves(name, item, is_a_result) if isinstance(pair[1], _Tensor)]
 
 
-def tensors_of(item: Any) -> list[Any]:
-    if isinstance(item, torch.Tensor):
+def tensors_in(item: Any, is_a_result: bool = False) -> list[Any]:
+    """Those of `leaves`. It runs for each op, so plain lists and tuples take a short cut."""
+    if isinstance(item, _Tensor):
         return [item]
-    if type(item) is tuple and _FLAT.issuperset(map(type, item)):  # as most arguments are
-        return [each for each in item if type(each) not in ATOMS]
-    return [] if type(item) in ATOMS else [tensor for _, tensor in named_tensors("", item)]
+    if type(item) is not tuple and type(item) is not list:
+        if type(item) in _WITHOUT_TENSORS:
+            return []
+        return [tensor for _, tensor in named_tensors("", item, is_a_result)]
+    found = []
+    for each in item:
+        if type(each) is _Tensor:
+            found.append(each)
+        elif type(each) not in _WITHOUT_TENSORS:
+            found += tensors_in(each, is_a_result)
+    return found
 
 
-def has_bad_number(item: Any) -> bool:
+def has_bad_number(result: Any) -> bool:
     """Among the floats and arrays, which are already on the host."""
-    numbers = (each for _, each in leaves("", item) if not isinstance(each, torch.Tensor))
+    numbers = (x for _, x in leaves("", result, is_a_result=True) if not isinstance(x, _Tensor))
     floats = (np.asarray(each) for each in numbers)
     return any(each.dtype.kind in "fc" and not np.isfinite(each).all() for each in floats)

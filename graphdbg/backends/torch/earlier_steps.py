@@ -1,9 +1,22 @@
 """What the earlier steps of one target have shown."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+from torch.utils.weak import WeakIdKeyDictionary
 
 from graphdbg.backends.torch.check.grad_norms import RecentNorms
+
+_model_numbers = WeakIdKeyDictionary()
+_next_model_number = itertools.count()
+
+
+def model_number(weight: Any) -> int | None:
+    """The same for as long as the weight lives, and unlike its id never given to another."""
+    return None if weight is None else _model_numbers.setdefault(weight, next(_next_model_number))
 
 
 @dataclass
@@ -13,17 +26,25 @@ class EarlierSteps:
     """A replay could not repeat them."""
     write_to_inputs: bool = False
     """A module wrote to a large argument or buffer, of which there was no copy."""
+    test_gradients: bool = False
+    """The program tests or cleans its gradients before an update."""
     bad_buffers: set[int] = field(default_factory=set)
     """The ids of those that were not finite before, such as masks."""
     infinite_weights: dict[int, int] = field(default_factory=dict)
     """By id, how many infinities an optimizer's tensor had before its first step."""
-    skips: int = 0
-    """How many updates in a row a GradScaler has left out."""
-    skipped_batches: int = 0
-    """How many in a row the program itself has left out, for a loss that was not finite."""
     norms: RecentNorms = field(default_factory=RecentNorms)
     deciding: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have held no float."""
-    optimizers: WeakSet[object] = field(default_factory=WeakSet)
+    tested: WeakSet[object] = field(default_factory=WeakSet)
+    """The modules whose evaluations the program itself tests for NaNs."""
     trained: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have gone into a backward pass."""
+    optimizers: WeakSet[object] = field(default_factory=WeakSet)
+    updated_weights: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
+    """By id, since tensors compare by value."""
+
+    def note_updated(self, weights: Iterable[Any]) -> None:
+        self.updated_weights.update((id(each), each) for each in weights)
+
+    def have_updated(self, tensor: Any) -> bool:
+        return id(tensor) in self.updated_weights

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API. Each has a test in test_private.py."""
 
 import sys
+import threading
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -24,8 +25,9 @@ OPTIMIZER_FILE = sys.modules["torch.optim.optimizer"].__file__
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 COLLECTIVES_FILE = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "__file__", None)
 AUTOGRAD_FILES = (torch.autograd.graph.__file__, torch.autograd.function.__file__)
-SCALER_FILE = torch.amp.grad_scaler.__file__
-UPDATE_SCALE = torch._amp_update_scale_
+LOADER_FILE = torch.utils.data.dataloader.__file__
+SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
+SCALER_FILES = (torch.amp.grad_scaler.__file__, "sharded_grad_scaler.py")
 
 # Where graphdbg steps in, each as an owner and an attribute.
 CUSTOM_FUNCTION = (torch.autograd.function._SingleLevelFunction, "apply")
@@ -59,23 +61,45 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
         return False  # nothing is compiled while we watch, so that wrapper would be pure cost
 
 
+class _OpenQuiet(threading.local):
+    block: "Quiet | None" = None
+
+
+_open = _OpenQuiet()
+
+
 class Quiet:
     """A block whose ops no mode, no tensor subclass and no autograd sees."""
 
     __slots__ = ("_guards", "_had_grad")
 
     def __enter__(self) -> None:
-        functions, dispatch = self._guards = (_C.DisableTorchFunction(), _C._DisableTorchDispatch())
-        functions.__enter__()
-        dispatch.__enter__()
-        self._had_grad = torch.is_grad_enabled()
-        _C._set_grad_enabled(False)
+        if _open.block is None:
+            functions, dispatch = _C.DisableTorchFunction(), _C._DisableTorchDispatch()
+            self._guards, self._had_grad = (functions, dispatch), torch.is_grad_enabled()
+            _open.block = self
+            functions.__enter__()
+            dispatch.__enter__()
+            _C._set_grad_enabled(False)
 
     def __exit__(self, *exception: object) -> None:
-        _C._set_grad_enabled(self._had_grad)
-        functions, dispatch = self._guards
-        dispatch.__exit__(None, None, None)
-        functions.__exit__(None, None, None)
+        # Each of these steps may be made twice, or without its counterpart.
+        if _open.block is self:
+            _C._set_grad_enabled(self._had_grad)
+            functions, dispatch = self._guards
+            dispatch.__exit__(None, None, None)
+            functions.__exit__(None, None, None)
+            _open.block = None
+
+
+def is_quiet() -> bool:
+    return _open.block is not None
+
+
+def leave_quiet() -> None:
+    """Ends a block whose own entry or exit was interrupted."""
+    if _open.block is not None:
+        Quiet.__exit__(_open.block)
 
 
 def callable_of(op: Any) -> Any:
@@ -112,12 +136,13 @@ class ModeStack:
 
     def remove(self, mode: Any) -> bool:
         """Returns whether it was there."""
-        if not self._size() or not any(each is mode for each in self.modes()):
-            return False
-        above = list(iter(self._pop, mode))
-        for each in reversed(above):
-            self._push(each)
-        return True
+        # After an interrupt it may be there twice.
+        was_there = False
+        while self._size() and any(each is mode for each in self.modes()):
+            above, was_there = list(iter(self._pop, mode)), True
+            for each in reversed(above):
+                self._push(each)
+        return was_there
 
 
 FUNCTION_MODES = ModeStack(
@@ -172,6 +197,32 @@ def in_backward() -> bool:
 def forward_sequence_number(backward_node: Any) -> int:
     # A write to a view wraps the op's own node in another, made just after it.
     return int(backward_node._sequence_nr() - (type(backward_node) is _COPY_SLICES))
+
+
+def sets_gradients(engine_options: dict[str, Any]) -> bool:
+    """Whether `BACKWARD` was called by `backward`, and not by `grad`."""
+    return bool(engine_options.get("accumulate_grad", True))
+
+
+def has_hooks(weight: Any) -> bool:
+    """Whether code of the program's may change its gradient during the backward pass."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def overflow_flags(scaler: Any) -> list[Any]:
+    """Scalars that are not zero if a GradScaler has found a bad gradient since its last update."""
+    states = scaler._per_optimizer_states.values()
+    return [flag for each in states for flag in each["found_inf_per_device"].values()]
+
+
+def base_of(view: Any) -> Any:
+    """None if it is no view."""
+    return view._base
+
+
+def count_owners(tensor: Any) -> int:
+    """In C++: its Python object, and such as a graph that has saved it."""
+    return int(tensor._use_count())
 
 
 def version_of(tensor: Any) -> int:
@@ -245,6 +296,11 @@ def collectives_made() -> int:
         return int(torch.distributed.group.WORLD._get_sequence_number_for_group())
     except RuntimeError:
         return 0
+
+
+def lightnings_logged_step(trainer: Any) -> int:
+    """Its `global_step` counts the steps of every optimizer, and its loggers count batches."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
 def may_compile() -> bool:

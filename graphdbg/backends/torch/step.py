@@ -1,331 +1,427 @@
-"""One run of a PyTorch program, from the observer's `begin` to its `end`."""
+"""One step of a PyTorch program, from the observer's `begin` to its `end`."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 
-from graphdbg.backends.modes import Mode
-from graphdbg.backends.protocol import Observer, Outcome, Trouble
-from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.check.candidates import Candidate, Update
+from graphdbg.backends.execution import Trouble
+from graphdbg.backends.needs import Level, Needs
+from graphdbg.backends.outcome import Outcome, Reading, Update
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.stacks import locals_of, owner_of
+from graphdbg.backends.torch import errors, private
+from graphdbg.backends.torch.check import lost_updates, reading
+from graphdbg.backends.torch.check.candidates import (
+    STATE_PURPOSES,
+    Candidate,
+    OptimizerStep,
+    weights_of,
+)
 from graphdbg.backends.torch.check.checker import Checker
 from graphdbg.backends.torch.check.every_op import EveryOpCheck
-from graphdbg.backends.torch.check.hidden_nans import probes_of
-from graphdbg.backends.torch.check.reading import StepCheck
-from graphdbg.backends.torch.containers import named_tensors, tensors_of
-from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.check.hidden_nans import probes_of_call
+from graphdbg.backends.torch.earlier_steps import EarlierSteps, model_number
 from graphdbg.backends.torch.integrations import trainers
-from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
 from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External
-from graphdbg.backends.torch.intercept.function_mode import silenced
+from graphdbg.backends.torch.intercept.calls import StepCall
+from graphdbg.backends.torch.intercept.function_mode import silently, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits
+from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.recipe import StepRecipe
-from graphdbg.backends.torch.replay.trace import room
+from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 from graphdbg.backends.torch.replay.trace.traced import Traced
 from graphdbg.backends.torch.replay.trace.tracer import Tracer
-from graphdbg.backends.torch.strategies import strategy_for
+from graphdbg.model.graph import Owner
 from graphdbg.model.notes import IDLE_OPTIMIZER
-from graphdbg.model.values import Array
 
-MOST_BYTES_LOGGED = 1 << 24
-MOST_ENTRIES = 50_000
-_TESTS = ("isfinite", "isinf", "isnan")
+_LONGEST_TRACE = 50_000
 _FORGOTTEN = "The step was too long to keep whole, so the replay begins part of the way through."
-
-
-class StepCall:
-    """What is known before a step runs."""
-
-    def __init__(
-        self,
-        name: str,
-        given: Mapping[str, Any],
-        in_reach: Callable[[], Iterable[tuple[str, Any]]] = tuple,
-    ) -> None:
-        """`in_reach` gives names that the program knows its models and tensors by."""
-        self.arguments = (name, given)
-        self.in_reach = in_reach
-
-    def fetch_names(self) -> Sequence[str]:
-        return [self.arguments[0]]
-
-    def fed_tensors(self) -> list[tuple[str, Any]]:
-        return [pair for item in self.arguments[1].items() for pair in named_tensors(*item)]
-
-    def feeds(self) -> Mapping[str, Array]:
-        readable = (pair for pair in self.fed_tensors() if tensors.can_be_copied(pair[1]))
-        return {f"{name}:0": tensors.to_host(tensor) for name, tensor in readable}
-
-
-class FoundCall(StepCall):
-    """A step that the program has not marked."""
-
-    def __init__(
-        self, given: Mapping[str, Any], give_way: Callable[[Exception | None], None]
-    ) -> None:
-        super().__init__("step", given)
-        self.give_way = give_way
-
-
-class KerasCall(StepCall):
-    """One call of a model's step function, which is given a list of batches."""
-
-    def __init__(self, model: Any, name: str, args: Sequence[Any]) -> None:
-        batches = args[0] if args and type(args[0]) is list else []
-        parts = [each if isinstance(each, tuple | list) else (each,) for each in batches]
-        columns = (x[0] if len(x) == 1 else x for x in zip(*parts, strict=False))
-        given = dict(zip(("x", "y", "sample_weight"), columns, strict=False))
-        super().__init__(name, given, lambda: [("model", model)])
 
 
 class Step:
     def __init__(
-        self, call: StepCall, mode: Mode, observer: Observer, log: CallLog, earlier: EarlierSteps
+        self, call: StepCall, needs: Needs, observer: Observer, log: CallLog, earlier: EarlierSteps
     ) -> None:
-        is_found = isinstance(call, FoundCall)
-        self.strategy = strategy_for(mode)
-        self.trouble = Trouble()
-        self.evidence = Evidence(
-            log, call.fetch_names(), call.in_reach, CallStack(sys._getframe()), earlier
-        )
-        self.evidence.sums_losses = is_found
-        self.evidence.is_of_keras = isinstance(call, KerasCall)
-        self.checker = Checker(self.evidence, earlier, is_found, mode.measures_all)
-        self.has_updated = self.went_backward = False
+        # Watched tensors are taken from a trace of the whole step.
+        self.needs = replace(needs, keep=True, waits=True) if needs.watch else needs
+        self.checks = self.needs.may_ask_for_the_run
+        self.record = StepRecord(call, log, earlier)
+        self.checker = Checker(self.record, needs.gradient_norms)
+        self.has_updated = self.went_backward = self.has_dropped_gradients = False
         self.raised: Exception | None = None
         """By the observer, which has thereby had its say on this step."""
-        self._mode, self._observer, self._log, self._earlier = mode, observer, log, earlier
+        self._observer, self._log, self._earlier = observer, log, earlier
+        self._trouble = Trouble()
+        self.internal = partial(Internal, self._trouble)
+        self._shows_each_update = needs.gradient_norms and needs.check and needs.exact
         self._first_node = private.next_sequence_number()
-        self._trained: Any = None
-        """A weight that has got a gradient."""
-        self._screen: EveryOpCheck | None = None
+        self._is_past_backward = self._is_in_a_bad_trial = False
+        self._steps_in_backward: list[OptimizerStep] = []
+        self._every_op: EveryOpCheck | None = None
         self._modes = ExitStack()
-        with self.trouble, private.Quiet():
-            self.evidence.position = trainers.position_at(sys._getframe())
-            for name, tensor in call.fed_tensors():
-                log.name_feeds(name, tensor)
-                if log.made(tensor) is None:
-                    self.evidence.feeds.append(log.hold(tensor))
+
+    def start(self, is_past: bool) -> None:
+        """If the step `is_past`, its calls have been made and logged already."""
+        needs, record = self.needs, self.record
+        with self.internal():
+            record.position = trainers.position_at(sys._getframe())
+            for name, tensor in record.call.fed_tensors():
+                self._log.name_feeds(name, tensor)
+                if self._log.made(tensor) is None:
+                    record.feeds.append(self._log.hold(tensor))
                 else:
-                    self.evidence.made_feeds.add(name)
-            if self.strategy.traces or (self.strategy.checks and earlier.need_tracing):
+                    record.made_feeds.add(name)
+            if record.call.unheard_scale is not None:
+                self.checker.scaling.note_scale(record.call.unheard_scale)
+            if is_past or not self.checks:
+                return
+            if needs.keep or needs.timings or needs.trace or self._earlier.need_tracing:
                 self._trace()
-            elif self.strategy.screens:
-                self._screen = EveryOpCheck()
-                self._push(self._screen)
+            elif needs.check is Level.ALL:
+                self._every_op = EveryOpCheck()
+                self._push(self._every_op)
 
     def _push(self, mode: Any) -> None:
+        self._modes.callback(private.DISPATCH_MODES.remove, mode)
         self._modes.enter_context(EAGER)
         private.DISPATCH_MODES.add(mode)
-        self._modes.callback(private.DISPATCH_MODES.remove, mode)
 
     def _trace(self) -> None:
-        tracer = Tracer(room.bytes_to_capture() if self.strategy.keeps_all else None)
-        live = self.evidence.live = Traced(tracer)
-        site = tracer.sites.latest = self.evidence.stack.site()
-        for held in self.evidence.feeds:
+        tracer = Tracer(keeps_all=self.needs.keep and not self.needs.timings)
+        live = self.record.live = Traced(tracer)
+        site = tracer.sites.latest = self.record.stack.site()
+        for held in self.record.feeds:
             live.trace.memory.read(held.tensor, site)
         self._modes.callback(tracer.sites.forget)
         self._push(tracer)
 
     def trace_from_now(self, reason: str, is_late: bool) -> None:
         """For a step that a replay could not repeat. `is_late` if that part has already run."""
-        if self.evidence.live or not self.strategy.checks:
+        if self.record.live or not self.checks:
             return
         self._earlier.need_tracing = True
-        message = f"A replay could not repeat these steps, since {reason}. So each is traced"
-        self._observer.say_once("tracing", f"{message}, which is slower.")
+        self._observer.say_once(
+            "tracing",
+            f"A replay could not repeat these steps, since {reason}. So each is traced, which is "
+            "slower, and may round a few gradients differently, such as that of prod.",
+        )
         if is_late:
-            self.evidence.notes.append(f"The replay may differ from the real run, since {reason}.")
+            self._note(f"The replay may differ from the real run, since {reason}.")
         else:
             with private.Quiet():
                 self._trace()
+
+    def _note(self, note: str) -> None:
+        if note not in self.record.notes:
+            self.record.notes.append(note)
 
     def made_unheard(self, held: External) -> bool:
         """Whether autograd made the tensor in this step, though no entry gave it."""
         node = held.tensor.grad_fn if held.requires_grad else None
         return node is not None and private.forward_sequence_number(node) >= self._first_node
 
-    def switch_screen(self, is_on: bool) -> None:
+    def check_every_op(self, is_on: bool) -> None:
         """An optimizer's ops are many and small, and the check of its tensors covers them."""
-        if self._screen:
-            private.DISPATCH_MODES.remove(self._screen)
+        if self._every_op:
+            private.DISPATCH_MODES.remove(self._every_op)
             if is_on:
-                private.DISPATCH_MODES.add(self._screen)
+                private.DISPATCH_MODES.add(self._every_op)
 
-    def note_scaler(self, function: Any, args: Any, result: Any) -> None:
-        """A GradScaler made the last call in the call log."""
-        for held in self._log.entries[-1].held if self._log.entries else ():
-            held.is_scratch = True
-        scaling = self.evidence.scaling
-        with self.trouble, private.Quiet():
-            if function is private.UPDATE_SCALE:
-                scaling.note_new_scale(args[2])
-            elif isinstance(result, torch.Tensor) and result.requires_grad:
-                scaling.note_scaled(result, *args[:2])
-        if function is private.UPDATE_SCALE:  # also when the optimizer's step was skipped
-            self.has_updated = True
-            patches.note_update()
-            self._report(self.checker.note_skip)
+    # The forward pass.
 
-    def note_inline(self, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
-        """In a `private.Quiet` block, after a torch function."""
+    def note_driver(self, module: Any) -> None:
+        self.record.drivers[id(module)] = module
+        self.record.exchanges |= trainers.is_data_parallel(module)
+
+    def note_exchange(self) -> None:
+        self.record.exchanges = True
+
+    def before_inline(self, traits: Traits, entry: Entry, args: Any, frame: FrameType) -> None:
+        """Inside `internal`, before a torch function that tests for NaNs or replaces them."""
+        if entry.from_gradients:
+            self.checker.note_tested_gradient(args[0], entry.stack)
+        if traits.tests:
+            is_by_the_user = owner_of(frame.f_code.co_filename) is Owner.USER
+            self.checker.note_tested(args[0], entry.stack, is_by_the_user)
+
+    def after_inline(self, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
+        """Inside `internal`, after a torch function."""
         if entry.from_gradients:
             if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
                 self.checker.note_norm(traits.name, result, entry.stack)
-        elif traits.name in _TESTS:
-            self.checker.note_tested(args[0], entry.stack)
-        elif traits.may_decide and self.strategy.checks:
-            results = tensors_of(result)
-            if not results or results[-1].is_floating_point():
-                return
+        elif traits.may_decide and self.checks:
+            # After a backward pass come the metrics, whose NaNs the loss has shown already.
             is_a_target = entry.from_weights and not entry.environment.has_grad
-            if is_a_target or not self.went_backward:
-                probes = probes_of(traits.name, tensors_of(args), results, traits.is_a_cast)
-                self.checker.decisions += [x._replace(is_a_target=is_a_target) for x in probes]
+            if is_a_target or not self._is_past_backward:
+                self.checker.note_decisions(probes_of_call(traits, args, result))
+
+    def note_scalers_call(self, args: Any, result: Any, frame: FrameType) -> None:
+        """A GradScaler made the last call in the call log."""
+        with self.internal():
+            for held in self._log.entries[-1].held:
+                held.is_scratch = True
+            if isinstance(result, torch.Tensor) and result.requires_grad:
+                self.checker.scaling.note_scale(args[1], id(locals_of(frame).get("self")))
+                self.checker.scaling.note_scaled(result, args[0])
 
     def note_logged(self, tensor: Any) -> None:
         """An evaluation often returns nothing, and only logs its loss."""
-        with self.trouble, private.Quiet():
-            self.checker.unjudged += self.checker.results(tensor, CallStack(sys._getframe()))
+        with self.internal():
+            self.checker.note_unjudged(self.checker.results(tensor, CallStack(sys._getframe())))
 
-    def before_backward(self, entry: Entry, roots: Iterable[Any]) -> None:
-        self.went_backward = True
-        self.evidence.passes[entry] = patches.thread.backward_passes + 1
-        losses = self.evidence.scaling.unscaled([x for x in roots if isinstance(x, torch.Tensor)])
-        entry.losses = [self.checker.note_loss(each, entry.stack).slot for each in losses]
-        self.evidence.is_undecided = False
+    # The backward pass.
 
-    @property
-    def has_dropped_its_gradients(self) -> bool:
-        """As a program does that skips the update for a bad batch."""
-        return self._trained is not None and self._trained.grad is None
+    def before_backward(self, entry: Entry, roots: Sequence[Any], sets_gradients: bool) -> None:
+        """Inside `internal`."""
+        self.went_backward = self._is_past_backward = True
+        self.has_dropped_gradients = False
+        self.record.passes[entry] = thread.backward_passes + 1
+        trains = sets_gradients and bool(self._log.snapshots or self._earlier.updated_weights)
+        given = [each for each in roots if isinstance(each, torch.Tensor)]
+        losses = self.checker.note_backward(given, entry.stack, is_trial=not trains)
+        entry.losses = [each.slot for each in losses]
 
-    def after_backward(self) -> None:
-        if self._trained is None and self.evidence.sums_losses:
-            states = self._log.snapshots
-            with self.trouble, private.Quiet():
-                weights = (each for state in states[:1] for each in state.parameters())
-                self._trained = next((x for x in weights if x.is_leaf and x.grad is not None), None)
-        if live := self.evidence.live:
-            self.evidence.pass_ends.append(len(live.trace.events))
+    def note_update_in_backward(self, optimizer: Any, frame: FrameType) -> None:
+        """No replay can be made in the midst of a backward pass, so a fault waits for its end."""
+        step = OptimizerStep(optimizer, CallStack(frame))
+        self._steps_in_backward.append(step)
+        with self.internal():
+            if self.checks and self.checker.check_before_update(weights_of(optimizer), step):
+                self._log.keep_values(weights_of(optimizer))
+            else:
+                self.record.weights_changed = True
+
+    def after_backward(self) -> bool:
+        """Returns whether optimizers have stepped inside it."""
+        if live := self.record.live:
+            self.record.pass_ends.append(len(live.trace.events))
+        steps, self._steps_in_backward = self._steps_in_backward, []
+        for each in steps:
+            self.after_update(each)
+            self.has_updated = self.record.saw_an_update = True
+        return bool(steps)
+
+    def check_after_updates_in_backward(self) -> None:
+        self.check_now()
+        if self.checker.findings.suspects:
+            self._checkpoint()
+
+    def note_dropped_gradients(self) -> None:
+        """The program clears them, as it also does when it skips the update for a bad batch."""
+        if self.has_updated or self.has_dropped_gradients or not self.went_backward:
+            return
+        self.has_dropped_gradients, is_lost = True, False
+        thread.backward_passes = 0
+        with self.internal():
+            is_lost = self.checks and self.checker.check_dropped_gradients()
+        if is_lost and self._log.awaits_backward and not self.needs.waits:
+            self._checkpoint()  # the next batch has begun
+            self._forget()
+
+    # The update.
 
     def before_write(self, written: Sequence[External]) -> None:
         """A first write to a weight after a backward pass is an update that is made by hand."""
         if self.went_backward and not self.has_updated and any(x.is_weight for x in written):
             self.before_update(self._log.weights(), None)
-            patches.note_update()
+            thread.note_update()
 
-    def before_update(self, weights: Sequence[Any], update: Update | None) -> None:
+    def before_update(
+        self, weights: Sequence[Any], step: OptimizerStep | None, is_a_trial: bool = False
+    ) -> None:
         """The last moment at which the step can be replayed as it was."""
-        self.evidence.saw_optimizer = True
-        self._report(lambda: self.checker.check_before_update(weights, update))
-        self._report(lambda: self.checker.note_skip() or self.strategy.shows_each_update)
-        self.has_updated, evidence = True, self.evidence
-        with self.trouble, private.Quiet():
-            if self.went_backward and update and _is_idle(update, weights):
-                evidence.notes += [IDLE_OPTIMIZER] * (IDLE_OPTIMIZER not in evidence.notes)
-            if not self.strategy.checks:
-                self.checker.measure_before_update(weights, update)
-            if evidence.live or not self.strategy.checks:
+        record, checker = self.record, self.checker
+        record.saw_an_update = True
+        if not self.checks:
+            with self.internal():
+                checker.measure_before_update(weights, step)
+        elif is_a_trial:
+            # A line search may try a bad point. That is held back until it shows how it went on.
+            with self.internal():
+                was_bad = self._is_in_a_bad_trial
+                self._is_in_a_bad_trial = checker.check_trial(weights, step, was_bad)
+        else:
+            self._check(
+                partial(checker.check_before_update, weights, step), self._shows_each_update
+            )
+        self.has_updated = True
+        with self.internal():
+            if self.went_backward and step and _is_idle(step, weights):
+                self._note(IDLE_OPTIMIZER)
+            if record.live or not self.checks:
                 return
-            is_in_doubt = evidence.suspects or evidence.took_a_fault or self._is_dirty()
-            if is_in_doubt or self.strategy.keeps_weights:
+            findings = checker.findings
+            if checker.scaling.has_skipped:
+                return  # the weights stay as they are
+            is_in_doubt = findings.suspects or findings.has_lost_an_update or findings.took_a_fault
+            if is_in_doubt or self.needs.replayable or self._is_dirty():
                 self._log.keep_values(weights)
             else:
-                evidence.weights_changed |= update is not None and update.is_opaque
+                record.weights_changed |= step is not None and step.is_opaque
 
-    def after_update(self, update: Update) -> None:
-        self.checker.note_update(update)
-        self.evidence.updates.append(update)
-        self.evidence.optimizers[id(update.optimizer)] = update.optimizer
+    def after_update(self, step: OptimizerStep) -> None:
+        self.checker.note_optimizer_step(step)
+        self.record.optimizer_steps.append(step)
+        self.record.optimizers[id(step.optimizer)] = step.optimizer
+        if self._is_in_a_bad_trial:  # the session sees whether it has spoilt the weights
+            self._is_in_a_bad_trial = False
+            self.checker.note_updates([lost_updates.LOST_TRIAL])
+
+    def note_scalers_update(self, scaler: Any) -> None:
+        """It comes also when the optimizer's step was skipped."""
+        with self.internal():
+            self.checker.check_scalers_update(private.overflow_flags(scaler))
+        self.has_updated = True
+        thread.note_update()
+
+    # Checks in the midst of the step.
 
     def check_now(self, results: Sequence[Candidate] = (), is_an_answer: bool = False) -> None:
         """Checks these results and all that is due, without ending the step.
 
         With `is_an_answer`, the program has had its chance to mask what it has decided so far.
         """
-        evidence, check = self.evidence, self.checker.check_all
-        self._report(
-            lambda: check(results, is_an_answer) or (is_an_answer and evidence.is_undecided)
-        )
 
-    def shorten(self) -> None:
-        """Checks and forgets what would make the call log grow without bound."""
-        log, evidence = self._log, self.evidence
-        is_full = len(log.entries) > MOST_ENTRIES
-        is_heavy = self.went_backward and log.bytes_held > MOST_BYTES_LOGGED
-        if not (self.has_updated or is_full or (is_heavy and not log.awaits_backward)):
+        def check() -> bool:
+            has_found = self.checker.check_all(results, with_decisions=is_an_answer)
+            return has_found or (is_an_answer and self.checker.findings.is_undecided)
+
+        self._check(check)
+
+    def before_forward(self) -> None:
+        """A step may hold many updates or batches. Each is checked, and then forgotten."""
+        self._is_past_backward, log = False, self._log
+        is_finished = self.has_updated or self.checker.findings.has_lost_an_update
+        with self.internal():
+            is_finished = is_finished or (self.checks and self.checker.check_skipped_batch())
+        if is_finished or (self.went_backward and log.is_heavy and not log.awaits_backward):
+            self._shorten(is_forced=False)
+
+    @property
+    def is_kept_whole(self) -> bool:
+        return self.record.live is not None and self.needs.waits
+
+    def make_room(self) -> None:
+        """The call log is full."""
+        self._shorten(is_forced=True)
+
+    def _shorten(self, is_forced: bool) -> None:
+        needs, checker = self.needs, self.checker
+        if self.is_kept_whole or (not is_forced and (needs.replayable or self._is_in_a_bad_trial)):
             return
-        is_needed_at_the_end = self.strategy.is_judged_at_the_end
-        if evidence.live and is_needed_at_the_end:
+        if is_forced:
+            self._check(checker.check_unjudged)
+        else:
+            self.check_now(is_an_answer=True)
+        if needs.waits and (checker.findings.suspects or self._is_dirty()):
             return
-        if self.strategy.keeps_weights and not is_full:
-            return
-        self.check_now(is_an_answer=True)
-        if not (is_needed_at_the_end and (evidence.suspects or self._is_dirty())):
-            evidence.notes += [_FORGOTTEN] * (is_full and not evidence.live)
-            self.has_updated = self.went_backward = False
-            with self.trouble, private.Quiet():
-                self.checker.measure_losses()
-            with private.Quiet():
-                log.restart()
-            evidence.restart()
-            if evidence.is_of_keras:  # `steps_per_execution` makes several steps in one call
-                with self.trouble, private.Quiet():
-                    evidence.position = trainers.position_at(sys._getframe())
+        if checker.findings.has_lost_an_update and checker.updates:
+            self._checkpoint()
+        if is_forced:
+            self._note(_FORGOTTEN)
+        self._forget(is_forced)
+
+    def _forget(self, is_forced: bool = False) -> None:
+        self.has_updated = self.went_backward = self._is_in_a_bad_trial = False
+        record = self.record
+        with self.internal():
+            is_long = record.live and len(record.live.trace.events) > _LONGEST_TRACE
+            ends_the_trace = record.live and (is_forced or is_long)
+            self.checker.restart()
+            self._log.restart()
+            record.restart()
+            record.position = trainers.position_at(sys._getframe())
+            if ends_the_trace:
+                self._modes.close()
+                self._trace()
+            if is_forced:  # what autograd has made so far is no stray
+                self._first_node = private.next_sequence_number()
 
     def _is_dirty(self) -> bool:
-        return self._screen is not None and self._screen.is_dirty()
+        return self._every_op is not None and self._every_op.is_dirty()
 
-    def _report(self, check: Callable[[], object]) -> None:
+    def _check(self, check: Callable[[], bool], is_always_shown: object = False) -> None:
         """`check` tells whether there are new suspects."""
-        suspects: object = None
-        with self.trouble, private.Quiet():
-            suspects = check() if self.strategy.checks else ()
-        if suspects:
-            try:
-                with silenced():
-                    self._observer.interim(self._outcome(None, None))
-            except Exception as error:
-                self.raised = error
-                raise
-            if not self.strategy.is_judged_at_the_end:
-                self.evidence.forget_doubts()
+        if not self.checks:
+            return
+        is_due = is_always_shown
+        with self.internal():
+            is_due = check() or is_due
+        # After a lost update no harm is at hand, and the step is judged along with its results.
+        findings = self.checker.findings
+        is_contained = findings.purposes.isdisjoint(STATE_PURPOSES) if is_due else True
+        if is_due and not (findings.has_lost_an_update and is_contained):
+            self._checkpoint()
 
-    def finish(self, result: Any, error: BaseException | None) -> None:
-        """Ends the step, and lets the observer act on it."""
+    def _checkpoint(self) -> None:
+        try:
+            silently(self._observer.checkpoint, self._outcome(None, None))
+        except Exception as error:
+            self.raised = error
+            raise
+        if not self.needs.waits:
+            self.checker.forget_suspects()
+
+    # The end.
+
+    def stop_tracing(self) -> None:
         self._modes.close()
-        error, outcome = error or self.raised, None
-        with silenced():
-            try:
-                if error is None and self.strategy.checks:
-                    with self.trouble, private.Quiet():
-                        self.checker.check_at_the_end(result, self.strategy.reports_each_skip)
+
+    def finish(self, result: Any, error: Exception | None) -> None:
+        """Ends the step, and lets the observer act on it."""
+        self.stop_tracing()
+        error, self.raised = error or self.raised, None
+        if error is None:
+            with self.internal():
+                if self.checks:
+                    self.checker.check_at_the_end(result)
                     self._earlier.count += 1
-                elif error is None:
-                    with self.trouble, private.Quiet():
-                        self.checker.measure_at_the_end(result)
-                if isinstance(error, Exception | None):
-                    outcome = self._outcome(result, error)
-            finally:
-                self._observer.end(outcome)
+                else:
+                    self.checker.measure_at_the_end(result)
+        silently(self._observer.end, self._outcome(result, error))
 
     def _outcome(self, result: Any, error: Exception | None) -> Outcome:
-        evidence, live = self.evidence, self.evidence.live
-        trouble = self.trouble.error or (live.tracer.trouble if live else None)
-        recipe = StepRecipe(evidence, self.strategy, error)
-        check = StepCheck(evidence, recipe, self._mode, result, self._screen)
-        return Outcome(result, check, recipe, error, isinstance(error, StopIteration), trouble)
+        live, checker = self.record.live, self.checker
+        updates, checker.updates = checker.updates, []
+        follows_losses = bool(self.needs.replayable or self._shows_each_update)
+        return Outcome(
+            partial(self._read, result, updates),
+            StepRecipe(self.record, checker, self.needs, follows_losses, error),
+            result=result,
+            error=error,
+            trouble=self._trouble.error or (live.tracer.trouble if live else None),
+            is_routine=isinstance(error, StopIteration),
+            can_replay=error is None or errors.can_replay(error),
+        )
+
+    def _read(self, result: Any, updates: list[Update], is_last: bool) -> Reading:
+        record, checker = self.record, self.checker
+        findings = checker.findings
+        is_screened = self._every_op is not None and not record.live
+        return Reading(
+            suspects=reading.suspects_in(findings, record) if self.needs.check else (),
+            all_finite=is_screened and not (findings.suspects or self._is_dirty()),
+            values=reading.scalars_of(checker, result, sums_losses=record.call.is_found),
+            lacks_watched=bool(self.needs.watch),
+            updates=updates,
+            model=self._model() if self.needs.gradient_norms else None,
+            gradient_norms=lambda: checker.norms.leaps(record.names(findings).of),
+        )
+
+    def _model(self) -> int | None:
+        with private.Quiet():
+            return model_number(self._log.first_trained_weight())
 
 
-def _is_idle(update: Update, weights: Sequence[Any]) -> bool:
+def _is_idle(step: OptimizerStep, weights: Sequence[Any]) -> bool:
     """Other optimizers than PyTorch's own may get their gradients in other ways."""
-    is_pytorchs = type(update.optimizer).__module__.startswith("torch.optim.")
+    is_pytorchs = type(step.optimizer).__module__.startswith("torch.optim.")
     return is_pytorchs and all(each.is_leaf and each.grad is None for each in weights)

@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from graphdbg.backends.torch import private
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_named
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
@@ -21,17 +21,18 @@ CPU_IS_HOST = True
 
 
 def dtype_of(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    """As `to_host` gives it. NumPy has no complex32, and complex64 holds each of its values."""
+    return str(tensor.dtype).removeprefix("torch.").replace("complex32", "complex64")
 
 
 def wraps_others(tensor_type: Any) -> bool:
     """Whether it is a subclass, such as DTensor, whose values lie in other tensors."""
-    return tensor_type not in _PLAIN_TYPES and tensor_type.__torch_dispatch__ is not _NO_DISPATCH
+    return tensor_type not in PLAIN_TYPES and tensor_type.__torch_dispatch__ is not _NO_DISPATCH
 
 
 def is_readable(tensor: Any) -> bool:
     return (
-        (type(tensor) in _PLAIN_TYPES or not (wraps_others(type(tensor)) or is_lazy(tensor)))
+        (type(tensor) in PLAIN_TYPES or not (wraps_others(type(tensor)) or is_lazy(tensor)))
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
         and private.has_storage(tensor)
@@ -127,6 +128,12 @@ def largest(tensor: Any) -> Any:
     return _checkable(tensor).max()
 
 
+def magnitude(tensor: Any) -> Any:
+    """A scalar that is finite just if the tensor is."""
+    low, high = torch.aminmax(_checkable(tensor))
+    return torch.maximum(-low, high)
+
+
 def read(scalars: Sequence[Any]) -> list[float]:
     """With one wait for each device."""
     numbers = [0.0] * len(scalars)
@@ -202,8 +209,18 @@ def measure(tensors: Sequence[Any]) -> Measurement:
         return Measurement(numbers, list(bad), are_moderate, squares)
 
 
+def squares_of(tensors: Sequence[Any]) -> list[float]:
+    """The sum of the squares of each, whatever its dtype and layout."""
+    squares = measure(tensors).squares
+    for k in (k for k, each in enumerate(squares) if math.isnan(each)):
+        parts = (x.float() if x.element_size() < 4 else x for x in float_parts(tensors[k]))
+        norms = (torch.linalg.vector_norm(each).item() for each in parts)
+        squares[k] = sum(each * each for each in norms)
+    return squares
+
+
 def _is_finite(tensor: Any) -> bool:
-    return all(math.isfinite(each.item()) for each in torch.aminmax(_checkable(tensor)))
+    return math.isfinite(magnitude(tensor).item())
 
 
 def _checkable(tensor: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.rules.hidden_nans import Hidden
+from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.intercept.call_log.log import External, Produced
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
@@ -18,7 +19,9 @@ from graphdbg.model.values import NonFinite
 _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
-class Role(Enum):
+class Purpose(Enum):
+    """Why a tensor is looked at."""
+
     LOSS = auto()
     RESULT = auto()
     GRADIENT = auto()
@@ -30,42 +33,42 @@ class Role(Enum):
     """A tensor of an optimizer's, after a step."""
     DECIDED = auto()
     """A probe of what an op has made integers of."""
-    CAST = auto()
-    """The same for a cast, which can do nothing with an infinity either."""
     NORM = auto()
     """A scalar that was worked out from gradients."""
     SIGN = auto()
     """A number that is only to be read along with the rest."""
 
 
-UNCERTAIN_ROLES = (Role.DECIDED, Role.CAST, Role.NORM)
+UNCERTAIN_PURPOSES = (Purpose.DECIDED, Purpose.NORM)
 """Only a replay can tell whether such a suspect does any harm."""
+STATE_PURPOSES = (Purpose.STATE, Purpose.FOUND, Purpose.UPDATED)
 
 
 @dataclass(eq=False, slots=True)
-class Update:
-    """One step of an optimizer."""
-
+class OptimizerStep:
     optimizer: Any
     stack: CallStack
     is_opaque: bool = True
     """Its ops are not in the call log."""
     has_moderate_gradients: bool = False
+    closure_calls: int = 0
 
 
 @dataclass(eq=False, slots=True)
 class Candidate:
-    role: Role
+    purpose: Purpose
     tensor: Any
     name: str = ""
     """Of a loss or a result."""
     slot: Produced | External | None = None
     weight: Any = None
     """That a gradient or an optimizer's tensor belongs to."""
-    update: Update | None = None
+    optimizer_step: OptimizerStep | None = None
     stack: CallStack | None = None
     value: Value | None = None
     """In the trace of a step that is being traced."""
+    hidden: Hidden = Hidden.NOTHING
+    """What the op of a probe can hide."""
     number: float | None = None
     squares: float = 0.0
     faults: NonFinite | None = None
@@ -77,23 +80,25 @@ def weights_of(optimizer: Any) -> list[Any]:
 
 def gradients_of(weights: Iterable[Any]) -> list[Candidate]:
     pairs = ((each, each.grad) for each in weights if each.is_leaf)
-    return [Candidate(Role.GRADIENT, grad, weight=each) for each, grad in pairs if grad is not None]
+    return [
+        Candidate(Purpose.GRADIENT, grad, weight=each) for each, grad in pairs if grad is not None
+    ]
 
 
-def tensors_of_optimizer(update: Update, role: Role) -> Iterator[Candidate]:
+def tensors_of_optimizer(update: OptimizerStep, purpose: Purpose) -> Iterator[Candidate]:
     state = update.optimizer.state
-    weights_tell = role is Role.UPDATED and _weights_tell(update)
+    weights_tell = purpose is Purpose.UPDATED and _weights_tell(update)
     for weight in weights_of(update.optimizer):
         own = state.get(weight, {})
         if weight.requires_grad or own:
-            yield Candidate(role, weight, weight=weight, update=update)
+            yield Candidate(purpose, weight, weight=weight, optimizer_step=update)
         is_told = weights_tell and weight.dtype is not torch.float16
         for key, each in own.items() if isinstance(own, dict) and not is_told else ():
             if isinstance(each, torch.Tensor) and key != "step":
-                yield Candidate(role, each, weight=weight, update=update)
+                yield Candidate(purpose, each, weight=weight, optimizer_step=update)
 
 
-def _weights_tell(update: Update) -> bool:
+def _weights_tell(update: OptimizerStep) -> bool:
     """Whether the optimizer's own state is finite if the weights are.
 
     A bad momentum spoils its weight at once. Only a mean of squares can overflow unnoticed.
@@ -108,46 +113,49 @@ def buffers_of(states: Iterable[ModuleSnapshot]) -> list[Candidate]:
     found: dict[int, Candidate] = {}
     for state in states:
         for held in state.held:
-            found.setdefault(id(held.tensor), Candidate(Role.STATE, held.tensor, slot=held))
+            found.setdefault(id(held.tensor), Candidate(Purpose.STATE, held.tensor, slot=held))
         for _, _, held, now in state.buffers() if state.has_buffers else ():
             if held is None or held.tensor is not now:
-                found[id(now)] = Candidate(Role.STATE, now)
+                found[id(now)] = Candidate(Purpose.STATE, now)
     return list(found.values())
+
+
+def measure_all(candidates: Sequence[Candidate]) -> tuple[list[Candidate], bool]:
+    """Gives those that are not finite, and `Measurement.are_moderate`.
+
+    Each scalar gets its `number`. It reads from each device once, if all are finite.
+    """
+    numbers, places, are_moderate, squares = tensors.measure([each.tensor for each in candidates])
+    for candidate, number, total in zip(candidates, numbers, squares, strict=True):
+        candidate.number, candidate.squares = number, total
+    bad = [candidates[place] for place in places]
+    for candidate in bad:
+        parts = tensors.float_parts(candidate.tensor)
+        candidate.faults = tensors.count_faults(parts[tensors.measure(parts).bad[0]])
+    return bad, are_moderate
 
 
 def suspects_among(
     candidates: Sequence[Candidate], earlier: EarlierSteps
 ) -> tuple[list[Candidate], bool]:
-    """Also gives `Measurement.are_moderate`. Each scalar gets its `number`.
-
-    It reads from each device once, unless there are suspects.
-    """
-    numbers, bad, are_moderate, squares = tensors.measure([each.tensor for each in candidates])
-    for candidate, number, total in zip(candidates, numbers, squares, strict=True):
-        candidate.number, candidate.squares = number, total
-    suspects = []
-    with private.Quiet():
-        for candidate in map(candidates.__getitem__, bad):
-            parts = tensors.float_parts(candidate.tensor)
-            faults = candidate.faults = tensors.count_faults(parts[tensors.measure(parts).bad[0]])
-            if _is_new(candidate, faults, earlier):
-                suspects.append(candidate)
-    return suspects, are_moderate
+    """Like `measure_all`, less the faults that do no harm."""
+    bad, are_moderate = measure_all(candidates)
+    return [x for x in bad if x.faults and _is_new(x, x.faults, earlier)], are_moderate
 
 
 def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> bool:
     """A mask in a buffer, or an infinity that a weight began with, is not the step's doing."""
     key, held = id(candidate.tensor), candidate.slot
-    if candidate.role in (Role.DECIDED, Role.SIGN):
-        return candidate.role is Role.DECIDED and bool(faults.nan)
-    if candidate.role is Role.NORM:  # a NaN would be in the gradients too
+    if candidate.purpose in (Purpose.DECIDED, Purpose.SIGN):
+        return candidate.hidden.is_in(faults)
+    if candidate.purpose is Purpose.NORM:  # a NaN would be in the gradients too
         return not faults.nan
-    if candidate.role is Role.FOUND and not faults.nan:
+    if candidate.purpose is Purpose.FOUND and not faults.nan:
         earlier.infinite_weights[key] = faults.inf
         return False
-    if candidate.role is Role.UPDATED:
+    if candidate.purpose is Purpose.UPDATED:
         return bool(faults.nan) or faults.inf > earlier.infinite_weights.get(key, 0)
-    if candidate.role is not Role.STATE or not isinstance(held, External):
+    if candidate.purpose is not Purpose.STATE or not isinstance(held, External):
         return True
     was_bad = key in earlier.bad_buffers
     earlier.bad_buffers.add(key)

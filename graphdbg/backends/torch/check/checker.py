@@ -1,4 +1,4 @@
-"""What a step has still to check."""
+"""Decides which tensors of a step are checked, and when."""
 
 import math
 from collections.abc import Sequence
@@ -8,258 +8,449 @@ from typing import Any
 
 import torch
 
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.outcome import Update
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.check import lost_updates
 from graphdbg.backends.torch.check.candidates import (
+    STATE_PURPOSES,
+    UNCERTAIN_PURPOSES,
     Candidate,
-    Role,
-    Update,
+    OptimizerStep,
+    Purpose,
     buffers_of,
     gradients_of,
+    measure_all,
     suspects_among,
     tensors_of_optimizer,
 )
-from graphdbg.backends.torch.check.grad_norms import squares_of
-from graphdbg.backends.torch.check.hidden_nans import Probe
+from graphdbg.backends.torch.check.findings import Findings
+from graphdbg.backends.torch.check.grad_norms import GradientNorms
+from graphdbg.backends.torch.check.lost_updates import BackwardPass, LossScaling
 from graphdbg.backends.torch.containers import has_bad_number, named_tensors
-from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.intercept.call_log.log import External, Produced
+from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.backends.torch.replay.trace.sites import CallStack
-from graphdbg.model.run import FEW_SKIPS
 
 _MOST_TAKEN = 64
-_SKIPPED = "The program has tested this loss, and left out its backward pass."
+_MOST_LOSSES = 1024
+_MOST_WAITING = 256
+_MOST_BYTES_WAITING = 1 << 22
 
 
 class Checker:
-    """Its methods must be called in a `private.Quiet` block. Each check gives the new suspects."""
+    """Its methods run inside `Step.internal`."""
 
-    def __init__(
-        self, evidence: Evidence, earlier: EarlierSteps, is_found: bool, measures_all: bool
-    ) -> None:
-        """In a step that `is_found`, and not marked by the program, much else may happen, such as
-        logging. So only weights and buffers count as its state."""
-        self.decisions: list[Probe] = []
-        """Most count only if no backward pass follows, whose loss would show the NaN."""
-        self._tested: list[Candidate] = []
-        """Losses that the program has tested for a NaN, and not gone backward from so far."""
-        self.unjudged: list[Candidate] = []
-        """Results that count only if no backward pass follows."""
-        self._evidence, self._earlier, self._is_found = evidence, earlier, is_found
-        self._measures_all = measures_all
-        self._losses: list[Candidate] = []
-        self._updates: list[Update] = []
+    def __init__(self, record: StepRecord, measures_norms: bool) -> None:
+        self.findings = Findings()
+        self.scaling = LossScaling()
+        self.norms = GradientNorms(record.earlier.norms, measures_norms)
+        self.earlier_losses: list[float] = []
+        """Of the part of a long step that has been forgotten."""
+        self.updates: list[Update] = []
+        """Those that the observer has not been told of."""
+        self._record, self._log, self._earlier = record, record.log, record.earlier
+        self._has_losses = self._has_lost_earlier = self._has_tested_results = False
+        self._last_snapshot: object = None
+        """Of the last module call whose buffers have been checked."""
+        # What waits for the next check.
+        self._passes: list[BackwardPass] = []
+        self._optimizer_steps: list[OptimizerStep] = []
+        self._decisions: list[Candidate] = []
         self._norms: list[Candidate] = []
+        self._tested_gradients: list[Candidate] = []
+        self._tested_losses: list[Candidate] = []
+        """Those that the program has tested for a NaN, and not gone backward from so far."""
+        self._unjudged: list[Candidate] = []
+        """Results that count only if no backward pass follows."""
         self._taken: list[Candidate] = []
-        self._gradients_are_due = self._has_losses = False
-        self._last_state: object = None
-        """The last module call whose buffers have been checked."""
+        """Tensors whose numbers the program has brought to the host."""
 
-    def candidate(self, role: Role, name: str, tensor: Any, stack: CallStack) -> Candidate:
-        log, live = self._evidence.log, self._evidence.live
-        slot = log.made(tensor) or log.hold(tensor)
+    def restart(self) -> None:
+        """Before the call log forgets the step so far."""
+        old = self.findings
+        self._read([])
+        numbers = [each.number for each in old.losses if each.number is not None]
+        self.earlier_losses = [*self.earlier_losses, *numbers][-_MOST_LOSSES:]
+        self._has_lost_earlier |= old.has_lost_an_update
+        self.findings = Findings(first_nan=old.first_nan)
+        self._norms, self._tested_gradients, self._tested_losses, self._taken = [], [], [], []
+        self._decisions.clear()
+        self.scaling.restart()
+
+    def candidate(self, purpose: Purpose, name: str, tensor: Any, stack: CallStack) -> Candidate:
+        live = self._record.live
+        slot = self._log.made(tensor) or self._log.hold(tensor)
         kept = tensors.alias(tensor) if tensors.is_readable(tensor) else tensor  # with no graph
         value = live.value_of(tensor, stack.site()) if live else None
-        return Candidate(role, kept, name, slot, stack=stack, value=value)
+        return Candidate(purpose, kept, name, slot, stack=stack, value=value)
 
     def results(self, result: Any, stack: CallStack) -> list[Candidate]:
-        named = named_tensors("result", result)
-        return [self.candidate(Role.RESULT, name, tensor, stack) for name, tensor in named]
+        named = named_tensors("result", result, is_a_result=True)
+        return [self.candidate(Purpose.RESULT, name, tensor, stack) for name, tensor in named]
 
-    def note_loss(self, tensor: Any, stack: CallStack) -> Candidate:
-        felt = self._evidence.felt
-        count = sum(each.role is Role.LOSS for each in felt)
-        felt.append(self.candidate(Role.LOSS, f"loss{count or ''}", tensor, stack))
-        self._losses.append(felt[-1])
-        self._gradients_are_due = self._has_losses = True
-        self.unjudged.clear()
-        self._tested.clear()
-        self.decisions[:] = [each for each in self.decisions if each.is_a_target]
-        self._earlier.skipped_batches = 0
-        return felt[-1]
+    # What the step tells.
 
-    def note_tested(self, tensor: Any, stack: CallStack) -> None:
-        made, states = self._evidence.log.made(tensor), self._evidence.log.snapshots
-        is_an_evaluation = not all(each.root.training for each in states[-1:])
-        if (
-            not is_an_evaluation
-            and made
-            and made.requires_grad
-            and made.entry.awaits_backward
-            and tensor.numel() == 1
-        ):
-            self._tested.append(self.candidate(Role.RESULT, "loss", tensor, stack))
+    def note_backward(self, roots: list[Any], stack: CallStack, is_trial: bool) -> list[Candidate]:
+        """Returns the losses."""
+        known, losses = self.findings.losses, []
+        for tensor in self.scaling.unscaled(roots):
+            losses.append(self.candidate(Purpose.LOSS, f"loss{len(known) or ''}", tensor, stack))
+            known.append(losses[-1])
+        self._passes.append(BackwardPass(losses, is_trial, was_tested=bool(self._tested_losses)))
+        self._has_losses, self.findings.is_undecided = True, False
+        self._unjudged, self._tested_losses = [], []
+        return losses
 
-    def skipped_losses(self) -> list[Candidate]:
-        bad = tensors.measure([each.tensor for each in self._tested]).bad if self._tested else []
-        self._tested = [self._tested[k] for k in bad[:1]]
-        return self._tested
+    def note_unjudged(self, results: Sequence[Candidate]) -> None:
+        self._unjudged += results
+        readable = (each.tensor for each in self._unjudged if tensors.is_readable(each.tensor))
+        is_heavy = sum(each.nbytes for each in readable) > _MOST_BYTES_WAITING
+        if is_heavy or len(self._unjudged) > _MOST_WAITING:
+            self._unjudged = _bad_among(self._unjudged)[:1]
 
-    def _take_decisions(self) -> list[Candidate]:
-        taken, self.decisions[:] = list(self.decisions), []
-        roles = (Role.CAST if each.is_a_cast else Role.DECIDED for each in taken)
-        return [Candidate(role, x.scalar, x.name) for role, x in zip(roles, taken, strict=True)]
+    def note_decisions(self, probes: Sequence[Candidate]) -> None:
+        self._decisions += probes
+        if len(self._decisions) > _MOST_WAITING:
+            bad = suspects_among(self._decisions, self._earlier)[0]
+            self._decisions = list({each.name: each for each in bad}.values())
+
+    def note_undecided(self) -> None:
+        self.findings.is_undecided = True
 
     def note_norm(self, name: str, tensor: Any, stack: CallStack) -> None:
-        self._norms.append(self.candidate(Role.NORM, name, tensor, stack))
+        self._norms.append(self.candidate(Purpose.NORM, name, tensor, stack))
 
-    def note_question(self, tensor: Any, frame: FrameType) -> None:
-        if self._evidence.live or self._evidence.log.made(tensor):
-            self._evidence.asked.append(self.candidate(Role.RESULT, "", tensor, CallStack(frame)))
+    def note_tested(self, tensor: Any, stack: CallStack, is_by_the_user: bool) -> None:
+        """The program has called `isnan` or the like."""
+        made, snapshots = self._log.made(tensor), self._log.snapshots
+        self._note_tested_loss(tensor, stack)
+        if self._passes:
+            self._passes[-1].was_tested = True
+        elif is_by_the_user and snapshots and made and made.entry.from_weights:
+            self._has_tested_results = not (made.requires_grad or self._has_losses)
+            if self._has_tested_results:
+                self._earlier.tested.add(snapshots[-1].root)
 
-    def note_skip(self) -> bool:
-        """Returns whether the scaler has skipped so many updates that this one needs a look."""
-        evidence = self._evidence
-        if evidence.scaling.skipped and evidence.live:
-            site, found = evidence.stack.site(), gradients_of(evidence.log.weights())
-            evidence.overflowed = [
-                (x.weight, evidence.live.value_of(x.tensor, site)) for x in found
-            ]
-        return evidence.scaling.is_suspicious
+    def _note_tested_loss(self, tensor: Any, stack: CallStack) -> None:
+        made, snapshots = self._log.made(tensor), self._log.snapshots
+        is_training = not snapshots or snapshots[-1].root.training
+        may_be_a_loss = made and made.requires_grad and made.entry.awaits_backward
+        if is_training and may_be_a_loss and tensor.numel() == 1:
+            self._tested_losses.append(self.candidate(Purpose.RESULT, "loss", tensor, stack))
+
+    def note_tested_gradient(self, tensor: Any, stack: CallStack) -> None:
+        """Before the program tests or cleans it, or a number that comes from it."""
+        self._earlier.test_gradients, live = True, self._record.live
+        value = live.value_of(tensor, stack.site()) if live else None
+        self._tested_gradients += [
+            Candidate(Purpose.SIGN, tensors.magnitude(part), value=value)
+            for part in tensors.float_parts(tensor)
+        ]
+
+    def note_question(self, tensor: Any, frame: FrameType, is_a_branch: bool) -> None:
+        if is_a_branch and self._passes:
+            self._passes[-1].was_branched_on = True
+        if self._record.live or self._log.made(tensor):
+            self.findings.asked.append(self.candidate(Purpose.RESULT, "", tensor, CallStack(frame)))
 
     def note_taken(self, tensor: Any, numbers: Any, frame: FrameType) -> Candidate | None:
         """Values that the program has brought to the host. Returns them if they are not finite."""
         is_spelled = type(numbers) is str and numbers.strip().lstrip("+-") in ("nan", "inf")
-        is_bad = is_spelled or has_bad_number(numbers)
-        if not (is_bad or self._evidence.live) or len(self._taken) >= _MOST_TAKEN * (1 + is_bad):
+        if not (is_spelled or has_bad_number(numbers)):
+            if self._record.live and len(self._taken) < _MOST_TAKEN:
+                self._take(tensor, CallStack(frame))
             return None
-        if is_bad and self._is_found:
-            self.note_tested(tensor, CallStack(frame))
-        name = f"number{len(self._taken)}"
-        self._taken.append(self.candidate(Role.RESULT, name, tensor, CallStack(frame)))
-        self._evidence.took_a_fault |= is_bad
-        return self._taken[-1] if is_bad else None
+        self.findings.took_a_fault = True
+        if self._passes:
+            self._passes[-1].was_read = True
+        if self._record.call.is_found:
+            self._note_tested_loss(tensor, CallStack(frame))
+        return self._take(tensor, CallStack(frame))
 
-    def note_update(self, update: Update) -> None:
-        self._updates.append(update)
+    def _take(self, tensor: Any, stack: CallStack) -> Candidate:
+        self._taken.append(
+            self.candidate(Purpose.RESULT, f"number{len(self._taken)}", tensor, stack)
+        )
+        return self._taken[-1]
 
-    def check_before_update(self, weights: Sequence[Any], update: Update | None) -> list[Candidate]:
-        scaling, norms, self._norms = self._evidence.scaling, self._norms, []
+    def note_optimizer_step(self, step: OptimizerStep) -> None:
+        self._optimizer_steps.append(step)
+
+    def note_updates(self, updates: Sequence[Update]) -> None:
+        self.updates += updates
+        if not any(each.is_lost for each in updates):
+            return
+        findings, live = self.findings, self._record.live
+        findings.has_lost_an_update = True
+        # The norm of gradients that were not applied says nothing.
+        findings.suspects = [x for x in findings.suspects if x.purpose is not Purpose.NORM]
+        if live and self.scaling.has_skipped:
+            for each in gradients_of(self._log.weights()):
+                each.value = live.value_of(each.tensor, self._record.stack.site())
+                findings.tested.append(each)
+
+    def note_first_nan(self) -> None:
+        """Before a long step is forgotten, so that a NaN at its end can still be explained."""
+        if self.findings.first_nan is None:
+            stack, live = self._record.stack, self._log.live_tensors()
+            alive = [self.candidate(Purpose.RESULT, "result", each, stack) for each in live]
+            bad = _bad_among([*self._taken, *alive])
+            self.findings.first_nan = next((x for x in bad if x.faults and x.faults.nan), None)
+
+    def forget_suspects(self, purposes: Sequence[Purpose] = UNCERTAIN_PURPOSES) -> None:
+        """Those that have been cleared, so that they are not judged again at the end."""
+        findings = self.findings
+        findings.suspects = [each for each in findings.suspects if each.purpose not in purposes]
+        findings.is_undecided = False
+
+    # The checks. Each returns whether it has found a new suspect.
+
+    @property
+    def is_in_trials(self) -> bool:
+        """Whether the last backward pass trained nothing, so that later ones may redeem it."""
+        return bool(self._passes) and self._passes[-1].is_trial
+
+    def has_skipped_a_batch(self) -> bool:
+        """Whether the program has tested a bad loss, and left out its backward pass."""
+        self._tested_losses = _bad_among(self._tested_losses)[:1]
+        return bool(self._tested_losses)
+
+    def check_skipped_batch(self) -> bool:
+        if not self.has_skipped_a_batch():
+            return False
+        skipped, self._tested_losses, self._unjudged, self._decisions = (
+            self._tested_losses, [], [], []
+        )  # fmt: skip
+        self.findings.results += skipped
+        self.findings.suspects += skipped
+        trains = self._log.snapshots or self._earlier.updated_weights
+        self.note_updates([lost_updates.LOST if trains else lost_updates.LOST_TRIAL])
+        return True
+
+    def check_dropped_gradients(self) -> bool:
+        """The program is clearing gradients that no update has used."""
+        if self.scaling.is_on or all(each.is_trial for each in self._passes):
+            return False
+        losses = [loss for each in self._passes for loss in each.losses]
+        if not _bad_among([*losses, *self._norms, *self._tested_gradients]):
+            return False
+        self._check([], with_norms=True)
+        self.note_updates([lost_updates.LOST])
+        return True
+
+    def check_before_update(self, weights: Sequence[Any], step: OptimizerStep | None) -> bool:
+        scaling, norms = self.scaling, self._norms
         gradients = [] if scaling.is_on else gradients_of(weights)
-        found_inf = getattr(update.optimizer, "found_inf", None) if update else None
-        signs = [Candidate(Role.SIGN, found_inf)] * isinstance(found_inf, torch.Tensor)
-        more = [*gradients, *norms, *signs, *self._take_decisions()]
-        if update and update.optimizer not in self._earlier.optimizers:
-            self._earlier.optimizers.add(update.optimizer)
-            more += tensors_of_optimizer(update, Role.FOUND)
-        suspects, are_moderate = self._check(more)
-        if update:
-            update.has_moderate_gradients = are_moderate and not scaling.is_on
-        self._gradients_are_due = False
-        if self._measures_all and (scaling.is_on or any(math.isnan(x.squares) for x in gradients)):
-            gradients = _measured(weights, update)
+        more = [*gradients, *self._take_decisions()]
+        # A fused optimizer is called even if it is to skip the update, and is given this flag.
+        flag = getattr(step.optimizer, "found_inf", None) if step else None
+        overflow = Candidate(Purpose.SIGN, flag)
+        if isinstance(flag, torch.Tensor):
+            more.append(overflow)
+        if step is None:
+            self._earlier.note_updated(weights)
+        elif step.optimizer not in self._earlier.optimizers:
+            self._earlier.optimizers.add(step.optimizer)
+            self._earlier.note_updated(weights)
+            more += tensors_of_optimizer(step, Purpose.FOUND)
+        suspects, are_moderate = self._check(more, with_norms=True)
+        if step:
+            step.has_moderate_gradients = are_moderate and not scaling.is_on
+        is_unknown = scaling.is_on or any(math.isnan(each.squares) for each in gradients)
+        if self.norms.is_detailed and is_unknown:
+            gradients = _measured(weights, step)
         self._note_gradient_norm(gradients, norms)
-        scaling.note_step(has_overflowed=any(each.number for each in signs))
-        if scaling.skipped:  # the norm of gradients that have overflowed says nothing
-            kept = [each for each in self._evidence.suspects if each.role is not Role.NORM]
-            self._evidence.suspects, suspects = kept, [x for x in suspects if x in kept]
-        return suspects
+        if not scaling.is_on:
+            self._note_plain_update(weights, suspects)
+        elif (
+            overflow.number or len(self._earlier.optimizers) < 2 or self._record.call.is_a_trainers
+        ):
+            # With several optimizers, only the scaler's own update tells whether all went well.
+            self.note_updates(scaling.report(bool(overflow.number)))
+        return bool(suspects)
 
-    def measure_before_update(self, weights: Sequence[Any], update: Update | None) -> None:
-        """For the history of a step that is not checked."""
-        norms, self._norms = self._norms, []
-        self._read(norms)
-        self._note_gradient_norm(_measured(weights, update), norms)
+    def check_trial(
+        self, weights: Sequence[Any], step: OptimizerStep | None, follows_a_bad_one: bool
+    ) -> bool:
+        earlier = list(self.findings.suspects)
+        is_bad = self.check_before_update(weights, step)
+        if follows_a_bad_one:  # the first bad one explains the rest, and a good one ends the doubt
+            self.findings.suspects = earlier if is_bad else []
+        return is_bad
 
-    def measure_at_the_end(self, result: Any) -> None:
-        results = [Candidate(Role.RESULT, x, name) for name, x in named_tensors("result", result)]
-        scalars = [each for each in results if each.tensor.numel() == 1]
-        self._evidence.felt += scalars
-        self._read(scalars)
+    def _note_plain_update(self, weights: Sequence[Any], suspects: list[Candidate]) -> None:
+        purposes = {each.purpose for each in suspects}
+        if Purpose.GRADIENT in purposes:
+            return
+        # A hook that cleans a gradient runs inside the backward pass, where nothing hears it.
+        is_cleaned_by_a_hook = Purpose.LOSS in purposes and any(map(private.has_hooks, weights))
+        is_cleaned = bool(self.findings.tested) or is_cleaned_by_a_hook
+        self.note_updates([lost_updates.LOST if is_cleaned else lost_updates.GOOD])
 
-    def measure_losses(self) -> None:
-        self._read([])
+    def check_scalers_update(self, overflows: Sequence[Any]) -> None:
+        updates = self.scaling.finish(overflows)
+        if any(each.is_lost for each in updates):
+            self._check([])
+        self.note_updates(updates)
 
-    def _read(self, more: list[Candidate]) -> None:
-        candidates, self._losses, self._updates = [*self._losses, *more], [], []
-        numbers = tensors.measure([each.tensor for each in candidates]).numbers
-        for candidate, number in zip(candidates, numbers, strict=True):
-            candidate.number = number
+    def check_all(
+        self, results: Sequence[Candidate], with_decisions: bool, is_the_end: bool = False
+    ) -> bool:
+        self.findings.results += results
+        passes, more = self._passes, [*results, *self._state()]
+        if with_decisions:
+            more += self._take_decisions()
+        if passes and not self.scaling.is_on:
+            more += gradients_of(self._log.weights())
+        suspects = self._check(more)[0]
+        if passes and all(each.is_trial for each in passes):
+            self._judge_trials(passes, is_the_end)
+        elif any(x.purpose in (Purpose.LOSS, Purpose.GRADIENT) for x in suspects):
+            self._judge_unapplied(passes, is_the_end)
+        return any(each in self.findings.suspects for each in suspects)
 
-    def _note_gradient_norm(self, gradients: list[Candidate], norms: list[Candidate]) -> None:
-        """If the program has clipped the gradients, it has taken their norm before."""
-        evidence, squares = self._evidence, sum(each.squares for each in gradients)
-        known = [x.number for x in norms if "norm" in x.name and x.number is not None]
-        known += [math.sqrt(squares)] if gradients and squares >= 0 else []
-        if known:
-            evidence.gradient_norm = math.hypot(evidence.gradient_norm or 0, max(known))
-        if self._measures_all and 0 < squares < math.inf:
-            if not evidence.norms:
-                self._earlier.norms.add(evidence.norms)
-            clipped_by = max(known) / math.sqrt(squares)
-            evidence.measured += [x.weight for x in gradients if id(x.weight) not in evidence.norms]
-            evidence.norms |= {id(x.weight): math.sqrt(x.squares) * clipped_by for x in gradients}
-        if gradients and not squares:  # the program may have divided by the norm in Python
-            evidence.felt += [replace(x, role=Role.RESULT) for x in norms if x.faults][-1:]
+    def check_unjudged(self) -> bool:
+        """No backward pass has followed them in a long while."""
+        results, self._unjudged = self._unjudged, []
+        self.note_first_nan()
+        return self.check_all(results, with_decisions=True)
 
-    def check_all(self, results: Sequence[Candidate], with_decisions: bool) -> list[Candidate]:
-        self._evidence.felt += results
-        more = [*results, *self._state()]
-        more += self._take_decisions() if with_decisions else []
-        if self._gradients_are_due and not self._evidence.scaling.is_on:
-            more += gradients_of(self._evidence.log.weights())
-        self._gradients_are_due = False
-        return self._check(more)[0]
+    def _judge_trials(self, passes: list[BackwardPass], is_the_end: bool) -> None:
+        if not self.findings.purposes.isdisjoint((Purpose.RESULT, *STATE_PURPOSES)):
+            return
+        updates = lost_updates.judge_trials(passes, is_the_end)
+        if updates is None or not (passes[-1].is_bad or self._are_gradients_finite):
+            return
+        self.note_updates(updates)
+        if not passes[-1].is_bad and any(each.is_bad for each in passes):
+            self.forget_suspects((Purpose.LOSS, *UNCERTAIN_PURPOSES))
 
-    def check_at_the_end(self, result: Any, reports_each_skip: bool) -> None:
+    @property
+    def _are_gradients_finite(self) -> bool:
+        return Purpose.GRADIENT not in self.findings.purposes
+
+    def _judge_unapplied(self, passes: list[BackwardPass], is_the_end: bool) -> None:
+        """A bad loss or gradient has not reached the weights so far. Will it?"""
+        if not is_the_end:
+            if self.scaling.is_on:
+                self.note_updates(self.scaling.report(is_lost=True))
+            elif self._earlier.test_gradients:
+                self.note_updates([lost_updates.LOST])
+            return
+        has_looked = any(each.was_tested or each.was_read for each in passes)
+        if has_looked and self._earlier.updated_weights and not self._record.accumulates:
+            self.note_updates([lost_updates.LOST])
+
+    def check_at_the_end(self, result: Any) -> None:
         """Numbers that were taken count if one is returned, or if nothing else could."""
-        evidence, returns_a_fault = self._evidence, has_bad_number(result)
-        results = self.results(result, evidence.stack)
+        findings, is_found = self.findings, self._record.call.is_found
+        returns_a_fault = has_bad_number(result)
+        results = self.results(result, self._record.stack)
         has_nothing_else = not results and (result is not None or not self._has_losses)
-        if returns_a_fault or (has_nothing_else and not self._is_found):
+        if returns_a_fault or (has_nothing_else and not is_found):
             results += self._taken
-        if returns_a_fault and not evidence.took_a_fault:
-            evidence.returned_a_fault = bool(evidence.log.snapshots)
-        evidence.has_loose_answers = self._is_found or has_nothing_else
-        if skipped := self.skipped_losses():
-            self._earlier.skipped_batches += 1
-            self.unjudged.clear()
-            self.decisions.clear()
-            count = self._earlier.skipped_batches
-            if reports_each_skip or count >= FEW_SKIPS:
-                results += skipped
-                evidence.notes.append(
-                    _SKIPPED + f" It has done so {count:,} times in a row." * (count > 1)
-                )
-        if evidence.scaling.is_on:
+        if returns_a_fault and not (findings.took_a_fault or self._has_lost_earlier):
+            findings.returned_a_fault = bool(self._log.snapshots)
+            if not findings.returned_a_fault and findings.first_nan:
+                results.append(findings.first_nan)
+        findings.has_loose_answers = is_found or has_nothing_else
+        if self._has_lost_earlier:  # its bad loss may be among the results
+            results = [each for each in results if isinstance(each.slot, Produced)]
+        if self.scaling.is_on:
             results = [each for each in results if not _is_from_gradients(each.slot)]
-        self.check_all([*results, *self.unjudged], with_decisions=True)
+        if update := self._record.call.unheard_update():
+            self._check([])
+            self.note_updates(self.scaling.report(update.is_lost))
+        self.check_skipped_batch()
+        self.check_all([*results, *self._unjudged], with_decisions=True, is_the_end=True)
+        if is_found and self._has_tested_results:
+            is_rejected = Purpose.RESULT in findings.purposes
+            self.note_updates([lost_updates.LOST_TRIAL if is_rejected else lost_updates.GOOD_TRIAL])
+
+    def _take_decisions(self) -> list[Candidate]:
+        taken, self._decisions = self._decisions, []
+        return taken
 
     def _state(self) -> list[Candidate]:
-        log, states = self._evidence.log, self._evidence.log.snapshots
-        first = next((k + 1 for k, each in enumerate(states) if each is self._last_state), 0)
-        found = {id(each.tensor): each for each in buffers_of(states[first:])}
-        self._last_state = states[-1] if states else None
-        for held in filter(self._is_state, log.held):
-            found.setdefault(id(held.tensor), Candidate(Role.STATE, held.tensor, slot=held))
+        snapshots = self._log.snapshots
+        first = next((k + 1 for k, x in enumerate(snapshots) if x is self._last_snapshot), 0)
+        found = {id(each.tensor): each for each in buffers_of(snapshots[first:])}
+        self._last_snapshot = snapshots[-1] if snapshots else None
+        for held in filter(self._is_state, self._log.held):
+            found.setdefault(id(held.tensor), Candidate(Purpose.STATE, held.tensor, slot=held))
         return list(found.values())
 
     def _is_state(self, held: External) -> bool:
-        """Not all writes are declared, so a tensor that has a copy to compare with is looked at."""
+        """Not all writes are declared, so a tensor that has a copy to compare with is looked at.
+
+        Much else may happen in a step that is found, such as logging. There only weights, their
+        averages and buffers count.
+        """
         if not (held.is_written or (held.is_inline and held.copy is not None)):
             return False
+        if held.is_weight or held.follows_weights:
+            return True
         is_passing = held.feed or held.is_scratch or held.gradient_of is not None
-        return held.is_weight or not (is_passing or self._is_found)
+        return not (is_passing or self._record.call.is_found)
 
-    def _check(self, more: list[Candidate]) -> tuple[list[Candidate], bool]:
-        updated = [x for each in self._updates for x in tensors_of_optimizer(each, Role.UPDATED)]
-        candidates, evidence = [*self._losses, *more, *updated], self._evidence
-        self._losses, self._updates = [], []
-        suspects, are_moderate = suspects_among(candidates, self._earlier)
+    def _check(
+        self, more: list[Candidate], with_norms: bool = False
+    ) -> tuple[list[Candidate], bool]:
+        """Reads these along with all that waits. Also gives `Measurement.are_moderate`."""
+        assert private.is_quiet()
+        losses = [loss for each in self._passes for loss in each.losses]
+        steps, tested, live = self._optimizer_steps, self._tested_gradients, self._record.live
+        updated = [x for each in steps for x in tensors_of_optimizer(each, Purpose.UPDATED)]
+        self._passes, self._optimizer_steps, self._tested_gradients = [], [], []
+        if with_norms:
+            more, self._norms = [*more, *self._norms], []
+        suspects, are_moderate = suspects_among([*losses, *more, *tested, *updated], self._earlier)
         for each in suspects:
-            each.slot = each.slot or evidence.log.made(each.tensor)
-            if evidence.live and each.role is Role.GRADIENT:
-                each.value = evidence.live.value_of(each.tensor, evidence.stack.site())
-        evidence.suspects += suspects
+            each.slot = each.slot or self._log.made(each.tensor)
+            if live and each.purpose is Purpose.GRADIENT:
+                each.value = live.value_of(each.tensor, self._record.stack.site())
+        self.findings.suspects += suspects
+        self.findings.tested += [each for each in tested if each.faults]
         return suspects, are_moderate
 
+    # For the history of a step that is not checked.
 
-def _measured(weights: Sequence[Any], update: Update | None) -> list[Candidate]:
+    def measure_before_update(self, weights: Sequence[Any], step: OptimizerStep | None) -> None:
+        norms, self._norms = self._norms, []
+        self._read(norms)
+        self._note_gradient_norm(_measured(weights, step), norms)
+
+    def measure_at_the_end(self, result: Any) -> None:
+        named = named_tensors("result", result)
+        scalars = [Candidate(Purpose.RESULT, x, name) for name, x in named if x.numel() == 1]
+        self.findings.results += scalars
+        self._read(scalars)
+
+    def _read(self, more: list[Candidate]) -> None:
+        losses = [loss for each in self._passes for loss in each.losses]
+        self._passes, self._optimizer_steps, self._tested_gradients = [], [], []
+        measure_all([*losses, *more])
+
+    def _note_gradient_norm(self, gradients: list[Candidate], norms: list[Candidate]) -> None:
+        taken = [x.number for x in norms if "norm" in x.name and x.number is not None]
+        self.norms.note([(each.weight, each.squares) for each in gradients], taken)
+        if gradients and not any(each.squares for each in gradients):
+            # The program may have divided them by an infinite norm in Python.
+            infinite = [replace(x, purpose=Purpose.RESULT) for x in norms if x.faults]
+            self.findings.results += infinite[-1:]
+
+
+def _bad_among(candidates: list[Candidate]) -> list[Candidate]:
+    return measure_all(candidates)[0] if candidates else []
+
+
+def _measured(weights: Sequence[Any], step: OptimizerStep | None) -> list[Candidate]:
     gradients = gradients_of(weights)
     # A fused optimizer is given gradients that are still scaled.
-    scale = getattr(update.optimizer, "grad_scale", None) if update else None
+    scale = getattr(step.optimizer, "grad_scale", None) if step else None
     divisor = (scale.item() ** 2 if isinstance(scale, torch.Tensor) else 0) or 1
-    for each, squares in zip(gradients, squares_of([x.tensor for x in gradients]), strict=True):
+    all_squares = tensors.squares_of([each.tensor for each in gradients])
+    for each, squares in zip(gradients, all_squares, strict=True):
         each.squares = squares / divisor
     return gradients
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.replay.trace.events import given_to, tensors_in
+from graphdbg.backends.torch.containers import tensors_in
+from graphdbg.backends.torch.replay.trace.events import given_to
 from graphdbg.backends.torch.replay.trace.schemas import Operator, meaning_of_operator, operator_of
 
 _Tensor = torch.Tensor

@@ -2,45 +2,63 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
-import torch
-
-from graphdbg.backends.torch import tensors
 from graphdbg.model.spike import Leap
 
 _RECENT_UPDATES = 20
 _EARLIER_SPIKE = 5.0
+"""A step whose norm was this many times the median does not count as usual."""
 
 Norms = dict[int, float]
 """By the id of the weight."""
 
 
-def squares_of(gradients: Sequence[Any]) -> list[float]:
-    """The sum of the squares of each, whatever its dtype and layout."""
-    squares = tensors.measure(gradients).squares
-    for k in (k for k, each in enumerate(squares) if math.isnan(each)):
-        parts = (
-            x.float() if x.element_size() < 4 else x for x in tensors.float_parts(gradients[k])
-        )
-        norms = (torch.linalg.vector_norm(each).item() for each in parts)
-        squares[k] = sum(each * each for each in norms)
-    return squares
-
-
 class RecentNorms:
     def __init__(self) -> None:
-        self._updates: deque[Norms] = deque(maxlen=_RECENT_UPDATES)
+        self.steps: deque[Norms] = deque(maxlen=_RECENT_UPDATES)
 
-    def add(self, norms: Norms) -> None:
-        self._updates.append(norms)
+    def usual(self, now: Norms) -> list[Norms]:
+        earlier = [(each, math.hypot(*each.values())) for each in self.steps if each is not now]
+        finite = [pair for pair in earlier if math.isfinite(pair[1])]
+        limit = _EARLIER_SPIKE * median(total for _, total in finite) if finite else 0
+        return [each for each, total in finite if total <= limit]
 
-    def compare(self, now: Norms, names: dict[int, str]) -> Iterator[Leap]:
-        earlier = [(x, math.hypot(*x.values())) for x in self._updates if x is not now]
-        earlier = [pair for pair in earlier if math.isfinite(pair[1])]
-        limit = _EARLIER_SPIKE * median(total for _, total in earlier) if earlier else 0
-        for key, name in names.items():
-            usual = [x[key] for x, total in earlier if key in x and total <= limit] or [math.nan]
-            yield Leap(name, now[key], min(usual), max(usual))
+
+class GradientNorms:
+    """Of one step."""
+
+    def __init__(self, recent: RecentNorms, is_detailed: bool) -> None:
+        self.is_detailed = is_detailed
+        """Each weight's own norm is wanted too."""
+        self.total: float | None = None
+        self._recent = recent
+        self._norms: Norms = {}
+        self._weights: dict[int, Any] = {}
+
+    def note(self, gradients: Sequence[tuple[Any, float]], taken: list[float]) -> None:
+        """Takes each weight with its gradient's sum of squares, before an update.
+
+        If the program has clipped the gradients, their norm before that is among the `taken`.
+        """
+        squares = sum(each for _, each in gradients)
+        known = [*taken, math.sqrt(squares)] if gradients and squares >= 0 else taken
+        if known:
+            self.total = math.hypot(self.total or 0, max(known))
+        if not (self.is_detailed and 0 < squares < math.inf):
+            return
+        if not self._norms:
+            self._recent.steps.append(self._norms)
+        clipped_by = max(known) / math.sqrt(squares)
+        for weight, own in gradients:
+            self._weights[id(weight)] = weight
+            self._norms[id(weight)] = math.sqrt(own) * clipped_by
+
+    def leaps(self, name_of: Callable[[Any], str]) -> list[Leap]:
+        usual, found = self._recent.usual(self._norms), []
+        for key, weight in self._weights.items():
+            sizes = [each[key] for each in usual if key in each] or [math.nan]
+            found.append(Leap(name_of(weight), self._norms[key], min(sizes), max(sizes)))
+        return found

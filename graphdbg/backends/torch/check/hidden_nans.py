@@ -1,56 +1,51 @@
 """Notices a NaN that an op turns into an integer or a truth value, where no result shows it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from graphdbg.backends.rules.hidden_nans import Hidden, element_of_dtype, hidden_by
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.containers import leaves, tensors_of
+from graphdbg.backends.torch.check.candidates import Candidate, Purpose
+from graphdbg.backends.torch.containers import leaves, tensors_in
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
-from graphdbg.backends.torch.replay.trace.events import Trace, tensors_in
+from graphdbg.backends.torch.intercept.function_traits import Traits
+from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.schemas import meaning_of_operator, operator_of
 from graphdbg.backends.torch.replay.trace.versions import Value, values_in
-
-_CASTS = ("_to_copy", "to", "copy_")
-
-
-class Probe(NamedTuple):
-    """A scalar that is NaN if what the op took held one."""
-
-    name: str
-    scalar: Any
-    is_a_cast: bool
-    """Then an infinity counts too."""
-    is_a_target: bool = False
-    """No gradient flows through it, as with a teacher's labels, so no loss would show the NaN."""
+from graphdbg.model.ops import OPS, Op
 
 
-def probes_of(name: str, given: list[Any], results: list[Any], is_a_cast: bool) -> list[Probe]:
-    """In a `private.Quiet` block."""
-    last = results[-1] if results else None
-    if last is None or last.is_floating_point() or last.is_complex():
+def _probes(name: str, op: Op, given: Any, result: Any) -> list[Candidate]:
+    """For each float that the op took, a scalar that shows what the op may have hidden."""
+    results = tensors_in(result)
+    if not results or results[-1].is_floating_point() or results[-1].is_complex():
         return []
-    is_a_cast = is_a_cast and last.dtype is not torch.bool
-    parts = (part for each in given for part in tensors.float_parts(each))
-    return [
-        Probe(name, tensors.probe(x) if is_a_cast else tensors.largest(x), is_a_cast) for x in parts
-    ]
+    hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
+    probe = tensors.magnitude if Hidden.INFINITY in hidden else tensors.largest
+    parts = (part for each in tensors_in(given) for part in tensors.float_parts(each))
+    return [Candidate(Purpose.DECIDED, probe(each), name, hidden=hidden) for each in parts]
+
+
+def probes_of_call(traits: Traits, args: Any, result: Any) -> list[Candidate]:
+    """A torch function may be many ops. If it makes integers of floats, one of those decides."""
+    return _probes(traits.name, OPS["cast" if traits.is_a_cast else "compare"], args, result)
 
 
 def holds_no_float(result: Any) -> bool:
     """Whether it is made of integers, truth values and text."""
     if isinstance(result, torch.Tensor):
         return not (result.is_floating_point() or result.is_complex())
-    for _, each in leaves("", result):
+    for _, each in leaves("", result, is_a_result=True):
         if isinstance(each, torch.Tensor):
             if not holds_no_float(each):
                 return False
         elif np.asarray(each).dtype.kind in "fc":
             return False
-    return bool(tensors_of(result)) or _is_an_answer(result)
+    return bool(tensors_in(result)) or _is_an_answer(result)
 
 
 def _is_an_answer(item: Any) -> bool:
@@ -61,29 +56,27 @@ def _is_an_answer(item: Any) -> bool:
     return isinstance(item, int | str | np.ndarray | np.generic)
 
 
-class _Lookout(private.DispatchMode):
-    def __init__(self, found: list[Probe]) -> None:
+class _Prober(private.DispatchMode):
+    def __init__(self, take: Callable[[list[Candidate]], None]) -> None:
         super().__init__()
-        self._found = found
+        self._take = take
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = private.call_op(op, args, kwargs or {})
         operator = operator_of(op)
         # `max` and `min` have a row for each overload, and are taken for the elementwise one.
-        decides = meaning_of_operator(operator).op.decides or operator.name in ("max", "min")
-        if decides and not private.is_fake():
+        is_an_extreme = operator.name in ("max", "min")
+        meant = OPS["extreme"] if is_an_extreme else meaning_of_operator(operator).op
+        if meant.decides and not private.is_fake():
             with private.Quiet():
-                is_a_cast = operator.name in _CASTS
-                self._found += probes_of(
-                    operator.name, tensors_in(args), tensors_in(result), is_a_cast
-                )
+                self._take(_probes(operator.name, meant, args, result))
         return result
 
 
 @contextmanager
-def probing_inside(found: list[Probe]) -> Iterator[None]:
+def probing_inside(take: Callable[[list[Candidate]], None]) -> Iterator[None]:
     """For a module that gives only integers. It costs about a quarter of a small module's time."""
-    mode = _Lookout(found)
+    mode = _Prober(take)
     private.DISPATCH_MODES.add(mode)
     try:
         with EAGER:

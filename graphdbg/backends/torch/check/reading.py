@@ -1,86 +1,71 @@
-"""What can be told of a PyTorch step without a replay."""
+"""What can be told of a PyTorch step without a replay, in the session's terms."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.modes import Mode
-from graphdbg.backends.protocol import UNCERTAIN, Faults, Recipe
-from graphdbg.backends.torch.check.candidates import UNCERTAIN_ROLES, Candidate, Role
-from graphdbg.backends.torch.check.every_op import EveryOpCheck
+from graphdbg.backends.outcome import Role, Suspect
+from graphdbg.backends.torch.check.candidates import (
+    STATE_PURPOSES,
+    UNCERTAIN_PURPOSES,
+    Candidate,
+    Purpose,
+)
+from graphdbg.backends.torch.check.checker import Checker
+from graphdbg.backends.torch.check.findings import Findings
 from graphdbg.backends.torch.containers import leaves
-from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.graph.names import Names
+from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.model.graph import GRADIENT_SUFFIX
-from graphdbg.model.history import GRADIENT_NORM
-from graphdbg.model.spike import Leap
-from graphdbg.model.values import Array, NonFinite
+from graphdbg.model.history import GRADIENT_NORM, LOSS
+from graphdbg.model.values import Array
+
+_ROLES = {
+    Purpose.GRADIENT: Role.GRADIENT,
+    **dict.fromkeys(STATE_PURPOSES, Role.STATE),
+    **dict.fromkeys(UNCERTAIN_PURPOSES, Role.HIDING_PLACE),
+}
 
 
 def name_of(candidate: Candidate, names: Names) -> str:
-    if candidate.role is Role.GRADIENT:
+    if candidate.purpose is Purpose.GRADIENT:
         return names.of(candidate.weight) + GRADIENT_SUFFIX
     return candidate.name or names.of(candidate.tensor)
 
 
-class StepCheck:
-    def __init__(
-        self,
-        evidence: Evidence,
-        recipe: Recipe,
-        mode: Mode,
-        result: Any,
-        screen: EveryOpCheck | None,
-    ) -> None:
-        self._evidence, self._recipe, self._mode = evidence, recipe, mode
-        self._result, self._screen = result, screen
+def suspects_in(findings: Findings, record: StepRecord) -> list[Suspect]:
+    found: dict[str, Suspect] = {}
+    if findings.suspects:
+        names = record.names(findings)
+        for each in findings.suspects:
+            name, role = name_of(each, names), _ROLES.get(each.purpose, Role.RESULT)
+            found[name] = Suspect(name, role, None if role is Role.HIDING_PLACE else each.faults)
+    if findings.returned_a_fault or findings.is_undecided:
+        found.setdefault("result", Suspect("result", Role.RESULT))
+    return list(found.values())
 
-    def suspects(self) -> Faults:
-        evidence = self._evidence
-        found = {"result": NonFinite(1, 0, 0, 0)} if evidence.returned_a_fault else {}
-        if evidence.suspects:
-            names = evidence.names()
-            found |= {
-                name_of(each, names): UNCERTAIN if each.role in UNCERTAIN_ROLES else each.faults
-                for each in evidence.suspects
-                if each.faults
-            }
-        if evidence.is_undecided:
-            found.setdefault("result", UNCERTAIN)
-        if evidence.scaling.is_suspicious:
-            found["GradScaler"] = UNCERTAIN
-        return found
 
-    def all_finite(self) -> bool:
-        is_screened = self._screen is not None and not self._evidence.live
-        return is_screened and not (
-            self._evidence.suspects or (self._screen and self._screen.is_dirty())
-        )
+def scalars_of(checker: Checker, result: Any, sums_losses: bool) -> dict[str, Array]:
+    """The results, the losses that the step went backward from, and the gradient norm.
 
-    def gradient_norms(self) -> Sequence[Leap]:
-        return self._evidence.gradient_norms()
-
-    def watched(self) -> Mapping[str, Array]:
-        """With the losses that the step went backward from, and the norm of their gradients."""
-        evidence = self._evidence
-        known = {x.name: x.number for x in evidence.felt if x.role is Role.RESULT}
-        numbers: dict[str, Any] = {}
-        for name, each in leaves("result", self._result):
-            if isinstance(each, float):
-                numbers[name] = each
-            elif known.get(name) is not None:
-                numbers[name] = known[name]
-        if losses := [*evidence.earlier_losses, *evidence.losses()]:
-            numbers["loss"] = sum(losses) if len(losses) > 1 and evidence.sums_losses else losses[0]
-            if not evidence.sums_losses:
-                numbers |= {f"loss{k}": each for k, each in enumerate(losses) if k}
-        if evidence.scaling.skipped:
-            numbers[GRADIENT_NORM] = math.inf
-        elif evidence.gradient_norm is not None:
-            numbers[GRADIENT_NORM] = evidence.gradient_norm
-        found = {name: np.array(each) for name, each in numbers.items()}
-        if self._mode.watch:
-            found |= self._mode.watched_in(self._recipe.run(thorough=False))
-        return found
+    With `sums_losses`, its backward passes are micro-batches, whose losses make one.
+    """
+    findings = checker.findings
+    known = {each.name: each.number for each in findings.results}
+    numbers: dict[str, Any] = {}
+    for name, each in leaves("result", result):
+        if isinstance(each, float):
+            numbers[name] = each
+        elif known.get(name) is not None:
+            numbers[name] = known[name]
+    losses = [*checker.earlier_losses, *(x.number for x in findings.losses if x.number is not None)]
+    if losses and sums_losses:
+        numbers[LOSS] = sum(losses)
+    else:
+        numbers |= {f"{LOSS}{k or ''}": each for k, each in enumerate(losses)}
+    if checker.scaling.has_skipped:
+        numbers[GRADIENT_NORM] = math.inf
+    elif checker.norms.total is not None:
+        numbers[GRADIENT_NORM] = checker.norms.total
+    return {name: np.array(each) for name, each in numbers.items()}

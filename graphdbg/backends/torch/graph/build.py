@@ -1,6 +1,6 @@
 """Turns a trace into a graph and its records."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import takewhile
 from typing import Any
@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch.nn import Parameter
 
-from graphdbg.backends.shared.keras import placed
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.graph.loops import LoopDetector
-from graphdbg.backends.torch.graph.names import Names, layer_of
+from graphdbg.backends.torch.graph.names import Names
+from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES, INDEXED_AXES, TRANSLATION
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.sites import OpSite
@@ -67,11 +67,14 @@ class Description:
         self._stack = cache(OpSite.stack)
         self._scope = cache(names.scope)
         self._module = cache(names.innermost)
-        self._layer = cache(layer_of)
+        self._layer = cache(layers.innermost_layer)
         for event in trace.events:
-            self._add_op(event) if event.operator else self._add_given(event)
+            if event.operator:
+                self._add_op(event)
+            else:
+                self._add_given(event)
 
-    def to_run(self, fetches: Sequence[Value]) -> Run:
+    def to_run(self, fetches: Sequence[Value], notes: Iterable[str]) -> Run:
         """Every value must have been checked."""
         contents = self._contents
         ours = left_to_us(each for each in contents if isinstance(each, Value))
@@ -95,6 +98,7 @@ class Description:
                 for k, value in values
                 if value in self._feeds and not value.missing
             },
+            notes=tuple(dict.fromkeys(notes)),
             counted={k: counts for k, counts in enumerate(faults) if counts},
             summaries={k: value.summary for k, value in values if value.missing and value.summary},
         )
@@ -174,7 +178,7 @@ class Description:
                 name, op_type, inputs, (), Kind.CONSTANT if is_literal else Kind.OP, device,
                 attrs, stack, forward, writes=tuple(filter(None, writes)), schema=schema,
             )  # fmt: skip
-            self._nodes.append(node := placed(node, self._layer(event.site.modules)))
+            self._nodes.append(node := layers.placed(node, self._layer(event.site.modules)))
             for slot, (value, variable) in enumerate(zip(outputs, writes, strict=True)):
                 self._record(name, slot, value, event, variable)
             if not is_backward and number >= 0:  # later ops with no gradient repeat the number

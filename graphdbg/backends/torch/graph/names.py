@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from graphdbg.backends.shared.keras import Layer, described
 from graphdbg.backends.shared.stacks import locals_of, owner_of
-from graphdbg.backends.torch.integrations.keras import private as keras
-from graphdbg.backends.torch.integrations.keras.optimizers import KerasOptimizer
-from graphdbg.backends.torch.integrations.keras.variables import paths_in
+from graphdbg.backends.torch.integrations import layers
+from graphdbg.backends.torch.intercept.callers import DISGUISED
 from graphdbg.backends.torch.tensors import float_parts
 from graphdbg.model.graph import GRADIENT_SUFFIX, Owner
 
@@ -20,7 +18,8 @@ _COMPILED = "_orig_mod"
 def variables_on(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
     """The names that the user's own frames know things by, the innermost first."""
     while frame is not None:
-        if owner_of(frame.f_code.co_filename) is Owner.USER:
+        code = frame.f_code
+        if owner_of(code.co_filename) is Owner.USER and code.co_name != DISGUISED:
             found = {**frame.f_globals, **locals_of(frame)}
             yield from found.items()
             yield from getattr(found.get("self"), "__dict__", {}).items()
@@ -36,8 +35,14 @@ class Names:
     """Modules go by their path from the outermost one, which is named only if it has rivals."""
 
     def __init__(
-        self, roots: Iterable[Any], optimizers: Iterable[Any], in_reach: Iterable[tuple[str, Any]]
+        self,
+        roots: Iterable[Any],
+        optimizers: Iterable[Any],
+        in_reach: Iterable[tuple[str, Any]],
+        loose: Iterable[Any],
     ) -> None:
+        """The modules that own the `loose` tensors are named too, though they were not called."""
+        owned = set(map(id, loose))
         reach = list(in_reach)
         # `issubclass`, since asking a lazy object for its `__class__` may run code.
         named = [(name, x) for name, x in reach if issubclass(type(x), torch.nn.Module)]
@@ -46,7 +51,8 @@ class Names:
         used = {_key(part) for root in modules.values() for part in root.modules()}
         # The model may be called only part by part, or through its own `forward`.
         for _, each in named:
-            if not used.isdisjoint(map(_key, each.modules())):
+            is_an_owner = owned and not owned.isdisjoint(map(id, each.parameters()))
+            if is_an_owner or not used.isdisjoint(map(_key, each.modules())):
                 modules.setdefault(_key(each), each)
         parts = {_key(x) for root in modules.values() for x in root.modules() if x is not root}
         outermost = [root for key, root in modules.items() if key not in parts]
@@ -58,11 +64,10 @@ class Names:
         self.second_names: dict[int, tuple[str]] = {}
         """Of tied weights."""
         self.others = {id(each): name for name, each in reversed(reach)}
-        if keras.is_in_use():
+        if layers.are_in_use():
             parts_of_roots = [part for root in modules.values() for part in root.modules()]
-            for layer in filter(keras.is_layer, [*parts_of_roots, *(x for _, x in named)]):
-                for path, tensor in paths_in(layer):
-                    self._add(tensor, path)
+            for path, tensor in layers.named_variables([*parts_of_roots, *(x for _, x in named)]):
+                self._add(tensor, path)
         for root in outermost:
             is_the_model = len(models) == 1 and root is models[0]
             self._add_module(
@@ -84,11 +89,11 @@ class Names:
         for name, tensor in [*root.named_parameters(prefix), *root.named_buffers(prefix)]:
             self._add(tensor, _plain(name))
         for name, tensor in root.named_parameters(prefix, remove_duplicate=False):
-            if _plain(name) != self.tensors[id(tensor)] and not keras.is_in_use():
+            if _plain(name) != self.tensors[id(tensor)] and not layers.are_in_use():
                 self.second_names.setdefault(id(tensor), (_plain(name),))
 
     def _add_optimizer(self, optimizer: Any) -> None:
-        for path, tensor in optimizer.paths() if isinstance(optimizer, KerasOptimizer) else ():
+        for path, tensor in layers.named_variables([optimizer]):
             self._add(tensor, path)
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         for place, parameter in enumerate(parameters):
@@ -123,19 +128,12 @@ class Names:
         scope, outer = "", ""
         for module in modules:
             path = self._paths.get(_key(module), type(module).__name__)
-            if keras.is_layer(module):
+            if layers.is_layer(module):
                 scope, outer = f"{scope}{module.name}/", path
             elif path != outer:
                 scope += f"{path.removeprefix(f'{outer}.')}/" if path else ""
                 outer = path
         return scope
-
-
-def layer_of(modules: Sequence[Any]) -> Layer | None:
-    """If the innermost of a chain of calls is a Keras layer."""
-    if not (modules and keras.is_layer(modules[-1])):
-        return None
-    return described(modules[-1], list(filter(keras.is_layer, modules[:-1])))
 
 
 def _plain(path: str) -> str:

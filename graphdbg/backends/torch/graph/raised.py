@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from graphdbg.backends.shared.stacks import stack_at
+from graphdbg.backends.torch.check.findings import MOST_QUESTIONS
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.versions import Event, Value, values_in
 from graphdbg.model.graph import Stack
 from graphdbg.model.run import names_a_fault
 
-MOST_QUESTIONS = 4
 _ABOUT_VALUES = (AssertionError, ValueError, ArithmeticError, RuntimeError)
 _LINES_AFTER_A_TEST = range(-5, 13)  # a statement may span lines, and a message takes some
 

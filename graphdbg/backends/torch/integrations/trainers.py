@@ -8,6 +8,7 @@ import torch
 
 from graphdbg.backends.shared.keras import position_at as position_in_keras
 from graphdbg.backends.shared.stacks import locals_of
+from graphdbg.backends.torch import private
 from graphdbg.backends.torch.integrations.keras import private as keras
 
 STEP_METHODS = ("forward", "training_step", "validation_step", "test_step", "predict_step")
@@ -50,7 +51,10 @@ def position_at(frame: FrameType | None) -> Position:
                     step, getattr(trainer, "current_gradient_accumulation_steps", usual)
                 )
             if isinstance(trainer, lightnings):
-                step, parts = trainer.global_step, trainer.accumulate_grad_batches
+                step, parts = (
+                    private.lightnings_logged_step(trainer),
+                    trainer.accumulate_grad_batches,
+                )
                 return Position(step, parts, model=trainer.lightning_module)
         frame = frame.f_back
     return Position()

@@ -2,20 +2,20 @@
 
 import sys
 from contextlib import nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from graphdbg.backends.protocol import Observer, Trouble
-from graphdbg.backends.torch import private
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.torch import errors, private
 from graphdbg.backends.torch.check.candidates import Candidate
 from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probing_inside
-from graphdbg.backends.torch.containers import tensors_of
+from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import trainers
-from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.environment import (
     RandomState,
     environment,
@@ -28,11 +28,19 @@ from graphdbg.backends.torch.intercept.call_log.log import (
     Kind,
     is_compiled,
 )
-from graphdbg.backends.torch.intercept.function_mode import PausableMode, silenced
+from graphdbg.backends.torch.intercept.callers import call_from
+from graphdbg.backends.torch.intercept.calls import StepCall
+from graphdbg.backends.torch.intercept.function_mode import (
+    PausableMode,
+    repair_after_interrupt,
+    silently,
+    thread,
+)
 from graphdbg.backends.torch.intercept.function_traits import Traits, traits_of
-from graphdbg.backends.torch.intercept.optimizers import Updates
-from graphdbg.backends.torch.intercept.patches import CompiledGraph, KerasStep, Proceed
-from graphdbg.backends.torch.step import Step, StepCall
+from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
+from graphdbg.backends.torch.intercept.patches import CompiledGraph, Proceed
+from graphdbg.backends.torch.internal import Internal
+from graphdbg.backends.torch.step import Step
 
 _NOTHING = nullcontext()
 _NO_OPS = (
@@ -46,66 +54,97 @@ _STRAY = "the loss uses a tensor that no call returned, such as one that a modul
 
 
 class CallLogger(PausableMode):
+    """A `patches.Listener`."""
+
     def __init__(self, observer: Observer, earlier: EarlierSteps) -> None:
         super().__init__()
         self.observer, self.earlier = observer, earlier
         self.log = CallLog(earlier)
         self.step: Step | None = None
-        self.updates = Updates(self)
+        self.optimizers = OptimizerFollower(self)
+        self._call: StepCall | None = None
+        """The one that the observer may have open."""
 
-    def begin(self, call: StepCall) -> Step | None:
+    def begin(self, call: StepCall, is_past: bool = False) -> Step | None:
         """None if the observer leaves this step alone."""
-        with silenced():
-            mode = self.observer.begin(call)
-        if mode is not None:
-            self.step = Step(call, mode, self.observer, self.log, self.earlier)
+        self._call = call
+        needs = silently(self.observer.begin, call)
+        if needs is None:
+            self._call = None
+        else:
+            self.step = Step(call, needs, self.observer, self.log, self.earlier)
+            self.step.start(is_past)
         return self.step
 
-    def end(self, result: Any = None, error: BaseException | None = None) -> None:
+    def end(self, result: Any = None, error: Exception | None = None) -> None:
         step, self.step = self.step, None
         if step is not None:
             try:
                 step.finish(result, error)
             finally:
-                with private.Quiet():
-                    self.log.restart()
+                step.stop_tracing()
+                self._drop_step()
 
-    def close(self, result: Any = None, error: BaseException | None = None) -> None:
+    def _drop_step(self) -> None:
+        if self.step is not None:
+            self.step.stop_tracing()
+        if self._call is not None:
+            self.observer.abandon(self._call)
+        self.step = self._call = None
+        with Internal():
+            self.log.restart()
+
+    def close(self, result: Any = None, error: Exception | None = None) -> None:
         self.stop_listening()
         self.end(result, error)
 
+    def abandon(self) -> None:
+        """Stops, and leaves the step unjudged: after Ctrl-C, or in a forked process."""
+        self.stop_listening()
+        self._drop_step()
+
+    def after_interrupt(self) -> None:
+        self.optimizers.in_progress = None
+        super().after_interrupt()
+
     def run_step(self, call: StepCall, function: Any, args: Any, kwargs: Any) -> Any:
-        """Makes the call as this scope's only step."""
-        step = self.begin(call)
-        if step is None:
-            return function(*args, **kwargs)
-        self.listen()
+        """Makes the call as this logger's only step."""
         try:
-            result = function(*args, **kwargs)
-        except BaseException as error:
-            self.close(error=error)
+            step = self.begin(call)
+            if step is not None:
+                self.listen()
+            try:
+                result = call_from(sys._getframe(1), function, *args, **kwargs)
+            except Exception as error:
+                self.close(error=error)
+                raise
+            if step and step.checks and not (self.log.has_heard or step.has_updated):
+                self.observer.say_once("no ops", _NO_OPS.format(call.name))
+            self.close(result)
+        except BaseException:
+            self.abandon()
             raise
-        if step.strategy.checks and not (self.log.has_heard or step.has_updated):
-            self.observer.say_once("no ops", _NO_OPS.format(call.arguments[0]))
-        self.close(result)
         return result
 
-    def abandon(self) -> None:
-        """In a forked process, to which the step in progress does not belong."""
-        self.close(error=GeneratorExit())
-
-    # A scope that finds its own steps overrides these.
+    # A logger that finds its own steps overrides these.
 
     def before_forward(self, callee: Any, args: Any, kwargs: Any) -> None:
         """A forward pass begins or goes on: in a module, in a graph, or with None inline."""
         if self.step is not None:
-            self.step.shorten()
+            self.step.before_forward()
 
     def after_forward(self, entry: Entry, result: Any) -> None:
         pass
 
     def on_bad_number(self, candidate: Candidate) -> None:
         pass
+
+    def on_error(self, error: Exception) -> None:
+        """A logged call has raised. The program may catch that."""
+
+    def make_room(self) -> None:
+        if self.step is not None:
+            self.step.make_room()
 
     def step_for_backward(self) -> Step | None:
         return self.step
@@ -129,83 +168,99 @@ class CallLogger(PausableMode):
             return function(*args, **(kwargs or {}))
         callback = private.set_compiler_callback(None)
         try:
-            traits = traits_of(function)
-            if traits.is_backward:  # the engine's hook takes it from here
+            traits, frame = traits_of(function), sys._getframe(1)
+            if traits.is_backward:  # the patch of the engine takes it from here
                 return function(*args, **(kwargs or {}))
             if traits.asks and self.step is not None:
-                with self.step.trouble, private.Quiet():
-                    for tensor in tensors_of(args):
-                        self.step.checker.note_question(tensor, sys._getframe(1))
+                with self.step.internal():
+                    for tensor in tensors_in(args):
+                        self.step.checker.note_question(tensor, frame, traits.name == "bool")
             if not (traits.is_question or traits.takes_numbers or traits.is_about_grad):
-                return self._inline(function, traits, args, kwargs or {}, sys._getframe(1))
-            result = function(*args, **(kwargs or {}))
-            if self.step is not None and (traits.takes_numbers or isinstance(result, torch.Tensor)):
-                self._after_question(self.step, function, traits, args, result)
+                return self._inline(function, traits, args, kwargs or {}, frame)
+            result = call_from(frame, function, *args, **(kwargs or {}))
+            if traits.takes_numbers or traits.is_about_grad or isinstance(result, torch.Tensor):
+                self._after_question(function, traits, args, result, frame)
             return result
+        except KeyboardInterrupt:
+            repair_after_interrupt()
+            raise
         finally:
             private.set_compiler_callback(callback)
 
     def _after_question(
-        self, step: Step, function: Any, traits: Traits, args: Any, result: Any
+        self, function: Any, traits: Traits, args: Any, result: Any, frame: FrameType
     ) -> None:
+        step, bad = self.step, None
         if traits.is_about_grad:
-            return self.log.note_gradient(result, args[0])
-        frame, bad = sys._getframe(2), None
-        with step.trouble, private.Quiet():
-            if traits.takes_numbers:
-                bad = (
-                    None
-                    if self.updates.in_progress
-                    else step.checker.note_taken(args[0], result, frame)
-                )
-            elif not traits.is_copy:  # a view, such as `.T` or `.data`
+            if step and traits.writes and args[1] is None:
+                step.note_dropped_gradients()
+            elif step and result is not None:
+                self.log.note_gradient(result, args[0])
+        elif traits.takes_numbers:
+            if step and not self.optimizers.in_progress:
+                with step.internal():
+                    bad = step.checker.note_taken(args[0], result, frame)
+            if bad:
+                self.on_bad_number(bad)
+        elif not traits.is_copy and (step or self.logs_between_steps(traits, args)):
+            with step.internal() if step else Internal():  # a view, such as `.T` or `.data`
                 around = environment(result.requires_grad, None)
-                self.log.finish(
-                    self.log.add(Kind.FUNCTION, function, (args, {}), frame, around), result
-                )
-        return self.on_bad_number(bad) if bad else None
+                entry = self.log.add(Kind.FUNCTION, function, (args, {}), frame, around)
+                self.log.finish(entry, result)
+            self._bound_the_log()
 
     def _inline(
         self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
     ) -> Any:
+        run = partial(call_from, frame, function)
         if private.is_building_a_graph() or private.in_backward() or is_capturing():
             return self.on_unwatched(None, frame, function, *args, **kwargs)
+        self._bound_the_log()
         if not traits.is_conversion and _starts_autograd(args):
             self.before_forward(None, args, kwargs)
         step = self.step
         if step is None:
             if self.logs_between_steps(traits, args):
-                return self._logged(Kind.FUNCTION, function, function, args, kwargs, frame, traits)
+                return self._logged(Kind.FUNCTION, function, run, args, kwargs, frame, traits)
         elif private.in_function_transform():
             step.trace_from_now(_TRANSFORMS, is_late=False)
         elif traits.adds_hook:
             if self.log.made(args[0]):
                 step.trace_from_now(_HOOK, is_late=True)
         elif traits.is_collective:
-            result, step.evidence.exchanges = self.paused(function, args, kwargs), True
-            with step.trouble, private.Quiet():
+            result = self.paused(run, args, kwargs)
+            step.note_exchange()
+            with step.internal():
                 self.log.add_collective([args, kwargs], result, frame, environment(False, None))
             return result
         else:
-            result = self._logged(Kind.FUNCTION, function, function, args, kwargs, frame, traits)
-            if frame.f_code.co_filename == private.SCALER_FILE:
-                step.note_scaler(function, args, result)
+            result = self._logged(Kind.FUNCTION, function, run, args, kwargs, frame, traits)
+            if frame.f_code.co_filename.endswith(private.SCALER_FILES):
+                step.note_scalers_call(args, result, frame)
             elif trainers.is_logging(function, frame) and not torch.is_grad_enabled():
                 step.note_logged(args[0])
             return result
-        return self.paused(function, args, kwargs)
+        return self.paused(run, args, kwargs)
 
-    # What the hooks tell.
+    def _bound_the_log(self) -> None:
+        if self.log.may_be_full and not self.optimizers.in_progress:
+            is_full = False
+            with Internal():
+                is_full = self.log.is_full()
+            if is_full:
+                self.make_room()
+
+    # What the patches tell.
 
     def on_module(
         self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
     ) -> Any:
+        self._bound_the_log()
         self.before_forward(module, args, kwargs)
         step = self.step
         if trainers.is_driver(module):
             if step is not None:
-                step.evidence.drivers[id(module)] = module
-                step.evidence.exchanges |= trainers.is_data_parallel(module)
+                step.note_driver(module)
             return proceed(*args, **kwargs)
         if step is not None and private.in_function_transform():
             step.trace_from_now(_TRANSFORMS, is_late=False)
@@ -216,6 +271,7 @@ class CallLogger(PausableMode):
     def on_function(
         self, function: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
     ) -> Any:
+        self._bound_the_log()
         if _starts_autograd(args):
             self.before_forward(None, args, kwargs)
         if self.step is None or private.in_function_transform():
@@ -226,6 +282,7 @@ class CallLogger(PausableMode):
     def on_graph(
         self, graph: CompiledGraph, frame: FrameType, proceed: Proceed, /, *args: Any
     ) -> Any:
+        self._bound_the_log()
         if _starts_autograd(args) or any(isinstance(each, torch.nn.Parameter) for each in args):
             self.before_forward(graph, args, {})
         if self.step is None:
@@ -239,21 +296,36 @@ class CallLogger(PausableMode):
             self.observer.say_once("cuda graph", "What runs in a CUDA graph is not checked.")
         return self.paused(proceed, args, kwargs)
 
+    def on_zero_grad(
+        self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.step is not None:
+            self.step.note_dropped_gradients()
+        return self.paused(proceed, args, kwargs)
+
     def on_step(
-        self, step: KerasStep, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+        self, call: StepCall, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
     ) -> Any:
         return proceed(*args, **kwargs)
 
     def on_scaling(self, scale: Any, frame: FrameType, proceed: Proceed, /, loss: Any) -> Any:
         result = proceed(loss)
         if self.step is not None:
-            with self.step.trouble, private.Quiet():
-                self.step.evidence.scaling.note_scaled(result, loss, scale)
+            with self.step.internal():
+                self.step.checker.scaling.note_scale(scale)
+                self.step.checker.scaling.note_scaled(result, loss)
         return result
+
+    def on_scalers_update(
+        self, _: None, frame: FrameType, proceed: Proceed, scaler: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.step is not None and scaler.is_enabled():
+            self.step.note_scalers_update(scaler)
+        return self.paused(proceed, (scaler, *args), kwargs)
 
     def on_batch(self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any:
         batch = self.paused(proceed, args, {})
-        with Trouble(), private.Quiet():
+        with Internal():
             self.log.name_feeds("batch", batch)
         return batch
 
@@ -263,10 +335,10 @@ class CallLogger(PausableMode):
         step, entry = self.step_for_backward(), None
         if step is None:
             return self.paused(proceed, args, kwargs)
-        with step.trouble, private.Quiet():
+        with step.internal():
             around = environment(True, RandomState(with_others=False))
             entry = self.log.add(Kind.BACKWARD, private.BACKWARD, (args, kwargs), frame, around)
-            step.before_backward(entry, args[0])
+            step.before_backward(entry, args[0], private.sets_gradients(kwargs))
             reached = self.log.finish_backward(entry)
             self.earlier.trained.update(
                 x.callee for x in reached if x.kind in (Kind.MODULE, Kind.GRAPH)
@@ -274,19 +346,27 @@ class CallLogger(PausableMode):
             if any(step.made_unheard(held) for each in reached for held in each.held):
                 step.trace_from_now(_STRAY, is_late=True)
         try:
-            return self._run(entry, proceed, args, kwargs)
+            result = self._run(entry, proceed, args, kwargs)
         finally:
-            patches.thread.backward_passes += self.is_outermost
-            step.after_backward()
+            thread.backward_passes += self.is_outermost
+            has_updated = step.after_backward()
+        if has_updated:
+            thread.note_update()
+            step.check_after_updates_in_backward()
+        return result
 
     def before_optimizer(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
-        return self.updates.begin(optimizer, frame, closure)
+        return self.optimizers.begin(optimizer, frame, closure)
+
+    def before_optimizer_in_backward(self, optimizer: Any, frame: FrameType) -> None:
+        if self.step is not None:
+            self.step.note_update_in_backward(optimizer, frame)
 
     def after_optimizer(self, frame: FrameType) -> None:
-        self.updates.end(frame)
+        self.optimizers.end(frame)
 
     def recover(self, frame: FrameType) -> None:
-        self.updates.recover(frame)
+        self.optimizers.recover(frame)
 
     def _logged(
         self, kind: Kind, callee: Any, run: Proceed, args: Any, kwargs: Any, frame: FrameType,
@@ -294,69 +374,83 @@ class CallLogger(PausableMode):
     ) -> Any:  # fmt: skip
         """Makes a call as an entry. With no `traits` it is the program's own code."""
         step, log, entry, has_grad = self.step, self.log, None, torch.is_grad_enabled()
-        trouble = step.trouble if step else Trouble()
+        internal = step.internal if step else Internal
         written: list[External] = []
-        with trouble, private.Quiet():
+        with internal():
             drawn = RandomState(with_others=not traits) if not traits or traits.may_draw else None
             entry = log.add(kind, callee, (args, kwargs), frame, environment(has_grad, drawn))
+            if traits and step and (traits.tests or traits.cleans) and args:
+                step.before_inline(traits, entry, args, frame)
             if traits and (traits.writes or "out" in kwargs or kwargs.get("inplace")):
-                targets = tensors_of(args[:1] if kwargs.get("out") is None else kwargs["out"])
-                written = [held for tensor in targets for held in log.held_under(tensor)]
-                log.before_write(written)
-            elif kind is Kind.GRAPH and has_grad and step and step.evidence.is_of_keras:
-                # Keras compiles the update too, so there is no later moment for this.
+                targets = tensors_in(args[:1] if kwargs.get("out") is None else kwargs["out"])
+                written = log.before_write(targets)
+                if entry.from_updated_weights and (step is None or step.has_updated):
+                    log.note_following_weights(targets, is_partial=traits.name == "setitem")
+            elif kind is Kind.GRAPH and has_grad and step and step.record.call.is_a_trainers:
+                # The update may be compiled too, so there is no later moment for this.
                 log.keep_values(held.tensor for held in entry.held if held.is_weight)
         if entry is None:
             return self.paused(run, args, kwargs)
-        if step is not None and written:
-            step.before_write(written)
-        in_a_job = step is not None and not traits and private.is_in_a_job()
-        if (
-            step
-            and in_a_job
-            and entry.snapshot
-            and any(map(trainers.needs_other_processes, entry.snapshot.modules()))
-        ):
+        if step is None:
+            result = self._run(entry, run, args, kwargs)
+            with internal():
+                log.finish(entry, result, written)
+        elif traits:
+            if written:
+                step.before_write(written)
+            elif traits.name == "zero" and entry.from_gradients:
+                step.note_dropped_gradients()
+            result = self._run(entry, run, args, kwargs)
+            with internal():
+                log.finish(entry, result, written)
+                step.after_inline(traits, entry, args, result)
+        else:
+            result = self._run_programs_code(step, entry, run, args, kwargs)
+        return result
+
+    def _run_programs_code(
+        self, step: Step, entry: Entry, run: Proceed, args: Any, kwargs: Any
+    ) -> Any:
+        in_a_job = private.is_in_a_job()
+        modules = entry.snapshot.modules() if entry.snapshot else ()
+        if in_a_job and any(map(trainers.needs_other_processes, modules)):
             step.trace_from_now(_TALKS, is_late=False)
         collectives = private.collectives_made() if in_a_job else 0
-        is_probed = step is not None and self._looks_inside(step, entry)
-        with probing_inside(step.checker.decisions) if step and is_probed else _NOTHING:
+        is_deciding = entry.kind is Kind.MODULE and entry.callee in self.earlier.deciding
+        is_probed = is_deciding and step.checks and not is_compiled(entry)
+        with probing_inside(step.checker.note_decisions) if is_probed else _NOTHING:
             result = self._run(entry, run, args, kwargs)
-        with trouble, private.Quiet():
-            log.finish(entry, result, written)
-            if step and traits:
-                step.note_inline(traits, entry, args, result)
-            elif step and kind is not Kind.FUNCTION and not (is_probed or step.went_backward):
+        with step.internal():
+            self.log.finish(entry, result)
+            if entry.kind is not Kind.FUNCTION and not (is_probed or step.went_backward):
                 self._note_integers(step, entry, result)
-        if step and in_a_job and private.collectives_made() != collectives:
-            step.evidence.exchanges = True
+        if in_a_job and private.collectives_made() != collectives:
+            step.note_exchange()
             step.trace_from_now(_TALKS, is_late=True)
-        if kind is not Kind.FUNCTION:
+        if entry.kind is not Kind.FUNCTION:
             self.after_forward(entry, result)
         return result
 
-    def _looks_inside(self, step: Step, entry: Entry) -> bool:
-        if entry.kind is not Kind.MODULE or entry.callee not in self.earlier.deciding:
-            return False
-        return step.strategy.checks and not is_compiled(entry)
-
     def _note_integers(self, step: Step, entry: Entry, result: Any) -> None:
         """That a module gives no float is known only afterwards, when it takes a replay to tell."""
-        if not holds_no_float(result):
-            return
-        if step.evidence.is_of_keras and "train_step" in step.evidence.fetch_names:
-            return  # a compiled loss scaler's test, say; the step's own loss is checked
+        if step.record.call.trains_for_a_trainer or not holds_no_float(result):
+            return  # in a trainer's step it is a compiled scaler's test, say, and no answer
         given = [*(x.tensor for x in entry.held), *(x.tensor() for x in entry.sources)]
         if entry.from_weights or not all(map(holds_no_float, given)):
-            step.evidence.is_undecided = True
+            step.checker.note_undecided()
             self.earlier.deciding.add(entry.callee)
 
     def _run(self, entry: Entry | None, run: Proceed, args: Any, kwargs: Any) -> Any:
         try:
-            return self.paused(run, args, kwargs)
+            is_a_module = entry is not None and entry.kind is Kind.MODULE
+            return self.paused(run, args, kwargs, turns_on=is_a_module)
         except Exception as error:
+            # The error is not kept, since its traceback holds the tensors of the failed call.
             if entry is not None:
-                entry.error = error
+                entry.has_raised = True
+            if errors.is_out_of_memory(error):
+                self.log.make_full()
+            self.on_error(error)
             raise
 
 

@@ -1,14 +1,39 @@
 """The function mode by which graphdbg hears a thread's calls, and the switching of it."""
 
+import sys
+import threading
+import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
 import torch
 
+from graphdbg.backends.shared.stacks import locals_of
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.intercept import patches
+
+
+class ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.listeners: list[Any] = []
+        self.is_busy = False
+        """Every listener is inside a call, so nothing further in is of interest."""
+        self.is_silenced = False
+        self.joined: dict[object, Any] = {}
+        self.backward_passes = 0
+        """Since the last update."""
+        self.passes_per_update = 1
+
+    def note_update(self) -> None:
+        self.passes_per_update = self.backward_passes or self.passes_per_update
+        self.backward_passes = 0
+
+    def note_busy(self) -> None:
+        self.is_busy = bool(self.listeners) and all(map(_IS_PAUSED, self.listeners))
+
+
+_IS_PAUSED = attrgetter("is_paused")
+thread = ThreadState()
 
 
 class PausableMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -25,17 +50,18 @@ class PausableMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return self in self._listeners[:1]
 
     def listen(self) -> None:
-        self._listeners = patches.thread.listeners
+        self._listeners = thread.listeners
         self._listeners.append(self)
         private.FUNCTION_MODES.add(self)
-        patches.thread.is_busy = False
+        thread.is_busy = False
 
     def stop_listening(self) -> None:
-        self.is_paused = True  # if this is another thread, it stays on its own one's stack
+        # Called from another thread, it cannot leave its own thread's stack, and only stays paused.
+        self.is_paused = True
         if self in self._listeners:
             self._listeners.remove(self)
         private.FUNCTION_MODES.remove(self)
-        _note_busy()
+        thread.note_busy()
 
     def switch(self, is_on: bool) -> None:
         """For a pause whose end may never be announced."""
@@ -44,29 +70,58 @@ class PausableMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if is_on:
             private.FUNCTION_MODES.add(self)
 
-    def paused(self, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        thread, was_paused = patches.thread, self.is_paused
-        was_busy, was_on = thread.is_busy, private.FUNCTION_MODES.remove(self)
+    def paused(
+        self, run: Callable[..., Any], args: Any, kwargs: Any, turns_on: bool = False
+    ) -> Any:
+        """With `turns_on` the mode is on afterwards, even if a Ctrl-C had knocked it off."""
+        was_paused, was_busy = self.is_paused, thread.is_busy
+        was_on = private.FUNCTION_MODES.remove(self)
         self.is_paused = True
-        _note_busy()
+        thread.note_busy()
         try:
             return run(*args, **kwargs)
         finally:
             thread.is_busy = was_busy
             if self in self._listeners:
                 self.is_paused = was_paused
-                if was_on:
+                if was_on or turns_on:
                     private.FUNCTION_MODES.add(self)
 
-
-_IS_PAUSED = attrgetter("is_paused")
-
-
-def _note_busy() -> None:
-    listeners = patches.thread.listeners
-    patches.thread.is_busy = bool(listeners) and all(map(_IS_PAUSED, listeners))
+    def after_interrupt(self) -> None:
+        self.switch(is_on=True)
 
 
-def silenced() -> AbstractContextManager[None]:
-    """Around the debugger's own work, of which no step must hear."""
-    return patches.silenced((PausableMode, private.DispatchMode))
+def silently(work: Callable[..., Any], *args: Any) -> Any:
+    """Does work of the debugger's own, of which no step must hear."""
+    stacks = (private.FUNCTION_MODES, private.DISPATCH_MODES)
+    kinds = (PausableMode, private.DispatchMode)
+    ours = [(stack, x) for stack in stacks for x in stack.modes() if isinstance(x, kinds)]
+    before = thread.is_silenced, thread.is_busy
+    try:
+        for stack, mode in ours:
+            stack.remove(mode)
+        thread.is_silenced, thread.is_busy = True, False
+        return work(*args)
+    finally:
+        thread.is_silenced, thread.is_busy = before
+        for stack, mode in reversed(ours):
+            stack.add(mode)
+
+
+def repair_after_interrupt() -> None:
+    """Call it wherever a KeyboardInterrupt leaves the adapter.
+
+    One can land between any two instructions, even in a `finally` block. So this works out from
+    the frames that are still running what should be paused, and switches all else back on.
+    """
+    private.leave_quiet()
+    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    if any(each.f_code is silently.__code__ for each in callers):
+        return
+    pausing = (each for each in callers if each.f_code is PausableMode.paused.__code__)
+    still_paused = [locals_of(each)["self"] for each in pausing]
+    thread.is_silenced = False
+    for listener in list(thread.listeners):
+        if listener not in still_paused:
+            listener.after_interrupt()
+    thread.note_busy()

@@ -17,6 +17,7 @@ _QUESTIONS = frozenset(
 _TAKERS = frozenset(["item", "tolist", "numpy", "__float__", "__array__", "__format__"])
 _ASKERS = frozenset(["__bool__", "__int__", "allclose", "equal"])
 _CASTS = frozenset(["byte", "char", "int", "long", "short", "to", "type", "type_as"])
+_TESTS = frozenset(["isfinite", "isinf", "isnan"])
 _WRITERS = frozenset(
     ["__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
      "__ipow__", "__ifloordiv__", "__imod__", "__iand__", "__ior__", "__ixor__"]
@@ -25,6 +26,7 @@ _CONVERSIONS = frozenset(
     ["bfloat16", "clone", "cpu", "cuda", "detach", "double", "float", "half", "to", "zeros_like"]
 )
 _GRAD = torch.Tensor.grad
+_MOST_KNOWN = 10_000
 
 
 class Traits(NamedTuple):
@@ -48,6 +50,10 @@ class Traits(NamedTuple):
     may_decide: bool
     """If it makes integers of floats, it may have made them of a NaN."""
     is_a_cast: bool
+    tests: bool
+    """For a NaN or an infinity."""
+    cleans: bool
+    """It replaces those with numbers."""
     name: str
 
 
@@ -60,6 +66,8 @@ def traits_of(function: Any) -> Traits:
     key = function if owner is None else (id(owner), function.__name__)
     found = _known.get(key)
     if found is None:
+        if len(_known) >= _MOST_KNOWN:  # a program may make a new function for each call
+            _known.clear()
         found = _known[key] = _traits(function, owner)
     return found
 
@@ -84,6 +92,8 @@ def _traits(function: Any, owner: Any) -> Traits:
         asks=name in _TAKERS or name in _ASKERS,
         may_decide=not (name.startswith(("is", "new_")) or name.endswith("_like")),
         is_a_cast=name in _CASTS,
+        tests=name in _TESTS,
+        cleans=name.startswith("nan_to_num"),
         name=name.strip("_"),
     )
 

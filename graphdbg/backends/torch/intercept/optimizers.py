@@ -6,8 +6,9 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.check.candidates import Update, weights_of
-from graphdbg.backends.torch.integrations.keras.optimizers import KerasOptimizer
+from graphdbg.backends.torch.check.candidates import OptimizerStep, weights_of
+from graphdbg.backends.torch.integrations import layers
+from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 from graphdbg.backends.torch.step import Step
 
@@ -25,11 +26,11 @@ class _Owner(Protocol):
 
 
 class _InProgress(NamedTuple):
-    update: Update
+    update: OptimizerStep
     frame: FrameType
 
 
-class Updates:
+class OptimizerFollower:
     def __init__(self, owner: _Owner) -> None:
         self._owner = owner
         self.in_progress: _InProgress | None = None
@@ -40,11 +41,12 @@ class Updates:
         step = None if self.in_progress else self._owner.step_for_update(closure is not None)
         if step is None:
             return closure
-        update = Update(optimizer, CallStack(frame), closure is not None or _is_opaque(optimizer))
+        is_opaque = closure is not None or _is_opaque(optimizer)
+        update = OptimizerStep(optimizer, CallStack(frame), is_opaque)
         if closure is None:
             step.before_update(weights_of(optimizer), update)
         self._enter(_InProgress(update, frame))
-        return closure and partial(self._call_closure, closure)
+        return None if closure is None else partial(self._call_closure, closure)
 
     def end(self, frame: FrameType) -> None:
         if self.in_progress and self.in_progress.frame is frame:
@@ -64,11 +66,18 @@ class Updates:
     def _call_closure(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.in_progress is None:
             return closure(*args, **kwargs)
-        in_progress = self._leave()
-        result = closure(*args, **kwargs)
-        if (step := self._owner.step) is not None:
-            step.before_update(weights_of(in_progress.update.optimizer), in_progress.update)
-        self._enter(in_progress)
+        try:
+            in_progress = self._leave()
+            result, update = closure(*args, **kwargs), in_progress.update
+            # The first call is at the weights themselves. A line search only tries the others.
+            is_a_trial = update.closure_calls > 0 and _searches_a_line(update.optimizer)
+            update.closure_calls += 1
+            if (step := self._owner.step) is not None:
+                step.before_update(weights_of(update.optimizer), update, is_a_trial)
+            self._enter(in_progress)
+        except KeyboardInterrupt:
+            repair_after_interrupt()
+            raise
         return result
 
     def _enter(self, in_progress: _InProgress) -> None:
@@ -81,19 +90,21 @@ class Updates:
         self._hear(in_progress.update, is_on=True)
         return in_progress
 
-    def _hear(self, update: Update, is_on: bool) -> None:
+    def _hear(self, update: OptimizerStep, is_on: bool) -> None:
         if update.is_opaque:
             self._owner.switch(is_on)
             if self._owner.step is not None:
-                self._owner.step.switch_screen(is_on)
+                self._owner.step.check_every_op(is_on)
+
+
+def _searches_a_line(optimizer: Any) -> bool:
+    settings = optimizer.param_groups[0].items()
+    return any(value for name, value in settings if name.startswith("line_search"))
 
 
 def _is_opaque(optimizer: Any) -> bool:
-    """An optimizer of the program's own goes in the call log op by op, if that is cheap."""
-    if isinstance(optimizer, KerasOptimizer):
-        if optimizer.is_plain:
-            return True
-    elif type(optimizer).step.__module__.startswith("torch."):
+    """An optimizer of the program's own is logged call by call, if that is cheap."""
+    if layers.is_built_in(optimizer):
         return True
     with private.Quiet():
         sizes = [each.numel() * each.element_size() for each in weights_of(optimizer)]

@@ -5,9 +5,9 @@ The patches are in place while anything needs them, and do nothing on a thread w
 
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, wraps
 from types import FrameType
@@ -19,13 +19,12 @@ from torch.compiler import is_dynamo_compiling
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.integrations import trainers
-from graphdbg.backends.torch.integrations.keras import private as keras
+from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
+from graphdbg.backends.torch.intercept.callers import call_from
+from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
 
 Proceed = Callable[..., Any]
-KerasStep = tuple[Any, str]
-"""A model, and the name of its step."""
 
 
 @dataclass(eq=False)
@@ -38,38 +37,18 @@ class CompiledGraph:
 
 
 class Listener(Protocol):
-    """Each method that is given `proceed` calls it once, with the arguments, for the result."""
+    """`tell` also calls its `on_...` methods.
+
+    Each of those takes a subject, the caller's frame, `proceed` and the call's arguments. It calls
+    `proceed` once with the arguments, and returns the result.
+    """
 
     is_paused: bool
 
-    def on_module(
-        self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any: ...
-
-    def on_function(
-        self, function: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any: ...
-
-    def on_graph(self, graph: Any, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any: ...
-
-    def on_backward(
-        self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any: ...
-
-    def on_batch(self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any: ...
-
-    def on_step(
-        self, step: KerasStep, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any: ...
-
-    def on_scaling(self, scale: Any, frame: FrameType, proceed: Proceed, /, loss: Any) -> Any: ...
-
-    def on_unwatched(
-        self, _: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any: ...
-
     def before_optimizer(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
         """Returns the closure to use."""
+
+    def before_optimizer_in_backward(self, optimizer: Any, frame: FrameType) -> None: ...
 
     def after_optimizer(self, frame: FrameType) -> None: ...
 
@@ -79,19 +58,6 @@ class Listener(Protocol):
         """Resumes if it paused for an optimizer's step that has raised since."""
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.listeners: list[Listener] = []
-        self.is_busy = False
-        """Every listener is inside a call, so nothing further in is of interest."""
-        self.is_silenced = False
-        self.joined: dict[object, Listener] = {}
-        self.backward_passes = 0
-        """Since the last update."""
-        self.passes_per_update = 1
-
-
-thread = _Thread()
 _joiners: list[Callable[[], Listener]] = []
 """Each gives a listener for a thread that turns out to use PyTorch."""
 unheard_update_checks: dict[object, Callable[[Any], None]] = {}
@@ -105,9 +71,16 @@ def listen_on_every_thread(join: Callable[[], Listener]) -> Callable[[], None]:
 
 
 def _after_fork() -> None:
+    """The step in progress belongs to the parent."""
     for listener in list(thread.listeners):
         listener.abandon()
     thread.joined.clear()
+    thread.is_silenced, thread.backward_passes = False, 0
+    callers = traceback.walk_stack(sys._getframe())
+    if any(frame.f_code.co_filename == private.LOADER_FILE for frame, _ in callers):
+        # A data loader's worker is left alone, and pays nothing.
+        _joiners.clear()
+        _installed.undo()
 
 
 if hasattr(os, "register_at_fork"):
@@ -115,31 +88,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def _join() -> None:
-    for join in () if torch.utils.data.get_worker_info() else _joiners:
-        if join not in thread.joined:
+    for join in _joiners:
+        if join not in thread.joined and not torch.utils.data.get_worker_info():
             thread.joined[join] = join()
-
-
-def note_update() -> None:
-    thread.passes_per_update = thread.backward_passes or thread.passes_per_update
-    thread.backward_passes = 0
-
-
-@contextmanager
-def silenced(modes: tuple[type, ...]) -> Iterator[None]:
-    """For the debugger's own work. Modes of these types are off for that long."""
-    stacks = (private.FUNCTION_MODES, private.DISPATCH_MODES)
-    ours = [(stack, x) for stack in stacks for x in stack.modes() if isinstance(x, modes)]
-    for stack, mode in ours:
-        stack.remove(mode)
-    before = thread.is_silenced, thread.is_busy
-    thread.is_silenced, thread.is_busy = True, False
-    try:
-        yield
-    finally:
-        thread.is_silenced, thread.is_busy = before
-        for stack, mode in reversed(ours):
-            stack.add(mode)
 
 
 def _listeners(frame: FrameType) -> list[Listener]:
@@ -172,6 +123,9 @@ def outside_compiler(work: Any, /, *args: Any) -> Any:
     callback = private.set_compiler_callback(None)
     try:
         return work(partial(resuming, callback), *args)
+    except KeyboardInterrupt:
+        repair_after_interrupt()
+        raise
     finally:
         private.set_compiler_callback(callback)
 
@@ -182,13 +136,16 @@ def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any
     callback = private.set_compiler_callback(None)
     try:
         frame = sys._getframe(2)
-        proceed = resuming(callback, function)
+        proceed = partial(call_from, frame, resuming(callback, function))
         if listeners := _listeners(frame):
             is_real = not (private.is_building_a_graph() or is_capturing())
             event = event if is_real else "on_unwatched"
         for listener in reversed(listeners):
             proceed = partial(getattr(listener, event), subject, frame, proceed)
         return proceed(*args, **kwargs)
+    except KeyboardInterrupt:
+        repair_after_interrupt()
+        raise
     finally:
         private.set_compiler_callback(callback)
 
@@ -249,7 +206,7 @@ def _patch_compiler(undoing: ExitStack) -> None:
     @wraps(original)
     def compile_graph(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = original(output, graph, *args, **kwargs)
-        # Inside a module the whole call is in the call log. Dynamo keeps the two cases apart.
+        # Inside a module the whole call is logged. Dynamo keeps the two cases apart.
         if all(each.is_paused for each in thread.listeners):
             return compiled
         both = CompiledGraph(graph, compiled)
@@ -276,6 +233,9 @@ def before_update(optimizer: Any, frame: FrameType, closure: Any) -> Any:
         for look in list(unheard_update_checks.values()):
             look(optimizer)
         return closure
+    if private.in_backward() and not thread.is_silenced:
+        for listener in thread.listeners:
+            listener.before_optimizer_in_backward(optimizer, frame)
     for listener in _listeners(frame):
         closure = listener.before_optimizer(optimizer, frame, closure)
     return closure
@@ -286,7 +246,7 @@ def after_update(frame: FrameType) -> None:
         for listener in list(thread.listeners):
             listener.after_optimizer(frame)
     finally:
-        note_update()
+        thread.note_update()
 
 
 @private.outside_graphs
@@ -296,7 +256,11 @@ def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> Any:
         return None
     by_position = len(args) > 1 and callable(args[1])
     given = args[1] if by_position else kwargs.get("closure")
-    closure = before_update(optimizer, _optimizer_frame(), given)
+    try:
+        closure = before_update(optimizer, _optimizer_frame(), given)
+    except KeyboardInterrupt:
+        repair_after_interrupt()
+        raise
     if closure is given:
         return None
     return (
@@ -308,16 +272,17 @@ def _before_optimizer(optimizer: Any, args: Any, kwargs: Any) -> Any:
 
 @private.outside_graphs
 def _after_optimizer(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not thread.is_silenced:
-        after_update(_optimizer_frame())
+    try:
+        if not thread.is_silenced:
+            after_update(_optimizer_frame())
+    except KeyboardInterrupt:
+        repair_after_interrupt()
+        raise
 
 
-def _patch_keras(undoing: ExitStack) -> None:
-    from graphdbg.backends.torch.integrations.keras.patches import (
-        patch_all,  # which builds on this file
-    )
-
-    patch_all(undoing)
+def _patch_sharded_scaler(undoing: ExitStack) -> None:
+    scaler = sys.modules[private.SHARDED_SCALER].ShardedGradScaler
+    patch_plainly(undoing, (scaler, "update"), "on_scalers_update")
 
 
 def _patch_all(undoing: ExitStack) -> None:
@@ -325,11 +290,11 @@ def _patch_all(undoing: ExitStack) -> None:
     _patch_functions(undoing)
     patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
     patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
-    # It asks twice for each gradient, and a listener has nothing to learn from that.
-    patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_unwatched")
+    patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_zero_grad")
+    patch_plainly(undoing, (torch.amp.GradScaler, "update"), "on_scalers_update")
+    undoing.callback(when_imported(private.SHARDED_SCALER, partial(_patch_sharded_scaler, undoing)))
     undoing.callback(when_imported(private.COMPILER, partial(_patch_compiler, undoing)))
-    # Not for `keras` itself, which is only half imported when it imports PyTorch.
-    undoing.callback(when_imported(keras.TRAINER, partial(_patch_keras, undoing)))
+    layers.patch_when_imported(undoing)
     undoing.enter_context(private.before_optimizer_step(_before_optimizer))
     undoing.enter_context(private.after_optimizer_step(_after_optimizer))
 

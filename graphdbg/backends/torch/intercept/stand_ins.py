@@ -11,22 +11,21 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from graphdbg.backends.protocol import Observer, Trouble
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
-from graphdbg.backends.shared.keras import LOOPING_METHODS
 from graphdbg.backends.shared.stand_in import Observed, StandIn
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import errors, private, tensors
 from graphdbg.backends.torch.check.candidates import gradients_of, weights_of
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.integrations import trainers
-from graphdbg.backends.torch.integrations.keras import private as keras
-from graphdbg.backends.torch.integrations.keras.patches import is_symbolic
-from graphdbg.backends.torch.integrations.keras.variables import paths_in
+from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
+from graphdbg.backends.torch.intercept.call_log.log import Entry
 from graphdbg.backends.torch.intercept.call_logger import CallLogger
+from graphdbg.backends.torch.intercept.calls import StepCall
+from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
 from graphdbg.backends.torch.intercept.step_finder import StepFinder
-from graphdbg.backends.torch.step import StepCall
+from graphdbg.backends.torch.internal import Internal
 
 _BAD_GRADIENT = (
     "The gradient of {} is not finite, and the optimizer is about to use it. A model that is given "
@@ -40,7 +39,9 @@ _UNWATCHED_COPY = (
 
 def stand_in_for(target: Any, observer: Observer) -> Any:
     is_module = isinstance(target, torch.nn.Module)
-    make = KerasLayer if keras.is_layer(target) else _module_stand_in if is_module else Function
+    make = _module_stand_in if is_module else Function
+    if layers.is_layer(target):
+        make = layers.stand_in_class()
     stand_in = make(target, observer)
     weakref.finalize(stand_in, patches.install())
     if is_module:
@@ -55,9 +56,9 @@ def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> Non
     model = reference()
     if model is None or getattr(optimizer, "found_inf", None) is not None:  # a GradScaler's job
         return
-    with Trouble(), private.Quiet():
+    with Internal():
         updated = set(map(id, weights_of(optimizer)))
-        named = paths_in(model) if isinstance(model, KerasLayer) else model.named_parameters()
+        named = list(layers.named_variables([model._graphdbg_target])) or model.named_parameters()
         names = {id(x): name for name, x in named if id(x) in updated}
         gradients = gradients_of(x for x in model.parameters() if id(x) in names)
         for index in tensors.measure([each.tensor for each in gradients]).bad[:1]:
@@ -66,16 +67,14 @@ def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> Non
 
 
 def _listens_already(observer: Observer) -> bool:
-    return any(
-        isinstance(x, CallLogger) and x.observer is observer for x in patches.thread.listeners
-    )
+    return any(isinstance(x, CallLogger) and x.observer is observer for x in thread.listeners)
 
 
 @private.not_compiled
 def _as_step(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """Makes the call as one step. `signed` gives its arguments their names."""
     observer, target = stand_in._graphdbg_observer, stand_in._graphdbg_target
-    if patches.thread.is_silenced or private.in_backward() or _listens_already(observer):
+    if thread.is_silenced or private.in_backward() or _listens_already(observer):
         return function(*args, **kwargs)
     if private.is_building_a_graph() or is_capturing():
         observer.say_once("copy", _UNWATCHED_COPY)
@@ -95,39 +94,21 @@ class Function(StandIn):
     @private.not_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self._graphdbg_target
-        return _outside_graphs(self, target, target, args, kwargs)
+        return outside_graphs(self, target, target, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
 
-class KerasLayer(Function):
-    """No subclass, as for other modules, since Keras saves a layer by its class."""
-
-    @private.not_compiled
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        target = self._graphdbg_target
-        if is_dynamo_compiling() or is_symbolic(args, kwargs) or keras.is_finding_shapes():
-            return target(*args, **kwargs)
-        return _outside_graphs(self, target.call, target, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        found = super().__getattr__(name)
-        if name not in LOOPING_METHODS and name not in trainers.LOOP_METHODS:
-            return found
-        method = _loop_method(lambda _, /, *args, **kwargs: found(*args, **kwargs))
-        return wraps(found)(partial(method, self))
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ([self._graphdbg_target], 0)
-
-
 @private.not_compiled
-def _outside_graphs(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
+def outside_graphs(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) -> Any:
     """If the stand-in is itself compiled, the function still is, and our own work is not."""
     callback = private.set_compiler_callback(None)
     try:
         return _as_step(stand_in, signed, patches.resuming(callback, function), args, kwargs)
+    except KeyboardInterrupt:
+        repair_after_interrupt()
+        raise
     finally:
         private.set_compiler_callback(callback)
 
@@ -159,7 +140,7 @@ def _subclass(base: Any, own: dict[str, Any]) -> Any:
                 return original(self, *args, **kwargs)
             bound = MethodType(original, self)
             call = partial(_compilable, bound) if is_built_in else bound
-            return _outside_graphs(self, bound, call, args, kwargs)
+            return outside_graphs(self, bound, call, args, kwargs)
 
         return wraps(original)(method)
 
@@ -167,7 +148,7 @@ def _subclass(base: Any, own: dict[str, Any]) -> Any:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return base.__call__(self, *args, **kwargs)
-        return _outside_graphs(self, self.forward, partial(base.__call__, self), args, kwargs)
+        return outside_graphs(self, self.forward, partial(base.__call__, self), args, kwargs)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "__class__" and not issubclass(value, Observed):  # a lazy module has grown up
@@ -187,60 +168,83 @@ def _subclass(base: Any, own: dict[str, Any]) -> Any:
         "__prepare_scriptable__": __prepare_scriptable__,
         # A copy or a pickle is of the bare module.
         "__reduce_ex__": lambda self, _: (operator.getitem, ([self._graphdbg_target], 0)),
-        "_graphdbg_as_step": _outside_graphs,
+        "_graphdbg_as_step": outside_graphs,
     }
     for names, wrapped in (
         (trainers.STEP_METHODS, step_method),
-        (trainers.LOOP_METHODS, _loop_method),
+        (trainers.LOOP_METHODS, loop_method),
     ):
         found = {name: inspect.getattr_static(base, name, None) for name in names}
         members |= {name: wrapped(each) for name, each in found.items() if inspect.isfunction(each)}
     return type(base)(base.__name__, (Observed, base), members)
 
 
-def _loop_method(original: Any) -> Any:
+def loop_method(original: Any) -> Any:
     @wraps(original)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if patches.thread.is_silenced or _listens_already(self._graphdbg_observer):
+        if thread.is_silenced or _listens_already(self._graphdbg_observer):
             return original(self, *args, **kwargs)
         finder = StepFinder(self._graphdbg_observer, self._graphdbg_earlier)
-        finder.listen()
         try:
-            result = original(self, *args, **kwargs)
-        except BaseException as error:
-            finder.close(error=error)
+            finder.listen()
+            try:
+                result = original(self, *args, **kwargs)
+            except Exception as error:
+                finder.close(error=error)
+                raise
+            finder.close()
+        except BaseException:
+            finder.abandon()
             raise
-        finder.close()
         return result
 
     return method
 
 
-def observed_iterations(
-    batches: Iterable[Any], observer: Observer, report: Callable[[BaseException], None]
-) -> Iterator[Any]:
-    """Each pass through the body of the caller's loop is one run.
+class _LoopLogger(CallLogger):
+    """The body of a loop does not tell its generator what it raised, so this keeps the error."""
 
-    After `break` or an exception, Python closes this generator and ignores what it raises, so
-    that goes to `report`.
-    """
+    _error: tuple[Entry, Exception] | None = None
+
+    def on_error(self, error: Exception) -> None:
+        is_worth_keeping = self.log.entries and errors.can_replay(error)
+        self._error = (self.log.entries[-1], error) if is_worth_keeping else None
+
+    def take_error(self) -> Exception | None:
+        """If the last call raised."""
+        last, self._error = self._error, None
+        return last[1] if last and last[0] in self.log.entries[-1:] else None
+
+
+def observed_iterations(batches: Iterable[Any], observer: Observer) -> Iterator[Any]:
+    """Each pass through the body of the caller's loop is one run."""
     earlier, uninstall = EarlierSteps(), patches.install()
+    logger = None
     try:
         for batch in batches:
-            for unfinished in list(patches.thread.listeners):  # of a loop that was left hanging
+            for unfinished in list(thread.listeners):  # of a loop that was left hanging
                 if isinstance(unfinished, CallLogger) and unfinished.observer is observer:
                     unfinished.close()
-            scope = CallLogger(observer, earlier)
-            if scope.begin(StepCall("step", {"batch": batch})):
-                scope.listen()
+            logger = _LoopLogger(observer, earlier)
+            if logger.begin(StepCall("step", {"batch": batch})):
+                logger.listen()
             try:
                 yield batch
             except GeneratorExit:
+                # After `break` or an error, Python closes this and ignores what it raises.
                 try:
-                    scope.close(error=scope.log.last_error)
-                except (Exception, SystemExit, KeyboardInterrupt) as error:
-                    report(error)
+                    logger.close(error=logger.take_error())
+                except Exception as error:
+                    observer.report_late(error)
+                except (SystemExit, KeyboardInterrupt):
+                    pass  # at a prompt, which has said what it had to
                 return
-            scope.close()
+            logger.take_error()
+            logger.close()
+    except KeyboardInterrupt:
+        repair_after_interrupt()
+        raise
     finally:
+        if logger is not None:
+            logger.abandon()
         uninstall()

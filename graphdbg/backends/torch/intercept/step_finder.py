@@ -4,6 +4,7 @@ A step begins with a forward pass, and ends with the update that follows. A call
 needs no gradient, as in evaluation and generation, is a step of its own.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import FrameType
@@ -12,27 +13,30 @@ from weakref import WeakSet
 
 import torch
 
-from graphdbg.backends.protocol import Observer, Trouble
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name
-from graphdbg.backends.torch import private
+from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate
+from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.integrations.keras import private as keras
+from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.log import Entry, Produced
 from graphdbg.backends.torch.intercept.call_logger import CallLogger
+from graphdbg.backends.torch.intercept.calls import FoundCall, StepCall
+from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits
-from graphdbg.backends.torch.intercept.patches import KerasStep, Proceed
-from graphdbg.backends.torch.step import (
-    MOST_BYTES_LOGGED,
-    MOST_ENTRIES,
-    FoundCall,
-    KerasCall,
-    Step,
-)
+from graphdbg.backends.torch.intercept.patches import Proceed
+from graphdbg.backends.torch.internal import Internal
+from graphdbg.backends.torch.step import Step
+from graphdbg.model.graph import Owner
 
 _MOST_CALLS_BETWEEN_STEPS = 256
-"""So many go in the call log, since they may have made the next batch."""
+"""So many are logged, since they may have made the next batch."""
+_BAD_MIXTURE = (
+    "Between two steps, {file}:{line} made a NaN in a new tensor that comes from the weights. If "
+    "that is their moving average, it is spoilt. To stop there, update the average in place."
+)
 
 
 class StepFinder(CallLogger):
@@ -46,13 +50,26 @@ class StepFinder(CallLogger):
         """The last of those models that was in evaluation mode."""
 
     def _open(self, given: dict[str, Any]) -> None:
-        self._calls_between_steps, self._is_evaluation, self._unjudged_calls = 0, False, []
-        self._evaluated = None
+        self.check_between_steps()
+        self._calls_between_steps, self._is_evaluation = 0, False
         self.begin(FoundCall(given, self._give_way))
 
+    def _drop_step(self) -> None:
+        self._unjudged_calls, self._evaluated = [], None
+        super()._drop_step()
+
     def _give_way(self, error: Exception | None) -> None:
-        if not self.is_paused:
-            self.end(error=error)
+        try:
+            self.recover(sys._getframe())
+            if not self.is_paused:
+                self.end(error=error)
+        except KeyboardInterrupt:
+            repair_after_interrupt()
+            raise
+
+    def after_interrupt(self) -> None:
+        self._drop_step()
+        super().after_interrupt()
 
     def before_forward(self, callee: Any, args: Any, kwargs: Any) -> None:
         is_module = isinstance(callee, torch.nn.Module)
@@ -60,58 +77,69 @@ class StepFinder(CallLogger):
             return  # a loss, a metric or a transform
         if self.step is not None and self._is_over(self.step):
             self.end()
-        signed = callee.call if keras.is_layer(callee) else is_module and callee.forward
-        given = by_name(signed, args, kwargs) if is_module else {}
+        given = by_name(layers.forward_of(callee), args, kwargs) if is_module else {}
         if self.step is None:
             self._open(given)
             return
-        self.step.shorten()
-        with self.step.trouble, private.Quiet():
+        self.step.before_forward()
+        with self.step.internal():
             for name, item in given.items():
                 self.log.name_feeds(name, item)
 
     def _is_over(self, step: Step) -> bool:
-        log = self.log
-        if self.updates.in_progress:
+        log, checker = self.log, step.checker
+        if self.optimizers.in_progress:
             return False
-        if step.has_updated or step.raised or len(log.entries) > MOST_ENTRIES:
+        if step.has_updated or step.raised or checker.findings.has_lost_an_update:
             return True
-        with step.trouble, private.Quiet():
-            if step.checker.skipped_losses():
+        with step.internal():
+            if checker.has_skipped_a_batch():
                 return True
-            if step.has_dropped_its_gradients and not log.awaits_backward:
-                patches.thread.backward_passes = 0
-                return True
+        if step.has_dropped_gradients and not checker.is_in_trials and not log.awaits_backward:
+            return True
         if self._is_evaluation or (log.snapshots and not torch.is_grad_enabled()):
-            return not log.awaits_backward
+            return not log.awaits_backward and not checker.is_in_trials
         # A model may be evaluated without `no_grad`. Then its results die with no backward pass.
         if self._evaluated is not None and self._evaluated.training:
             return True
         calls = self._unjudged_calls
-        is_time_to_look = len(calls) > 1 and len(calls).bit_count() == 1
-        if is_time_to_look or (log.bytes_held > MOST_BYTES_LOGGED and not step.went_backward):
+        has_doubled = len(calls) > 1 and len(calls).bit_count() == 1
+        if has_doubled or (log.is_heavy and not step.went_backward):
             first = next(iter(calls or (x for x in log.entries if x.awaits_backward)), None)
             return first is not None and log.is_abandoned(first)
         return False
+
+    def make_room(self) -> None:
+        step = self.step
+        if step is None:
+            self._restart_between_steps()
+        elif step.is_kept_whole and not self.log.awaits_backward:
+            self.end()
+        else:
+            step.make_room()
+            self._unjudged_calls = []
 
     def after_forward(self, entry: Entry, result: Any) -> None:
         step, state = self.step, entry.snapshot
         has_weights = state.has_weights if state else any(held.is_weight for held in entry.held)
         is_training = entry.awaits_backward and entry.callee in self.earlier.trained
         is_training = is_training and (state is None or state.root.training)
-        if step is None or not has_weights or is_training or self.updates.in_progress:
+        if step is None or not has_weights or is_training or self.optimizers.in_progress:
             return
         results = []
-        with step.trouble, private.Quiet():
+        with step.internal():
             results = step.checker.results(result, entry.stack)
         if entry.awaits_backward or self.log.awaits_backward:
             self._unjudged_calls.append(entry)
             if state and not state.root.training:
                 self._evaluated = state.root
-            step.checker.unjudged += results
         else:
             self._is_evaluation = True
-            step.check_now(results, is_an_answer=entry.callee in self.earlier.deciding)
+            if entry.callee not in self.earlier.tested:
+                step.check_now(results, is_an_answer=entry.callee in self.earlier.deciding)
+                return
+        with step.internal():
+            step.checker.note_unjudged(results)
 
     def on_bad_number(self, candidate: Candidate) -> None:
         """With no loss to go by, a number that comes from the model is the result."""
@@ -119,23 +147,12 @@ class StepFinder(CallLogger):
         is_the_models = isinstance(slot, Produced) and slot.entry.from_weights
         if step is None or not is_the_models or step.went_backward or step.has_updated:
             return
-        if self.log.awaits_backward and not self._is_evaluation:
-            step.checker.unjudged.append(candidate)
+        may_be_handled = any(each.root in self.earlier.tested for each in self.log.snapshots[-1:])
+        if may_be_handled or (self.log.awaits_backward and not self._is_evaluation):
+            with step.internal():
+                step.checker.note_unjudged([candidate])
         else:
             step.check_now([candidate])
-
-    def logs_between_steps(self, traits: Traits, args: Any) -> bool:
-        """A write to a tensor from outside would need a copy, so the call log starts anew."""
-        self._calls_between_steps += 1
-        log = self.log
-        is_short = self._calls_between_steps <= _MOST_CALLS_BETWEEN_STEPS
-        is_own = not traits.writes or bool(args and log.made(args[0]))
-        if not (is_short and is_own and log.bytes_held <= MOST_BYTES_LOGGED):
-            if log.entries:
-                with Trouble(), private.Quiet():
-                    log.restart()
-            return False
-        return not (traits.is_collective or traits.adds_hook or private.in_function_transform())
 
     def step_for_backward(self) -> Step | None:
         if self.step is None:
@@ -157,12 +174,12 @@ class StepFinder(CallLogger):
             self.end()
 
     def on_step(
-        self, step: KerasStep, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
+        self, call: StepCall, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Keras says where its steps begin and end."""
+        """A trainer says where its steps begin and end."""
         self.end()
-        scope, call = CallLogger(self.observer, self.earlier), KerasCall(*step, args)
-        return self.paused(scope.run_step, (call, proceed, args, kwargs), {})
+        logger = CallLogger(self.observer, self.earlier)
+        return self.paused(logger.run_step, (call, proceed, args, kwargs), {})
 
     def on_module(
         self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
@@ -172,9 +189,65 @@ class StepFinder(CallLogger):
         try:
             return super().on_module(module, frame, proceed, *args, **kwargs)
         except Exception as error:
-            if self.log.last_error is error:
+            if self.log.entries and self.log.entries[-1].has_raised:
                 self.end(error=error)
             raise
+
+    # Between steps a program makes its next batch, and may update an average of the weights.
+
+    def logs_between_steps(self, traits: Traits, args: Any) -> bool:
+        log = self.log
+        if traits.is_collective or traits.adds_hook or private.in_function_transform():
+            return False
+        if self.earlier.updated_weights and any(map(log.is_from_updated_weights, tensors_in(args))):
+            return True
+        self._calls_between_steps += 1
+        if self._calls_between_steps > _MOST_CALLS_BETWEEN_STEPS + 1:
+            return False
+        # A write to a tensor from outside would need a copy. Without it, a logged call that has
+        # read the tensor cannot be repeated.
+        targets = tensors_in(args[:1]) if traits.writes else []
+        foreign = [each for each in targets if not log.made(each)]
+        is_too_much = log.is_heavy or self._calls_between_steps > _MOST_CALLS_BETWEEN_STEPS
+        if foreign and not is_too_much:
+            with Internal():
+                is_too_much = any(map(log.held_under, foreign))
+        if is_too_much:
+            self._restart_between_steps()
+        return not (is_too_much or foreign)
+
+    def _restart_between_steps(self) -> None:
+        self.check_between_steps()
+        with Internal():
+            self.log.restart()
+
+    def check_between_steps(self) -> None:
+        """What was written from the weights is state. If spoilt, it makes a step of its own."""
+        log, is_spoilt = self.log, False
+        if self.step is not None or not log.has_used_updated_weights:
+            return
+        with Internal():
+            written = [each.tensor for each in log.held if each.follows_weights]
+            is_spoilt = bool(written and tensors.measure(written).bad)
+            if not is_spoilt:
+                self._tell_of_bad_mixture()
+                log.restart(keeps=lambda entry: entry.awaits_backward or not entry.from_weights)
+        if is_spoilt:
+            self.begin(FoundCall({}, self._give_way), is_past=True)
+            self.end()
+
+    def _tell_of_bad_mixture(self) -> None:
+        """A new tensor may be an average or a mere statistic, so it stops nothing."""
+        mixtures = [
+            (tensor, made.entry)
+            for tensor in self.log.live_tensors()
+            if (made := self.log.made(tensor)) and made.entry.from_updated_weights
+            if tensor.ndim and len(made.entry.sources) + len(made.entry.held) > 1
+        ]
+        for place in tensors.measure([tensor for tensor, _ in mixtures]).bad[:1]:
+            stack = mixtures[place][1].stack.stack()
+            frame = next((x for x in reversed(stack) if x.owner is not Owner.FRAMEWORK), stack[-1])
+            self.observer.say_once("mixture", _BAD_MIXTURE.format(file=frame.file, line=frame.line))
 
 
 def _has_weights(module: Any) -> bool:
@@ -193,9 +266,11 @@ def find_steps(observer: Observer) -> Callable[[], None]:
         return finder
 
     def stop() -> None:
+        own = thread.joined.pop(join, None)
         for finder in list(finders):
             finder.stop_listening()
-        patches.thread.joined.pop(join, None)
+        if own is not None:
+            own.check_between_steps()
 
     undoing = ExitStack()
     undoing.callback(patches.install())

@@ -1,17 +1,20 @@
 """Makes the run of a PyTorch step: from its live trace, or by a replay of its call log."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
-from graphdbg.backends.protocol import Replaced, one_value_each
-from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
+from graphdbg.backends.needs import Level, Needs
+from graphdbg.backends.outcome import Replaced, one_value_each
+from graphdbg.backends.rules.raised import with_raise
+from graphdbg.backends.rules.reconcile import Verdict, with_verdicts
+from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.check.candidates import UNCERTAIN_ROLES, Role, weights_of
-from graphdbg.backends.torch.containers import tensors_of
-from graphdbg.backends.torch.evidence import Evidence
+from graphdbg.backends.torch.check.candidates import UNCERTAIN_PURPOSES, Purpose, weights_of
+from graphdbg.backends.torch.check.checker import Checker
+from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.graph.build import Description
 from graphdbg.backends.torch.graph.raised import values_tested
-from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.log import (
     Entry,
     External,
@@ -19,135 +22,152 @@ from graphdbg.backends.torch.intercept.call_log.log import (
     Produced,
     with_ancestors,
 )
+from graphdbg.backends.torch.intercept.function_mode import thread
 from graphdbg.backends.torch.ops import TRANSLATION
 from graphdbg.backends.torch.replay.reconcile import Symptoms
+from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.backends.torch.replay.replay_tracer import Injection
 from graphdbg.backends.torch.replay.runner import Manner, Replay
 from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.backends.torch.replay.trace.traced import Traced
 from graphdbg.backends.torch.replay.trace.versions import Value, values_in
-from graphdbg.backends.torch.strategies import Strategy
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import Node
 from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.model.run import Failure, Run, RunBuilder
+from graphdbg.model.values import Array
 
 _NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
 _POISONED = (
     "New memory holds other leftovers each time, so the replay filled it with NaN to see what "
     "reads it unset."
 )
+_NOT_SHOWN = "With `trace=True` (or `--trace`), every step is traced and none needs a replay."
 _NEW_WEIGHTS = "The optimizer had already stepped, so the replay used the new weights."
 
 
 class StepRecipe:
-    def __init__(self, evidence: Evidence, strategy: Strategy, error: Exception | None) -> None:
-        self._evidence, self._strategy, self._error = evidence, strategy, error
+    def __init__(
+        self,
+        record: StepRecord,
+        checker: Checker,
+        needs: Needs,
+        follows_losses: bool,
+        error: Exception | None,
+    ) -> None:
+        """With `follows_losses`, the run may be asked for though nothing in it is a suspect."""
+        self._record, self._findings, self._scaling = record, checker.findings, checker.scaling
+        self._needs, self._follows_losses, self._error = needs, follows_losses, error
+        self._checks_every_op = needs.check is Level.ALL
 
     def run(self, thorough: bool) -> Run:
-        evidence = self._evidence
-        if not self._strategy.checks:
-            feeds = {
-                f"{x.feed}:0": tensors.to_host(x.tensor)
-                for x in evidence.feeds
-                if tensors.can_be_copied(x.tensor)
-            }
-            run = RunBuilder().build(
-                graph_with_sources([], TRANSLATION),
-                evidence.fetch_names,
-                feeds,
-                notes=[_NOT_WATCHED],
-            )
-            return self._with_error(run, None, ())
+        record, error = self._record, self._error
+        if not self._needs.may_ask_for_the_run:
+            return self._unwatched()
         entries: Sequence[Entry]
-        if evidence.live:
-            traced, entries = self._from_live(evidence.live), evidence.log.entries
+        if record.live:
+            traced, entries = self._from_live(record.live), record.log.entries
         else:
             traced, entries = self._replayed
-        run, description = self._described(traced, is_real=self._error is None)
-        run.step, run.skipped = evidence.position.step, evidence.scaling.skipped
-        run.position = evidence.position.text
-        run.micro_batch = self._micro_batch(traced, entries)
-        if self._strategy.is_timed and self._error is None:
-            run = RunBuilder().build(run.graph, run.fetches, run.feeds)
-            run.timings = description.timings
-        event, error = traced.trace.failed, traced.tracer.op_error
-        is_an_ops = event and error and str(error).partition("\n")[0] in str(self._error)
-        tested = values_tested(self._error, traced.trace, traced.questions) if self._error else ()
-        node = description.nodes_of.get(event) if event and is_an_ops else None
+        run, description = self._described(traced, is_real=error is None)
+        if error is None and self._needs.timings:
+            return RunBuilder().build(
+                run.graph, run.fetches, run.feeds, timings=description.timings
+            )
+        run = replace(
+            run,
+            step=record.position.step,
+            position=record.position.text,
+            micro_batch=self._micro_batch(traced, entries),
+        )
+        if error is None:
+            return run
+        event, message = traced.trace.failed, traced.tracer.op_error
+        if event in description.nodes_of and message is not None and message in str(error):
+            failure = Failure(type(error).__name__, str(error), description.nodes_of[event])
+            return replace(run, error=failure)
+        tested = values_tested(error, traced.trace, traced.questions)
         names = filter(None, map(description.names_of.get, tested))
-        return self._with_error(run, node, tuple(dict.fromkeys(names)))
+        return with_raise(run, error, list(dict.fromkeys(names)))
+
+    def _unwatched(self) -> Run:
+        record = self._record
+        readable = (each for each in record.feeds if tensors.can_be_copied(each.tensor))
+        feeds = {f"{each.feed}:0": tensors.to_host(each.tensor) for each in readable}
+        graph = graph_with_sources([], TRANSLATION)
+        run = RunBuilder().build(graph, record.call.fetch_names(), feeds, notes=[_NOT_WATCHED])
+        return with_raise(run, self._error, ()) if self._error else run
 
     def replay(self, replaced: Replaced) -> Run:
-        entries, baseline, description = self._baseline
-        if not replaced:
-            return self._described(baseline, is_real=False)[0]
-        ((name, value),) = one_value_each(replaced).items()
-        if self._evidence.live:
+        entries, traced, _ = self._baseline
+        if replaced:
+            injections = [self._injection(*pair) for pair in one_value_each(replaced).items()]
+            traced = self._replay(entries, Manner(injections))
+        return self._described(traced, is_real=False)[0]
+
+    def _injection(self, name: str, value: Array) -> Injection:
+        _, baseline, description = self._baseline
+        if self._record.live:
             name = _counterpart(name, self.run(True), self._described(baseline, is_real=False)[0])
         events = baseline.trace.events
         if name in description.literals:
             event, place = description.literals[name]
-            injection = Injection(events.index(event), place, True, value)
-        else:
-            places = (
-                Injection(number, place, False, value)
-                for number, event in enumerate(events)
-                for place, each in enumerate(values_in(event.outputs))
-                if description.names_of.get(each) == name
-            )
-            if (found := next(places, None)) is None:
-                raise GraphdbgError(
-                    f"{name} is no part of the replay, which leaves out the optimizer. "
-                    "Inject a tensor of the forward or backward pass."
-                )
-            injection = found
-        return self._described(self._replay(entries, Manner(injection)), is_real=False)[0]
+            return Injection(events.index(event), place, True, value)
+        for number, event in enumerate(events):
+            for place, each in enumerate(values_in(event.outputs)):
+                if description.names_of.get(each) == name:
+                    return Injection(number, place, False, value)
+        raise GraphdbgError(
+            f"{name} is no part of the replay, which leaves out the optimizer. "
+            "Inject a tensor of the forward or backward pass."
+        )
 
     @cached_property
     def _baseline(self) -> tuple[Sequence[Entry], Traced, Description]:
-        log, live = self._evidence.log, self._evidence.live
-        for value, tensor in live.trace.memory.outside.items() if live else ():
-            if (
-                value.tensor is not None
-                and tensors.is_readable(tensor)
-                and value.shape == tensor.shape
-            ):
+        log, live = self._record.log, self._record.live
+        outside = live.trace.memory.outside if live else {}
+        for value, tensor in outside.items():
+            is_kept = value.tensor is not None and tensors.is_readable(tensor)
+            if is_kept and value.shape == tensor.shape:
                 log.values_before.setdefault(id(tensor), value.tensor)
         entries = with_ancestors(log.entries) if live else self._replayed[1]
         traced = self._replay(entries, Manner())
         return entries, traced, self._described(traced, is_real=False)[1]
 
     def _from_live(self, live: Traced) -> Traced:
-        evidence, traced = self._evidence, Traced(live.tracer)
-        site = evidence.stack.site()
-        results = sorted(evidence.felt, key=lambda each: each.role is Role.LOSS)
-        traced.results = [] if self._error else [each.value for each in results if each.value]
+        record, traced = self._record, Traced(live.tracer)
+        site = record.stack.site()
+        findings = self._findings
+        untied = [each for each in findings.tested if each.weight is None]
+        results = [] if self._error else [*findings.results, *findings.losses, *untied]
+        traced.results = [each.value for each in results if each.value]
+        traced.losses = [each.value for each in findings.losses if each.value]
         traced.gradients = [
-            (x.weight, x.value) for x in evidence.suspects if x.value and x.role is Role.GRADIENT
-        ] + evidence.overflowed
-        for each in evidence.asked:
+            (each.weight, each.value)
+            for each in (*findings.suspects, *findings.tested)
+            if each.value and each.purpose is Purpose.GRADIENT
+        ]
+        for each in self._findings.asked:
             traced.note_question(each.value, each.stack)
-        optimizers = evidence.optimizers.values()
-        lasting = [x for each in optimizers for own in each.state.values() for x in tensors_of(own)]
+        optimizers = record.optimizers.values()
+        lasting = [x for each in optimizers for own in each.state.values() for x in tensors_in(own)]
         lasting += [weight for each in optimizers for weight in weights_of(each)]
-        for state in evidence.log.snapshots:
+        for state in record.log.snapshots:
             for _, _, held, now in state.buffers():
                 if held is None or held.tensor is not now:
                     traced.note_rebound(held.tensor if held else now, now, site)
-        traced.note_state([*lasting, *evidence.log.weights()], site, evidence.log.is_scratch)
+        traced.note_state([*lasting, *record.log.weights()], site, record.log.is_scratch)
         return traced
 
     @cached_property
     def _replayed(self) -> tuple[Traced, Sequence[Entry]]:
         """The first micro-batch that shows a fault, or else the last."""
-        manner = Manner(as_compiled=not self._strategy.screens)
+        manner = Manner(as_compiled=not self._checks_every_op)
         for entries in self._attempts():
             traced = self._replay(entries, manner)
             if self._shows_a_fault(traced):
                 return traced, entries
-        roles = {each.role for each in self._evidence.suspects}
-        if traced.has_allocated and roles & {Role.LOSS, Role.RESULT, Role.GRADIENT}:
+        purposes = self._findings.purposes
+        if traced.has_allocated and purposes & {Purpose.LOSS, Purpose.RESULT, Purpose.GRADIENT}:
             poisoned = self._replay(entries, manner._replace(poisons=True))
             if self._shows_a_fault(poisoned):
                 poisoned.notes.append(_POISONED)
@@ -155,23 +175,31 @@ class StepRecipe:
         return traced, entries
 
     def _attempts(self) -> Iterator[list[Entry]]:
-        evidence, entries = self._evidence, self._evidence.log.entries
-        roles = {each.role for each in evidence.suspects}
-        if roles and roles <= {Role.UPDATED, Role.FOUND} and not evidence.log.values_before:
+        record, entries = self._record, self._record.log.entries
+        purposes = self._findings.purposes
+        if (
+            purposes
+            and purposes <= {Purpose.UPDATED, Purpose.FOUND}
+            and not record.log.values_before
+        ):
             yield []  # the gradients were finite, and the weights are no longer what they were
             return
-        if roles and roles <= set(UNCERTAIN_ROLES):  # no micro-batch's own results would show it
-            yield list(entries)
+        if purposes and purposes <= set(
+            UNCERTAIN_PURPOSES
+        ):  # no micro-batch's own results would show it
+            yield with_ancestors(entries)
             return
+        if first_nan := self._first_nan:
+            yield with_ancestors([first_nan.entry])
         ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is Kind.BACKWARD]
-        has_lost_weights = any(held.is_stale and held.is_weight for held in evidence.log.held)
-        if ends and has_lost_weights and not roles & {Role.LOSS, Role.GRADIENT}:
+        has_lost_weights = any(held.is_stale and held.is_weight for held in record.log.held)
+        if ends and has_lost_weights and not purposes & {Purpose.LOSS, Purpose.GRADIENT}:
             yield with_ancestors(entries[ends[-1] :])  # the program's own update, alone
             return
         parts = [entries[a:b] for a, b in zip([0, *ends], [*ends[:-1], None], strict=False)]
-        known = [x.slot.entry for x in evidence.suspects if isinstance(x.slot, Produced)]
+        known = [x.slot.entry for x in self._findings.suspects if isinstance(x.slot, Produced)]
         if self._is_about_a_loss:  # the one with the largest
-            losses = [x for x in evidence.felt if x.role is Role.LOSS]
+            losses = self._findings.losses
             worst = max(losses, key=lambda each: each.number or 0).slot if losses else None
             holding = [x for x in parts if isinstance(worst, Produced) and worst.entry in x]
             parts = holding or parts
@@ -180,36 +208,46 @@ class StepRecipe:
             yield _micro_batch_of(part, known)
 
     @property
+    def _first_nan(self) -> Produced | None:
+        """A result's NaN may have begun in the part of the step that has been forgotten."""
+        first = self._findings.first_nan
+        is_wanted = first and Purpose.RESULT in self._findings.purposes
+        return first.slot if first and is_wanted and isinstance(first.slot, Produced) else None
+
+    @property
     def _is_about_a_loss(self) -> bool:
         """Nothing is wrong with the step but the size of a number."""
-        return self._strategy.follows_losses and not (self._evidence.suspects or self._error)
+        findings = self._findings
+        is_faulty = findings.suspects or findings.has_lost_an_update or self._error
+        return self._follows_losses and not is_faulty
 
     def _replay(self, entries: Sequence[Entry], manner: Manner) -> Traced:
-        evidence = self._evidence
-        slots = [each.slot for each in evidence.felt if each.role is Role.RESULT]
-        slots += [each.slot for each in evidence.suspects if each.role is Role.GRADIENT]
+        record = self._record
+        slots = [self._first_nan, *(each.slot for each in self._findings.results)]
+        slots += [each.slot for each in self._findings.suspects if each.purpose is Purpose.GRADIENT]
         wanted: list[Produced | External] = [] if self._error else [each for each in slots if each]
-        is_about_a_norm = {each.role for each in evidence.suspects} == {Role.NORM}
+        is_about_a_norm = self._findings.purposes == {Purpose.NORM}
         manner = manner._replace(
             keeps_gradients=is_about_a_norm,
+            leaves_gradients_alone=self._findings.has_lost_an_update and not self._scaling.is_on,
             spares_the_loss=self._is_about_a_loss,
-            spares_weights=self._is_about_a_loss and self._strategy.keeps_weights,
+            spares_weights=self._is_about_a_loss and self._needs.replayable,
         )
-        replay = Replay(evidence.log, entries, manner)
-        asked = list(evidence.asked) if self._error else []
-        traced = replay.run(evidence.feeds, wanted, evidence.stack.site(), asked)
-        if evidence.weights_changed and any(each.from_weights for each in entries):
+        replay = Replay(record.log, entries, manner)
+        asked = list(self._findings.asked) if self._error else []
+        traced = replay.run(record.feeds, wanted, record.stack.site(), asked)
+        if record.weights_changed and any(each.from_weights for each in entries):
             traced.notes.append(_NEW_WEIGHTS)
         if self._is_about_a_loss and self._is_one_of_several_passes(entries):
             traced.notes.append(ONE_MICRO_BATCH)
         return traced
 
     def _is_one_of_several_passes(self, entries: Sequence[Entry]) -> bool:
-        passes = self._evidence.passes
+        passes = self._record.passes
         return sum(map(passes.__contains__, entries)) < max(passes.values(), default=0)
 
     def _shows_a_fault(self, traced: Traced) -> bool:
-        if self._strategy.screens:
+        if self._checks_every_op:
             retention.check(traced.trace.memory.held)
             return any(x.faults for event in traced.trace.events for x in values_in(event.outputs))
         felt = [*traced.results, *(value for _, value in traced.gradients), *traced.state]
@@ -217,49 +255,43 @@ class StepRecipe:
 
     def _described(self, traced: Traced, is_real: bool) -> tuple[Run, Description]:
         """`is_real` adds what the real step showed, and the trace does not."""
-        evidence, names = self._evidence, self._evidence.names()
+        record, names = self._record, self._record.names(self._findings)
         names.add_copies(traced.real)
         with private.Quiet():
             if traced.symptoms is None:
-                traced.symptoms = Symptoms(traced, evidence, names, is_real)
+                traced.symptoms = Symptoms(traced, record, self._findings, names, is_real)
             symptoms = traced.symptoms
             traced.tracer.retention.finish()
             retention.check(traced.trace.memory.held)
             outside = traced.trace.memory.outside.items()
-            named = ((value, evidence.feed_name(names.real(tensor))) for value, tensor in outside)
+            named = ((value, record.feed_name(names.real(tensor))) for value, tensor in outside)
             feeds: dict[Value, str] = {value: name for value, name in named if name}
             description = Description(traced.trace, names, feeds, traced.state)
-        run = description.to_run(symptoms.values)
-        run.unreproduced = tuple(description.names_of[each] for each in symptoms.unreproduced)
-        run.notes = tuple(
-            dict.fromkeys([*evidence.notes, *traced.notes, *traced.tracer.retention.notes])
+        notes = [*record.notes, *traced.notes, *traced.tracer.retention.notes]
+        run, name_of = description.to_run(symptoms.values, notes), description.names_of
+        # A step may be given its weights and counters too.
+        batch = (x for x, tensor in outside if x in feeds and x.shape and not tensor.requires_grad)
+        run = replace(
+            run,
+            loss=name_of.get(traced.losses[0]) if len(traced.losses) == 1 else None,
+            loss_scale=self._scaling.scale if traced.losses else None,
+            batch={name_of[each]: record.call.batch_axis for each in batch},
         )
-        return run, description
+        verdicts = {name_of[each]: Verdict.ONLY_REAL for each in symptoms.unreproduced}
+        return with_verdicts(run, verdicts, why="" if record.live else _NOT_SHOWN), description
 
     def _micro_batch(self, traced: Traced, entries: Sequence[Entry]) -> tuple[int, int] | None:
         """The one that the run shows, or in a live trace of several, the first with a NaN."""
-        evidence = self._evidence
-        numbers = [evidence.passes[entry] for entry in entries if entry in evidence.passes]
-        if evidence.live and len(numbers) > 1:
+        record = self._record
+        numbers = [record.passes[entry] for entry in entries if entry in record.passes]
+        if record.live and len(numbers) > 1:
             first = _first_nan(traced)
-            ends = zip(evidence.pass_ends, numbers, strict=False)
+            ends = zip(record.pass_ends, numbers, strict=False)
             numbers = [number for end, number in ends if first is not None and first < end][:1]
         # Where no optimizer has been seen, nothing says that gradients are being accumulated.
-        seen = [patches.thread.passes_per_update, *evidence.passes.values()]
-        total = evidence.position.micro_batches or (
-            max(seen) if evidence.saw_optimizer else seen[0]
-        )
+        seen = [thread.passes_per_update, *record.passes.values()]
+        total = record.position.micro_batches or (max(seen) if record.saw_an_update else seen[0])
         return (numbers[-1], total) if numbers and numbers[-1] <= total > 1 else None
-
-    def _with_error(self, run: Run, node: str | None, tested: tuple[str, ...]) -> Run:
-        if self._error is None:
-            return run
-        if node is None:  # Python code raised, outside any op
-            node, nodes = "(raise)", list(run.graph.nodes.values())
-            raising = Node(node, "Python", tested, stack=stack_at(self._error))
-            run.graph = graph_with_sources([*nodes, raising], TRANSLATION)
-        run.error = Failure(type(self._error).__name__, str(self._error), node)
-        return run
 
 
 def _counterpart(name: str, shown: Run, replayed: Run) -> str:

@@ -3,14 +3,21 @@
 import weakref
 from typing import Any
 
+from graphdbg.backends.rules.reconcile import Verdict, verdict
 from graphdbg.backends.torch import tensors
-from graphdbg.backends.torch.check.candidates import UNCERTAIN_ROLES, Candidate, Role, Update
+from graphdbg.backends.torch.check.candidates import (
+    UNCERTAIN_PURPOSES,
+    Candidate,
+    OptimizerStep,
+    Purpose,
+)
+from graphdbg.backends.torch.check.findings import Findings
 from graphdbg.backends.torch.check.hidden_nans import loose_answers
 from graphdbg.backends.torch.check.reading import name_of
-from graphdbg.backends.torch.evidence import Evidence
 from graphdbg.backends.torch.graph.names import Names
-from graphdbg.backends.torch.integrations.keras.optimizers import KerasOptimizer
+from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.ops import GRADIENT, OPTIMIZER, UNTRACED
+from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.backends.torch.replay.trace.schemas import Operator
 from graphdbg.backends.torch.replay.trace.traced import Traced
@@ -26,43 +33,44 @@ _WHOLE_UPDATE = (
     "The optimizer's step is shown as one op: its gradients were finite, and what it wrote is not. "
     "With `trace=True` (or `--trace`), each of its ops is kept."
 )
-_NOT_SHOWN = "With `trace=True` (or `--trace`), every step is traced and none needs a replay."
 
 
 class Symptoms:
-    def __init__(self, traced: Traced, evidence: Evidence, names: Names, is_real: bool) -> None:
+    def __init__(
+        self, traced: Traced, record: StepRecord, findings: Findings, names: Names, is_real: bool
+    ) -> None:
         """With `is_real`, each of the real step's suspects gets a value, shown or not."""
         self._traced: Traced = weakref.proxy(traced)  # it keeps this, and a cycle its tensors
-        self._evidence, self._names = evidence, names
-        self._site = evidence.stack.site()
-        self.values = self._named_results() if evidence.is_of_keras else list(traced.results)
+        self._record, self._findings, self._names = record, findings, names
+        self._site = record.stack.site()
+        self.values = self._named_results() if record.call.is_a_trainers else list(traced.results)
         self.unreproduced = [each for each in traced.only_when_compiled if each.faults]
-        suspects = evidence.suspects
+        suspects = findings.suspects
         self._add_gradients(
-            {id(each.weight) for each in suspects if each.role is not Role.STATE},
-            takes_all=not is_real or evidence.scaling.skipped is not None,
+            {id(each.weight) for each in suspects if each.purpose is not Purpose.STATE},
+            takes_all=not is_real or findings.has_lost_an_update,
         )
-        has_decided = any(each.role in (Role.DECIDED, Role.CAST) for each in suspects)
-        if evidence.has_loose_answers and (has_decided or evidence.is_undecided):
+        has_decided = any(each.purpose is Purpose.DECIDED for each in suspects)
+        if findings.has_loose_answers and (has_decided or findings.is_undecided):
             retention.check(traced.trace.memory.held)
             self.values += loose_answers(traced.trace)
-        if evidence.returned_a_fault:
+        if findings.returned_a_fault:
             self._add_loose_ends()
         if not is_real:
             return
-        found = (each for each in suspects if each.role is Role.FOUND)
+        found = (each for each in suspects if each.purpose is Purpose.FOUND)
         self.values += [traced.value_of(each.tensor, self._site) for each in found]
         if missed := self._missed():
             self._add_real(missed)
-        if not evidence.live:
-            self._add_updates([each for each in suspects if each.role is Role.UPDATED])
+        if not record.live:
+            self._add_updates([each for each in suspects if each.purpose is Purpose.UPDATED])
         if traced.tracer.retention.spares_weights:
             self._add_healthy_updates()
 
     def _named_results(self) -> list[Value]:
-        traced, live = self._traced, self._evidence.live
+        traced, live = self._traced, self._record.live
         is_live = live is not None and live.tracer is traced.tracer
-        felt = self._evidence.felt
+        felt = [*self._findings.losses, *self._findings.results]
         names = {x.value if is_live else traced.by_slot.get(x.slot): x.name for x in felt}
         retention.check(traced.results)
         return [
@@ -78,7 +86,7 @@ class Symptoms:
             id(weight): value for weight, value in traced.gradients
         }
         self._shows_a_gradient = bool(bad)
-        if self._evidence.is_of_keras and retention.check(self.values):
+        if self._record.call.is_a_trainers and retention.check(self.values):
             return  # they follow from the loss, and their own overflows would pass for origins
         for weight, value in (pair for pair in gradients if pair[1] in bad):
             name = self._names.of(weight) + GRADIENT_SUFFIX
@@ -96,15 +104,15 @@ class Symptoms:
         by_weight: dict[int, list[Candidate]] = {}
         is_logged = bool(retention.check(list(self._traced.state)))
         was_given_faults = any(
-            x.role in (Role.GRADIENT, Role.FOUND) for x in self._evidence.suspects
+            x.purpose in (Purpose.GRADIENT, Purpose.FOUND) for x in self._findings.suspects
         )
         for each in updated:
             gradient = self._gradients.get(id(each.weight))
-            is_explained = is_logged and each.update and not each.update.is_opaque
+            is_explained = is_logged and each.optimizer_step and not each.optimizer_step.is_opaque
             if not is_explained and (not was_given_faults or (gradient and gradient.faults)):
                 by_weight.setdefault(id(each.weight), []).append(each)
         for written in list(by_weight.values())[:_MOST_SHOWN]:
-            weight, update = written[0].weight, written[0].update
+            weight, update = written[0].weight, written[0].optimizer_step
             assert update
             group = next(
                 g for g in update.optimizer.param_groups if any(p is weight for p in g["params"])
@@ -115,8 +123,8 @@ class Symptoms:
 
     def _add_healthy_updates(self) -> None:
         """Where the old weights were copied, the program's own are the optimizer's results."""
-        copied = self._evidence.log.values_before.keys() & self._gradients.keys()
-        for update in (each for each in self._evidence.updates if each.is_opaque):
+        copied = self._record.log.values_before.keys() & self._gradients.keys()
+        for update in (each for each in self._record.optimizer_steps if each.is_opaque):
             for group in update.optimizer.param_groups:
                 for weight in group["params"]:
                     if id(weight) in copied and tensors.is_readable(weight):
@@ -125,15 +133,14 @@ class Symptoms:
                         self._traced.tracer.retention.spare(values)
 
     def _add_update(
-        self, update: Update, group: dict[str, Any], weight: Any, written: list[Any]
+        self, update: OptimizerStep, group: dict[str, Any], weight: Any, written: list[Any]
     ) -> list[Value]:
         """What the optimizer did for one weight, as one op."""
         settings = {name: x for name, x in group.items() if type(x) in (float, int, bool)}
         gradient = self._gradients.get(id(weight)) or next(
             iter(tensors.float_parts(weight.grad) if weight.grad is not None else ()), None
         )
-        is_of_keras = isinstance(update.optimizer, KerasOptimizer)
-        name = update.optimizer.name if is_of_keras else type(update.optimizer).__name__
+        name = layers.optimizer_name(update.optimizer)
         values = self._traced.trace.add(
             Operator(name, OPTIMIZER, arguments=("grad", *settings)),
             [gradient, *settings.values()],
@@ -150,17 +157,17 @@ class Symptoms:
         if any(value.faults and value.faults.nan for value in shown):
             return None
         has_state = any(value in self._traced.state for value in shown)
-        for each in self._evidence.suspects:
-            if each.role in UNCERTAIN_ROLES:
+        for each in self._findings.suspects:
+            if each.purpose in UNCERTAIN_PURPOSES:
                 continue
-            if each.role is Role.UPDATED and not self._evidence.live:
+            if each.purpose is Purpose.UPDATED and not self._record.live:
                 continue  # it gets a node of its own
-            if each.role is Role.GRADIENT:
+            if each.purpose is Purpose.GRADIENT:
                 is_shown = self._shows_a_gradient or self._traced.skipped_backward
-            elif each.role in (Role.LOSS, Role.RESULT):
-                is_shown = bool(shown) and not (
-                    each.faults and each.faults.nan and not self._shows_a_gradient
-                )
+            elif each.purpose in (Purpose.LOSS, Purpose.RESULT):
+                replayed = shown[0].faults if shown else None
+                agrees = verdict(each.faults, replayed) is Verdict.AGREES
+                is_shown = agrees or self._shows_a_gradient
             else:
                 is_shown = has_state or self._shows_a_gradient
             if not is_shown:
@@ -172,10 +179,9 @@ class Symptoms:
         bad = [parts[k] for k in tensors.measure(parts).bad]
         if not bad:  # the program has cleared it since
             bad = [missed.tensor.new_full((), float("nan"))]
-        site = (missed.stack or next(reversed(self._evidence.passes), self._evidence).stack).site()
-        operator = _RECEIVED if self._evidence.exchanges else _REAL
+        site = (missed.stack or next(reversed(self._record.passes), self._record).stack).site()
+        operator = _RECEIVED if self._record.exchanges else _REAL
         values = self._traced.trace.add(operator, [], bad[:1], site, name_of(missed, self._names))
         self.values += values
-        if not self._evidence.exchanges:
+        if not self._record.exchanges:
             self.unreproduced += values
-            self._traced.notes += [_NOT_SHOWN] * (not self._evidence.live)

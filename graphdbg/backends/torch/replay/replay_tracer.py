@@ -2,15 +2,19 @@
 
 import re
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from graphdbg.backends.shared.stacks import stack_of
 from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable
+from graphdbg.backends.torch.intercept.call_log.environment import saved_state
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES
-from graphdbg.backends.torch.replay.trace.events import given_to, tensors_in
+from graphdbg.backends.torch.replay.trace.events import given_to
 from graphdbg.backends.torch.replay.trace.schemas import Operator
 from graphdbg.backends.torch.replay.trace.sites import OpSite
 from graphdbg.backends.torch.replay.trace.tracer import Tracer
@@ -20,7 +24,8 @@ from graphdbg.model.values import Array
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
-class Injection(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Injection:
     """A value to put in place of one that an earlier replay of the same entries gave."""
 
     event: int
@@ -31,15 +36,18 @@ class Injection(NamedTuple):
 
 
 class ReplayTracer(Tracer):
-    """Backs up what the replay writes to of the program's own, and applies an injection."""
+    """Backs up what the replay writes to of the program's own, and applies injections."""
 
-    def __init__(self, injection: Injection | None, poisons: bool) -> None:
+    def __init__(self, injections: Sequence[Injection], poisons: bool) -> None:
         """With `poisons`, new memory is filled with NaN, which shows where it is read unset."""
         super().__init__(keeps_statistics=True)
         self.has_allocated = False
         self._poisons = poisons
-        self._injection = injection
+        self._injections = list(injections)
+        """Those that are still to be applied."""
         self._backups: dict[int, tuple[Any, Any]] = {}
+        self._generators: list[Callable[[], None]] = []
+        """Each puts back a generator that an op was given."""
 
     def operator_of(self, op: Any) -> Operator:
         operator = super().operator_of(op)
@@ -60,30 +68,33 @@ class ReplayTracer(Tracer):
         given = given_to(operator, args, kwargs)
         if not operator.is_view and any(map(tensors.was_freed, tensors_in(given))):
             raise Unrepeatable("the step has freed the memory of a tensor that it used")
+        self._generators += [saved_state(x) for x in given if isinstance(x, torch.Generator)]
         for tensor in tensors_in([given[place] for place in operator.written_in(given)]):
             self._back_up(tensor)
-        injection, events = self._injection, self.trace.events
-        if injection is None or injection.event >= len(events):
-            return private.call_op(op, args, kwargs)
-        if events[injection.event] is not event:  # a tensor from outside
-            self.after(events[injection.event])
-        elif injection.is_literal:
-            self._injection = None
-            number = event.arguments[injection.place] = injection.value.item()
-            args = [number if k == injection.place else each for k, each in enumerate(args)]
+        number = len(self.trace.events) - 1
+        # Tensors from outside have events of their own, just before the op that first takes them.
+        self._apply([each for each in self._injections if each.event < number])
+        own = [each for each in self._injections if each.event == number]
+        for each in (each for each in own if each.is_literal):
+            self._injections.remove(each)
+            literal = event.arguments[each.place] = each.value.item()
+            args = [literal if k == each.place else x for k, x in enumerate(args)]
         result = private.call_op(op, args, kwargs)
-        if self._injection and operator.is_view:  # its base must stay as it is
+        if operator.is_view and not all(each.is_literal for each in own):
+            # Its base must stay as it is.
             return [each.clone() for each in result] if type(result) is list else result.clone()
         return result
 
     def after(self, event: Event) -> None:
-        injection, events = self._injection, self.trace.events
-        if injection and injection.event < len(events) and events[injection.event] is event:
-            self._injection = None
-            tensor = values_in(event.outputs)[injection.place].tensor
+        self._apply([each for each in self._injections if each.event < len(self.trace.events)])
+
+    def _apply(self, injections: list[Injection]) -> None:
+        for each in injections:
+            self._injections.remove(each)
+            tensor = values_in(self.trace.events[each.event].outputs)[each.place].tensor
             self._back_up(tensor)
             with private.Quiet():
-                tensor.data.copy_(tensors.from_host(injection.value, tensor))
+                tensor.data.copy_(tensors.from_host(each.value, tensor))
 
     def _back_up(self, tensor: Any) -> None:
         storage = self.trace.memory.storage_of(tensor)
@@ -93,6 +104,8 @@ class ReplayTracer(Tracer):
             self._backups[private.storage_key(tensor)] = (tensors.alias(tensor), copy)
 
     def undo_writes(self) -> None:
+        for restore in reversed(self._generators):
+            restore()
         for tensor, backup in self._backups.values():
             self.trace.memory.before_write(tensor)
             if tensor.untyped_storage().nbytes() == backup.nbytes():  # the step may have freed it

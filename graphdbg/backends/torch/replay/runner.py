@@ -11,7 +11,7 @@ import torch
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, thaw
-from graphdbg.backends.torch.intercept.call_log.environment import EAGER, RandomState
+from graphdbg.backends.torch.intercept.call_log.environment import EAGER, RandomState, saved_state
 from graphdbg.backends.torch.intercept.call_log.log import (
     CallLog,
     Entry,
@@ -22,6 +22,7 @@ from graphdbg.backends.torch.intercept.call_log.log import (
     results_of,
 )
 from graphdbg.backends.torch.ops import UNTRACED
+from graphdbg.backends.torch.replay.generators import generators_in_reach
 from graphdbg.backends.torch.replay.replay_tracer import GraphRunner, Injection, ReplayTracer
 from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.backends.torch.replay.trace.schemas import Operator
@@ -40,11 +41,13 @@ _OTHER_NUMBERS = (
 
 
 class Manner(NamedTuple):
-    injection: Injection | None = None
+    injections: Sequence[Injection] = ()
     as_compiled: bool = False
     """Compiled code ran compiled in the real step."""
     keeps_gradients: bool = False
     """Even those of a large model."""
+    leaves_gradients_alone: bool = False
+    """What the program did to them, such as cleaning them, is left out."""
     poisons: bool = False
     spares_the_loss: bool = False
     """What it is folded from stays, whatever the budget, so that it can be split by sample."""
@@ -60,7 +63,7 @@ class Replay:
         self._log, self._entries = log, entries
         size = sum(each.nbytes for each in log.weights() if tensors.is_readable(each))
         self._is_large = size > LARGE_WEIGHTS_BYTES and not manner.keeps_gradients
-        self._tracer = ReplayTracer(manner.injection, manner.poisons)
+        self._tracer = ReplayTracer(manner.injections, manner.poisons)
         self._tracer.retention.keeps_what_fits = manner.spares_the_loss
         self._tracer.retention.spares_weights = manner.spares_weights
         self._traced = Traced(self._tracer)
@@ -90,6 +93,8 @@ class Replay:
         with self._undoing as undoing, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real run has given them
             undoing.callback(RandomState(with_others=True).restore)
+            for generator in generators_in_reach(self._entries):
+                undoing.callback(saved_state(generator))
             undoing.callback(self._tracer.undo_writes)
             try:
                 for held in feeds:
@@ -128,7 +133,7 @@ class Replay:
         if not entry.from_gradients or entry.kind is Kind.BACKWARD or entry.awaits_backward:
             return False
         if self._went_backward:
-            return self._is_large
+            return self._is_large or self._manner.leaves_gradients_alone
         return any(each.kind is Kind.BACKWARD for each in self._entries)
 
     def _replay(self, entry: Entry) -> None:
@@ -155,7 +160,7 @@ class Replay:
         except Unrepeatable:
             raise
         except Exception as error:
-            if entry.error is None:
+            if not entry.has_raised:
                 raise Unrepeatable(f"it raised {type(error).__name__}: {error}") from error
         for place, now in self._buffers_of(entry).items():
             if now is not before.get(place):
@@ -207,6 +212,7 @@ class Replay:
         """Returns whether to make the backward pass."""
         traced = self._traced
         losses = self._note_results(entry.losses, site)
+        traced.losses += losses
         if self._manner.spares_the_loss:
             self._tracer.retention.spare_terms_of(losses)
         if self._is_large and retention.check(losses):
@@ -241,7 +247,7 @@ class Replay:
             results = self._results.get(item.entry, ())
             if item.index >= len(results):
                 raise Unrepeatable("a call gave other results than in the real run")
-            return results[item.index]
+            return self._as_weight(results[item.index], item.tensor())
         if type(item) is not External:
             return item
         if item.gradient_of is not None and self._went_backward:
@@ -254,6 +260,14 @@ class Replay:
                 item.tensor, self._value_before(item), item.requires_grad
             )
         return self._copies[item]
+
+    def _as_weight(self, made: Any, real: Any) -> Any:
+        """A leaf that the step has made itself stands for the program's, like any other weight."""
+        is_a_weight = real is not None and real.is_leaf and real.requires_grad
+        if is_a_weight and made.is_leaf and made.requires_grad and id(real) not in self._copies:
+            self._copies[id(real)], self._traced.real[id(made)] = made, real
+            self._weights.append(made)
+        return made
 
     def _value_before(self, held: External) -> Any:
         before = self._log.values_before.get(id(held.tensor)) if held.copy is None else held.copy
@@ -269,7 +283,7 @@ class Replay:
         )
         if not tensors.measure([held.tensor]).bad:
             return held.tensor
-        if not held.is_weight:
+        if not (held.is_weight or held.follows_weights):
             raise Unrepeatable("that value is not finite")
         return held.tensor.detach().nan_to_num(0, 0, 0)
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import graphdbg
+from graphdbg.backends.rules import budget
 from graphdbg.backends.torch.replay import runner
-from graphdbg.backends.torch.replay.trace import retention
 from tests.backends.torch.support import (
     assert_blames_the_mark,
     distance,
@@ -160,8 +160,8 @@ def test_a_large_step_keeps_what_explains_the_fault_and_statistics_of_the_rest(m
             x = x - 1
         return (x.log() * 2).sum()
 
-    monkeypatch.setattr(retention, "MOST_BYTES_HELD", 10_000)
-    monkeypatch.setattr(retention, "MOST_BYTES_KEPT", 10_000)
+    monkeypatch.setattr(budget, "RECENT_BYTES", 10_000)
+    monkeypatch.setattr(budget, "BYTES_AT_A_FAULT", 10_000)
     x = torch.linspace(1, 9, 1000)
     error = fault_in(step, x)
     assert "negative number" in error.report and "[0] = -4" in error.report

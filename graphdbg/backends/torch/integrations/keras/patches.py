@@ -7,14 +7,16 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
-from graphdbg.backends.protocol import Trouble
 from graphdbg.backends.shared.keras import note_applied
 from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.torch.integrations.keras import private
+from graphdbg.backends.torch.integrations.keras.calls import KerasCall
 from graphdbg.backends.torch.integrations.keras.optimizers import seen_as_torch
 from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
-from graphdbg.backends.torch.private import Quiet, not_compiled
+from graphdbg.backends.torch.intercept.function_mode import thread
+from graphdbg.backends.torch.internal import Internal
+from graphdbg.backends.torch.private import not_compiled
 
 
 def patch_all(undoing: ExitStack) -> None:
@@ -43,7 +45,7 @@ def _layer_call(original: Any) -> Any:
 
     @not_compiled
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or patches.thread.is_busy:
+        if is_dynamo_compiling() or thread.is_busy:
             return original(self, *args, **kwargs)
         if has_symbols := is_symbolic(args, kwargs):
             note_applied(self, sys._getframe(1))
@@ -69,7 +71,8 @@ class _StepFunction:
 
         @not_compiled
         def call(*args: Any, **kwargs: Any) -> Any:
-            return patches.tell("on_step", (model, self._step), function, args, kwargs)
+            step = None if is_dynamo_compiling() else KerasCall(model, self._step, args)
+            return patches.tell("on_step", step, function, args, kwargs)
 
         return wraps(function)(call)
 
@@ -84,7 +87,7 @@ def _apply(original: Any) -> Any:
     @not_compiled
     def apply(self: Any, grads: Any, trainable_variables: Any = None) -> Any:
         call = partial(original, self, grads)
-        if is_dynamo_compiling() or patches.thread.is_busy or patches.thread.is_silenced:
+        if is_dynamo_compiling() or thread.is_busy or thread.is_silenced:
             return call(trainable_variables)
         return patches.outside_compiler(_update, self, call, grads, trainable_variables)
 
@@ -95,7 +98,7 @@ def _apply(original: Any) -> Any:
 def _update(resumed: Any, optimizer: Any, call: Any, gradients: Any, variables: Any) -> Any:
     variables = None if variables is None else list(variables)
     seen = None
-    with Trouble(), Quiet():
+    with Internal():
         if not (is_capturing() or private.is_finding_shapes()):
             seen_as_torch(optimizer).note_call(optimizer, gradients, variables)
             seen = seen_as_torch(optimizer)
@@ -104,7 +107,7 @@ def _update(resumed: Any, optimizer: Any, call: Any, gradients: Any, variables: 
     # In a variable, the frame would keep itself alive, and with it the whole step.
     patches.before_update(seen, sys._getframe(), None)
     result = resumed(call)(variables)
-    with Trouble(), Quiet():
+    with Internal():
         seen.note_return(optimizer)
     patches.after_update(sys._getframe())
     return result

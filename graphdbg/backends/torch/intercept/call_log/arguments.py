@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from graphdbg.backends.torch import private
 from graphdbg.backends.torch.containers import ATOMS, slot_values
-from graphdbg.backends.torch.integrations.keras import private as keras
+from graphdbg.backends.torch.integrations import layers
 
 _DEEPEST = 6
 _MOST_OBJECTS = 1000
@@ -86,8 +87,8 @@ class Freezer:
         if kind is defaultdict:
             make: Any = partial(defaultdict, item.default_factory)
             return _Collection(make, self.freeze(dict(item), depth))
-        if keras.is_variable(item):
-            return self.freeze(keras.tensor_of(item), depth)
+        if (tensor := layers.tensor_behind(item)) is not None:
+            return self.freeze(tensor, depth)
         if kind is torch.Generator:
             return _GeneratorState(item.device, item.get_state())
         if kind is np.ndarray and item.nbytes <= _LARGEST_COPIED_ARRAY:
@@ -108,13 +109,9 @@ class Freezer:
         )
 
     def _copy(self, item: Any, depth: int) -> _Copy:
-        plain = (
-            tuple(item)
-            if isinstance(item, tuple)
-            else dict(item)
-            if isinstance(item, dict)
-            else None
-        )
+        plain: Any = None
+        if isinstance(item, tuple | dict):
+            plain = tuple(item) if isinstance(item, tuple) else dict(item)
         attributes = dict(getattr(item, "__dict__", {}))
         for name, each in attributes.items():
             if type(each) in ATOMS:
@@ -127,6 +124,32 @@ class Freezer:
             attributes[name] = self.freeze(each, depth + 1)
         slots = self.freeze(slot_values(item), depth)
         return _Copy(type(item), self.freeze(plain, depth), attributes, slots)
+
+
+def remaking(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+    """A function that makes a tensor of a subclass again, and the plain tensors that it takes."""
+    kind = type(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):
+        names, context = tensor.__tensor_flatten__()
+        shape, strides = tensor.shape, tensor.stride()
+
+        def wrap(*parts: Any) -> Any:
+            named = dict(zip(names, parts, strict=True))
+            return kind.__tensor_unflatten__(named, context, shape, strides)
+
+        return wrap, tuple(getattr(tensor, name) for name in names)
+    base = private.base_of(tensor)
+    if base is None or type(base) is not torch.Tensor or base.dtype is not tensor.dtype:
+        return None
+    geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+    attributes = dict(vars(tensor))
+
+    def view(base: Any) -> Any:
+        made = base.as_strided(*geometry).as_subclass(kind)
+        vars(made).update(attributes)
+        return made
+
+    return view, (base,)
 
 
 def thaw(item: Any, resolve: Callable[[Any], Any]) -> Any:
@@ -146,8 +169,9 @@ def thaw(item: Any, resolve: Callable[[Any], Any]) -> Any:
         return resolve(item)
     items = thaw(item.items, resolve)
     made = tuple.__new__(item.kind, items) if type(items) is tuple else item.kind.__new__(item.kind)
-    for key, each in items.items() if type(items) is dict else ():
-        (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, each)
+    if type(items) is dict:
+        for key, each in items.items():
+            (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, each)
     if item.attributes:
         vars(made).update(thaw(item.attributes, resolve))
     for slot, each in thaw(item.slots, resolve).items():

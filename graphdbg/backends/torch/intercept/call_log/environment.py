@@ -2,9 +2,10 @@
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +13,45 @@ import torch
 from graphdbg.backends.torch import private
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_TORCH_STATE_BYTES, _NUMPY_STATE_BYTES, _PYTHON_STATE_BYTES = 6_000, 3_000, 25_000
+
+
+GENERATOR_TYPES = frozenset(
+    [torch.Generator, np.random.Generator, np.random.RandomState, random.Random]
+)
+
+
+def saved_state(generator: Any) -> Callable[[], None]:
+    """Of one of `GENERATOR_TYPES`. Returns the function that puts it back."""
+    if isinstance(generator, np.random.Generator):
+        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if isinstance(generator, random.Random):
+        return partial(generator.setstate, generator.getstate())
+    if isinstance(generator, np.random.RandomState):
+        return partial(generator.set_state, generator.get_state(legacy=False))
+    return partial(generator.set_state, generator.get_state())
 
 
 class RandomState:
     """Of every device's default generator. Reading them waits for no device."""
 
-    __slots__ = ("_generators", "_others")
+    __slots__ = ("_generators", "_others", "size")
+    _latest_of_python: ClassVar[Any] = None
 
     def __init__(self, with_others: bool) -> None:
         """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
         devices = (each for each in (torch.cuda, torch.xpu) if each.is_initialized())
         generators = [torch.default_generator, *(g for d in devices for g in d.default_generators)]
         self._generators = [(each, each.get_state()) for each in generators]
-        self._others = (random.getstate(), np.random.get_state()) if with_others else None
+        self._others = None
+        self.size = _TORCH_STATE_BYTES
+        if with_others:
+            # Python's state is large and seldom changes, so the calls share it.
+            if (state := random.getstate()) != RandomState._latest_of_python:
+                RandomState._latest_of_python = state
+                self.size += _PYTHON_STATE_BYTES
+            self._others = (RandomState._latest_of_python, np.random.get_state(legacy=False))
+            self.size += _NUMPY_STATE_BYTES
 
     def has_moved(self) -> bool:
         with private.Quiet():

@@ -5,20 +5,23 @@ module, a compiled graph, or `backward`. It names the results of earlier entries
 them, so the call log keeps no activation alive.
 """
 
+import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
+from itertools import chain
 from types import FrameType
 from typing import Any
 
 import torch
 
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.containers import named_tensors, tensors_of
+from graphdbg.backends.torch.containers import named_tensors, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.integrations.keras import private as keras
-from graphdbg.backends.torch.intercept.call_log.arguments import Freezer
-from graphdbg.backends.torch.intercept.call_log.environment import Environment
+from graphdbg.backends.torch.integrations import layers
+from graphdbg.backends.torch.intercept.call_log.arguments import Freezer, remaking
+from graphdbg.backends.torch.intercept.call_log.environment import Environment, environment
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 from graphdbg.model.ordering import reachable
@@ -26,7 +29,11 @@ from graphdbg.model.ordering import reachable
 _ALWAYS_COPIED_BYTES = 1 << 16
 _COPY_ROOM_BYTES = 1 << 24
 """For copies of larger tensors, in one step."""
-_MOST_CARRIED = 10_000
+_HEAVY_BYTES = 1 << 24
+_FULL_BYTES = 3 << 23
+"""Of memory that the program would not use without the log."""
+_ENTRY_BYTES = 1500
+_MOST_FEEDS = 10_000
 
 
 class Kind(Enum):
@@ -44,6 +51,7 @@ class External:
     __slots__ = (
         "copy",
         "feed",
+        "follows_weights",
         "gradient_of",
         "is_inline",
         "is_scratch",
@@ -66,6 +74,8 @@ class External:
         """An op outside any module took it."""
         self.is_scratch = False
         """It is a GradScaler's."""
+        self.follows_weights = False
+        """It was written from the updated weights, as their moving average is."""
         self.is_written = False
         self.is_stale = False
         """It was written, and there was no room for a copy."""
@@ -78,8 +88,7 @@ class External:
         tensor = self.tensor
         if tensor.requires_grad and tensor.is_leaf:
             return True
-        # Keras makes parameters of its seeds, counters and metrics too.
-        return isinstance(tensor, torch.nn.Parameter) and not keras.is_in_use()
+        return isinstance(tensor, torch.nn.Parameter) and not layers.are_in_use()
 
 
 class Produced:
@@ -95,35 +104,24 @@ class Produced:
 
 class Entry:
     __slots__ = (
-        "arguments",
-        "awaits_backward",
-        "callee",
-        "environment",
-        "error",
-        "from_gradients",
-        "from_weights",
-        "held",
-        "kind",
-        "losses",
-        "number",
-        "snapshot",
-        "sources",
-        "stack",
+        "arguments", "awaits_backward", "callee", "environment", "from_gradients",
+        "from_updated_weights", "from_weights", "has_raised", "held", "kind", "losses", "number",
+        "size", "snapshot", "sources", "stack",
     )  # fmt: skip
 
-    def __init__(
-        self, kind: Kind, callee: Any, number: int, stack: CallStack, environment: Environment
-    ) -> None:
-        self.kind, self.callee, self.number = kind, callee, number
-        self.stack, self.environment = stack, environment
+    def __init__(self, kind: Kind, callee: Any, stack: CallStack, around: Environment) -> None:
+        self.kind, self.callee, self.stack, self.environment = kind, callee, stack, around
+        self.number = 0
         self.arguments: Any = None
         self.sources: list[Produced] = []
         self.held: list[External] = []
         self.losses: list[Produced | External | None] = []
         """Of a backward pass, as they were before any scaling."""
         self.snapshot: ModuleSnapshot | None = None
-        self.error: Exception | None = None
-        self.from_gradients = self.from_weights = self.awaits_backward = False
+        self.has_raised = self.from_gradients = self.from_weights = self.awaits_backward = False
+        self.from_updated_weights = False
+        """By inline calls alone, and from weights that are being trained."""
+        self.size = _ENTRY_BYTES + (around.random.size if around.random else 0)
 
 
 def is_compiled(entry: Entry) -> bool:
@@ -132,9 +130,9 @@ def is_compiled(entry: Entry) -> bool:
 
 
 def results_of(entry: Entry, result: Any) -> list[Any]:
-    """With the losses that Keras's layers have kept aside."""
+    """With the losses that layers have kept aside."""
     variables = entry.snapshot and entry.snapshot.variables
-    return tensors_of([result, variables.losses()] if variables else result)
+    return tensors_in([result, variables.losses()] if variables else result, is_a_result=True)
 
 
 def with_ancestors(entries: Iterable[Entry]) -> list[Entry]:
@@ -142,8 +140,36 @@ def with_ancestors(entries: Iterable[Entry]) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.number)
 
 
+def _awaits_backward(entry: Entry) -> bool:
+    return entry.awaits_backward
+
+
+def _reached_by_gradients(entries: Iterable[Entry]) -> set[Entry]:
+    return reachable(entries, lambda each: [m.entry for m in each.sources if m.requires_grad])
+
+
+def _orphaned_bytes(held: Iterable[External]) -> list[int]:
+    """The size of each storage that only these keep alive."""
+    by_storage: dict[int, list[External]] = {}
+    for each in dict.fromkeys(held):
+        if tensors.is_readable(each.tensor):
+            by_storage.setdefault(private.storage_key(each.tensor), []).append(each)
+    sizes = []
+    for key, sharing in by_storage.items():
+        holders = Counter(id(each.tensor) for each in sharing)
+        # The count of references includes the argument, and that of users the storage's object.
+        size = sharing[0].tensor.untyped_storage().nbytes()
+        if private.count_users(key) <= len(holders) + 1 and all(
+            sys.getrefcount(each.tensor) <= holders[id(each.tensor)] + 1
+            and private.count_owners(each.tensor) == 1
+            for each in sharing
+        ):
+            sizes.append(size)
+    return sizes
+
+
 class CallLog:
-    """Its methods must be called in a `private.Quiet` block."""
+    """Those of its methods that look at tensors run inside `Step.internal`."""
 
     def __init__(self, earlier: EarlierSteps) -> None:
         self._earlier = earlier
@@ -158,19 +184,46 @@ class CallLog:
         self.snapshots: list[ModuleSnapshot] = []
         self.values_before: dict[int, Any] = {}
         """Copies of weights that the step has written since, by id."""
-        self.bytes_held = 0
+        self.has_used_updated_weights = False
+        self._bytes_held = self._own_bytes = 0
+        self._first_number = self._count + 1
+        self._next_look = _FULL_BYTES
         self.copy_room: float = _COPY_ROOM_BYTES
         self._current: dict[int, External] = {}
         self._by_storage: dict[int, list[External]] = {}
         self._gradients: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
-    def restart(self) -> None:
+    def restart(self, keeps: Callable[[Entry], bool] = _awaits_backward) -> None:
         """Forgets all but what a later backward pass may go through, such as a GAN's generator."""
-        waiting = {key: made for key, made in self._live() if made.entry.awaits_backward}
-        is_short = len(with_ancestors(made.entry for made in waiting.values())) <= _MOST_CARRIED
-        self._made = waiting if is_short else {}
+        self._made = {key: made for key, made in self._live() if keeps(made.entry)}
         self._feeds = {key: feed for key, feed in self._feeds.items() if feed[0]() is not None}
         self._clear()
+        if self._made and _is_too_much_to_carry(
+            with_ancestors(x.entry for x in self._made.values())
+        ):
+            self._made = {}
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it holds large batches."""
+        return self._bytes_held > _HEAVY_BYTES
+
+    @property
+    def may_be_full(self) -> bool:
+        return self._own_bytes + self._bytes_held > self._next_look
+
+    def is_full(self) -> bool:
+        """Whether it takes too much memory. What the program holds anyway does not count."""
+        is_forced = self._next_look < 0
+        self._next_look = self._own_bytes + self._bytes_held + _FULL_BYTES // 3
+        return is_forced or self._own_bytes + sum(_orphaned_bytes(self.held)) > _FULL_BYTES
+
+    def make_full(self) -> None:
+        """So that it lets go of what it can before the next call, as when memory has run out."""
+        self._next_look = -1
+
+    def live_tensors(self) -> list[Any]:
+        return [x for made in self._made.values() if (x := made.tensor()) is not None]
 
     def _live(self) -> Iterator[tuple[int, Produced]]:
         return (pair for pair in self._made.items() if pair[1].tensor() is not None)
@@ -182,21 +235,27 @@ class CallLog:
     @property
     def awaits_backward(self) -> bool:
         """Whether a result of this call log's own entries could still go into a backward pass."""
-        first = self.entries[0].number if self.entries else self._count + 1
+        first = self._first_number
         return any(m.entry.awaits_backward and m.entry.number >= first for _, m in self._live())
 
     def is_abandoned(self, entry: Entry) -> bool:
-        return entry not in with_ancestors(made.entry for _, made in self._live())
+        """Whether no backward pass can reach it any more."""
+        roots = (made.entry for _, made in self._live() if made.requires_grad)
+        return entry not in (_reached_by_gradients if entry.awaits_backward else with_ancestors)(
+            roots
+        )
 
-    @property
-    def last_error(self) -> Exception | None:
-        return self.entries[-1].error if self.entries else None
+    def is_from_updated_weights(self, tensor: Any) -> bool:
+        made = self.made(tensor)
+        return made.entry.from_updated_weights if made else self._earlier.have_updated(tensor)
 
     @property
     def has_heard(self) -> bool:
         return self._count > 0
 
     def name_feeds(self, name: str, nest: Any) -> None:
+        if len(self._feeds) > _MOST_FEEDS:
+            self._feeds = {key: feed for key, feed in self._feeds.items() if feed[0]() is not None}
         for full_name, tensor in named_tensors(name, nest):
             if not self.feed_name(tensor):
                 self._feeds[id(tensor)] = (weakref.ref(tensor), full_name)
@@ -227,8 +286,9 @@ class CallLog:
             held.gradient_of = weight
         elif tensors.is_readable(tensor):
             self._by_storage.setdefault(private.storage_key(tensor), []).append(held)
+            if not isinstance(tensor, torch.nn.Parameter):
+                self._bytes_held += tensor.nbytes
             if not held.is_weight:
-                self.bytes_held += tensor.nbytes
                 # A module may write to it unannounced. The first step shows whether one does.
                 is_cautious = self._earlier.write_to_inputs or not self._earlier.count
                 if is_cautious or tensor.nbytes <= _ALWAYS_COPIED_BYTES:
@@ -244,20 +304,32 @@ class CallLog:
             and tensors.has_memory(tensor)
         ):
             held.copy = tensor.detach().clone()
-            self.copy_room -= 0 if is_free else tensor.nbytes
+            if is_free:
+                self._own_bytes += tensor.nbytes
+            else:
+                self.copy_room -= tensor.nbytes
 
     def held_under(self, tensor: Any) -> list[External]:
         """The tensors from outside that share its memory."""
         is_known = tensors.is_readable(tensor)
         return self._by_storage.get(private.storage_key(tensor), []) if is_known else []
 
-    def before_write(self, targets: list[External]) -> None:
-        for held in targets:
+    def before_write(self, targets: list[Any]) -> list[External]:
+        """Returns the tensors from outside that are about to change."""
+        written = [held for tensor in targets for held in self.held_under(tensor)]
+        for held in written:
             if not held.is_written:
                 self._copy(held)
                 held.is_written, held.is_stale = True, held.copy is None
             if held.is_weight and held.copy is not None:
                 self.values_before.setdefault(id(held.tensor), held.copy)
+        return written
+
+    def note_following_weights(self, targets: list[Any], is_partial: bool) -> None:
+        """They are written from the weights. A single number or a row is only a statistic."""
+        for tensor in targets:
+            for held in self.held_under(tensor):
+                held.follows_weights |= held.is_weight or (tensor.ndim > 0 and not is_partial)
 
     def keep_values(self, weights: Iterable[Any]) -> None:
         for weight in weights:
@@ -270,38 +342,61 @@ class CallLog:
         callee: Any,
         arguments: Any,
         frame: FrameType | None,
-        environment: Environment,
+        around: Environment,
     ) -> Entry:
-        self._count += 1
-        entry = Entry(kind, callee, self._count, CallStack(frame), environment)
+        assert private.is_quiet()
         is_inline = kind is Kind.FUNCTION or kind is Kind.GRAPH
+        entry = Entry(kind, callee, CallStack(frame), around)
+        has_weights = False
 
         def keep(tensor: Any) -> Produced | External:
-            if (made := self.made(tensor)) is not None:
+            nonlocal has_weights
+            made = self.made(tensor)
+            if made is None and type(tensor) not in tensors.PLAIN_TYPES:
+                made = self._made_unheard(tensor, frame)
+            if made is not None:
                 entry.sources.append(made)
+                has_weights = has_weights or (tensor.requires_grad and tensor.is_leaf)
                 return made
             entry.held.append(held := self.hold(tensor))
             held.is_inline |= is_inline
             return held
 
         entry.arguments = Freezer(keep).freeze(arguments)
-        has_weights = takes_gradients = comes_from_weights = awaits_backward = False
+        if kind is Kind.MODULE:
+            entry.snapshot = ModuleSnapshot(callee, self.hold, keep)
+            self.snapshots.append(entry.snapshot)
+            entry.size += entry.snapshot.size
+            has_weights = has_weights or entry.snapshot.has_weights
+        takes_gradients = comes_from_weights = from_updated = awaits_backward = False
         for held in entry.held:  # in plain loops, since this runs for every inline op
-            has_weights = has_weights or held.is_weight
+            if held.is_weight:
+                has_weights = True
+                from_updated = from_updated or self._earlier.have_updated(held.tensor)
             takes_gradients = takes_gradients or held.gradient_of is not None
         for made in entry.sources:
             comes_from_weights = comes_from_weights or made.entry.from_weights
+            from_updated = from_updated or made.entry.from_updated_weights
             takes_gradients = takes_gradients or made.entry.from_gradients
             awaits_backward = awaits_backward or (made.requires_grad and made.entry.awaits_backward)
-        if kind is Kind.MODULE:
-            entry.snapshot = ModuleSnapshot(callee, self.hold)
-            self.snapshots.append(entry.snapshot)
-            has_weights = has_weights or entry.snapshot.has_weights
         entry.from_weights = has_weights or comes_from_weights
+        entry.from_updated_weights = from_updated and kind is Kind.FUNCTION
         entry.from_gradients = takes_gradients
-        entry.awaits_backward = environment.has_grad and (has_weights or awaits_backward)
+        entry.awaits_backward = around.has_grad and (has_weights or awaits_backward)
+        self.has_used_updated_weights |= entry.from_updated_weights
+        self._own_bytes += entry.size
+        self._count = entry.number = self._count + 1
         self.entries.append(entry)
         return entry
+
+    def _made_unheard(self, tensor: Any, frame: FrameType | None) -> Produced | None:
+        """No mode hears a tensor being wrapped in a subclass, so that call is logged afterwards."""
+        remade = remaking(tensor)
+        if remade is None or not any(map(self.made, remade[1])):
+            return None
+        around = environment(tensor.requires_grad, None)
+        self.finish(self.add(Kind.FUNCTION, remade[0], (remade[1], {}), frame, around), tensor)
+        return self.made(tensor)
 
     def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> bool:
         """Notes the entry's results, and returns whether it had any."""
@@ -320,34 +415,57 @@ class CallLog:
         return bool(results)
 
     def add_collective(
-        self, given: Any, result: Any, frame: FrameType, environment: Environment
+        self, given: Any, result: Any, frame: FrameType, around: Environment
     ) -> None:
         """Afterwards. Each tensor that it took or gave counts as one of its results."""
-        taken = [x for x in tensors_of(given) if self.made(x) or id(x) in self._current]
-        plain = (x for x in tensors_of([given, result]) if tensors.can_be_copied(x))
+        taken = [x for x in tensors_in(given) if self.made(x) or id(x) in self._current]
+        plain = (x for x in tensors_in([given, result]) if tensors.can_be_copied(x))
         touched = [x for x in plain if not (x.requires_grad or id(x) in self._gradients)]
         # One that returns something may still be at work, and its tensors are read later.
         is_small = sum(each.nbytes for each in touched) <= _ALWAYS_COPIED_BYTES
         real = [each.clone() for each in touched] if result is None and is_small else touched
-        entry = self.add(Kind.COLLECTIVE, real, (tuple(taken), {}), frame, environment)
+        entry = self.add(Kind.COLLECTIVE, real, (tuple(taken), {}), frame, around)
         self._made.update((id(x), Produced(entry, index, x)) for index, x in enumerate(touched))
 
     def finish_backward(self, entry: Entry) -> list[Entry]:
         """Returns the entries that the gradients went through."""
-        reached = reachable(
-            [entry], lambda each: [m.entry for m in each.sources if m.requires_grad]
-        )
+        reached = _reached_by_gradients([entry])
         for each in reached:
             each.awaits_backward = False
+            if each.number < self._first_number:  # it was carried over from before a restart
+                self.held += each.held
+                if each.snapshot:
+                    self.snapshots.append(each.snapshot)
         # The next micro-batch may refill the same buffers through NumPy, which nothing announces.
         self._current = {
             key: held
             for key, held in self._current.items()
             if held.is_weight or (held.is_inline and isinstance(held.tensor, torch.nn.Parameter))
         }
+        # A leaf that was made in this step and gets a gradient is a weight from now on.
+        for made in (made for each in reached for made in each.sources):
+            leaf = made.tensor()
+            if leaf is not None and leaf.is_leaf and leaf.requires_grad and self.made(leaf):
+                del self._made[id(leaf)]
+                self.hold(leaf)
         return list(reached)
+
+    def first_trained_weight(self) -> Any:
+        in_modules = (each for snapshot in self.snapshots for each in snapshot.parameters())
+        inline = (held.tensor for held in self.held if held.is_weight)
+        return next((each for each in chain(in_modules, inline) if each.requires_grad), None)
 
     def weights(self) -> list[Any]:
         found = [each for state in self.snapshots for each in state.parameters()]
         found += [held.tensor for held in self.held if held.is_weight]
         return list({id(each): each for each in found}.values())
+
+
+def _is_too_much_to_carry(entries: list[Entry]) -> bool:
+    """One batch is allowed, however large."""
+    own = sum(each.size for each in entries)
+    held = [x for each in entries for x in each.held]
+    own += sum(each.copy.nbytes for each in held if each.copy is not None)
+    if own + sum(x.tensor.nbytes for x in held if tensors.is_readable(x.tensor)) <= _FULL_BYTES:
+        return False
+    return own + sum(sorted(_orphaned_bytes(held))[:-1]) > 2 * _FULL_BYTES

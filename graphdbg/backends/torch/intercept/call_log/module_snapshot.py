@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import torch
 
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.integrations.keras import private as keras
-from graphdbg.backends.torch.integrations.keras.variables import LayerVariables
+from graphdbg.backends.torch.integrations import layers
+from graphdbg.backends.torch.intercept.call_log.environment import GENERATOR_TYPES, saved_state
 
 _Tensor = torch.Tensor
-_JUST_TENSOR = frozenset([_Tensor])
+_CHANGING_TYPES = GENERATOR_TYPES | {_Tensor}
+_BYTES_PER_MODULE = 800
 _CONTAINERS = (list, dict, set)
 
 
@@ -29,8 +30,10 @@ _NONE_HELD = _OwnTensors({}, {})
 class ModuleSnapshot:
     """It is made for each generated token, so a module with no tensor to hold costs one copy."""
 
-    def __init__(self, root: Any, hold: Callable[[Any], Any]) -> None:
+    def __init__(self, root: Any, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> None:
+        """`hold` is given its lasting tensors, and `keep` those that stand in for weights."""
         self.root = root
+        self._generators: list[Callable[[], None]] = []
         self.held: list[Any] = []
         self._modules = modules = _with_descendants(root)
         parameters, self._all_buffers = zip(*map(private.weights_of, modules), strict=True)
@@ -39,14 +42,22 @@ class ModuleSnapshot:
         for module, buffers, attributes in zip(
             modules, self._all_buffers, self._attributes, strict=True
         ):
-            if len(buffers) or not _JUST_TENSOR.isdisjoint(map(type, attributes.values())):
+            if len(buffers) or not _CHANGING_TYPES.isdisjoint(map(type, attributes.values())):
                 own = self._held_by[id(module)] = _OwnTensors(
                     {n: hold(each) for n, each in buffers.items() if each is not None},
                     {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
                 )
                 self.held += [*own.buffers.values(), *own.tensors.values()]
-        layers = list(filter(keras.is_layer, modules)) if keras.is_in_use() else None
-        self.variables = LayerVariables(layers, hold) if layers else None
+                drawing = (x for x in attributes.values() if type(x) in GENERATOR_TYPES)
+                self._generators += map(saved_state, drawing)
+        # `functional_call` puts other tensors in place of the parameters, for this call only.
+        self._weights = [each.copy() if type(each) is dict else {} for each in parameters]
+        if _Tensor in map(type, chain.from_iterable(map(dict.values, self._weights))):
+            for own_weights in self._weights:
+                computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
+                own_weights.update({name: keep(each) for name, each in computed})
+        self.size = _BYTES_PER_MODULE * len(modules)
+        self.variables = layers.variables_of(modules, hold)
         self.held += self.variables.held if self.variables else ()
         self.has_buffers = any(map(len, self._all_buffers))
         self.has_weights = any(map(len, parameters)) or any(
@@ -76,7 +87,11 @@ class ModuleSnapshot:
         """Puts the modules back as they were, with other tensors, until `undoing` closes."""
         if self.variables:
             self.variables.install(weight, resolve, undoing)
-        for module, attributes in zip(self._modules, self._attributes, strict=True):
+        for restore in self._generators:
+            restore()
+        for module, attributes, then in zip(
+            self._modules, self._attributes, self._weights, strict=True
+        ):
             buffers, plain = self._held_by.get(id(module), _NONE_HELD)
             parameters, all_buffers = private.weights_of(module)
             if not isinstance(parameters, dict):  # a scripted module, whose tensors lie in C++
@@ -85,19 +100,22 @@ class ModuleSnapshot:
             # Copies, so that what the replay appends to a list is dropped with it.
             own = {n: x.copy() if type(x) in _CONTAINERS else x for n, x in attributes.items()}
             own |= {name: resolve(held) for name, held in plain.items()}
-            weights = {n: None if x is None else weight(x) for n, x in parameters.items()}
+            weights = {
+                name: weight(each) if isinstance(each, _Tensor) else resolve(each)
+                for name, each in (then or parameters).items()
+            }
             state = {n: resolve(buffers[n]) if n in buffers else None for n in all_buffers}
             _set_attributes(module, private.with_parts(own, weights, state))
 
 
 def _with_descendants(root: Any) -> list[Any]:
     found, seen, pending = [], {id(root), id(None)}, [root]
-    has_keras = keras.is_in_use()
+    has_layers = layers.are_in_use()
     while pending:
         found.append(module := pending.pop())
         parts: Iterable[Any] = private.submodules_of(module).values()
-        if has_keras and keras.is_layer(module):
-            parts = [*parts, *keras.sublayers_of(module)]
+        if has_layers:
+            parts = [*parts, *layers.hidden_parts_of(module)]
         for each in parts:
             if id(each) not in seen:
                 seen.add(id(each))

@@ -7,33 +7,18 @@ from typing import Any
 import torch
 
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.containers import tensors_of
+from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.replay.trace.schemas import Operator
 from graphdbg.backends.torch.replay.trace.sites import OpSite
 from graphdbg.backends.torch.replay.trace.versions import Event, Value, Versions
 
 _Tensor = torch.Tensor
-_PLAIN_VALUES = frozenset([int, float, bool, type(None)])
-
-
-def tensors_in(item: Any) -> list[Any]:
-    if isinstance(item, _Tensor):
-        return [item]
-    if isinstance(item, (list, tuple)):  # quicker than a union
-        found = []
-        for each in item:
-            if type(each) is _Tensor:
-                found.append(each)
-            elif type(each) not in _PLAIN_VALUES:  # isinstance is slow to say no to a Tensor
-                found += tensors_in(each)
-        return found
-    return []
 
 
 def given_to(operator: Operator, args: Any, kwargs: Any) -> Any:
     """The arguments in the schema's order."""
     if not operator.arguments:
-        return tensors_of(args)
+        return tensors_in(args)
     if operator.name == "lift_fresh":  # its argument is the literal itself
         return ()
     return (*args, *map(kwargs.get, operator.arguments[len(args) :])) if kwargs else args

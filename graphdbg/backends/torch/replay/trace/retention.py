@@ -1,25 +1,27 @@
 """Keeps a trace within a budget: the values that explain a fault, and statistics of the rest."""
 
+import math
 from collections.abc import Iterable
+from functools import cached_property
 
+import torch
+
+from graphdbg.backends.rules import budget
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.versions import FREED, Event, Value, values_in
 from graphdbg.model.ordering import reachable
+from graphdbg.model.run import Missing
 
-MOST_BYTES_HELD = 1 << 27
-"""Of new values, before those that explain nothing are let go of."""
-MOST_BYTES_KEPT = 200 * 10**6
-"""In a run that is made at a fault."""
-_ALWAYS_KEPT_BYTES = 1 << 11
 _MOST_STORIES = 2
 _LATEST_OPS = 4
-_OPS_IN_A_STORY = 12
-_NOT_KEPT = "not kept"
-_SHORT_OF_MEMORY = (
-    "This step's tensors would not all fit in the free memory, so the later ones have only "
-    "statistics. A smaller batch leaves room for more."
-)
+
+
+def _free_on_device() -> float:
+    # Asking about a device that holds nothing would make a context on it.
+    if torch.cuda.is_initialized() and (reserved := torch.cuda.memory_reserved()):
+        return float(torch.cuda.mem_get_info()[0] + reserved - torch.cuda.memory_allocated())
+    return math.inf
 
 
 def check(values: list[Value]) -> list[Value]:
@@ -37,39 +39,39 @@ def check(values: list[Value]) -> list[Value]:
 
 
 def _starts_a_fault(event: Event) -> bool:
-    """Whether it made the first non-finite value, or the first NaN, on its path."""
-    made = [value.faults for value in values_in(event.outputs) if value.faults]
-    given = [value.faults for value in values_in(event.arguments) if value.faults]
-    if not made or not given:
-        return bool(made)
-    return any(each.nan for each in made) and not any(each.nan for each in given)
+    given, made = values_in(event.arguments), values_in(event.outputs)
+    return budget.starts_a_fault((x.faults for x in given), (x.faults for x in made))
 
 
-def _before(event: Event, events: list[Event]) -> list[Value]:
-    """What its inputs were made from, nearest first."""
-    makers = {value: each for each in events for value in values_in(each.outputs)}
-    found = values_in(event.arguments)
-    for place in range(_OPS_IN_A_STORY):
-        maker = makers.get(found[place]) if place < len(found) else None
-        found += [x for x in values_in(maker.arguments) if x not in found] if maker else []
-    return found
+def _makes_a_nan(event: Event) -> bool:
+    return any(each.faults and each.faults.nan for each in values_in(event.outputs))
+
+
+def _story_of(event: Event, events: list[Event]) -> list[Value]:
+    made_from = {x: each.arguments for each in events for x in values_in(each.outputs)}
+    return budget.story(values_in(event.arguments), lambda x: values_in(made_from.get(x, [])))
 
 
 class Retention:
-    def __init__(self, trace: Trace, keeps_statistics: bool, capacity: float | None) -> None:
-        """A `capacity` comes on top of the budget, and is for any value."""
-        self._trace, self._capacity = trace, capacity
-        self._keeps_statistics = keeps_statistics or capacity is not None
-        self.most_bytes_held = MOST_BYTES_HELD if capacity is None else capacity
+    def __init__(self, trace: Trace, keeps_statistics: bool, keeps_all: bool) -> None:
+        self._trace = trace
+        self._capacity = budget.room(True, _free_on_device()) if keeps_all else None
+        """Room for any value, on top of that for those that explain a fault."""
+        self._keeps_statistics = keeps_statistics or keeps_all
+        self.most_bytes_held = budget.RECENT_BYTES if self._capacity is None else self._capacity
         self.notes: list[str] = []
         self.keeps_what_fits = False
         """From the start, since no fault will come to need the room."""
         self.spares_weights = False
         self._judged = 0
         self._explaining: set[Value] = set()
-        self._room = MOST_BYTES_KEPT
+        self._has_met_a_nan = False
         self._same_as: dict[Value, Value] = {}
         """For a view of all of another value's elements, that value."""
+
+    @cached_property
+    def _room(self) -> float:
+        return budget.room(False, _free_on_device())
 
     def finish(self) -> None:
         """Weights and views take no memory until the run copies them, so they count only now."""
@@ -91,11 +93,7 @@ class Retention:
             self.spare(value for value, tensor in memory.outside.items() if tensor.requires_grad)
         if self._capacity is not None:
             self._fill_capacity(self._capacity)
-        starts = list(filter(_starts_a_fault, events))
-        for event in starts:
-            self._keep(values_in(event.arguments) + values_in(event.outputs))
-        for event in starts[:_MOST_STORIES]:
-            self._keep(_before(event, self._trace.events))
+        self._keep_what_explains(list(filter(_starts_a_fault, events)))
         # The next op may be the first to go wrong, and these would then tell why.
         latest = {x for event in events[-_LATEST_OPS:] for x in values_in(event.outputs)}
         held = [value for value in dict.fromkeys(memory.held) if value.tensor is not None]
@@ -109,9 +107,19 @@ class Retention:
         memory.held_bytes = 0
         memory.forget_storages()
 
+    def _keep_what_explains(self, starts: list[Event]) -> None:
+        """Masks start infinities in every layer, so the first NaN gets the room anew."""
+        starts.sort(key=_makes_a_nan, reverse=True)
+        if starts and _makes_a_nan(starts[0]) and not self._has_met_a_nan:
+            self._has_met_a_nan, self._room = True, budget.room(False, _free_on_device())
+        for event in starts:
+            self._keep(values_in(event.arguments) + values_in(event.outputs))
+        for event in starts[:_MOST_STORIES]:
+            self._keep(_story_of(event, self._trace.events))
+
     def _fill_capacity(self, capacity: float) -> None:
         """In the order of execution, so that the forward pass is the last to go."""
-        self.most_bytes_held = MOST_BYTES_HELD
+        self.most_bytes_held = budget.RECENT_BYTES
         for value in self._trace.memory.held:
             is_new = value.tensor is not None and value not in self._explaining
             if is_new and value.tensor.nbytes <= capacity:
@@ -136,13 +144,9 @@ class Retention:
     def _note_views(self, events: list[Event]) -> None:
         for event in events:
             if event.operator and event.operator.is_view:
-                base, view, *_ = [
-                    *values_in(event.arguments)[:1],
-                    *values_in(event.outputs),
-                    None,
-                    None,
-                ]
-                if base and view and _has_same_elements(event, base, view):
+                pair = [*values_in(event.arguments)[:1], *values_in(event.outputs)[:1]]
+                if len(pair) == 2 and _has_same_elements(event, *pair):
+                    base, view = pair
                     self._same_as[view] = self._same_as.get(base, base)
 
     def _keep(self, values: list[Value]) -> None:
@@ -154,16 +158,18 @@ class Retention:
 
     def _let_go(self, value: Value, is_final: bool) -> None:
         tensor = value.tensor
-        if tensor.nbytes <= _ALWAYS_KEPT_BYTES:
-            if tensor.untyped_storage().nbytes() > _ALWAYS_KEPT_BYTES:  # it would pin the rest
+        if tensor.nbytes <= budget.ALWAYS_KEPT_BYTES:
+            if (
+                tensor.untyped_storage().nbytes() > budget.ALWAYS_KEPT_BYTES
+            ):  # it would pin the rest
                 value.tensor = tensor.clone()
             return
         if value.summary is None and (self._keeps_statistics or is_final):
             base = self._same_as.get(value, value)
             base.summary = value.summary = base.summary or tensors.summarize(tensor, value.faults)
-        value.drop(_NOT_KEPT)
+        value.drop(Missing.NOT_KEPT)
         if self._capacity is not None:
-            self.notes = [_SHORT_OF_MEMORY]
+            self.notes = [budget.SHORT_OF_MEMORY]
 
 
 def _has_same_elements(event: Event, base: Value, view: Value) -> bool:

@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from graphdbg.backends.shared.stacks import NotedStack, frame_at, locals_of, owner_of
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.intercept.callers import DISGUISED
 from graphdbg.model.graph import Frame, Owner, Stack
 
 _NEAR = 6
@@ -16,6 +17,9 @@ _NEAR = 6
 
 class CallStack(NotedStack):
     __slots__ = ()
+
+    def stack(self) -> Stack:
+        return tuple(each for each in super().stack() if each.function != DISGUISED)
 
     def site(self) -> "OpSite":
         return OpSite(None, 0, None, (), self.stack())
@@ -41,7 +45,10 @@ class OpSite:
     def _outwards(self) -> Iterator[Frame]:
         site: OpSite | None = self
         while site:
-            yield from [frame_at(site.code, site.offset)] if site.code else reversed(site.base)
+            if site.code is None:
+                yield from reversed(site.base)
+            elif site.code.co_name != DISGUISED:
+                yield frame_at(site.code, site.offset)
             site = site.caller
 
     def stack(self) -> Stack:

@@ -15,6 +15,7 @@ class Traced:
         self.trace = tracer.trace
         self.results: list[Value] = []
         """Losses among them."""
+        self.losses: list[Value] = []
         self.by_slot: dict[object, Value] = {}
         """In a replay, the results by their places in the call log."""
         self.gradients: list[tuple[Any, Value]] = []

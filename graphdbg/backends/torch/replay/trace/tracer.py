@@ -14,14 +14,14 @@ from graphdbg.backends.torch.replay.trace.versions import Event
 
 
 class Tracer(private.DispatchMode):
-    def __init__(self, capacity: float | None = None, keeps_statistics: bool = False) -> None:
-        """With a `capacity`, it keeps every value until they take that many bytes."""
+    def __init__(self, keeps_all: bool = False, keeps_statistics: bool = False) -> None:
+        """With `keeps_all`, it keeps every value for as long as there is room."""
         super().__init__()
         self.trace = Trace()
         self.sites = OpSites()
-        self.retention = Retention(self.trace, keeps_statistics, capacity)
-        self.op_error: Exception | None = None
-        """Raised by the last op that ran."""
+        self.retention = Retention(self.trace, keeps_statistics, keeps_all)
+        self.op_error: str | None = None
+        """The first line of what the last op raised. The error itself would hold its tensors."""
         self.trouble: Exception | None = None
         self._thread = threading.get_ident()
         self._lock = threading.RLock()  # autograd has a thread for each device
@@ -45,7 +45,7 @@ class Tracer(private.DispatchMode):
         try:
             result = self.run(operator, event, op, args, kwargs)
         except Exception as error:
-            self.trace.failed, self.op_error = event, error
+            self.trace.failed, self.op_error = event, str(error).partition("\n")[0]
             raise
         event.times, self.op_error = (started, time.perf_counter()), None
         try:

@@ -23,7 +23,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import graphdbg
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.replay.trace.events import given_to, tensors_in
+from graphdbg.backends.torch.containers import tensors_in
+from graphdbg.backends.torch.replay.trace.events import given_to
 from graphdbg.backends.torch.replay.trace.tracer import Tracer
 from graphdbg.session import base
 from tests.support import ROOT, python

@@ -1,0 +1,36 @@
+"""What the checker has found in a step. Only the checker writes to it."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from graphdbg.backends.torch.check.candidates import Candidate, Purpose
+
+MOST_QUESTIONS = 4
+
+
+@dataclass(eq=False)
+class Findings:
+    """Of the part of the step that is in the call log."""
+
+    suspects: list[Candidate] = field(default_factory=list)
+    losses: list[Candidate] = field(default_factory=list)
+    results: list[Candidate] = field(default_factory=list)
+    tested: list[Candidate] = field(default_factory=list)
+    """The bad gradients for which the program has skipped or cleaned an update."""
+    asked: deque[Candidate] = field(default_factory=lambda: deque(maxlen=MOST_QUESTIONS))
+    """The last tensors whose values Python code has looked at."""
+    first_nan: Candidate | None = None
+    """In the part of a long step that the call log no longer has."""
+    has_lost_an_update: bool = False
+    is_undecided: bool = False
+    """A module gave only integers, and nothing has looked inside it."""
+    has_loose_answers: bool = True
+    """The program may use values that are not among the step's results."""
+    took_a_fault: bool = False
+    """The program has brought a bad number to the host."""
+    returned_a_fault: bool = False
+    """The step returned a bad number that a module had brought to the host."""
+
+    @property
+    def purposes(self) -> set[Purpose]:
+        return {each.purpose for each in self.suspects}

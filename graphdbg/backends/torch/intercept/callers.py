@@ -1,0 +1,73 @@
+"""Calls a function as if from the program's own line.
+
+A warning is given the file, line and module of the frame that called the op, and filters go by
+those. So where graphdbg makes a call for the program, it does so from a frame that has the same.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+
+DISGUISED = "<graphdbg>"
+"""The function name of such a frame. Stacks leave it out."""
+
+_PACKAGE = os.path.join(Path(__file__).parents[3], "")
+_REDISPATCH = torch.overrides.handle_torch_function.__code__
+_MOST_KNOWN = 4096
+_known: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
+"""By the caller's code and instruction. Holding that code keeps its id from being reused."""
+
+
+def _call(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _disguised_as(frame: FrameType) -> CodeType:
+    code = _call.__code__
+    # In CPython's table of locations, these two bytes mean "the same line, and no column".
+    one_line = b"\xe8\x00" * (len(code.co_code) // 2)
+    return code.replace(
+        co_filename=frame.f_code.co_filename,
+        co_firstlineno=frame.f_lineno or 1,
+        co_linetable=one_line,
+        co_name=DISGUISED,
+        co_qualname=DISGUISED,
+    )
+
+
+def _programs_frame(frame: FrameType) -> FrameType:
+    """The frame that would be the caller without graphdbg."""
+    while (outer := frame.f_back) is not None:
+        if frame.f_code is _REDISPATCH:  # a function in Python has found our mode, and starts anew
+            frame = outer.f_back or outer
+        elif frame.f_code.co_filename.startswith(_PACKAGE):
+            frame = outer
+        else:
+            break
+    return frame
+
+
+def call_from(frame: FrameType, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    frame = _programs_frame(frame)
+    key = id(frame.f_code), frame.f_lasti
+    known = _known.get(key)
+    if known is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        known = _known[key] = _disguised_as(frame), frame.f_code
+    try:
+        return FunctionType(known[0], frame.f_globals)(function, args, kwargs)
+    except BaseException as error:
+        _drop_disguised_frame(error)
+        raise
+
+
+def _drop_disguised_frame(error: BaseException) -> None:
+    """Its line is in the traceback already."""
+    ours = error.__traceback__
+    if ours and ours.tb_next and ours.tb_next.tb_frame.f_code.co_name == DISGUISED:
+        ours.tb_next = ours.tb_next.tb_next
