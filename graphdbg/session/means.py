@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from graphdbg.analysis.spikes.detection import loss_among
-from graphdbg.analysis.training import scalar_equal_to
+from graphdbg.analysis.training import loss_of
 from graphdbg.backends.protocol import Averaging
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
@@ -38,7 +38,7 @@ class RunningMeans:
 
 def name_the_loss(run: Run, loss: float) -> None:
     """Makes `loss` stand for the tensor with the batch's own loss, as it does in the history."""
-    record, graph = scalar_equal_to(run, loss), run.graph
+    record, graph = loss_of(run, loss), run.graph
     if record is None or record.output_slot or f"{LOSS}:0" in run.by_name:
         return
     nodes = [x._replace(aliases=()) for x in graph.nodes.values() if LOSS in x.aliases]

@@ -195,7 +195,11 @@ class _Log:
             if op in call.fed_ops and value is not None
         }
         graph = call.describe(targets, call.fed_ops)
-        return builder.build(graph, call.fetch_names(), feeds, self.failure)
+        batch = {name: None for name, value in feeds.items() if value.ndim}
+        # `gradients` begins with a tensor of ones for each tensor that it differentiates.
+        seeds = (op for op, _, _ in self._executed if op.forward_op and "/grad_ys_" in op.name)
+        loss = next((op.forward_op.outputs[0].name for op in seeds), None)
+        return builder.build(graph, call.fetch_names(), feeds, self.failure, loss=loss, batch=batch)
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from graphdbg.analysis.nan.caught import caught_fault
 from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
 from graphdbg.backends.outcome import Recipe
@@ -15,11 +16,19 @@ from graphdbg.text.report import full_report
 
 class Examined:
     def __init__(
-        self, run: Run, recipe: Recipe, ignored: Callable[[str], bool], history: History
+        self,
+        run: Run,
+        recipe: Recipe,
+        ignored: Callable[[str], bool],
+        history: History,
+        lost_its_update: bool,
     ) -> None:
         """The report is worded here, so that a failure to word it cannot reach the program."""
         self.run, self.recipe = run, recipe
-        self.report = Report(diagnose(run, ignored=ignored), history)
+        diagnosis = diagnose(run, ignored=ignored)
+        if lost_its_update and not diagnosis.origins and (caught := caught_fault(run, ignored)):
+            diagnosis = caught.diagnosis
+        self.report = Report(diagnosis, history)
         self._text = Page(full_report(self.report)).text()
         self._details = self.report.as_json()
 

@@ -137,6 +137,8 @@ class Guard(BaseObserver):
         if examined and examined.report.findings:
             self._stop_at(turn)
             self._response.to_fault(examined)
+        elif examined and (doubts := examined.report.diagnosis.doubts):
+            self.say_once(doubts[0].code, f"In run #{turn.number}: {doubts[0]}")
         elif examined:
             run = examined.run
             if not self._attempt(turn, lambda: self._accepted.add(*key, run)):
@@ -156,17 +158,20 @@ class Guard(BaseObserver):
         is_unusual = not update.is_trial and (update.scale is None or has_suspects)
         is_first = is_unusual and (self._response.goes_on or "lost" not in self._said)
         examined = self._examine(turn, outcome) if is_first or streak.needs_a_look else None
-        if not (examined and examined.report.findings):
-            if not update.is_trial:
-                self._say_lost(turn, streak, None)
-        elif streak.is_hopeless or (is_unusual and self._response.goes_on):
+        fault = examined if examined and examined.report.findings else None
+        if fault and (streak.is_hopeless or (is_unusual and self._response.goes_on)):
             self._stop_at(turn)
-            self._response.to_fault(examined)
+            self._response.to_fault(fault)
+        elif streak.is_hopeless and streak.needs_a_look and not _shows_any_fault(examined):
+            message = f"{streak.length} updates in a row were not finite, for a cause not found."
+            self._stop_at(turn)
+            self._response.to_unexplained(turn.number, "lost updates", message)
         else:
-            self._unrecovered[streak.key] = examined
-            close_at_exit(self)
+            if fault:
+                self._unrecovered[streak.key] = fault
+                close_at_exit(self)
             if not update.is_trial:
-                self._say_lost(turn, streak, examined)
+                self._say_lost(turn, streak, fault)
 
     def _say_lost(self, turn: Turn, streak: Streak, fault: Examined | None) -> None:
         who = "The program" if streak.latest.scale is None else "The loss scaler"
@@ -230,13 +235,15 @@ class Guard(BaseObserver):
         self._unrecovered.clear()
         if not self._response.goes_on:
             self._announcements = Announcements()
+            if turn.reading:  # a call that stops at a checkpoint has no later reading
+                self._watches.take(turn.number, turn.reading.values)
 
     def _examine(self, turn: Turn, outcome: Outcome) -> Examined | None:
         run = self._collect(turn, outcome, thorough=True)
         if run is None or not run.records:
             return None
-        history = self._watches.history
-        return self._attempt(turn, lambda: Examined(run, outcome.recipe, self._is_ignored, history))
+        given = (run, outcome.recipe, self._is_ignored, self._watches.history, bool(turn.streak))
+        return self._attempt(turn, lambda: Examined(*given))
 
     def _is_ignored(self, name: str) -> bool:
         return bool(name and self._ignore.fullmatch(name))
@@ -254,3 +261,8 @@ class Guard(BaseObserver):
             self._prompt = None
             self._response = self._response_for("warn")
             self._response.count(fault)
+
+
+def _shows_any_fault(examined: Examined | None) -> bool:
+    """Even one that is ignored, or that a lower loss scale will cure."""
+    return examined is not None and bool(examined.run.non_finite)
