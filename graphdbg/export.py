@@ -56,9 +56,8 @@ class _Program:
             self._graph = run.graph
             self._outputs.update((name, records[-1]) for name, records in run.by_name.items())
             for name, node in run.graph.nodes.items():
-                if (
-                    node.inputs or name not in self.nodes
-                ):  # a run that feeds a node hides its inputs
+                # A run that feeds a node lists no inputs for it, so the fuller node is kept.
+                if node.inputs or name not in self.nodes:
                     self.nodes[name] = node
 
     def finish(self) -> None:

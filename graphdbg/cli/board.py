@@ -24,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _shortened(problems: list[str]) -> list[str]:
-    more = len(problems) - _MOST_REMARKS
-    return problems[:_MOST_REMARKS] + [f"And {more:,} more like these."] * (more > 0)
+    if (more := len(problems) - _MOST_REMARKS) > 0:
+        return [*problems[:_MOST_REMARKS], f"And {more:,} more like these."]
+    return problems
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -40,5 +41,6 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return serve(stop, source, arguments)
     finally:
-        for problem in _shortened(logs.problems[told:]):  # sooner would write over the screen
+        # Problems that came up meanwhile are told only now, or they would spoil the screen.
+        for problem in _shortened(logs.problems[told:]):
             notify(problem)

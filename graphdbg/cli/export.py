@@ -42,6 +42,6 @@ def run(arguments: argparse.Namespace) -> int:
         f"from {counted(exported.runs, 'run')} to {', '.join(map(str, exported.folders))}."
     )
     # TensorBoard's fast loader leaves out float64 scalars.
-    flags = " --load_fast false" * exported.has_float64
+    flags = " --load_fast false" if exported.has_float64 else ""
     print(f"To look: tensorboard --logdir {shlex.quote(str(folder))}{flags}")
     return 0

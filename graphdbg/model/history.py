@@ -148,16 +148,20 @@ class History:
         self.tags: dict[str, dict[str, Series]] = {}
         self.is_full = False
         """Whether a series was refused, for being one too many."""
-        self._count = 0
+        self._counts = {False: 0, True: 0}
 
-    def series(self, tag: str, source: str = "") -> Series:
-        """Gives a series, new if need be. Beyond `MOST_SERIES`, a new one is not kept."""
+    def series(self, tag: str, source: str = "", has_spread: bool = False) -> Series:
+        """Gives a series, new if need be. Beyond `MOST_SERIES`, a new one is not kept.
+
+        Scalars and histograms count apart, so that a model's many weights never crowd out its loss.
+        """
         known = self.tags.get(tag, {}).get(source)
         if known is not None:
             return known
         new = Series()
-        self.is_full = self._count >= MOST_SERIES
-        if not self.is_full:
-            self._count += 1
+        if self._counts[has_spread] >= MOST_SERIES:
+            self.is_full = True
+        else:
+            self._counts[has_spread] += 1
             self.tags.setdefault(tag, {})[source] = new
         return new

@@ -25,7 +25,7 @@ class Watches:
         with self._lock:
             for name, value in values.items():
                 if point := point_of(number, value, exact=False):
-                    series = self.history.series(name)
+                    series = self.history.series(name, has_spread=point.spread is not None)
                     # A slower thread's run is late, and must not be taken for a restart.
                     if not series.points or series.points[-1].step < number:
                         series.add(point)

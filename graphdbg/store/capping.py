@@ -25,7 +25,7 @@ SHARE = 10
 that the first run of a fault gets."""
 _INDEX_BYTES = 1000
 _INDEX_BYTES_PER_RECORD = 250  # with room for its statistics
-_NEVER_DROPPED_BYTES = 128  # its statistics would take as much
+_NEVER_DROPPED_BYTES = 128  # a smaller value takes less room than its statistics
 _MOST_FIRST_FAULTS = 50
 _OWN_FILE = re.compile(r"index\.json|tensors-\d+\.safetensors|\.tmp\w+")
 
@@ -42,7 +42,7 @@ def within(
         return run
     kept: set[int | str] = set(paid)
     records, summaries = list(run.records), dict(run.summaries)
-    arrays = []  # held, so that their ids stay their own
+    arrays = []  # kept alive, so that no other array gets the same id
     for record in _by_worth(run):
         arrays.append(array := run.load(record.order))
         key = files.get(record.order, id(array))

@@ -13,9 +13,10 @@ _INCOMPLETE = ""
 
 
 def encode_history(history: History, max_bytes: int) -> bytes:
-    """To fit, it thins the older points ever more, and at last leaves out the newest series."""
+    """To fit, it thins the older points ever more, and at last leaves out series, scalars last."""
     # Copied first, since other threads add to them.
     kept = [(tag, x) for tag, sources in list(history.tags.items()) for x in list(sources.values())]
+    kept.sort(key=lambda pair: any(point.spread for point in pair[1].points[:1]))
     is_incomplete, stretches = history.is_full, MOST_POINTS
     while True:
         tags: dict[str, Any] = {tag: _encoded(series, stretches) for tag, series in kept}
@@ -49,7 +50,7 @@ def read_history(root: Path, session: str | None) -> History:
             tags = layout.read_json(root, path)
             is_incomplete = tags.pop(_INCOMPLETE, False) is None
             for tag, stored in tags.items():
-                series = history.series(tag)
+                series = history.series(tag, has_spread=any(row[2] for row in stored["points"][:1]))
                 for step, value, spread in stored["points"]:
                     series.add(Point(int(step), float(value), spread and _spread(*spread)))
                 series.count = int(stored["count"])

@@ -2,7 +2,7 @@
 
 Writers take no lock. One that removes a file first hides it, then looks for new runs, and puts it
 back if one of them uses it. One that adds a run then writes again any file of it that has gone.
-Whichever acts last thereby sees what the other did.
+So whichever acts last sees what the other did.
 """
 
 import os

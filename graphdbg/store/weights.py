@@ -31,10 +31,10 @@ class _ByContent:
 
     def add(self, data: Array, weight: Weight) -> None:
         self.sizes.add(data.size)
-        self._weights[self._sample(data)] = (data, weight)
+        self._weights[_sample(data)] = (data, weight)
 
     def find(self, data: Array) -> Weight | None:
-        if not (known := self._weights.get(self._sample(data))):
+        if not (known := self._weights.get(_sample(data))):
             return None
         other, weight = known
         pieces = (slice(k, k + _COMPARED_BYTES) for k in range(0, data.size, _COMPARED_BYTES))
@@ -43,16 +43,18 @@ class _ByContent:
         )
         return weight if is_same else None
 
-    @staticmethod
-    def _sample(data: Array) -> tuple[int, bytes]:
-        return data.size, data[:: data.size // 64 | 1].tobytes()
+
+def _sample(data: Array) -> tuple[int, bytes]:
+    """Its size and some 64 of its bytes. Arrays that differ in these need no closer look."""
+    return data.size, data[:: data.size // 64 | 1].tobytes()
 
 
 class Weights:
     """A weight is shared unless it has changed since the last run that had it."""
 
     def __init__(self) -> None:
-        self._digests: dict[tuple[str, int], str] = {}
+        self._seen: dict[tuple[str, int], tuple[object, str | None]] = {}
+        """Each weight's last sample, and its digest if it was hashed."""
         self._listed: tuple[Graph | None, Sequence[TensorRecord]] = (None, ())
         self._large: list[tuple[TensorRecord, int]] = []
         self._candidates: list[TensorRecord] = []
@@ -92,10 +94,15 @@ class Weights:
         ]
 
     def _unchanged(self, record: TensorRecord, data: Array) -> Weight | None:
+        key, sample = (record.tensor_name, record.iteration), _sample(data)
+        earlier_sample, earlier_digest = self._seen.get(key, (sample, None))
+        if sample != earlier_sample:
+            self._seen[key] = (sample, None)
+            return None
         content = (shared_header(data.size), data.data)
-        key, digest = (record.tensor_name, record.iteration), shared_digest(content)
-        earlier, self._digests[key] = self._digests.get(key, digest), digest
-        if earlier != digest:
+        digest = shared_digest(content)
+        self._seen[key] = (sample, digest)
+        if earlier_digest not in (None, digest):
             return None
         return Weight((digest, None), layout.content_name(layout.VALUES, digest), content)
 

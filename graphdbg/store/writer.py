@@ -52,6 +52,7 @@ class DumpWriter:
         max_bytes: int = DEFAULT_MAX_BYTES,
         job_started: float = 0.0,
     ) -> None:
+        """`job_started` tells this job's processes from those that used the root before."""
         self._job_started = job_started
         self._max_bytes = max_bytes
         self._ledger: Ledger | None = None
@@ -69,7 +70,7 @@ class DumpWriter:
             try:
                 try:
                     return self._write_whole(run, fault)
-                except FileNotFoundError:  # another writer took our files for a killed one's
+                except FileNotFoundError:  # another writer removed our unfinished files
                     return self._write_whole(run, fault)
             except OSError as error:
                 raise write_failure(self.root, error) from None
@@ -88,7 +89,7 @@ class DumpWriter:
         weights = {k: weight for k, weight in weights.items() if not run.records[k].missing}
         files: dict[str, Content] = {file: [data] for file, data in graph.files.items()}
         files |= {weight.file: weight.content for weight in weights.values()}
-        # The last run's files are all but sure to be there, and are looked for once, below.
+        # The last run's files are not looked for here, since the check below covers them.
         absent = [file for file in files.keys() - self._last_files if shared.needs_writing(file)]
         for file, content in files.items():
             shared.note(file, content)
@@ -103,7 +104,7 @@ class DumpWriter:
         shared.add_run(folder.name, needed)
         ledger.add(folder)
         for file, content in files.items():
-            if not shared.is_there(file):  # another writer found it unused, before this run showed
+            if not shared.is_there(file):  # another writer removed it before this run appeared
                 shared.write(file, content)
         ledger.make_room(0, needed, spare_newest=True)
         return self.root / folder.name

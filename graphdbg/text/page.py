@@ -132,6 +132,8 @@ class Page:
     details: Details | None = None
     redo: "Callable[[int, bool], Page] | None" = None
     """Lays the page out again for a width; with True, eliding nothing."""
+    unfolded: Link | None = None
+    """The command that also lists the rows which this page leaves out."""
 
     @property
     def failed(self) -> bool:

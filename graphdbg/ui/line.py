@@ -19,6 +19,7 @@ from graphdbg.ui.command_history import CommandHistory
 from graphdbg.ui.plain import execute, present_display, write
 
 _COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36, "gray": 90}
+_BOLD, _REVERSE = 1, 7
 _MOST_OPENING_LINES = 40
 _MOST_COMPLETIONS = 2000
 
@@ -27,7 +28,7 @@ def ansi(spans: Line, colour: bool) -> str:
     parts = []
     for span in spans:
         style = STYLES[span.style]
-        codes = [1] * style.bold + [7] * style.reverse
+        codes = [code for code, is_on in ((_BOLD, style.bold), (_REVERSE, style.reverse)) if is_on]
         codes += [_COLOURS[style.colour]] if colour and style.colour else []
         text = escaped(span.text)
         parts.append(f"\x1b[{';'.join(map(str, codes))}m{text}\x1b[0m" if codes else text)

@@ -53,7 +53,7 @@ def encode_graph(nodes: Iterable[Node], outputs: Mapping[str, TensorRecord]) -> 
     names = _drawable_names(complete)
     graph_def = protos.message_class("GraphDef")()
     for node in complete.values():
-        op = "Const" if node.kind is Kind.CONSTANT else node.op_type  # drawn small, by its user
+        op = "Const" if node.kind is Kind.CONSTANT else node.op_type  # then drawn small
         node_def = graph_def.node.add(name=names[node.name], op=op, device=node.device)
         for tensor in node.inputs:
             producer, _, slot = tensor.rpartition(":")

@@ -17,7 +17,7 @@ from graphdbg.formats.events.records import RecordReader
 from graphdbg.formats.events.summaries import Decoder
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Graph
-from graphdbg.model.history import History
+from graphdbg.model.history import MOST_SERIES, History
 
 _STARTED = re.compile(r"tfevents\.(\d+)")
 _START = 1  # of SessionLog.SessionStatus
@@ -80,6 +80,9 @@ class LogFolder:
                     progress(min(done, total), total)
             except OSError as error:
                 self._report(file.path, f"cannot be read: {error.strerror}")
+        if self.history.is_full:
+            advice = "Give one of its subfolders to see the rest"
+            self._report(self.root, f"has over {MOST_SERIES:,} series of one kind. {advice}")
         if self._new_graph:
             (path, data), self._new_graph = self._new_graph, None
             try:
@@ -106,7 +109,7 @@ class LogFolder:
             for value in values:
                 try:
                     if point := decode(step, value):
-                        series(value.tag, source).add(point)
+                        series(value.tag, source, point.spread is not None).add(point)
                     elif traced := traced_graph(value):
                         self._new_graph = file.path, traced
                 except ValueError:

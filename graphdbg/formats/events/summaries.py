@@ -151,7 +151,7 @@ def _rebinned(step: int, edges: Array, counts: Array) -> Point:
         raise ValueError("a histogram's buckets are out of order")
     half_span = high / 2 - low / 2  # halved, so that the widest range does not overflow
     if not half_span:
-        alone = tuple(round(total) * (index == BINS // 2) for index in range(BINS))
+        alone = tuple(round(total) if index == BINS // 2 else 0 for index in range(BINS))
         return Point(step, low, Spread(0.0, low, high, alone))
     shares = np.maximum.accumulate((edges.clip(low, high) / 2 - low / 2) / half_span)
     below = np.interp(_SHARES, shares, np.append(0, counts.cumsum()))

@@ -26,7 +26,7 @@ def ordered_executions(by_time: Sequence[Execution], nodes: Mapping[str, Node]) 
         count, node = counts.get(tensor, 1), nodes.get(node_of(tensor))
         if iteration:
             yield tensor, iteration - 1
-        # Which input a Merge took in which iteration is told by the clock alone.
+        # Only the timestamps tell which input a Merge took in which iteration.
         if node is None or (node.op_type.endswith("Merge") and count > 1):
             return
         for each in node.inputs:

@@ -13,7 +13,7 @@ DEBUG = "__dbg_"
 
 _SENDS = ("_Send", "_HostSend")
 _RECEIVES = ("_Recv", "_HostRecv")
-_PACE_LOOP = "_cloop"  # keeps a device in step with a loop on another
+_PACE_LOOP = "_cloop"  # marks nodes that make a device follow another device's loop
 _GENERATED = re.compile(r"/_\d+$")
 _ARGUMENT = re.compile(r"_arg_(.+)_(\d{1,9})_\d+")
 _BODY = re.compile(r"(.+?)/(?:body|cond|then|else|branch\d+)/_\d+/(.+)")

@@ -34,7 +34,8 @@ def palette(colour: bool) -> list[Any]:
     """The last item of an entry is for terminals that urwid treats as monochrome."""
     entries: list[Any] = []
     for name, style in STYLES.items():
-        bold, reverse = ["bold"] * style.bold, ["standout"] * style.reverse
+        bold = ["bold"] if style.bold else []
+        reverse = ["standout"] if style.reverse else []
         variants = {
             name: bold + reverse,
             f"{name} link": [*bold, *reverse, "underline"],

@@ -29,6 +29,7 @@ class View:
         self._width, self._height = laid_out_for, 24
         self._fixed, self._room = 0, 24
         self._last_bad = -1
+        self.unfolded = page.unfolded
         self._show(page)
 
     def _show(self, page: Page) -> None:
@@ -199,16 +200,16 @@ class View:
                 raise GraphdbgError(f"Nothing up to line {line:,}. Ask again to go on from here.")
         return None
 
-    def search(self, pattern: re.Pattern[str] | None) -> None:
-        """With None, goes to the next match of the last pattern."""
+    def search(self, pattern: re.Pattern[str] | None) -> bool:
+        """Says whether anything matches. With None, goes to the next match of the last pattern."""
         start = 0 if pattern else self.cursor + 1
         self.pattern = wanted = pattern or self.pattern
         if wanted is None:
             raise GraphdbgError("Type a regular expression after the /.")
         line = self._scan(start, lambda k: any(map(wanted.search, self._texts(k))))
-        if line is None:
-            raise GraphdbgError(f"Nothing here matches {wanted.pattern}.")
-        self.reveal(line)
+        if line is not None:
+            self.reveal(line)
+        return line is not None
 
     def _texts(self, line: int) -> Iterator[str]:
         """What a search looks in: the line, and the names that are shortened in it."""

@@ -76,7 +76,7 @@ class Window(urwid.Widget):
         width, height = self._size
         view.clip = width >= _WIDE and view.page.details is not None and bool(view.page.lines)
         frame_rows = 5 + len(self._message_rows())
-        view.resize(width - _MARGINS - _PANE * view.clip, height - frame_rows)
+        view.resize(width - _MARGINS - _pane_width(view), height - frame_rows)
         return view
 
     # What the commands of the full screen call.
@@ -87,7 +87,13 @@ class Window(urwid.Widget):
         self._current += steps
 
     def search(self, pattern: re.Pattern[str] | None) -> None:
-        self._view.search(pattern)
+        view = self._view
+        is_found = view.search(pattern)
+        if not is_found and view.unfolded:
+            self._follow(view.unfolded)
+            is_found = self._view.search(view.pattern)
+        if not is_found and view.pattern:
+            raise GraphdbgError(f"Nothing here matches {view.pattern.pattern}.")
 
     def go_to(self, index: Sequence[int]) -> None:
         self._view.go_to(index)
@@ -128,17 +134,14 @@ class Window(urwid.Widget):
         spans: list[Span] = []
         for number, (label, link) in enumerate(items, 1):
             spans += [Span(f" F{number} " if keyed else " ", "dim")]
-            spans += [Span(label, "" if link else "dim", link), Span(" " * keyed)]
+            spans += [Span(label, "" if link else "dim", link), Span(" " if keyed else "")]
         return pieces(spans)
 
     def _body(self, view: View, height: int) -> list[list[Piece]]:
         pane_width = _PANE - 2 if view.clip else 0
-        width = max(self._size[0] - _MARGINS - _PANE * view.clip, 0)
-        pane = [
-            row
-            for each in (view.details(pane_width) if view.clip else ())
-            for row in wrapped(pieces(each), pane_width)
-        ]
+        width = max(self._size[0] - _MARGINS - _pane_width(view), 0)
+        details = view.details(pane_width) if view.clip else ()
+        pane = [row for each in details for row in wrapped(pieces(each), pane_width)]
         shown, thumb = view.visible(self._browsing), view.thumb()
         has_cursor = self._browsing or view.page.details or view.page.grid or view.pattern
         rows = []
@@ -280,7 +283,7 @@ class Window(urwid.Widget):
             return None
         shown = view.visible()
         in_body = 0 <= row - 2 < len(shown)
-        if in_body and view.thumb() and column == self._size[0] - 1 - _PANE * view.clip:
+        if in_body and view.thumb() and column == self._size[0] - 1 - _pane_width(view):
             share = (row - 2) / max(len(shown) - 1, 1)
             return (
                 view.reveal(round(share * len(view.lines)), at_top=True) if share else view.home()
@@ -307,3 +310,7 @@ class Window(urwid.Widget):
             earlier = self._views[: self._current + 1][-_KEPT_VIEWS:]
             self._views = [*earlier, View(label, answer, width)]
             self._current = len(earlier)
+
+
+def _pane_width(view: View) -> int:
+    return _PANE if view.clip else 0

@@ -161,6 +161,15 @@ def test_search_marks_matches_and_goes_round():
     assert "Nothing here matches zzz" in user.text
 
 
+def test_search_unfolds_a_list_to_find_a_folded_row():
+    user = User(run_of({"vector": [1, 2], **{f"n{k}": 0 for k in range(600)}}))
+    user.enter("lt")
+    user.enter("/vector")
+    assert "Folded: 600 scalars" in user.text
+    user.enter("/n577")
+    assert "n577:0" in user.cursor_row and "Folded" not in user.text
+
+
 def test_history_by_prefix_and_completion():
     user = User()
     for typed in ("pt log", "ni log", "pt 得分"):

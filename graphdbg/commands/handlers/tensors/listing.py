@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from graphdbg.analysis.filters import matches
@@ -71,7 +72,12 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
     heading: list[Line] = [line(Span(title, "strong"))]
     heading += [_folding_note(arguments, kinds, counts)] if counts else []
     extras = _Extras(arguments.sort_by, lambda key: _sorting(arguments, key), sizes, others)
-    return headed(heading, tensor_table(run, records, display.width, display.fit, extras))
+    page = headed(heading, tensor_table(run, records, display.width, display.fit, extras))
+    return replace(page, unfolded=_unfolded(arguments)) if counts else page
+
+
+def _unfolded(arguments: Arguments) -> Link:
+    return LIST_TENSORS.words(arguments, fold="", all=True)
 
 
 def _chosen(context: Context, arguments: Arguments) -> Sequence[TensorRecord]:
@@ -108,7 +114,7 @@ def _folding_note(arguments: Arguments, kinds: Sequence[str], counts: Mapping[st
         link = LIST_TENSORS.words(arguments, fold=rest, all=not rest)
         return Span(counted(counts[kind], kind[:-1]), "name", link)
 
-    everything = Span("lt -a", "command", LIST_TENSORS.words(arguments, fold="", all=True))
+    everything = Span("lt -a", "command", _unfolded(arguments))
     return line("Folded: ", joined(map(opening, counts)), ". ", everything, " shows all.")
 
 
