@@ -56,6 +56,9 @@ class Observer(Protocol):
 
     def close(self) -> None: ...
 
+    def close_unattended(self) -> None:
+        """Where nothing could catch an error. A fault is printed, and fails the process."""
+
     def report_late(self, error: Exception) -> None:
         """Takes what `end` raised where Python would ignore it. The process will fail."""
 

@@ -4,9 +4,10 @@ tests/backends/jax/test_private.py and the tests of the integrations pin each.
 """
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
@@ -35,7 +36,7 @@ _WRAPPING_MODULES = ("jax.tree_util", "jax._src.api", "jax._src.checkify", "jax.
 """Their functions may stand for one of the program's."""
 
 is_top_level: Callable[[], bool] = core.trace_state_clean
-untraced = core.eval_context
+untraced = partial(core.set_current_trace, core.eval_trace)
 type_of = core.shaped_abstractify
 
 
@@ -52,42 +53,60 @@ def is_on_own_devices(value: Any) -> bool:
     return bool(value.is_fully_addressable) and value.aval.memory_space is jax.memory.Space.Device
 
 
-@contextmanager
-def on_our_own(has_x64: bool) -> Iterator[None]:
+class _Blocks(threading.local):
+    def __init__(self) -> None:
+        self.outermost: _OnOurOwn | None = None
+
+
+_blocks = _Blocks()
+_OUR_OPTIONS = {
+    **dict.fromkeys([config.debug_nans, config.debug_infs, config.debug_key_reuse], False),
+    config.no_tracing: False,
+    config.numpy_dtype_promotion: "standard",
+    config.numpy_rank_promotion: "allow",
+    config.transfer_guard_host_to_device: "allow",
+    config.transfer_guard_device_to_host: "allow",
+    config.transfer_guard_device_to_device: "allow",
+}
+
+
+class _OnOurOwn:
+    """It is no generator, since one that Ctrl-C had left suspended would undo it at any time."""
+
+    def __init__(self, has_x64: bool) -> None:
+        options = [option(value) for option, value in _OUR_OPTIONS.items()]
+        self._blocks = [untraced(), config.enable_x64(has_x64), *options]
+
+    def __enter__(self) -> None:
+        _blocks.outermost = _blocks.outermost or self
+        for each in self._blocks:
+            each.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        for each in self._blocks:
+            if hasattr(each, "prev"):  # it has been entered
+                each.__exit__(None, None, None)
+        if _blocks.outermost is self:
+            _blocks.outermost = None
+
+
+def on_our_own(has_x64: bool) -> AbstractContextManager[None]:
     """Outside whatever the program is tracing, and free of its debugging options."""
-    with (
-        core.eval_context(),
-        config.no_tracing(False),
-        jax.enable_x64(has_x64),
-        jax.transfer_guard("allow"),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.debug_key_reuse(False),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-    ):
-        yield
+    return _OnOurOwn(has_x64)
 
 
-_OPTIONS_IN_THE_WAY = (
-    config.debug_nans,
-    config.debug_infs,
-    config.debug_key_reuse,
-    config.no_tracing,
-)
+def restore_options() -> None:
+    """After a Ctrl-C, which may have landed on the way into or out of `on_our_own`."""
+    if _blocks.outermost:
+        _blocks.outermost.__exit__()
 
 
 def apart_from_options(has_x64: bool) -> AbstractContextManager[None]:
-    """As `on_our_own`, but at no cost if the program has set no option that is in the way."""
-    is_default = (
-        config.enable_x64.value == has_x64
-        and not any(each.value for each in _OPTIONS_IN_THE_WAY)
-        and config.numpy_dtype_promotion.value == "standard"
-        and config.numpy_rank_promotion.value == "allow"
-        and config.transfer_guard_host_to_device.value is None
-        and config.transfer_guard_device_to_host.value is None
+    """As `on_our_own`, but at less cost if the program has set no option that is in the way."""
+    is_in_the_way = any(x.value not in (ours, None) for x, ours in _OUR_OPTIONS.items())
+    return (
+        _OnOurOwn(has_x64) if is_in_the_way or config.enable_x64.value != has_x64 else nullcontext()
     )
-    return nullcontext() if is_default else on_our_own(has_x64)
 
 
 # Jitted functions.
@@ -353,7 +372,8 @@ class EagerInterceptor(core.Trace):  # type: ignore[misc]
         try:
             with core.set_current_trace(self):
                 return function()
-        except KeyboardInterrupt:  # which may have landed on the way into or out of the block
+        except KeyboardInterrupt:  # which may have landed on the way into or out of a block
+            restore_options()
             core.trace_ctx.set_trace(outer)
             raise
 

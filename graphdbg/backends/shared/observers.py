@@ -58,6 +58,10 @@ class StackedObservers:
     def report_late(self, error: Exception) -> None:
         self._observers[-1].report_late(error)
 
+    def close_unattended(self) -> None:
+        for observer in self._observers:
+            observer.close_unattended()
+
     def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None:
         for observer in self._observers:
             observer.add_tensor_filter(filter_name, tensor_filter)

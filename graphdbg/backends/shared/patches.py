@@ -46,8 +46,13 @@ class Installation:
         with self._lock:
             self._users += 1
             if not self._is_in_place:
-                self._is_in_place = True
-                self._apply(self._undoing)
+                try:
+                    self._is_in_place = True
+                    self._apply(self._undoing)
+                except BaseException:  # such as Ctrl-C, after which half of them would stay
+                    self._users, self._is_in_place = self._users - 1, False
+                    self._undoing.close()
+                    raise
         return self._release
 
     def _release(self) -> None:

@@ -39,7 +39,7 @@ class Plain(Way):
 
         def call(target, x):
             key = np.uint32([0, next(seeds)])
-            return target(weights, key, self.tensor(x))
+            return target(weights, key, self.tensor(x)).block_until_ready()
 
         return Job(self._prepared(step), call, lambda: np.array(weights))
 

@@ -1,8 +1,9 @@
 """Turns what the checks of one call have found into suspects and lost updates."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check.hiding_places import HidingPlace, Purpose
 from graphdbg.backends.jax.check.lookouts import Sighting
 from graphdbg.backends.jax.graph.instructions import Value
@@ -25,7 +26,7 @@ def inspection_of(
     outline: Outline,
     faults: Mapping[int, NonFinite],
     sightings: Mapping[HidingPlace, Sighting],
-    scale: float | None = None,
+    arguments: Callable[[], Sequence[Any]],
 ) -> Inspection:
     """`faults` are those of the results, by their places."""
     suspects = [_suspect(outline, k, counts) for k, counts in faults.items()]
@@ -36,6 +37,8 @@ def inspection_of(
     # Whatever else has seen this NaN, the program has dealt with it.
     tests = [y for x, y in handled.items() if x.purpose is Purpose.UPDATE]
     if tests:
+        place = outline.loss_scale
+        scale = None if place is None else float(arrays.own_part(arguments()[place]))
         lost, count = Update(True, scale), max(x.in_some for x in tests)
         has_recovered = count < max(x.executions for x in tests)
     else:

@@ -123,11 +123,8 @@ class Outline:
             for each in self.results
             if each.inputs[0].holds_floats and not each.avals[0].shape and each not in self.writes
         ]
-        contexts = {each: each.inputs[0].instruction.context for each in scalars}
         found = [x for x in scalars if x.name.endswith(f"/{LOSS}")]
-        found += [
-            x for x in scalars if contexts[x].is_differentiated and not contexts[x].is_transposed
-        ]
+        found += [x for x in scalars if _is_differentiated(x.inputs[0])]
         return found[0] if found and self.has_gradients else None
 
     @property
@@ -238,6 +235,14 @@ class Outline:
         )
         function = tracebacks.function_of_jax(forward.context) if is_for_a_call else ""
         return Forward(forward.name, function or forward.op_type, stack)
+
+
+def _is_differentiated(value: Value) -> bool:
+    """Or was, before a loss scaler took its scale out again."""
+    instruction = value.instruction
+    if instruction.op_type == "div" and not instruction.context.is_in_a_derivative:
+        instruction = instruction.inputs[0].instruction
+    return instruction.context.is_differentiated and not instruction.context.is_transposed
 
 
 def _scopes(instruction: Instruction) -> list[str]:

@@ -6,11 +6,33 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from graphdbg.backends.execution import Execution
 from graphdbg.backends.jax.check.inspection import Inspection
+from graphdbg.backends.jax.graph.instructions import holds_floats
 from graphdbg.backends.outcome import Role, Update
 from graphdbg.backends.protocol import Observer
 from graphdbg.model.values import NonFinite
+
+
+class Lineage:
+    """Tells when a step that has been taking its own results is given a new model."""
+
+    def __init__(self) -> None:
+        self.model = object()
+        self._results: list[weakref.ref[Any]] = []
+        self._took_its_own = False
+
+    def follow(self, given: Sequence[Any], results: Sequence[Any]) -> object:
+        """Takes each call in turn, and gives what stands for its model."""
+        takes_its_own = not {id(x()) for x in self._results}.isdisjoint(map(id, given))
+        if self._took_its_own and not takes_its_own:
+            self.model = object()
+        self._took_its_own = takes_its_own
+        floats = (x for x in results if isinstance(x, jax.Array) and x.ndim and holds_floats(x))
+        self._results = list(map(weakref.ref, floats))
+        return self.model
 
 
 class CallOrder(threading.local):
@@ -20,6 +42,8 @@ class CallOrder(threading.local):
         self.previous: Callable[[], LinkedExecution | None] = lambda: None
         self.on_trial: Callable[[], None] | None = None
         """Holds the arrays of one of a function's first calls, to see whether they last."""
+        self.lineages: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()
+        """By function."""
         self.has_recovered = False
         """Whether the program has been seen to deal with a NaN between two calls."""
         self.give_back: Callable[[], None] | None = None
@@ -62,6 +86,10 @@ class LinkedExecution(Execution):
         previous, self._order.previous = self._order.previous(), weakref.ref(self)
         if previous is not None:
             previous.hand_over_to(self)
+
+    def model_of(self, function: Any, results: Sequence[Any]) -> object:
+        lineage = self._order.lineages.setdefault(function, Lineage())
+        return lineage.follow(self.arrays_given(), results)
 
     def hand_over_to(self, following: "LinkedExecution") -> None:
         """Just before that call is made."""

@@ -79,6 +79,7 @@ class _Execution(LinkedExecution):
         self._faults: dict[int, NonFinite] = {}
         self._objects: list[Any] = []
         """The results as the program got them."""
+        self._model: object = None
         self._tested: list[Value] = []
         self._notes: list[str] = []
         self._limits = (MOST_EQUATIONS, MOST_NEW_BYTES)
@@ -151,6 +152,9 @@ class _Execution(LinkedExecution):
         if any(_is_bad(value) for value, _ in left_behind()):
             gc.collect()
         logged = self._note_the_end(returned, left_behind())
+        if self._needs.gradient_norms:
+            signed = self._call.signed
+            self._model = self.model_of(getattr(signed, "__code__", type(signed)), logged.results)
         self.program = tuple(each.primitive for each in log.equations)
         if self._faults and self.has_gradients and not self._needs.waits:
             self.ready = not recovery.loop_tests_for_nans(sys._getframe())
@@ -180,14 +184,16 @@ class _Execution(LinkedExecution):
         updates = found.updates or ([Update(False)] if self.has_gradients else [])
         if self.is_accounted_for:
             found, updates = Inspection([], [], []), []
-        return Reading(found.suspects, False, values, bool(self._needs.watch), updates)
+        return Reading(
+            found.suspects, False, values, bool(self._needs.watch), updates, model=self._model
+        )
 
     def _inspect(self, logged: LoggedCall) -> Inspection:
         lookouts = self._log.lookouts
         if not (self._faults or (lookouts and lookouts.has_seen_a_fault)):
             return Inspection([], [], [])
         sightings = lookouts.sightings_in(logged.outline) if lookouts else {}
-        found = inspection_of(logged.outline, self._faults, sightings)
+        found = inspection_of(logged.outline, self._faults, sightings, lambda: logged.given)
         if found.updates or not self.has_gradients or self.was_given_a_nan():
             return found
         if not self.ready:

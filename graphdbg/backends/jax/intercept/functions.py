@@ -48,6 +48,9 @@ def _observe(observer: Observer, call: JittedCall | EagerCall) -> Any:
         if call.order.give_back:
             call.order.give_back()
         raise
+    except KeyboardInterrupt:
+        private.restore_options()
+        raise
     finally:
         call.order.give_back = None
 

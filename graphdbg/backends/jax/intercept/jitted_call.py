@@ -84,6 +84,7 @@ class _Execution(LinkedExecution):
         self._lookout: Lookout | None = None
         self._are_finite: Any = None
         """On the device. None if the host must look at the results itself."""
+        self._model: object = None
         self._tested: list[Value] = []
 
     def prepare(self) -> None:
@@ -145,6 +146,8 @@ class _Execution(LinkedExecution):
         if self._may_recover_later and self._faults:
             self.ready = False
             saved.move_to_the_host()
+        if self._needs.gradient_norms:
+            self._model = self.model_of(pace, saved.results)
         pace.calls += 1
         if self._needs.check and pace.calls <= _CALLS_ON_TRIAL:
             lasting = [x for k, x in enumerate(saved.given) if k not in program.donated]
@@ -173,7 +176,9 @@ class _Execution(LinkedExecution):
             updates = [Update(False)]
         if self.is_accounted_for:
             found, updates = Inspection([], [], []), []
-        return Reading(found.suspects, all_finite, values, self._lacks_watched, updates)
+        return Reading(
+            found.suspects, all_finite, values, self._lacks_watched, updates, model=self._model
+        )
 
     def _is_all_finite(self) -> bool:
         program, saved = self.program, self.saved
@@ -204,14 +209,10 @@ class _Execution(LinkedExecution):
                 raise
         if not faults and not sightings:
             return Inspection([], [], [])
-        found = inspection_of(program.outline, faults, sightings, self._scale(sightings))
+        found = inspection_of(program.outline, faults, sightings, saved.arguments)
         if self._may_recover_later and not found.updates and not self.was_given_a_nan():
             return self.with_recovery(found, saved.results, faults)
         return found
-
-    def _scale(self, sightings: Mapping[Any, Any]) -> float | None:
-        place = self.program.outline.loss_scale if sightings else None
-        return None if place is None else float(arrays.own_part(self.saved.arguments()[place]))
 
     @property
     def has_gradients(self) -> bool:

@@ -5,8 +5,8 @@ The patches are in place while anything needs them, and do nothing on a thread w
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
@@ -52,14 +52,14 @@ def _observer() -> Observer | None:
     return None if is_a_part else _everywhere[-1]
 
 
-@contextmanager
-def listening(observer: Observer) -> Iterator[None]:
-    """On this thread."""
-    _thread.observers.append(observer)
+def call_observed(observer: Observer, call: Callable[[], Any]) -> Any:
+    """Shows the observer the jitted calls that this one makes on its thread."""
+    outer = _thread.observers
     try:
-        yield
+        _thread.observers = [*outer, observer]
+        return call()
     finally:
-        _thread.observers.pop()
+        _thread.observers = outer
 
 
 def find_runs(observer: Observer) -> Callable[[], None]:

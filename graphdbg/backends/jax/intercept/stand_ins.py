@@ -20,7 +20,6 @@ from graphdbg.backends.jax.intercept.functions import (
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.stand_in import StandIn
-from graphdbg.model.errors import GraphdbgError
 
 _ONLY_A_PART = (
     "{} is being traced into another function, and such calls are not checked. Give graphdbg the "
@@ -69,18 +68,8 @@ class _Watch:
         self.observer = observer
         if needs_hooks:
             weakref.finalize(self, patches.install())
-        # Registered now, it runs before JAX's own exit handler.
-        finishing = weakref.finalize(self, _finish, observer)
-        atexit.register(finishing)
-
-
-def _finish(observer: Observer) -> None:
-    try:
-        observer.close()
-    except GraphdbgError as error:  # there is no call left to raise it from
-        observer.say_once("last call", str(error))
-    except SystemExit:  # `exit` at the prompt
-        pass
+        # Exit handlers run in reverse, so this one comes before JAX's own.
+        atexit.register(weakref.finalize(self, observer.close_unattended))
 
 
 class _Function(StandIn):
@@ -153,8 +142,8 @@ class _Caller(_Function):
     """Each outermost jitted call that it makes is a run."""
 
     def _graphdbg_run(self, args: Any, kwargs: Any) -> Any:
-        with patches.listening(self._graphdbg_observer):
-            result = self._graphdbg_target(*args, **kwargs)
+        call = partial(self._graphdbg_target, *args, **kwargs)
+        result = patches.call_observed(self._graphdbg_observer, call)
         if _is_of_keras(self._graphdbg_target):
             self._graphdbg_observer.settle()
         return result

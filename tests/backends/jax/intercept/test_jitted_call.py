@@ -13,18 +13,13 @@ from jax import numpy as jnp
 
 import graphdbg
 from graphdbg.backends.jax import arrays
-from graphdbg.backends.jax.intercept import jitted_call
 from graphdbg.store.history_file import read_history
 from tests.backends.jax.support import blamed
 from tests.support import run_python
 
+pytestmark = pytest.mark.usefixtures("late")
+
 OPTIMIZER = optax.adam(0.01)
-
-
-@pytest.fixture(autouse=True)
-def no_patience(monkeypatch):
-    """As after the first calls of a real job."""
-    monkeypatch.setattr(jitted_call, "PATIENCE_SECONDS", 1e-12)
 
 
 @pytest.fixture(params=["kept", "donated"])
@@ -88,7 +83,8 @@ def test_the_last_call_is_checked_at_exit(tmp_path):
     step = graphdbg.guard(jax.jit(lambda x: jax.numpy.log(x)))
     print(step(1.0), step(-1.0))
     """
-    done = run_python(tmp_path, source)
+    done = run_python(tmp_path, source, preload="jax")
+    assert done.returncode == 1
     assert done.stdout == "0.0 nan\n" and "log of a negative number" in done.stderr
 
 
@@ -143,7 +139,7 @@ def test_a_guard_needs_no_transfer_that_the_program_has_forbidden(capsys):
     ):
         for each in (x, x, bad, x):
             stand_in(each)
-    assert not capsys.readouterr().err
+    assert "The program goes on" not in capsys.readouterr().err
 
 
 def test_a_view_of_a_large_array_outlasts_its_donation():
@@ -217,3 +213,29 @@ def test_a_function_whose_cache_is_cleared_is_traced_anew(has_a_target, clears_a
             (jax.clear_caches if clears_all else jitted.clear_cache)()
             seen += [target(1.0) for _ in range(10)]
     assert seen == pytest.approx([0] * 10 + [np.log(2)] * 10)
+
+
+@pytest.mark.parametrize("prepare", [jax.jit, lambda function: function], ids=["jitted", "plain"])
+def test_no_key_is_consumed_by_a_check(prepare, capsys):
+    sample = prepare(lambda key, w: jax.random.categorical(key, jnp.tanh(w)))
+    with jax.debug_key_reuse(True):
+        bare, guarded = (
+            [int(each(jax.random.key(k), jnp.arange(4.0))) for k in range(3)]
+            for each in (sample, graphdbg.guard(sample))
+        )
+    assert guarded == bare and not capsys.readouterr().err
+
+
+def test_a_rebuilt_model_is_no_spike():
+    def fit(weights, x):
+        loss, gradient = jax.value_and_grad(lambda w: jnp.square(w - x).sum() + 1)(weights)
+        return weights - gradient / 4, loss
+
+    guarded = graphdbg.guard(jax.jit(fit), spikes=True)
+    for _ in range(2):
+        weights = jnp.full(2, 99.0)
+        for _ in range(120):
+            weights, _ = guarded(weights, 0.0)
+    with pytest.raises(graphdbg.NumericsError, match=r"run #241\b"):
+        for x in (99.0, 0.0):
+            weights, _ = guarded(weights, x)

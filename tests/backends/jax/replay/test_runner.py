@@ -196,3 +196,15 @@ def test_what_each_iteration_makes_alike_is_made_once(tmp_path):
     _, run = recorded(looping, tmp_path, jnp.zeros((2, 2)))
     assert values(run, "scan/exp") == [[[1, 1], [1, 1]]] * 3
     assert values(run, "scan/dot_general") == [[0, 0], [2, 2], [6, 6]]
+
+
+@pytest.mark.parametrize("prepare", [jax.jit, lambda function: function], ids=["jitted", "plain"])
+def test_a_block_in_float64_is_replayed_as_such(prepare):
+    def step(x):
+        with jax.enable_x64(True):
+            large = jnp.exp(x.astype(jnp.float64) * 100)
+            shares = (large / large.sum()).astype(jnp.float32)
+        return shares * log(x)
+
+    error, run = fault_of(step, BAD, prepare=prepare)
+    assert blamed(error).endswith("# the log") and run.tensor("exp")[0] > 1e40

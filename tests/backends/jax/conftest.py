@@ -1,0 +1,9 @@
+import pytest
+
+from graphdbg.backends.jax.intercept import jitted_call
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """Every call but a function's first is checked after the next, as in a long job."""
+    monkeypatch.setattr(jitted_call, "PATIENCE_SECONDS", 1e-12)

@@ -1,0 +1,92 @@
+"""Plain functions."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import pytest
+from jax import numpy as jnp
+
+from graphdbg.backends.jax.intercept import eager_call
+from tests.backends.jax.support import blamed, fault_of
+
+BAD = np.float32([1, -1])
+
+
+def plain(function):
+    return function
+
+
+def log(x):
+    return jnp.log(x)  # the log
+
+
+@dataclass
+class Metrics:
+    values: list
+
+
+def into_a_reference(total, x):
+    total[...] = total[...] + log(x)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [into_a_reference, jax.jit(into_a_reference), lambda y, x: jax.ref.addupdate(y, ..., log(x))],
+    ids=["assigned", "jitted", "added"],
+)
+def test_a_nan_in_a_reference_is_a_fault(write):
+    total = jax.new_ref(jnp.ones(2))
+    error, _ = fault_of(lambda x: write(total, x), BAD, prepare=plain)
+    assert blamed(error).endswith("# the log") and total[0] == 1
+
+
+def test_a_nan_is_followed_through_a_reference_of_the_functions_own():
+    def step(x):
+        total = jax.new_ref(jnp.ones(2))
+        jax.jit(lambda x: into_a_reference(total, x))(x)
+        return jax.freeze(total) * 2
+
+    assert blamed(fault_of(step, BAD, prepare=plain)[0]).endswith("# the log")
+
+
+@pytest.mark.parametrize("convert", [plain, np.array, lambda x: float(x.sum())])
+def test_a_nan_in_a_list_inside_an_object_is_a_fault(convert):
+    error, _ = fault_of(lambda x: Metrics([convert(log(x))]), BAD, prepare=plain)
+    assert blamed(error).endswith("# the log")
+
+
+def test_a_decision_inside_a_jitted_part_is_looked_into():
+    error, _ = fault_of(lambda x: jax.jit(lambda y: log(y).argmax())(x) + 1, BAD, prepare=plain)
+    assert blamed(error).endswith("# the log")
+
+
+@pytest.fixture
+def short_log(monkeypatch):
+    monkeypatch.setattr(eager_call, "MOST_EQUATIONS", 20)
+    monkeypatch.setattr(eager_call, "MOST_NEW_BYTES", 1 << 12)
+
+
+def test_a_whole_training_loop_is_stopped_soon_after_its_fault(short_log):
+    steps = []
+
+    def train(weights):
+        for number in range(999):
+            x = np.float32(-1 if number == 20 else 1)
+            weights = weights - jax.grad(lambda w, x=x: (w * log(x)).sum())(weights)
+            steps.append(number)
+
+    error, run = fault_of(train, jnp.ones(2), prepare=plain)
+    assert blamed(error).endswith("# the log") and len(steps) < 40 and len(run.records) < 150
+
+
+def test_a_long_loop_holds_only_its_last_batches(short_log):
+    def evaluate():
+        total = jnp.zeros(())
+        for number in range(50):
+            total += log(np.full(256, 48.0 - number, np.float32)).sum()
+        return total
+
+    error, run = fault_of(evaluate, prepare=plain)
+    assert blamed(error).endswith("# the log") and "many more ops" in run.notes[0]
+    assert len(run.feeds) < 12
