@@ -57,6 +57,8 @@ class Forward(NamedTuple):
 
 GRADIENT_SUFFIX = "/grad"
 """After a weight's name, it names the gradient that is accumulated for it."""
+GIVEN_GRADIENT = "given_gradient"
+"""An attribute of an argument that an earlier call has computed as a gradient."""
 SOURCE = "source"
 """The attribute that says, in words, what a node's values come from outside the graph."""
 MODULE = "module"

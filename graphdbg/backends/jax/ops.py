@@ -154,7 +154,7 @@ ROWS: dict[str, Entry] = {
     "dynamic_slice": Row("index", index=lambda x: _window(x, 1, x.out_shape)),
     "dynamic_update_slice": Row("overwrite", index=lambda x: _window(x, 2, x.shape(1))),
     "gather": _gather,
-    **rows("pad scatter tile", _REARRANGE),
+    **rows("pad scatter scatter-max scatter-min tile", _REARRANGE),
     "empty": Row("allocate"),
     # graphdbg's own nodes: results, and the slice that an iteration of a scan takes.
     **rows("result while_result", Row("identity")),

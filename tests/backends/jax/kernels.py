@@ -79,6 +79,8 @@ KERNELS = [
     Kernel("gather", lambda x: jnp.take(x, np.array([3, 0]), axis=1)),
     Kernel("gather", lambda x: jnp.take_along_axis(x, np.array([[0], [2], [3]]), 1)),
     op("pad", [MATRIX, ()], ((1, 0, 0), (-1, 0, 1))),
+    Kernel("scatter-max", lambda x, y: x.at[np.array([0, 2])].max(y), (MATRIX, (2, 4))),
+    Kernel("scatter-min", lambda x, y: x.at[np.array([0, 2])].min(y), (MATRIX, (2, 4))),
     Kernel("scatter", lambda x, y: x.at[np.array([0, 2])].set(y), (MATRIX, (2, 4))),
     Kernel("tile", lambda x: lax.tile(x, (2, 1))),
     Kernel("result", lambda x: x),

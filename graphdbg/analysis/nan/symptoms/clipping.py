@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
-from graphdbg.model.graph import GRADIENT_SUFFIX
+from graphdbg.model.graph import GIVEN_GRADIENT, GRADIENT_SUFFIX
 from graphdbg.model.ops import Trait
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
@@ -37,7 +37,8 @@ def _is_a_gradient_norm(run: Run, norm: TensorRecord) -> bool:
 
     def is_a_gradient(record: TensorRecord) -> bool:
         name = record.variable or record.node_name
-        return bool(nodes[record.node_name].forward) or name.endswith(GRADIENT_SUFFIX)
+        node = nodes[record.node_name]
+        return bool(node.forward) or GIVEN_GRADIENT in node.attrs or name.endswith(GRADIENT_SUFFIX)
 
     def made_from(record: TensorRecord) -> list[TensorRecord]:
         """An updated weight comes from gradients too, but what is computed with it is none."""

@@ -49,8 +49,12 @@ class HidingPlace(NamedTuple):
 def hiding_places(outline: Outline) -> list[HidingPlace]:
     """One for each value."""
     tests = list(filter(None, (_as_a_test(outline, each) for each in outline.inner)))
-    places = {each.value: each for each in _update_tests(outline, tests)}
     trials = _Trials(outline)
+    # A loss that is computed at the proposal is no loss of the step's own.
+    of_updates = [
+        x for x in tests if not (x.value.aval.shape == () and trials.is_one(x.op, x.value))
+    ]
+    places = {each.value: each for each in _update_tests(outline, of_updates)}
     for each in tests:
         if each.value not in places and trials.is_one(each.op, each.value):
             places[each.value] = HidingPlace(each.op, each.value, Hidden.NAN, Purpose.TRIAL)

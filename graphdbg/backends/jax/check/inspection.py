@@ -29,10 +29,12 @@ def inspection_of(
     arguments: Callable[[], Sequence[Any]],
 ) -> Inspection:
     """`faults` are those of the results, by their places."""
+    if sightings:
+        outline.name_instructions()
     suspects = [_suspect(outline, k, counts) for k, counts in faults.items()]
     handled = {x: y for x, y in sightings.items() if x.purpose is not Purpose.NONE and y.is_known}
     if not handled:
-        names = dict.fromkeys(outline.named(each.op) for each in sightings if not suspects)
+        names = dict.fromkeys(each.op.name for each in sightings if not suspects)
         return Inspection([*suspects, *(Suspect(x, Role.HIDING_PLACE) for x in names)], [], [])
     # Whatever else has seen this NaN, the program has dealt with it.
     tests = [y for x, y in handled.items() if x.purpose is Purpose.UPDATE]

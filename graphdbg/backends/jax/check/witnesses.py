@@ -76,6 +76,10 @@ def _corner(value: Any) -> Any:
     return lax.slice(value, [0] * value.ndim, limits).real.astype(jnp.float32).ravel()
 
 
+def _nan_to_inf(value: Any) -> Any:
+    return jnp.where(jnp.isnan(value), jnp.inf, value)
+
+
 def _tolerance(dtype: Any, corner: Any) -> Any:
     """The step and the prediction are compiled apart, and so may round differently."""
     if not jnp.issubdtype(dtype, jnp.inexact):
@@ -135,7 +139,10 @@ class _Prediction:
     def corners(self, arguments: Mapping[Value, Any]) -> list[Any]:
         """Under a trace. An element that depends on the gradients is NaN."""
         first, second = (self._evaluated(arguments, each) for each in self._placeholders)
-        return [jnp.where(x == y, x, jnp.nan) for x, y in zip(first, second, strict=True)]
+        pairs = list(zip(first, second, strict=True))
+        if math.isnan(self.sign.value):  # if it would spread, any finite element is a witness
+            pairs = [(_nan_to_inf(x), _nan_to_inf(y)) for x, y in pairs]
+        return [jnp.where(x == y, x, jnp.nan) for x, y in pairs]
 
     def _evaluated(self, arguments: Mapping[Value, Any], placeholder: float) -> list[Any]:
         known: dict[Value, Any] = {}

@@ -14,7 +14,7 @@ from graphdbg.backends.jax.ops import TRANSLATION
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.stacks import graph_with_sources
-from graphdbg.model.graph import MODULE, SOURCE, Forward, Graph, Kind, Node, Stack
+from graphdbg.model.graph import GIVEN_GRADIENT, MODULE, SOURCE, Forward, Graph, Kind, Node, Stack
 from graphdbg.model.history import LOSS
 from graphdbg.model.ordering import reachable
 
@@ -55,6 +55,7 @@ class Outline:
         """The results of a plain function that it did not return, but stored."""
         self.not_passed: Collection[Instruction] = ()
         """The arguments of a plain function that it was not called with, but reached."""
+        self._are_named = False
         self._tracebacks = Tracebacks(caller)
 
     def _find_state(self, states: set[int]) -> dict[Instruction, Instruction]:
@@ -160,16 +161,16 @@ class Outline:
         first = pairs[0][0].name.partition("/")[0] if pairs else ""
         return [value for each, value in pairs if each.name.partition("/")[0] == first]
 
-    def named(self, instruction: Instruction) -> str:
-        """Its name, which it gets only with the graph."""
-        nodes = self.graph.nodes
-        return nodes[instruction.name].name
+    def name_instructions(self) -> None:
+        """It takes time, so it is left until a name is needed."""
+        if not self._are_named:
+            link_gradients([*self.inner, *self.results], self._tracebacks)
+            self._name()
+            self._are_named = True
 
     @cached_property
     def graph(self) -> Graph:
-        """Asking for it gives each instruction its name."""
-        link_gradients([*self.inner, *self.results], self._tracebacks)
-        self._name()
+        self.name_instructions()
         every = (*self.arguments, *self.constants, *self.inner, *self.results)
         return graph_with_sources(list(map(self._node, every)), TRANSLATION)
 
@@ -202,6 +203,8 @@ class Outline:
             attrs[SOURCE] = f"JAX's {function}, which gives that where it has no answer"
         if scope := self._module_of(instruction.forward or instruction):
             attrs[MODULE] = scope
+        if instruction.op_type == "argument" and Value(instruction) in self.given_gradients:
+            attrs[GIVEN_GRADIENT] = True
         written = self.writes.get(instruction)
         has_alias = instruction is self.loss and LOSS not in (x.name for x in self.arguments)
         node = Node(

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from graphdbg.backends.jax.graph.instructions import Cond, Instruction, Value
+from graphdbg.model.values import NonFinite
 
 _STATE = re.compile(
     r"(\w*(params?|parameters|variables|state|model)|weights|theta|opt|optimizer)(/|$)"
@@ -64,3 +65,16 @@ def _is_a_decay(factor: Value) -> bool:
     if factor.instruction.op_type != "literal":
         return not factor.aval.shape
     return bool(_LEAST_DECAY <= abs(factor.instruction.constant) <= 1)
+
+
+def is_a_start_value(users: Sequence[Instruction], counts: NonFinite) -> bool:
+    """Whether an argument's infinities only say "nothing yet", as those of a running minimum do.
+
+    That also holds for one that the step hands back untouched.
+    """
+    op_types = {each.op_type for each in users}
+    if counts.total == counts.positive_inf:
+        return op_types <= {"min", "scatter-min"}
+    if counts.total == counts.negative_inf:
+        return op_types <= {"max", "scatter-max"}
+    return not counts.nan and not op_types

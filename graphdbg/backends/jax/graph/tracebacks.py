@@ -10,6 +10,7 @@ import jax
 
 from graphdbg.backends.jax import private
 from graphdbg.backends.jax.graph.instructions import Context
+from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.stacks import frame_at
 from graphdbg.model.graph import Stack
 
@@ -65,7 +66,7 @@ def _is_of_jax(code: CodeType) -> bool:
 
 
 def _read(traceback: Any) -> _Place:
-    places = private.places_in(traceback)
+    places = [each for each in private.places_in(traceback) if each[0].co_name != DISGUISED]
     inside = [_is_of_jax(code) for code, _ in places]
     # Of JAX's own frames, only the first that the program has called tells anything.
     kept = [x for k, x in enumerate(places) if not (inside[k] and k and inside[k - 1])]
@@ -86,6 +87,11 @@ def _runs_a_rule(code: CodeType) -> bool:
 
 def calling_frame() -> FrameType:
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_ON_THE_WAY):
+    while frame.f_back and _is_on_the_way(frame):
         frame = frame.f_back
     return frame
+
+
+def _is_on_the_way(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module.startswith(_ON_THE_WAY) or frame.f_code.co_name == DISGUISED

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.patches import patch
 from graphdbg.model.ordering import reachable
 
@@ -37,7 +38,7 @@ def _in_a_scope(original: Any) -> Any:
             with ExitStack() as scopes:
                 for part in below:
                     scopes.enter_context(jax.named_scope(str(part)))
-                return original(module, *args, **kwargs)
+                return call_from(sys._getframe(), original, module, *args, **kwargs)
         finally:
             _thread.paths, _thread.current = paths, outer
 

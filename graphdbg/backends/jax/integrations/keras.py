@@ -11,6 +11,7 @@ import jax
 
 from graphdbg.backends.jax import private
 from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.patches import patch
 from graphdbg.model.graph import Frame
 
@@ -76,7 +77,7 @@ def _in_a_scope(original: Any) -> Any:
     def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame = keras.applied_again_at(layer)
         if frame is None:
-            return original(layer, *args, **kwargs)
+            return call_from(sys._getframe(), original, layer, *args, **kwargs)
         scope = f"{Path(frame.file).stem}_line_{frame.line}"
         _applications[scope] = frame
         with jax.named_scope(scope):

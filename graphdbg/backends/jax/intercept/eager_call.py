@@ -24,6 +24,7 @@ from graphdbg.backends.jax.replay.recipe import JaxRecipe, can_replay
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.outcome import Outcome, Reading, Role, Update
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.model.values import Array, NonFinite
 
 MOST_EQUATIONS = 10_000
@@ -60,7 +61,7 @@ class EagerCall:
         return {f"{name}:0": arrays.own_part(each) for name, each in there}
 
     def run_bare(self) -> Any:
-        return self.function(*self._args, **self._kwargs)
+        return call_from(sys._getframe(), self.function, *self._args, **self._kwargs)
 
     def execution(self, needs: Needs) -> Execution:
         return _Execution(self, needs)
@@ -196,12 +197,10 @@ class _Execution(LinkedExecution):
         found = inspection_of(logged.outline, self._faults, sightings, lambda: logged.given)
         if found.updates or not self.has_gradients or self.was_given_a_nan():
             return found
-        if not self.ready:
-            return self.with_recovery(found, self._objects, self._faults)
         only_the_loss = self._faults and all(each.role is Role.RESULT for each in found.suspects)
         if only_the_loss and recovery.function_tests_for_nans(self._call.function):
             return found._replace(updates=[Update(True)])
-        return found
+        return found if self.ready else self.with_recovery(found, self._objects, self._faults)
 
     @property
     def has_gradients(self) -> bool:

@@ -2,6 +2,7 @@
 
 import atexit
 import operator
+import sys
 import weakref
 from functools import partial
 from types import MethodType
@@ -19,6 +20,7 @@ from graphdbg.backends.jax.intercept.functions import (
 )
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.stand_in import StandIn
 
 _ONLY_A_PART = (
@@ -83,7 +85,7 @@ class _Function(StandIn):
             return self._graphdbg_run(args, kwargs)
         if not self._graphdbg_observer.run_count:
             self._graphdbg_observer.say_once("traced", _ONLY_A_PART.format(name_of(target)))
-        return target(*args, **kwargs)
+        return call_from(sys._getframe(), target, *args, **kwargs)
 
     def _graphdbg_run(self, args: Any, kwargs: Any) -> Any:
         return call_plain(self._graphdbg_observer, self._graphdbg_target, args, kwargs)
@@ -142,7 +144,7 @@ class _Caller(_Function):
     """Each outermost jitted call that it makes is a run."""
 
     def _graphdbg_run(self, args: Any, kwargs: Any) -> Any:
-        call = partial(self._graphdbg_target, *args, **kwargs)
+        call = partial(call_from, sys._getframe(), self._graphdbg_target, *args, **kwargs)
         result = patches.call_observed(self._graphdbg_observer, call)
         if _is_of_keras(self._graphdbg_target):
             self._graphdbg_observer.settle()

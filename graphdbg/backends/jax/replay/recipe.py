@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from graphdbg.backends.jax import arrays, private
+from graphdbg.backends.jax.graph import state
 from graphdbg.backends.jax.graph.instructions import Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.intercept.callbacks import Answer
@@ -17,7 +18,7 @@ from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.rules.raised import with_raise
 from graphdbg.backends.rules.reconcile import reconcile
 from graphdbg.model.errors import describe
-from graphdbg.model.graph import ONLY_COMPILED, Kind
+from graphdbg.model.graph import MAKES_A_MASK, ONLY_COMPILED, Graph, Kind
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array
 
@@ -87,7 +88,7 @@ class JaxRecipe:
 
     def _replayed(self, replaced: Replaced) -> tuple[Run, Replay]:
         outline = self.outline()
-        graph = outline.graph
+        outline.name_instructions()
         replay = Replay(outline, self.answers, replaced, keeps_all=self.needs.waits)
         notes, failure = list(self.notes), None
         try:
@@ -109,7 +110,7 @@ class JaxRecipe:
         place = outline.loss_scale
         scale = None if place is None else given.get(outline.arguments[place])
         run = replay.builder.build(
-            graph,
+            _with_start_values(outline, replay),
             [*fetches, *(each.name for each in self.tested)],
             feeds,
             failure,
@@ -121,6 +122,17 @@ class JaxRecipe:
             step=_step_of(outline, replay),
         )
         return run, replay
+
+
+def _with_start_values(outline: Outline, replay: Replay) -> Graph:
+    """The graph, in which the arguments that hold an infinity on purpose are marked as masks."""
+    graph, marked = outline.graph, []
+    for place, argument in enumerate(outline.arguments[: len(replay.builder.records)]):
+        if argument.kind is Kind.FEED and (counts := replay.builder.faults(place)):
+            users = [each.instruction for each in outline.users.get(Value(argument), ())]
+            if state.is_a_start_value(users, counts):
+                marked.append(graph.node(argument.name)._replace(attrs={MAKES_A_MASK: True}))
+    return graph.with_nodes(marked) if marked else graph
 
 
 def _on_host(value: Any) -> Array | None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.stacks import locals_of, owner_of
 from graphdbg.backends.torch.integrations import layers
-from graphdbg.backends.torch.intercept.callers import DISGUISED
 from graphdbg.backends.torch.tensors import float_parts
 from graphdbg.model.graph import GRADIENT_SUFFIX, Owner
 

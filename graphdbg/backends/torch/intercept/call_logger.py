@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.torch import errors, private
 from graphdbg.backends.torch.check.candidates import Candidate
 from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probing_inside
@@ -28,7 +29,6 @@ from graphdbg.backends.torch.intercept.call_log.log import (
     Kind,
     is_compiled,
 )
-from graphdbg.backends.torch.intercept.callers import call_from
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import (
     PausableMode,

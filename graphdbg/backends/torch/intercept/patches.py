@@ -16,12 +16,12 @@ from typing import Any, Protocol
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
-from graphdbg.backends.torch.intercept.callers import call_from
 from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
 
 Proceed = Callable[..., Any]

@@ -47,7 +47,7 @@ def in_two_calls(batches):
         changes, state = OPTIMIZER.update(grads, state)
         return weights + changes, state
 
-    gradient_of, update = jax.jit(jax.grad(loss_of)), jax.jit(update, donate_argnums=(0, 1, 2))
+    gradient_of, update = jax.jit(jax.grad(loss_of)), jax.jit(update, donate_argnums=(0, 1))
     weights, state = jnp.ones(2), OPTIMIZER.init(jnp.ones(2))
     for x in batches:
         weights, state = update(weights, state, gradient_of(weights, x))

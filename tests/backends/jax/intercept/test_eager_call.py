@@ -1,5 +1,6 @@
 """Plain functions."""
 
+import warnings
 from dataclasses import dataclass
 
 import jax
@@ -90,3 +91,13 @@ def test_a_long_loop_holds_only_its_last_batches(short_log):
     error, run = fault_of(evaluate, prepare=plain)
     assert blamed(error).endswith("# the log") and "many more ops" in run.notes[0]
     assert len(run.feeds) < 12
+
+
+def test_a_warning_keeps_the_line_of_the_functions_caller():
+    def step(x):
+        warnings.warn("old", DeprecationWarning, stacklevel=2)
+        return jnp.exp(x)
+
+    with pytest.warns(DeprecationWarning) as heard:
+        graphdbg.guard(step)(BAD)
+    assert [each.filename for each in heard] == [__file__]

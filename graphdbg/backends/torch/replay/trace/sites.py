@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.nn import Module
 
+from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.stacks import NotedStack, frame_at, locals_of, owner_of
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.intercept.callers import DISGUISED
 from graphdbg.model.graph import Frame, Owner, Stack
 
 _NEAR = 6

@@ -10,13 +10,11 @@ from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-import torch
-
 DISGUISED = "<graphdbg>"
 """The function name of such a frame. Stacks leave it out."""
 
-_PACKAGE = os.path.join(Path(__file__).parents[3], "")
-_REDISPATCH = torch.overrides.handle_torch_function.__code__
+_PACKAGE = os.path.join(Path(__file__).parents[2], "")
+_REDISPATCH = "handle_torch_function"
 _MOST_KNOWN = 4096
 _known: dict[tuple[int, int], tuple[CodeType, CodeType]] = {}
 """By the caller's code and instruction. Holding that code keeps its id from being reused."""
@@ -42,7 +40,7 @@ def _disguised_as(frame: FrameType) -> CodeType:
 def _programs_frame(frame: FrameType) -> FrameType:
     """The frame that would be the caller without graphdbg."""
     while (outer := frame.f_back) is not None:
-        if frame.f_code is _REDISPATCH:  # a function in Python has found our mode, and starts anew
+        if frame.f_code.co_name == _REDISPATCH:  # PyTorch has found our mode, and starts anew
             frame = outer.f_back or outer
         elif frame.f_code.co_filename.startswith(_PACKAGE):
             frame = outer
