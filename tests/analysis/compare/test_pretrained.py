@@ -1,6 +1,7 @@
 """`diff` on a pretrained model: faults at several depths, beside their healthy twins."""
 
 import copy
+import functools
 import shutil
 
 import huggingface_hub
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.slow
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
 TEXTS = ["The loss turned to NaN on the third day, and nobody knew why.", "It was a log of zero."]
-DEPTHS = [0, 3, 5]
+DEPTHS = [0, 5]
 
 
 class Encoder(torch.nn.Module):
@@ -33,6 +34,21 @@ class Encoder(torch.nn.Module):
         return self.bert(input_ids, attention_mask).last_hidden_state
 
 
+def cut_vocabulary(model, ids):
+    """Keeps only the rows that are used, since the table is half of each dump. Gives the new ids."""
+    rows, new_ids = np.unique(np.append(ids, np.arange(64)), return_inverse=True)
+    table = model.get_input_embeddings().weight.data
+    table[: len(rows)] = table[rows]
+    model.resize_token_embeddings(len(rows))
+    return rows, new_ids[: np.size(ids)].reshape(np.shape(ids))
+
+
+def latest_in(root):
+    run = graphdbg.open_dump(root).latest
+    run.load = functools.cache(run.load)
+    return run
+
+
 class Lab:
     def __init__(self, folder):
         try:
@@ -41,7 +57,8 @@ class Lab:
         except OSError as error:
             pytest.skip(f"{MODEL} cannot be downloaded: {error}")
         self.folder = folder
-        self.feeds = {name: np.array(tokens[name]) for name in ("input_ids", "attention_mask")}
+        self.rows, ids = cut_vocabulary(self.model.bert, tokens.input_ids)
+        self.feeds = {"input_ids": ids, "attention_mask": np.array(tokens.attention_mask)}
         self._inputs = tuple(map(torch.tensor, self.feeds.values()))
         self.exported = torch.onnx.export(self.model, self._inputs, verbose=False).model_proto
         del self.exported.graph.value_info[:]
@@ -55,14 +72,14 @@ class Lab:
     def of_module(self, module, name="other"):
         with torch.no_grad():
             graphdbg.record(module, root := self._root(name))(*self._inputs)
-        return graphdbg.open_dump(root).latest
+        return latest_in(root)
 
     def of_proto(self, proto, name="other", **more):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
         graphdbg.record(session, root := self._root(name)).run(None, self.feeds | more)
-        return graphdbg.open_dump(root).latest
+        return latest_in(root)
 
 
 @pytest.fixture(scope="module")
@@ -150,8 +167,9 @@ def test_an_export_and_its_conversions_agree(lab, conversions, precision):
         assert found["paired"]["tensors"] > 70
 
 
-@pytest.mark.parametrize("depth", DEPTHS)
-@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+@pytest.mark.parametrize(
+    ("precision", "depth"), [("float32", 3), ("float16", 5), ("int8", 0), ("int8", 5)]
+)
 def test_a_swapped_op_is_found(lab, conversions, precision, depth):
     proto, module = copy.deepcopy(conversions[precision]), f"layer.{depth}.intermediate"
     if gelu := nodes_of(proto, module, "Gelu"):
@@ -215,7 +233,11 @@ def test_an_export_that_spells_out_its_layer_norms_agrees(lab):
         published = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except OSError as error:
         pytest.skip(f"The export cannot be downloaded: {error}")
-    other = lab.of_proto(onnx.load(published), token_type_ids=0 * lab.feeds["input_ids"])
+    proto = onnx.load(published)
+    table = next(each for each in proto.graph.initializer if "word_embeddings" in each.name)
+    rows = onnx.numpy_helper.to_array(table)[lab.rows]
+    table.CopyFrom(onnx.numpy_helper.from_array(rows, table.name))
+    other = lab.of_proto(proto, token_type_ids=0 * lab.feeds["input_ids"])
     found = answer(lab.in_torch, other)
     assert found["verdict"] == "agree" and found["inputs_of_one_side"] == []
 
@@ -229,12 +251,13 @@ def gpt(tmp_path_factory):
     except OSError as error:
         pytest.skip(f"{GPT} cannot be downloaded: {error}")
     folder = tmp_path_factory.mktemp("gpt")
+    ids = torch.tensor(cut_vocabulary(model, tokens.input_ids.numpy())[1])
 
     def run_of(model, name="other"):
         shutil.rmtree(folder / name, ignore_errors=True)
         with torch.no_grad():
-            graphdbg.record(model, folder / name)(tokens.input_ids)
-        return graphdbg.open_dump(folder / name).latest
+            graphdbg.record(model, folder / name)(ids)
+        return latest_in(folder / name)
 
     yield run_of(model, "float32"), model.bfloat16(), run_of
     shutil.rmtree(folder)

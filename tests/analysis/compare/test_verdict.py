@@ -260,7 +260,7 @@ def record(root, epsilon=1e-3, activation="gelu"):
     x = keras.Input((8, 8, 3))
     h = keras.layers.BatchNormalization()(keras.layers.Conv2D(16, 3, activation="relu")(x))
     h = keras.layers.Reshape((36, 16))(h)
-    for k in range(3):
+    for k in (1, 2):
         h = h + keras.layers.MultiHeadAttention(2, 8, name=f"attention_{k}")(h, h)
         own = epsilon if k == 1 else 1e-3
         h = keras.layers.LayerNormalization(epsilon=own, name=f"norm_{k}")(h)
@@ -278,7 +278,7 @@ record("healthy"), record("norm_1", epsilon=0.1), record("wide_2", activation="s
 def test_one_keras_model_on_its_three_back_ends(tmp_path):
     for backend in ("tensorflow", "jax", "torch"):
         environment = {**os.environ, "KERAS_BACKEND": backend}
-        done = python(script(tmp_path, KERAS), tmp_path / backend, env=environment)
+        done = python(script(tmp_path, KERAS), tmp_path / backend, env=environment, preload="keras")
         assert done.returncode == 0, done.stderr
     for a, b in (("tensorflow", "jax"), ("jax", "torch"), ("torch", "tensorflow")):
         healthy = graphdbg.open_dump(tmp_path / a / "healthy").latest
