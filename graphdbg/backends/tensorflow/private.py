@@ -1,12 +1,13 @@
-"""Every use of TensorFlow's private API. Each has a test in test_private.py."""
+"""Every use of TensorFlow's private API. Each has a test in test_private*.py."""
 
 import gc
 import inspect
+import operator
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import lru_cache
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ import tensorflow as tf
 from tensorflow.core.framework import function_pb2
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.core.util import event_pb2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.client.session import BaseSession as BaseSession
@@ -47,12 +49,14 @@ GRADIENT_BUILDERS = (gradients_util.__file__, imperative_grad.__file__)
 FlatRun = Callable[[list[Any], list[Any], dict[Any, Any]], list[Any]]
 """Takes target ops, fetched tensors, and converted feeds by tensor reference."""
 FUNCTION_CALL = (atomic_function.AtomicFunction, "call_flat")
+FUNCTION_MAKING = (atomic_function.AtomicFunction, "__init__")
 NEXT_BATCH = (OwnedIterator, "_next_internal")
 
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
-unrecorded = record.stop_recording
-"""A block that no gradient tape hears of."""
+are_tapes_paused = pywrap_tfe.TFE_Py_TapeSetIsStopped
+pause_tapes = pywrap_tfe.TFE_Py_TapeSetStopOnThread
+resume_tapes = pywrap_tfe.TFE_Py_TapeSetRestartOnThread
 is_taping = record.could_possibly_record
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -275,6 +279,7 @@ def is_called_by_tensorflow(frame: FrameType | None) -> bool:
 
 
 def is_initializer(function: Any) -> bool:
+    """Whether it gives their first values to the variables that a function has made."""
     return bool(function.graph.name == "initialize_variables")
 
 
@@ -286,7 +291,7 @@ def may_write(function: Any) -> bool:
     return _may_write(function.name.decode())
 
 
-@cache
+@lru_cache(1024)
 def _may_write(name: str) -> bool:
     nodes = context.context().get_function_def(name).node_def
     called = (f.name for node in nodes for x in node.attr.values() for f in (x.func, *x.list.func))
@@ -414,6 +419,12 @@ def components_of(variable: Any) -> Iterator[tuple[Any, str]]:
             yield handle, each.name
 
 
+def handle_of(variable: Any) -> Any:
+    """Of TensorFlow's or Keras' variable, or of its first replica. None for anything else."""
+    inner = getattr(variable, "_value", variable)
+    return next((handle for handle, _ in components_of(inner)), None)
+
+
 def name_on(handle: Any) -> str:
     """For a variable that the program no longer holds."""
     return getattr(handle, "_name", None) or "Variable"
@@ -437,12 +448,27 @@ def is_eager_tensor(item: object) -> bool:
     return isinstance(item, ops.EagerTensor)
 
 
+serial_of = operator.attrgetter("_id")
+"""An eager tensor's number, which unlike its id is never used again."""
+
+
+def bytes_of(tensor: Any) -> int:
+    return int(tensor._num_elements() * _item_size(tensor._datatype_enum()))
+
+
+@lru_cache
+def _item_size(dtype: int) -> int:
+    return int(tf.as_dtype(dtype).size)
+
+
 def variables_read_for(frame: FrameType, count: int) -> list[Any]:
     """For each input of an op, its variable or None. The fast path reads them with no callback."""
-    code, known = frame.f_code, frame.f_locals
+    code = frame.f_code
+    if not os.path.basename(code.co_filename).startswith("gen_"):
+        return [None] * count
+    known = frame.f_locals
     given = tf.nest.flatten([known.get(name) for name in code.co_varnames[: code.co_argcount]])
-    is_generated = os.path.basename(code.co_filename).startswith("gen_")
-    variables = [each if is_generated and is_variable_type(type(each)) else None for each in given]
+    variables = [each if is_variable_type(type(each)) else None for each in given]
     return [*variables, *[None] * count][:count]
 
 
@@ -477,7 +503,7 @@ def flatten_with_paths(structure: Any) -> list[tuple[tuple[Any, ...], Any]]:
 
 
 def gradient_in_progress(frame: FrameType | None, depth: int) -> tuple[Any, str, list[Any]] | None:
-    """What stands for this call of a gradient function, its op's type, and its tensors."""
+    """An object that identifies this call of a gradient function, its op's type, and its tensors."""
     for _ in range(depth):
         if frame is None:
             break

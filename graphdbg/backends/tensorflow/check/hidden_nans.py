@@ -1,105 +1,147 @@
-"""The tensors to fetch, so as to notice a fault that no result or variable would show."""
+"""The tensors to look at, so as to notice a fault that no result or variable would show."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
-from graphdbg.backends.protocol import UNCERTAIN, Faults
+from graphdbg.backends.rules import hidden_nans as rule
+from graphdbg.backends.rules.hidden_nans import Hidden
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.graph.variables import FULL_CHECK_EVERY
 from graphdbg.backends.tensorflow.replay.kernels import Kernels, to_array
-from graphdbg.model.ops import DIVISORS, UNREAD, Flow
+from graphdbg.model.ops import Flow
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import count_non_finite
 
-_Test = Callable[[Instruction], bool]
-_MOST_OPS_IN_A_NORM = 8
+IsVisible = Callable[[str], bool]
+"""Whether the real call can give the value of that tensor."""
+
+_ANY_FAULT = Hidden.NAN | Hidden.INFINITY
+_FUSED_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
+_FUSED_PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_FUSED_SUMS = ("BiasAdd", "AddV2", "Add")
+_FOLDED_INTO_A_PRODUCT = ("Identity", "Reshape", "Transpose", "Pad")
+_STORED = (OpRole.CONSTANT, OpRole.VARIABLE, OpRole.READ)
 
 
 class Lookout(NamedTuple):
     node: str
-    """That would hide the fault."""
+    """The op that would hide the fault."""
     tensor: str | None
-    """None if it cannot be fetched, so that only a replay can tell."""
-    counts_infinity: bool = False
+    """None if it cannot be seen, so that only a replay can tell."""
+    hidden: Hidden
     through: tuple[Instruction, ...] = ()
-    """The ops from the tensor to the node, which are computed apart."""
+    """The ops from the tensor to the node, which the check must compute itself."""
+    shows_in: str | None = None
+    """For a fused kernel, the tensor in which a replay shows the fault."""
+
+    def finds_a_fault_in(self, values: Iterable[Any]) -> bool:
+        for value in map(to_array, values):
+            for instruction in self.through:
+                with private.eager_execution():
+                    value = to_array(Kernels().run(instruction, [value])[0])
+            if self.hidden.is_in(count_non_finite(value)):
+                return True
+        return False
 
 
-def lookouts(
-    program: Program,
-    fetch_names: Sequence[str],
-    unfetchable: set[str],
-    is_visible: _Test = lambda each: not each.inner,
-) -> list[Lookout]:
-    found = [*_on_decisions(program, fetch_names, is_visible), *_on_norms(program, is_visible)]
-    return [each for each in found if each.tensor not in unfetchable]
+class HidingPlaces:
+    def __init__(self, program: Program, fetch_names: Sequence[str], is_visible: IsVisible) -> None:
+        self._program, self._is_visible = program, is_visible
+        self.lookouts: list[Lookout] = []
+        self.unseen: list[str] = []
+        """The ops that could hide a fault unnoticed."""
+        self._weights: dict[str, Lookout] = {}
+        """Those of fused kernels, by variable."""
+        self._calls = count()
+        results = [name for name in fetch_names if ":" in name]
+        has_floats = not program.float_tensors.isdisjoint(results)
+        for each in _by_the_rule(program, results):
+            if self._add(each):
+                continue
+            if has_floats:
+                self.unseen.append(each.node)
+            else:  # the results could show nothing, so a replay of each call is worth its cost
+                self.lookouts.append(each._replace(tensor=None))
+        for each, weights in _on_fused_kernels(program):
+            self._add(each)
+            self._weights |= dict.fromkeys(weights, each)
+
+    def _add(self, lookout: Lookout) -> bool:
+        """Of the tensor, or else of those that it is copied from. False if none can be seen."""
+        program = self._program
+        assert lookout.tensor is not None
+        if program.by_name[lookout.node].meaning.op.name == "argmax":
+            tensor, through = _before_rewrites(program, lookout.tensor)
+            if self._is_visible(tensor):
+                self.lookouts.append(lookout._replace(tensor=tensor, through=through))
+                return True
+
+        def copied_from(name: str) -> list[str]:
+            return [] if self._is_visible(name) else _copied_from(program, name)
+
+        ends = sorted(x for x in reachable([lookout.tensor], copied_from) if not copied_from(x))
+        ends = [x for x in ends if self._is_visible(x) or program.producer(x).role not in _STORED]
+        if not all(map(self._is_visible, ends)):
+            return False
+        self.lookouts += [lookout._replace(tensor=name) for name in ends]
+        return True
+
+    def sighted(
+        self,
+        finds_a_fault: Callable[[Lookout], bool],
+        read: Callable[[tuple[str, ...]], Mapping[str, Any]],
+    ) -> list[Lookout]:
+        """After one call. Weights are large and seldom change here, so they are read seldom."""
+        found = [each for each in self.lookouts if each.tensor is None or finds_a_fault(each)]
+        if self._weights and next(self._calls) % FULL_CHECK_EVERY == 0:
+            values = read(tuple(self._weights)).items()
+            lookouts = ((self._weights[name], value) for name, value in values)
+            found += [each for each, value in lookouts if each.finds_a_fault_in([value])]
+        return list({each.node: each for each in found}.values())
 
 
-def sightings(
-    found: Sequence[Lookout], known: Mapping[str, Sequence[Any]], kernels: Kernels
-) -> Faults:
-    """`known` has each execution of a tensor."""
-
-    def is_bad(lookout: Lookout, value: Any) -> bool:
-        for instruction in lookout.through:
-            with private.eager_execution():
-                value = to_array(kernels.run(instruction, [to_array(value)])[0])
-        counts = count_non_finite(to_array(value))
-        return bool(counts and (counts.nan or lookout.counts_infinity))
-
-    seen = (
-        x for x in found if x.tensor is None or any(is_bad(x, each) for each in known[x.tensor])
+def _by_the_rule(program: Program, results: Sequence[str]) -> Iterator[Lookout]:
+    ops = [
+        rule.GraphOp(
+            each.name,
+            each.meaning,
+            each.inputs,
+            each.outputs,
+            is_backward=each.forward is not None,
+            is_always_finite=each.role is OpRole.CONSTANT or "Random" in each.type,
+            also_reads=[name for body in each.bodies.values() for name in body.results],
+        )
+        for each in program
+        if program.fed.isdisjoint(each.outputs)
+    ]
+    written = [name for each in program if each.role is OpRole.WRITE for name in each.inputs]
+    found = rule.lookouts(
+        ops,
+        [*results, *written],
+        element_of=lambda name: rule.element_of_dtype(program.dtype_of(name)),
+        is_one_number=lambda name: program.tensor(name).shape.num_elements() == 1,
     )
-    return {each.node: UNCERTAIN for each in seen}
+    return (Lookout(*each) for each in found)
 
 
-def _sources(program: Program, instruction: Instruction) -> list[Instruction]:
-    pairs = zip(instruction.inputs, instruction.meaning.roles, strict=True)
-    names = [name for name, role in pairs if role != UNREAD]
-    names += [name for body in instruction.bodies.values() for name in body.results]
-    return [program.producer(name) for name in names if name not in program.fed]
-
-
-def _on_decisions(
-    program: Program, fetch_names: Sequence[str], is_visible: _Test
-) -> Iterator[Lookout]:
-    """Of the ops that make integer results of floats, and of an argmax under any result."""
-    floats = program.float_tensors
-    tensors = [name for name in fetch_names if ":" in name and name not in program.fed]
-
-    def behind(names: Iterable[str]) -> set[Instruction]:
-        wanted = (x for x in map(program.producer, names) if x.meaning.op.name != "summary")
-        return reachable(wanted, lambda each: _sources(program, each))
-
-    # Comparisons are many and large in a training step, and its loss shows what they took.
-    choosing = {each for each in behind(tensors) if each.meaning.op.name in ("argmax", "sort")}
-    for each in choosing | behind(name for name in tensors if name not in floats):
-        op = each.meaning.op
-        if not op.decides or each.forward or floats.issuperset(each.outputs):
-            continue
-        for name in (x for x in each.inputs if x in floats and not _is_plain(program, x)):
-            tensor, through = _before_rewrites(program, name, op.name == "argmax")
-            if tensor in program.fed or is_visible(program.producer(tensor)):
-                yield Lookout(each.name, tensor, op.name == "cast", through)
-            elif floats.isdisjoint(tensors):
-                yield Lookout(each.name, None)
-
-
-def _is_plain(program: Program, name: str) -> bool:
-    """Whether it is a constant or a random draw, as on both sides of dropout's comparison."""
+def _copied_from(program: Program, name: str) -> list[str]:
+    """The floats that the tensor's op passes on, if it can make no fault itself."""
     each = program.producer(name)
-    return name not in program.fed and (
-        each.role is OpRole.CONSTANT or each.type.startswith("Random")
-    )
+    if each.role in (OpRole.CALL, OpRole.BRANCH):
+        return [body.results[each.outputs.index(name)] for body in each.bodies.values()]
+    is_a_copy = each.role in (OpRole.PURE, OpRole.ROUTE) and not each.meaning.op.makes_faults
+    if is_a_copy or each.role is OpRole.CARRIED:
+        return [x for x in each.inputs if x in program.float_tensors]
+    return []
 
 
-def _before_rewrites(
-    program: Program, name: str, is_an_argmax: bool
-) -> tuple[str, tuple[Instruction, ...]]:
-    """The runtime drops a monotonic function from under an argmax, unless that is fetched."""
+def _before_rewrites(program: Program, name: str) -> tuple[str, tuple[Instruction, ...]]:
+    """The runtime drops a monotonic function from under an argmax, unless that is looked at."""
     through: list[Instruction] = []
-    while is_an_argmax and name not in program.fed:
+    while name not in program.fed:
         each = program.producer(name)
         is_unary = len(each.inputs) == 1 and each.meaning.op.flow is Flow.ELEMENTWISE
         if not (is_unary and each.role is OpRole.PURE and each.inputs[0] in program.float_tensors):
@@ -109,29 +151,30 @@ def _before_rewrites(
     return name, tuple(through)
 
 
-def _on_norms(program: Program, is_visible: _Test) -> Iterator[Lookout]:
-    """Of the sums over gradients that something is divided by."""
-    if not any(each.forward for each in program):
+def _on_fused_kernels(program: Program) -> Iterator[tuple[Lookout, list[str]]]:
+    """A product that is fused with its ReLU turns a NaN into 0. Each comes with its variables."""
+    if any(each.forward for each in program):  # the gradients would show the NaN
         return
-    for each in (x for x in program if is_visible(x) and not x.forward):
-        k = each.meaning.input_of(DIVISORS.get(each.meaning.op.name, ""))
-        if k is not None and each.inputs[k] not in program.fed:
-            sums = _sums_of_gradients(program, program.producer(each.inputs[k]))
-            yield from (
-                Lookout(each.name, x.outputs[0], True) for x in sums if is_visible(x) and _is_one(x)
-            )
+    for each in program:
+        if each.type not in _FUSED_ACTIVATIONS or each.is_compiled:
+            continue
+        total = program.producer(each.inputs[0])
+        product = program.producer(total.inputs[0]) if total.type in _FUSED_SUMS else total
+        if product.type not in _FUSED_PRODUCTS or not product.inputs:
+            continue
+        given, *stored = (_unfolded(program, x) for x in (*product.inputs, *total.inputs[1:]))
+        readers = [program.producer(name) for name in stored]
+        weights = [x.variables[0] for x in readers if x.role is OpRole.READ]
+        weights += [x.name for x in readers if x.role is OpRole.VARIABLE]
+        yield Lookout(each.name, given, _ANY_FAULT, shows_in=each.inputs[0]), weights
 
 
-def _sums_of_gradients(program: Program, divisor: Instruction) -> list[Instruction]:
-    level, sums = [divisor], list[Instruction]()
-    for _ in range(_MOST_OPS_IN_A_NORM):
-        sums = sums or [each for each in level if each.meaning.op.name in ("sum", "norm")]
-        if any(each.forward for each in level):
-            return sums
-        level = list({source for each in level for source in _sources(program, each)})
-    return []
-
-
-def _is_one(instruction: Instruction) -> bool:
-    shape = instruction.op.outputs[0].shape
-    return not instruction.forward and shape.num_elements() == 1
+def _unfolded(program: Program, name: str) -> str:
+    """A look at an op that the runtime would fold into the product could change the rounding."""
+    while name not in program.fed:
+        each = program.producer(name)
+        is_scaled = each.type == "Mul" and program.producer(each.inputs[1]).role is OpRole.CONSTANT
+        if not (is_scaled or each.type in _FOLDED_INTO_A_PRODUCT):
+            break
+        name = each.inputs[0]
+    return name

@@ -44,6 +44,13 @@ def quick_look(program: Program, fetched: Sequence[str]) -> QuickLook:
     return QuickLook(list(places.values()), telling, [places[name] for name in sized])
 
 
+def fused_away(program: Program) -> set[str]:
+    """The softmax in `log(softmax(x))`. A look at it would switch off the stable fused form."""
+    softmaxes = (each.outputs[0] for each in program if each.type == "Softmax")
+    users = ((name, program.consumers.get(name, ())) for name in softmaxes)
+    return {name for name, each in users if [user.type for user in each] == ["Log"]}
+
+
 def removable(program: Program) -> set[Instruction]:
     """Products that the graph optimizer may replace by zeros, since a factor folds to zero."""
     folded: set[str] = set()
@@ -59,7 +66,8 @@ def removable(program: Program) -> set[Instruction]:
         if each.role is OpRole.CONSTANT:
             value = program.constant(each)
             folded.update(each.outputs)
-            non_zero.update(each.outputs if value is not None and np.all(value != 0) else ())
+            if value is not None and np.all(value != 0):
+                non_zero.update(each.outputs)
         elif meaning.op.name in _VANISH_WITH_A_ZERO and folded.intersection(factors) - non_zero:
             found.add(each)
             folded.update(each.outputs)
@@ -67,5 +75,6 @@ def removable(program: Program) -> set[Instruction]:
             folded.update(each.outputs)
             source = each.inputs[-1:] if each.type == "Fill" else each.inputs[:1]
             keeps = meaning.op.name in _KEEP_A_NON_ZERO or each.type in ("Fill", "Tile")
-            non_zero.update(each.outputs if keeps and non_zero.issuperset(source) else ())
+            if keeps and non_zero.issuperset(source):
+                non_zero.update(each.outputs)
     return found

@@ -84,9 +84,8 @@ class Shadow:
         self._kept = (
             [x for x in computed_inside(program) if x not in self._draws] if collects else []
         )
-        self._taps = Taps(
-            program, self._kept, () if collects else telling_inside(program), self._draws
-        )
+        sums = [() if collects else telling_inside(program)]
+        self._taps = Taps(program, self._kept, sums, given=self._draws)
         editor = Editor(private.definition_of([x.op for x in part], list(self._inputs.values())))
         editor.give(self._taps.add_to(editor, list(part)), tf.float32)
         self._name = self._taps.register(editor).encode()
@@ -96,36 +95,36 @@ class Shadow:
         self,
         known: Mapping[str, Array],
         state: Mapping[str, Array],
-        tape: Mapping[str, list[Array]],
+        draws: Mapping[str, list[Array]],
     ) -> bool:
         with self._lock, private.eager_execution():
-            return math.isfinite(self._run(known, state, tape))
+            return math.isfinite(self._run(known, state, draws))
 
     def values(
         self,
         known: Mapping[str, Array],
         state: Mapping[str, Array],
-        tape: Mapping[str, list[Array]],
+        draws: Mapping[str, list[Array]],
     ) -> dict[str, list[Array]]:
         with self._lock, private.eager_execution():
-            self._run(known, state, tape)
+            self._run(known, state, draws)
             return {name: self._taps.arrays(name) for name in self._kept}
 
     def _run(
         self,
         known: Mapping[str, Array],
         state: Mapping[str, Array],
-        tape: Mapping[str, list[Array]],
+        draws: Mapping[str, list[Array]],
     ) -> float:
         for name in self._draws:
-            self._taps.give(name, tape[name])
+            self._taps.give(name, draws[name])
         inputs = []
         for name, tensor in self._inputs.items():
             if tensor.dtype == tf.resource:
                 inputs.append(self._copy_of(self._program.variable_of[name], state))
             else:
                 inputs.append(tf.constant(known[name], tensor.dtype.base_dtype))
-        return float(private.call_function(self._name, inputs, 1)[0])
+        return float(private.call_function(self._name, inputs, 1)[0].numpy()[0])
 
     def _copy_of(self, name: str, state: Mapping[str, Array]) -> Any:
         value = tf.constant(state[name])

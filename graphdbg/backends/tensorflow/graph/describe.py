@@ -47,7 +47,7 @@ def describe(program: Program, given_stacks: Mapping[Any, Stack] | None = None) 
             stacks[op] = distinct.setdefault(frames, frames)
         return stacks[op]
 
-    unplaced = "(any)" * any(instruction.op.device for instruction in program)
+    unplaced = "(any)" if any(instruction.op.device for instruction in program) else ""
     nodes = []
     for instruction in program:
         forward = None
@@ -78,12 +78,14 @@ def _attrs(instruction: Instruction, stack: Stack) -> dict[str, Any]:
     attrs = dict(attributes_of(instruction.op.node_def))
     if called := python_function_of(instruction.op):
         attrs[SOURCE] = f"the Python function {called.function}"
-    if instruction.type == "Log" and "ctc_loss_dense" in instruction.name:  # of chances of zero
+    if (
+        instruction.type == "Log" and "ctc_loss_dense" in instruction.name
+    ):  # it takes log(0) on purpose
         attrs[MAKES_A_MASK] = True
     if instruction.function and not stack:  # a SavedModel has no source
         function = _TRACED_NAME.sub("", instruction.function)
         scope = instruction.op.name.rpartition("/")[0]
-        attrs["scope"] = f"the function {function}" + f", scope {scope}" * bool(scope)
+        attrs["scope"] = f"the function {function}" + (f", scope {scope}" if scope else "")
     return attrs
 
 
@@ -94,7 +96,7 @@ def _is_own_gradient(stack: Stack) -> bool:
 
 
 def _inputs(instruction: Instruction) -> tuple[str, ...]:
-    """A handle that came a long way round is named as its variable."""
+    """A handle is named as its variable, whatever ops have passed it on."""
     # A dataset's values are those that its function has made.
     made = (
         instruction.bodies["body"].results

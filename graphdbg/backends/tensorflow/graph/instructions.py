@@ -1,6 +1,7 @@
 """The parts of a program: its ops, their roles, and the order in which they run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -9,6 +10,8 @@ from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.ops import Meaning
 from graphdbg.model.ordering import in_dependency_order
+
+_LOWERED_BODY = re.compile(r"/(body|cond|then|else|branch\d+)/_\d+(?=/)")
 
 
 class OpRole(Enum):
@@ -106,6 +109,14 @@ def grouped_by_loop(instructions: Sequence[Instruction], depth: int) -> Schedule
             if needed and not (isinstance(needed, Instruction) and needed.type == "NextIteration"):
                 needs[item_of[instruction.name]].append(needed)
     return in_dependency_order(list(needs), needs.__getitem__)
+
+
+def instruction_for(
+    runtime_name: str, by_runtime_name: Mapping[str, Instruction]
+) -> Instruction | None:
+    """The instruction that the runtime runs under a name such as `while/body/_9/inner_0`."""
+    name = _LOWERED_BODY.sub(r"/\1", runtime_name)
+    return by_runtime_name.get(name) or by_runtime_name.get(name.removesuffix("_0"))
 
 
 def instructions_in(schedule: Iterable[Instruction | V1Loop]) -> Iterator[Instruction]:

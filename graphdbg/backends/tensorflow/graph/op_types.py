@@ -35,6 +35,8 @@ CALLS_OUT = re.compile(
 )
 """Not marked stateful, yet not safe to run again, or sure to draw other random numbers."""
 
+RAISE_ON_A_NAN = frozenset(["Assert", "CheckNumerics", "CheckNumericsV2", "HistogramSummary"])
+
 RANDOM = re.compile(r"Random(?!Shuffle.*Queue)|(Parameterized)?TruncatedNormal|Multinomial")
 
 DRAWS_FROM_A_SHAPE = re.compile(r"RandomUniform$|RandomStandardNormal|TruncatedNormal")

@@ -55,14 +55,14 @@ class VariableNames:
         self._known: dict[int, tuple[weakref.ref[Any], str]] = {}
 
     def of(self, handles: Sequence[Any]) -> dict[int, str]:
-        """By the id of each handle."""
+        """By the serial number of each handle."""
         known = {key: each for key, each in self._known.items() if each[0]() is not None}
         new = {id(each): each for each in handles if id(each) not in known}
         unique = UniqueNames(name for _, name in known.values())
         for key, name in variable_names(new.values(), ()).items():
             known[key] = (weakref.ref(new[key]), unique.take(op_name(name)))
         self._known = known
-        return {id(each): known[id(each)][1] for each in handles}
+        return {private.serial_of(each): known[id(each)][1] for each in handles}
 
 
 class Outline:
@@ -74,7 +74,7 @@ class Outline:
         self.stacks: dict[Any, Stack] = {}
         """Of the ops that were not traced, but run."""
         self.replicas: dict[Any, int] = {}
-        """Likewise."""
+        """The replica that ran each of those ops."""
 
     def given(self, name: str, tensor: Any, variable: str | None, is_argument: bool) -> Any:
         """The tensor that stands for one from outside."""
@@ -100,7 +100,8 @@ class Outline:
         for each in program:
             if (replica := self.replicas.get(each.op)) is not None:
                 replicas |= dict.fromkeys(instructions_in([each]), replica)
-        replicas |= _given_to_one_replica(program, replicas) if replicas else {}
+        if replicas:
+            replicas |= _given_to_one_replica(program, replicas)
         nodes, layer_of = [], dict(layer_of or {})
         for each in {each.op.graph for each in program}:
             layer_of |= keras_layers.layers_of(each)

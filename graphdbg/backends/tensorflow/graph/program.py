@@ -50,7 +50,7 @@ class Program:
         flattens_calls: bool = False,
     ) -> None:
         """With `flattens_calls`, the ops of a function are not named under the op that calls it."""
-        self._flattens_calls = flattens_calls
+        self.flattens_calls = flattens_calls
         self.by_name: dict[str, Instruction] = {}
         self.variable_of: dict[str, str] = {}
         """The variable behind each tensor that is a handle or a reference."""
@@ -84,6 +84,27 @@ class Program:
 
     def producer(self, tensor_name: str) -> Instruction:
         return self.by_name[node_of(tensor_name)]
+
+    def tensor(self, name: str) -> Any:
+        """TensorFlow's own. A loop's variable has that of its first value."""
+        each = self.producer(name)
+        if each.role is OpRole.CARRIED:
+            return self.tensor(each.inputs[0])
+        return each.op.outputs[min(int(name.rpartition(":")[2]), len(each.op.outputs) - 1)]
+
+    def dtype_of(self, name: str) -> str:
+        return self.producer(name).dtypes[int(name.rpartition(":")[2])]
+
+    @cached_property
+    def last_uses(self) -> dict[Instruction, list[str]]:
+        """For each op, the tensors that a replay no longer needs after it."""
+        found: dict[Instruction, list[str]] = {}
+        if any(each.frame for each in self):  # a v1 loop's ops do not run in the listed order
+            return found
+        for name, users in self.consumers.items():
+            if not any(each.bodies or each.role is OpRole.CARRIED for each in users):
+                found.setdefault(users[-1], []).append(name)
+        return found
 
     @cached_property
     def consumers(self) -> dict[str, list[Instruction]]:
@@ -289,7 +310,7 @@ class Program:
             functions = {f"branch{k}": each.name for k, each in enumerate(op.get_attr("branches"))}
         elif instruction.type in op_types.CALLS:
             role, functions = OpRole.CALL, {"": op.get_attr("f").name}
-        elif self._flattens_calls and _is_a_fold(op):
+        elif self.flattens_calls and _is_a_fold(op):
             role, functions = OpRole.FOLD, {"body": op.get_attr("f").name}
         elif private.op_definition(op.type) is None:  # a function that is called by its name
             role, functions = OpRole.CALL, {"": op.type}
@@ -375,7 +396,7 @@ class Program:
         self, instruction: Instruction, key: str, graph: Any, arguments: Sequence[str]
     ) -> Body:
         given = {tensor.name: name for tensor, name in zip(graph.inputs, arguments, strict=True)}
-        is_flat = self._flattens_calls and instruction.type in op_types.CALLS
+        is_flat = self.flattens_calls and instruction.type in op_types.CALLS
         scope = _Context(
             prefix="".join(instruction.name.rpartition("/")[:2])
             if is_flat

@@ -1,6 +1,6 @@
 """The ops that an eager step has run, and the graph that is made of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,22 +12,25 @@ from graphdbg.backends.tensorflow.graph import op_types
 from graphdbg.backends.tensorflow.graph.describe import python_function_of
 from graphdbg.backends.tensorflow.graph.outline import Outline, op_name
 from graphdbg.backends.tensorflow.graph.plan import Plan
-from graphdbg.backends.tensorflow.private import is_stateful
 from graphdbg.model.graph import Frame, Graph
 
 
 class Event(NamedTuple):
     op: Any
     """Its type, or the function that was called."""
-    inputs: Sequence[Any]
+    inputs: Sequence[int]
+    """The tensors' serial numbers, as for the outputs."""
     attrs: Sequence[Any]
-    outputs: Sequence[Any]
+    outputs: Sequence[int]
     name: str
     stack: NotedStack
     layer: Layer | None
     forward: int | None
     """The number of the event that this one differentiates."""
     replica: int | None
+
+    def uses(self, serials: Set[int]) -> bool:
+        return not (serials.isdisjoint(self.inputs) and serials.isdisjoint(self.outputs))
 
     @property
     def may_write(self) -> bool:
@@ -39,10 +42,12 @@ class StepPlan(Plan):
     def __init__(
         self,
         events: Sequence[Event],
+        values: Mapping[int, Any],
         arguments: Mapping[str, Any],
         results: Mapping[str, Any],
         variables: Mapping[int, str],
     ) -> None:
+        """`values` are the kept tensors, and `variables` the names of handles, by serial number."""
         outline = self._outline = Outline()
         self.known: dict[str, Any] = {}
         self.outside: dict[str, Any] = {}
@@ -50,32 +55,41 @@ class StepPlan(Plan):
         self._layers: dict[Any, Layer] = {}
         self._symbols: dict[int, Any] = {}
         self._original_lines = private.original_lines()
+        named = (*arguments.values(), *results.values())
+        self._values = {**values, **{private.serial_of(each): each for each in named}}
         self._variables = variables
         for name, tensor in arguments.items():
-            self._symbol(tensor, name)
+            self._symbol(private.serial_of(tensor), name)
         ops: list[Any] = []
-        stateful: list[Any] = []
+        last_stateful: list[Any] = []
         for event in events:
             forward = None if event.forward is None else ops[event.forward]
-            ops.append(self._op(event, forward, stateful[-1:]))
-            stateful += ops[-1:] * is_stateful(ops[-1])
-        fetched = outline.results((name, self._symbol(each)) for name, each in results.items())
+            ops.append(self._op(event, forward, last_stateful))
+            if private.is_stateful(ops[-1]):
+                last_stateful = [ops[-1]]
+        fetched = outline.results(
+            (name, self._symbol(private.serial_of(each))) for name, each in results.items()
+        )
         super().__init__(outline.program(fetched, ops), [x.name for x in fetched] or ["step"])
 
     @cached_property
     def graph(self) -> Graph:
         return self._outline.described(self.program, self._layers)
 
-    def _symbol(self, tensor: Any, argument: str = "") -> Any:
-        if id(tensor) not in self._symbols:
-            variable = self._variables.get(id(tensor))
+    def name_of(self, tensor: Any) -> str | None:
+        symbol = self._symbols.get(private.serial_of(tensor))
+        return None if symbol is None else symbol.name
+
+    def _symbol(self, serial: int, argument: str = "") -> Any:
+        if serial not in self._symbols:
+            tensor, variable = self._values[serial], self._variables.get(serial)
             symbol = self._outline.given(argument or "tensor", tensor, variable, bool(argument))
-            self._symbols[id(tensor)] = symbol
+            self._symbols[serial] = symbol
             if symbol.op.type == "VarHandleOp":
-                self.variable_names[id(tensor)] = symbol.op.name
+                self.variable_names[serial] = symbol.op.name
             else:
                 self.known[symbol.name] = self.outside[symbol.op.name] = tensor
-        return self._symbols[id(tensor)]
+        return self._symbols[serial]
 
     def _original(self, place: Frame) -> Frame:
         """AutoGraph rewrites the function of a `tf.map_fn`, say, even if it then runs eagerly."""
@@ -97,7 +111,9 @@ class StepPlan(Plan):
             outline.replicas[op] = event.replica
         if event.layer:
             self._layers[op] = event.layer
-        for symbol, tensor in zip(op.outputs, event.outputs, strict=False):
-            if op.type != "VarHandleOp" and id(tensor) not in self._variables:
-                self._symbols[id(tensor)], self.known[symbol.name] = symbol, tensor
+        for symbol, serial in zip(op.outputs, event.outputs, strict=False):
+            if op.type != "VarHandleOp" and serial not in self._variables:
+                self._symbols[serial] = symbol
+                if serial in self._values:
+                    self.known[symbol.name] = self._values[serial]
         return op

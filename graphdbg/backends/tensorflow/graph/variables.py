@@ -54,7 +54,8 @@ class Variables:
         writers = (each for each in program if each.role is OpRole.WRITE)
         self._write_counts = Counter(name for each in writers for name in each.variables.values())
         self.written = tuple(self._write_counts)
-        self.any_written_twice = any(count > 1 for count in self._write_counts.values())
+        self.written_once = {name for name, count in self._write_counts.items() if count == 1}
+        self.any_written_twice = len(self.written_once) < len(self.written)
 
     @cached_property
     def are_small(self) -> bool:
@@ -106,6 +107,11 @@ class Variables:
         return self._fetched | {name for user, _, name in self._uses() if user.type not in checks}
 
     @cached_property
+    def are_reset(self) -> bool:
+        """Whether the call only gives them new values, as an initializer does."""
+        return bool(self.written) and not self.used
+
+    @cached_property
     def needed_to_replay(self) -> set[str]:
         """All that are used, but an optimizer's own state and large tables that are used by row."""
         needed = set()
@@ -140,8 +146,9 @@ class Variables:
         gradients = [each for each in program if each.forward]
         ends = [*gradients, *(program.producer(x) for x in self._fetch_names if ":" in x)]
         needed = {name for each in reachable(ends, sources) for name in each.variables.values()}
-        found = {name for name, count in self._write_counts.items() if count == 1} - needed
-        found = {name for name in found if self.bytes_of(name) > _SMALL_SLOT_BYTES}
+        found = {
+            name for name in self.written_once - needed if self.bytes_of(name) > _SMALL_SLOT_BYTES
+        }
         return found if gradients and not self._are_small(found) else set()
 
     @cached_property
@@ -181,8 +188,10 @@ class Variables:
             elif each.role is OpRole.WRITE:
                 if self._write_counts[each.variables[0]] > 1:
                     shared.update(name for name in each.outputs if name in variable_of)
-            elif each.role is OpRole.ROUTE or each.type in op_types.VIEWS:
-                shared.update(() if shared.isdisjoint(each.inputs) else each.outputs)
+            elif not shared.isdisjoint(each.inputs) and (
+                each.role is OpRole.ROUTE or each.type in op_types.VIEWS
+            ):
+                shared.update(each.outputs)
         return shared
 
 

@@ -52,13 +52,13 @@ def sources_of(given: Mapping[str, Any], frame: FrameType, latest: Batch) -> dic
     """By the names of those given tensors that are a dataset, an iterator, or a batch of one."""
     batch = set(map(id, tf.nest.flatten(latest.tensors, expand_composites=True)))
     in_keras = (x.get("iterator") for name, x in keras_frames(frame) if name == "function")
-    kerass = private.dataset_of(next(in_keras, None))
+    of_keras = private.dataset_of(next(in_keras, None))
     handles = [each for each in given.values() if each.dtype in (tf.resource, tf.variant)]
     by_handle = private.datasets_behind([x for x in handles if not private.variable_type(x)])
     found = {}
     for name, tensor in given.items():
         dataset = latest.dataset if id(tensor) in batch else None
-        datasets = (x for x in (by_handle.get(id(tensor)), dataset, kerass) if x is not None)
+        datasets = (x for x in (by_handle.get(id(tensor)), dataset, of_keras) if x is not None)
         if (dataset := next(datasets, None)) is not None and (source := _source_in(dataset)):
             found[name] = source
     return found
@@ -72,7 +72,7 @@ def _source_in(dataset: Any) -> Source | None:
         return None
     frame = likely[-1] if likely else lines[-1][0]
     places = ", ".join(f"{os.path.basename(x.file)}:{x.line}" for x in likely[:-1])
-    others = f" (it can also be made at {places})" * bool(places)
+    others = f" (it can also be made at {places})" if places else ""
     function = frame.function or "<lambda>"
     return Source(f"the input pipeline, whose Dataset.map runs {function}{others}", frame)
 
@@ -107,7 +107,9 @@ def with_sources(graph: Graph, sources: Mapping[str, Source]) -> Graph:
         is_a_batch = nodes[name].kind is Kind.FEED
         later = reachable([name], lambda each: _handed_on(graph, each))
         loads = [each for each in later if graph.meaning(each).op.name == "load"]
-        for each in (nodes[x] for x in loads or [name] * is_a_batch):
+        if is_a_batch and not loads:
+            loads = [name]
+        for each in (nodes[x] for x in loads):
             attrs = {**each.attrs, SOURCE: source.text}
             nodes[each.name] = each._replace(attrs=attrs, stack=(*each.stack, source.frame))
     return graph_with_sources(list(nodes.values()), graph.translation) if sources else graph

@@ -5,10 +5,10 @@ The patches are in place while anything needs them, and do nothing on a thread w
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from functools import partial, wraps
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
 import tensorflow as tf
@@ -16,11 +16,15 @@ import tensorflow as tf
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph.training import note_losses
 from graphdbg.backends.tensorflow.integrations import keras_layers, tf_data
+from graphdbg.backends.tensorflow.intercept.function import state
+
+_Result = TypeVar("_Result")
 
 
 class Listener(Protocol):
-    def on_function(self, function: Any, arguments: Any, proceed: Callable[..., Any]) -> Any: ...
+    def on_function(self, function: Any, arguments: Any, call: Callable[..., Any]) -> Any: ...
 
     def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
 
@@ -30,19 +34,27 @@ class Listener(Protocol):
 
     def on_tape(self) -> None: ...
 
+    def on_error(self, error: BaseException) -> None:
+        """One that has left a tape's block or a gradient's computation."""
+
     def on_first_scale(self, scale: float) -> None: ...
 
-    def on_gradient(self, target: Any, gradients: Any) -> None: ...
+    def before_gradient(self) -> None: ...
+
+    def on_gradient(self, target: Any, sources: Any, gradients: Any) -> None: ...
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.listeners: list[Listener] = []
-        self.is_busy = False
-        self.gradients = 0
-        """How many are being worked out."""
-        self.layers: list[Any] = []
-        self.layer: keras.Layer | None = None
+    """Each field is set inside a `try`, and put back by a plain assignment in its `finally`.
+
+    A context manager would not do: a Ctrl-C can land on the way into its `__exit__`.
+    """
+
+    listeners: tuple[Listener, ...] = ()
+    is_busy = False
+    is_differentiating = False
+    layers: tuple[Any, ...] = ()
+    layer: keras.Layer | None = None
 
 
 thread = _Thread()
@@ -52,12 +64,13 @@ _adopted: WeakKeyDictionary[Any, Listener] = WeakKeyDictionary()
 
 
 def listener(last_resort: Listener | None = None) -> Listener | None:
-    """The innermost. The runtime's own threads run Python functions in the midst of a call."""
+    """The innermost one, if this thread is running the program's own eager code."""
     is_heard = thread.listeners or everywhere or last_resort
     if thread.is_busy or not is_heard or not tf.executing_eagerly():
         return None
     if thread.listeners:
         return thread.listeners[-1]
+    # The runtime's own threads, which Python calls dummies, run py_funcs in the midst of a call.
     is_a_part = threading.current_thread().name.startswith("Dummy-")
     if is_a_part or private.is_a_replicas_thread():
         return None
@@ -76,68 +89,101 @@ def adopt_the_layer(layer: Any, heard: Listener) -> None:
     _adopted[layer] = heard
 
 
-@contextmanager
-def unheard() -> Iterator[None]:
-    was_busy, thread.is_busy = thread.is_busy, True
+def unheard(work: Callable[[], _Result]) -> _Result:
+    was_busy = thread.is_busy
     try:
-        yield
+        thread.is_busy = True
+        return work()
     finally:
         thread.is_busy = was_busy
 
 
-@contextmanager
-def busy() -> Iterator[None]:
-    """Around the debugger's own ops, and a call that is being watched as a whole."""
-    with unheard(), private.unrecorded():
-        yield
+def busy(work: Callable[..., _Result], *arguments: Any) -> _Result:
+    """For the debugger's own ops, and a call that is watched as a whole. No tape hears of them."""
+    was_busy, were_paused = thread.is_busy, private.are_tapes_paused()
+    try:
+        thread.is_busy = True
+        private.pause_tapes()
+        return work(*arguments)
+    finally:
+        thread.is_busy = was_busy
+        if not were_paused:
+            private.resume_tapes()
 
 
 def _patch_functions(undoing: ExitStack) -> None:
-    original = getattr(*private.FUNCTION_CALL)
+    original, initialize = getattr(*private.FUNCTION_CALL), getattr(*private.FUNCTION_MAKING)
 
     @wraps(original)
     def call(function: Any, /, *arguments: Any) -> Any:
         graph = private.traced_graph(function) if _adopted else None
         adopter = None if graph is None else _adopted.get(graph)
-        if (heard := listener(adopter)) is None:
-            adopt_the_trace(adopter)
-            return original(function, *arguments)
+        if heard := listener(adopter):
+            return heard.on_function(function, arguments, original)
+        if tf.executing_eagerly():
+            return state.call_unwatched(function, lambda each: original(each, *arguments))
+        adopt_the_trace(adopter)
+        return original(function, *arguments)
 
-        def proceed(copy: Any = None) -> Any:
-            return original(copy or function, *arguments)
-
-        return heard.on_function(function, arguments, proceed)
+    @wraps(initialize)
+    def initialize_and_note(function: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialize(function, *args, **kwargs)
+        state.note_made(function)
 
     patch(undoing, *private.FUNCTION_CALL, call)
+    patch(undoing, *private.FUNCTION_MAKING, initialize_and_note)
 
 
 def _patch_tapes(undoing: ExitStack) -> None:
     for kind in (tf.GradientTape, tf.autodiff.ForwardAccumulator):
-        patch(undoing, kind, "__enter__", _announcing(kind.__enter__))
+        patch(undoing, kind, "__enter__", _entering(kind.__enter__))
+        patch(undoing, kind, "__exit__", _leaving(kind.__exit__))
     for name in ("gradient", "jacobian", "batch_jacobian"):
-        patch(undoing, tf.GradientTape, name, _telling(getattr(tf.GradientTape, name)))
+        patch(undoing, tf.GradientTape, name, _differentiating(getattr(tf.GradientTape, name)))
 
 
-def _announcing(enter: Any) -> Any:
+def _entering(enter: Any) -> Any:
     @wraps(enter)
-    def enter_and_tell(tape: Any) -> Any:
+    def tell_and_enter(tape: Any) -> Any:
         if heard := listener():
             heard.on_tape()
         return enter(tape)
 
-    return enter_and_tell
+    return tell_and_enter
 
 
-def _telling(differentiate: Any) -> Any:
+def _leaving(leave: Any) -> Any:
+    @wraps(leave)
+    def leave_and_tell(tape: Any, kind: Any, error: Any, traceback: Any) -> None:
+        leave(tape, kind, error, traceback)
+        if error is not None and (heard := listener()):
+            heard.on_error(error)
+
+    return leave_and_tell
+
+
+def _differentiating(differentiate: Any) -> Any:
     @wraps(differentiate)
     def differentiate_and_tell(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        thread.gradients += 1
+        if thread.is_differentiating:  # it is a part of another gradient
+            return differentiate(tape, target, *args, **kwargs)
+        if heard := listener():
+            heard.before_gradient()
         try:
-            found = differentiate(tape, target, *args, **kwargs)
-        finally:
-            thread.gradients -= 1
-        if not thread.gradients and (heard := listener()):  # or else it is a part of another
-            heard.on_gradient(target, found)
+            try:
+                thread.is_differentiating = True
+                found = differentiate(tape, target, *args, **kwargs)
+            finally:
+                thread.is_differentiating = False
+        except BaseException as error:
+            if heard:
+                heard.on_error(error)
+            raise
+        if heard:
+            sources = args[0] if args else kwargs.get("sources", kwargs.get("source"))
+            heard.on_gradient(target, sources, found)
+        elif not (tf.executing_eagerly() or private.is_taping()):
+            note_losses(filter(tf.is_symbolic_tensor, tf.nest.flatten(target)))
         return found
 
     return differentiate_and_tell
@@ -205,16 +251,15 @@ def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
 
 
 def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    outer, described = thread.layer, keras.described_at_a_call(layer, thread.layers)
+    callers, outer = thread.layers, thread.layer
+    described = keras.described_at_a_call(layer, callers)
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    thread.layers.append(layer)
-    thread.layer = described
     try:
+        thread.layers, thread.layer = (*callers, layer), described
         with keras_layers.tracing(graph, described) if graph else nullcontext():
             return original(layer, *args, **kwargs)
     finally:
-        thread.layers.pop()
-        thread.layer = outer
+        thread.layers, thread.layer = callers, outer
 
 
 def _patch_scaler(undoing: ExitStack, scaler_class: Any) -> None:
@@ -241,7 +286,7 @@ def _patch_all(undoing: ExitStack) -> None:
             patched.add(each)
             _patch_scaler(undoing, each)
 
-    _patch_functions(undoing)
+    undoing.callback(install_for_functions())
     _patch_tapes(undoing)
     _patch_strategies(undoing)
     _patch_reductions(undoing)
@@ -250,4 +295,5 @@ def _patch_all(undoing: ExitStack) -> None:
 
 
 install = Installation(_patch_all).acquire
-"""Returns the function to call once the patches are no longer needed."""
+install_for_functions = Installation(_patch_functions).acquire
+"""Each returns the function to call once its patches are no longer needed."""

@@ -18,7 +18,7 @@ from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.integrations import keras_layers
 from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.intercept.eager import threads
-from graphdbg.backends.tensorflow.intercept.step_finder import RunFinder
+from graphdbg.backends.tensorflow.intercept.step_finder import StepFinder
 
 _NO_OPS = (
     "{} ran no eager op and no tf.function on its own thread, so nothing in it was checked. Give "
@@ -48,7 +48,7 @@ def stand_in_for(target: Any, observer: Observer) -> StandIn:
 
 def find_runs(observer: Observer) -> Callable[[], None]:
     """On every thread, until the function that it returns is called."""
-    finder, undoing = RunFinder(observer), ExitStack()
+    finder, undoing = StepFinder(observer), ExitStack()
     undoing.callback(patches.install())
     undoing.callback(threads.install())
     undoing.callback(finder.say_if_unchecked)
@@ -58,15 +58,16 @@ def find_runs(observer: Observer) -> Callable[[], None]:
 
 
 @private.not_converted
-def _watched(finder: RunFinder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _watched(finder: StepFinder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """While another function is traced it is only a part, and that one's calls are the runs."""
     if not tf.executing_eagerly() or patches.thread.is_busy:
         patches.adopt_the_trace(finder)
         return private.converted(function, args, kwargs)
     name = getattr(function, "__name__", type(function).__name__)
     runs = finder.observer.run_count
-    patches.thread.listeners.append(finder)
+    listeners = patches.thread.listeners
     try:
+        patches.thread.listeners = (*listeners, finder)
         if _finds_its_own_runs(function, name):
             result = function(*args, **kwargs)
         else:
@@ -77,7 +78,7 @@ def _watched(finder: RunFinder, function: Any, /, *args: Any, **kwargs: Any) -> 
         finder.settle(error)
         raise
     finally:
-        patches.thread.listeners.pop()
+        patches.thread.listeners = listeners
     finder.settle(None)
     if finder.was_idle and finder.observer.run_count > runs:
         finder.observer.say_once("no ops", _NO_OPS.format(name))
@@ -95,9 +96,9 @@ def _finds_its_own_runs(function: Any, name: str) -> bool:
 
 @private.not_converted  # or AutoGraph would take it for its target, and pass it by
 class _Function(StandIn):
-    def __init__(self, target: Any, observer: Observer, finder: RunFinder | None = None) -> None:
+    def __init__(self, target: Any, observer: Observer, finder: StepFinder | None = None) -> None:
         super().__init__(target, observer)
-        vars(self)["_graphdbg_finder"] = finder or RunFinder(observer)
+        vars(self)["_graphdbg_finder"] = finder or StepFinder(observer)
 
     @private.not_converted
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

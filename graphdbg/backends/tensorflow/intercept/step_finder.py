@@ -1,97 +1,104 @@
 """Makes runs of what a thread does: of each call of a traced function, and of each eager step.
 
 Where the program does not mark its eager steps, one begins with a gradient tape, and lasts until
-the next forward pass after an update. A call of a layer outside any step is a run of its own.
+the next forward pass after a gradient. A call of a layer outside any step is a run of its own.
+A step that keeps growing, as when an evaluation follows it, is ended early to bound the memory.
 """
 
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import tensorflow as tf
 
-from graphdbg.backends.protocol import Observer, Trouble, observe
+from graphdbg.backends.execution import observe
+from graphdbg.backends.needs import Level
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.check.eager import AcrossSteps
 from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.intercept.eager import threads
+from graphdbg.backends.tensorflow.intercept.eager.recipe import outcome_of
 from graphdbg.backends.tensorflow.intercept.eager.step import (
-    AcrossSteps,
     EagerCall,
     EagerStep,
     FoundCall,
+    tensors_in,
 )
 from graphdbg.backends.tensorflow.intercept.function.call import FunctionCall
 from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
+from graphdbg.backends.tensorflow.intercept.function.state import call_unwatched, state_of
 from graphdbg.model.errors import describe
 
-_MOST_EVENTS = 100_000
-_TOO_LONG = f"Only the first {_MOST_EVENTS:,} ops of an eager step are checked."
+_MOST_EVENTS = 50_000
+_MOST_IDLE_EVENTS = 10_000
+_MOST_HELD_BYTES = 1 << 25
+_IN_PARTS = (
+    "An eager step is too long to keep whole, so it is checked in parts. A NaN that one part "
+    "makes and a later one takes is reported as coming from outside. Give graphdbg a function "
+    "that makes a single step."
+)
 _LEFT_OPEN = (
     "The last eager step of the thread {} went unchecked, since graphdbg could not tell when it "
     "ended. Pass the step's function through graphdbg.guard()."
 )
-_plans: WeakKeyDictionary[Any, dict[bytes, FunctionPlan | None]] = WeakKeyDictionary()
-"""By a function's graph, and its name: under a gradient tape one graph has several."""
 
 
 class _State(threading.local):
     step: EagerStep | None = None
-    is_found = False
     callback: Any = None
-    has_gradients = False
+    bytes_at_the_tape = 0
+    """What the step held when its last op under a tape had run."""
+    idle_events = 0
+    """Since the last op that had to do with a tape."""
 
 
-class RunFinder:
+class StepFinder:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self._state = _State()
-        self._memory = AcrossSteps()
+        self._across = AcrossSteps()
         self._with_a_step: set[threading.Thread] = set()
         self.was_idle = False
         """Whether the last step ran no op."""
 
-    def on_function(self, function: Any, arguments: Any, proceed: Callable[..., Any]) -> Any:
+    def on_function(self, function: Any, arguments: Any, call: Callable[..., Any]) -> Any:
         step = self._state.step
-        if step is not None and not step.goes_on_with(arguments):
+        if step is not None and not step.log.goes_on_with(arguments):
             self._end_if_over()
-        step = self._state.step
-        with patches.busy():
-            if step is not None:
-                with step.trouble:
-                    step.before_function(function, arguments)
-                outputs = proceed()
-                with step.trouble:
-                    step.note(function, arguments, (), outputs, None)
-                self._note_output(outputs)
-                return outputs
-            plan = self._plan(function, arguments)
-            return (
-                observe(self.observer, FunctionCall(plan, function, arguments, proceed))
-                if plan
-                else proceed()
-            )
+        if (step := self._state.step) is None:
+            return patches.busy(self._as_a_run, function, arguments, call)
+        with step.trouble:
+            patches.busy(step.log.before_function, function, arguments)
+        outputs = patches.busy(call_unwatched, function, lambda each: call(each, *arguments))
+        with step.trouble:
+            step.note(function, arguments, (), outputs, None, sys._getframe(1))
+        self._note_output(outputs)
+        self._end_if_too_long(step)
+        return outputs
+
+    def _as_a_run(self, function: Any, arguments: Any, call: Callable[..., Any]) -> Any:
+        state, say_once = state_of(function), self.observer.say_once
+        if not state.is_planned:
+            state.plan, state.is_planned = self._plan(function, arguments), True
+        if state.plan is None:
+            return call_unwatched(function, lambda each: call(each, *arguments))
+        return observe(self.observer, FunctionCall(state.plan, function, arguments, call, say_once))
 
     def _plan(self, function: Any, arguments: Any) -> FunctionPlan | None:
-        plans = _plans.get(function.graph) or _plans.setdefault(function.graph, {})
-        if function.name not in plans:
-            plans[function.name], trouble = None, Trouble()
-            if private.is_called_by_tensorflow(sys._getframe(2)) or private.is_initializer(
-                function
-            ):
-                return None
-            with trouble:
-                plans[function.name] = FunctionPlan(function, arguments)
-            if trouble.error:
-                self.observer.say_once(
-                    f"plan {function.name!r}",
-                    f"{function.graph.name} goes unchecked, since graphdbg could not read it "
-                    f"({describe(trouble.error)}).",
-                )
-        return plans[function.name]
+        if private.is_called_by_tensorflow(sys._getframe(4)) or private.is_initializer(function):
+            return None
+        try:
+            return FunctionPlan(function, arguments)
+        except Exception as error:
+            name, why = function.graph.name, describe(error)
+            message = f"{name} goes unchecked, since graphdbg could not read it ({why})."
+            self.observer.say_once(f"plan {name}", message)
+            return None
 
     def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = tf.nest.flatten([args, kwargs])
@@ -105,9 +112,10 @@ class RunFinder:
 
     def _note_output(self, result: Any) -> None:
         """Of a call that would be a run of its own, if no step had been left open."""
-        state, is_a_part = self._state, patches.thread.gradients or patches.thread.layers
-        if state.step is not None and state.is_found and not (is_a_part or private.is_taping()):
-            state.step.outputs.append(result)
+        step, is_a_part = self._found_step, patches.thread.layers or _is_under_a_tape()
+        if step is not None and not is_a_part:
+            step.outputs.append(result)
+            step.log.held_bytes += sum(map(private.bytes_of, tensors_in("", result).values()))
 
     def on_replicas(self, proceed: Callable[[], Any], given: Any) -> Any:
         self._end_if_over()
@@ -115,9 +123,9 @@ class RunFinder:
 
     def on_reduction(self, reduce_op: Any, given: Any, result: Any) -> None:
         """Collectives run on threads that no callback hears, so the sum is made again here."""
-        if (step := self._state.step) is None:
+        if (step := self._state.step) is None or private.is_taping():
             return
-        with step.trouble, private.unrecorded():
+        with step.trouble:
             terms, copies = (
                 list(x.values) if isinstance(x, tf.distribute.DistributedValues) else [x]
                 for x in (given, result)
@@ -126,7 +134,7 @@ class RunFinder:
             if is_sparse:
                 terms, copies = ([each.values for each in group] for group in (terms, copies))
             is_eager = all(map(private.is_eager_tensor, (*terms, *copies)))
-            if is_eager and terms[0].dtype.is_floating and not step.has_made_any_of(copies):
+            if is_eager and terms[0].dtype.is_floating and not step.log.has_made_any_of(copies):
                 total = (
                     tf.concat(terms, 0, name="all_gather")
                     if is_sparse
@@ -135,7 +143,9 @@ class RunFinder:
                 is_a_mean = str(reduce_op).upper().endswith("MEAN")
                 total = total / len(terms) if is_a_mean else total
                 for each in copies:
-                    step.note("Identity", [total], ("T", total.dtype), [each], None)
+                    step.note(
+                        "Identity", [total], ("T", total.dtype), [each], None, sys._getframe()
+                    )
 
     def on_first_scale(self, scale: float) -> None:
         if (step := self._state.step) is not None:
@@ -143,87 +153,178 @@ class RunFinder:
 
     def on_tape(self) -> None:
         last = self._state.step
-        self._end_if_over()
+        if last is not None and not _is_under_a_tape():
+            log = last.log
+            is_large = log.held_bytes > _MOST_HELD_BYTES or len(log.events) > _MOST_IDLE_EVENTS
+            if not isinstance(last.call, FoundCall):
+                if is_large and last.has_differentiated and not last.needs.keep:
+                    self._cut(last)  # the marked function is a whole training loop
+            elif last.has_differentiated or is_large or last.dropped_loss is not None:
+                self._end(None, None)
+        self._begin_a_found_step(last)
+
+    def _begin_a_found_step(self, last: EagerStep | None) -> None:
         if self._state.step is None and (step := self._begin(FoundCall(self.settle))):
-            step.lead_in = last.tail() if last else []
-            self._state.is_found = True
             self._with_a_step.add(threading.current_thread())
             threads.when_done(self.settle)
+            if last is not None:
+                step.lead_in = last.log.tail()
 
-    def on_gradient(self, target: Any, gradients: Any) -> None:
+    def on_error(self, error: BaseException) -> None:
+        """The program may catch it and try again, so the failed try's tensors must go."""
+        if (step := self._found_step) is None or _is_under_a_tape():
+            return
+        if isinstance(error, Exception):
+            self._end(None, error)
+        else:
+            self._abandon(step.call)
+
+    def before_gradient(self) -> None:
+        """The tape's own step may have been ended early."""
+        self._begin_a_found_step(None)
+
+    def on_gradient(self, target: Any, sources: Any, gradients: Any) -> None:
         if (step := self._state.step) is not None:
-            self._state.has_gradients = True
-            if not private.is_taping():  # or else it is a part of the loss, such as a penalty
-                step.losses += filter(private.is_eager_tensor, tf.nest.flatten(target))
-                step.gradients.append(gradients)
+            with step.trouble:
+                step.note_gradient(target, sources, gradients)
 
     def as_step(self, name: str, given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
         """Makes the call as one step, unless it is part of one."""
         if self._state.step is not None:
             return run()
-        if not self._begin(EagerCall(name, given)):
-            with patches.unheard():
-                return run()
+        call = EagerCall(name, given)
         try:
-            result = run()
-        except BaseException as error:
-            self._end(None, error)
+            if not self._begin(call):
+                return patches.unheard(run)
+            try:
+                result = run()
+            except Exception as error:
+                self._end(None, error)
+                raise
+            self._end(result, None)
+            return result
+        except BaseException:
+            self._abandon(call)
             raise
-        self._end(result, None)
-        return result
+
+    @property
+    def _found_step(self) -> EagerStep | None:
+        step = self._state.step
+        return step if step is not None and isinstance(step.call, FoundCall) else None
 
     def _begin(self, call: EagerCall) -> EagerStep | None:
         state = self._state
-        with patches.busy():
-            mode = self.observer.begin(call)
-        if mode is None:
+        try:
+            if (needs := patches.busy(self.observer.begin, call)) is None:
+                return None
+            self._stop_hearing()
+            step = EagerStep(call, needs, self._across.names)
+            state.step, state.bytes_at_the_tape, state.idle_events = step, 0, 0
+            state.callback = partial(self._on_op, step)
+            private.add_op_callback(state.callback)
+            return step
+        except BaseException:
+            self._abandon(call)
+            raise
+
+    def _on_op(
+        self,
+        step: EagerStep,
+        op: Any,
+        inputs: Any,
+        attrs: Any,
+        outputs: Any,
+        op_name: Any = None,
+        graph: Any = None,
+    ) -> None:
+        """Replicas' threads come here too, and have no state of their own."""
+        if graph is not None or patches.thread.is_busy:
             return None
-        step = state.step = EagerStep(call, mode, self._memory)
+        if step.is_over:  # a Ctrl-C came before this callback was removed
+            return self._stop_hearing()
+        op = op.decode() if isinstance(op, bytes) else op
+        with step.trouble:
+            step.note(op, inputs, attrs, outputs, op_name, sys._getframe(1))
+        return self._end_if_too_long(step) if step is self._state.step else None
 
-        def callback(
-            op: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None
-        ) -> None:
-            if graph is None and not patches.thread.is_busy:
-                op = op.decode() if isinstance(op, bytes) else op
-                with step.trouble:
-                    step.note(op, inputs, attrs, outputs, op_name)
-                if len(step.events) > _MOST_EVENTS and state.is_found:
-                    self._stop_hearing()
-                    if not state.has_gradients:
-                        self.observer.say_once("long step", _TOO_LONG)
+    def _end_if_too_long(self, step: EagerStep) -> None:
+        state, log = self._state, step.log
+        is_found = isinstance(step.call, FoundCall)
+        if (step.needs.keep and not is_found) or not log.events:
+            return  # the user has asked for all of it
+        if _is_under_a_tape():
+            state.bytes_at_the_tape, state.idle_events = log.held_bytes, 0
+        elif log.of_the_tape.isdisjoint(log.events[-1].inputs):
+            state.idle_events += 1
+        else:
+            state.idle_events = 0
+            if step.needs.keep or step.needs.check is Level.ALL:  # the update's tensors count too
+                state.bytes_at_the_tape = log.held_bytes
+        has_grown = log.held_bytes - state.bytes_at_the_tape > _MOST_HELD_BYTES
+        is_idle = state.idle_events > _MOST_IDLE_EVENTS
+        if len(log.events) > _MOST_EVENTS or (has_grown and self._may_cut_by_size(step)) or is_idle:
+            self._cut(step)
 
-        state.callback, state.is_found, state.has_gradients = callback, False, False
-        private.add_op_callback(callback)
-        return step
+    @staticmethod
+    def _may_cut_by_size(step: EagerStep) -> bool:
+        """Where every tensor is kept, one marked call of a large model is expected to be large."""
+        return isinstance(step.call, FoundCall) or step.needs.check is not Level.ALL
+
+    def _cut(self, step: EagerStep) -> None:
+        """Ends the step here. If its work is not done, the rest is a step of its own."""
+        is_found = isinstance(step.call, FoundCall)
+        self._end(None, None)
+        if not is_found:
+            self._begin(step.call)
+        elif _is_under_a_tape():
+            self._begin_a_found_step(None)
+        else:
+            return
+        self.observer.say_once("long step", _IN_PARTS)
 
     def _stop_hearing(self) -> None:
-        callback, self._state.callback = self._state.callback, None
-        if callback is not None:
-            private.remove_op_callback(callback)
+        if (callback := self._state.callback) is not None:
+            with suppress(KeyError):  # it was never added, or is gone
+                private.remove_op_callback(callback)
+            self._state.callback = None
 
-    def _end(self, result: Any, error: BaseException | None) -> None:
-        step, self._state.step = self._state.step, None
+    def _end(self, result: Any, error: Exception | None) -> None:
+        if (step := self._state.step) is None:
+            return
+        try:
+            self._close(step)
+            self.was_idle = not step.log.events
+            outcome = patches.busy(outcome_of, step, self._across, result, error)
+            patches.busy(self.observer.end, outcome)
+        except BaseException:
+            self._abandon(step.call)
+            raise
+
+    def _close(self, step: EagerStep) -> None:
+        step.is_over, self._state.step = True, None
         self._stop_hearing()
         self._with_a_step.discard(threading.current_thread())
-        if step is not None:
-            self.was_idle = not step.events
-            with patches.busy():
-                is_an_outcome = error is None or isinstance(error, Exception)
-                self.observer.end(step.outcome(result, error) if is_an_outcome else None)  # type: ignore[arg-type]
+
+    def _abandon(self, call: EagerCall) -> None:
+        if (step := self._state.step) is not None and step.call is call:
+            self._close(step)
+        self.observer.abandon(call)
 
     def _end_if_over(self) -> None:
-        state, step = self._state, self._state.step
-        if step is None or not state.is_found or patches.thread.gradients or private.is_taping():
-            return
-        if state.has_gradients or not state.callback:
+        step = self._found_step
+        if step is not None and step.has_differentiated and not _is_under_a_tape():
             self._end(None, None)
 
     def settle(self, error: Exception | None) -> None:
         """Ends a step that was only waiting for a sign of its end."""
-        if self._state.is_found:
+        if self._found_step is not None:
             self._end(None, error)
 
     def say_if_unchecked(self) -> None:
         """When the watching ends. Only its own thread can end a step."""
         for thread in self._with_a_step - {threading.current_thread()}:
             self.observer.say_once("left open", _LEFT_OPEN.format(thread.name))
+
+
+def _is_under_a_tape() -> bool:
+    return patches.thread.is_differentiating or bool(private.is_taping())

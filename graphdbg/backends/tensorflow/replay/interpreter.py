@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphdbg.backends.protocol import Replaced
+from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph import op_types
 from graphdbg.backends.tensorflow.graph.instructions import (
@@ -47,25 +47,28 @@ class Replay:
     def __init__(
         self,
         program: Program,
-        evidence: KeptValues,
+        kept: KeptValues,
         compute: bool,
         replaced: Replaced | None = None,
         kernels: Kernels | None = None,
+        keeps_all: bool = True,
     ) -> None:
         """With `replaced`, even if empty, kept values fill only what cannot be computed."""
-        self.ledger = Ledger(program, evidence, replaced)
+        self.ledger = Ledger(program, kept, replaced, keeps_all)
         self.failures: list[Instruction] = []
         self.redrawn: list[str] = []
         """Random ops whose real draws were not kept."""
         self._program = program
-        self._kept = evidence
+        self._kept = kept
         self._compute = compute
         self._replaced = replaced
         self._afresh = replaced is not None
-        self._unknown = Absent(Missing.LOST if evidence.failed else Missing.NOT_KEPT)
+        self._unknown = Absent(Missing.LOST if kept.failed else Missing.NOT_KEPT)
         self._kernels = kernels or Kernels()
         self._skipped: dict[str, Absent] = {}
-        self._tape: dict[str, Iterator[Array]] = {k: iter(v) for k, v in evidence.tape.items()}
+        self._executions: dict[str, Iterator[Array]] = {
+            k: iter(v) for k, v in kept.executions.items()
+        }
 
     def run(self) -> "Replay":
         with private.eager_execution() if self._compute else nullcontext():
@@ -90,6 +93,7 @@ class Replay:
                 self._merge(item, back_edges or {})
             elif not (back_edges and item.type == "Enter"):
                 self._instruction(item)
+                self.ledger.forget_inputs_of(item)
 
     def _instruction(self, instruction: Instruction) -> None:
         inputs = [self.ledger.values.get(name, DEAD) for name in instruction.inputs]
@@ -114,9 +118,12 @@ class Replay:
                 outputs = self._outputs(instruction, inputs)
         except Exception as error:
             return self._fail(instruction, error)
+        first = len(self.ledger.builder.records)
         if instruction.role is OpRole.WRITE:
-            return self.ledger.enter_write(instruction, outputs, new_values)
-        return self.ledger.enter(instruction, outputs, sources)
+            self.ledger.enter_write(instruction, outputs, new_values)
+        else:
+            self.ledger.enter(instruction, outputs, sources)
+        return self.ledger.note_op(instruction, first) if self._compute else None
 
     def _fail(self, instruction: Instruction, error: Exception) -> None:
         refuses_replacement = self._replaced and isinstance(error, tf.errors.InvalidArgumentError)
@@ -152,8 +159,10 @@ class Replay:
         is_kept = instruction.outputs and all(name in known for name in instruction.outputs)
         if is_kept and not self._afresh and self._kept.suspects.isdisjoint(instruction.outputs):
             return unknown  # the kept values take their place
-        is_taped = not self._afresh and any(name in self._tape for name in instruction.outputs)
-        if is_taped or instruction.role in (OpRole.EXTERNAL, OpRole.ELEMENT):
+        is_listed = not self._afresh and any(
+            name in self._executions for name in instruction.outputs
+        )
+        if is_listed or instruction.role in (OpRole.EXTERNAL, OpRole.ELEMENT):
             return self._external(instruction, inputs)
         values = list(map(self.ledger.read, inputs))
         if instruction.type in op_types.INITIALIZED_CHECKS:
@@ -174,9 +183,10 @@ class Replay:
         return self._kernels.run(instruction, values)
 
     def _external(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
-        if any(name in self._tape for name in instruction.outputs):
+        if any(name in self._executions for name in instruction.outputs):
             return [
-                next(self._tape.get(name, iter(())), self._unknown) for name in instruction.outputs
+                next(self._executions.get(name, iter(())), self._unknown)
+                for name in instruction.outputs
             ]
         values = list(map(self.ledger.read, inputs))
         may_draw = self._kept.may_redraw if self._kept.failed else instruction.inner
@@ -311,9 +321,9 @@ class Replay:
         body = instruction.bodies["body"]
         element = next(instructions_in(body.schedule))
         names = [each.inputs[0] for each in instruction.carried.values()]
-        if not element.outputs or element.outputs[0] not in self._kept.tape:
+        if not element.outputs or element.outputs[0] not in self._kept.executions:
             return None
-        for _ in self._kept.tape[element.outputs[0]]:
+        for _ in self._kept.executions[element.outputs[0]]:
             given = [(self.ledger.values[name], self.ledger.source(name)) for name in names]
             for carried, (value, source) in zip(instruction.carried.values(), given, strict=True):
                 self.ledger.enter(carried, [value], [source])

@@ -15,10 +15,10 @@ class KeptValues:
     only_after: set[str] = field(default_factory=set)
     """Variables that are written once, and whose earlier values were not kept."""
     uninitialized: set[str] = field(default_factory=set)
-    tape: dict[str, list[Array]] = field(default_factory=dict)
-    """Each execution of the outputs of external ops that could not be fetched."""
+    executions: dict[str, list[Array]] = field(default_factory=dict)
+    """Each value of the tensors that could not be fetched, such as those in a loop."""
     suspects: set[str] = field(default_factory=set)
     """Non-finite results, which are recomputed to see if the replay shows the fault."""
     failed: bool = False
     may_redraw: bool = False
-    """The random numbers of a failed run, for a guard, which has kept none."""
+    """Whether a failed run's random numbers, which were not kept, may be drawn anew."""

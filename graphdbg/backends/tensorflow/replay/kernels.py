@@ -1,7 +1,7 @@
 """Runs single ops eagerly, on copies of the variables, so that the program's state is safe."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,10 +30,10 @@ def view_of(tensor: Any) -> Array:
     return np.asarray(memoryview(tensor)) if is_plain else to_array(tensor)
 
 
-def value_of(handle: Any, dtype: Any) -> Array | None:
+def value_of(handle: Any, dtype: Any, convert: Callable[[Any], Any] = to_array) -> Any:
     """Of an eager variable. None if it has none yet."""
     try:
-        return to_array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        return convert(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
         return None
 

@@ -1,4 +1,4 @@
-"""Reuses a run's records for the runs after it, which spares a walk over thousands of ops."""
+"""Reuses a recorded run's records for the runs after it, which spares a walk over every op."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -43,24 +43,24 @@ class _Layout:
 _layouts: WeakKeyDictionary[object, _Layout] = WeakKeyDictionary()
 
 
-def laid_out(key: object, program: Program, evidence: KeptValues) -> RunBuilder | None:
+def laid_out(key: object, program: Program, kept: KeptValues) -> RunBuilder | None:
     """For a call of which every value was kept; None if that turns out not to be so.
 
     `key` is an object that stands for the way in which the call was made.
     """
-    groups = [evidence.known.values(), evidence.before.values(), evidence.after.values()]
-    values = (value for group in (*groups, *evidence.tape.values()) for value in group)
+    groups = [kept.known.values(), kept.before.values(), kept.after.values()]
+    values = (value for group in (*groups, *kept.executions.values()) for value in group)
     arrays = [each for each in values if type(each) is np.ndarray]
-    counts = list(map(len, evidence.tape.values()))
-    layout = None if evidence.uninitialized else _layouts.get(key)
+    counts = list(map(len, kept.executions.values()))
+    layout = None if kept.uninitialized else _layouts.get(key)
     if builder := layout and layout.filled(arrays, counts):
         return builder
-    builder = Replay(program, evidence, compute=False).run().with_state()
-    if evidence.tape and any(each.missing == UNDECIDED.reason for each in builder.records):
+    builder = Replay(program, kept, compute=False).run().with_state()
+    if kept.executions and any(each.missing == UNDECIDED.reason for each in builder.records):
         return None
     # One array under two names, such as a value fed twice, would hide which is which.
-    is_distinct = len(set(map(id, evidence.known.values()))) == len(evidence.known)
-    if is_distinct and _is_straight(program) and not evidence.uninitialized:
+    is_distinct = len(set(map(id, kept.known.values()))) == len(kept.known)
+    if is_distinct and _is_straight(program) and not kept.uninitialized:
         _layouts[key] = _Layout(builder, arrays, counts)
     return builder
 

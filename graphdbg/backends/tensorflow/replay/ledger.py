@@ -3,14 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphdbg.backends.protocol import Replaced
+import numpy as np
+import tensorflow as tf
+
+from graphdbg.backends.outcome import Replaced
+from graphdbg.backends.rules.budget import BudgetedBuilder
+from graphdbg.backends.rules.reconcile import Verdict, verdict
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.containers import Source
 from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import to_array
-from graphdbg.model.run import Missing, RunBuilder
-from graphdbg.model.values import Array, is_finite
+from graphdbg.model.run import Missing, RunBuilder, TensorRecord
+from graphdbg.model.values import count_non_finite
 
 
 class Absent(NamedTuple):
@@ -32,22 +37,24 @@ UNDECIDED = Absent("its condition was not kept", stops=True)
 FAILED = Absent("the op failed", stops=True)
 NOT_RUN = Absent("did not run", stops=True)
 UNINITIALIZED = Absent(Missing.UNINITIALIZED)
+_HELD_ANYWAY = (OpRole.VARIABLE, OpRole.CONSTANT, OpRole.FED)
 
 
 class Ledger:
-    def __init__(self, program: Program, evidence: KeptValues, replaced: Replaced | None) -> None:
-        self.builder = RunBuilder()
-        self.unreproduced: list[str] = []
-        self.spared: list[str] = []
-        """The tensors that were really finite, and are not in the replay."""
+    def __init__(
+        self, program: Program, kept: KeptValues, replaced: Replaced | None, keeps_all: bool
+    ) -> None:
+        self.builder = BudgetedBuilder(keeps_all)
+        self.verdicts: dict[str, Verdict] = {}
+        """Of each tensor that has both a real value and a computed one."""
         self.values: dict[str, Any] = {}
         """Each tensor's latest value."""
         self.variables: dict[str, Any] = {}
         self._afresh = replaced is not None
         self._program = program
-        self._kept = evidence
+        self._kept = kept
         self._replaced = replaced or {}
-        self._latest: dict[str, int] = {}
+        self._latest: dict[str, TensorRecord] = {}
         self._last_writes: dict[str, int] = {}
 
     def with_state(self, is_redrawn: bool) -> RunBuilder:
@@ -55,9 +62,10 @@ class Ledger:
         for variable, order in self._last_writes.items():
             if variable in self._kept.after:
                 real, record = self._kept.after[variable], self.builder.records[order]
-                computed = self.builder.values[order]
-                self._compare(record.tensor_name, computed, real)
-                if is_redrawn and computed is not None and not is_finite(computed):
+                computed = self.builder.faults(order)
+                if record.shape is not None:
+                    self.verdicts[record.tensor_name] = verdict(count_non_finite(real), computed)
+                if is_redrawn and computed:
                     continue  # other draws spoil other elements, which would look like a new fault
                 self.builder.fill(order, real)
         return self.builder
@@ -88,7 +96,7 @@ class Ledger:
         return self.variables[value.name] if isinstance(value, Handle) else value
 
     def source(self, name: str) -> Source:
-        return (name, self._latest[name]) if name in self._latest else None
+        return (name, self._latest[name].iteration) if name in self._latest else None
 
     def enter(
         self, instruction: Instruction, outputs: Sequence[Any], sources: Sequence[Source] = ()
@@ -99,7 +107,8 @@ class Ledger:
             if instruction.role is not OpRole.VARIABLE:
                 if name in replaced:
                     # The change may make a loop longer. Then its last value serves from there on.
-                    execution = min(self._latest.get(name, -1) + 1, len(replaced[name]) - 1)
+                    execution = self._latest[name].iteration + 1 if name in self._latest else 0
+                    execution = min(execution, len(replaced[name]) - 1)
                     value, source = replaced[name][execution], None
                 elif name in known and self._prefers_kept(name, value):
                     if (
@@ -118,12 +127,26 @@ class Ledger:
             return True
         return isinstance(computed, Absent) and computed is not FAILED
 
-    def _compare(self, name: str, computed: Any, real: Array) -> None:
-        if name in self._program.opaque or isinstance(computed, Absent) or computed is None:
-            return
-        was_finite = is_finite(to_array(real))
-        if was_finite != is_finite(to_array(computed)):
-            (self.spared if was_finite else self.unreproduced).append(name)
+    def _compare(self, name: str, computed: Any, real: Any) -> None:
+        if not (name in self._program.opaque or isinstance(computed, Absent) or computed is None):
+            counts = (count_non_finite(to_array(each)) for each in (real, computed))
+            self.verdicts[name] = verdict(*counts)
+
+    def note_op(self, instruction: Instruction, first: int) -> None:
+        """Tells the budget what went into the records from `first` on."""
+        given = {}
+        for name in instruction.inputs:
+            if record := self._latest.get(name):
+                array, value = self.builder.values[record.order], self.values.get(name)
+                was_dropped = array is None and record.shape is not None
+                is_at_hand = isinstance(value, np.ndarray | tf.Tensor)
+                given[record.order] = to_array(value) if was_dropped and is_at_hand else array
+        self.builder.note_op(given, range(first, len(self.builder.records)))
+
+    def forget_inputs_of(self, instruction: Instruction) -> None:
+        """Those that no later op takes, so that only the builder's budget holds them."""
+        for name in self._program.last_uses.get(instruction, ()):
+            self.values.pop(name, None)
 
     def enter_write(
         self, instruction: Instruction, outputs: list[Any], new_values: Sequence[Any]
@@ -167,13 +190,15 @@ class Ledger:
             dtype, missing = declaration.get_attr("dtype").base_dtype.name, value.reason
         else:
             dtype, missing = instruction.dtypes[slot], value.reason
+        is_new = not (source or instruction.role in _HELD_ANYWAY or name in self._kept.known)
         record = self.builder.add(
             instruction.name,
             slot,
             array,
             dtype=dtype,
+            is_new=is_new,
             missing=missing,
             source=source,
             variable=variable,
         )
-        self._latest[name] = record.iteration
+        self._latest[name] = record

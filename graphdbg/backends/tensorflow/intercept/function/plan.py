@@ -1,27 +1,38 @@
 """What is worked out once for all calls of one traced function."""
 
 import threading
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
+from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.check.hidden_nans import Lookout, lookouts
+from graphdbg.backends.tensorflow.check.findings import Checklist
+from graphdbg.backends.tensorflow.check.screening import fused_away
 from graphdbg.backends.tensorflow.graph import op_types
-from graphdbg.backends.tensorflow.graph.instructions import OpRole
+from graphdbg.backends.tensorflow.graph.instructions import OpRole, instructions_in
 from graphdbg.backends.tensorflow.graph.outline import Outline, named_leaves, variable_names
 from graphdbg.backends.tensorflow.graph.plan import Plan
-from graphdbg.backends.tensorflow.intercept.function.instrumented import Instrumented, Written
+from graphdbg.backends.tensorflow.graph.training import in_differentiated_loops
+from graphdbg.backends.tensorflow.intercept import patches
+from graphdbg.backends.tensorflow.intercept.function.instrumented import (
+    Instrumented,
+    Probes,
+    Written,
+)
+from graphdbg.backends.tensorflow.intercept.function.state import state_of
 from graphdbg.backends.tensorflow.intercept.function.taps import (
     can_be_tapped,
     computed_inside,
     telling_inside,
 )
-from graphdbg.backends.tensorflow.private import is_stateful
 from graphdbg.backends.tensorflow.replay.kernels import value_of
 from graphdbg.model.graph import Graph
+
+_LOOPS = (OpRole.LOOP, OpRole.FOLD)
 
 
 class FunctionPlan(Plan):
@@ -53,8 +64,12 @@ class FunctionPlan(Plan):
         self.dtypes = {name: self.inputs[k].op.get_attr("dtype") for name, k in self.places.items()}
         self.used = [name for name in self.places if name in self.variables.used]
         self.written = [name for name in self.variables.written if name in self.places]
-        self._variants: dict[tuple[int, bool, bool, bool], Instrumented] = {}
-        self.last_used = threading.local()
+        self._copies: dict[tuple[int, bool, bool, bool], Instrumented] = {}
+        self._state = state_of(function)
+        draws = (each.op for each in self.program if op_types.RANDOM.match(each.type))
+        self._has_seeded_draws = any(map(_is_seeded, draws))
+        self.can_be_copied = self._state.has_never_run or not self._has_seeded_draws
+        """False if a copy would start a seeded stream anew."""
 
     @cached_property
     def graph(self) -> Graph:
@@ -65,13 +80,71 @@ class FunctionPlan(Plan):
         return self._outline.constants
 
     @cached_property
-    def lookouts(self) -> list[Lookout]:
-        return lookouts(self.program, self.fetch_names, self.program.opaque, can_be_tapped)
+    def checklist(self) -> Checklist:
+        program = self.program
+
+        def is_visible(name: str) -> bool:
+            each = program.producer(name)
+            is_an_op = each.role not in (OpRole.CARRIED, OpRole.CONSTANT)
+            can_be_probed = each.inner and is_an_op and not each.is_compiled and self.can_be_copied
+            return name in program.fed or can_be_probed
+
+        return Checklist(self, is_visible)
+
+    def instrumented(self, needs: Needs, arguments: Sequence[Any]) -> Instrumented:
+        program = self.program
+        if self._has_seeded_draws and self._copies:
+            return next(iter(self._copies.values()))
+        # The one copy of a function with seeded draws must suit all that the user may yet ask.
+        may_screen = needs.check is Level.ALL or self._has_seeded_draws
+        screens = may_screen and not needs.exact and self._can_be_screened
+        may_collect = needs.keep and not (needs.thorough or needs.exact or self._has_seeded_draws)
+        collects = may_collect and self._can_be_collected
+        is_lean = not (needs.waits or screens)
+        key = (threading.get_ident(), screens, collects, is_lean)
+        if key not in self._copies:
+            if self.can_be_copied:
+                kept = [*self._kept, *(computed_inside(program) if collects else ())]
+                probes = self._probes(screens)
+                capped = set() if needs.keep and not self._has_seeded_draws else self._capped
+                written = self._written(is_lean, arguments)
+                made = Instrumented(program, self.call, written, kept, probes, capped)
+            else:
+                made = Instrumented(program, self.call, {}, (), Probes(), set())
+            writes_once = not (
+                self.variables.any_written_twice or self.variables.any_written_in_a_loop
+            )
+            made.keeps_all = collects and writes_once
+            if self._has_seeded_draws and made.is_a_copy:
+                weakref.finalize(made, patches.install_for_functions())
+                self._state.diversion = made.call_for_results
+            self._copies[key] = made
+        return self._copies[key]
+
+    def _written(self, is_lean: bool, arguments: Sequence[Any]) -> dict[str, Written]:
+        """`is_lean` spares the copy of an optimizer's large state."""
+        used = set(self.used) - (self.variables.large_optimizer_state if is_lean else set())
+        return {
+            name: Written(self.places[name], self.dtypes[name], name in used)
+            for name in self.written
+            # The call itself may be the one to give a variable its first value.
+            if value_of(arguments[self.places[name]], self.dtypes[name]) is not None
+        }
+
+    def _probes(self, screens: bool) -> Probes:
+        checklist, fed = self.checklist, self.program.fed
+        looked_at = [x.tensor for x in checklist.places.lookouts if x.tensor and not x.through]
+        verdicts = {name: good for x in checklist.tests for name, good in x.verdicts.items()}
+        return Probes(
+            each=list(dict.fromkeys(x for x in (*looked_at, *verdicts) if x not in fed)),
+            inverted={name for name, good in verdicts.items() if good},
+            together=telling_inside(self.program) - fused_away(self.program) if screens else None,
+        )
 
     @cached_property
-    def kept(self) -> list[str]:
-        """What a replay could not compute, and what the lookouts want."""
-        program = self.program
+    def _kept(self) -> list[str]:
+        """What a replay could not compute, and what the check needs whole."""
+        program, checklist = self.program, self.checklist
         external = [
             name
             for each in program
@@ -79,47 +152,34 @@ class FunctionPlan(Plan):
             for name in each.outputs
             if name not in program.opaque or "Optional" in each.type or each.role is OpRole.ELEMENT
         ]
-        wanted = (x.tensor for x in self.lookouts if x.tensor and x.tensor not in program.fed)
-        verdicts = [each.verdict for each in self.scalers if each.verdict]
-        verdicts = [name for name in verdicts if can_be_tapped(program.producer(name))]
-        return list(dict.fromkeys([*external, *wanted, *verdicts]))
+        looked_at = [x.tensor for x in checklist.places.lookouts if x.tensor and x.through]
+        verdicts = [name for test in checklist.tests for name in test.verdicts]
+        scalars = [name for name in verdicts if program.tensor(name).shape.rank == 0]
+        in_loops = [name for name in scalars if name in self._in_loops]
+        return [name for name in (*external, *looked_at, *in_loops) if name not in program.fed]
 
     @cached_property
-    def has_seeded_draws(self) -> bool:
-        """Each copy of a function starts such a stream anew, so one copy must serve every call."""
-        draws = (each.op for each in self.program if op_types.RANDOM.match(each.type))
-        return any(
-            is_stateful(op) and (op.get_attr("seed") or op.get_attr("seed2")) for op in draws
-        )
+    def _in_loops(self) -> set[str]:
+        loops = (each for each in self.program if each.role in _LOOPS)
+        return {name for each in instructions_in(loops) if not each.bodies for name in each.outputs}
+
+    @property
+    def _capped(self) -> set[str]:
+        """What a loop, such as one over a dataset, may make far more of than the call holds."""
+        held = {name for each in in_differentiated_loops(self.program) for name in each.outputs}
+        verdicts = {name for test in self.checklist.tests for name in test.verdicts}
+        return self._in_loops.intersection(self._kept) - held - verdicts
 
     @cached_property
-    def can_be_screened(self) -> bool:
+    def _can_be_screened(self) -> bool:
         return self.constants_are_finite and not any(each.is_compiled for each in self.program)
 
     @cached_property
-    def can_be_collected(self) -> bool:
+    def _can_be_collected(self) -> bool:
         """That pays where a loop would have to be replayed op by op."""
-        has_a_loop = any(each.role in (OpRole.LOOP, OpRole.FOLD) for each in self.program)
-        return has_a_loop and not any(each.is_compiled for each in self.program)
+        is_compiled = any(each.is_compiled for each in self.program)
+        return bool(self._in_loops) and not (is_compiled or fused_away(self.program))
 
-    def variant(
-        self, screens: bool, collects: bool, is_lean: bool, arguments: Sequence[Any]
-    ) -> Instrumented:
-        """One that `is_lean` spares the copy of an optimizer's large state."""
-        screens, collects = screens and self.can_be_screened, collects and self.can_be_collected
-        key = (threading.get_ident(), screens, collects, is_lean)
-        if key not in self._variants:
-            used = set(self.used) - (self.variables.large_optimizer_state if is_lean else set())
-            # The call itself may be the one to give a variable its first value.
-            ready = (
-                x
-                for x in self.written
-                if value_of(arguments[self.places[x]], self.dtypes[x]) is not None
-            )
-            written = {x: Written(self.places[x], self.dtypes[x], x in used) for x in ready}
-            kept = list(
-                dict.fromkeys([*self.kept, *(computed_inside(self.program) if collects else ())])
-            )
-            checked = telling_inside(self.program) if screens else ()
-            self._variants[key] = Instrumented(self.program, self.call, written, kept, checked)
-        return self._variants[key]
+
+def _is_seeded(op: Any) -> bool:
+    return private.is_stateful(op) and bool(op.get_attr("seed") or op.get_attr("seed2"))

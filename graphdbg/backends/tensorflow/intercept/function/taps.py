@@ -1,8 +1,9 @@
 """Copies of a function's bodies that keep some of their values, and check others as they go."""
 
 import itertools
+import math
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence, Set
 from typing import Any
 
 import tensorflow as tf
@@ -28,6 +29,12 @@ from graphdbg.backends.tensorflow.private import function_definition
 from graphdbg.backends.tensorflow.replay.kernels import to_array, view_of
 from graphdbg.model.values import Array
 
+MOST_KEPT_BYTES = 1 << 26
+"""Of the batches and random numbers of one call's loops."""
+_ITEM_BYTES = 1 << 12
+"""Charged for each item besides its own size, since a long list is slow to add to."""
+_UNKNOWN_LENGTH = 32
+_SCALAR: dict[str, Any] = {"device": HOST, "dtype": tf.float32}
 _ATTRIBUTES = {"": "f", "then": "then_branch", "else": "else_branch"}
 _COMPUTED = (OpRole.PURE, OpRole.READ, OpRole.EXTERNAL, OpRole.ELEMENT)
 _numbers = itertools.count()
@@ -46,7 +53,7 @@ def computed_inside(program: Program) -> list[str]:
 
 
 def telling_inside(program: Program) -> set[str]:
-    """Those of them of which one is not finite if any is."""
+    """The fewest of those tensors that must be checked, to tell that all are finite."""
     visible = program.float_tensors.intersection(computed_inside(program))
     dropped = removable(program)
     pure = [x for x in program if x.role is OpRole.PURE and x.outputs and can_be_tapped(x)]
@@ -65,36 +72,52 @@ def telling_inside(program: Program) -> set[str]:
 
 
 class Taps:
-    """For one thread, since its variables hold the values of one call at a time."""
+    """Its variables hold the values of one call at a time."""
 
     def __init__(
         self,
         program: Program,
         kept: Sequence[str],
-        checked: Collection[str] = (),
+        sums: Sequence[Collection[str]],
+        inverted: Set[str] = frozenset(),
+        capped: Set[str] = frozenset(),
         given: Sequence[str] = (),
     ) -> None:
-        """Each names tensors in bodies. Random numbers that are `given` are not drawn."""
-        self._program, self._checked, self._given = program, checked, given
+        """Each names tensors in bodies.
+
+        Each of `sums` is a group of tensors whose squares are added up; of the `inverted` ones,
+        the false elements are counted. The `capped` ones are kept only until they have filled
+        `MOST_KEPT_BYTES`. Random numbers that are `given` are not drawn.
+        """
+        self._program, self._inverted, self._capped, self._given = program, inverted, capped, given
         self._prefix = f"graphdbg_{next(_numbers)}"
         self._lists = {name: f"{self._prefix}_{k}" for k, name in enumerate([*kept, *given])}
+        self._sums = [f"{self._prefix}_sum_{k}" for k in range(len(sums))]
+        self._sums_of: dict[str, list[str]] = {}
+        for variable, group in zip(self._sums, sums, strict=True):
+            for name in group:
+                self._sums_of.setdefault(name, []).append(variable)
+        self._spent = f"{self._prefix}_spent"
+        if capped:
+            self._sums.append(self._spent)
+        self.has_sums = bool(self._sums)
         self._functions: list[str] = []
         with tf.device(HOST):
             self._handles = {
                 x: private.shared_variable(y, tf.variant) for x, y in self._lists.items()
             }
-            self._sum = private.shared_variable(self._prefix, tf.float32)
+            scalars = [private.shared_variable(name, tf.float32) for name in self._sums]
         weakref.finalize(
-            self, private.release, self._functions, [*self._handles.values(), self._sum]
+            self, private.release, self._functions, [*self._handles.values(), *scalars]
         )
 
     def add_to(self, editor: Editor, schedule: Schedule) -> str:
-        """Taps the outermost function, which clears the taps first. Gives the sum of the checks."""
-        if not (self._lists or self._checked):
-            return editor.total([])
-        handle, zero = editor.variable(self._prefix, tf.float32), editor.constant(0, tf.float32)
-        clearing = [editor.add("AssignVariableOp", handle, zero, device=HOST, dtype=tf.float32)]
-        unknown = editor.constant(-1, tf.int32)
+        """Taps the outermost function, which clears the taps first. Gives the vector of sums."""
+        if not (self._lists or self._sums):
+            return ""
+        zero, unknown = editor.constant(0, tf.float32), editor.constant(-1, tf.int32)
+        handles = [editor.variable(name, tf.float32) for name in self._sums]
+        clearing = [editor.add("AssignVariableOp", each, zero, **_SCALAR) for each in handles]
         for name in (each for each in self._lists if each not in self._given):
             types = {"element_dtype": self.dtype_of(name), "shape_type": tf.int32}
             empty = editor.add("EmptyTensorList", unknown, unknown, device=HOST, **types)
@@ -103,9 +126,12 @@ class Taps:
             )
         cleared = editor.add("NoOp", *map(after, clearing))
         last = self._tap(editor, schedule, [after(cleared)])
-        return editor.add(
-            "ReadVariableOp", handle, *map(after, [cleared, *last]), device=HOST, dtype=tf.float32
-        )
+        done = after(editor.add("NoOp", *map(after, [cleared, *last])))
+        sums = [editor.add("ReadVariableOp", each, done, **_SCALAR) for each in handles]
+        return editor.add("Pack", *sums, device=HOST, T=tf.float32, N=len(sums)) if sums else ""
+
+    def is_cut_short(self, sums: Sequence[float]) -> bool:
+        return bool(self._capped) and sums[-1] > MOST_KEPT_BYTES
 
     def register(self, editor: Editor) -> str:
         """Returns the name of the edited copy."""
@@ -115,7 +141,7 @@ class Taps:
         return name
 
     def dtype_of(self, name: str) -> Any:
-        return tf.as_dtype(self._program.producer(name).dtypes[int(name.rpartition(":")[2])])
+        return tf.as_dtype(self._program.dtype_of(name))
 
     def give(self, name: str, values: Sequence[Array]) -> None:
         """For the next call, which takes them from the end."""
@@ -155,11 +181,12 @@ class Taps:
 
     def _has_taps(self, instructions: Iterable[Instruction]) -> bool:
         names = (name for each in instructions for name in each.outputs)
-        return any(name in self._lists or name in self._checked for name in names)
+        return any(name in self._lists or name in self._sums_of for name in names)
 
     def _tap(self, editor: Editor, schedule: Schedule, first: Sequence[str]) -> list[str]:
-        """The taps wait for `first`. Returns the nodes that add to the sum of the checks."""
-        probes, last = [], []
+        """The taps wait for `first`. Returns the nodes that add to the sums."""
+        probes: dict[str, list[str]] = {}
+        last = []
         for instruction in (each for each in schedule if isinstance(each, Instruction)):
             for slot, name in enumerate(instruction.outputs):
                 if name in self._given:
@@ -167,16 +194,22 @@ class Taps:
                     continue
                 if name in self._lists:
                     self._keep(editor, editor.reference(instruction, slot), name, first)
-                if name in self._checked:
-                    probes.append(
-                        editor.probe(editor.reference(instruction, slot), self.dtype_of(name))
-                    )
+                for variable in self._sums_of.get(name, ()):
+                    probe = self._probe(editor, editor.reference(instruction, slot), name)
+                    probes.setdefault(variable, []).append(probe)
             if instruction.bodies and self._has_taps(_inside(instruction)):
                 last.append(self._redirect(editor, instruction, first))
-        if probes:
-            given = (editor.variable(self._prefix, tf.float32), editor.total(probes), *first)
-            last.append(editor.add("AssignAddVariableOp", *given, device=HOST, dtype=tf.float32))
+        for variable, terms in probes.items():
+            given = (editor.variable(variable, tf.float32), editor.total(terms), *first)
+            last.append(editor.add("AssignAddVariableOp", *given, **_SCALAR))
         return last
+
+    def _probe(self, editor: Editor, value: str, name: str) -> str:
+        dtype = self.dtype_of(name)
+        if name not in self._inverted:
+            return editor.probe(value, dtype)
+        truth = editor.add("Cast", value, SrcT=dtype, DstT=tf.bool)
+        return editor.probe(editor.add("LogicalNot", truth), tf.bool)
 
     def _redirect(self, editor: Editor, owner: Instruction, first: Sequence[str]) -> str:
         node = editor.node_of(owner)
@@ -221,7 +254,30 @@ class Taps:
         )
         dtype = self.dtype_of(name)
         longer = editor.add("TensorListPushBack", so_far, value, device=HOST, element_dtype=dtype)
+        if name in self._capped:
+            longer = self._within_the_cap(editor, longer, value, name)
         self._assign(editor, handle, longer)
+
+    def _within_the_cap(self, editor: Editor, items: str, value: str, name: str) -> str:
+        """The list without its new item, once the cap is reached. So no list ever has a gap."""
+        dtype, spent = self.dtype_of(name), editor.variable(self._spent, tf.float32)
+        if dtype == tf.variant:
+            cost = editor.constant(_bytes_in_a_batch(self._program.producer(name).op), tf.float32)
+        else:
+            size = editor.add("Size", value, T=dtype, out_type=tf.int32)
+            size = editor.add("Cast", size, SrcT=tf.int32, DstT=tf.float32)
+            cost = editor.add(
+                "Mul", size, editor.constant(dtype.size or 1, tf.float32), T=tf.float32
+            )
+        cost = editor.add("AddV2", cost, editor.constant(_ITEM_BYTES, tf.float32), T=tf.float32)
+        added = editor.add("AssignAddVariableOp", spent, cost, after(items), **_SCALAR)
+        so_far = editor.add("ReadVariableOp", spent, after(added), **_SCALAR)
+        cap = editor.constant(MOST_KEPT_BYTES, tf.float32)
+        is_over = editor.add("Greater", so_far, cap, T=tf.float32)
+        excess = editor.add("Cast", is_over, SrcT=tf.bool, DstT=tf.int32)
+        length = editor.add("TensorListLength", items, device=HOST)
+        length = editor.add("Sub", length, excess, T=tf.int32)
+        return editor.add("TensorListResize", items, length, device=HOST)
 
     def _substitute(self, editor: Editor, draw: Instruction, name: str) -> None:
         node, dtype = editor.node_of(draw), self.dtype_of(name)
@@ -234,6 +290,14 @@ class Taps:
         node.input[:] = [f"{rest.partition(':')[0]}:tensor:0"]
         node.attr.clear()
         node.attr["T"].type = dtype.as_datatype_enum
+
+
+def _bytes_in_a_batch(op: Any) -> int:
+    """An estimate, for an op that gives its batch wrapped in an optional."""
+    has_shapes = "output_shapes" in op.node_def.attr
+    shapes = map(tf.TensorShape, op.get_attr("output_shapes") if has_shapes else ())
+    dimensions = (shape.as_list() if shape.rank is not None else [None] for shape in shapes)
+    return 4 * sum(math.prod(size or _UNKNOWN_LENGTH for size in each) for each in dimensions)
 
 
 def _naming_a_body(node: Any, owner: Instruction, key: str) -> tuple[Any, str]:

@@ -13,41 +13,27 @@ import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph import op_types
-from graphdbg.backends.tensorflow.graph.instructions import Instruction, instructions_in
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, instruction_for
 from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.graph.training import in_differentiated_loops
 from graphdbg.backends.tensorflow.intercept.session.watch_folders import DiskFolder, MemoryFolder
 from graphdbg.backends.tensorflow.replay.kernels import to_array
 from graphdbg.model.values import Array
 
-_LOWERED_BODY = re.compile(r"/(body|cond|then|else|branch\d+)/_\d+(?=/)")
 _TIMESTAMP = re.compile(r"_DebugIdentity_(\d+)(?:-(\d+))?$")
 
 
-def instruction_for(
-    runtime_name: str, by_runtime_name: dict[str, Instruction]
-) -> Instruction | None:
-    """The instruction that the runtime runs under a name such as `while/body/_9/inner_0`."""
-    name = _LOWERED_BODY.sub(r"/\1", runtime_name)
-    return by_runtime_name.get(name) or by_runtime_name.get(name.removesuffix("_0"))
-
-
-def fits_in_memory(program: Program, taped: Iterable[Instruction]) -> bool:
+def fits_in_memory(program: Program, logged: Iterable[Instruction]) -> bool:
     """Whether all are draws in a body whose iterations the run keeps anyway, for its gradients.
 
     Any other loop, such as one over training steps, may make far more than it ever holds.
     """
-    outermost = {x.name: item for item in program.schedule for x in instructions_in([item])}
-    pairs = ((x, program.by_name.get(x.forward[0])) for x in program if x.forward)
-    kept = {
-        (forward.function, forward.frame)
-        for each, forward in pairs
-        if forward and outermost.get(each.name) is not outermost.get(forward.name)
-    }
-    return all(op_types.RANDOM.match(x.type) and (x.function, x.frame) in kept for x in taped)
+    kept = in_differentiated_loops(program)
+    return all(op_types.RANDOM.match(each.type) and each in kept for each in logged)
 
 
-def _folder_for(program: Program, taped: Iterable[Instruction]) -> DiskFolder | MemoryFolder:
-    if fits_in_memory(program, taped):
+def _folder_for(program: Program, logged: Iterable[Instruction]) -> DiskFolder | MemoryFolder:
+    if fits_in_memory(program, logged):
         with suppress(tf.errors.UnimplementedError):  # a build may lack that file system
             return MemoryFolder()
     return DiskFolder()
@@ -55,11 +41,11 @@ def _folder_for(program: Program, taped: Iterable[Instruction]) -> DiskFolder | 
 
 class DebugWatches:
     def __init__(
-        self, program: Program, taped: Sequence[Instruction], prepare: Callable[[Any], object]
+        self, program: Program, logged: Sequence[Instruction], prepare: Callable[[Any], object]
     ) -> None:
         """`prepare(options)` must make the runtime build the run's graph, and run nothing."""
-        self.folder = _folder_for(program, taped)
-        by_runtime_name = {instruction.runtime_name: instruction for instruction in taped}
+        self.folder = _folder_for(program, logged)
+        by_runtime_name = {instruction.runtime_name: instruction for instruction in logged}
         self._names: dict[tuple[str, int], str] = {}
         # Bodies get their runtime names only when lowered. A watch makes the runtime list them.
         prepare(self._watching(tf.compat.v1.RunOptions(), [("", 0)]))

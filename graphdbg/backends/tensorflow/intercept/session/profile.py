@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from graphdbg.backends.tensorflow.graph.instructions import instruction_for
 from graphdbg.backends.tensorflow.graph.program import Program
-from graphdbg.backends.tensorflow.intercept.session.debug_watches import instruction_for
 from graphdbg.model.run import Timing
 
 _LABELLED_TYPE = re.compile(r" = (\w+)\(")

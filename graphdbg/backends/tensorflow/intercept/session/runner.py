@@ -14,6 +14,7 @@ from graphdbg.backends.tensorflow.graph.instructions import Instruction
 from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.intercept.session.debug_watches import DebugWatches
+from graphdbg.backends.tensorflow.intercept.session.fetch_plan import FetchPlan, SessionPlan
 from graphdbg.backends.tensorflow.replay.kernels import to_array
 from graphdbg.model.values import Array
 
@@ -79,8 +80,10 @@ class Runner:
         self.session = session
         self._cache: OrderedDict[Hashable, Any] = OrderedDict()
         self._lock = threading.RLock()
+        self.model = object()
+        """Stands for the present weights, until they are initialized or restored."""
         self.awaiting: dict[int, Callable[[Any], None]] = {}
-        """By thread, who wants to see what the next call captures."""
+        """For each thread, the check that waits for what the next call captures."""
 
     def cached(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         with self._lock:
@@ -92,50 +95,49 @@ class Runner:
                     self._cache.popitem(last=False)
             return self._cache[key]  # type: ignore[no-any-return]
 
-    def plan(self, flat: FlatCall) -> Plan:
-        def make() -> Plan:
+    def plan(self, flat: FlatCall) -> SessionPlan:
+        def make() -> SessionPlan:
             private.share_gpu_options(self.session)
             program = Program(
                 self.session.graph, flat.fetches, flat.targets, flat.fed,
                 dict(flat.connections),
             )  # fmt: skip
-            return Plan(program, (each.name for each in (*flat.fetches, *flat.targets)))
+            return SessionPlan(program, (each.name for each in (*flat.fetches, *flat.targets)))
 
         # A graph keeps its ops and tensors alive, so their ids are as good as their names.
         parts = (flat.targets, flat.fetches, flat.fed)
         key = (*(tuple(map(id, part)) for part in parts), flat.connections)
         return self.cached(key, make)
 
-    def tape(
-        self, plan: Plan, flat: FlatCall, extra: Sequence[str], taped: tuple[Instruction, ...]
-    ) -> DebugWatches | None:
-        """None where no tape is needed or none can be had, as on another machine's runtime."""
-        if not taped or self.session.sess_str:
+    def debug_watches(self, plan: Plan, flat: FlatCall, fetching: FetchPlan) -> DebugWatches | None:
+        """None where none are needed or none can be had, as on another machine's runtime."""
+        if not fetching.logged or self.session.sess_str:
             return None
+
+        def prepare(options: Any) -> Prepared:
+            return Prepared(self.session, flat, fetching.fetched, options)
 
         def make() -> DebugWatches | None:
             try:
-                return DebugWatches(
-                    plan.program,
-                    taped,
-                    lambda options: Prepared(self.session, flat, extra, options),
-                )
+                return DebugWatches(plan.program, fetching.logged, prepare)
             except OSError:
                 return None
 
-        tape = self.cached((plan, id(extra), threading.get_ident()), make)
-        return tape if tape and tape.folder.has_room() else None
+        watches = self.cached((fetching, threading.get_ident()), make)
+        return watches if watches and watches.folder.has_room() else None
 
     def prepared(
-        self, plan: Plan, flat: FlatCall, extra: Sequence[str], tape: DebugWatches | None = None
+        self, plan: Plan, flat: FlatCall, extra: Sequence[str], watches: DebugWatches | None
     ) -> Prepared:
         """`extra` must live as long as the plan."""
         options = flat.options
 
         def make() -> Prepared:
-            return Prepared(self.session, flat, extra, tape.added_to(options) if tape else options)
+            all_options = watches.added_to(options) if watches else options
+            return Prepared(self.session, flat, extra, all_options)
 
-        return self.cached((plan, id(extra), tape, options and options.SerializeToString()), make)
+        key = (plan, id(extra), watches, options and options.SerializeToString())
+        return self.cached(key, make)
 
     def read(
         self, plan: Plan, names: tuple[str, ...], lasting: bool = True
@@ -162,10 +164,10 @@ class Runner:
         arrays = dict(zip(readable, values, strict=True))
         if lasting:
             arrays = {name: to_array(value) for name, value in arrays.items()}
-        for name in readable if lasting and plan.variables.has_references else ():
-            # A resource variable is copied on write while we hold it. A ref variable is not.
-            if plan.variables.declarations[name].type != "VarHandleOp":
-                arrays[name] = arrays[name].copy()
+            for name in readable:
+                # A resource variable is copied on write while we hold it. A ref variable is not.
+                if plan.variables.declarations[name].type != "VarHandleOp":
+                    arrays[name] = arrays[name].copy()
         return arrays, set()
 
     def _reader(self, plan: Plan, names: tuple[str, ...]) -> tuple[list[str], Prepared]:

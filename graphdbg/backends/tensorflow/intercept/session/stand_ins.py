@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.protocol import Observer, observe
+from graphdbg.backends.execution import observe
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.observers import StackedObservers
 from graphdbg.backends.shared.stand_in import SessionStandIn, StandIn, observe_instances
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.intercept.session.call import SessionCall
 from graphdbg.backends.tensorflow.intercept.session.runner import FlatCall, Runner
+
+_UNCHECKED = "{} is not checked, since some of its tensors are known only to the runtime."
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn:
@@ -21,10 +24,8 @@ def stand_in_for(target: object, observer: Observer) -> StandIn:
 
 
 def observe_sessions(observer: Observer) -> Callable[[], None]:
-    methods = ["run", "make_callable", "_make_callable_from_options"]
-    return observe_instances(
-        private.BaseSession, lambda each: TensorFlowSession(each, observer), methods
-    )
+    methods = ["run", "partial_run", "make_callable", "_make_callable_from_options", "close"]
+    return observe_instances(private.BaseSession, lambda each: _OneOfMany(each, observer), methods)
 
 
 class TensorFlowSession(SessionStandIn):
@@ -49,11 +50,12 @@ class TensorFlowSession(SessionStandIn):
             values = list(feeds.values())
             fed = [reference.deref() for reference in feeds]
             if any(map(_is_handle, values)):
+                what = "A run that is fed a TensorHandle"
+                self._graphdbg_observer.say_once("handle", _UNCHECKED.format(what))
                 return private.run_flat(session, targets, tensors, feeds)
             flat = FlatCall(targets, tensors, fed, values, None if plain else options, run_metadata)
             shown = (*(private.caller_fetches(fetches) or (fetches,)), feed_dict)
-            call = SessionCall(self._graphdbg_runner, flat, shown, run_bare)
-            return observe(self._graphdbg_observer, call)
+            return self._graphdbg_observe(flat, shown, run_bare)
 
         if run_metadata is not None:
             run_metadata.Clear()
@@ -84,15 +86,35 @@ class TensorFlowSession(SessionStandIn):
                 return run_bare()
             flat = FlatCall(targets, fetches, fed, values, options, run_metadata, connections)
             shown = ([*fetches, *targets], dict(zip(callable_options.feed, values, strict=True)))
-            return observe(
-                self._graphdbg_observer, SessionCall(self._graphdbg_runner, flat, shown, run_bare)
-            )
+            return self._graphdbg_observe(flat, shown, run_bare)
 
         return call
+
+    def _graphdbg_observe(self, flat: FlatCall, shown: Any, run_bare: Callable[[], Any]) -> Any:
+        observer = self._graphdbg_observer
+        call = SessionCall(self._graphdbg_runner, flat, shown, run_bare, observer.say_once)
+        return observe(observer, call)
+
+    def partial_run(self, *arguments: Any, **keywords: Any) -> Any:
+        session = self._graphdbg_target
+        self._graphdbg_observer.say_once("partial_run", _UNCHECKED.format("A partial_run"))
+        return session.__class__.partial_run(session, *arguments, **keywords)
 
     def _graphdbg_owns_target(self) -> bool:
         entered = private.is_entered(self._graphdbg_target)
         return super()._graphdbg_owns_target() and not entered
+
+
+class _OneOfMany(TensorFlowSession):
+    """A session that is watched with all the others, so that the watching outlasts it."""
+
+    def close(self) -> None:
+        session = self._graphdbg_target
+        try:
+            if self._graphdbg_runner.awaiting:  # this is the last chance to read its variables
+                self._graphdbg_observer.settle()
+        finally:
+            session.__class__.close(session)
 
 
 def _is_handle(value: Any) -> bool:

@@ -46,7 +46,7 @@ class DiskFolder:
 
 
 class MemoryFolder:
-    """A file on the disk takes as long as a small loop's iteration."""
+    """Writing a file on the disk takes about as long as one iteration of a small loop."""
 
     def __init__(self) -> None:
         self.path = f"ram://graphdbg/{uuid.uuid4().hex}"
@@ -69,7 +69,7 @@ class MemoryFolder:
         return _entries(self.path, self._depths)
 
     def clear(self) -> None:
-        """Leaves the notes for a while, since each search costs 0.5% of a small step."""
+        """TensorFlow's notes are removed only now and then, since each search takes time."""
         is_a_sweep = next(self._clearings) % _RUNS_PER_SWEEP == 0
         for path in _entries(self.path, self._depths if is_a_sweep else self._value_depths):
             tf.io.gfile.remove(path)

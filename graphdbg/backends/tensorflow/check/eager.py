@@ -1,0 +1,142 @@
+"""What can be told of an eager step without a replay."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from graphdbg.backends.needs import Level
+from graphdbg.backends.outcome import Reading, Role, Suspect, Update, suspects_from
+from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph.outline import VariableNames
+from graphdbg.backends.tensorflow.graph.training import is_a_scale
+from graphdbg.backends.tensorflow.intercept.eager.step import EagerStep, arrays_of, tensors_in
+from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of
+from graphdbg.model.history import GRADIENT_NORM, LOSS
+from graphdbg.model.values import Array, all_finite, count_non_finite, faults_in, is_finite, widened
+
+
+class AcrossSteps:
+    """What one step leaves to the next."""
+
+    def __init__(self) -> None:
+        self.names = VariableNames()
+        self.always_updates: bool | None = None
+        """Whether each healthy step that took gradients has applied them. None before the first."""
+
+
+class EagerCheck:
+    def __init__(self, step: EagerStep, across: AcrossSteps) -> None:
+        self._step, self._across = step, across
+        self.scale = step.first_scale
+        self.dead_ends: list[Any] = []
+        """The bad tensors of an update that was lost."""
+
+    def read(self, is_last: bool) -> Reading:
+        step, needs = self._step, self._step.needs
+        updates = list(self._updates()) if not step.trouble.error else []
+        is_lost = any(each.is_lost for each in updates)
+        if is_lost:
+            gradients = [x for x in self._gradients if not all_finite(arrays_of([x]))]
+            self.dead_ends = step.rejected if not gradients else gradients
+        values = {name: each for name, each in self._results.items() if each.size == 1}
+        return Reading(
+            suspects=list(self._suspects(is_lost)) if needs.check else (),
+            all_finite=needs.check is Level.ALL and self._is_all_finite(),
+            values=values | self._loss_and_norm(is_lost),
+            lacks_watched=bool(needs.watch),
+            updates=updates,
+            model=step.first_source,
+        )
+
+    @cached_property
+    def _results(self) -> dict[str, Array]:
+        return {name: to_array(x) for name, x in self._step.results.items() if is_readable(x)}
+
+    @cached_property
+    def _gradients(self) -> list[Any]:
+        return list(tensors_in("", self._step.gradients).values())
+
+    def _suspects(self, is_lost: bool) -> Iterator[Suspect]:
+        step = self._step
+        for each in suspects_from(faults_in(self._results), Role.RESULT):
+            if not each.name.startswith("gradient"):
+                yield each
+            elif not (is_lost and self.scale):  # a scaler expects its gradients to overflow
+                yield each._replace(role=Role.GRADIENT)
+        for serial, value in step.state_after():
+            if counts := count_non_finite(value):
+                yield Suspect(step.variable_names[serial], Role.STATE, counts)
+        for name in dict.fromkeys(step.hiding):
+            yield Suspect(name, Role.HIDING_PLACE)
+
+    def _is_all_finite(self) -> bool:
+        step = self._step
+        if not all(isinstance(each.op, str) for each in step.log.events):
+            return False
+        after = (value for _, value in step.state_after())
+        return all(map(is_finite, arrays_of(step.log.values.values()))) and all(
+            map(is_finite, after)
+        )
+
+    def _loss_and_norm(self, is_lost: bool) -> dict[str, Array]:
+        """What the tapes were given and gave, without a loss scaler's factor."""
+        step, scale = self._step, self.scale or 1.0
+        losses = enumerate(arrays_of(step.losses))
+        found = {f"{LOSS}{k or ''}": x.item() / scale for k, x in losses if x.size == 1}
+        if step.gradients and step.needs.gradient_norms:
+            parts = (getattr(x, "values", x) for x in tf.nest.flatten(step.gradients))
+            squares = sum(abs(complex(np.vdot(x, x))) for x in map(widened, arrays_of(parts)))
+            found[GRADIENT_NORM] = math.inf if is_lost else math.sqrt(squares) / scale
+        return {name: np.array(each) for name, each in found.items()}
+
+    def _updates(self) -> Iterator[Update]:
+        step = self._step
+        scales = {k: x for k, x in step.handles.items() if is_a_scale(private.name_on(x))}
+        if scales:
+            for serial, handle in scales.items():
+                yield from self._of_a_scaler(serial, handle)
+        elif step.first_scale:
+            yield Update(not all_finite(arrays_of(self._gradients)), step.first_scale)
+        elif step.has_differentiated:
+            yield Update(False)  # ends a streak of losses that were never differentiated
+            yield self._of_the_program()
+        elif step.losses or step.rejected:
+            yield Update(True)
+
+    def _of_a_scaler(self, serial: int, handle: Any) -> Iterator[Update]:
+        """A scaler lowers its scale when it skips an update, unless that is as low as it goes."""
+        step, log = self._step, self._step.log
+        now = value_of(handle, private.variable_type(handle)[0])  # type: ignore[index]
+        reads = (x for x in log.events if x.op == "ReadVariableOp" and x.inputs[0] == serial)
+        first_read = next((log.values.get(x.outputs[0]) for x in reads), None)
+        before = next(x for x in (log.before.get(serial), first_read, now, 1.0) if x is not None)
+        if now is None or now.size != 1:
+            return
+        scale = self.scale = float(before)
+        is_decided = serial in log.written or log.has_updated or bool(step.rejected)
+        if not is_decided:  # a later step adds these gradients to others, and tests them
+            is_lost = not all_finite(arrays_of(self._gradients))
+        elif now == scale <= 1 and serial in log.written:
+            is_lost = bool(step.rejected) or not all_finite(arrays_of(self._gradients))
+        else:
+            is_lost = bool(now < scale)
+        yield Update(is_lost, scale, (serial, is_decided))
+
+    def _of_the_program(self) -> Update:
+        """It may test with TensorFlow's ops, or where we cannot see it, as in NumPy."""
+        step, across = self._step, self._across
+        is_lost = bool(step.rejected)
+        if step.log.has_updated:
+            across.always_updates = across.always_updates is not False
+        elif not is_lost:
+            is_bad = not all_finite(arrays_of([*step.losses, *self._gradients]))
+            is_lost = is_bad and bool(across.always_updates)
+            if not is_bad:
+                across.always_updates = False
+        # What is differentiated by no variable is a sampler's position, or an attack's input.
+        is_trial = step.first_source is None and not step.log.written
+        return Update(is_lost, owner=step.first_source or "input", is_trial=is_trial)

@@ -1,0 +1,173 @@
+"""Finds where a graph tests for NaNs before it updates, and tells whether an update was lost.
+
+That covers loss scalers, a branch that skips a bad batch, and `tf.where(is_finite(g), g, 0)`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphdbg.backends.outcome import Update
+from graphdbg.backends.tensorflow.check.hidden_nans import IsVisible
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, instructions_in
+from graphdbg.backends.tensorflow.graph.plan import Plan
+from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.model.ordering import reachable
+
+_KEEP_ALL_TRUE = ("All", "Cast", "Identity", "LogicalAnd", "Pack", "Squeeze")
+"""The output of each is all true exactly if its inputs are."""
+_LOGIC = (
+    *_KEEP_ALL_TRUE, "AddN", "AddV2", "Any", "Equal", "Greater", "LogicalNot", "LogicalOr",
+    "NotEqual", "Reshape", "Sum",
+)  # fmt: skip
+
+ReadVariables = Callable[[tuple[str, ...]], Mapping[str, Any]]
+
+
+@dataclass(eq=False)
+class UpdateTest:
+    """The tests that decide one update. With none, the scaled gradients go to a later call."""
+
+    tested: list[str] = field(default_factory=list)
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    """The tests' results, each with the value that all its elements have in a healthy step.
+    It is empty if they cannot be seen, as under XLA."""
+    scale: str | None = None
+    """The variable of a loss scaler."""
+    witnesses: list[str] = field(default_factory=list)
+    """The variables that are written only if the tests pass, the smallest first."""
+    is_trial: bool = False
+
+    @property
+    def is_blind(self) -> bool:
+        return not (self.verdicts or self.scale or self.witnesses)
+
+    def updates(
+        self, passes: Sequence[bool] | None, before: Mapping[str, Any], read: ReadVariables
+    ) -> Iterator[Update]:
+        """`passes` has one entry for each step of the call; without it the variables must tell."""
+        owner = self.scale or next(iter(self.witnesses), None)
+        if passes is not None and all(passes):
+            yield Update(False, owner=owner)
+            return
+        scale = lowest = None
+        if self.scale is not None:
+            lowest = float(read((self.scale,))[self.scale])
+            scale = float(before.get(self.scale, lowest))
+        if passes is None:
+            has_fallen = scale is not None and lowest is not None and lowest < scale
+            passes = [not (has_fallen or self._is_all_unchanged(before, read))]
+        for is_passed in passes:
+            yield Update(not is_passed, scale, owner, self.is_trial)
+            if not is_passed and scale is not None and lowest is not None:
+                scale = max(scale / 2, min(scale, lowest))
+
+    def _is_all_unchanged(self, before: Mapping[str, Any], read: ReadVariables) -> bool:
+        names = [name for name in self.witnesses if name in before]
+        return bool(names) and all(
+            np.array_equal(to_array(before[name]), read((name,))[name]) for name in names
+        )
+
+
+def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
+    program = plan.program
+    scales = plan.scales
+    groups: dict[Instruction | None, list[Instruction]] = {}
+    """By the first branch that they decide."""
+    sides: dict[Instruction | None, list[list[set[str]]]] = {None: []}
+    tests = [x for x in program if x.meaning.op.name == "is_bad" and x.inputs and not x.forward]
+    of_gradients = _computed_from_gradients(program) if tests and not scales else set()
+    for test in tests:
+        branches = {x: _written_by_side(program, x) for x in _branches_decided_by(program, test)}
+        first = next((x for x, written in branches.items() if any(written)), None)
+        if first is not None:
+            sides[first] = list(branches.values())
+        if first is not None or test.inputs[0] in of_gradients:
+            groups.setdefault(first, []).append(test)
+    if not groups and any(each.forward for each in program):
+        return [UpdateTest(scale=name) for name in scales]
+
+    is_a_sampler = not plan.variables.written and any("Random" in x.type for x in program)
+    found = []
+    for branch, group in groups.items():
+        verdicts = _verdicts(program, group)
+        written = {name for each in sides[branch] for side in each for name in side}
+        witnesses = {name for each in sides[branch] for name in _only_on_the_larger_side(each)}
+        found.append(
+            UpdateTest(
+                tested=[each.inputs[0] for each in group],
+                verdicts=verdicts if all(map(is_visible, verdicts)) else {},
+                scale=next((name for name in scales if name in written), None),
+                witnesses=sorted(witnesses, key=lambda x: (plan.variables.bytes_of(x), x)),
+                is_trial=is_a_sampler,
+            )
+        )
+    return found
+
+
+def _computed_from_gradients(program: Program) -> set[str]:
+    def made_of(name: str) -> list[str]:
+        return [x for user in program.consumers.get(name, ()) for x in user.outputs]
+
+    return reachable((name for each in program if each.forward for name in each.outputs), made_of)
+
+
+def _branches_decided_by(program: Program, test: Instruction) -> list[Instruction]:
+    def made_of(name: str) -> Iterator[str]:
+        for user in program.consumers.get(name, ()):
+            if user.type in _LOGIC:
+                yield from user.outputs
+            elif user.role is OpRole.CALL:
+                pairs = zip(user.bodies[""].results, user.outputs, strict=False)
+                yield from (output for result, output in pairs if result == name)
+
+    conditions = reachable(test.outputs, made_of)
+    users = {user for name in conditions for user in program.consumers.get(name, ())}
+    branches = [each for each in users if _condition_of(each) in conditions]
+    # A v1 branch has a Switch for each tensor that it uses, and one of them stands for all.
+    ordered = sorted(branches, key=lambda each: each.name)
+    return list({x if x.bodies else x.inputs[1]: x for x in ordered}.values())
+
+
+def _condition_of(instruction: Instruction) -> str | None:
+    if instruction.role is OpRole.BRANCH:
+        return instruction.inputs[0]
+    return instruction.inputs[1] if instruction.type == "Switch" else None
+
+
+def _written_by_side(program: Program, branch: Instruction) -> list[set[str]]:
+    if branch.bodies:
+        sides = [list(instructions_in(body.schedule)) for body in branch.bodies.values()]
+    else:
+        sides = [[x for x in program if (branch.inputs[1], k) in x.conditions] for k in (0, 1)]
+    return [
+        {name for each in side if each.role is OpRole.WRITE for name in each.variables.values()}
+        for side in sides
+    ]
+
+
+def _only_on_the_larger_side(sides: Sequence[set[str]]) -> set[str]:
+    """The side that writes the most variables is taken for the one that updates."""
+    *others, largest = sorted(sides, key=len)
+    return largest.difference(*others)
+
+
+def _verdicts(program: Program, tests: Sequence[Instruction]) -> dict[str, bool]:
+    """Where the program folds many tests into one, that one is enough."""
+    verdicts = {test.outputs[0]: test.type == "IsFinite" for test in tests}
+    for each in program:
+        if each.type not in _KEEP_ALL_TRUE or not each.inputs:
+            continue
+        given = each.inputs[:1] if each.type == "All" else each.inputs
+        if all(verdicts.get(name) and _runs_with(program.producer(name), each) for name in given):
+            for name in set(given):
+                del verdicts[name]
+            verdicts[each.outputs[0]] = True
+    return verdicts
+
+
+def _runs_with(one: Instruction, other: Instruction) -> bool:
+    return one.op.graph is other.op.graph and one.inner == other.inner
