@@ -503,7 +503,7 @@ def flatten_with_paths(structure: Any) -> list[tuple[tuple[Any, ...], Any]]:
 
 
 def gradient_in_progress(frame: FrameType | None, depth: int) -> tuple[Any, str, list[Any]] | None:
-    """An object that identifies this call of a gradient function, its op's type, and its tensors."""
+    """A key for this call of a gradient function, its op's type, and its tensors."""
     for _ in range(depth):
         if frame is None:
             break

@@ -41,7 +41,7 @@ class EagerCheck:
         is_lost = any(each.is_lost for each in updates)
         if is_lost:
             gradients = [x for x in self._gradients if not all_finite(arrays_of([x]))]
-            self.dead_ends = step.rejected if not gradients else gradients
+            self.dead_ends = gradients or step.rejected
         values = {name: each for name, each in self._results.items() if each.size == 1}
         return Reading(
             suspects=list(self._suspects(is_lost)) if needs.check else (),

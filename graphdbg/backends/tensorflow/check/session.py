@@ -135,7 +135,7 @@ class SessionCheck:
     @cached_property
     def row_faults(self) -> dict[str, NonFinite]:
         """Of the rows that the call updated in large tables."""
-        captured, found = self._captured, {}
+        captured, found = self._captured, dict[str, NonFinite]()
         if captured.fetching and captured.fetching.checks_rows:
             for each in captured.plan.variables.schedule.lookups:
                 rows = captured.runner.look_up(each, captured.known[each.inputs[1]])

@@ -25,14 +25,14 @@ def scales_in(program: Program) -> list[str]:
 def note_losses(tensors: Iterable[Any]) -> None:
     """Of a graph that is being built. A gradient tape leaves no sign of what it was given."""
     for each in tensors:
-        vars(each.graph).setdefault(_LOSSES, set()).add(each.name)
+        setattr(each.graph, _LOSSES, {*getattr(each.graph, _LOSSES, ()), each.name})
 
 
 def loss_of(program: Program) -> str | None:
     """The scalar that is differentiated, if there is exactly one."""
-    found = set()
+    found: set[str] = set()
     for each in program:
-        if noted := vars(each.op.graph).get(_LOSSES):
+        if noted := getattr(each.op.graph, _LOSSES, None):
             pairs = zip(each.outputs, each.op.outputs, strict=False)
             found.update(name for name, tensor in pairs if tensor.name in noted)
         if _SEED_OF_GRADIENTS.search(each.name) and not each.inner:

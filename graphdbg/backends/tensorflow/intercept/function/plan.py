@@ -66,10 +66,13 @@ class FunctionPlan(Plan):
         self.written = [name for name in self.variables.written if name in self.places]
         self._copies: dict[tuple[int, bool, bool, bool], Instrumented] = {}
         self._state = state_of(function)
-        draws = (each.op for each in self.program if op_types.RANDOM.match(each.type))
-        self._has_seeded_draws = any(map(_is_seeded, draws))
-        self.can_be_copied = self._state.has_never_run or not self._has_seeded_draws
-        """False if a copy would start a seeded stream anew."""
+        draws = (each for each in self.program if op_types.RANDOM.match(each.type))
+        self._has_seeded_draws = any(_is_seeded(each.op) for each in draws if not each.is_compiled)
+
+    @cached_property
+    def can_be_copied(self) -> bool:
+        """False if a copy would start a seeded stream anew. It is settled at the first capture."""
+        return self._state.has_never_run or not self._has_seeded_draws
 
     @cached_property
     def graph(self) -> Graph:

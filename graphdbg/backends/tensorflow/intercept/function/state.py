@@ -26,7 +26,9 @@ class FunctionState:
 
 def state_of(function: Any) -> FunctionState:
     # By name, since under a gradient tape one graph has several functions.
-    states: dict[bytes, FunctionState] = vars(function.graph).setdefault(_ATTRIBUTE, {})
+    if not hasattr(function.graph, _ATTRIBUTE):
+        setattr(function.graph, _ATTRIBUTE, {})
+    states: dict[bytes, FunctionState] = getattr(function.graph, _ATTRIBUTE)
     if function.name not in states:
         states[function.name] = FunctionState()
     return states[function.name]
@@ -34,7 +36,7 @@ def state_of(function: Any) -> FunctionState:
 
 def note_made(function: Any) -> None:
     graph = private.traced_graph(function)
-    if graph is not None and function.name not in vars(graph).get(_ATTRIBUTE, ()):
+    if graph is not None and function.name not in getattr(graph, _ATTRIBUTE, ()):
         state_of(function).has_never_run = True
 
 

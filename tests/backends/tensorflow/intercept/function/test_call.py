@@ -135,7 +135,7 @@ def test_profiling(capsys):
 
 
 def test_a_search_that_could_not_look_does_not_say_that_it_found_nothing(monkeypatch, capsys):
-    monkeypatch.setattr(FunctionPlan, "variant", None)
+    monkeypatch.setattr(FunctionPlan, "instrumented", None)
     step = graphdbg.wrap(tf.function(tf.sqrt), commands=["run -f has_inf_or_nan -t 2"])
     assert np.isnan([step(tf.constant(-1.0)) for _ in range(2)]).all()
     assert "2 of 2 runs could not be captured, and went unchecked" in capsys.readouterr().err
