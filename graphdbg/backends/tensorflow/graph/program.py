@@ -102,7 +102,8 @@ class Program:
         if any(each.frame for each in self):  # a v1 loop's ops do not run in the listed order
             return found
         for name, users in self.consumers.items():
-            if not any(each.bodies or each.role is OpRole.CARRIED for each in users):
+            is_carried = any(each.role is OpRole.CARRIED for each in (*users, self.producer(name)))
+            if not (is_carried or any(each.bodies for each in users)):
                 found.setdefault(users[-1], []).append(name)
         return found
 

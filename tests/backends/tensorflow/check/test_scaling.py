@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_keras
 
 import graphdbg
-from tests.analysis.nan.support import code, raised
+from tests.backends.tensorflow.support import code, raised
 
 STEPS = 18
 

@@ -10,7 +10,7 @@ import tf_keras
 
 import graphdbg
 from graphdbg.analysis.nan.diagnosis import diagnose
-from tests.analysis.nan.support import code, raised
+from tests.backends.tensorflow.support import code, raised
 
 X = np.linspace(1, 2, 32, dtype="f").reshape(16, 2)
 FORMS = [{}, {"steps_per_execution": 2}, {"jit_compile": True}, {"run_eagerly": True}]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import graphdbg
 from graphdbg.backends.tensorflow import private
-from tests.analysis.nan.support import code, raised
+from tests.backends.tensorflow.support import code, raised
 
 GOOD, BAD = tf.constant([1.0, 4]), tf.constant([1.0, -4])
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import graphdbg
 from graphdbg.backends.tensorflow.intercept import step_finder
-from tests.analysis.nan.support import code, raised
+from tests.backends.tensorflow.support import code, found, raised
 
 
 @pytest.mark.parametrize("kind", ["GRU", "LSTM", "SimpleRNN"])
@@ -83,16 +83,6 @@ def test_variables_that_share_a_name():
         sound.assign(x)
 
     assert "tf.sqrt" in code(raised(lambda: graphdbg.guard(step)(-tf.ones(()))).details["origin"])
-
-
-def found(program):
-    """The error of a program that is guarded with no target."""
-
-    def watched():
-        with graphdbg.guard():
-            program()
-
-    return raised(watched)
 
 
 def descend(weight, x):
@@ -219,4 +209,4 @@ def test_a_step_that_is_too_long_is_said_to_be_though_it_writes(monkeypatch, cap
     with graphdbg.guard(), tf.GradientTape():
         for _ in range(9):
             count.assign_add(1)
-    assert "ops of an eager step are checked" in capsys.readouterr().err
+    assert "checked in parts" in capsys.readouterr().err

@@ -41,7 +41,9 @@ def test_a_task_of_a_pool():
 
 def test_a_thread_that_began_before_the_watching_is_said_to_be_unchecked(capsys):
     may_begin = threading.Event()
-    worker = threading.Thread(target=lambda: may_begin.wait() and slope(0.0), name="early")
+    worker = threading.Thread(
+        target=lambda: may_begin.wait() and slope(0.0), name="early", daemon=True
+    )
     worker.start()
     with graphdbg.guard():
         may_begin.set()

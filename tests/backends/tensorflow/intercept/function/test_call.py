@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import graphdbg
 from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
-from tests.analysis.nan.support import code, raised
+from tests.backends.tensorflow.support import code, raised
 
 
 def test_a_label_out_of_range_under_xla():
