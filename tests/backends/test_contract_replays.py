@@ -27,7 +27,8 @@ def test_past_its_budget_a_replay_keeps_what_explains_the_fault(way, monkeypatch
     with pytest.raises(graphdbg.NumericsError, match="log of a negative number") as raised:
         way.inference(program, np.ones(SIZE)).guarded()(-np.ones(SIZE))
     run = graphdbg.open_dump(raised.value.dump_path).latest
-    large = [each for each in run.records if each.size == SIZE]
+    # PyTorch saves each result for the gradient through a view of its own.
+    large = [x for x in run.records if x.size == SIZE and "detach" not in x.node_name]
     dropped = [each for each in large if each.missing]
     assert origin_of(raised.value) == "log" and len(large) - len(dropped) < 36 < len(dropped)
     assert all(each.order in run.summaries for each in dropped)

@@ -193,4 +193,5 @@ def hunt_healthy_running_minimum_from_inf(guard):
 @pytest.mark.parametrize("trace", [False, True], ids=["replayed", "traced"])
 def test_hunt(hunt, tmp_path, capsys, trace):
     judge(hunt, tmp_path, trace=trace)
-    assert "graphdbg:" not in capsys.readouterr().err
+    said = [x for x in capsys.readouterr().err.splitlines() if "graphdbg:" in x]
+    assert [x for x in said if "Replaying it" not in x] == []

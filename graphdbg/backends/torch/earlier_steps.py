@@ -35,6 +35,10 @@ class EarlierSteps:
     norms: RecentNorms = field(default_factory=RecentNorms)
     deciding: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have held no float."""
+    looked_into: dict[bool, WeakSet[type]] = field(
+        default_factory=lambda: {True: WeakSet(), False: WeakSet()}
+    )
+    """In training mode and out of it, the classes of modules whose code made no decision."""
     tested: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose evaluations the program itself tests for NaNs."""
     trained: WeakSet[object] = field(default_factory=WeakSet)

@@ -44,6 +44,10 @@ def _normalized_axes(execution: Execution) -> range:
     return range(-len(execution.attrs["normalized_shape"]), 0)
 
 
+def _time_axis(execution: Execution) -> int:
+    return 1 if execution.attrs.get("batch_first") else 0
+
+
 def _swapped(execution: Execution) -> list[int]:
     axes = list(range(len(execution.shape())))
     first, second = execution.attrs["dim0"], execution.attrs["dim1"]
@@ -185,6 +189,8 @@ ROWS: dict[str, Entry] = {
         "_native_batch_norm_legit_no_training _batch_norm_no_update",
         Row("unknown", normalizes=True),
     ),
+    "mkldnn_rnn_layer": Row("unknown", time_axis=0),
+    **rows("_cudnn_rnn miopen_rnn", Row("unknown", time_axis=_time_axis)),
     **rows("quantized_gru quantized_lstm", _DYNAMIC_INT8),
     **rows(
         "nll_loss nll_loss2d nll_loss_nd nll_loss_forward nll_loss2d_forward cross_entropy_loss",

@@ -1,22 +1,37 @@
 """Notices a NaN that an op turns into an integer or a truth value, where no result shows it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.rules.hidden_nans import Hidden, element_of_dtype, hidden_by
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate, Purpose
 from graphdbg.backends.torch.containers import leaves, tensors_in
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
-from graphdbg.backends.torch.intercept.function_traits import Traits
+from graphdbg.backends.torch.intercept.call_log.log import Entry, is_compiled
+from graphdbg.backends.torch.intercept.callers import call_from
+from graphdbg.backends.torch.intercept.function_mode import OwnMode, thread
+from graphdbg.backends.torch.intercept.function_traits import Traits, traits_of
+from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.schemas import meaning_of_operator, operator_of
 from graphdbg.backends.torch.replay.trace.versions import Value, values_in
 from graphdbg.model.ops import OPS, Op
+
+Take = Callable[[list[Candidate]], None]
+
+_WITH_FAST_PATHS = (
+    torch.nn.MultiheadAttention, torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer
+)  # fmt: skip
 
 
 def _probes(name: str, op: Op, given: Any, result: Any) -> list[Candidate]:
@@ -56,8 +71,83 @@ def _is_an_answer(item: Any) -> bool:
     return isinstance(item, int | str | np.ndarray | np.generic)
 
 
-class _Prober(private.DispatchMode):
-    def __init__(self, take: Callable[[list[Candidate]], None]) -> None:
+class ModuleProber(OwnMode):
+    """Hears the code of some classes of modules, for one outermost call.
+
+    Each class is heard the first time that it runs. Those that then make a decision of floats are
+    heard from then on, and the others run with no mode.
+    """
+
+    def __init__(self, wanted: set[type], known: WeakSet[type], take: Take) -> None:
+        """The `wanted` classes that decide nothing are added to `known`."""
+        super().__init__()
+        self._wanted, self._known, self._take = wanted, known, take
+        self._deciding: set[type | None] = set()
+        self._current: type | None = None
+
+    def run(self, root: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            thread.prober = self
+            result = self.call(root, function, args, kwargs)
+        finally:
+            thread.prober = None
+        self._known.update(self._wanted - self._deciding)
+        return result
+
+    @private.not_compiled
+    def call(self, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        outer, kind = self._current, type(module)
+        if outer is None and kind not in self._wanted:
+            return function(*args, **kwargs)
+        callback = private.set_compiler_callback(None)
+        was_on = private.FUNCTION_MODES.remove(self)
+        try:
+            self._current = kind if kind in self._wanted else None
+            if self._current:
+                private.FUNCTION_MODES.add(self)
+            private.set_compiler_callback(callback)
+            return function(*args, **kwargs)
+        finally:
+            private.set_compiler_callback(None)
+            self._current = outer
+            private.FUNCTION_MODES.remove(self)
+            if was_on:
+                private.FUNCTION_MODES.add(self)
+            private.set_compiler_callback(callback)
+
+    def stay_in_this_module(self) -> None:
+        self._deciding.add(self._current)
+
+    @private.not_compiled
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if is_dynamo_compiling() or thread.prober is not self:
+            return function(*args, **(kwargs or {}))
+        callback = private.set_compiler_callback(None)
+        try:
+            result = call_from(sys._getframe(1), function, *args, **(kwargs or {}))
+            traits = traits_of(function)
+            if traits.may_decide and not (traits.is_question or private.is_building_a_graph()):
+                with Internal():
+                    if probes := probes_of_call(traits, args, result):
+                        self.stay_in_this_module()
+                        self._take(probes)
+            return result
+        finally:
+            private.set_compiler_callback(callback)
+
+
+def _may_decide(kind: type) -> bool:
+    """Built-in layers make no decisions, and some take another path under a mode."""
+    has_a_fast_path = issubclass(kind, _WITH_FAST_PATHS)
+    return not (has_a_fast_path or layers.is_built_in_module(kind))
+
+
+class _OpProber(private.DispatchMode):
+    """For a scripted module that gives only integers, whose calls no function mode hears."""
+
+    def __init__(self, take: Take) -> None:
         super().__init__()
         self._take = take
 
@@ -73,16 +163,33 @@ class _Prober(private.DispatchMode):
         return result
 
 
-@contextmanager
-def probing_inside(take: Callable[[list[Candidate]], None]) -> Iterator[None]:
-    """For a module that gives only integers. It costs about a quarter of a small module's time."""
-    mode = _Prober(take)
-    private.DISPATCH_MODES.add(mode)
+def _probing_ops(take: Take, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mode = _OpProber(take)
     try:
+        private.DISPATCH_MODES.add(mode)
         with EAGER:
-            yield
+            return function(*args, **kwargs)
     finally:
         private.DISPATCH_MODES.remove(mode)
+
+
+def probed(entry: Entry, run: Any, earlier: EarlierSteps, take: Take) -> tuple[Any, bool]:
+    """`run`, giving probes to `take`; and whether those are of every decision in the call."""
+    if entry.snapshot is None or thread.prober is not None:
+        return run, False
+    kinds, root = set(map(type, entry.snapshot.modules())), entry.callee
+    gives_integers, known = root in earlier.deciding, earlier.looked_into[root.training]
+    new = kinds if gives_integers else [each for each in kinds if each not in known]
+    if not new or is_compiled(entry):
+        return run, False
+    is_scripted = any(issubclass(each, torch.jit.ScriptModule) for each in kinds)
+    if gives_integers and is_scripted:
+        return partial(_probing_ops, take, run), True
+    wanted = set(filter(_may_decide, new))
+    known.update(each for each in new if each not in wanted)
+    if wanted:
+        run = partial(ModuleProber(wanted, known, take).run, root, run)
+    return run, not is_scripted
 
 
 def loose_answers(trace: Trace) -> list[Value]:

@@ -3,6 +3,7 @@
 The rest of the adapter asks here, and names no such library.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -76,6 +77,16 @@ def innermost_layer(modules: Sequence[Any]) -> Layer | None:
 
 def optimizer_name(optimizer: Any) -> str:
     return optimizer.name if isinstance(optimizer, KerasOptimizer) else type(optimizer).__name__
+
+
+def is_built_in_module(kind: Any) -> bool:
+    """Whether calling one runs only its library's code."""
+    code = (
+        getattr(kind, "call", None)
+        if keras.is_layer_class(kind)
+        else inspect.getattr_static(kind, "forward")
+    )
+    return str(getattr(code, "__module__", "")).startswith(("torch.", "keras."))
 
 
 def is_built_in(optimizer: Any) -> bool:

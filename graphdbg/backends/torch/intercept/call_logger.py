@@ -1,7 +1,6 @@
 """Logs the calls that one thread makes outside any module, for one step at a time."""
 
 import sys
-from contextlib import nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,7 +12,7 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.torch import errors, private
 from graphdbg.backends.torch.check.candidates import Candidate
-from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probing_inside
+from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probed
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import trainers
@@ -27,7 +26,6 @@ from graphdbg.backends.torch.intercept.call_log.log import (
     Entry,
     External,
     Kind,
-    is_compiled,
 )
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import (
@@ -42,7 +40,6 @@ from graphdbg.backends.torch.intercept.patches import CompiledGraph, Proceed
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.step import Step
 
-_NOTHING = nullcontext()
 _NO_OPS = (
     "{} ran no PyTorch op on its own thread, so nothing in it was checked. Give graphdbg the "
     "function that runs the model, or call graphdbg.guard() with no target."
@@ -416,14 +413,15 @@ class CallLogger(PausableMode):
         if in_a_job and any(map(trainers.needs_other_processes, modules)):
             step.trace_from_now(_TALKS, is_late=False)
         collectives = private.collectives_made() if in_a_job else 0
-        is_deciding = entry.kind is Kind.MODULE and entry.callee in self.earlier.deciding
-        is_probed = is_deciding and step.checks and not is_compiled(entry)
-        with probing_inside(step.checker.note_decisions) if is_probed else _NOTHING:
-            result = self._run(entry, run, args, kwargs)
+        is_probed = False
+        if step.checks:
+            with step.internal():
+                run, is_probed = probed(entry, run, self.earlier, step.checker.note_decisions)
+        result = self._run(entry, run, args, kwargs)
         with step.internal():
             self.log.finish(entry, result)
-            if entry.kind is not Kind.FUNCTION and not (is_probed or step.went_backward):
-                self._note_integers(step, entry, result)
+            if entry.kind is not Kind.FUNCTION and not step.went_backward:
+                self._note_integers(step, entry, result, is_probed)
         if in_a_job and private.collectives_made() != collectives:
             step.note_exchange()
             step.trace_from_now(_TALKS, is_late=True)
@@ -431,14 +429,15 @@ class CallLogger(PausableMode):
             self.after_forward(entry, result)
         return result
 
-    def _note_integers(self, step: Step, entry: Entry, result: Any) -> None:
-        """That a module gives no float is known only afterwards, when it takes a replay to tell."""
+    def _note_integers(self, step: Step, entry: Entry, result: Any, is_probed: bool) -> None:
+        """If nothing has looked inside a call that gives no float, it takes a replay to tell."""
         if step.record.call.trains_for_a_trainer or not holds_no_float(result):
             return  # in a trainer's step it is a compiled scaler's test, say, and no answer
         given = [*(x.tensor for x in entry.held), *(x.tensor() for x in entry.sources)]
         if entry.from_weights or not all(map(holds_no_float, given)):
-            step.checker.note_undecided()
             self.earlier.deciding.add(entry.callee)
+            if not is_probed:
+                step.checker.note_undecided()
 
     def _run(self, entry: Entry | None, run: Proceed, args: Any, kwargs: Any) -> Any:
         try:

@@ -19,6 +19,8 @@ class ThreadState(threading.local):
         self.is_busy = False
         """Every listener is inside a call, so nothing further in is of interest."""
         self.is_silenced = False
+        self.prober: Any = None
+        """While the thread is busy, it may want to hear of inner modules."""
         self.joined: dict[object, Any] = {}
         self.backward_passes = 0
         """Since the last update."""
@@ -36,7 +38,11 @@ _IS_PAUSED = attrgetter("is_paused")
 thread = ThreadState()
 
 
-class PausableMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class OwnMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """A function mode of graphdbg's."""
+
+
+class PausableMode(OwnMode):
     """Inside a module the mode is off, so that the module runs just as it would alone."""
 
     def __init__(self) -> None:
@@ -94,7 +100,7 @@ class PausableMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 def silently(work: Callable[..., Any], *args: Any) -> Any:
     """Does work of the debugger's own, of which no step must hear."""
     stacks = (private.FUNCTION_MODES, private.DISPATCH_MODES)
-    kinds = (PausableMode, private.DispatchMode)
+    kinds = (OwnMode, private.DispatchMode)
     ours = [(stack, x) for stack in stacks for x in stack.modes() if isinstance(x, kinds)]
     before = thread.is_silenced, thread.is_busy
     try:
@@ -121,6 +127,9 @@ def repair_after_interrupt() -> None:
     pausing = (each for each in callers if each.f_code is PausableMode.paused.__code__)
     still_paused = [locals_of(each)["self"] for each in pausing]
     thread.is_silenced = False
+    if not still_paused:
+        private.FUNCTION_MODES.remove(thread.prober)
+        thread.prober = None
     for listener in list(thread.listeners):
         if listener not in still_paused:
             listener.after_interrupt()

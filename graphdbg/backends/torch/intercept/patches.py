@@ -75,7 +75,7 @@ def _after_fork() -> None:
     for listener in list(thread.listeners):
         listener.abandon()
     thread.joined.clear()
-    thread.is_silenced, thread.backward_passes = False, 0
+    thread.is_silenced, thread.prober, thread.backward_passes = False, None, 0
     callers = traceback.walk_stack(sys._getframe())
     if any(frame.f_code.co_filename == private.LOADER_FILE for frame, _ in callers):
         # A data loader's worker is left alone, and pays nothing.
@@ -155,8 +155,12 @@ def _patch_modules(undoing: ExitStack) -> None:
 
     @private.not_compiled
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or thread.is_busy:
+        if is_dynamo_compiling():
             return original(self, *args, **kwargs)
+        if thread.is_busy:
+            if thread.prober is None:
+                return original(self, *args, **kwargs)
+            return thread.prober.call(self, original, (self, *args), kwargs)
         if thread.is_silenced:  # a replay, which must not talk to other processes
             while trainers.is_data_parallel(self):
                 self = self.module
@@ -206,6 +210,8 @@ def _patch_compiler(undoing: ExitStack) -> None:
     @wraps(original)
     def compile_graph(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
         compiled = original(output, graph, *args, **kwargs)
+        if thread.prober is not None:  # without that mode, dynamo would compile the code again
+            thread.prober.stay_in_this_module()
         # Inside a module the whole call is logged. Dynamo keeps the two cases apart.
         if all(each.is_paused for each in thread.listeners):
             return compiled

@@ -115,11 +115,11 @@ def test_no_integer_stands_for_an_infinity():
     assert fault(lambda x: (1 / x).long(), [1.0, 0]).details["cause"].startswith("division by zero")
 
 
-def test_only_the_first_call_of_a_healthy_module_is_replayed():
+def test_a_healthy_module_is_not_replayed():
     calls = []
     guarded = graphdbg.guard(RootThen(lambda y: calls.append(y) or y.argmax(1)))
     assert [guarded(torch.tensor(GOOD)).tolist() for _ in range(5)] == [[1, 0]] * 5
-    assert len(calls) == 6
+    assert len(calls) == 5
 
 
 def test_a_compiled_module_stays_compiled_and_is_still_checked():

@@ -40,6 +40,10 @@ def is_layer(item: Any) -> bool:
     return TRAINER in sys.modules and issubclass(type(item), layer_class())
 
 
+def is_layer_class(kind: type) -> bool:
+    return TRAINER in sys.modules and issubclass(kind, layer_class())
+
+
 def is_variable(item: Any) -> bool:
     return TRAINER in sys.modules and issubclass(type(item), _module("backend").Variable)
 
