@@ -1,6 +1,7 @@
 """Looks at tensors: on their own device for a check, on the host for a value."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,12 @@ from graphdbg.model.values import Array, NonFinite, Summary, dtype_named
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _BITS = {1: torch.uint8, 2: torch.int16}
+_PACKED_DTYPES = frozenset(
+    each
+    for name, each in vars(torch).items()
+    if isinstance(each, torch.dtype) and re.fullmatch(r"bits.*|u?int[1-7]|float4.*", name)
+)
+"""They hold raw bits or several numbers in a byte, and have next to no kernels."""
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
 _MODERATE = 1e15
 _SMALL = 4096  # elements; the call costs more than the reading
@@ -21,8 +28,7 @@ CPU_IS_HOST = True
 
 
 def dtype_of(tensor: Any) -> str:
-    """As `to_host` gives it. NumPy has no complex32, and complex64 holds each of its values."""
-    return str(tensor.dtype).removeprefix("torch.").replace("complex32", "complex64")
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def wraps_others(tensor_type: Any) -> bool:
@@ -34,6 +40,7 @@ def is_readable(tensor: Any) -> bool:
     return (
         (type(tensor) in PLAIN_TYPES or not (wraps_others(type(tensor)) or is_lazy(tensor)))
         and tensor.layout is torch.strided
+        and tensor.dtype not in _PACKED_DTYPES
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
         and private.has_storage(tensor)
         and (tensor.is_cpu or tensor.device.type not in ("xla", "lazy"))
@@ -63,6 +70,7 @@ def was_freed(tensor: Any) -> bool:
 
 def why_unreadable(tensor: Any) -> str:
     kinds = [kind for kind in ("nested", "meta", "quantized") if getattr(tensor, f"is_{kind}")]
+    kinds += [dtype_of(tensor)] if tensor.dtype in _PACKED_DTYPES else []
     layout = str(tensor.layout).removeprefix("torch.")
     kinds += [layout] if layout != "strided" else [type(tensor).__name__]
     return f"a {kinds[0]} tensor"

@@ -11,6 +11,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.rules.hidden_nans import Hidden, element_of_dtype, hidden_by
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate, Purpose
 from graphdbg.backends.torch.containers import leaves, tensors_in
@@ -18,7 +19,6 @@ from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
 from graphdbg.backends.torch.intercept.call_log.log import Entry, is_compiled
-from graphdbg.backends.torch.intercept.callers import call_from
 from graphdbg.backends.torch.intercept.function_mode import OwnMode, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits, traits_of
 from graphdbg.backends.torch.internal import Internal
