@@ -62,7 +62,7 @@ def test_the_readmes_hunt(tmp_path):
 def test_the_tutorial(tmp_path):
     folder = copy_examples(tmp_path)
     for transcript in transcripts(TUTORIAL):
-        check(transcript, folder)
+        check(transcript, folder, "graphdbg")
     [fix], script = blocks(TUTORIAL, "python"), folder / "tutorial.py"
     script.write_text(script.read_text("utf-8").replace("def dense", f"{fix}def dense"), "utf-8")
     done = python("-m", "graphdbg", "run", "--guard", script)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT, python, rows
+from tests.support import ROOT, python, rows, shell
 
 HUNT = [
     "r -f has_inf_or_nan",
@@ -16,7 +16,8 @@ ENGINES = [pytest.param([], id="tensorflow"), pytest.param(["--mini"], id="mini"
 
 
 def answers(arguments, commands):
-    done = python(*arguments, typed="".join(f"{each}\n" for each in commands))
+    preload = "graphdbg" if {"--mini", "demo"} & {*arguments} else "tensorflow"
+    done = python(*arguments, typed="".join(f"{each}\n" for each in commands), preload=preload)
     assert "Traceback (most" not in done.stderr
     return done.stdout.split("graphdbg> ")[1:]
 
@@ -55,24 +56,26 @@ def test_trainer_hunt(tmp_path):
     transformers.GPT2Tokenizer(letters, []).save_pretrained(tmp_path)
     config = transformers.GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    done = python("-m", "graphdbg", "run", "--guard", ROOT / "examples/trainer_hunt.py", tmp_path)
+    done = shell(
+        "run", "--guard", ROOT / "examples/trainer_hunt.py", tmp_path, preload="transformers"
+    )
     assert done.returncode == 1 and re.search(r"step \d, micro-batch \d of 4", done.stderr)
     assert re.search(r"trainer_hunt.py:\d+ +return total / \(labels", done.stderr)
 
 
 def test_keras_hunt():
-    done = python(ROOT / "examples" / "keras_hunt.py")
+    done = python(ROOT / "examples" / "keras_hunt.py", preload="keras")
     assert done.returncode == 1 and "epoch 1, batch 4" in done.stderr
     assert "division by zero" in done.stderr and "estimate / price" in done.stderr
 
 
 def test_jax_hunt():
-    done = python(ROOT / "examples" / "jax_hunt.py")
+    done = python(ROOT / "examples" / "jax_hunt.py", preload="flax")
     assert done.returncode == 1 and "in run #7 (step 7)" in done.stderr
     assert "in sample 20 of x" in done.stderr and "jnp.linalg.norm" in done.stderr
 
 
 def test_diff_hunt():
-    done = python(ROOT / "examples" / "diff_hunt.py")
+    done = python(ROOT / "examples" / "diff_hunt.py", preload="torch")
     assert done.returncode == 1 and "A and B part in blocks.3\n" in done.stdout
     assert re.search(r"blocks.3 .* < here", done.stdout)

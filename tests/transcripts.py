@@ -41,14 +41,16 @@ def copy_examples(folder):
     return shutil.copytree(ROOT / "examples", folder / "examples")
 
 
-def check(transcript, folder):
+def check(transcript, folder, preload=None):
     program, *arguments = shlex.split(transcript.command)
     launcher = {"python": [], "graphdbg": ["-m", "graphdbg"]}[program]
     typed = [x.removeprefix(PROMPT) for x in transcript.lines if x.startswith(PROMPT)]
     if typed and typed[-1] != "exit":  # the program would go on, and print more
         transcript = Transcript(transcript.command, [*transcript.lines, f"{PROMPT}exit"])
         typed.append("exit")
-    done = python(*launcher, *arguments, typed="".join(f"{x}\n" for x in typed), cwd=folder)
+    done = python(
+        *launcher, *arguments, typed="".join(f"{x}\n" for x in typed), cwd=folder, preload=preload
+    )
     printed = (done.stdout + done.stderr).splitlines()
     difference = "\n".join(difflib.ndiff(transcript.lines, printed))
     assert shows(transcript.lines, printed), f"$ {transcript.command}\n{difference}"

@@ -15,8 +15,6 @@ from graphdbg.store.dump import Dump
 from graphdbg.store.history_file import read_history
 from graphdbg.store.processes import ProcessDump, process_dumps
 
-_MOST_PROBLEMS = 5
-
 
 @dataclass(frozen=True)
 class OpenedDump:
@@ -72,7 +70,7 @@ def open_at_a_run(path: str | os.PathLike[str], at_fault: bool) -> OpenedDump:
     run = run or next(dump.readable_runs(problems.append, newest_first=True), None)
     if run is None:
         raise DumpError(problems[-1])
-    return OpenedDump(dump, run, list(dict.fromkeys(problems))[:_MOST_PROBLEMS])
+    return OpenedDump(dump, run, problems)
 
 
 def _diagnosis_of_first_fault(dump: Dump) -> Diagnosis | None:

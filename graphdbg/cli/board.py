@@ -7,9 +7,7 @@ from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.state.run_source import EventFiles
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.formats.events.reader import LogFolder
-from graphdbg.system.notices import Progress, notify
-
-_MOST_REMARKS = 5
+from graphdbg.system.notices import Progress, first_problems, notify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_prompt_arguments(parser)
 
 
-def _shortened(problems: list[str]) -> list[str]:
-    if (more := len(problems) - _MOST_REMARKS) > 0:
-        return [*problems[:_MOST_REMARKS], f"And {more:,} more like these."]
-    return problems
-
-
 def run(arguments: argparse.Namespace) -> int:
     # A shell leaves the ~ of --logdir=~/logs as it is.
     logs = LogFolder(os.path.expanduser(arguments.logdir or arguments.named or ""))
@@ -36,11 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     with Progress() as update:
         source.refresh(update)
     waiting = [] if logs.files else [f"{logs.root} holds no event file yet."]
-    stop = Stop(Reason.DUMP, remarks=waiting + _shortened(logs.problems))
+    stop = Stop(Reason.DUMP, remarks=waiting + first_problems(logs.problems))
     told = len(logs.problems)
     try:
         return serve(stop, source, arguments)
     finally:
         # Problems that came up meanwhile are told only now, or they would spoil the screen.
-        for problem in _shortened(logs.problems[told:]):
+        for problem in first_problems(logs.problems[told:]):
             notify(problem)

@@ -7,10 +7,8 @@ from pathlib import Path
 from graphdbg.export import export_dump
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.store.dump import open_dump
-from graphdbg.system.notices import Progress, notify
+from graphdbg.system.notices import Progress, first_problems, notify
 from graphdbg.text.words import counted
-
-_MOST_PROBLEMS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,22 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     dump = open_dump(arguments.dir)
     folder = Path(arguments.logdir).expanduser()
-    problems: dict[str, None] = {}
+    problems: list[str] = []
     try:
         with Progress() as update:
             exported = export_dump(
                 dump,
                 folder,
-                problems.setdefault,
+                problems.append,
                 lambda done, total: update(f"Exporting run {done + 1:,} of {total:,}"),
             )
     except OSError as error:
         raise GraphdbgError(f"Cannot write to {folder}. {describe(error)}") from None
     finally:
-        for problem in list(problems)[:_MOST_PROBLEMS]:
+        for problem in first_problems(problems):
             notify(problem)
-        if len(problems) > _MOST_PROBLEMS:
-            notify(f"{len(problems) - _MOST_PROBLEMS:,} more could not be read.")
     print(
         f"Wrote {counted(exported.tags, 'tag')} and {counted(exported.nodes, 'node')} "
         f"from {counted(exported.runs, 'run')} to {', '.join(map(str, exported.folders))}."

@@ -36,7 +36,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    arguments = parser.parse_args(argv)
+    try:
+        arguments = parser.parse_args(argv)
+    except GraphdbgError as error:  # from the conversion of an option's value
+        notify(str(error))
+        return _TROUBLE
     if "subcommand" not in arguments:
         parser.print_help()
         return 0

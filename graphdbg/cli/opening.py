@@ -6,6 +6,7 @@ from graphdbg.analysis.jobs import open_at_a_run
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.state.run_source import DumpFolder
 from graphdbg.commands.state.stop import Reason, Stop
+from graphdbg.system.notices import first_problems
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,5 +16,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     opened = open_at_a_run(arguments.dir, at_fault=False)
-    remarks = [each for each in (opened.dump.verdict, *opened.problems) if each]
+    remarks = [each for each in (opened.dump.verdict, *first_problems(opened.problems)) if each]
     return serve(Stop(Reason.DUMP, opened.run, remarks=remarks), DumpFolder(opened.dump), arguments)

@@ -9,7 +9,7 @@ from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.run_source import DumpFolder
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.bulk import collector_paused
-from graphdbg.system.notices import notify, ticking
+from graphdbg.system.notices import first_problems, notify, ticking
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
 from graphdbg.ui.plain import show, write
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         opened = open_at_a_run(arguments.dir, at_fault=True)
         dump = opened.dump
         report = report_on(Context(Stop(Reason.DUMP, opened.run), DumpFolder(dump)))
-    for problem in opened.problems:
+    for problem in first_problems(opened.problems):
         notify(problem)
     if arguments.json:
         write([json.dumps({**report.as_json(), "rank": dump.rank, "pid": dump.pid}), "\n"])

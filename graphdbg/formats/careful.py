@@ -29,7 +29,9 @@ def reading(path: Path) -> Iterator[None]:
 
 def open_inside(root: Path, path: Path) -> BinaryIO:
     """Opens a regular file of the dump. A link that leads out of the dump is refused."""
-    if not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
+    real = os.path.realpath(path)
+    # Most roots are real paths already, and to resolve one takes as long as to read a value.
+    if not (real.startswith(f"{root}{os.sep}") or Path(real).is_relative_to(root.resolve())):
         raise DumpError(f"{path} is a link to a place outside the dump, so it is not read.")
     if not stat.S_ISREG(path.stat().st_mode):
         raise DumpError(f"{path} is not a regular file, so it is not read.")

@@ -1,9 +1,6 @@
 """What dumps of format 1 lack, worked out from what they have."""
 
-import re
 from typing import Any
-
-_GRAPH = re.compile(rb'"graph":\s*"([0-9a-f]{32})"')
 
 
 def upgraded_graph(content: Any) -> Any:
@@ -29,9 +26,3 @@ def _framework(columns: Any) -> str:
     if any(str(op_type).islower() for op_type in columns["op_type"]):
         return "torch"
     return "mini"
-
-
-def graph_of_index(head: bytes) -> str | None:
-    """The digest of a run's graph, from the start of an index that does not list what it uses."""
-    found = None if b'"uses"' in head else _GRAPH.search(head)
-    return found[1].decode() if found else None

@@ -171,38 +171,50 @@ class ShardReader:
 
     def read(self, name: str, place: Sequence[Any], dtype: str, shape: tuple[int, ...]) -> Array:
         with careful.reading(self._folder / layout.INDEX):
-            if isinstance(place[0], str):
-                return self._read_shared(name, place, dtype, shape)
-            shard, entry, offset, size, *checksum = place  # there is none before format 3
-            path = self._folder / layout.shard_name(shard)
-            with careful.reading(path), careful.open_inside(self._root, path) as file:
-                start = self._start(file, path, entry, offset, size)
-                if checksum and (path, start, size) not in self._intact:
-                    if _digest(xxh3_64(), _pieces(file, start, size)) != checksum[0]:
-                        raise _changed(path, name)
-                    self._intact.add((path, start, size))
-                return _array(self._data(file, path, start, size, _MAPPED_FROM_BYTES), dtype, shape)
+            if not isinstance(place[0], str):
+                shard, *where = place
+                path = self._folder / layout.shard_name(shard)
+                return self._read(name, path, dtype, shape, *where)
+            digest, axes = place
+            axes = careful.checked(int, list(range(len(shape))) if axes is None else axes)
+            if sorted(axes) != list(range(len(shape))):
+                raise ValueError("a value's axes do not match its shape")
+            path = layout.content_path(self._root, layout.VALUES, digest)
+            where = [_SHARED_ENTRY, 0, math.prod(shape) * dtype_named(dtype).itemsize, digest]
+            stored = self._read(name, path, dtype, tuple(shape[k] for k in axes), *where)
+            return stored.transpose([axes.index(k) for k in range(len(axes))])
 
-    def _read_shared(
-        self, name: str, place: Sequence[Any], dtype: str, shape: tuple[int, ...]
+    def _read(
+        self,
+        name: str,
+        path: Path,
+        dtype: str,
+        shape: tuple[int, ...],
+        entry: str,
+        offset: int,
+        size: int,
+        checksum: str | None = None,  # shards have none before format 3
     ) -> Array:
-        digest, axes = place
-        axes = careful.checked(int, list(range(len(shape))) if axes is None else axes)
-        if sorted(axes) != list(range(len(shape))):
-            raise ValueError("a value's axes do not match its shape")
-        path = layout.content_path(self._root, layout.VALUES, digest)
-        size = math.prod(shape) * dtype_named(dtype).itemsize
+        is_shared = entry == _SHARED_ENTRY
         with careful.reading(path), careful.open_inside(self._root, path) as file:
-            start = self._start(file, path, _SHARED_ENTRY, 0, size)
-            if (path, start, size) not in self._intact:
-                hashers = (xxh3_128(), hashlib.sha256())  # format 2 used the second
-                if all(_digest(x, _pieces(file, 0, start + size)) != digest for x in hashers):
-                    raise _changed(path, name)
+            start = self._start(file, path, entry, offset, size)
+            if checksum is not None and (path, start, size) not in self._intact:
+                if checksum not in _checksums(file, start, size, is_shared):
+                    raise DumpError(
+                        f"{path} is damaged: {name} does not match its checksum, so it is not "
+                        "what the program computed. If this dump is a copy, copy it again."
+                    )
                 self._intact.add((path, start, size))
+            data: bytes | memoryview
             # A mapping holds its file open, and each weight has a shared file of its own.
-            data = self._data(file, path, start, size, _SHARED_MAPPED_FROM_BYTES)
-            stored = _array(data, dtype, tuple(shape[k] for k in axes))
-        return stored.transpose([axes.index(k) for k in range(len(axes))])
+            if size >= (_SHARED_MAPPED_FROM_BYTES if is_shared else _MAPPED_FROM_BYTES):
+                data = memoryview(self._mapping(file, path, start + size))[start : start + size]
+            else:
+                file.seek(start)
+                data = file.read(size)
+            if dtype == "string":
+                return _strings(bytes(data), math.prod(shape)).reshape(shape)
+            return np.frombuffer(data, dtype_named(dtype)).reshape(shape)
 
     def _start(self, file: BinaryIO, path: Path, entry: str, offset: int, size: int) -> int:
         if path not in self._headers:
@@ -217,32 +229,23 @@ class ShardReader:
             raise ValueError("a value lies beyond its end")
         return start
 
-    def _data(
-        self, file: BinaryIO, path: Path, start: int, size: int, mapped_from: int
-    ) -> bytes | memoryview:
-        if size < mapped_from:
-            file.seek(start)
-            return file.read(size)
+    def _mapping(self, file: BinaryIO, path: Path, end: int) -> mmap.mmap:
         mapped = self._mapped.get(path)
-        if mapped is None or len(mapped) < start + size:
+        if mapped is None or len(mapped) < end:
             mapped = self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return memoryview(mapped)[start : start + size]
+        return mapped
+
+
+def _checksums(file: BinaryIO, start: int, size: int, is_shared: bool) -> Iterator[str]:
+    """A shared file's name is the digest of all of it, which in format 2 was SHA-256."""
+    if is_shared:
+        yield shared_digest(_pieces(file, 0, start + size))
+        yield _digest(hashlib.sha256(), _pieces(file, 0, start + size))
+    else:
+        yield _digest(xxh3_64(), _pieces(file, start, size))
 
 
 def _pieces(file: BinaryIO, start: int, size: int) -> Iterator[bytes]:
     file.seek(start)
     for done in range(0, size, _PIECE_BYTES):
         yield file.read(min(_PIECE_BYTES, size - done))
-
-
-def _array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Array:
-    if dtype == "string":
-        return _strings(bytes(data), math.prod(shape)).reshape(shape)
-    return np.frombuffer(data, dtype_named(dtype)).reshape(shape)
-
-
-def _changed(path: Path, name: str) -> DumpError:
-    return DumpError(
-        f"{path} is damaged: {name} does not match its checksum, so it is not what the program "
-        "computed. If this dump is a copy, copy it again."
-    )

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
 from graphdbg.formats import careful
 from graphdbg.model.errors import DumpError
-from graphdbg.store import format1, layout
+from graphdbg.store import layout
 
 _START = b'{"uses":'
 _HEAD_BYTES = 1024
@@ -21,31 +22,11 @@ def head_line(files: Iterable[str]) -> bytes:
     return b"%s%s,\n" % (_START, layout.encode_json(list(files)))
 
 
-def _head_of(root: Path, run: str) -> bytes:
-    """Enough of its index to tell what it uses, and its session. Empty if it has no index."""
-    try:
-        with careful.open_inside(root, root / run / layout.INDEX) as file:
-            head = file.read(_HEAD_BYTES)
-            if head.startswith(_START):
-                file.seek(0)
-                head = file.readline(layout.MAX_JSON_BYTES) + file.read(_HEAD_BYTES)
-            is_enough = _listed(head.partition(b"\n")[0]) or format1.graph_of_index(head)
-            return head if is_enough else head + file.read(layout.MAX_JSON_BYTES)
-    except _GONE:
-        return b""
-
-
-def _session_in(head: bytes) -> str | None:
-    found = _SESSION.search(head)
-    return found[1].decode(errors="replace") if found else None
-
-
 def session_of(folder: Path) -> str | None:
     """Which program wrote a run, without reading the run. None if that cannot be told."""
-    try:
-        return _session_in(_head_of(folder.parent, folder.name))
-    except OSError:
-        return None
+    with suppress(OSError):
+        return _session_in(_head_of(folder.parent, folder.name)[1])
+    return None
 
 
 class Uses:
@@ -56,30 +37,37 @@ class Uses:
         self._of_graph = cache(self._graph_and_sources)
 
     def __call__(self, run: str) -> Collection[str]:
-        head = _head_of(self._root, run)
-        files = _listed(head.partition(b"\n")[0])
-        if not files:
-            graph = format1.graph_of_index(head)
-            files = frozenset(self._of_graph(graph) if graph else self._searched(head))
-        session = _session_in(head)
+        files, text = _head_of(self._root, run)
+        files, session = files or self._searched(text), _session_in(text)
         return files if session is None else with_history(files, session)
 
-    def _searched(self, text: bytes) -> set[str]:
-        """For an index that was edited or damaged: whatever it may refer to."""
+    def _searched(self, text: bytes) -> frozenset[str]:
+        """For an index of format 1, or one that was edited or damaged: all that it may refer to."""
         files: set[str] = set()
         for digest in set(map(bytes.decode, _DIGEST.findall(text))):
             files.update(self._of_graph(digest), [layout.content_name(layout.VALUES, digest)])
-        return files
+        return frozenset(files)
 
     def _graph_and_sources(self, digest: str) -> list[str]:
-        graph = layout.content_name(layout.GRAPHS, digest)
-        try:
-            with careful.open_inside(self._root, self._root / graph) as file:
-                text = file.read(layout.MAX_JSON_BYTES)
-        except _GONE:
-            return [graph]
+        graph, text = layout.content_name(layout.GRAPHS, digest), b""
+        with suppress(*_GONE), careful.open_inside(self._root, self._root / graph) as file:
+            text = file.read(layout.MAX_JSON_BYTES)
         digests = map(bytes.decode, _DIGEST.findall(text))
         return [graph, *{layout.content_name(layout.SOURCES, each) for each in digests}]
+
+
+def _head_of(root: Path, run: str) -> tuple[frozenset[str], bytes]:
+    """The files that its first line lists, and the start of its index: all of it, if none."""
+    with suppress(*_GONE), careful.open_inside(root, root / run / layout.INDEX) as file:
+        line = file.readline(layout.MAX_JSON_BYTES)
+        files = _listed(line) if line.startswith(_START) and line.endswith(b",\n") else frozenset()
+        return files, line + file.read(_HEAD_BYTES if files else layout.MAX_JSON_BYTES)
+    return frozenset(), b""
+
+
+def _session_in(text: bytes) -> str | None:
+    found = _SESSION.search(text)
+    return found[1].decode(errors="replace") if found else None
 
 
 # Most runs use what the one before did. The caches below let them share one set.
@@ -88,13 +76,8 @@ def with_history(files: frozenset[str], session: str) -> frozenset[str]:
     return files | {layout.history_name(session)}
 
 
-def _listed(line: bytes) -> frozenset[str]:
-    return _parsed(line[len(_START) : -1]) if line.startswith(_START) else frozenset()
-
-
 @lru_cache(16)
-def _parsed(text: bytes) -> frozenset[str]:
-    try:
-        return frozenset(careful.checked(str, json.loads(text)))
-    except (ValueError, TypeError, RecursionError):
-        return frozenset()
+def _listed(line: bytes) -> frozenset[str]:
+    with suppress(ValueError, TypeError, RecursionError):
+        return frozenset(careful.checked(str, json.loads(line[len(_START) : -2])))
+    return frozenset()

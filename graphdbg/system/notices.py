@@ -4,13 +4,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from graphdbg.system.terminal import is_dumb, is_terminal
 from graphdbg.text.page import escaped
 
+_MOST_PROBLEMS = 5
 _REDRAW_SECONDS = 0.2
 _QUIET_SECONDS = 1.0
 _LOG_SECONDS = 10.0
@@ -24,6 +25,14 @@ def _to_standard_error(text: str) -> None:
 
 def notify(message: str) -> None:
     _to_standard_error("graphdbg: " + "\n".join(map(escaped, message.split("\n"))) + "\n")
+
+
+def first_problems(problems: Iterable[str]) -> list[str]:
+    """The first few that differ, and a count of the rest."""
+    distinct = list(dict.fromkeys(problems))
+    if (more := len(distinct) - _MOST_PROBLEMS) > 0:
+        return [*distinct[:_MOST_PROBLEMS], f"And {more:,} more like these."]
+    return distinct
 
 
 class Progress:

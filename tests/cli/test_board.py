@@ -17,7 +17,12 @@ def board_on(folder):
 
 @pytest.mark.parametrize("flags", [[], ["--mini"]], ids=["tensorflow", "mini"])
 def test_the_example_on_the_tensorboard_prompt(flags, tmp_path, capsys):
-    done = python(ROOT / "examples/regression_summaries.py", tmp_path, *flags)
+    done = python(
+        ROOT / "examples/regression_summaries.py",
+        tmp_path,
+        *flags,
+        preload="graphdbg" if flags else "tensorflow",
+    )
     assert done.returncode == 0, done.stderr
     tags = board_on(tmp_path).context.open_history().tags
     kinds = ("biases", "outputs", "weights")
@@ -52,7 +57,7 @@ def test_tensorboard_files_that_come_later_are_followed(mini, tmp_path, capsys):
     with mini.summary.FileWriter(tmp_path / "val", loss.graph) as writer:
         writer.add_summary(mini.Session().run(loss), 9)
         assert "scalar 1 9 1.5 val loss" in rows(console.execute("tags").text())
-    assert console.context.current.node("loss").inputs == ("c:0",)
+    assert console.context.run_or_graph.node("loss").inputs == ("c:0",)
     assert not console.refresh()
 
 
@@ -85,6 +90,7 @@ def test_a_corrupt_tensorboard_file_is_named(tmp_path, capsys):
     assert "does not exist" in capsys.readouterr().err
 
 
+@pytest.mark.twice
 def test_each_entry_point_names_the_tensorboard_extra(mini, tmp_path):
     graphdbg.record(mini.Session(), tmp_path / "dump").run(mini.summary.scalar("loss", 1.0))
     source = """

@@ -39,6 +39,7 @@ def test_a_missing_folder(tmp_path):
         DebugDumpDir(tmp_path / "absent")
 
 
+@pytest.mark.twice
 def test_the_base_install_is_enough(mini, tmp_path):
     record_two_runs(mini, tmp_path)
     program = (

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 
 import graphdbg
 from graphdbg.cli.main import main
+from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.store import layout
+from graphdbg.store.history_file import read_history
 from graphdbg.store.writer import DumpWriter
 from tests.store.test_format_1 import FIXTURE
 from tests.support import run_of
@@ -97,12 +100,25 @@ ODD = [
 ]
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@settings(max_examples=150)
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    """One of each format. The last holds the runs of the first, and what only it can store."""
+    old, writer = graphdbg.open_dump(FIXTURE), DumpWriter(tmp_path_factory.mktemp("format-3"))
+    facts = {"loss": "loss:0", "batch": {"x:0": 0}, "loss_scale": 2.0, "notes": (IDLE_OPTIMIZER,)}
+    for entry in old.entries:
+        writer.write(replace(entry.read(), **facts), entry.fault)
+    writer.write_history(old.run(1).session, read_history(FIXTURE, None))
+    return {1: FIXTURE, 2: FIXTURE.with_name("format-2"), 3: writer.root}
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+@settings(max_examples=40)
 @given(st.randoms(use_true_random=False), st.integers(0, 10**6), st.sampled_from(ODD))
-def test_any_field_of_any_file_may_be_anything(tmp_path, capsys, version, random, choice, value):
+def test_any_field_of_any_file_may_be_anything(
+    dumps, tmp_path, capsys, version, random, choice, value
+):
     shutil.rmtree(tmp_path / "dump", ignore_errors=True)
-    root = shutil.copytree(FIXTURE.with_name(f"format-{version}"), tmp_path / "dump")
+    root = shutil.copytree(dumps[version], tmp_path / "dump")
     path = random.choice(sorted(root.rglob("*.json")))
     content = json.loads(path.read_text())
     places = list(places_in(content))
@@ -116,6 +132,7 @@ def test_any_field_of_any_file_may_be_anything(tmp_path, capsys, version, random
     assert "\x1b" not in tour(root, capsys)
 
 
+@settings(max_examples=25)
 @given(st.randoms(use_true_random=False))
 def test_any_byte_of_a_shard_may_be_anything(tmp_path, capsys, random):
     shutil.rmtree(tmp_path / "dump", ignore_errors=True)

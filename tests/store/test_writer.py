@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 
@@ -13,6 +12,7 @@ import pytest
 import graphdbg
 from graphdbg.store import layout
 from graphdbg.store.writer import DumpWriter
+from tests.forking import interpreter
 from tests.support import python, run_of, script
 
 RECORDER = """
@@ -22,19 +22,25 @@ RECORDER = """
     session = graphdbg.record(tf.Session(), sys.argv[1], max_bytes=3e6)
     {before}
     for number in {numbers}:
-        print(session.run(y, {{x: np.full(100_000, number)}}))
+        print(session.run(y, {{x: np.full(100_000, number)}}), flush=True)
 """
 
 
 def test_a_writer_killed_at_any_moment_leaves_every_finished_run_readable(tmp_path):
-    path = script(tmp_path, RECORDER.format(before="", numbers="itertools.count(1)"))
+    path = script(
+        tmp_path,
+        RECORDER.format(before="import os; print(os.getpid())", numbers="itertools.count(1)"),
+    )
     for attempt in range(6):
         root = tmp_path / str(attempt)
-        with subprocess.Popen([sys.executable, "-u", path, root], stdout=subprocess.PIPE) as child:
+        with subprocess.Popen(
+            [*interpreter("graphdbg"), path, root], stdout=subprocess.PIPE
+        ) as child:
+            pid = int(child.stdout.readline())
             for _ in range(10):
                 child.stdout.readline()
             time.sleep(attempt * 0.0007)
-            child.send_signal(signal.SIGKILL)
+            os.kill(pid, signal.SIGKILL)
         runs = list(graphdbg.open_dump(root).runs)
         assert runs[-1].number >= 10 and all((run.tensor("x") == run.number).all() for run in runs)
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from graphdbg.store.writer import DumpWriter
+from tests.forking import interpreter
 from tests.support import Terminal, run_of
 
 COMMANDS = "# look at it, café\r\n\r\ntfdbg> pt a[1]\r\n  graphdbg> pt a[2]\r\n"
@@ -14,7 +15,7 @@ COMMANDS = "# look at it, café\r\n\r\ntfdbg> pt a[1]\r\n  graphdbg> pt a[2]\r\n
 @pytest.fixture
 def opening(tmp_path):
     DumpWriter(tmp_path).write(run_of({"a": np.arange(1e6) + 0.5, "损失": [1, 2, 2]}))
-    return [sys.executable, "-m", "graphdbg", "open", str(tmp_path)]
+    return [*interpreter("graphdbg"), "-m", "graphdbg", "open", str(tmp_path)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16"])
@@ -32,7 +33,10 @@ def test_a_command_file_with_bare_carriage_returns(opening):
 def test_an_ascii_locale(opening):
     ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run(
-        opening, input="hist 损失\n".encode(), capture_output=True, env=ascii_only
+        [sys.executable, *opening[-4:]],
+        input="hist 损失\n".encode(),
+        capture_output=True,
+        env=ascii_only,
     )
     assert b"\\u635f\\u5931:0  (3,)" in done.stdout and b"0+##" in done.stdout and not done.stderr
 
@@ -49,7 +53,7 @@ def test_a_closed_pipe(opening):
 @pytest.mark.parametrize("ui", ["screen", "line"])
 def test_a_home_that_cannot_be_written(opening, ui):
     homes = dict.fromkeys(["HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME"], "/dev/null/home")
-    with Terminal(*opening[1:], "--ui", ui, **homes) as terminal:
+    with Terminal(*opening[-4:], "--ui", ui, **homes) as terminal:
         terminal.expect("graphdbg>")
         terminal.enter("pt a[7]", "7.5")
         assert b"Traceback" not in terminal.raw

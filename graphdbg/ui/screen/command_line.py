@@ -62,6 +62,6 @@ class CommandLine(urwid.Edit):
             self.candidates = candidates
         if len(candidates) == 1 or len(common) > cursor - start:
             ends_word = len(candidates) == 1 and not text[:start].strip()
-            before = text[:start] + common + " " * ends_word
+            before = text[:start] + common + (" " if ends_word else "")
             self.replace(before + text[cursor:])
             self.set_edit_pos(len(before))
