@@ -75,7 +75,7 @@ def open_at_a_run(path: str | os.PathLike[str], at_fault: bool) -> OpenedDump:
 
 def _diagnosis_of_first_fault(dump: Dump) -> Diagnosis | None:
     run = first_faulty_run(dump)
-    return run and diagnose(run, earlier=writers_in(lambda: dump))
+    return diagnose(run, earlier=writers_in(lambda: dump)) if run else None
 
 
 def _any_with_runs(processes: Sequence[ProcessDump]) -> ProcessDump:
