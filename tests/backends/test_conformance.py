@@ -10,7 +10,7 @@ import itertools
 
 import numpy as np
 import pytest
-from graphdbg.backends.modes import Capture
+from graphdbg.backends.needs import Needs
 
 from graphdbg.analysis.elements import Operation, bad_elements
 from graphdbg.analysis.nan.causes.facts import facts_of
@@ -33,9 +33,12 @@ class Collector:
     run_count = 0
 
     def begin(self, call):
-        return Capture(thorough=True)
+        return Needs(keep=True, thorough=True, waits=True)
 
-    def interim(self, outcome):
+    def checkpoint(self, outcome):
+        pass
+
+    def abandon(self, call):
         pass
 
     def close(self):
