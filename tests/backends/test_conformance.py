@@ -10,15 +10,17 @@ import itertools
 
 import numpy as np
 import pytest
-from graphdbg.backends.needs import Needs
 
 from graphdbg.analysis.elements import Operation, bad_elements
 from graphdbg.analysis.nan.causes.facts import facts_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
+from graphdbg.backends.needs import Needs
 from graphdbg.backends.registry import adapters
 from graphdbg.backends.shared.translation import Row
 from graphdbg.model.ops import OPS, UNREAD, Flow
+from graphdbg.session.base import BaseObserver
+from graphdbg.session.options import Options
 from tests.frameworks import ABSENT
 
 FRAMEWORKS = [each.translation.framework for each in adapters()]
@@ -27,24 +29,13 @@ SPREAD_IN_PART = ("accumulate", "sort")
 DIVISIONS = ("div", "floor_div", "mod", "add_quotient")
 
 
-class Collector:
+class Collector(BaseObserver):
     """An observer that keeps the last run."""
 
-    run_count = 0
-
-    def begin(self, call):
+    def _before(self, turn):
         return Needs(keep=True, thorough=True, waits=True)
 
-    def checkpoint(self, outcome):
-        pass
-
-    def abandon(self, call):
-        pass
-
-    def close(self):
-        pass
-
-    def end(self, outcome):
+    def _after(self, turn, outcome):
         assert not (outcome.error or outcome.trouble), outcome.error or outcome.trouble
         self.run = outcome.recipe.run(thorough=True)
 
@@ -66,7 +57,7 @@ def every_kernel():
 def kernel(request):
     """The inputs of an ordinary call, and a function from inputs to the op's operations."""
     name, kernel = request.param
-    collector = Collector()
+    collector = Collector(Options())
     call = kernels_of(name).prepare(kernel, collector)
 
     def operations(arrays):

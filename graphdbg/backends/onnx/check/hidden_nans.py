@@ -6,14 +6,13 @@ more, on a session that has only the nodes that lead to them.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
-import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.graph.outline import Block, element_name
+from graphdbg.backends.onnx.graph.outline import Block, Outline, element_name
 from graphdbg.backends.onnx.replay.exposed import ExposedSession
 from graphdbg.backends.onnx.replay.options import CallOptions, entries_only
 from graphdbg.backends.onnx.replay.rewrite import Exposure
@@ -28,7 +27,6 @@ from graphdbg.backends.rules.hidden_nans import (
     lookouts,
 )
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import Kind, Node, node_of
 from graphdbg.model.values import count_non_finite, is_finite
 
 _LARGEST_LITERAL = 4096  # elements; a larger constant is taken for a weight, and is not read
@@ -38,24 +36,22 @@ class Lookouts:
     def __init__(self, session: Any, model: Model, found: Sequence[Lookout[str]]) -> None:
         self._found = found
         self._types = {each.name: each.type for each in session.get_inputs()}
-        wanted = {each.tensor for each in found}
-        inputs = model.outline.top.inputs.items()
-        self._fed = {f"{node}:0": name for name, node in inputs if f"{node}:0" in wanted}
-        nodes = {tensor: model.outline.graph.node(tensor) for tensor in wanted}
-        weights = {x: y.name for x, y in nodes.items() if y.op_type == "Initializer"}
-        # A weight never changes, so it is kept only if it holds a fault.
-        arrays = {tensor: model.weights.get(name) for tensor, name in weights.items()}
-        self._bad_weights = {
-            x: [y] for x, y in arrays.items() if y is not None and not is_finite(y)
-        }
-        self._exposed = None
-        self._unseen: list[str] = []
-        if inner := frozenset(wanted - self._fed.keys() - weights.keys()):
-            level = session.get_session_options().graph_optimization_level
-            self._exposed = ExposedSession(session, model, Exposure(only=inner), level)
-            self._unseen = sorted(
-                {x.node for x in found if x.tensor in inner - self._exposed.tensors}
-            )
+        self._fed: dict[str, str] = {}
+        self._bad_weights: dict[str, list[Any]] = {}
+        inner = set()
+        for tensor in {each.tensor for each in found}:
+            node = model.outline.graph.node(tensor)
+            if node.op_type == "Input":
+                self._fed[tensor] = node.aliases[0]
+            elif node.op_type != "Initializer":
+                inner.add(tensor)
+            elif node.name in model.weights and not is_finite(model.weights[node.name]):
+                self._bad_weights[tensor] = [model.weights[node.name]]
+        level = session.get_session_options().graph_optimization_level
+        plan = Exposure(only=frozenset(inner))
+        self._exposed = ExposedSession(session, model, plan, level) if inner else None
+        unseen = inner - self._exposed.tensors if self._exposed else inner
+        self._unseen = sorted({each.node for each in found if each.tensor in unseen})
 
     def raise_once_if_incomplete(self) -> None:
         unseen, self._unseen = self._unseen, []
@@ -84,7 +80,7 @@ def _sees(lookout: Lookout[str], executions: Sequence[Any]) -> bool:
 
 def lookouts_in(model: Model, results: Sequence[str]) -> list[Lookout[str]]:
     """The model need not have the data of its large weights."""
-    graph, element_of = model.outline.graph, _Elements(model).of
+    graph, element_of = model.outline.graph, partial(_element_of, model.outline)
     tensors = [graph.aliases[name] for name in results]
     found = lookouts(list(_ops_of(model)), tensors, element_of, lambda tensor: False)
     # With no float result any op may hide a NaN, and a look at the feeds costs little.
@@ -138,41 +134,15 @@ def _finite_literals(block: Block) -> Iterator[str]:
                 yield name
 
 
-class _Elements:
-    """What each tensor holds. One whose type cannot be inferred is taken to hold floats."""
-
-    def __init__(self, model: Model) -> None:
-        self._graph = model.outline.graph
-        self._types = dict(model.outline.elements)
-        for block in model.outline.top.blocks():
-            self._types |= {f"{x}:0": y.data_type for x, y in block.weights.items() if y}
-        with suppress(Exception):
-            inferred = onnx.shape_inference.infer_shapes(_weightless(model.proto))
-            for info in inferred.graph.value_info:
-                if element := info.type.tensor_type.elem_type:
-                    self._types[self._graph.aliases[info.name]] = element
-
-    def of(self, tensor: str) -> Element:
-        node = self._graph.nodes[node_of(tensor)]
-        if number := self._types.get(tensor) or _cast_to(node):
-            return element_of_dtype(element_name(number).replace("double", "float"))
-        op = self._graph.meaning(node.name).op.name
-        if op in ("compare", "is_bad", "both"):
-            return "bool"
-        is_an_index = op in ("argmax", "shape") or (op == "sort" and tensor.endswith(":1"))
-        is_quantized = node.op_type.endswith("QuantizeLinear") and not tensor.endswith(":1")
-        return "integer" if is_an_index or is_quantized else "float"
-
-
-def _cast_to(node: Node) -> int | None:
-    to = node.attrs.get("to") if node.op_type == "Cast" and node.kind is Kind.OP else None
-    return to if isinstance(to, int) else None
-
-
-def _weightless(model: Any) -> Any:
-    """Inference copies the whole model, and needs only the types of its weights."""
-    graph, declared = model.graph, {each.name for each in model.graph.input}
-    weights = (each for each in graph.initializer if each.name not in declared)
-    inputs = [helper.make_tensor_value_info(x.name, x.data_type, x.dims) for x in weights]
-    light = helper.make_graph(graph.node, "types", [*graph.input, *inputs], [])
-    return helper.make_model(light, opset_imports=model.opset_import, ir_version=model.ir_version)
+def _element_of(outline: Outline, tensor: str) -> Element:
+    node = outline.graph.node(tensor)
+    cast_to = node.attrs.get("to") if node.op_type == "Cast" else None
+    if number := outline.elements.get(tensor, cast_to):
+        return element_of_dtype(element_name(number).replace("double", "float"))
+    # No type can be inferred past one of the runtime's own ops. What may hold floats is taken to.
+    op = outline.graph.meaning(node.name).op.name
+    if op in ("compare", "is_bad", "both"):
+        return "bool"
+    is_an_index = op in ("argmax", "shape") or (op == "sort" and tensor.endswith(":1"))
+    is_quantized = node.op_type.endswith("QuantizeLinear") and not tensor.endswith(":1")
+    return "integer" if is_an_index or is_quantized else "float"

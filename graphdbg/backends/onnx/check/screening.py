@@ -45,7 +45,6 @@ def _surely_finite(model: Model) -> set[str]:
 def _uses_float16(model: Model) -> bool:
     outline = model.outline
     types = {*outline.elements.values()}
-    types.update(each.data_type for each in outline.top.weights.values() if each)
     for instruction in outline.top.instructions:
         types.update((instruction.attribute("to"), instruction.attribute("dtype")))
         types.update(each.t.data_type for each in instruction.proto.attribute)

@@ -14,7 +14,6 @@ from graphdbg.backends.onnx.graph.outline import Outline, element_name, subgraph
 from graphdbg.backends.onnx.replay.buffers import Copies, external_tensors
 from graphdbg.backends.onnx.replay.opsets import nodes_in, opset_of
 from graphdbg.backends.onnx.values import dtype_of, is_native, is_small_float
-from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array, all_finite, is_finite
 
 KEPT_EXTERNAL_BYTES = 16 << 20
@@ -23,12 +22,11 @@ _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
 class Model:
-    def __init__(self, source: str | bytes | None, folder: str, copies: Copies | None) -> None:
+    def __init__(self, proto: Any, folder: str, copies: Copies | None, needs_types: bool) -> None:
         self.copies = copies
-        proto = parsed(source)
         if copies:
             copies.redirect(proto)
-        self.proto = _prepared(proto)
+        self.proto = _prepared(proto, needs_types)
         self.weights_folder = _resolve_external(
             self.proto, str(copies.folder) if copies else folder
         )
@@ -79,25 +77,10 @@ class Model:
         return np.asarray(np.memmap(path, dtype_of(element), "r", offset, (size,))).reshape(shape)
 
 
-def parsed(source: str | bytes | None) -> Any:
-    problem = "ONNX Runtime did not keep it"
-    try:
-        if isinstance(source, bytes):
-            return onnx.load_model_from_string(source)
-        if source:
-            return onnx.load(source, format="protobuf", load_external_data=False)
-    except Exception as error:
-        problem = str(error)
-    raise GraphdbgError(
-        f"The session's model cannot be read: {problem}. Make the session from a .onnx file, "
-        "not a .ort one, and leave the file in place."
-    )
-
-
-def _prepared(model: Any) -> Any:
+def _prepared(model: Any, needs_types: bool) -> Any:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    if any(map(subgraphs, model.graph.node)):
+    if needs_types or any(map(subgraphs, model.graph.node)):
         with suppress(Exception):  # the run then says which values it lacks
             model = onnx.shape_inference.infer_shapes(model)
     return model

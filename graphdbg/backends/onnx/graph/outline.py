@@ -111,6 +111,8 @@ class Outline:
                 block.inputs[value] = declare(value, f"{owner.op_type}Input", Kind.OP, first)
         for value, tensor in weights.items():
             block.weights[declare(value, "Initializer", Kind.CONSTANT)] = tensor
+            if tensor:
+                self.elements[visible[value]] = tensor.data_type
         for node in _in_order(list(graph.node)):
             block.instructions.append(self._instruction(node, prefix, visible))
         block.outputs = [visible.get(each.name, "") for each in graph.output]

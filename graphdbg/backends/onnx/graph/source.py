@@ -1,16 +1,17 @@
 """The serialized model of a session, whole or without its weights."""
 
+import mmap
 import os
 import weakref
-from contextlib import suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 from graphdbg.formats.protos import read_varint
+from graphdbg.model.errors import GraphdbgError, describe
 
-LARGEST_KEPT_BYTES = 1 << 16
+_LARGEST_KEPT_BYTES = 1 << 16
 _LENGTH_DELIMITED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_LONGEST_HEADER = 20
 # By field number, the messages of onnx.proto that can hold a tensor.
 _HOLDS = {
     "model": {7: "graph"},
@@ -25,71 +26,62 @@ class ModelSource:
     """A file is held open, so that it can be read after the program has deleted or replaced it."""
 
     def __init__(self, given: str | bytes | None) -> None:
+        self._given = given
         # The program may change its directory before the first capture.
-        self.given = os.path.abspath(given) if isinstance(given, str) else given
-        self._descriptor: int | None = None
-        # On Windows the program could no longer delete it.
-        if isinstance(self.given, str) and os.name == "posix":
+        self.path = os.path.abspath(given) if isinstance(given, str) else None
+        self._file: str | int | None = self.path
+        if self.path and os.name == "posix":  # on Windows the program could no longer delete it
             with suppress(OSError):
-                self._descriptor = os.open(self.given, os.O_RDONLY)
-                weakref.finalize(self, os.close, self._descriptor)
+                self._file = os.open(self.path, os.O_RDONLY)
+                weakref.finalize(self, os.close, self._file)
         self._modified = self._modification_time()
 
     def has_changed(self) -> bool:
         return self._modification_time() != self._modified
 
-    def whole(self) -> str | bytes | None:
-        return self.given if self._descriptor is None else self._read(0, self._size())
-
-    def weightless(self) -> str | bytes | None:
-        """Its large tensors have no data, which is never read: that would double its memory."""
-        with suppress(OSError, ValueError, KeyError):  # the parser will say what is wrong
-            if self.given:
-                return self._stripped("model", 0, self._size())
-        return self.whole()
-
-    def _stripped(self, message: str, start: int, end: int) -> bytes:
-        parts = []
-        while start < end:
-            header = self._read(start, _LONGEST_HEADER)
-            key, after_key = read_varint(header, 0)
-            field, wire_type = divmod(key, 8)
-            if wire_type in _FIXED_SIZES:
-                length, after_header = _FIXED_SIZES[wire_type], after_key
-            else:
-                number, after_header = read_varint(header, after_key)
-                length = number if wire_type == _LENGTH_DELIMITED else 0
-            following = start + after_header + length
-            if following > end:
-                raise ValueError("a field is longer than its message")
-            if length > LARGEST_KEPT_BYTES and field in _HOLDS[message]:
-                inner = self._stripped(_HOLDS[message][field], start + after_header, following)
-                parts += [header[:after_key], _varint(len(inner)), inner]
-            elif length <= LARGEST_KEPT_BYTES or message != "tensor":
-                parts.append(self._read(start, following - start))
-            start = following
-        return b"".join(parts)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        if self._descriptor is not None:
-            # A forked child shares the file's position, which `pread` leaves alone.
-            return os.pread(self._descriptor, size, offset)
-        if isinstance(self.given, bytes):
-            return self.given[offset : offset + size]
-        with Path(self.given or "").open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
-
-    def _size(self) -> int:
-        return len(self.given) if isinstance(self.given, bytes) else self._status().st_size
-
-    def _status(self) -> os.stat_result:
-        return os.stat(self.given or "" if self._descriptor is None else self._descriptor)
-
     def _modification_time(self) -> int | None:
         with suppress(OSError):
-            return self._status().st_mtime_ns if isinstance(self.given, str) else None
+            return None if self._file is None else os.stat(self._file).st_mtime_ns
         return None
+
+    def parsed(self, with_weights: bool) -> Any:
+        """Without weights, its large tensors have no data, and take no memory."""
+        import onnx
+
+        try:
+            with self._data() as data:
+                kept = data[:] if with_weights else _stripped(data, "model", 0, len(data))
+            return onnx.load_model_from_string(kept)
+        except Exception as error:
+            raise GraphdbgError(
+                f"The session's model cannot be read: {describe(error)}. Make the session from a "
+                ".onnx file or its bytes, not a .ort one."
+            ) from error
+
+    def _data(self) -> AbstractContextManager[Any]:
+        if self._file is None:
+            return nullcontext(self._given)
+        with open(self._file, "rb", closefd=self._file is self.path) as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _stripped(data: bytes, message: str, start: int, end: int) -> bytes:
+    """Works on protobuf's encoding, since a parser would copy all the weights."""
+    parts = []
+    while start < end:
+        key, after_key = read_varint(data, start)
+        field, wire_type = divmod(key, 8)
+        content, length = after_key, _FIXED_SIZES.get(wire_type, 0)
+        if not length:
+            number, content = read_varint(data, after_key)
+            length = number if wire_type == _LENGTH_DELIMITED else 0
+        if length > _LARGEST_KEPT_BYTES and field in _HOLDS[message]:
+            inner = _stripped(data, _HOLDS[message][field], content, content + length)
+            parts += [data[start:after_key], _varint(len(inner)), inner]
+        elif length <= _LARGEST_KEPT_BYTES or message != "tensor":
+            parts.append(data[start : content + length])
+        start = content + length
+    return b"".join(parts)
 
 
 def _varint(number: int) -> bytes:

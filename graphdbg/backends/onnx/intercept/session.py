@@ -70,13 +70,10 @@ class WatchedSession:
         if self._copies and self._copies.are_lost:
             return None
         # A guard reads the weights only if it must, and does not keep them.
-        has_twin = "twin" in vars(self)
-        model = self.twin.model if has_twin else self._model(self._source.weightless())
+        model = self._model(with_weights=False)
         found = lookouts_in(model, results)
-        if not has_twin and any(
-            model.outline.graph.node(x.tensor).op_type != "Input" for x in found
-        ):
-            model = self._model(self._source.whole())
+        if any(model.outline.graph.node(each.tensor).op_type != "Input" for each in found):
+            model = self._model(with_weights=True)
         return Lookouts(self.session, model, found) if found else None
 
     @cached_property
@@ -84,28 +81,28 @@ class WatchedSession:
         require_onnx()
         from graphdbg.backends.onnx.replay.twin import Twin
 
-        return Twin(self.session, self._model(self._source.whole()))
+        return Twin(self.session, self._model(with_weights=True))
 
-    def _model(self, source: str | bytes | None) -> "Model":
+    def _model(self, with_weights: bool) -> "Model":
         from graphdbg.backends.onnx.graph.model import Model
 
         if self._source.has_changed() and _CHANGED not in self.notes:
             self.notes.append(_CHANGED)
-        return Model(source, self._weights_folder(), self._copies)
+        proto = self._source.parsed(with_weights)
+        return Model(proto, self._weights_folder(), self._copies, needs_types=not with_weights)
 
     def _copied_buffers(self) -> "Copies | None":
         """Now, since the program is free to drop them."""
-        if private.options_as_given(self.session) is None or find_spec("onnx") is None:
+        can_copy = hasattr(os, "fork") and find_spec("onnx") is not None
+        if private.options_as_given(self.session) is None or not can_copy:
             return None
-        from graphdbg.backends.onnx.graph.model import parsed
         from graphdbg.backends.onnx.replay import buffers
 
         copies = None
         try:
-            if buffers.may_have_buffers(self.session, self._source.given):
-                copies = buffers.copy_buffers(
-                    self.session, parsed(self._source.given), self._weights_folder()
-                )
+            proto = self._source.parsed(with_weights=False)
+            if any(buffers.external_tensors(proto.graph)):
+                copies = buffers.copy_buffers(self.session, proto, self._weights_folder())
         except (GraphdbgError, OSError, ValueError) as error:
             self.notes.append(f"Any weights that were given in memory are not used here: {error}")
         if copies and copies.are_lost:
@@ -113,8 +110,8 @@ class WatchedSession:
         return copies
 
     def _weights_folder(self) -> str:
-        if isinstance(self._source.given, str):
-            return os.path.dirname(self._source.given)
+        if self._source.path:
+            return os.path.dirname(self._source.path)
         with suppress(RuntimeError):  # raised if the entry is not set
             return str(self.session.get_session_options().get_session_config_entry(WEIGHTS_FOLDER))
         return ""

@@ -8,7 +8,6 @@ does no harm.
 import ctypes
 import faulthandler
 import math
-import mmap
 import os
 import re
 import shutil
@@ -43,7 +42,6 @@ DOUBTFUL = (
     "The second session does not give the program's results, so its copy of the weights that were "
     f"given in memory may be wrong. {_ADVICE}"
 )
-_EXTERNAL_KEY = b"\x0a\x08location"
 _PROBE_SECONDS = 30
 _COPY_SECONDS = 600
 
@@ -56,16 +54,6 @@ def external_tensors(graph: Any) -> Iterator[tuple[str, Any]]:
         for body in subgraphs(node):
             yield from external_tensors(body)
     yield from (each for each in found if each[1].data_location == onnx.TensorProto.EXTERNAL)
-
-
-def may_have_buffers(session: Any, source: str | bytes | None) -> bool:
-    """A quick look, which spares most models from being parsed."""
-    if not source or private.options_as_given(session) is None or not hasattr(os, "fork"):
-        return False
-    if isinstance(source, bytes):
-        return _EXTERNAL_KEY in source
-    with open(source, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(_EXTERNAL_KEY) >= 0
 
 
 def copy_buffers(session: Any, model: Any, folder: str) -> "Copies | None":

@@ -1,9 +1,9 @@
 import numpy as np
-import onnx
 import pytest
 from onnx import numpy_helper
 
 from graphdbg.backends.onnx.graph.source import ModelSource
+from graphdbg.model.errors import GraphdbgError
 from tests.backends.onnx.models import graph, model, node
 
 LARGE = np.ones(100_000, np.float32)
@@ -25,9 +25,11 @@ def test_only_the_data_of_large_tensors_is_left_out(is_a_file, tmp_path):
     inner = [each.g.initializer[0] for each in choice.attribute]
     for tensor in (proto.graph.initializer[0], constant.attribute[0].t, *inner):
         tensor.ClearField("raw_data")
-    assert onnx.load_model_from_string(source.weightless()) == proto and source.whole() == data
+    assert source.parsed(with_weights=False) == proto
+    assert source.parsed(with_weights=True).SerializeToString() == data
 
 
 @pytest.mark.parametrize("data", [b"\xff" * 30, b"\x3a\x7f short", b"\x3a"])
-def test_what_is_no_model_is_left_to_the_parser(data):
-    assert ModelSource(data).weightless() == data
+def test_what_is_no_model_is_refused(data):
+    with pytest.raises(GraphdbgError, match="cannot be read"):
+        ModelSource(data).parsed(with_weights=False)

@@ -9,7 +9,6 @@ import pytest
 from onnxruntime import OrtValue
 
 import graphdbg
-from graphdbg.backends.onnx.graph.model import parsed
 from graphdbg.backends.onnx.replay import buffers
 from graphdbg.backends.onnx.replay import options as run_options
 from tests.backends.onnx.models import feed, graph, model, node, session
@@ -157,7 +156,10 @@ def test_weights_in_files_are_not_copied(recorded, tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(model(HIDING, w=[2]), path, save_as_external_data=True, size_threshold=0)
     target = onnxruntime.InferenceSession(path, onnxruntime.SessionOptions())
-    assert buffers.copy_buffers(target, parsed(str(path)), str(tmp_path)) is None
+    assert (
+        buffers.copy_buffers(target, onnx.load(path, load_external_data=False), str(tmp_path))
+        is None
+    )
     assert recorded(target, feed(1)).tensor("z") == 3
 
 
