@@ -27,7 +27,8 @@ def piped_commands() -> Iterator[str]:
                 text = text.encode(encoding, "surrogateescape").decode()
         for typed in text.rstrip("\r\n").split("\r"):  # a bare CR ends a line too
             if _UNDECODED.search(syntax.cleaned(typed)):
-                notify(f"The command {typed!a} is not valid {encoding}, and is skipped. {_WAY_OUT}")
+                shown = typed.encode(errors="surrogateescape").decode(errors="backslashreplace")
+                notify(f"`{shown}` is not valid {encoding}, and is skipped. {_WAY_OUT}")
             else:
                 yield typed
 

@@ -30,7 +30,7 @@ def test_the_locales_own_encoding(piped):
 
 def test_a_line_that_cannot_be_read_is_skipped_and_the_encoding_named(piped, capsys):
     assert list(piped("pt café\nlt\n".encode("latin-1"))) == ["lt"]
-    assert "is not valid utf-8, and is skipped" in capsys.readouterr().err
+    assert r"`pt caf\xe9` is not valid utf-8, and is skipped" in capsys.readouterr().err
 
 
 def test_utf_16_that_is_cut_short(piped, capsys):
