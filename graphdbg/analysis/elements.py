@@ -87,6 +87,11 @@ class Operation:
         pairs = enumerate(zip(self.inputs, self.roles, strict=False))
         return [(k, each) for k, (each, role) in pairs if each and role != UNREAD]
 
+    @property
+    def given(self) -> list[TensorRecord]:
+        """The same inputs, without their places."""
+        return [each for _, each in self.read()]
+
     def operand(self, role: str) -> TensorRecord | None:
         return self.inputs[self.roles.index(role)] if role in self.roles else None
 

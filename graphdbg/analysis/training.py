@@ -22,7 +22,7 @@ def loss_of(run: Run, value: float | None = None) -> TensorRecord | None:
         return records[-1]
     if value is None:
         return None
-    if found := scalar_equal_to(run, value):
+    if found := _scalar_equal_to(run, value):
         return found
     # The losses of several micro-batches were added up.
     results = (x for x in _made_scalars(run) if x.tensor_name in run.fetches)
@@ -57,7 +57,7 @@ def only_accumulates(run: Run) -> bool:
     return any(map(_ACCUMULATOR.search, run.writes))
 
 
-def scalar_equal_to(run: Run, number: float) -> TensorRecord | None:
+def _scalar_equal_to(run: Run, number: float) -> TensorRecord | None:
     made = _made_scalars(run)
     for tolerance in _TOLERANCES:
         for record in made:

@@ -225,8 +225,6 @@ _TABLE = (
     Op("collective", "x*"),
 )
 OPS = {op.name: op for op in _TABLE}
-DIVISORS = {op.name: op.divisor for op in _TABLE if op.divisor}
-"""The operand that each of these ops divides by."""
 
 DROPS_NAN = "drops_nan"
 """The setting of an op whose kernel may pass over a NaN, as some do in taking a maximum."""

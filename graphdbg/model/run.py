@@ -89,20 +89,11 @@ def names_a_fault(message: str) -> bool:
     return bool(re.search(r"\bnans?\b|\binfs?\b|finite|infinity", message, re.IGNORECASE))
 
 
-FEW_SKIPS = 8
-"""From so many skipped updates in a row, training may have stopped."""
-
-
 class Skipped(NamedTuple):
     """A loss scaler left out a step's update, since the scaled gradients were not finite."""
 
     scale: float
     in_a_row: int
-
-    @property
-    def needs_a_look(self) -> bool:
-        """Only a replay tells whether a lower scale will help, which is too slow for each skip."""
-        return self.scale < 1 or (self.in_a_row >= FEW_SKIPS and self.in_a_row.bit_count() == 1)
 
 
 class Timing(NamedTuple):

@@ -32,9 +32,8 @@ def shortened_line(spans: Line, width: int) -> list[Span]:
         return list(spans)
     wanted = [width_of(span.text) for span in spans]
     shares = shared_out(wanted, width)
-    if (
-        len(spans) > 1 and max(shares) < _READABLE
-    ):  # a few whole parts read better than many cut ones
+    # A few whole parts read better than many cut ones.
+    if len(spans) > 1 and max(shares) < _READABLE:
         return shortened_line(spans[:-1], width)
     return [
         span._replace(text=shortened(span.text, share))

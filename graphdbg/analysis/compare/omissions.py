@@ -52,10 +52,10 @@ def identity_before(op: Tensor) -> Tensor | None:
     """The identity through which an op takes an input that depends on a feed, if there is one."""
     run = op.run
     for source in (each for each in op.inputs if not each.is_static):
-        for _, record in Operation(run, op.record).read():
+        for record in Operation(run, op.record).given:
             while record in source.copies:
                 operation = Operation(run, record)
-                given = next(each for _, each in operation.read())
+                given = next(each for each in operation.given)
                 if operation.op == "identity" and given.shape == record.shape:
                     return Tensor(run, record, [source], operation.op, layouts=[record])
                 record = given

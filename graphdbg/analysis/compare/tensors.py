@@ -149,7 +149,7 @@ class Tensors:
         run, operation = self.run, Operation(self.run, record)
         is_made = run.graph.nodes[record.node_name].kind is Kind.OP
         is_made = is_made and record.tensor_name not in run.feeds
-        read = [each for _, each in operation.read()] if is_made else []
+        read = operation.given if is_made else []
         inputs = list(dict.fromkeys(x for each in read for x in self._sources.get(each.order, ())))
         if record.missing or record.dtype == "string" or not math.prod(record.shape or ()):
             self._sources[record.order] = inputs

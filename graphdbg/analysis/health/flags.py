@@ -149,7 +149,7 @@ def _is_dead(run: Run, record: TensorRecord) -> bool:
 def _first_zero(run: Run, record: TensorRecord, varying: set[str]) -> TensorRecord:
     """Goes back to the first layer that gives zeros, since later ones only pass them on."""
     while True:
-        given = (x for _, x in Operation(run, record).read() if x.node_name in varying)
+        given = (x for x in Operation(run, record).given if x.node_name in varying)
         zeros = (x for x in filter(_is_large, given) if _is_dead(run, x))
         if (earlier := next(zeros, None)) is None:
             return record

@@ -71,7 +71,7 @@ def _tested(run: Run) -> Iterator[Symptom]:
             for made in run.by_name.get(f"{user}:0", ()):
                 operation = Operation(run, made)
                 if operation.is_a_test or operation.has(Trait.HANDLES_FAULTS):
-                    bad = (x for _, x in operation.read() if x.order in run.non_finite)
+                    bad = (x for x in operation.given if x.order in run.non_finite)
                     yield from (Symptom(each, Harm.CAUGHT, through=made) for each in bad)
 
 

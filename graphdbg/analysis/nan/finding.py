@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from graphdbg.analysis.elements import can_be_followed
 from graphdbg.analysis.nan.because.links import BecauseLink, Defect, Mechanism
 from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.analysis.nan.because.story import because
-from graphdbg.analysis.nan.because.trend import Trend, trends_before
 from graphdbg.analysis.nan.causes import remedies
 from graphdbg.analysis.nan.causes.cause import Cause
 from graphdbg.analysis.nan.causes.facts import Facts, facts_of
@@ -19,12 +19,38 @@ from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.symptom import Harm
 from graphdbg.analysis.samples.batch import sample_text
 from graphdbg.model.graph import Kind
-from graphdbg.model.history import GRADIENT_NORM, LOSS, History
+from graphdbg.model.history import GRADIENT_NORM, LOSS, History, Point
+from graphdbg.model.run import Run
 
+_RECENT_RUNS = 24
+_MOST_TRENDS = 2
+_DIVERGENCE = 10.0
 _OF_TRAINING = (LOSS, GRADIENT_NORM)
 _WIDER_NORM = (
     "compute the norm in float64, or clip by value first; and find out why the gradient is so large"
 )
+
+
+class Trend(NamedTuple):
+    tag: str
+    points: list[Point]
+
+    @property
+    def has_diverged(self) -> bool:
+        sizes = [abs(each.value) for each in self.points]
+        return max(sizes[-2:]) > _DIVERGENCE * min(sizes) > 0
+
+
+def trends_before(run: Run, history: History) -> list[Trend]:
+    """The recent history of a few scalars: those that diverged, then the gradient norm."""
+    found = []
+    for tag, sources in history.tags.items():
+        points = sources[""].points if "" in sources else []
+        points = [each for each in points if each.step <= run.number and each.is_finite]
+        if len(points) > 1 and not points[-1].spread:
+            found.append(Trend(tag, points[-_RECENT_RUNS:]))
+    found.sort(key=lambda each: (not each.has_diverged, each.tag != GRADIENT_NORM))
+    return found[:_MOST_TRENDS]
 
 
 class Finding:

@@ -16,7 +16,7 @@ def masks_are_fixed(run: Run) -> bool:
         for k, each in operation.read()
         if each.order not in run.non_finite and _places(operation, k)
     ]
-    earlier = reachable(placing, lambda each: [x for _, x in Operation(run, each).read()])
+    earlier = reachable(placing, lambda each: Operation(run, each).given)
     return not any(_varies(run, each) for each in earlier)
 
 
@@ -31,7 +31,7 @@ def _varies(run: Run, record: TensorRecord) -> bool:
     node, operation = run.graph.nodes[record.node_name], Operation(run, record)
     if node.kind is Kind.FEED or node.name in run.writes or operation.op == "load":
         return True
-    given = [each for _, each in operation.read()]
+    given = operation.given
     return (
         operation.meaning.op.decides and not holds_floats(record) and any(map(holds_floats, given))
     )

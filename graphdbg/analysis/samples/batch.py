@@ -54,19 +54,14 @@ class Batch:
         if reported is not None:
             return [reported % len(shape)]
         tensors = list(self._fed or [record])
-        # Only sequences are ever time-first: tokens, or vectors. Each tensor has all the samples.
-        may_be_time_first = (
-            len(shape) > 1
-            and any(len(x.shape or ()) == (3 if holds_floats(x) else 2) for x in tensors)
-            and all(shape[1] in (x.shape or ())[:2] for x in tensors)
-            and (record, 1) not in self._time_axes
-        )
-        if not may_be_time_first:
-            return [0] if shape and shape[0] > 1 else []
-        is_time_first = (record, 0) in self._time_axes or any(
-            shape[0] not in (each.shape or ())[:2] for each in tensors
-        )
-        return [axis for axis in ([1] if is_time_first else [0, 1]) if shape[axis] > 1]
+        # Every tensor of the batch has all the samples, on one of its first two axes.
+        long = [axis for axis, size in enumerate(shape[:2]) if size > 1]
+        shared = [k for k in long if all(shape[k] in (x.shape or ())[:2] for x in tensors)]
+        # Only sequences are ever time-first: of tokens, or of vectors.
+        has_sequences = any(len(x.shape or ()) == (3 if holds_floats(x) else 2) for x in tensors)
+        if not has_sequences or 1 not in shared:
+            return [0] if 0 in long else []
+        return [axis for axis in shared if axis != self._time_axis]
 
     def _name(self, record: TensorRecord, axis: int) -> str | None:
         """The nearest feed is often a mask or the labels, but the batch is known by its input."""
@@ -75,29 +70,17 @@ class Batch:
         return next((x.node_name for x in alike if x is record or axis in self.axes(x)), None)
 
     @cached_property
-    def _time_axes(self) -> set[tuple[TensorRecord, int]]:
-        """Of the batch's tensors, as shown by the first layer that mixes along a sequence."""
-        run, tensors = self._run, list(self._fed or self._model_input)
-        for name in forward_pass(run.graph):
-            for record in run.by_name.get(f"{name}:0", ())[:1]:
-                ends = _ends_of_a_sequence(Operation(run, record))
-                found = ends and followed_back(run, ends, tensors)
-                if found and len(shape := found.record.shape or ()) > 1:
-                    first, last = np.transpose(np.unravel_index(found.ends[0], shape))
-                    if len(axes := np.flatnonzero(first[:2] != last[:2])) == 1:
-                        return self._alike(tensors, shape, int(axes[0]))
-                if ends:
-                    return set()
-        return set()
-
-    @staticmethod
-    def _alike(
-        tensors: list[TensorRecord], shape: tuple[int, ...], axis: int
-    ) -> set[tuple[TensorRecord, int]]:
-        """The tensors with as many samples in the same place, whatever their length."""
-        other = 1 - axis
-        sequences = (each for each in tensors if len(each.shape or ()) > 1)
-        return {(x, axis) for x in sequences if (x.shape or ())[other] == shape[other]}
+    def _time_axis(self) -> int | None:
+        """Of the batch's sequences, as shown by the first layer that mixes along one."""
+        run = self._run
+        made = (x for name in forward_pass(run.graph) for x in run.by_name.get(f"{name}:0", ())[:1])
+        ends = next(filter(None, (_ends_of_a_sequence(Operation(run, x)) for x in made)), None)
+        found = ends and followed_back(run, ends, self._fed or self._model_input)
+        if found is None:
+            return None
+        index = np.unravel_index(found.ends[0], found.record.shape or ())
+        apart = [axis for axis, (first, last) in enumerate(index[:2]) if first != last]
+        return apart[0] if len(apart) == 1 else None
 
     @cached_property
     def _model_input(self) -> list[TensorRecord]:
@@ -108,7 +91,7 @@ class Batch:
         users = {user for name in weights for user in users_of(run, name, forward)}
         of_weights = reachable(weights, graph.recipients)
         for record in (each for each in run.records if each.node_name in users):
-            for _, given in Operation(run, record).read():
+            for given in Operation(run, record).given:
                 if given.shape and given.node_name not in of_weights:
                     return [_unflattened(run, given)]
         return []

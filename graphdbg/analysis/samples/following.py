@@ -101,7 +101,7 @@ def _is_a_layer(operation: Operation) -> bool:
     if operation.op != "unknown":
         return True
     nodes, made = operation.run.graph.nodes, operation.record.shape or ()
-    indices = (x for _, x in operation.read() if x.shape and "int" in x.dtype)
+    indices = (x for x in operation.given if x.shape and "int" in x.dtype)
     # Labels have a part for each sample, and a constant may be a setting, such as a kernel's size.
     return holds_floats(operation.record) and all(
         nodes[x.node_name].kind is Kind.CONSTANT or (x.shape == made and len(made) == 1)

@@ -96,7 +96,7 @@ def _folding(run: Run, record: TensorRecord) -> Operation | None:
 
 
 def _terms(operation: Operation) -> _Terms | None:
-    given = [x for _, x in operation.read() if holds_floats(x) and x.size != 1]
+    given = [x for x in operation.given if holds_floats(x) and x.size != 1]
     values = [value_of(operation.run, each) for each in given[:2]]
     first, second = values[0], values[-1]
     if first is None or second is None or not first.size:

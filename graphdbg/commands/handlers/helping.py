@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from graphdbg.commands.shell.command import Arguments, Command, Operand
-from graphdbg.commands.shell.lookup import command_names, find_command
+from graphdbg.commands.shell.command import Arguments, Command, Operand, command_names, find_command
 from graphdbg.commands.shell.usage import command_help, overview
 from graphdbg.commands.state.context import Context
 from graphdbg.text.page import Page

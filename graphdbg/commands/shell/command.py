@@ -8,9 +8,15 @@ from typing import Any, NoReturn
 
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Resume
-from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.text.page import Link, Page
 
+_STEPPER = frozenset(
+    [
+        "invoke_stepper", "s", "list_sorted_nodes", "lsn", "step", "st", "cont", "ct", "c",
+        "inject_value", "override_value", "override",
+    ]
+)  # fmt: skip
 Arguments = argparse.Namespace
 Candidates = Callable[[Context], Iterable[str]]
 
@@ -141,3 +147,19 @@ class Command:
                 settings.update(choices=flag.choices or None, metavar=flag.value)
             parser.add_argument(*flag.spellings, **settings)
         return parser
+
+
+def command_names(commands: Sequence[Command]) -> list[str]:
+    return [name for command in commands for name in command.names.split()]
+
+
+def find_command(commands: Sequence[Command], name: str) -> Command:
+    for command in commands:
+        if name in command.names.split():
+            return command
+    if name in _STEPPER:
+        raise GraphdbgError(
+            "tfdbg's stepper is not offered. `run` captures every tensor of a run, and "
+            "`inject TENSOR EXPRESSION` replays it with one replaced."
+        )
+    raise unknown_name("command", name, command_names(commands), "`help` lists them.")

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import Command
-from graphdbg.commands.shell.lookup import command_names, find_command
+from graphdbg.commands.shell.command import Command, command_names, find_command
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError
 

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from graphdbg.commands.shell import completion, headline, syntax
-from graphdbg.commands.shell.command import Command
-from graphdbg.commands.shell.lookup import find_command
+from graphdbg.commands.shell.command import Command, find_command
 from graphdbg.commands.shell.redirection import split_redirection, written_to
 from graphdbg.commands.shell.shortcuts import shortcut
 from graphdbg.commands.shell.usage import command_help

@@ -68,7 +68,7 @@ def _is_dropped(run: Run, feed: TensorRecord, backward: Set[str]) -> bool:
     spoilt = {feed.order}
     for record in (x for x in run.records[feed.order + 1 :] if x.node_name not in backward):
         operation = Operation(run, record)
-        if all(each.order not in spoilt for _, each in operation.read()):
+        if all(each.order not in spoilt for each in operation.given):
             continue
         if record.order in run.non_finite:
             spoilt.add(record.order)
@@ -83,7 +83,7 @@ def _comes_through_a_mask(run: Run, gradient: TensorRecord | None) -> bool:
     def copied_from(record: TensorRecord) -> list[TensorRecord]:
         operation = Operation(run, record)
         is_a_copy = operation.has(Trait.VIEW) or operation.op == "sum"  # undoes a broadcast
-        return [each for _, each in operation.read() if is_a_copy and holds_floats(each)]
+        return [each for each in operation.given if is_a_copy and holds_floats(each)]
 
     earlier = reachable([gradient] if gradient else [], copied_from)
     return any(Operation(run, each).op == "select" for each in earlier)

@@ -42,7 +42,7 @@ def failed_op(run: Run) -> FailedOp | None:
         checked = Operation(run, operation.read()[0][1])
         operation = checked if checked.op in _RULES else operation
     rule, node = _RULES.get(operation.op), run.graph.nodes[operation.record.node_name]
-    is_finite = not any(each.order in run.non_finite for _, each in operation.read())
+    is_finite = not any(each.order in run.non_finite for each in operation.given)
     with np.errstate(all="ignore"):
         cause = rule(operation) if rule and is_finite else None
     zero = _refused_zero(operation) if is_finite and cause is None else None
@@ -87,13 +87,13 @@ def _of_an_unseen_nan(run: Run, node: Node) -> FailedOp | None:
 
 def _refused_zero(operation: Operation) -> Region | None:
     """Chances that are all zero, or the zeros that have failed a comparison."""
-    run, given = operation.run, [each for _, each in operation.read()]
+    run, given = operation.run, operation.given
     chances = value_of(run, given[0]) if operation.op == "choose" and given else None
     if chances is not None and chances.ndim and (empty := ~chances.any(-1, keepdims=True)).any():
         return Region(run, given[0], np.broadcast_to(empty, chances.shape).copy())
 
     def verdicts(record: TensorRecord) -> list[TensorRecord]:
-        return [each for _, each in Operation(run, record).read() if each.dtype == "bool"]
+        return [each for each in Operation(run, record).given if each.dtype == "bool"]
 
     for record in sorted(reachable((x for x in given if x.dtype == "bool"), verdicts)):
         holds = value_of(run, record)

@@ -72,7 +72,7 @@ def _is_followed_by_an_epsilon(run: Run, name: str) -> bool:
         made = [run.by_name[f"{each}:0"][0] for each in users if f"{each}:0" in run.by_name]
         operations = [Operation(run, x) for x in made if not run.graph.nodes[x.node_name].forward]
         for operation in (each for each in operations if each.has(Trait.TAKES_AN_EPSILON)):
-            scalars = (value_of(run, x) for _, x in operation.read() if x.shape == ())
+            scalars = (value_of(run, x) for x in operation.given if x.shape == ())
             if any(x is not None and 0 < x.real <= _LARGEST_EPSILON for x in scalars):
                 return True
         level = [x.record.node_name for x in operations if x.has(Trait.COPIES)]

@@ -68,25 +68,13 @@ class _Search:
         counts = self._run.non_finite.get(record.order)
         return bool(counts and counts.nan)
 
-    @cached_property
-    def _needed(self) -> set[int]:
-        """The places of the records that some result was made from."""
-        run, first = self._run, min(self._run.non_finite)
-
-        def inputs(order: int) -> list[int]:
-            return [x.order for x in run.inputs_of(run.records[order]) if x and x.order >= first]
-
-        return reachable((each.order for each in self._results), inputs)
-
     def decisions(self) -> Iterator[_Decision]:
         run = self._run
         are_integers = not any(map(holds_floats, self._results))
         for given in (run.records[order] for order in run.non_finite):
             for operation in self._users(given):
                 places = [k for k, each in operation.read() if each is given]
-                if not (places and self._decides(operation, given, are_integers)):
-                    continue
-                if operation.record.order in self._needed or operation.op == "compare":
+                if places and self._decides(operation, given, are_integers):
                     value, bad = value_of(run, given), None
                     if value is not None and not operation.has(Trait.CONVERTS):
                         bad = np.asarray(np.isnan(value))
@@ -114,7 +102,7 @@ class _Search:
         def earlier(each: TensorRecord) -> list[TensorRecord]:
             operation = Operation(self._run, each)
             is_a_copy = not operation.row.makes_faults or operation.has(Trait.CONVERTS)
-            return [x for _, x in operation.read() if is_a_copy and self._has_nan(x)]
+            return [x for x in operation.given if is_a_copy and self._has_nan(x)]
 
         return any(
             user.has(Trait.HANDLES_FAULTS) or user.is_a_test
@@ -133,7 +121,7 @@ class _Search:
             order = heapq.heappop(pending)
             if order != first.order:
                 operation = Operation(run, run.records[order])
-                if operation.op == "is_bad" or not _takes_any(operation, spoilt):
+                if operation.op == "is_bad" or all(x.order not in spoilt for x in operation.given):
                     continue
                 if is_a_comparison and self._drops_a_nan(operation):
                     self.avoided.add(decision.given)
@@ -174,13 +162,9 @@ class _Search:
         return cleared is not None and mask is not None and not (mask & ~cleared).any()
 
     def _drops_a_nan(self, operation: Operation) -> bool:
-        took_one = any(self._has_nan(each) for _, each in operation.read())
+        took_one = any(self._has_nan(each) for each in operation.given)
         made = operation.record
         return took_one and holds_floats(made) and not self._has_nan(made)
-
-
-def _takes_any(operation: Operation, spoilt: dict[int, _Elements]) -> bool:
-    return any(each.order in spoilt for _, each in operation.read())
 
 
 def _spoilt_in(operation: Operation, spoilt: dict[int, _Elements]) -> _Elements:

@@ -33,7 +33,7 @@ def _is_a_gradient_norm(run: Run, norm: TensorRecord) -> bool:
     nodes = run.graph.nodes
 
     def bad_inputs(record: TensorRecord) -> list[TensorRecord]:
-        return [each for _, each in Operation(run, record).read() if each.order in run.non_finite]
+        return [each for each in Operation(run, record).given if each.order in run.non_finite]
 
     def is_a_gradient(record: TensorRecord) -> bool:
         name = record.variable or record.node_name
@@ -45,10 +45,10 @@ def _is_a_gradient_norm(run: Run, norm: TensorRecord) -> bool:
         operation = Operation(run, record)
         if is_a_gradient(record) or operation.has(Trait.UPDATES) or _is_a_weight(run, record):
             return []
-        return [each for _, each in operation.read() if holds_floats(each)]
+        return [each for each in operation.given if holds_floats(each)]
 
     folds = [x for x in reachable([norm], bad_inputs) if Operation(run, x).has(Trait.FOLDS)]
-    terms = (each for fold in folds for _, each in Operation(run, fold).read())
+    terms = (each for fold in folds for each in Operation(run, fold).given)
     return any(map(is_a_gradient, reachable(terms, made_from)))
 
 

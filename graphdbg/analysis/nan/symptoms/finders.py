@@ -22,7 +22,7 @@ def refused_values(run: Run, results: Sequence[TensorRecord]) -> Iterable[Sympto
             return []
         operation = Operation(run, record)
         is_a_verdict = not holds_floats(record) or operation.has(Trait.COPIES | Trait.FOLDS)
-        return [each for _, each in operation.read()] if is_a_verdict else []
+        return operation.given if is_a_verdict else []
 
     given = list(filter(None, run.failed_inputs()))
     behind = sorted(reachable(given, judged), reverse=True)

@@ -22,7 +22,7 @@ from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.private import serial_of
 from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of
 from graphdbg.model.graph import Node
-from graphdbg.model.ops import DIVISORS, Op
+from graphdbg.model.ops import Op
 from graphdbg.model.values import Array, all_finite
 
 
@@ -109,7 +109,7 @@ class EagerStep:
             self._tested.add(serial_of(inputs[0]))
             if (first.numpy() != (op == "IsFinite")).any():
                 self.rejected.append(inputs[0])
-        elif self.needs.check and (meaning.decides or meaning.name in DIVISORS):
+        elif self.needs.check and (meaning.decides or meaning.divisor):
             given = inputs if meaning.decides else [x for x in inputs[-1:] if not x.shape.rank]
             element = element_of_dtype(outputs[-1].dtype.name)
             if may_hide_a_fault(meaning, element, arrays_of(given)):
