@@ -2,6 +2,7 @@
 
 import sys
 
+import keras
 import pytest
 import tensorflow as tf
 
@@ -143,3 +144,22 @@ def test_the_graphs_being_traced_end_with_that_of_the_function():
     )
     assert [len(each) for each in found] == [2, 2] and not list(private.graphs_being_traced())
     assert found[0][-1] is private.traced_graph(concrete._inference_function)
+
+
+def test_a_tensor_has_a_size_and_a_number_of_its_own():
+    serials = {private.serial_of(tf.constant([float(k), 0])) for k in range(9)}
+    assert len(serials) == 9 and private.bytes_of(tf.ones((2, 3), tf.float16)) == 12
+
+
+def test_the_handle_of_a_variable():
+    weight, of_keras = tf.Variable(1.0), keras.Variable(1.0)
+    assert private.handle_of(weight) is weight.handle and private.handle_of(tf.ones(1)) is None
+    assert private.handle_of(of_keras) is of_keras.value.handle
+
+
+def test_tapes_can_be_paused():
+    with tf.GradientTape():
+        private.pause_tapes()
+        assert private.are_tapes_paused() and not private.is_taping()
+        private.resume_tapes()
+        assert private.is_taping()

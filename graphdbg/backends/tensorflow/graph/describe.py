@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from itertools import dropwhile
 from typing import Any
 
+from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.stacks import frame, graph_with_sources, stack_of
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
@@ -28,7 +29,8 @@ _KINDS = {OpRole.FED: Kind.FEED, OpRole.CONSTANT: Kind.CONSTANT, OpRole.VARIABLE
 
 
 def traced_stack(op: Any) -> Stack:
-    return stack_of((each.filename, each.lineno, each.name) for each in op.traceback or ())
+    frames = (each for each in op.traceback or () if each.name != DISGUISED)
+    return stack_of((each.filename, each.lineno, each.name) for each in frames)
 
 
 def python_function_of(op: Any) -> Frame | None:

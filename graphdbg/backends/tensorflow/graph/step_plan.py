@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from graphdbg.backends.shared import stacks
+from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.keras import Layer
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import private
@@ -97,7 +98,8 @@ class StepPlan(Plan):
         return stacks.frame(*original) if original else place
 
     def _op(self, event: Event, forward: Any, after: Sequence[Any]) -> Any:
-        outline, stack = self._outline, tuple(map(self._original, event.stack.stack()))
+        outline = self._outline
+        stack = tuple(self._original(x) for x in event.stack.stack() if x.function != DISGUISED)
         count = len(outline.fed)
         inputs = list(map(self._symbol, event.inputs))
         outline.stacks.update((each.op, stack) for each in outline.fed[count:])

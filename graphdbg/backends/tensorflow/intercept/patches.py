@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import tensorflow as tf
 
 from graphdbg.backends.shared import keras
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.training import note_losses
@@ -257,7 +258,7 @@ def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     try:
         thread.layers, thread.layer = (*callers, layer), described
         with keras_layers.tracing(graph, described) if graph else nullcontext():
-            return original(layer, *args, **kwargs)
+            return call_from(sys._getframe(), original, layer, *args, **kwargs)
     finally:
         thread.layers, thread.layer = callers, outer
 

@@ -1,6 +1,7 @@
 """Stand-ins for traced functions, eager step functions, Keras models and loaded models."""
 
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ import tensorflow as tf
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.arguments import by_name
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.stand_in import StandIn
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.integrations import keras_layers
@@ -66,14 +68,13 @@ def _watched(finder: StepFinder, function: Any, /, *args: Any, **kwargs: Any) ->
     name = getattr(function, "__name__", type(function).__name__)
     runs = finder.observer.run_count
     listeners = patches.thread.listeners
+    run = partial(call_from, sys._getframe(1), function, *args, **kwargs)
     try:
         patches.thread.listeners = (*listeners, finder)
         if _finds_its_own_runs(function, name):
-            result = function(*args, **kwargs)
+            result = run()
         else:
-            result = finder.as_step(
-                name, by_name(function, args, kwargs), partial(function, *args, **kwargs)
-            )
+            result = finder.as_step(name, by_name(function, args, kwargs), run)
     except Exception as error:
         finder.settle(error)
         raise

@@ -1,6 +1,7 @@
 """Each kind of target is watched, and its stand-in passes for it."""
 
 import pickle
+import warnings
 
 import keras
 import numpy as np
@@ -179,3 +180,13 @@ def test_a_guarded_model_is_watched_in_a_traced_step_and_in_another_model():
     whole.compile("sgd", "mse")
     error = raised(lambda: whole.fit(BAD[None], np.ones(1), verbose=0))
     assert code(error.details["origin"]) == "y = tf.sqrt(x)"
+
+
+def test_a_warning_keeps_the_line_of_the_caller():
+    def step(x):
+        warnings.warn("old", stacklevel=2)
+        return x + 1
+
+    with pytest.warns(UserWarning, match="old") as caught:
+        graphdbg.guard(step)(GOOD)
+    assert code({"file": caught[0].filename, "line": caught[0].lineno}).startswith("graphdbg.guard")

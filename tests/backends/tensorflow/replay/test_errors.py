@@ -67,3 +67,28 @@ def test_bad_arguments_raise_before_any_prompt(tf, capsys):
     with pytest.raises(ValueError, match="Cannot feed value of shape"):
         graphdbg.wrap(tf.Session(), commands=["run"]).run(x + 1, {x: np.ones(3)})
     assert capsys.readouterr().out == ""
+
+
+RAISING = {
+    "histogram": lambda tf, x: tf.summary.histogram("h", x),
+    "check_numerics": lambda tf, x: tf.check_numerics(x, "bad"),
+}
+
+
+@pytest.mark.parametrize("raising", RAISING)
+def test_a_nan_from_python_is_not_blamed_on_the_op_that_raised_on_it(tf, raising):
+    def load():
+        return np.float32([1, np.nan])
+
+    y = RAISING[raising](tf, tf.py_func(load, [], tf.float32) * 2)
+    with pytest.raises(tf.errors.InvalidArgumentError) as raised:
+        graphdbg.guard(tf.Session()).run(y)
+    assert "came from the Python function load" in raised.value.__notes__[0]
+
+
+def test_a_nan_from_a_lost_batch_is_not_blamed_on_the_op_that_raised_on_it(tf):
+    batch = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors([np.nan])).get_next()
+    with pytest.raises(tf.errors.InvalidArgumentError) as raised:
+        graphdbg.guard(tf.Session()).run(tf.summary.histogram("h", batch * 2))
+    print(raised.value.__notes__[0])
+    assert 0

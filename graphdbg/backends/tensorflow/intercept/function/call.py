@@ -33,8 +33,8 @@ _CUT_SHORT = (
 )
 _ALREADY_RUNNING = (
     "{} has seeded random ops, and may have run before graphdbg began to watch. Looking inside it "
-    "would restart their sequence, so a replay must do without its real random numbers. To avoid "
-    "that, start graphdbg before the function is first traced."
+    "would restart their sequence, so a replay must do without the random numbers and batches that "
+    "it draws. To avoid that, start graphdbg before the function's first call."
 )
 
 

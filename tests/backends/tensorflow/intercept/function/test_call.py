@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 import graphdbg
+from graphdbg.backends.tensorflow.intercept.function import taps
 from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
 from tests.backends.tensorflow.support import code, raised
 
@@ -152,4 +153,17 @@ def test_a_replay_that_keeps_a_nan_which_the_real_call_dropped_says_so():
         return total * 1
 
     report = raised(lambda: graphdbg.guard(step)(tf.constant([-1.0, 4]))).report
-    assert total == 2 and "where the real call had none" in report
+    assert total == 2 and "the real run had none" in report
+
+
+@pytest.mark.parametrize("loop", [over_a_dataset, over_an_iterator])
+def test_a_long_dataset_loop_keeps_only_its_first_batches_and_says_so(loop, monkeypatch, capsys):
+    monkeypatch.setattr(taps, "MOST_KEPT_BYTES", 5 * 4200)
+    step, total = graphdbg.guard(tf.function(loop)), tf.Variable(0.0)
+    step(batches(*[1.0] * 20), total)
+    assert total == 20 and "only those are kept" in capsys.readouterr().err
+    origin = raised(lambda: step(batches(1.0, -1, *[1.0] * 18), total)).details["origin"]
+    assert (code(origin), origin["iteration"]) == ("y = tf.sqrt(x)", 1)
+    total.assign(0)
+    error = raised(lambda: step(batches(*[1.0] * 19, -1), total))
+    assert error.details["origin"] is None and "cannot be traced" in error.report

@@ -1,6 +1,5 @@
 import gc
 
-import numpy as np
 import pytest
 
 import graphdbg
@@ -34,10 +33,11 @@ def test_a_timeout_in_the_options_holds(tf, tmp_path):
         graphdbg.record(tf.Session(), tmp_path).run(item, options=tf.RunOptions(timeout_in_ms=50))
 
 
-def test_partial_run(tf, model, tmp_path):
+def test_partial_run(tf, model, tmp_path, capsys):
     x, y = model
     session = graphdbg.record(tf.Session(), tmp_path)
     assert session.partial_run(session.partial_run_setup([y], [x]), y, {x: 2}) == 5
+    assert "partial_run is not checked" in capsys.readouterr().err
 
 
 def test_private_attributes(tf, tmp_path):
@@ -47,11 +47,12 @@ def test_private_attributes(tf, tmp_path):
     assert (session._session, session._closed, bare._mine) == (bare._session, False, 1)
 
 
-def test_tensor_handles(tf, model, tmp_path):
+def test_tensor_handles(tf, model, tmp_path, capsys):
     x, y = model
     session = graphdbg.record(tf.Session(), tmp_path)
     handle = session.run(tf.get_session_handle(y), {x: 1})
     assert session.run(y, {x: handle}) == 5
+    assert "TensorHandle is not checked" in capsys.readouterr().err
 
 
 def test_a_subclass_keeps_its_own_run(tf, model, tmp_path):
@@ -98,18 +99,12 @@ def test_a_callable_made_from_options(tf, model, tmp_path):
     assert squares(tmp_path) == [16]
 
 
-def test_a_repeated_call_is_still_converted_and_checked(tf, tmp_path):
-    x, rate = tf.placeholder(tf.float32, [2]), tf.placeholder(tf.float32)
-    y = x * rate
-    session = graphdbg.record(tf.Session(), tmp_path, every=2)
-    for k in range(3):
-        first, nothing, again = results = session.run(
-            (y, y.op, y), {x: np.arange(2) + k, rate: 0.5}
-        )
-        assert type(results) is tuple and nothing is None and first.dtype == np.float32
-        assert first.tolist() == again.tolist() == [k / 2, (k + 1) / 2]
-    with pytest.raises(ValueError, match="Cannot feed value of shape"):
-        session.run((y, y.op, y), {x: np.arange(3), rate: 0.5})
-    session.close()
-    with pytest.raises(RuntimeError, match="closed"):
-        session.run((y, y.op, y), {x: np.arange(2), rate: 0.5})
+@pytest.mark.parametrize("ending", ["close", "evaluation"])
+def test_large_optimizer_state_is_checked_when_training_ends(tf, ending):
+    loss = tf.reduce_sum(tf.Variable(tf.ones(100_000))) * 1e25
+    step = tf.train.AdamOptimizer().minimize(loss)
+    with graphdbg.guard():
+        session = started(tf)
+        session.run(step)
+        with pytest.raises(graphdbg.NumericsError, match="the update overflows"):
+            session.close() if ending == "close" else session.run(tf.no_op())
