@@ -42,7 +42,7 @@ def test_a_replay_that_does_not_show_the_fault_blames_no_op(way):
     run = graphdbg.open_dump(raised.value.dump_path).latest
     (name,) = run.unreproduced
     assert not np.isfinite(run.tensor(name)).all()
-    assert [run.records[order].tensor_name for order in run.non_finite] == [name]
+    assert run.records[min(run.non_finite)].tensor_name == name  # later ones are copies of it
     assert "The replay does not show the real run's fault in" in " ".join(run.notes)
 
 

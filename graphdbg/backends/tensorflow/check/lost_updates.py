@@ -82,7 +82,9 @@ def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
     of_gradients = _computed_from_gradients(program) if tests and not scales else set()
     for test in tests:
         branches = {x: _written_by_side(program, x) for x in _branches_decided_by(program, test)}
-        first = next((x for x, written in branches.items() if any(written)), None)
+        # A scaler also tests its new scale, which decides no update.
+        writing = (x for x, written in branches.items() if set().union(*written).difference(scales))
+        first = next(writing, None)
         if first is not None:
             sides[first] = list(branches.values())
         if first is not None or test.inputs[0] in of_gradients:

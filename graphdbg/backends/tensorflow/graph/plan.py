@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Set
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from graphdbg.backends.tensorflow.graph import op_types
 from graphdbg.backends.tensorflow.graph.describe import describe
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
-from graphdbg.backends.tensorflow.graph.training import loss_of, scales_in
+from graphdbg.backends.tensorflow.graph.training import differentiated_in, scales_in
 from graphdbg.backends.tensorflow.graph.variables import Variables
 from graphdbg.model.graph import Graph
 from graphdbg.model.ordering import reachable
@@ -27,8 +28,8 @@ class Plan:
         return describe(self.program)
 
     @cached_property
-    def loss(self) -> str | None:
-        return loss_of(self.program)
+    def differentiated(self) -> Any:
+        return differentiated_in(self.program)
 
     @cached_property
     def scales(self) -> list[str]:

@@ -77,9 +77,9 @@ class StepPlan(Plan):
     def graph(self) -> Graph:
         return self._outline.described(self.program, self._layers)
 
-    def name_of(self, tensor: Any) -> str | None:
-        symbol = self._symbols.get(private.serial_of(tensor))
-        return None if symbol is None else symbol.name
+    def symbol_of(self, tensor: Any) -> Any:
+        """None if the step has not seen the tensor."""
+        return self._symbols.get(private.serial_of(tensor))
 
     def _symbol(self, serial: int, argument: str = "") -> Any:
         if serial not in self._symbols:

@@ -28,34 +28,29 @@ def note_losses(tensors: Iterable[Any]) -> None:
         setattr(each.graph, _LOSSES, {*getattr(each.graph, _LOSSES, ()), each.name})
 
 
-def loss_of(program: Program) -> str | None:
-    """The scalar that is differentiated, if there is exactly one."""
-    found: set[str] = set()
+def differentiated_in(program: Program) -> Any:
+    """The tensor whose gradients the program takes, or None unless there is exactly one."""
+    found: dict[str, Any] = {}
+    for graph in {each.op.graph for each in program}:
+        found |= {name: graph.get_tensor_by_name(name) for name in getattr(graph, _LOSSES, ())}
     for each in program:
-        if noted := getattr(each.op.graph, _LOSSES, None):
-            pairs = zip(each.outputs, each.op.outputs, strict=False)
-            found.update(name for name, tensor in pairs if tensor.name in noted)
         if _SEED_OF_GRADIENTS.search(each.name) and not each.inner:
             users = program.consumers.get(each.outputs[0], ())
-            found.update(f"{user.forward[0]}:0" for user in users if user.forward)
-    if len(found) != 1:
-        return None
-    (loss,) = found
-    is_known = loss.rpartition(":")[0] in program.by_name
-    return loss if is_known and program.tensor(loss).shape.rank in (0, None) else None
+            found |= {x.forward[0]: x.forward[1].outputs[0] for x in users if x.forward}
+    return next(iter(found.values())) if len(found) == 1 else None
 
 
-def loss_facts(program: Program, loss: str | None, scale: float | None) -> RunFacts:
-    """`scale` is the value of the program's loss scale, if it has exactly one."""
-    if loss is None:
+def loss_facts(program: Program, tensor: Any, scale: float | None) -> RunFacts:
+    """`tensor` is what was differentiated. `scale` is the loss scale, if there is exactly one."""
+    if tensor is None or tensor.shape.rank:
         return RunFacts(loss_scale=scale)
-    product = program.producer(loss)
-    if product.type != "Mul":
-        return RunFacts(loss=loss, loss_scale=1.0)
-    if scale is None:  # the factor may be a scale of the program's own
-        return RunFacts(loss=loss)
-    # Each library writes the product as `loss * scale`.
-    return RunFacts(loss=product.inputs[0], loss_scale=scale)
+    if tensor.op.type != "Mul":  # a product may hold a scale of the program's own
+        scale = 1.0
+    elif scale is not None:
+        tensor = tensor.op.inputs[0]  # each library writes `loss * scale`
+    makers = (each for each in program if each.op is tensor.op and each.role is not OpRole.CARRIED)
+    loss = next((each.outputs[tensor.value_index] for each in makers), None)
+    return RunFacts(loss=loss, loss_scale=scale)
 
 
 def in_differentiated_loops(program: Program) -> set[Instruction]:

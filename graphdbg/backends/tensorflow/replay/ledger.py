@@ -50,6 +50,7 @@ class Ledger:
         self.values: dict[str, Any] = {}
         """Each tensor's latest value."""
         self.variables: dict[str, Any] = {}
+        self._keeps_all = keeps_all
         self._afresh = replaced is not None
         self._program = program
         self._kept = kept
@@ -190,7 +191,8 @@ class Ledger:
             dtype, missing = declaration.get_attr("dtype").base_dtype.name, value.reason
         else:
             dtype, missing = instruction.dtypes[slot], value.reason
-        is_new = not (source or instruction.role in _HELD_ANYWAY or name in self._kept.known)
+        is_wanted_and_held = self._keeps_all and name in self._kept.known
+        is_new = not (source or instruction.role in _HELD_ANYWAY or is_wanted_and_held)
         record = self.builder.add(
             instruction.name,
             slot,

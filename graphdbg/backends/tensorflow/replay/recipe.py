@@ -103,7 +103,7 @@ class BaseRecipe(ABC):
         return list(dict.fromkeys(found))
 
     def _facts(self) -> RunFacts:
-        facts = loss_facts(self._plan.program, self._plan.loss, self._loss_scale())
+        facts = loss_facts(self._plan.program, self._plan.differentiated, self._loss_scale())
         facts["batch"] = {name: None for name, value in self._feeds().items() if value.ndim}
         return facts
 

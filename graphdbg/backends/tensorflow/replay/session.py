@@ -36,6 +36,12 @@ class SessionRecipe(BaseRecipe):
     def _dead_ends(self) -> Sequence[str]:
         return self._check.findings.dead_ends()
 
+    def _facts(self) -> RunFacts:
+        facts, before = super()._facts(), self._kept.before
+        if "global_step" in self._plan.variables.written and "global_step" in before:
+            facts["step"] = int(before["global_step"]) + 1
+        return facts
+
     def _gather(self) -> KeptValues:
         captured, fetching = self._captured, self._captured.fetching
         kept = KeptValues(

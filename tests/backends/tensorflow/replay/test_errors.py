@@ -90,5 +90,5 @@ def test_a_nan_from_a_lost_batch_is_not_blamed_on_the_op_that_raised_on_it(tf):
     batch = tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensors([np.nan])).get_next()
     with pytest.raises(tf.errors.InvalidArgumentError) as raised:
         graphdbg.guard(tf.Session()).run(tf.summary.histogram("h", batch * 2))
-    print(raised.value.__notes__[0])
-    assert 0
+    assert "Origin  IteratorGetNext" in raised.value.__notes__[0]
+    assert "the values were lost" in raised.value.__notes__[0]

@@ -57,7 +57,8 @@ class _StepRecipe(EagerRecipe):
         return {name: each for name, each in feeds.items() if name in self._plan.known}
 
     def _dead_ends(self) -> Sequence[str]:
-        return list(filter(None, map(self._plan.name_of, self._check.dead_ends)))
+        symbols = map(self._plan.symbol_of, self._check.dead_ends)
+        return [each.name for each in symbols if each is not None]
 
     def _position(self) -> keras.Position:
         return self._step.position
@@ -65,7 +66,7 @@ class _StepRecipe(EagerRecipe):
     def _facts(self) -> RunFacts:
         losses = self._step.losses
         is_single = len(losses) == 1 and not losses[0].shape.rank
-        loss = self._plan.name_of(losses[0]) if is_single else None
+        loss = self._plan.symbol_of(losses[0]) if is_single else None
         return super()._facts() | loss_facts(self._plan.program, loss, self._check.scale)
 
     def _notes_on_a_fault(self) -> Sequence[str]:

@@ -31,6 +31,10 @@ def _meaning(op_type: str) -> Op:
     return meaning_of(Node("", op_type)).op
 
 
+def _is_one_number(tensor: Any) -> bool:
+    return bool(tensor.shape.num_elements() == 1)
+
+
 def tensors_in(name: str, structure: Any) -> dict[str, Any]:
     leaves = named_leaves(name, structure)
     return {name: each for name, each in leaves if private.is_eager_tensor(each)}
@@ -110,7 +114,7 @@ class EagerStep:
             if (first.numpy() != (op == "IsFinite")).any():
                 self.rejected.append(inputs[0])
         elif self.needs.check and (meaning.decides or meaning.divisor):
-            given = inputs if meaning.decides else [x for x in inputs[-1:] if not x.shape.rank]
+            given = inputs if meaning.decides else filter(_is_one_number, inputs[-1:])
             element = element_of_dtype(outputs[-1].dtype.name)
             if may_hide_a_fault(meaning, element, arrays_of(given)):
                 self.hiding.append(self.log.events[-1].name)
