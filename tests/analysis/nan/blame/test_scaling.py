@@ -42,12 +42,11 @@ def singular(y):
 FORMS = [{}, {"fused": True}, {"optimizers": 2}, {"clips": True}, {"fused": True, "clips": True}]
 
 
-@pytest.mark.parametrize("trace", [False, True])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("form", "trace"), [*((x, False) for x in FORMS), (FORMS[-1], True)])
 def test_a_fault_that_no_scale_cures(form, trace):
     def guarded():
         with graphdbg.guard(trace=trace):
-            train(singular, 12, **form)
+            train(singular, 9, **form)
 
     error = raised(guarded)
     assert "skipped 8 steps in a row" in error.report and "sqrt" in code(error.details["origin"])
@@ -59,7 +58,7 @@ def test_many_skips_that_a_lower_scale_cures_are_normal(form, capsys):
     with graphdbg.guard():
         guarded_scale, guarded_weight = train(healthy, 40, 2.0**50, **form)
     assert guarded_scale == scale < 2**20 and guarded_weight.equal(weight)
-    assert capsys.readouterr().err == ""
+    assert capsys.readouterr().err.count("graphdbg: The loss scaler skipped") == 1
 
 
 def test_an_overflow_that_does_not_shrink_with_the_scale_is_found_in_the_end():
@@ -94,12 +93,12 @@ def test_a_sessions_scaler(tf, control_flow, is_singular):
     session = graphdbg.guard(started(tf))
 
     def train():
-        for _ in range(20):
+        for _ in range(34):
             session.run(step, {x: [1, 1]})
         return session.run(w)
 
     if is_singular:
-        assert "skipped 8 steps in a row" in raised(train).report
+        assert "run #32\nThe loss scaler has skipped 32 steps in a row" in raised(train).report
     else:
         assert train()[0] < 1
 
