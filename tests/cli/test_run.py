@@ -45,12 +45,13 @@ def test_a_module_runs_as_under_python(tmp_path):
 @pytest.mark.parametrize("module", ["graphdbg.mini", "tensorflow.compat.v1"])
 def test_an_unedited_script_is_debugged_or_guarded(tmp_path, module):
     path = script(tmp_path, HUNT.format(module=module))
-    debugged = shell("run", path, typed="run -f has_inf_or_nan\n")
+    preload = "tensorflow" if "tensorflow" in module else "graphdbg"
+    debugged = shell("run", path, typed="run -f has_inf_or_nan\n", preload=preload)
     assert debugged.returncode == 0 and "filter hit: run #3" in debugged.stdout
     guarded = shell("run", "--guard", "--dump-root", tmp_path / "dump", path)
     assert guarded.returncode == 1 and "program.py:5   y = tf.log(x)" in guarded.stderr
-    assert 'program.py", line' in guarded.stderr and "guard.py" not in guarded.stderr
-    assert "log of a negative number" in shell("why", tmp_path / "dump").stdout
+    assert 'program.py", line' in guarded.stderr and "session/guard" not in guarded.stderr
+    assert "log of a negative number" in shell("why", tmp_path / "dump", preload="graphdbg").stdout
 
 
 def test_a_missing_script():

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from graphdbg.backends.shared.keras import Averaging
+from graphdbg.backends.protocol import Averaging
 from graphdbg.session.means import RunningMeans
 from tests.support import script, shell
 
@@ -28,7 +28,7 @@ def test_the_loss_of_keras_is_that_of_the_batch_on_every_back_end(backend, tmp_p
     commands = ['run -f "`loss` > 20"', "pt loss", "health", "why", "exit"]
     options = [word for each in commands for word in ("-c", each)]
     environment = {**os.environ, "KERAS_BACKEND": backend}
-    done = shell("run", *options, script(tmp_path, FITS), env=environment)
+    done = shell("run", *options, script(tmp_path, FITS), env=environment, preload="keras")
     _, stop, printed, health, why, *_ = done.stdout.split("graphdbg> ")
     assert "holds in run #31, where loss = 100.75." in stop and "100.75" in printed
     assert "sample 1 of the 4 in" in why
