@@ -49,7 +49,9 @@ def _trends(report: SpikeReport, history: History | None) -> list[Line]:
 def _samples(report: SpikeReport) -> list[Line]:
     run, found = report.run, report.samples
     if not found:
-        return [line("the loss could not be split by sample from what was kept of this run")]
+        return [
+            line("the loss could not be split by sample: its terms were not traced to the batch")
+        ]
     texts = [_column_text(each) if each.is_by_column else _sample_text(each) for each in found]
     record = found[0].record
     name = Span(record.tensor_name, "name", print_link(run, record))

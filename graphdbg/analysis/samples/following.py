@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.elements import Operation, axes_named, can_be_followed, holds_floats
+from graphdbg.analysis.elements import (
+    Operation,
+    axes_named,
+    can_be_followed,
+    holds_floats,
+    value_of,
+)
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import MOVES, OTHER, Flow, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
@@ -118,6 +124,8 @@ def _one_op_back(operation: Operation, k: int, spans: Spans) -> Spans | None:
         places = operation.places(k) if can_be_followed(given) else None
         ends = None if places is None else places.reshape(-1)[spans.ends]
         return None if ends is None or (ends < 0).any() else Spans(given, ends)
+    if operation.op == "unknown" and _only_reorders(operation, k):
+        return None
     shape, made = given.shape or (), operation.record.shape or ()
     axes = _kept_axes(operation, k, shape, made)
     if axes is None or any(x is not None and made[x] != shape[y] for y, x in enumerate(axes)):
@@ -126,6 +134,13 @@ def _one_op_back(operation: Operation, k: int, spans: Spans) -> Spans | None:
     whole = [np.broadcast_to([[0], [size - 1]], spans.ends.shape) for size in shape]
     index = tuple(whole[y] if x is None else index[x] for y, x in enumerate(axes))
     return Spans(given, np.asarray(np.ravel_multi_index(index, shape)))
+
+
+def _only_reorders(operation: Operation, k: int) -> bool:
+    given, made = operation.value(k), value_of(operation.run, operation.record)
+    if given is None or made is None or given.size != made.size or np.array_equal(given, made):
+        return False
+    return np.array_equal(np.sort(given, None), np.sort(made, None), equal_nan=True)
 
 
 def _kept_axes(operation: Operation, k: int, shape: Shape, made: Shape) -> list[int | None] | None:

@@ -229,14 +229,14 @@ def test_kernels_that_a_flax_cell_joins_have_their_own_gradients(tmp_path):
     from flax import linen
 
     model, rows = linen.RNN(linen.OptimizedLSTMCell(4)), X.reshape(2, 4, 8)
-    params = model.init(jax.random.key(0), rows)["params"]
+    params = jax.jit(model.init)(jax.random.key(0), rows)["params"]
     slope = jax.grad(lambda each, rows: (model.apply({"params": each}, rows) ** 2).mean())
 
     def step(params, rows):
         return jax.tree.map(lambda x, y: x - 0.1 * y, params, slope(params, rows))
 
     graphdbg.record(jax.jit(step), tmp_path)(params, rows)
-    run, true = graphdbg.open_dump(tmp_path).latest, slope(params, rows)
+    run, true = graphdbg.open_dump(tmp_path).latest, jax.jit(slope)(params, rows)
     assert np.allclose(run.tensor("hf.kernel.grad"), true["cell"]["hf"]["kernel"], atol=1e-7)
     total = np.sqrt(sum((each**2).sum() for each in jax.tree.leaves(true)))
     assert Health(run).modules[""].gradient_norm == pytest.approx(total, 1e-4)

@@ -66,9 +66,10 @@ def test_the_terms_of_a_loss_are_followed_to_their_sample(name, tmp_path):
     assert [each["sample"] for each in found["samples"]] == [GARBAGE]
 
 
-def test_no_sample_is_named_past_an_op_that_hides_the_order(tmp_path):
+@pytest.mark.parametrize("moved", [lambda x: x.roll(1, 0), lambda x: x.rot90(2)])
+def test_no_sample_is_named_past_an_op_that_hides_the_order(moved, tmp_path):
     def step(x, y, keep):
-        return flat(repeating(x).roll(1, 0), y.roll(1, 0))
+        return flat(moved(repeating(x)), moved(y))
 
     text, found = explained(step, tokens_and_labels(), tmp_path)
     assert "could not be split by sample" in text and found["samples"] is None
@@ -99,6 +100,13 @@ def test_attention_shows_that_a_batch_is_time_first(needs_weights, tmp_path):
         return flat(hidden + 0.01 * attention(*[hidden] * 3, need_weights=needs_weights)[0], y)
 
     assert "sample 2 of the 6 in x carries" in explained(step, time_first(), tmp_path)[0]
+
+
+def test_a_recurrent_layer_shows_that_a_batch_is_time_first(tmp_path):
+    lstm, x = nn.LSTM(3, 3), torch.ones(STEPS, SAMPLES, 3)
+    x[:, GARBAGE] = 50
+    text, _ = explained(lambda x: (lstm(x)[0] - x).square().mean(), [x], tmp_path)
+    assert "sample 2 of the 6 in x carries" in text
 
 
 def test_the_labels_show_that_a_batch_is_time_first():
