@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from graphdbg.export import export_dump
-from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.store.dump import open_dump
+from graphdbg.store.writer import explaining_failures
 from graphdbg.system.notices import Progress, first_problems, notify
 from graphdbg.text.words import counted
 
@@ -21,15 +21,13 @@ def run(arguments: argparse.Namespace) -> int:
     folder = Path(arguments.logdir).expanduser()
     problems: list[str] = []
     try:
-        with Progress() as update:
+        with Progress() as update, explaining_failures(folder):
             exported = export_dump(
                 dump,
                 folder,
                 problems.append,
                 lambda done, total: update(f"Exporting run {done + 1:,} of {total:,}"),
             )
-    except OSError as error:
-        raise GraphdbgError(f"Cannot write to {folder}. {describe(error)}") from None
     finally:
         for problem in first_problems(problems):
             notify(problem)

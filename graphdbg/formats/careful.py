@@ -5,10 +5,13 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+import msgspec
 
 from graphdbg.model.errors import DumpError
 
+_Kind = TypeVar("_Kind")
 _SHAPE_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
@@ -23,7 +26,7 @@ def reading(path: Path) -> Iterator[None]:
         raise DumpError(f"Cannot read {path}: {error.strerror or error}.") from None
     except RecursionError:
         raise DumpError(f"{path} is damaged: it is nested too deeply.") from None
-    except _SHAPE_ERRORS as error:
+    except (msgspec.ValidationError, *_SHAPE_ERRORS) as error:
         raise DumpError(f"{path} is damaged or cut short ({str(error)[:120]}).") from None
 
 
@@ -38,9 +41,6 @@ def open_inside(root: Path, path: Path) -> BinaryIO:
     return path.open("rb")
 
 
-def checked(kind: type, values: Any, optional: bool = False) -> Any:
-    """Returns `values`, a list from a file, once each is known to be of the kind."""
-    allowed = {kind, type(None)} if optional else {kind}
-    if not isinstance(values, list) or not set(map(type, values)) <= allowed:
-        raise TypeError(f"expected a list of {kind.__name__}")
-    return values
+def checked(kind: type[_Kind], stored: Any) -> _Kind:
+    """Plain JSON as that type, such as `list[Frame]`. A number may be given as text."""
+    return msgspec.convert(stored, kind, strict=False, str_keys=True)

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from graphdbg.formats import protos
 from graphdbg.formats.events import writer
 from graphdbg.mini.errors import missing
 from graphdbg.mini.graph import Graph, get_default_graph, name_scope
 from graphdbg.mini.op_type import NUMBERS, OpType
 from graphdbg.mini.tensor import Array, Tensor, string
+from graphdbg.model.graph import Node
 
 
 def _histogram_of(values: Array, tag: str) -> bytes:
@@ -83,7 +85,7 @@ class FileWriter:
 
     def add_graph(self, graph: Graph, global_step: Any = None) -> None:
         self._writer.add_graph(
-            writer.Node(
+            Node(
                 op.name,
                 op.type,
                 tuple(each.name for each in op.inputs),
@@ -107,5 +109,5 @@ class FileWriter:
 
 def __getattr__(name: str) -> Any:
     if name == "Summary":  # on first use, as it needs the tensorboard package
-        return writer.summary_class()
+        return protos.message_class("Summary")
     raise missing(__name__, name)

@@ -17,7 +17,7 @@ from graphdbg.model.run import Run
 from graphdbg.session.options import Options
 from graphdbg.session.watches import Watches
 from graphdbg.store import layout
-from graphdbg.store.writer import DumpWriter, write_failure
+from graphdbg.store.writer import DumpWriter, explaining_failures
 from graphdbg.system.notices import notify, ticking
 from graphdbg.temporary import temporary_folder
 
@@ -101,12 +101,10 @@ def _save_at_the_end(writer: DumpWriter, session: str, watches: Watches, pid: in
 def _in_working_folder(options: Options) -> Path:
     """A guard's dump must outlive the job, and clusters wipe their temporary folders."""
     folder = Path(options.job.working_folder, layout.DEFAULT_FOLDER)
-    try:
+    with explaining_failures(folder):
         folder.mkdir(exist_ok=True)
         with suppress(FileExistsError), (folder / ".gitignore").open("x") as file:
             file.write("*\n")
-    except OSError as error:
-        raise write_failure(folder, error) from None
     return folder / _job_folder(options)
 
 

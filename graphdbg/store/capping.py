@@ -125,7 +125,7 @@ class Ledger:
         self._share = max_bytes // SHARE
         self._ordinary: deque[_Item] = deque()
         self._faults: deque[_Item] = deque()
-        self._ordinary_bytes = self._lasting_bytes = 0
+        self._ordinary_bytes, self._lasting_bytes = 0, _bytes_of(root / layout.MARKER)
         self._last: layout.RunFolder | None = None
         self._has_first_fault = False
         self.shared = SharedFiles(root)
@@ -136,8 +136,8 @@ class Ledger:
 
     def _add_leftovers(self) -> None:
         for folder in (".", *layout.SHARED_FOLDERS):
-            if (self._root / folder).is_symlink() and folder != ".":
-                continue
+            if folder != "." and (self._root / folder).is_symlink():
+                continue  # other roots may use that folder
             for path in (self._root / folder).glob(f"{layout.UNFINISHED}*"):
                 with suppress(OSError):
                     if path.lstat().st_mtime < time.time() - layout.ABANDONED_SECONDS:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphdbg.model.graph import Frame, Graph
 from graphdbg.store import layout
-from graphdbg.store.graphs import encode_graph, excerpt
+from graphdbg.store.graphs import encode_graph
 
 _MOST_STRUCTURES = 32
 
@@ -64,8 +64,7 @@ class GraphFiles:
         for file in sorted(sources, key=lambda x: (owners[x], len(sources[x][1])), reverse=True):
             if excess <= 0:
                 break
-            named = sorted({each.line for each in frames[file]})
-            data = layout.encode_json(excerpt(graph.sources[file], named))
+            data = layout.encode_json({x.line: graph.source_line(x) for x in sorted(frames[file])})
             excess -= len(sources[file][1]) - len(data)
             sources[file] = (layout.digest_of(data), data)
         return sources

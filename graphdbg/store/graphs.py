@@ -1,19 +1,25 @@
 """A graph and its source files, to and from JSON."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from types import GenericAlias
+from typing import Any, Generic, TypeVar, get_type_hints
 
 from graphdbg.backends.registry import translation_for
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
 from graphdbg.model.bulk import from_rows
 from graphdbg.model.errors import DumpError
-from graphdbg.model.graph import Forward, Frame, Graph, Kind, Node, Owner, Schema
+from graphdbg.model.graph import Forward, Frame, Graph, Node, Schema
 from graphdbg.store import format1, layout
 
 _Item = TypeVar("_Item", bound=Hashable)
+_Value = TypeVar("_Value")
+_COLUMNS: dict[str, Any] = {
+    name: GenericAlias(list, kind) for name, kind in get_type_hints(Node).items()
+}
 _LEFT_OUT = "# (left out, to keep the dump under its cap)"
 _MOST_LINES = 10**6
 
@@ -33,22 +39,11 @@ def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, A
     stack_number: Table[tuple[Frame, ...]] = Table()
     schema_number: Table[Schema] = Table()
     nodes = list(graph.nodes.values())
-    columns = {
-        "name": [node.name for node in nodes],
-        "op_type": [node.op_type for node in nodes],
-        "inputs": [node.inputs for node in nodes],
-        "control_inputs": [node.control_inputs for node in nodes],
-        "kind": [node.kind for node in nodes],
-        "device": [node.device for node in nodes],
-        "attrs": [dict(node.attrs) for node in nodes],
-        "stack": [stack_number(node.stack) for node in nodes],
-        "forward": [
-            node.forward and [*node.forward[:2], stack_number(node.forward.stack)] for node in nodes
-        ],
-        "aliases": [node.aliases for node in nodes],
-        "writes": [node.writes for node in nodes],
-        "schema": [schema_number(node.schema) for node in nodes],
-    }
+    columns = {name: list(map(attrgetter(name), nodes)) for name in Node._fields}
+    columns["attrs"] = [dict(node.attrs) for node in nodes]
+    columns["stack"] = [stack_number(node.stack) for node in nodes]
+    columns["forward"] = [x and [*x[:2], stack_number(x.stack)] for x in columns["forward"]]
+    columns["schema"] = [schema_number(node.schema) for node in nodes]
     stacks = [list(map(frame_number, stack)) for stack in stack_number.items]
     return {
         "framework": graph.translation.framework,
@@ -65,103 +60,63 @@ def read_graph(root: Path, digest: str) -> Graph:
     content = layout.read_json(root, path, named_by_content=True)
     with careful.reading(path):
         content = format1.upgraded_graph(content)
-        frames = [
-            Frame(str(file), int(line), str(function), Owner(owner))
-            for file, line, function, owner in content["frames"]
-        ]
+        frames = checked(list[Frame], content["frames"])
         stacks = [tuple(map(frames.__getitem__, stack)) for stack in content["stacks"]]
+        schemas = checked(list[Schema], content["schemas"])
         columns = content["nodes"]
-        kinds = {kind.value: kind for kind in Kind}
-        rows = zip(
-            checked(str, columns["name"]),
-            checked(str, columns["op_type"]),
-            _name_lists(columns["inputs"]),
-            _name_lists(columns["control_inputs"]),
-            map(kinds.__getitem__, columns["kind"]),
-            checked(str, columns["device"]),
-            checked(dict, columns["attrs"]),
-            map(stacks.__getitem__, columns["stack"]),
-            (
-                Forward(str(each[0]), str(each[1]), stacks[each[2]]) if each else None
-                for each in columns["forward"]
-            ),
-            _name_lists(columns["aliases"]),
-            _name_lists(columns["writes"]),
-            _schemas(content),
-            strict=True,
-        )
-        paths = {
-            file: layout.content_path(root, layout.SOURCES, digest)
-            for file, digest in content["sources"].items()
+        forwards = checked(list[tuple[str, str, int] | None], columns["forward"])
+        own = {
+            "stack": map(stacks.__getitem__, columns["stack"]),
+            "forward": (each and Forward(*each[:2], stacks[each[2]]) for each in forwards),
+            "schema": map(schemas.__getitem__, columns["schema"]),
         }
-        translation = translation_for(str(content["framework"]))
-        return Graph(from_rows(Node, rows), _StoredSources(root, paths), translation)
-
-
-def _schemas(content: Any) -> list[Schema]:
-    columns = content["nodes"]
-    distinct = [
-        Schema(
-            str(namespace), int(version), tuple(checked(int, positions)), tuple(checked(str, tags))
-        )
-        for namespace, version, positions, tags in content["schemas"]
-    ]
-    schemas = list(map(distinct.__getitem__, columns["schema"]))
-    pairs = zip(schemas, columns["inputs"], strict=True)
-    if any(each.positions and len(each.positions) != len(inputs) for each, inputs in pairs):
-        raise ValueError("a node's schema does not fit its inputs")
-    return schemas
+        fields = (own.get(name) or checked(kind, columns[name]) for name, kind in _COLUMNS.items())
+        nodes = from_rows(Node, zip(*fields, strict=True))
+        if any(len(x.schema.positions) not in (0, len(x.inputs)) for x in nodes):
+            raise ValueError("a node's schema does not fit its inputs")
+        read = cache(partial(_read_source, root))
+        digests = checked(dict[str, str], content["sources"])
+        sources = LazyMapping({file: partial(read, each) for file, each in digests.items()})
+        return Graph(nodes, sources, translation_for(str(content["framework"])))
 
 
 def with_attrs(graph: Graph, attrs: Mapping[str, Any]) -> Graph:
     """The graph, with other attributes for some of its nodes."""
-    checked(dict, list(attrs.values()))
+    attrs = checked(dict[str, dict[str, Any]], attrs)
     changed = [graph.nodes[name]._replace(attrs=each) for name, each in attrs.items()]
     return graph.with_nodes(changed) if changed else graph
 
 
-def excerpt(lines: Sequence[str], numbers: Iterable[int]) -> dict[int, str]:
-    """Some lines of a source file, by their numbers."""
-    return {number: lines[number - 1] for number in numbers if 0 < number <= len(lines)}
+def _read_source(root: Path, digest: str) -> Sequence[str]:
+    try:
+        with careful.reading(root / layout.SOURCES):
+            path = layout.content_path(root, layout.SOURCES, digest)
+            stored = layout.read_json(root, path, named_by_content=True)
+            if isinstance(stored, dict):  # an excerpt
+                last = min(max(map(int, stored), default=0), _MOST_LINES)
+                stored = [stored.get(str(number), _LEFT_OUT) for number in range(1, last + 1)]
+            return checked(list[str], stored)
+    except DumpError as error:
+        return UnreadableSource(str(error))
 
 
-def _source_lines(stored: Any) -> list[str]:
-    if isinstance(stored, dict):
-        last = min(max(map(int, stored), default=0), _MOST_LINES)
-        stored = [stored.get(str(number), _LEFT_OUT) for number in range(1, last + 1)]
-    return list(checked(str, stored))
+class LazyMapping(Mapping[str, _Value]):
+    """Reads each value from the dump when it is asked for."""
 
+    def __init__(self, readers: Mapping[str, Callable[[], _Value]]) -> None:
+        self._readers = readers
 
-def _name_lists(column: Any) -> Iterator[tuple[str, ...]]:
-    checked(str, list(chain.from_iterable(checked(list, column))))
-    return map(tuple, column)
+    def __getitem__(self, name: str) -> _Value:
+        return self._readers[name]()
 
-
-class _StoredSources(Mapping[str, Sequence[str]]):
-    """Source files, read from the dump when first asked for."""
-
-    def __init__(self, root: Path, paths: Mapping[str, Path]) -> None:
-        self._root = root
-        self._paths = paths
-        self._loaded: dict[str, Sequence[str]] = {}
-
-    def __getitem__(self, file: str) -> Sequence[str]:
-        if file not in self._loaded:
-            path = self._paths[file]
-            try:
-                with careful.reading(path):
-                    self._loaded[file] = _source_lines(
-                        layout.read_json(self._root, path, named_by_content=True)
-                    )
-            except DumpError as error:
-                return UnreadableSource(str(error))
-        return self._loaded[file]
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self._readers)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self._readers)
 
 
 class UnreadableSource(tuple[str, ...]):

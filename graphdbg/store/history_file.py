@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graphdbg.formats import careful
-from graphdbg.model.history import MOST_POINTS, History, Point, Series, Spread, thinned
+from graphdbg.model.history import MOST_POINTS, History, Point, Series, thinned
 from graphdbg.store import layout
 
 _INCOMPLETE = ""
@@ -33,7 +33,7 @@ def _encoded(series: Series, stretches: int) -> dict[str, Any]:
     points = list(series.points)
     if len(points) > stretches:
         points = thinned(points[:-stretches], stretches) + points[-stretches:]
-    rows = [(step, layout.json_number(value), spread) for step, value, spread in points]
+    rows = [(step, layout.with_text_for_nan(value), spread) for step, value, spread in points]
     return {"count": series.count, "points": rows}
 
 
@@ -50,16 +50,13 @@ def read_history(root: Path, session: str | None) -> History:
             tags = layout.read_json(root, path)
             is_incomplete = tags.pop(_INCOMPLETE, False) is None
             for tag, stored in tags.items():
-                series = history.series(tag, has_spread=any(row[2] for row in stored["points"][:1]))
-                for step, value, spread in stored["points"]:
-                    series.add(Point(int(step), float(value), spread and _spread(*spread)))
+                points = careful.checked(list[Point], stored["points"])
+                spreads = [point.spread for point in points if point.spread]
+                if not all(math.isfinite(n) and min(x.counts) >= 0 for x in spreads for n in x[:3]):
+                    raise ValueError("a histogram is out of range")
+                series = history.series(tag, has_spread=bool(spreads))
+                for point in points:
+                    series.add(point)
                 series.count = int(stored["count"])
             history.is_full |= is_incomplete
     return history
-
-
-def _spread(std: float, low: float, high: float, counts: Any, non_finite: int) -> Spread:
-    numbers = tuple(map(float, (std, low, high)))
-    if not all(map(math.isfinite, numbers)) or min(careful.checked(int, counts)) < 0:
-        raise ValueError("a histogram is out of range")
-    return Spread(numbers[0], numbers[1], numbers[2], tuple(counts), int(non_finite))

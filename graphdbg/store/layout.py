@@ -6,8 +6,11 @@ import math
 import os
 import re
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from graphdbg.formats.careful import open_inside, reading
 from graphdbg.model.errors import DumpError
@@ -111,11 +114,14 @@ def encode_json(content: object) -> bytes:
     return json.dumps(content, separators=(",", ":"), check_circular=False).encode()
 
 
-def json_number(value: float | None) -> float | str | None:
-    """JSON has no NaN or infinity, so they are written as text."""
-    if value is None:
-        return None
-    return float(value) if math.isfinite(value) else str(value)
+def with_text_for_nan(content: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as text. NumPy's numbers become Python's."""
+    if isinstance(content, tuple | list):
+        return list(map(with_text_for_nan, content))
+    if isinstance(content, Mapping):
+        return {key: with_text_for_nan(item) for key, item in content.items()}
+    content = content.item() if isinstance(content, np.generic) else content
+    return str(content) if isinstance(content, float) and not math.isfinite(content) else content
 
 
 def write_private(path: Path, *parts: bytes | memoryview) -> None:

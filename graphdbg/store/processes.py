@@ -30,18 +30,12 @@ def process_dumps(root: Path) -> list[ProcessDump]:
 
 
 def _all_under(root: Path) -> list[ProcessDump]:
-    own = [ProcessDump(root)] if layout.is_root(root) else []
-    for kind in ("rank", "process"):
-        numbered = {
-            int(name[2]): folder
-            for folder in root.glob(f"{kind}-*")
-            if (name := _FOLDER.fullmatch(folder.name)) and not folder.is_symlink()
-        }
-        for number, folder in sorted(numbered.items()):
-            if layout.is_root(folder):
-                rank, pid = (number, None) if kind == "rank" else (None, number)
-                own.append(ProcessDump(folder, rank, pid))
-    return own
+    names = (_FOLDER.fullmatch(path.name) for path in root.glob("*-*") if not path.is_symlink())
+    found = [ProcessDump(root)]
+    for name in sorted(filter(None, names), key=lambda name: (name[1] != "rank", int(name[2]))):
+        rank, pid = (int(name[2]), None) if name[1] == "rank" else (None, int(name[2]))
+        found.append(ProcessDump(root / name[0], rank, pid))
+    return [each for each in found if layout.is_root(each.folder)]
 
 
 def _of_the_latest_job(dumps: list[ProcessDump]) -> list[ProcessDump]:

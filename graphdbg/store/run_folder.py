@@ -1,10 +1,12 @@
 """One run's folder: its index and its shards."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, get_type_hints
+
+from msgspec import Meta
 
 from graphdbg.formats import careful
 from graphdbg.formats.careful import checked
@@ -12,19 +14,28 @@ from graphdbg.model.bulk import collector_paused, from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
 from graphdbg.model.notes import Note, code_of, note_of_old_dump
-from graphdbg.model.run import Failure, Run, Skipped, TensorRecord, Timing
-from graphdbg.model.spike import Leap, Spike
+from graphdbg.model.run import Run, TensorRecord, Timing
+from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
 from graphdbg.store import layout
 from graphdbg.store.graph_files import StoredGraph
-from graphdbg.store.graphs import Table, with_attrs
+from graphdbg.store.graphs import LazyMapping, Table, with_attrs
 from graphdbg.store.shards import ShardReader, write_values
 from graphdbg.store.uses import head_line
 from graphdbg.store.weights import Weight
 
-_Field = TypeVar("_Field")
-_MAX_RANK = 64
-_SPARSE_COLUMNS = ("missing", "source", "variable")
+_FACTS = (
+    "number", "started", "session", "step", "micro_batch", "position", "skipped", "fetches",
+    "error", "loss", "batch", "loss_scale", "unreproduced",
+)  # fmt: skip
+"""The fields of `Run` that an index has under their own names. Older dumps lack some."""
+_TYPES = get_type_hints(Run)
+_SPARSE_COLUMNS: dict[str, Any] = {
+    "missing": dict[int, str],
+    "source": dict[int, tuple[str, int]],
+    "variable": dict[int, str],
+}
+_Shape = Annotated[tuple[Annotated[int, Meta(ge=0, lt=1 << 62)], ...], Meta(max_length=64)]
 
 
 class RunEncoder:
@@ -71,64 +82,29 @@ class RunEncoder:
             rest = iter(stored)
             stored = [weights[k].place if k in weights else next(rest) for k in self._stored]
         index = {
-            "number": run.number,
-            "started": run.started,
-            "session": run.session,
-            "step": run.step,
-            "micro_batch": run.micro_batch,
-            "position": run.position,
-            "skipped": run.skipped,
+            **layout.with_text_for_nan({name: getattr(run, name) for name in _FACTS}),
             "graph": graph.digest,
-            "fetches": run.fetches,
             "feeds": {name: [dtype_name(v.dtype), v.shape, place] for (name, v), place in fed},
-            "error": run.error,
             "notes": run.notes,
             "note_codes": list(map(code_of, run.notes)),
-            "loss": run.loss,
-            "batch": dict(run.batch),
-            "loss_scale": layout.json_number(run.loss_scale),
-            "unreproduced": run.unreproduced,
             "timings": run.timings,
             "places": stored,
             "non_finite": dict(run.non_finite),
             "summaries": dict(run.summaries),
         }
         if run.spike:
-            index["spike"] = _spike_json(run.spike)
+            index["spike"] = layout.with_text_for_nan(run.spike._asdict())
         fields = layout.encode_json(index)[1:-1]
         text = b'%s,"attrs":%s,"tensors":%s}' % (fields, graph.attrs, self._encoded_records)
         layout.write_private(folder / layout.INDEX, head_line(uses), text)
 
 
-def _optional(convert: Callable[[Any], _Field], stored: Any) -> _Field | None:
-    return None if stored is None else convert(stored)
-
-
 def _notes(index: Any) -> list[str]:
-    texts = checked(str, index["notes"])
+    texts = checked(list[str], index["notes"])
     if "note_codes" not in index:
         return list(map(note_of_old_dump, texts))
-    pairs = zip(checked(str, index["note_codes"]), texts, strict=True)
+    pairs = zip(checked(list[str], index["note_codes"]), texts, strict=True)
     return [Note(code, text) if code else text for code, text in pairs]
-
-
-def _spike_json(spike: Spike) -> dict[str, Any]:
-    def rows(leaps: Sequence[Leap]) -> list[Any]:
-        return [[each.name, *map(layout.json_number, each[1:])] for each in leaps]
-
-    return {
-        "leaps": rows(spike.leaps),
-        "loss": layout.json_number(spike.loss),
-        "gradients": rows(spike.gradients),
-    }
-
-
-def _spike(stored: Any) -> Spike:
-    def leaps(rows: Any) -> tuple[Leap, ...]:
-        return tuple(Leap._make([str(each[0]), *map(float, each[1:])]) for each in rows)
-
-    loss = _optional(float, stored["loss"])
-    return Spike(leaps(stored["leaps"]), loss, leaps(stored["gradients"]))
 
 
 def _columns(records: Sequence[TensorRecord]) -> dict[str, Any]:
@@ -153,7 +129,7 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
     shards = ShardReader(root, folder)
     with careful.reading(path):
         columns = index["tensors"]
-        records = _records(columns, columns["types"])
+        records = _records(columns)
         notes = _notes(index)
         try:
             graph = with_attrs(graph_for(index["graph"]), index.get("attrs", {}))
@@ -169,99 +145,53 @@ def read_run(root: Path, folder: Path, graph_for: Callable[[str], Graph]) -> Run
             record = records[order]
             return shards.read(record.tensor_name, places[order], record.dtype, record.shape or ())
 
-        error, micro_batch, skipped = index["error"], index.get("micro_batch"), index.get("skipped")
+        spike = index.get("spike")
         return Run(
             graph,
             records,
             load,
-            fetches=tuple(checked(str, index["fetches"])),
-            feeds=_StoredFeeds(shards, index["feeds"]),
-            error=error and Failure(str(error[0]), str(error[1]), error[2] and str(error[2])),
+            feeds=_feeds(shards, index["feeds"]),
             notes=tuple(notes),
-            number=int(index["number"]),
-            started=float(index["started"]),
-            session=str(index["session"]),
-            step=_optional(int, index.get("step")),
-            loss=_optional(str, index.get("loss")),
-            batch={name: _optional(int, axis) for name, axis in index.get("batch", {}).items()},
-            loss_scale=_optional(float, index.get("loss_scale")),
-            micro_batch=None if micro_batch is None else (int(micro_batch[0]), int(micro_batch[1])),
-            position=str(index.get("position", "")),
-            skipped=None if skipped is None else Skipped(float(skipped[0]), int(skipped[1])),
-            spike=_spike(index["spike"]) if index.get("spike") else None,
-            unreproduced=tuple(checked(str, index["unreproduced"])),
-            timings=[
-                Timing._make([*map(str, each[:3]), *map(float, each[3:])])
-                for each in index["timings"]
-            ],
+            spike=checked(Spike, [spike[key] for key in Spike._fields]) if spike else None,
+            timings=checked(list[Timing], index["timings"]),
             counted=_counts(index["non_finite"], records),
-            summaries={int(order): _summary(each) for order, each in index["summaries"].items()},
+            summaries=checked(dict[int, Summary], index["summaries"]),
+            **{name: checked(_TYPES[name], index[name]) for name in _FACTS if name in index},
         )
 
 
 def _counts(entries: Any, records: Sequence[TensorRecord]) -> dict[int, NonFinite]:
-    places = list(map(int, entries))
-    checked(int, list(chain.from_iterable(entries.values())))
-    found = dict(zip(places, map(NonFinite._make, entries.values()), strict=True))
+    found = checked(dict[int, NonFinite], entries)
     kinds = {(records[k].dtype, records[k].shape, counts.first) for k, counts in found.items()}
     for dtype, shape, first in kinds:
         is_inside = shape is None or -1 <= first < math.prod(shape)
         if not is_inside or not dtype.startswith(("float", "bfloat", "complex")):
             raise ValueError(f"it counts faults that {dtype} {shape} cannot have")
-    if min(places, default=0) < 0:
+    if min(found, default=0) < 0:
         raise ValueError("it counts the faults of a record that it lacks")
     return found
 
 
-def _summary(fields: list[Any]) -> Summary:
-    moments = (None if field is None else float(field) for field in fields[3:])
-    return Summary._make([*map(int, fields[:3]), *moments])
-
-
-def _shape(shape: Any) -> tuple[int, ...]:
-    if len(checked(int, shape)) > _MAX_RANK or not all(0 <= size < 1 << 62 for size in shape):
-        raise ValueError(f"a shape has a bad size or over {_MAX_RANK} dimensions")
-    return tuple(shape)
-
-
-def _records(columns: Any, types: Any) -> list[TensorRecord]:
-    dtypes = [str(dtype) for dtype, _ in types]
-    shapes = [None if shape is None else _shape(shape) for _, shape in types]
-    size = len(columns["node"])
-    sparse: dict[str, list[Any]] = {name: [None] * size for name in _SPARSE_COLUMNS}
-    for name, column in sparse.items():
-        for order, item in columns[name].items():
-            column[int(order)] = (str(item[0]), int(item[1])) if name == "source" else str(item)
+def _records(columns: Any) -> list[TensorRecord]:
+    types = checked(list[tuple[str, _Shape | None]], columns["types"])
+    dtypes, shapes = [dtype for dtype, _ in types], [shape for _, shape in types]
+    orders = range(len(columns["node"]))
     rows = zip(
-        range(size),
-        checked(str, columns["node"]),
-        checked(int, columns["slot"]),
-        checked(int, columns["iteration"]),
+        orders,
+        checked(list[str], columns["node"]),
+        checked(list[int], columns["slot"]),
+        checked(list[int], columns["iteration"]),
         map(dtypes.__getitem__, columns["type"]),
         map(shapes.__getitem__, columns["type"]),
-        *sparse.values(),
-        checked(int, columns["microseconds"], optional=True),
+        *(map(checked(kind, columns[name]).get, orders) for name, kind in _SPARSE_COLUMNS.items()),
+        checked(list[int | None], columns["microseconds"]),
         strict=True,
     )
     return from_rows(TensorRecord, rows)
 
 
-class _StoredFeeds(Mapping[str, Array]):
-    def __init__(self, shards: ShardReader, entries: Any) -> None:
-        self._shards = shards
-        self._entries = {
-            name: (place, str(dtype), _shape(shape))
-            for name, (dtype, shape, place) in entries.items()
-        }
-
-    def __getitem__(self, name: str) -> Array:
-        return self._shards.read(name, *self._entries[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
+def _feeds(shards: ShardReader, stored: Any) -> Mapping[str, Array]:
+    entries = checked(dict[str, tuple[str, _Shape, Any]], stored).items()
+    return LazyMapping(
+        {name: partial(shards.read, name, at, dtype, shape) for name, (dtype, shape, at) in entries}
+    )

@@ -176,7 +176,7 @@ class ShardReader:
                 path = self._folder / layout.shard_name(shard)
                 return self._read(name, path, dtype, shape, *where)
             digest, axes = place
-            axes = careful.checked(int, list(range(len(shape))) if axes is None else axes)
+            axes = list(range(len(shape))) if axes is None else careful.checked(list[int], axes)
             if sorted(axes) != list(range(len(shape))):
                 raise ValueError("a value's axes do not match its shape")
             path = layout.content_path(self._root, layout.VALUES, digest)

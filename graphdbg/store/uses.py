@@ -78,6 +78,6 @@ def with_history(files: frozenset[str], session: str) -> frozenset[str]:
 
 @lru_cache(16)
 def _listed(line: bytes) -> frozenset[str]:
-    with suppress(ValueError, TypeError, RecursionError):
-        return frozenset(careful.checked(str, json.loads(line[len(_START) : -2])))
+    with suppress(DumpError), careful.reading(Path(layout.INDEX)):
+        return careful.checked(frozenset[str], json.loads(line[len(_START) : -2]))
     return frozenset()

@@ -6,7 +6,8 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphdbg.model.errors import DumpError
@@ -21,7 +22,7 @@ from graphdbg.store.shared_files import Content
 from graphdbg.store.uses import with_history
 from graphdbg.store.weights import Weight, Weights
 
-_MORE_SPACE = "Free some space there, lower the dump's cap, or choose another folder."
+_MORE_SPACE = "Free some space there, or choose another folder. For a dump, a lower cap also helps."
 _PERMISSION = "Choose a folder that you may write to, or change this one's permissions."
 _IN_THE_WAY = "A file is in the way of that path. Move it, or choose another folder."
 _ADVICE = {
@@ -38,9 +39,13 @@ _ADVICE = {
 }
 
 
-def write_failure(root: Path, error: OSError) -> DumpError:
-    advice = _ADVICE.get(error.errno or 0, "Choose another folder.")
-    return DumpError(f"Cannot write to {root}: {error.strerror or error}. {advice}")
+@contextmanager
+def explaining_failures(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = _ADVICE.get(error.errno or 0, "Choose another folder.")
+        raise DumpError(f"Cannot write to {folder}: {error.strerror or error}. {advice}") from None
 
 
 class DumpWriter:
@@ -66,14 +71,10 @@ class DumpWriter:
         self._encoder = RunEncoder()
 
     def write(self, run: Run, fault: bool = False) -> Path:
-        with self._lock:
-            try:
-                try:
-                    return self._write_whole(run, fault)
-                except FileNotFoundError:  # another writer removed our unfinished files
-                    return self._write_whole(run, fault)
-            except OSError as error:
-                raise write_failure(self.root, error) from None
+        with self._lock, explaining_failures(self.root):
+            with suppress(FileNotFoundError):  # another writer removed our unfinished files
+                return self._write_whole(run, fault)
+            return self._write_whole(run, fault)
 
     def _write_whole(self, run: Run, fault: bool) -> Path:
         unfinished = self.root / (layout.UNFINISHED + uuid.uuid4().hex)
@@ -128,15 +129,11 @@ class DumpWriter:
 
     def write_history(self, session: str, history: History) -> None:
         file = layout.history_name(session)
-        with self._lock:
-            try:
-                ledger = self._prepared()
-                content = [encode_history(history, self._max_bytes // SHARE)]
-                ledger.shared.write(file, content)
-                ledger.shared.note(file, content)
-                ledger.make_room(0, {*self._last_files, file}, spare_newest=True)
-            except OSError as error:
-                raise write_failure(self.root, error) from None
+        with self._lock, explaining_failures(self.root):
+            ledger, content = self._prepared(), [encode_history(history, self._max_bytes // SHARE)]
+            ledger.shared.write(file, content)
+            ledger.shared.note(file, content)
+            ledger.make_room(0, {*self._last_files, file}, spare_newest=True)
 
     def _prepared(self) -> Ledger:
         if self._ledger is not None and (self.root / layout.MARKER).exists():

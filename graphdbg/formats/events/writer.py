@@ -17,20 +17,7 @@ from graphdbg.model.history import BINS, Point, Spread, point_of
 from graphdbg.model.run import TensorRecord
 from graphdbg.model.values import Array
 
-__all__ = [
-    "EventWriter",
-    "Node",
-    "encode_points",
-    "histogram_summary",
-    "scalar_summary",
-    "summary_class",
-]
-
 _serial_numbers = itertools.count()
-
-
-def summary_class() -> Any:
-    return protos.message_class("Summary")
 
 
 def encode_points(points: Mapping[str, Point], widen: bool = False) -> bytes:
@@ -38,7 +25,7 @@ def encode_points(points: Mapping[str, Point], widen: bool = False) -> bytes:
 
     They are float32, as TensorFlow 1's are. With `widen`, those that need it are float64.
     """
-    summary = summary_class()()
+    summary = protos.message_class("Summary")()
     for tag, point in points.items():
         add = add_float64_value if widen and needs_float64(point) else add_value
         add(summary, tag, point)

@@ -48,9 +48,7 @@ def read_message(root: Path, path: Path) -> str:
 def read_metadata(root: Path, path: Path) -> CoreMetadata:
     with careful.reading(path):
         fields = json.loads(read_message(root, path))
-        counts = (int(fields[key]) for key in CoreMetadata._fields[:3])
-        names = (careful.checked(str, fields[key]) for key in CoreMetadata._fields[3:])
-        return CoreMetadata._make([*counts, *names])
+        return careful.checked(CoreMetadata, [fields[key] for key in CoreMetadata._fields])
 
 
 def read_graph_def(root: Path, path: Path) -> Any:
