@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from graphdbg.backends.jax.graph.instructions import Cond, Instruction, Value, While, parts_first
+from graphdbg.backends.jax.check import screening
+from graphdbg.backends.jax.graph.instructions import (
+    REARRANGING,
+    Cond,
+    Instruction,
+    Value,
+    While,
+    parts_first,
+)
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.rules import hidden_nans
 from graphdbg.backends.rules.hidden_nans import GraphOp, Hidden
@@ -16,9 +24,8 @@ from graphdbg.model.ops import unknown
 from graphdbg.model.ordering import reachable
 
 _ANY_FAULT = Hidden.NAN | Hidden.INFINITY
-_REARRANGING = ("broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack")
-_KEEPS_TRUE = ("or", "reduce_or", *_REARRANGING)
-_KEEPS_FALSE = ("and", "reduce_and", *_REARRANGING)
+_KEEPS_TRUE = ("or", "reduce_or", *REARRANGING)
+_KEEPS_FALSE = ("and", "reduce_and", *REARRANGING)
 
 
 class Sign(NamedTuple):
@@ -58,16 +65,30 @@ def hiding_places(outline: Outline) -> list[HidingPlace]:
     for each in tests:
         if each.value not in places and trials.is_one(each.op, each.value):
             places[each.value] = HidingPlace(each.op, each.value, Hidden.NAN, Purpose.TRIAL)
-    for op, value, hidden in (*_by_the_shared_rule(outline), *_in_loop_conditions(outline)):
-        known = places.get(value)
-        if known and known.purpose is not Purpose.NONE:
-            continue
+    shown = screening.shown_in_results(outline)
+    for op, value, hidden in _by_the_shared_rule(outline):
+        place = HidingPlace(op, value, hidden, sign=_sign_of(outline, value, hidden))
         if op.meaning.op.name == "compare" and trials.is_one(op, value):
-            places[value] = HidingPlace(op, value, hidden, Purpose.TRIAL)
-        else:
-            hidden |= known.hidden if known else hidden
-            places[value] = HidingPlace(op, value, hidden, sign=_sign_of(outline, value, hidden))
+            place = place._replace(purpose=Purpose.TRIAL, sign=None)
+        elif trials.chooses(op) and place.sign and _is_about_the_update(outline, place):
+            place = place._replace(purpose=Purpose.UPDATE)  # such as a limit on the gradient norm
+        elif hidden is Hidden.NAN and screening.only_passes_on_nans(value, shown):
+            continue
+        _add(places, place)
+    for loop in (each for each in outline.inner if isinstance(each, While)):
+        # A NaN can end a loop before it has spread to the loop's results.
+        for op, value in ((x, y) for x in loop.comparisons for y in x.inputs):
+            if value.instruction.op_type != "literal":
+                _add(places, HidingPlace(op, value, Hidden.NAN))
     return list(places.values())
+
+
+def _add(places: dict[Value, HidingPlace], place: HidingPlace) -> None:
+    known = places.setdefault(place.value, place)
+    if known.purpose is Purpose.NONE and place.purpose is not Purpose.NONE:
+        places[place.value] = place
+    elif known.purpose is Purpose.NONE and place.hidden not in known.hidden:
+        places[place.value] = known._replace(hidden=_ANY_FAULT, sign=None)
 
 
 class _Trials:
@@ -87,6 +108,9 @@ class _Trials:
                         cones[verdict] = reachable([verdict], _in_this_iteration)
                     self._choices.append((cones[verdict], proposals))
 
+    def chooses(self, op: Instruction) -> bool:
+        return any(Value(op) in cone for cone, _ in self._choices)
+
     def is_one(self, op: Instruction, judged: Value) -> bool:
         proposals = [x for cone, own in self._choices if Value(op) in cone for x in own]
         if not proposals or op.context.is_in_a_derivative:
@@ -95,7 +119,7 @@ class _Trials:
 
 
 def _is_an_earlier_value(value: Value) -> bool:
-    while value.instruction.op_type in _REARRANGING and len(value.sources) == 1:
+    while value.instruction.op_type in REARRANGING and len(value.sources) == 1:
         value = value.sources[0]
     return value.instruction.op_type in ("argument", "carry")
 
@@ -146,15 +170,6 @@ def _element_of(value: Value) -> hidden_nans.Element:
     if value.holds_floats:
         return "float"
     return "bool" if getattr(value.aval, "dtype", None) == "bool" else "integer"
-
-
-def _in_loop_conditions(outline: Outline) -> Iterator[tuple[Instruction, Value, Hidden]]:
-    """A NaN ends such a loop before it can spread to the loop's results."""
-    loops = (each for each in outline.inner if isinstance(each, While))
-    for comparison in (x for loop in loops for x in loop.comparisons):
-        for value in comparison.inputs:
-            if value.instruction.op_type != "literal":
-                yield comparison, value, Hidden.NAN
 
 
 def _update_tests(outline: Outline, every_test: Sequence[HidingPlace]) -> Iterator[HidingPlace]:

@@ -11,7 +11,6 @@ place, and only the elements on which both agree can be witnesses.
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -76,10 +75,6 @@ def _corner(value: Any) -> Any:
     return lax.slice(value, [0] * value.ndim, limits).real.astype(jnp.float32).ravel()
 
 
-def _nan_to_inf(value: Any) -> Any:
-    return jnp.where(jnp.isnan(value), jnp.inf, value)
-
-
 def _tolerance(dtype: Any, corner: Any) -> Any:
     """The step and the prediction are compiled apart, and so may round differently."""
     if not jnp.issubdtype(dtype, jnp.inexact):
@@ -99,24 +94,51 @@ class _Prediction:
         self._fixed: dict[Value, float | bool] = {} if is_a_flag else dict(healthy)
         self._fixed[sign.scalar] = sign.value
         self._affected = reachable([sign.scalar], self._users)
-        chosen = dict(islice(self._predictable(), _MOST_RESULTS))
+        chosen = dict(self._predictable())
         self.places = list(chosen)
-        self.values = sorted(set().union(*chosen.values()), key=outline.order_of)
+        self._gate = self._find_gate()
+        values = set[Value]().union(*chosen.values(), self._made_from(self._gate))
+        self.values = sorted(values, key=outline.order_of)
 
     def _users(self, value: Value) -> list[Value]:
         users = self._outline.users.get(value, ())
         return [each for each in users if not each.instruction.context.is_in_a_derivative]
 
     def _predictable(self) -> Iterator[tuple[int, set[Value]]]:
-        """The places of the affected results, the smallest first, with what each is made from."""
+        """The places of some affected results, with what each is made from.
+
+        They are small, and taken evenly from all, so that there are moments as well as weights.
+        """
         if any(isinstance(each, Loop) for each in self.sign.scalar.instruction.owners):
             return
         results = enumerate(each.inputs[0] for each in self._outline.results)
         affected = {k: x for k, x in results if x in self._affected and _holds_numbers(x)}
-        for place in sorted(affected, key=lambda k: affected[k].aval.size):
-            values = reachable([affected[place]], self._sources)
-            if all(map(self._can_be_computed, values)):
-                yield place, values
+        for part in np.array_split(list(affected), _MOST_RESULTS):
+            for place in sorted(part.tolist(), key=lambda k: affected[k].aval.size):
+                if values := self._made_from(affected[place]):
+                    yield place, values
+                    break
+
+    def _made_from(self, value: Value | None) -> set[Value]:
+        """Empty if it cannot be predicted."""
+        values = reachable([value] if value else [], self._sources)
+        return values if all(map(self._can_be_computed, values)) else set()
+
+    def _find_gate(self) -> Value | None:
+        """A truth value without which the sign affects no result, as while gradients accumulate."""
+        gates = dict.fromkeys(_gate_of(x, y) for y in self._affected for x in y.sources)
+        for gate in (each for each in gates if each and each not in self._affected):
+
+            def ungated(value: Value, gate: Value = gate) -> list[Value]:
+                return [each for each in self._users(value) if _gate_of(value, each) != gate]
+
+            made_from = self._made_from(gate)
+            is_known = made_from and not any(map(self._is_unknown, made_from))
+            if is_known and reachable([self.sign.scalar], ungated).isdisjoint(
+                self._outline.returned
+            ):
+                return gate
+        return None
 
     def _is_unknown(self, value: Value) -> bool:
         if value.instruction.context.is_in_a_derivative:
@@ -137,14 +159,24 @@ class _Prediction:
         return is_given or isinstance(instruction, Cond) or instruction.apply is not None
 
     def corners(self, arguments: Mapping[Value, Any]) -> list[Any]:
-        """Under a trace. An element that depends on the gradients is NaN."""
-        first, second = (self._evaluated(arguments, each) for each in self._placeholders)
-        pairs = list(zip(first, second, strict=True))
-        if math.isnan(self.sign.value):  # if it would spread, any finite element is a witness
-            pairs = [(_nan_to_inf(x), _nan_to_inf(y)) for x, y in pairs]
-        return [jnp.where(x == y, x, jnp.nan) for x, y in pairs]
+        """Under a trace. An element that depends on the gradients is NaN, and is no witness.
 
-    def _evaluated(self, arguments: Mapping[Value, Any], placeholder: float) -> list[Any]:
+        Where any finite element would be a witness, the prediction is infinite.
+        """
+        first, second = (self._evaluated(arguments, each) for each in self._placeholders)
+        found = []
+        for place in self.places:
+            x, y = (
+                _corner(each[self._outline.results[place].inputs[0]]) for each in (first, second)
+            )
+            is_harmless = ~first[self._gate] if self._gate else False
+            would_show = False if isinstance(self.sign.value, bool) else jnp.isnan(x) & jnp.isnan(y)
+            found.append(
+                jnp.where(is_harmless | would_show, jnp.inf, jnp.where(x == y, x, jnp.nan))
+            )
+        return found
+
+    def _evaluated(self, arguments: Mapping[Value, Any], placeholder: float) -> dict[Value, Any]:
         known: dict[Value, Any] = {}
         for value in self.values:
             instruction, aval = value.instruction, value.aval
@@ -162,7 +194,21 @@ class _Prediction:
                 known[value] = made[value.slot]
             else:  # a `cond`, whose index comes first
                 known[value] = lax.select_n(*(known[each] for each in value.sources))
-        return [_corner(known[self._outline.results[k].inputs[0]]) for k in self.places]
+        return known
+
+
+def _gate_of(source: Value, value: Value) -> Value | None:
+    """The one truth value, if any, that must hold for the source to reach the value."""
+    op_type, sources = value.instruction.op_type, value.sources
+    if op_type in ("select_n", "cond") and len(sources) == 3 and source not in sources[:2]:
+        gate = sources[0]
+    elif op_type == "mul":
+        gate = sources[0] if source == sources[1] else sources[1]
+    else:
+        return None
+    while gate.instruction.op_type in ("broadcast_in_dim", "convert_element_type"):
+        gate = gate.sources[0]
+    return gate if gate.aval.dtype == bool and not gate.aval.shape else None
 
 
 def _holds_numbers(value: Value) -> bool:

@@ -13,6 +13,8 @@ from graphdbg.model.graph import Kind, Node
 from graphdbg.model.ops import Meaning
 from graphdbg.model.values import is_inexact
 
+REARRANGING = ("broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack")
+
 
 class Context(NamedTuple):
     """Where an equation was written, and under which transformations."""

@@ -69,6 +69,7 @@ SKIPPING = {
         ADAM, lambda x: jax.tree.map(lambda y: jnp.nan_to_num(y, 0, 0, 0), x)
     ),
     "a test of the norm": lambda: chosen_by(jnp.isfinite),
+    "a limit on the norm": lambda: chosen_by(lambda norm: norm < 99),
 }
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import numpy as jnp
 
+import graphdbg
 from graphdbg.backends.jax.intercept import eager_call
 from tests.backends.jax.support import blamed, fault_of
 
