@@ -92,7 +92,8 @@ class Replay:
         }
         with self._undoing as undoing, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real run has given them
-            undoing.callback(RandomState(with_others=True).restore)
+            with private.Quiet():
+                undoing.callback(RandomState(with_others=True).restore)
             for generator in generators_in_reach(self._entries):
                 undoing.callback(saved_state(generator))
             undoing.callback(self._tracer.undo_writes)

@@ -242,6 +242,20 @@ def case_a_loss_scaler_does_not_hide_a_fault():
     assert_blames_the_mark(fault_of(lambda: fit(half_model(Length), x, epochs=9)))
 
 
+def case_a_compiled_loss_scaler_may_skip_steps_but_not_all():
+    def fitted(model, x=X):
+        model.jit_compile = True
+        with torch.compiler.set_stance(force_backend="eager"):
+            model.fit(x, Y, batch_size=8, epochs=10, shuffle=False, verbose=0)
+        return int(model.optimizer.iterations.numpy())
+
+    with graphdbg.guard():
+        assert 0 < fitted(half_model(dropout)) < 40
+    x = X.copy()
+    x[::8] = 0
+    assert_blames_the_mark(fault_of(lambda: fitted(half_model(Length), x)))
+
+
 def case_a_loop_of_the_programs_own():
     def program():
         model = model_of(dropout, Root)

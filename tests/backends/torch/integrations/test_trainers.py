@@ -1,5 +1,7 @@
 """The libraries that people train with, each the real one."""
 
+from pathlib import Path
+
 import accelerate
 import lightning
 import peft
@@ -180,6 +182,29 @@ class TestLightning:
         error = fault_of(lambda: fit(Lit(bad_batch=3)))
         assert_blames_the_mark(error)
         assert (error.details["step"], error.details["micro_batch"]) == (1, [2, 2])
+
+    def test_with_two_optimizers_the_step_is_still_the_one_that_it_logs(self):
+        class Twice(Lit):
+            def configure_optimizers(self):
+                return [torch.optim.SGD(each.parameters()) for each in self.layers[::2]]
+
+            def training_step(self, batch, index):
+                self.log("batch", float(index))
+                for each in self.optimizers():
+                    self.manual_backward(super().training_step(batch, index))
+                    each.step()
+
+        logger = lightning.pytorch.loggers.CSVLogger("logs", flush_logs_every_n_steps=1)
+        model = Twice(bad_batch=3)
+        model.automatic_optimization = False
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, logger=logger, log_every_n_steps=1,
+            enable_checkpointing=False, enable_progress_bar=False,
+        )  # fmt: skip
+        data = torch.utils.data.DataLoader(torch.ones(24, 4), 4)
+        error = fault_of(lambda: trainer.fit(model, data))
+        last_logged = Path(logger.experiment.metrics_file_path).read_text().split()[-1]
+        assert last_logged == "2.0,0,2" and error.details["step"] == 3
 
     def test_a_model_that_no_variable_holds_has_its_own_names(self, tmp_path):
         with graphdbg.record(dump_root=tmp_path):

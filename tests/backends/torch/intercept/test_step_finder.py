@@ -191,12 +191,13 @@ def scaled(model, fused, divisor=1.0):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scaler_may_skip_steps_but_the_loss_must_be_finite(fused):
+def test_a_scaler_may_skip_steps_and_a_bad_loss_among_them_is_told(fused, capsys):
     with graphdbg.guard():
         assert scaled(network(), fused) < 2.0**19
-    error = fault_of(lambda: scaled(network(), fused, 0.0))
-    assert_blames_the_mark(error)
-    assert error.details["run"] == 7 and error.details["micro_batch"] is None
+    assert "finite: " not in capsys.readouterr().err
+    with graphdbg.guard():
+        scaled(network(), fused, 0.0)
+    assert "skipped the update of run #7, which was not finite: div" in capsys.readouterr().err
 
 
 class Root(nn.Linear):

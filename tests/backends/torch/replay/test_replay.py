@@ -9,7 +9,10 @@ from torch import nn
 
 import graphdbg
 from graphdbg.backends.rules import budget
+from graphdbg.backends.torch.intercept.stand_ins import stand_in_for
 from graphdbg.backends.torch.replay import runner
+from graphdbg.session.debugger.observer import Debugger
+from graphdbg.session.options import Options
 from tests.backends.torch.support import (
     assert_blames_the_mark,
     distance,
@@ -183,6 +186,20 @@ def test_a_large_models_gradients_are_not_kept(monkeypatch):
         optimizer.step()
 
     assert_blames_the_mark(fault_of(program))
+
+
+def test_a_replay_takes_several_changes():
+    replays = []
+
+    class Replaying(Debugger):
+        def _after(self, turn, outcome):
+            changes = {"x:0": 3, "add/other:0": 10, "neg:0": 5}
+            values = {name: [np.array(each, np.float32)] for name, each in changes.items()}
+            replays.append(outcome.recipe.replay(values))
+
+    observer = Replaying(Options(commands=["run"]))
+    stand_in_for(lambda x, y: (x + 1) * -y, observer)(torch.tensor(1.0), torch.tensor(1.0))
+    assert replays[0].tensor("mul") == (3 + 10) * 5
 
 
 @pytest.mark.parametrize("go", ["run", "run -f has_inf_or_nan", "run -f harmful_inf_or_nan"])

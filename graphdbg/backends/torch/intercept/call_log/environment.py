@@ -32,6 +32,11 @@ def saved_state(generator: Any) -> Callable[[], None]:
     return partial(generator.set_state, generator.get_state())
 
 
+def _state_of(generator: Any) -> bytes:
+    """Not as a tensor: small tensors that outlive large ones break up the C library's heap."""
+    return bytes(generator.get_state().numpy())
+
+
 class RandomState:
     """Of every device's default generator. Reading them waits for no device."""
 
@@ -42,7 +47,7 @@ class RandomState:
         """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
         devices = (each for each in (torch.cuda, torch.xpu) if each.is_initialized())
         generators = [torch.default_generator, *(g for d in devices for g in d.default_generators)]
-        self._generators = [(each, each.get_state()) for each in generators]
+        self._generators = [(each, _state_of(each)) for each in generators]
         self._others = None
         self.size = _TORCH_STATE_BYTES
         if with_others:
@@ -55,12 +60,12 @@ class RandomState:
 
     def has_moved(self) -> bool:
         with private.Quiet():
-            return any(not each.get_state().equal(state) for each, state in self._generators)
+            return any(_state_of(each) != state for each, state in self._generators)
 
     def restore(self) -> None:
         with private.Quiet():
             for generator, state in self._generators:
-                generator.set_state(state)
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
         if self._others:
             random.setstate(self._others[0])
             np.random.set_state(self._others[1])

@@ -170,9 +170,7 @@ def test_an_odd_result(watch, placed, kind):
     step = placed(lambda x: KINDS[kind](x.log()).clone())
     assert contents(watch.passes(step, healthy())) == contents(step(healthy()))
     if kind in READABLE:
-        # No mode hears a subclass being made, so a tape cannot tell what it was made from.
-        is_heard = placed.is_module or kind not in ("subclass", "wrapper")
-        watch.catches(step, faulty(), is_replayable=is_heard)
+        watch.catches(step, faulty())
 
 
 @pytest.mark.parametrize("kind", ["coo", "csr", "nested", "mkldnn"])
@@ -340,6 +338,8 @@ HOLDERS = {
     "dataclass with slots": (SlottedFields, value_of),
     "namedtuple": (namedtuple("Named", "value"), value_of),
     "object": (Plain, value_of),
+    "list in an object": (lambda x: Plain([x]), lambda holder: holder.value[0]),
+    "objects in an object": (lambda x: Plain({0: Slotted(x)}), lambda x: x.value[0].value),
     "object with slots": (Slotted, value_of),
     "namespace": (lambda x: SimpleNamespace(value=x), value_of),
     "defaultdict": (lambda x: defaultdict(list, value=x), lambda holder: holder["value"]),
@@ -368,6 +368,17 @@ def test_a_module_is_given_a_holder(watch, name):
     put, take = HOLDERS[name]
     model = Calls(lambda holder: take(holder).log().sum())
     watch.catches(lambda x: model(put(x * 2)), faulty())
+
+
+def test_a_result_at_any_depth(watch):
+    def step(x):
+        result = [x.log()]
+        for _ in range(20):
+            result = [Plain(result)]
+        result.append(result)
+        return result
+
+    watch.catches(step, faulty())
 
 
 def test_a_replay_adds_nothing_to_a_history(watch):

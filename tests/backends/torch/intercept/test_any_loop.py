@@ -1,0 +1,215 @@
+"""Loops of unusual shapes: what is kept of them is bounded, and their faults are still found."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import graphdbg
+from graphdbg.backends.torch.intercept.call_log import log
+from tests.backends.torch.support import assert_blames_the_mark, distance, fault_of
+
+
+@pytest.fixture
+def small_log(monkeypatch):
+    monkeypatch.setattr(log, "_FULL_BYTES", 300_000)
+
+
+def trained():
+    model = nn.Linear(64, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    model(torch.ones(64)).sum().backward()
+    optimizer.step()
+    return model
+
+
+def validating(model, batches):
+    correct = 0
+    for x in batches:
+        scores = model(x)
+        correct += (scores.argmax(1) == 0).sum()
+
+
+def summing_losses(model, batches):
+    total = 0
+    for x in batches:
+        total = total + model(x.exp()).mean()
+
+
+def simulating(model, batches):
+    with torch.no_grad():
+        state = model(torch.ones(64)).sum()
+        for x in batches:
+            state = (state + x.mean()).tanh()
+
+
+def attacking(model, batches):
+    for x in batches:
+        torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+@pytest.mark.parametrize("loop", [validating, summing_losses, simulating, attacking])
+def test_old_batches_are_let_go(loop, is_marked, small_log):
+    given, most_alive = [], [0]
+
+    def batches():
+        for _ in range(200):
+            x = torch.from_numpy(np.ones((64, 64), np.float32))
+            given.append(weakref.ref(x))
+            most_alive[0] = max(most_alive[0], sum(each() is not None for each in given))
+            yield x
+
+    if is_marked:
+        graphdbg.guard(loop)(trained(), batches())
+    else:
+        with graphdbg.guard():
+            loop(trained(), batches())
+    assert len(given) == 200 and most_alive[0] < 50
+
+
+def test_a_nan_from_the_forgotten_part_of_a_step_keeps_its_origin(small_log):
+    @torch.no_grad()
+    def evaluate(model):
+        total = 0
+        for number in range(100):
+            total = total + (model(torch.ones(64)).abs().sum() - 99 * (number == 3)).log()  # origin
+        return total
+
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        graphdbg.guard(evaluate)(trained())
+    assert_blames_the_mark(raised.value)
+
+
+@pytest.mark.parametrize("form", ["found", "traced", "steps"])
+def test_a_try_that_ran_out_of_memory_is_let_go(form):
+    model, kept = trained(), []
+
+    def out_of_memory(gradient):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def attempt():
+        hidden = torch.from_numpy(np.ones((64, 64), np.float32))
+        kept.append(weakref.ref(hidden))
+        model(hidden).sum().backward()
+
+    def retry():
+        with model.weight.register_hook(out_of_memory), pytest.raises(torch.OutOfMemoryError):
+            attempt()
+        torch.ones(1)
+        gc.collect()
+        assert kept[0]() is None
+
+    if form == "steps":
+        for _ in graphdbg.steps([0], guard=True):
+            retry()
+    else:
+        with graphdbg.guard(trace=form == "traced"):
+            retry()
+
+
+@pytest.mark.parametrize("bad", [0, 3])
+def test_a_loop_that_makes_and_updates_its_own_weight(bad):
+    def program():
+        weight = torch.ones(2, 2, requires_grad=True)
+        for number in range(6):
+            distance(weight * 2, number == bad).backward()
+            with torch.no_grad():
+                weight -= 0.1 * weight.grad
+            weight.grad = None
+
+    error = fault_of(program)
+    assert_blames_the_mark(error)
+    assert error.details["run"] == bad + 1
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_an_optimizer_that_steps_inside_backward(trace):
+    def program():
+        model = nn.Linear(2, 2)
+        for each in model.parameters():
+            own = torch.optim.Adam([each])
+            each.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
+        for number in range(6):
+            distance(model(torch.ones(2, 2)), number == 3).backward()
+
+    error = fault_of(program, trace=trace)
+    assert_blames_the_mark(error)
+    assert error.details["run"] == 4
+
+
+def test_a_module_that_is_called_with_other_weights():
+    def program():
+        model = nn.Linear(2, 2)
+        fast = {name: (each - 9).sqrt() for name, each in model.named_parameters()}  # origin
+        torch.func.functional_call(model, fast, torch.ones(2)).sum().backward()
+
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        graphdbg.guard(program)()
+    assert raised.value.details["origin"]["op_type"] == "sqrt"
+
+
+def in_place(mean, weight, count):
+    mean += (weight.detach() - mean) / count  # origin
+
+
+def through_data(mean, weight, count):
+    mean.data.mul_(0.5).add_(weight.data * 0 / count)  # origin
+
+
+def assigned(mean, weight, count):
+    mean.data = mean.data + (weight.data - mean.data) / count  # origin
+
+
+def in_a_list(mean, weight, count):
+    torch._foreach_add_([mean], [weight.detach() * 0 / count])  # origin
+
+
+def averaging(update, bad, as_module=True, steps=5):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    average = copy.deepcopy(model).requires_grad_(False)
+    means = [each if as_module else each.clone() for each in average.parameters()]
+    for number in range(steps):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        update(means[0], model.weight, 0 if number == bad else 2)
+
+
+@pytest.mark.parametrize("as_module", [True, False])
+@pytest.mark.parametrize("update", [in_place, through_data, assigned, in_a_list])
+def test_an_average_that_is_spoilt_between_steps(update, as_module, capsys):
+    with graphdbg.guard():
+        averaging(update, None, as_module)
+    assert not capsys.readouterr().err
+    for bad, trace in ((2, False), (2, True), (4, False)):
+        assert_blames_the_mark(fault_of(lambda bad=bad: averaging(update, bad, as_module), trace=trace))
+
+
+def test_what_else_is_made_of_the_weights_between_steps_stops_nothing(capsys):
+    history, kept = torch.zeros(3), []
+
+    def logs(mean, weight, count):
+        history[0] = weight.detach().sum() * 0 / count
+        kept[:] = [mean + weight.detach() * 0 / count]
+
+    with graphdbg.guard():
+        averaging(logs, 2)
+    said = capsys.readouterr().err
+    assert said.count("Between two steps") == 1 and "test_any_loop.py" in said
+
+
+def test_the_making_of_a_batch_is_blamed_though_an_average_was_updated_before():
+    def program():
+        model = trained()
+        mean = model.weight.detach().clone()
+        in_place(mean, model.weight, 2)
+        x = (torch.ones(64) - 2).log()  # origin
+        model(x).sum().backward()
+
+    assert_blames_the_mark(fault_of(program))
