@@ -199,11 +199,6 @@ def forward_sequence_number(backward_node: Any) -> int:
     return int(backward_node._sequence_nr() - (type(backward_node) is _COPY_SLICES))
 
 
-def sets_gradients(engine_options: dict[str, Any]) -> bool:
-    """Whether `BACKWARD` was called by `backward`, and not by `grad`."""
-    return bool(engine_options.get("accumulate_grad", True))
-
-
 def has_hooks(weight: Any) -> bool:
     """Whether code of the program's may change its gradient during the backward pass."""
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)

@@ -26,6 +26,7 @@ from graphdbg.backends.torch.check.candidates import (
 from graphdbg.backends.torch.check.checker import Checker
 from graphdbg.backends.torch.check.every_op import EveryOpCheck
 from graphdbg.backends.torch.check.hidden_nans import probes_of_call
+from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps, model_number
 from graphdbg.backends.torch.integrations import trainers
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
@@ -63,7 +64,7 @@ class Step:
         self.internal = partial(Internal, self._trouble)
         self._shows_each_update = needs.gradient_norms and needs.check and needs.exact
         self._first_node = private.next_sequence_number()
-        self._is_past_backward = self._is_in_a_bad_trial = False
+        self._is_past_backward = self.is_in_a_bad_trial = False
         self._steps_in_backward: list[OptimizerStep] = []
         self._every_op: EveryOpCheck | None = None
         self._modes = ExitStack()
@@ -154,7 +155,9 @@ class Step:
 
     def after_inline(self, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
         """Inside `internal`, after a torch function."""
-        if entry.from_gradients:
+        if entry.callee is torch.autograd.grad:
+            self.checker.note_differentiated(tensors_in(args[:1]), entry.stack)
+        elif entry.from_gradients:
             if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
                 self.checker.note_norm(traits.name, result, entry.stack)
         elif traits.may_decide and self.checks:
@@ -179,12 +182,12 @@ class Step:
 
     # The backward pass.
 
-    def before_backward(self, entry: Entry, roots: Sequence[Any], sets_gradients: bool) -> None:
+    def before_backward(self, entry: Entry, roots: Sequence[Any]) -> None:
         """Inside `internal`."""
         self.went_backward = self._is_past_backward = True
         self.has_dropped_gradients = False
         self.record.passes[entry] = thread.backward_passes + 1
-        trains = sets_gradients and bool(self._log.snapshots or self._earlier.updated_weights)
+        trains = self._log.snapshots or self._earlier.updated_weights
         given = [each for each in roots if isinstance(each, torch.Tensor)]
         losses = self.checker.note_backward(given, entry.stack, is_trial=not trains)
         entry.losses = [each.slot for each in losses]
@@ -246,8 +249,8 @@ class Step:
         elif is_a_trial:
             # A line search may try a bad point. That is held back until it shows how it went on.
             with self.internal():
-                was_bad = self._is_in_a_bad_trial
-                self._is_in_a_bad_trial = checker.check_trial(weights, step, was_bad)
+                was_bad = self.is_in_a_bad_trial
+                self.is_in_a_bad_trial = checker.check_trial(weights, step, was_bad)
         else:
             self._check(
                 partial(checker.check_before_update, weights, step), self._shows_each_update
@@ -271,8 +274,8 @@ class Step:
         self.checker.note_optimizer_step(step)
         self.record.optimizer_steps.append(step)
         self.record.optimizers[id(step.optimizer)] = step.optimizer
-        if self._is_in_a_bad_trial:  # the session sees whether it has spoilt the weights
-            self._is_in_a_bad_trial = False
+        if self.is_in_a_bad_trial:  # the session sees whether it has spoilt the weights
+            self.is_in_a_bad_trial = False
             self.checker.note_updates([lost_updates.LOST_TRIAL])
 
     def note_scalers_update(self, scaler: Any) -> None:
@@ -315,7 +318,7 @@ class Step:
 
     def _shorten(self, is_forced: bool) -> None:
         needs, checker = self.needs, self.checker
-        if self.is_kept_whole or (not is_forced and (needs.replayable or self._is_in_a_bad_trial)):
+        if self.is_kept_whole or (not is_forced and (needs.replayable or self.is_in_a_bad_trial)):
             return
         if is_forced:
             self._check(checker.check_unjudged)
@@ -330,7 +333,7 @@ class Step:
         self._forget(is_forced)
 
     def _forget(self, is_forced: bool = False) -> None:
-        self.has_updated = self.went_backward = self._is_in_a_bad_trial = False
+        self.has_updated = self.went_backward = self.is_in_a_bad_trial = False
         record = self.record
         with self.internal():
             is_long = record.live and len(record.live.trace.events) > _LONGEST_TRACE

@@ -24,6 +24,8 @@ class Purpose(Enum):
 
     LOSS = auto()
     RESULT = auto()
+    TRIED = auto()
+    """A scalar that was given to `autograd.grad`."""
     GRADIENT = auto()
     STATE = auto()
     """A buffer, or another lasting tensor that the step may have written."""

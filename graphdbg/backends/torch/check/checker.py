@@ -93,6 +93,8 @@ class Checker:
     def note_backward(self, roots: list[Any], stack: CallStack, is_trial: bool) -> list[Candidate]:
         """Returns the losses."""
         known, losses = self.findings.losses, []
+        if not is_trial:  # what was differentiated before has only served to make this loss
+            self._passes = [each for each in self._passes if not each.is_trial]
         for tensor in self.scaling.unscaled(roots):
             losses.append(self.candidate(Purpose.LOSS, f"loss{len(known) or ''}", tensor, stack))
             known.append(losses[-1])
@@ -100,6 +102,14 @@ class Checker:
         self._has_losses, self.findings.is_undecided = True, False
         self._unjudged, self._tested_losses = [], []
         return losses
+
+    def note_differentiated(self, outputs: list[Any], stack: CallStack) -> None:
+        """By `autograd.grad`, as a sampler or an attack does. They are no loss of the step's."""
+        scalars = (each for each in outputs if each.numel() == 1)
+        tried = [self.candidate(Purpose.TRIED, "result", each, stack) for each in scalars]
+        if tried and not self._has_losses:
+            self._passes.append(BackwardPass(tried, True, was_tested=bool(self._tested_losses)))
+            self._unjudged, self._tested_losses = [], []
 
     def note_unjudged(self, results: Sequence[Candidate]) -> None:
         self._unjudged += results
@@ -163,7 +173,7 @@ class Checker:
         self.findings.took_a_fault = True
         if self._passes:
             self._passes[-1].was_read = True
-        if self._record.call.is_found:
+        if self._record.call.is_found or self._earlier.updated_weights:
             self._note_tested_loss(tensor, CallStack(frame))
         return self._take(tensor, CallStack(frame))
 
@@ -323,7 +333,7 @@ class Checker:
             return
         self.note_updates(updates)
         if not passes[-1].is_bad and any(each.is_bad for each in passes):
-            self.forget_suspects((Purpose.LOSS, *UNCERTAIN_PURPOSES))
+            self.forget_suspects((Purpose.LOSS, Purpose.TRIED, *UNCERTAIN_PURPOSES))
 
     @property
     def _are_gradients_finite(self) -> bool:

@@ -31,6 +31,10 @@ class Findings:
     returned_a_fault: bool = False
     """The step returned a bad number that a module had brought to the host."""
 
+    def felt(self) -> list[Candidate]:
+        """The results, with the bad scalars that `autograd.grad` was given."""
+        return [*self.results, *(x for x in self.suspects if x.purpose is Purpose.TRIED)]
+
     @property
     def purposes(self) -> set[Purpose]:
         return {each.purpose for each in self.suspects}

@@ -335,7 +335,7 @@ class CallLogger(PausableMode):
         with step.internal():
             around = environment(True, RandomState(with_others=False))
             entry = self.log.add(Kind.BACKWARD, private.BACKWARD, (args, kwargs), frame, around)
-            step.before_backward(entry, args[0], private.sets_gradients(kwargs))
+            step.before_backward(entry, args[0])
             reached = self.log.finish_backward(entry)
             self.earlier.trained.update(
                 x.callee for x in reached if x.kind in (Kind.MODULE, Kind.GRAPH)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.check.candidates import OptimizerStep, weights_of
 from graphdbg.backends.torch.integrations import layers
-from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt
+from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 from graphdbg.backends.torch.step import Step
 
@@ -74,6 +74,7 @@ class OptimizerFollower:
             update.closure_calls += 1
             if (step := self._owner.step) is not None:
                 step.before_update(weights_of(update.optimizer), update, is_a_trial)
+            thread.note_update()
             self._enter(in_progress)
         except KeyboardInterrupt:
             repair_after_interrupt()

@@ -88,17 +88,19 @@ class StepFinder(CallLogger):
 
     def _is_over(self, step: Step) -> bool:
         log, checker = self.log, step.checker
-        if self.optimizers.in_progress:
+        if self.optimizers.in_progress or step.is_in_a_bad_trial:
             return False
         if step.has_updated or step.raised or checker.findings.has_lost_an_update:
             return True
         with step.internal():
             if checker.has_skipped_a_batch():
                 return True
-        if step.has_dropped_gradients and not checker.is_in_trials and not log.awaits_backward:
+        if checker.is_in_trials:
+            return False
+        if step.has_dropped_gradients and not log.awaits_backward:
             return True
         if self._is_evaluation or (log.snapshots and not torch.is_grad_enabled()):
-            return not log.awaits_backward and not checker.is_in_trials
+            return not log.awaits_backward
         # A model may be evaluated without `no_grad`. Then its results die with no backward pass.
         if self._evaluated is not None and self._evaluated.training:
             return True

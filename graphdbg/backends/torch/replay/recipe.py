@@ -138,7 +138,7 @@ class StepRecipe:
         site = record.stack.site()
         findings = self._findings
         untied = [each for each in findings.tested if each.weight is None]
-        results = [] if self._error else [*findings.results, *findings.losses, *untied]
+        results = [] if self._error else [*findings.felt(), *findings.losses, *untied]
         traced.results = [each.value for each in results if each.value]
         traced.losses = [each.value for each in findings.losses if each.value]
         traced.gradients = [
@@ -223,7 +223,7 @@ class StepRecipe:
 
     def _replay(self, entries: Sequence[Entry], manner: Manner) -> Traced:
         record = self._record
-        slots = [self._first_nan, *(each.slot for each in self._findings.results)]
+        slots = [self._first_nan, *(each.slot for each in self._findings.felt())]
         slots += [each.slot for each in self._findings.suspects if each.purpose is Purpose.GRADIENT]
         wanted: list[Produced | External] = [] if self._error else [each for each in slots if each]
         is_about_a_norm = self._findings.purposes == {Purpose.NORM}

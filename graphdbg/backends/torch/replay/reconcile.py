@@ -164,7 +164,7 @@ class Symptoms:
                 continue  # it gets a node of its own
             if each.purpose is Purpose.GRADIENT:
                 is_shown = self._shows_a_gradient or self._traced.skipped_backward
-            elif each.purpose in (Purpose.LOSS, Purpose.RESULT):
+            elif each.purpose in (Purpose.LOSS, Purpose.RESULT, Purpose.TRIED):
                 replayed = shown[0].faults if shown else None
                 agrees = verdict(each.faults, replayed) is Verdict.AGREES
                 is_shown = agrees or self._shows_a_gradient

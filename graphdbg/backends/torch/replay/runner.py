@@ -117,6 +117,9 @@ class Replay:
                     )
             for weight in self._weights:
                 self._note_gradient(weight, site)
+            for held in (each for each in self._log.held if each.follows_weights):
+                if held in self._copies:  # it may have been assigned through `.data`
+                    traced.note_rebound(self._copies[held], self._copies[held], site)
             traced.note_state(self._weights, site, self._log.is_scratch)
         traced.has_allocated = self._tracer.has_allocated
         if self._tracer.trouble:

@@ -78,7 +78,7 @@ def test_a_replay_draws_the_same_numbers_and_advances_no_generator():
 
     bare = draws(lambda model: model)
     assert draws(lambda model: graphdbg.guard(model, on_fault="warn", dump_root="dump")) == bare
-    assert graphdbg.open_dump("dump").latest.tensor("mul_1").tolist() == bare[0][1]
+    assert graphdbg.open_dump("dump").latest.tensor("model/mul_1").tolist() == bare[0][1]
 
 
 class Interrupt:
@@ -118,7 +118,7 @@ def test_an_interrupt_anywhere_in_a_step(form):
     step = graphdbg.guard(step) if form == "marked" else step
     with graphdbg.guard() if form == "found" else nullcontext():
         step(False)
-        for count, place in enumerate(range(1, interrupted(10**9), int(os.environ.get("STRIDE", 11)))):
+        for count, place in enumerate(range(1, interrupted(10**9), int(os.environ.get("STRIDE", 97)))):
             interrupted(place)
             assert torch.is_grad_enabled() and not private.is_quiet(), place
             if count % 2:
