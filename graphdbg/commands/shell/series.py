@@ -1,14 +1,12 @@
 """Finds the series of points that a typed name stands for."""
 
-import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from graphdbg.analysis.training import loss_of
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
-from graphdbg.model.history import LOSS, Series, point_of
+from graphdbg.model.history import Series, point_of
 from graphdbg.model.run import TensorRecord
 
 _HOW_TO_WATCH = "`tags` lists what has a history, and `watch REGEX` starts one."
@@ -26,7 +24,7 @@ def series_for(context: Context, name: str) -> list[tuple[str, Series]]:
         with suppress(re.error):
             chosen = list(filter(re.compile(name).match, known))
     found = [
-        (f"{tag} ({source})" if source else str(tag), _with_the_fault(context, str(tag), series))
+        (f"{tag} ({source})" if source else str(tag), series)
         for tag in chosen or _containing(name, known)
         for source, series in sorted(tags[str(tag)].items())
         if series.points
@@ -34,19 +32,6 @@ def series_for(context: Context, name: str) -> list[tuple[str, Series]]:
     if not found:
         raise unknown_name("history", name, known, _HOW_TO_WATCH)
     return found
-
-
-def _with_the_fault(context: Context, tag: str, series: Series) -> Series:
-    """A guard may stop a step before its numbers reach the history, but the run has them."""
-    run = context.current
-    if run is None or not run.non_finite or series.points[-1].step >= run.number:
-        return series
-    records = run.by_name.get(run.graph.aliases.get(tag, tag), ())
-    record = records[-1] if records else loss_of(run, math.nan) if tag == LOSS else None
-    if record is None or record.missing or record.order not in run.non_finite:
-        return series
-    point = point_of(run.number, run.value(record))
-    return Series([*series.points, point]) if point else series
 
 
 def _containing(name: str, tags: Sequence[str]) -> list[str]:

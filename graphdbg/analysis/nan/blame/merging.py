@@ -22,22 +22,17 @@ def merged(origins: Sequence[Origin]) -> list[Origin]:
             forward.setdefault(origin.node.location or object(), origin)
     groups: dict[Hashable, list[Origin]] = {}
     keys: dict[Origin, Hashable] = {}
+    codes: dict[Hashable, Code | None] = {}
     for origin in sorted(origins, key=lambda each: each.node.forward is not None):
         node = origin.node
+        # Working out thousands of causes would be slow, so later ones take that of their place.
+        is_compared = len(keys) < _MOST_COMPARED and node.kind is Kind.OP and not node.forward
+        code = cause_of(facts_of(origin)).code if is_compared else codes.get(origin.place)
+        codes.setdefault(origin.place, code)
         own = node.forward and (forward.get(node.forward.name) or forward.get(node.location))
-        keys[origin] = keys[own] if own else _key(origin, by_cause=len(keys) < _MOST_COMPARED)
+        keys[origin] = keys[own] if own else (origin.place, code)
         groups.setdefault(keys[origin], []).append(origin)
-    # Working out thousands of causes would be slow, so the later ones go by their place alone.
-    by_place = {key[0]: key for key in reversed(groups) if isinstance(key, tuple) and key[1]}
-    for key in [each for each in groups if isinstance(each, tuple) and not each[1]]:
-        if key[0] in by_place:
-            groups[by_place[key[0]]] += groups.pop(key)
     for first, *others in groups.values():
         first.alike = others
     firsts = {group[0] for group in groups.values()}
     return [origin for origin in origins if origin in firsts]
-
-
-def _key(origin: Origin, by_cause: bool) -> tuple[Hashable, Code | None]:
-    is_plain = origin.node.kind is Kind.OP and origin.node.forward is None
-    return origin.place, cause_of(facts_of(origin)).code if by_cause and is_plain else None

@@ -56,10 +56,11 @@ def symptoms(run: Run, ignored: Ignored) -> list[Symptom]:
 def _up_to_a_fault(run: Run, found: Iterable[Symptom], ignored: Ignored) -> Iterator[Symptom]:
     """In a loop, each hidden NaN follows from the one before, so the first says it all.
 
-    An infinity may turn out to be intended, so the search goes on after one.
+    The search goes on where that one may yet be excused, as intended or as ignored.
     """
+    may_be_ignored = not all(counts(run.records[order], ignored) for order in run.non_finite)
     for each in found:
         if each.counts(ignored):
             yield each
-            if each.is_certain and run.non_finite[each.record.order].nan:
+            if each.is_certain and run.non_finite[each.record.order].nan and not may_be_ignored:
                 return

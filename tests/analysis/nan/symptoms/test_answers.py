@@ -158,6 +158,11 @@ def test_ignore_exempts_the_deciding_op():
     assert step(torch.tensor(BAD)).tolist() == [1, 0]
 
 
+def test_an_ignored_fault_does_not_hide_the_next():
+    step = graphdbg.guard(lambda x: ((x.sqrt() * 2).argmax(1), x.log().argmax(1)), ignore=["sqrt"])
+    assert raised(lambda: step(torch.tensor(BAD))).details["origin"]["op_type"] == "log"
+
+
 def endings(tf):
     return [
         lambda y: tf.argmax(y, 1),
