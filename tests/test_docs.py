@@ -5,6 +5,7 @@ import shlex
 import pytest
 
 from docs import commands
+from graphdbg.model.bulk import collector_paused
 from tests.support import ROOT, python
 from tests.transcripts import blocks, check, copy_examples, shows, transcripts
 
@@ -65,10 +66,11 @@ def test_the_tutorial(tmp_path):
         check(transcript, folder, "graphdbg")
     [fix], script = blocks(TUTORIAL, "python"), folder / "tutorial.py"
     script.write_text(script.read_text("utf-8").replace("def dense", f"{fix}def dense"), "utf-8")
-    done = python("-m", "graphdbg", "run", "--guard", script)
+    done = python("-m", "graphdbg", "run", "--guard", script, preload="graphdbg")
     assert done.returncode == 0 and "step 100: loss = 0." in done.stdout
 
 
+@collector_paused()
 def test_the_messages_on_the_page_of_symptoms_are_the_products():
     trees = (ast.parse(x.read_text("utf-8")) for x in ROOT.glob("graphdbg/**/*.py"))
     nodes = (node for tree in trees for node in ast.walk(tree))

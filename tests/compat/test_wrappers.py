@@ -121,7 +121,7 @@ def test_keras_fit_on_a_wrapped_tensorflow_session(tmp_path):
         model.fit(np.random.rand(8, 2), np.ones((8, 4)), batch_size=4, verbose=0)
         print("fitted")
     """
-    done = python(script(tmp_path, source), typed="run -f has_inf_or_nan\n")
+    done = python(script(tmp_path, source), typed="run -f has_inf_or_nan\n", preload="tensorflow")
     assert "lambda/oops:0" in done.stdout.partition("filter hit")[2] and "fitted" in done.stdout
 
 

@@ -51,12 +51,12 @@ def test_a_long_loop_under_the_cap_still_names_its_first_bad_iteration(tf, tmp_p
         return i + 1, total + tf.sqrt(x - tf.cast(i, tf.float32), name="root")
 
     x = tf.placeholder(tf.float32, [4000])
-    y = tf.while_loop(lambda i, _: i < 5000, body, [0, tf.zeros([4000])])[1]
-    graphdbg.record(tf.Session(), tmp_path, max_bytes=50e6).run(y, {x: np.full(4000, 4320.5)})
+    y = tf.while_loop(lambda i, _: i < 1000, body, [0, tf.zeros([4000])])[1]
+    graphdbg.record(tf.Session(), tmp_path, max_bytes=10e6).run(y, {x: np.full(4000, 820.5)})
     run = graphdbg.open_dump(tmp_path).latest
-    assert size_of(tmp_path) <= 50e6 and run.record("while/root", 4000).missing == Missing.DROPPED
+    assert size_of(tmp_path) <= 10e6 and run.record("while/root", 800).missing == Missing.DROPPED
     report = ask(run, "why")
-    assert "while/root (Sqrt, iteration 4321)" in report and "[0] = -0.5" in report
+    assert "while/root (Sqrt, iteration 821)" in report and "[0] = -0.5" in report
 
 
 def test_a_cap_must_be_a_size(mini):

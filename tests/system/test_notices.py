@@ -11,7 +11,7 @@ def test_progress_shows_and_leaves_no_trace_in_what_the_program_prints(tmp_path)
             session.run(y)
             print("at", step)
     """
-    with Terminal(script(tmp_path, source)) as terminal:
+    with Terminal(script(tmp_path, source), preload="graphdbg") as terminal:
         assert terminal.exit_status() == 0
         assert b"run #2, until has_inf_or_nan" in terminal.raw
         assert "at 0\nat 1\nat 2\ngraphdbg: No tensor passed" in terminal.text
@@ -24,5 +24,5 @@ def test_long_work_shows_that_it_goes_on(tmp_path):
             say("Half way")
             input()
     """
-    with Terminal(script(tmp_path, source)) as terminal:
+    with Terminal(script(tmp_path, source), preload="graphdbg") as terminal:
         terminal.expect("graphdbg: Half way (")

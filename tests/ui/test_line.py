@@ -6,7 +6,7 @@ DEMO = ("-m", "graphdbg", "demo", "--ui", "line")
 
 
 def test_completion_colour_and_saved_history(private_home):
-    with Terminal(*DEMO, lines=60) as terminal:
+    with Terminal(*DEMO, lines=60, preload="graphdbg") as terminal:
         terminal.expect("graphdbg>")
         terminal.press("run -f has_i\t")
         terminal.expect("graphdbg> run -f has_inf_or_nan")
@@ -34,7 +34,7 @@ def test_ctrl_c_ends_the_program_and_ctrl_d_lets_it_go_on(key, status):
 
 
 def test_a_dumb_terminal_gets_no_escape_codes():
-    with Terminal("-m", "graphdbg", "demo", TERM="dumb") as terminal:
+    with Terminal("-m", "graphdbg", "demo", TERM="dumb", preload="graphdbg") as terminal:
         terminal.expect("graphdbg>")
         terminal.enter("run", "graphdbg> run")
         terminal.press("exit\r")

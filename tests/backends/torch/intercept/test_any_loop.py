@@ -133,7 +133,9 @@ def test_an_optimizer_that_steps_inside_backward(trace):
         model = nn.Linear(2, 2)
         for each in model.parameters():
             own = torch.optim.Adam([each])
-            each.register_post_accumulate_grad_hook(lambda _, own=own: own.step() or own.zero_grad())
+            each.register_post_accumulate_grad_hook(
+                lambda _, own=own: own.step() or own.zero_grad()
+            )
         for number in range(6):
             distance(model(torch.ones(2, 2)), number == 3).backward()
 
@@ -188,7 +190,9 @@ def test_an_average_that_is_spoilt_between_steps(update, as_module, capsys):
         averaging(update, None, as_module)
     assert not capsys.readouterr().err
     for bad, trace in ((2, False), (2, True), (4, False)):
-        assert_blames_the_mark(fault_of(lambda bad=bad: averaging(update, bad, as_module), trace=trace))
+        assert_blames_the_mark(
+            fault_of(lambda bad=bad: averaging(update, bad, as_module), trace=trace)
+        )
 
 
 def test_what_else_is_made_of_the_weights_between_steps_stops_nothing(capsys):

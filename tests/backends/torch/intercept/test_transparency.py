@@ -118,7 +118,9 @@ def test_an_interrupt_anywhere_in_a_step(form):
     step = graphdbg.guard(step) if form == "marked" else step
     with graphdbg.guard() if form == "found" else nullcontext():
         step(False)
-        for count, place in enumerate(range(1, interrupted(10**9), int(os.environ.get("STRIDE", 97)))):
+        for count, place in enumerate(
+            range(1, interrupted(10**9), int(os.environ.get("STRIDE", 97)))
+        ):
             interrupted(place)
             assert torch.is_grad_enabled() and not private.is_quiet(), place
             if count % 2:
