@@ -55,18 +55,21 @@ def training(name):
 
 def measure(name, folder, is_recording):
     step, batch = training(name)
+    # Each has its own function, since one with seeded draws stays instrumented once it is watched.
     traced, checked = tf.function(step), tf.function(step)
 
     if is_recording:
-        recorder = graphdbg.record(traced, folder)
+        recorder = graphdbg.record(tf.function(step), folder)
         return recording_ratios(lambda: traced(*batch), lambda: recorder(*batch), folder)
     tf.debugging.enable_check_numerics()
     checked(*batch)
     tf.debugging.disable_check_numerics()
     targets = {
         "bare": traced,
-        "`guard`": graphdbg.guard(traced),
-        "`run -f has_inf_or_nan`": graphdbg.wrap(traced, commands=["run -f has_inf_or_nan"]),
+        "`guard`": graphdbg.guard(tf.function(step)),
+        "`run -f has_inf_or_nan`": graphdbg.wrap(
+            tf.function(step), commands=["run -f has_inf_or_nan"]
+        ),
         "`enable_check_numerics`": checked,
     }
     variants = {key: lambda target=target: target(*batch) for key, target in targets.items()}

@@ -27,6 +27,7 @@ BUNDLES = {
     "jax": ["jax", "jax.numpy"],
     "flax": ["jax", "flax.linen", "flax.nnx", "optax"],
     "keras": ["keras"],
+    "tf_keras": ["tensorflow", "keras", "tf_keras"],
     "onnx": ["onnx"],  # not onnxruntime, whose import starts a thread
 }
 """What each name of `preload` imports. Every server also imports graphdbg."""

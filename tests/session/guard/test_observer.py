@@ -70,7 +70,7 @@ def test_a_fault_that_the_replay_does_not_show_is_reported_as_such(tf, monkeypat
     with pytest.raises(graphdbg.NumericsError, match="division by zero"):
         graphdbg.guard(tf.Session()).run(y, {x: first_draw})
     monkeypatch.setattr(
-        "graphdbg.backends.tensorflow.intercept.session.watch_folders._SPARE_BYTES", float("inf")
+        "graphdbg.backends.tensorflow.intercept.session.debug_watches._SPARE_BYTES", float("inf")
     )
     with pytest.raises(graphdbg.NumericsError, match="the replay did not show") as raised:
         graphdbg.guard(tf.Session()).run(y, {x: first_draw})

@@ -248,27 +248,18 @@ class StepFinder:
         return self._end_if_too_long(step) if step is self._state.step else None
 
     def _end_if_too_long(self, step: EagerStep) -> None:
-        state, log = self._state, step.log
-        is_found = isinstance(step.call, FoundCall)
-        if (step.needs.keep and not is_found) or not log.events:
-            return  # the user has asked for all of it
-        if _is_under_a_tape():
-            state.bytes_at_the_tape, state.idle_events = log.held_bytes, 0
-        elif log.of_the_tape.isdisjoint(log.events[-1].inputs):
-            state.idle_events += 1
-        else:
-            state.idle_events = 0
-            if step.needs.keep or step.needs.check is Level.ALL:  # the update's tensors count too
-                state.bytes_at_the_tape = log.held_bytes
+        state, log, needs = self._state, step.log, step.needs
+        keeps_all = needs.keep or needs.check is Level.ALL
+        if not log.events or (keeps_all and not isinstance(step.call, FoundCall)):
+            return  # the user has asked for all of this call
+        is_under_a_tape = _is_under_a_tape()
+        is_of_the_step = is_under_a_tape or not log.of_the_tape.isdisjoint(log.events[-1].inputs)
+        state.idle_events = 0 if is_of_the_step else state.idle_events + 1
+        if is_under_a_tape or (is_of_the_step and keeps_all):
+            state.bytes_at_the_tape = log.held_bytes
         has_grown = log.held_bytes - state.bytes_at_the_tape > _MOST_HELD_BYTES
-        is_idle = state.idle_events > _MOST_IDLE_EVENTS
-        if len(log.events) > _MOST_EVENTS or (has_grown and self._may_cut_by_size(step)) or is_idle:
+        if has_grown or state.idle_events > _MOST_IDLE_EVENTS or len(log.events) > _MOST_EVENTS:
             self._cut(step)
-
-    @staticmethod
-    def _may_cut_by_size(step: EagerStep) -> bool:
-        """Where every tensor is kept, one marked call of a large model is expected to be large."""
-        return isinstance(step.call, FoundCall) or step.needs.check is not Level.ALL
 
     def _cut(self, step: EagerStep) -> None:
         """Ends the step here. If its work is not done, the rest is a step of its own."""

@@ -22,7 +22,6 @@ from graphdbg.backends.tensorflow.graph.instructions import (
 )
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.containers import Source, is_container_op, run_container_op
-from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import Kernels, to_array
 from graphdbg.backends.tensorflow.replay.ledger import (
     DEAD,
@@ -31,6 +30,7 @@ from graphdbg.backends.tensorflow.replay.ledger import (
     UNDECIDED,
     UNINITIALIZED,
     Absent,
+    KeptValues,
     Ledger,
 )
 from graphdbg.model.run import Missing, RunBuilder

@@ -8,8 +8,7 @@ import numpy as np
 from graphdbg.backends.tensorflow.graph.instructions import OpRole, instructions_in
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.interpreter import Replay
-from graphdbg.backends.tensorflow.replay.kept import KeptValues
-from graphdbg.backends.tensorflow.replay.ledger import UNDECIDED
+from graphdbg.backends.tensorflow.replay.ledger import UNDECIDED, KeptValues
 from graphdbg.model.run import RunBuilder
 from graphdbg.model.values import Array
 

@@ -1,6 +1,7 @@
 """What a replay holds and records. A value that was kept takes the computed one's place."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,27 @@ from graphdbg.backends.rules.reconcile import Verdict, verdict
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.containers import Source
-from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import to_array
 from graphdbg.model.run import Missing, RunBuilder, TensorRecord
-from graphdbg.model.values import count_non_finite
+from graphdbg.model.values import Array, count_non_finite
+
+
+@dataclass
+class KeptValues:
+    known: dict[str, Any] = field(default_factory=dict)
+    """Tensors outside every loop and branch."""
+    before: dict[str, Array] = field(default_factory=dict)
+    after: dict[str, Array] = field(default_factory=dict)
+    only_after: set[str] = field(default_factory=set)
+    """Variables that are written once, and whose earlier values were not kept."""
+    uninitialized: set[str] = field(default_factory=set)
+    executions: dict[str, list[Array]] = field(default_factory=dict)
+    """Each value of the tensors that could not be fetched, such as those in a loop."""
+    suspects: set[str] = field(default_factory=set)
+    """Non-finite results, which are recomputed to see if the replay shows the fault."""
+    failed: bool = False
+    may_redraw: bool = False
+    """Whether a failed run's random numbers, which were not kept, may be drawn anew."""
 
 
 class Absent(NamedTuple):

@@ -8,8 +8,8 @@ from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.backends.tensorflow.graph.variables import FULL_CHECK_EVERY
 from graphdbg.backends.tensorflow.intercept.session import profile
 from graphdbg.backends.tensorflow.intercept.session.captured import Captured
-from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.layout import laid_out
+from graphdbg.backends.tensorflow.replay.ledger import KeptValues
 from graphdbg.backends.tensorflow.replay.recipe import READ_AFTER_A_FAILURE, BaseRecipe
 from graphdbg.model.run import Run, RunBuilder, RunFacts
 from graphdbg.model.values import Array, all_finite, faults_in

@@ -10,13 +10,17 @@ TWO_DEVICES = """
 import numpy as np, tensorflow as tf
 cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-import keras, graphdbg
+import gc, keras, graphdbg
+gc.disable()
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 """
+# To free a dataset's iterator can take TensorFlow as long as the iterator has lived.
+LEAVE_AT_ONCE = "import os, sys; sys.stdout.flush(); os._exit(0)"
 
 
 def printed(tmp_path, program):
-    done = run_python(tmp_path, TWO_DEVICES + textwrap.dedent(program))
+    source = TWO_DEVICES + textwrap.dedent(program) + LEAVE_AT_ONCE
+    done = run_python(tmp_path, source, preload="tf_keras")
     assert "goes on" not in done.stderr and "Origin" in done.stdout, done.stderr
     assert "another process" not in done.stdout and "independent" not in done.stdout
     return done.stdout
@@ -29,7 +33,7 @@ def test_results_are_unchanged_and_the_replica_is_named(tmp_path):
             with strategy.scope():
                 log = keras.layers.Lambda(lambda x: keras.ops.log(x))
                 model = keras.Sequential([keras.Input((2,)), log, keras.layers.Dense(1)])
-                model.compile("adam", "mse")
+                model.compile("sgd", "mse")
             watch(model).fit(x, np.ones(8), batch_size=4, shuffle=False, verbose=0)
             return model.get_weights()[0]
 
@@ -54,7 +58,7 @@ def test_a_sparse_gradient_is_followed_to_the_replica_whose_batch_is_bad(tmp_pat
             with strategy.scope():
                 layers = [keras.layers.Embedding(9, 4), keras.layers.Dense(1)]
                 model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
-                model.compile("adam", "mse", run_eagerly={is_eager})
+                model.compile("sgd", "mse", run_eagerly={is_eager})
             weights = np.where(np.arange(rows) == bad, np.nan, 1)
             try:
                 graphdbg.guard(model).fit(

@@ -66,7 +66,7 @@ class OpLog:
         self, op: Any, inputs: Any, attrs: Any, outputs: Any, name: str | None, frame: FrameType
     ) -> None:
         """`op` is a type or a function. `frame` is the one that ran it."""
-        if not self.have_all_been_made(inputs):
+        if not self._made.issuperset(map(serial_of, inputs)):
             variables = private.variables_read_for(frame, len(inputs))
             for variable, value in zip(variables, inputs, strict=True):
                 if variable is not None and value.dtype != tf.resource:
@@ -137,9 +137,6 @@ class OpLog:
         elif size <= self._spare_bytes or size <= 16:  # a scalar costs less than its event
             self._spare_bytes -= size
             self.values[serial_of(tensor)] = tensor
-
-    def have_all_been_made(self, tensors: Iterable[Any]) -> bool:
-        return self._made.issuperset(map(serial_of, tensors))
 
     def has_made_any_of(self, tensors: Iterable[Any]) -> bool:
         return not self._made.isdisjoint(map(serial_of, tensors))

@@ -12,9 +12,9 @@ from graphdbg.backends.tensorflow.integrations import tf_data
 from graphdbg.backends.tensorflow.intercept import errors
 from graphdbg.backends.tensorflow.intercept.eager.step import EagerStep, as_feeds
 from graphdbg.backends.tensorflow.private import serial_of
-from graphdbg.backends.tensorflow.replay.eager import EagerRecipe
-from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.replay.ledger import KeptValues
+from graphdbg.backends.tensorflow.replay.recipe import EagerRecipe
 from graphdbg.model.run import RunFacts
 from graphdbg.model.values import Array, faults_in
 

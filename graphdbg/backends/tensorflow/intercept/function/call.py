@@ -22,9 +22,9 @@ from graphdbg.backends.tensorflow.intercept.errors import GraphExecution
 from graphdbg.backends.tensorflow.intercept.function import state, taps
 from graphdbg.backends.tensorflow.intercept.function.instrumented import Extras, Instrumented
 from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
-from graphdbg.backends.tensorflow.replay.eager import EagerRecipe
-from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of
+from graphdbg.backends.tensorflow.replay.ledger import KeptValues
+from graphdbg.backends.tensorflow.replay.recipe import EagerRecipe
 from graphdbg.model.values import Array, all_finite, faults_in
 
 _CUT_SHORT = (

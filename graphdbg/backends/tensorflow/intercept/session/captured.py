@@ -1,6 +1,6 @@
 """What is kept of one call on a TensorFlow session."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,15 +9,29 @@ import tensorflow as tf
 
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.tensorflow.check.shadow import Shadow, shadow_of
-from graphdbg.backends.tensorflow.check.snapshot import Snapshot
 from graphdbg.backends.tensorflow.intercept.session import profile
 from graphdbg.backends.tensorflow.intercept.session.debug_watches import DebugWatches
 from graphdbg.backends.tensorflow.intercept.session.fetch_plan import FetchPlan, SessionPlan
 from graphdbg.backends.tensorflow.intercept.session.runner import FlatCall, Prepared, Runner
 from graphdbg.backends.tensorflow.replay.kernels import to_array
-from graphdbg.model.values import Array
+from graphdbg.model.values import Array, is_finite
 
 _Result = TypeVar("_Result")
+
+
+class Snapshot:
+    """Many variables in one buffer. That costs less than holding each, which the update copies."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        """The values must share a dtype."""
+        self._shapes = {name: value.shape for name, value in values.items()}
+        self._buffer = np.concatenate(list(values.values()) or [np.zeros(0)], axis=None)
+        self.is_finite = is_finite(self._buffer)
+
+    def unpacked(self) -> dict[str, Array]:
+        ends = np.cumsum([np.prod(shape, dtype=int) for shape in self._shapes.values()], dtype=int)
+        pieces = zip(self._shapes.items(), np.split(self._buffer, ends), strict=False)
+        return {name: piece.reshape(shape) for (name, shape), piece in pieces}
 
 
 class Captured:
