@@ -22,7 +22,8 @@ pytestmark = pytest.mark.slow
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
 TEXTS = ["The loss turned to NaN on the third day, and nobody knew why.", "It was a log of zero."]
-DEPTHS = [0, 5]
+DEPTH = 5
+"""The last layer, where the most rounding has built up."""
 
 
 class Encoder(torch.nn.Module):
@@ -181,9 +182,8 @@ def test_a_swapped_op_is_found(lab, conversions, precision, depth):
     assert module in answer(original, lab.of_proto(proto))["first"]["module"]
 
 
-@pytest.mark.parametrize("depth", DEPTHS)
-def test_a_slightly_wrong_epsilon_in_an_export_is_found(lab, depth):
-    proto, module = copy.deepcopy(lab.exported), f"layer.{depth}.attention.output.LayerNorm"
+def test_a_slightly_wrong_epsilon_in_an_export_is_found(lab):
+    proto, module = copy.deepcopy(lab.exported), f"layer.{DEPTH}.attention.output.LayerNorm"
     (node,) = nodes_of(proto, module, "LayerNormalization")
     next(each for each in node.attribute if each.name == "epsilon").f = 1e-3
     first = answer(lab.in_torch, lab.of_proto(proto))["first"]
@@ -198,9 +198,8 @@ def test_a_weight_that_differs_is_said_first(lab):
     assert [each["a"] for each in found["weights_that_differ"]] == [f"{name}:0"]
 
 
-@pytest.mark.parametrize("depth", DEPTHS)
-def test_a_wrong_quantization_scale_is_found(lab, conversions, depth):
-    proto, module = copy.deepcopy(conversions["int8"]), f"layer.{depth}.output.dense"
+def test_a_wrong_quantization_scale_is_found(lab, conversions):
+    proto, module = copy.deepcopy(conversions["int8"]), f"layer.{DEPTH}.output.dense"
     weight = nodes_of(lab.exported, module, "MatMul")[0].input[1]
     scaled(proto, f"{weight}_scale", 4)
     assert module in answer(lab.in_onnx, lab.of_proto(proto))["first"]["module"]

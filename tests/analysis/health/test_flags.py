@@ -228,8 +228,9 @@ def test_kernels_that_a_flax_cell_joins_have_their_own_gradients(tmp_path):
     import jax
     from flax import linen
 
-    model, rows = linen.RNN(linen.OptimizedLSTMCell(4)), X.reshape(2, 4, 8)
-    params = jax.jit(model.init)(jax.random.key(0), rows)["params"]
+    model, rows = linen.RNN(linen.OptimizedLSTMCell(4)), X.reshape(4, 2, 8)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), rows)["params"]
+    params = jax.tree.map(lambda each: np.resize(KERNELS["first"], each.shape), shapes)
     slope = jax.grad(lambda each, rows: (model.apply({"params": each}, rows) ** 2).mean())
 
     def step(params, rows):

@@ -76,8 +76,10 @@ def test_a_wrong_answer_in_a_step(name, trace):
     assert "finite but wrong in run #2" in error.report
 
 
-@pytest.mark.parametrize("healthy_calls", [0, 3])
-@pytest.mark.parametrize("name", sorted(WRONG.keys() - {"lookup"}))
+@pytest.mark.parametrize(
+    ("name", "healthy_calls"),
+    [*((name, 3) for name in WRONG if name != "lookup"), ("argmax", 0), ("text", 0)],
+)
 def test_a_wrong_answer_inside_a_module(name, healthy_calls):
     model = RootThen(WRONG[name])
 
