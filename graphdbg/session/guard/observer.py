@@ -174,6 +174,8 @@ class Guard(BaseObserver):
                 self._say_lost(turn, streak, fault)
 
     def _say_lost(self, turn: Turn, streak: Streak, fault: Examined | None) -> None:
+        if "lost" in self._said:
+            return
         who = "The program" if streak.latest.scale is None else "The loss scaler"
         why = f": {title_of(fault.report.findings[0])}" if fault else ""
         self.say_once(

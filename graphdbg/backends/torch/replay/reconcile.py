@@ -103,9 +103,10 @@ class Symptoms:
     def _add_updates(self, updated: list[Candidate]) -> None:
         by_weight: dict[int, list[Candidate]] = {}
         is_logged = bool(retention.check(list(self._traced.state)))
-        was_given_faults = any(
-            x.purpose in (Purpose.GRADIENT, Purpose.FOUND) for x in self._findings.suspects
-        )
+        purposes = self._findings.purposes
+        was_given_faults = not purposes.isdisjoint((Purpose.GRADIENT, Purpose.FOUND))
+        if any(each.closure_calls for each in self._record.optimizer_steps):
+            was_given_faults |= Purpose.LOSS in purposes  # a line search computes with the loss
         for each in updated:
             gradient = self._gradients.get(id(each.weight))
             is_explained = is_logged and each.optimizer_step and not each.optimizer_step.is_opaque

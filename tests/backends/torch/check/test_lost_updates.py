@@ -150,7 +150,7 @@ def test_a_sampler_may_reject_a_proposal(capsys):
     assert guarded == sample(3.0) and guarded[1] and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("options", [{"start": -9.0}, {"start": 3.0, "with_a_test": False}])
+@pytest.mark.parametrize("options", [{"start": -9.0, "proposals": 9}, {"start": 3.0, "with_a_test": False}])
 def test_a_sampler_that_does_not_recover(options):
     assert_blames_the_mark(fault_of(lambda: sample(**options)))
 
@@ -204,11 +204,12 @@ def wolfe(weights):
     return torch.optim.LBFGS(weights, lr=30, line_search_fn="strong_wolfe")
 
 
-def walled(x):
-    return x.square().sum() + torch.where(x < -1, torch.inf, 0).sum()
+def leaky(x):
+    """Below -1 its gradient is NaN."""
+    return (x.square() + torch.where(x > -1, (x + 1).sqrt(), 0)).sum()
 
 
-@pytest.mark.parametrize(("make", "loss_of"), [(Backtracking, barrier), (wolfe, walled)])
+@pytest.mark.parametrize(("make", "loss_of"), [(Backtracking, barrier), (wolfe, leaky)])
 def test_a_line_search_may_try_a_bad_point(make, loss_of, capsys):
     with graphdbg.guard():
         end, has_met_one = minimize(make, loss_of, 9.0)

@@ -150,11 +150,10 @@ def test_a_forked_child_finds_its_own_faults_and_not_its_parents():
         if (child := os.fork()) == 0:
             status = 1
             try:
-                fresh = nn.Linear(2, 2)
-                for spoil in (False, True):
-                    distance(fresh(torch.ones(2, 2)), spoil).backward()
-                    torch.optim.SGD(fresh.parameters()).step()
+                with torch.no_grad():
+                    model(torch.ones(2))
                     status = 2
+                    model(torch.full((2,), torch.nan))
             except graphdbg.NumericsError:
                 status -= 2
             finally:
