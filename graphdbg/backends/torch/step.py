@@ -17,12 +17,7 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.stacks import locals_of, owner_of
 from graphdbg.backends.torch import errors, private
 from graphdbg.backends.torch.check import lost_updates, reading
-from graphdbg.backends.torch.check.candidates import (
-    STATE_PURPOSES,
-    Candidate,
-    OptimizerStep,
-    weights_of,
-)
+from graphdbg.backends.torch.check.candidates import Candidate, OptimizerStep, weights_of
 from graphdbg.backends.torch.check.checker import Checker
 from graphdbg.backends.torch.check.every_op import EveryOpCheck
 from graphdbg.backends.torch.check.hidden_nans import probes_of_call
@@ -53,7 +48,6 @@ class Step:
     ) -> None:
         # Watched tensors are taken from a trace of the whole step.
         self.needs = replace(needs, keep=True, waits=True) if needs.watch else needs
-        self.checks = self.needs.may_ask_for_the_run
         self.record = StepRecord(call, log, earlier)
         self.checker = Checker(self.record, needs.gradient_norms)
         self.has_updated = self.went_backward = self.has_dropped_gradients = False
@@ -82,7 +76,7 @@ class Step:
                     record.made_feeds.add(name)
             if record.call.unheard_scale is not None:
                 self.checker.scaling.note_scale(record.call.unheard_scale)
-            if is_past or not self.checks:
+            if is_past or not needs.may_ask_for_the_run:
                 return
             if needs.keep or needs.timings or needs.trace or self._earlier.need_tracing:
                 self._trace()
@@ -106,7 +100,7 @@ class Step:
 
     def trace_from_now(self, reason: str, is_late: bool) -> None:
         """For a step that a replay could not repeat. `is_late` if that part has already run."""
-        if self.record.live or not self.checks:
+        if self.record.live or not self.needs.may_ask_for_the_run:
             return
         self._earlier.need_tracing = True
         self._observer.say_once(
@@ -160,7 +154,7 @@ class Step:
         elif entry.from_gradients:
             if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
                 self.checker.note_norm(traits.name, result, entry.stack)
-        elif traits.may_decide and self.checks:
+        elif traits.may_decide:
             # After a backward pass come the metrics, whose NaNs the loss has shown already.
             is_a_target = entry.from_weights and not entry.environment.has_grad
             if is_a_target or not self._is_past_backward:
@@ -197,25 +191,21 @@ class Step:
         step = OptimizerStep(optimizer, CallStack(frame))
         self._steps_in_backward.append(step)
         with self.internal():
-            if self.checks and self.checker.check_before_update(weights_of(optimizer), step):
+            if self.checker.check_before_update(weights_of(optimizer), step):
                 self._log.keep_values(weights_of(optimizer))
             else:
                 self.record.weights_changed = True
 
-    def after_backward(self) -> bool:
-        """Returns whether optimizers have stepped inside it."""
+    def after_backward(self) -> None:
         if live := self.record.live:
             self.record.pass_ends.append(len(live.trace.events))
         steps, self._steps_in_backward = self._steps_in_backward, []
         for each in steps:
             self.after_update(each)
+        if steps:
             self.has_updated = self.record.saw_an_update = True
-        return bool(steps)
-
-    def check_after_updates_in_backward(self) -> None:
-        self.check_now()
-        if self.checker.findings.suspects:
-            self._checkpoint()
+            thread.note_update()
+            self._check(lambda: self.checker.check_all([]) or bool(self.checker.findings.suspects))
 
     def note_dropped_gradients(self) -> None:
         """The program clears them, as it also does when it skips the update for a bad batch."""
@@ -224,7 +214,7 @@ class Step:
         self.has_dropped_gradients, is_lost = True, False
         thread.backward_passes = 0
         with self.internal():
-            is_lost = self.checks and self.checker.check_dropped_gradients()
+            is_lost = self.checker.check_dropped_gradients()
         if is_lost and self._log.awaits_backward and not self.needs.waits:
             self._checkpoint()  # the next batch has begun
             self._forget()
@@ -243,10 +233,7 @@ class Step:
         """The last moment at which the step can be replayed as it was."""
         record, checker = self.record, self.checker
         record.saw_an_update = True
-        if not self.checks:
-            with self.internal():
-                checker.measure_before_update(weights, step)
-        elif is_a_trial:
+        if is_a_trial:
             # A line search may try a bad point. That is held back until it shows how it went on.
             with self.internal():
                 was_bad = self.is_in_a_bad_trial
@@ -259,13 +246,11 @@ class Step:
         with self.internal():
             if self.went_backward and step and _is_idle(step, weights):
                 self._note(IDLE_OPTIMIZER)
-            if record.live or not self.checks:
+            if record.live or checker.scaling.has_skipped:  # a skip leaves the weights as they are
                 return
             findings = checker.findings
-            if checker.scaling.has_skipped:
-                return  # the weights stay as they are
             is_in_doubt = findings.suspects or findings.has_lost_an_update or findings.took_a_fault
-            if is_in_doubt or self.needs.replayable or self._is_dirty():
+            if (is_in_doubt and self.needs.check) or self.needs.replayable or self._is_dirty():
                 self._log.keep_values(weights)
             else:
                 record.weights_changed |= step is not None and step.is_opaque
@@ -304,21 +289,15 @@ class Step:
         self._is_past_backward, log = False, self._log
         is_finished = self.has_updated or self.checker.findings.has_lost_an_update
         with self.internal():
-            is_finished = is_finished or (self.checks and self.checker.check_skipped_batch())
+            is_finished = is_finished or self.checker.check_skipped_batch()
         if is_finished or (self.went_backward and log.is_heavy and not log.awaits_backward):
-            self._shorten(is_forced=False)
+            self.shorten(is_forced=False)
 
-    @property
-    def is_kept_whole(self) -> bool:
-        return self.record.live is not None and self.needs.waits
-
-    def make_room(self) -> None:
-        """The call log is full."""
-        self._shorten(is_forced=True)
-
-    def _shorten(self, is_forced: bool) -> None:
+    def shorten(self, is_forced: bool) -> None:
+        """It `is_forced` when the call log is full."""
         needs, checker = self.needs, self.checker
-        if self.is_kept_whole or (not is_forced and (needs.replayable or self.is_in_a_bad_trial)):
+        is_wanted_whole = needs.replayable or self.is_in_a_bad_trial
+        if (self.record.live and needs.waits) or (is_wanted_whole and not is_forced):
             return
         if is_forced:
             self._check(checker.check_unjudged)
@@ -353,15 +332,11 @@ class Step:
 
     def _check(self, check: Callable[[], bool], is_always_shown: object = False) -> None:
         """`check` tells whether there are new suspects."""
-        if not self.checks:
-            return
         is_due = is_always_shown
         with self.internal():
             is_due = check() or is_due
         # After a lost update no harm is at hand, and the step is judged along with its results.
-        findings = self.checker.findings
-        is_contained = findings.purposes.isdisjoint(STATE_PURPOSES) if is_due else True
-        if is_due and not (findings.has_lost_an_update and is_contained):
+        if is_due and not self.checker.findings.is_contained:
             self._checkpoint()
 
     def _checkpoint(self) -> None:
@@ -384,11 +359,8 @@ class Step:
         error, self.raised = error or self.raised, None
         if error is None:
             with self.internal():
-                if self.checks:
-                    self.checker.check_at_the_end(result)
-                    self._earlier.count += 1
-                else:
-                    self.checker.measure_at_the_end(result)
+                self.checker.check_at_the_end(result)
+                self._earlier.count += 1
         silently(self._observer.end, self._outcome(result, error))
 
     def _outcome(self, result: Any, error: Exception | None) -> Outcome:
@@ -409,19 +381,19 @@ class Step:
         record, checker = self.record, self.checker
         findings = checker.findings
         is_screened = self._every_op is not None and not record.live
+        model = None
+        if self.needs.gradient_norms:
+            with private.Quiet():
+                model = model_number(self._log.first_trained_weight())
         return Reading(
             suspects=reading.suspects_in(findings, record) if self.needs.check else (),
             all_finite=is_screened and not (findings.suspects or self._is_dirty()),
             values=reading.scalars_of(checker, result, sums_losses=record.call.is_found),
             lacks_watched=bool(self.needs.watch),
             updates=updates,
-            model=self._model() if self.needs.gradient_norms else None,
+            model=model,
             gradient_norms=lambda: checker.norms.leaps(record.names(findings).of),
         )
-
-    def _model(self) -> int | None:
-        with private.Quiet():
-            return model_number(self._log.first_trained_weight())
 
 
 def _is_idle(step: OptimizerStep, weights: Sequence[Any]) -> bool:

@@ -68,7 +68,7 @@ class Checker:
     def restart(self) -> None:
         """Before the call log forgets the step so far."""
         old = self.findings
-        self._read([])
+        self._check([])
         numbers = [each.number for each in old.losses if each.number is not None]
         self.earlier_losses = [*self.earlier_losses, *numbers][-_MOST_LOSSES:]
         self._has_lost_earlier |= old.has_lost_an_update
@@ -207,9 +207,9 @@ class Checker:
             bad = _bad_among([*self._taken, *alive])
             self.findings.first_nan = next((x for x in bad if x.faults and x.faults.nan), None)
 
-    def forget_suspects(self, purposes: Sequence[Purpose] = UNCERTAIN_PURPOSES) -> None:
+    def forget_suspects(self, *more: Purpose) -> None:
         """Those that have been cleared, so that they are not judged again at the end."""
-        findings = self.findings
+        findings, purposes = self.findings, (*UNCERTAIN_PURPOSES, *more)
         findings.suspects = [each for each in findings.suspects if each.purpose not in purposes]
         findings.is_undecided = False
 
@@ -228,11 +228,9 @@ class Checker:
     def check_skipped_batch(self) -> bool:
         if not self.has_skipped_a_batch():
             return False
-        skipped, self._tested_losses, self._unjudged, self._decisions = (
-            self._tested_losses, [], [], []
-        )  # fmt: skip
-        self.findings.results += skipped
-        self.findings.suspects += skipped
+        self.findings.results += self._tested_losses
+        self.findings.suspects += self._tested_losses
+        self._tested_losses, self._unjudged, self._decisions = [], [], []
         trains = self._log.snapshots or self._earlier.updated_weights
         self.note_updates([lost_updates.LOST if trains else lost_updates.LOST_TRIAL])
         return True
@@ -277,6 +275,12 @@ class Checker:
         ):
             # With several optimizers, only the scaler's own update tells whether all went well.
             self.note_updates(scaling.report(bool(overflow.number)))
+        if step and overflow.number:
+            made = filter(self._log.made, getattr(step.optimizer, "bad_gradients", ()))
+            stack = step.stack
+            self.findings.results += [
+                self.candidate(Purpose.RESULT, "grad", x, stack) for x in made
+            ]
         return bool(suspects)
 
     def check_trial(
@@ -304,7 +308,7 @@ class Checker:
         self.note_updates(updates)
 
     def check_all(
-        self, results: Sequence[Candidate], with_decisions: bool, is_the_end: bool = False
+        self, results: Sequence[Candidate], with_decisions: bool = False, is_the_end: bool = False
     ) -> bool:
         self.findings.results += results
         passes, more = self._passes, [*results, *self._state()]
@@ -329,15 +333,13 @@ class Checker:
         if not self.findings.purposes.isdisjoint((Purpose.RESULT, *STATE_PURPOSES)):
             return
         updates = lost_updates.judge_trials(passes, is_the_end)
-        if updates is None or not (passes[-1].is_bad or self._are_gradients_finite):
+        if updates is None or (
+            Purpose.GRADIENT in self.findings.purposes and not passes[-1].is_bad
+        ):
             return
         self.note_updates(updates)
         if not passes[-1].is_bad and any(each.is_bad for each in passes):
-            self.forget_suspects((Purpose.LOSS, Purpose.TRIED, *UNCERTAIN_PURPOSES))
-
-    @property
-    def _are_gradients_finite(self) -> bool:
-        return Purpose.GRADIENT not in self.findings.purposes
+            self.forget_suspects(Purpose.LOSS, Purpose.TRIED)
 
     def _judge_unapplied(self, passes: list[BackwardPass], is_the_end: bool) -> None:
         """A bad loss or gradient has not reached the weights so far. Will it?"""
@@ -368,9 +370,6 @@ class Checker:
             results = [each for each in results if isinstance(each.slot, Produced)]
         if self.scaling.is_on:
             results = [each for each in results if not _is_from_gradients(each.slot)]
-        if update := self._record.call.unheard_update():
-            self._check([])
-            self.note_updates(self.scaling.report(update.is_lost))
         self.check_skipped_batch()
         self.check_all([*results, *self._unjudged], with_decisions=True, is_the_end=True)
         if is_found and self._has_tested_results:
@@ -422,24 +421,6 @@ class Checker:
         self.findings.suspects += suspects
         self.findings.tested += [each for each in tested if each.faults]
         return suspects, are_moderate
-
-    # For the history of a step that is not checked.
-
-    def measure_before_update(self, weights: Sequence[Any], step: OptimizerStep | None) -> None:
-        norms, self._norms = self._norms, []
-        self._read(norms)
-        self._note_gradient_norm(_measured(weights, step), norms)
-
-    def measure_at_the_end(self, result: Any) -> None:
-        named = named_tensors("result", result)
-        scalars = [Candidate(Purpose.RESULT, x, name) for name, x in named if x.numel() == 1]
-        self.findings.results += scalars
-        self._read(scalars)
-
-    def _read(self, more: list[Candidate]) -> None:
-        losses = [loss for each in self._passes for loss in each.losses]
-        self._passes, self._optimizer_steps, self._tested_gradients = [], [], []
-        measure_all([*losses, *more])
 
     def _note_gradient_norm(self, gradients: list[Candidate], norms: list[Candidate]) -> None:
         taken = [x.number for x in norms if "norm" in x.name and x.number is not None]

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from graphdbg.backends.torch.check.candidates import Candidate, Purpose
+from graphdbg.backends.torch.check.candidates import STATE_PURPOSES, Candidate, Purpose
 
 MOST_QUESTIONS = 4
 
@@ -34,6 +34,11 @@ class Findings:
     def felt(self) -> list[Candidate]:
         """The results, with the bad scalars that `autograd.grad` was given."""
         return [*self.results, *(x for x in self.suspects if x.purpose is Purpose.TRIED)]
+
+    @property
+    def is_contained(self) -> bool:
+        """Whether the program has kept a fault from all that outlasts the step."""
+        return self.has_lost_an_update and self.purposes.isdisjoint(STATE_PURPOSES)
 
     @property
     def purposes(self) -> set[Purpose]:

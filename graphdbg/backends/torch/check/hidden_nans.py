@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -17,15 +16,13 @@ from graphdbg.backends.torch.check.candidates import Candidate, Purpose
 from graphdbg.backends.torch.containers import leaves, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers
-from graphdbg.backends.torch.intercept.call_log.environment import EAGER
 from graphdbg.backends.torch.intercept.call_log.log import Entry, is_compiled
-from graphdbg.backends.torch.intercept.function_mode import OwnMode, thread
+from graphdbg.backends.torch.intercept.function_mode import Heard, OwnMode, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits, traits_of
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.trace.events import Trace
-from graphdbg.backends.torch.replay.trace.schemas import meaning_of_operator, operator_of
 from graphdbg.backends.torch.replay.trace.versions import Value, values_in
-from graphdbg.model.ops import OPS, Op
+from graphdbg.model.ops import OPS
 
 Take = Callable[[list[Candidate]], None]
 
@@ -34,20 +31,16 @@ _WITH_FAST_PATHS = (
 )  # fmt: skip
 
 
-def _probes(name: str, op: Op, given: Any, result: Any) -> list[Candidate]:
-    """For each float that the op took, a scalar that shows what the op may have hidden."""
+def probes_of_call(traits: Traits, args: Any, result: Any) -> list[Candidate]:
+    """If a torch function has made integers of floats, a scalar for each that shows what it hid."""
     results = tensors_in(result)
     if not results or results[-1].is_floating_point() or results[-1].is_complex():
         return []
+    op = OPS["cast" if traits.is_a_cast else "compare"]
     hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
     probe = tensors.magnitude if Hidden.INFINITY in hidden else tensors.largest
-    parts = (part for each in tensors_in(given) for part in tensors.float_parts(each))
-    return [Candidate(Purpose.DECIDED, probe(each), name, hidden=hidden) for each in parts]
-
-
-def probes_of_call(traits: Traits, args: Any, result: Any) -> list[Candidate]:
-    """A torch function may be many ops. If it makes integers of floats, one of those decides."""
-    return _probes(traits.name, OPS["cast" if traits.is_a_cast else "compare"], args, result)
+    parts = (part for each in tensors_in(args) for part in tensors.float_parts(each))
+    return [Candidate(Purpose.DECIDED, probe(each), traits.name, hidden=hidden) for each in parts]
 
 
 def holds_no_float(result: Any) -> bool:
@@ -85,10 +78,10 @@ class ModuleProber(OwnMode):
         self._deciding: set[type | None] = set()
         self._current: type | None = None
 
-    def run(self, root: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, root: Any, heard: Heard) -> Any:
         try:
             thread.prober = self
-            result = self.call(root, function, args, kwargs)
+            result = self.call(root, heard.proceed, heard.args, heard.kwargs)
         finally:
             thread.prober = None
         self._known.update(self._wanted - self._deciding)
@@ -144,52 +137,20 @@ def _may_decide(kind: type) -> bool:
     return not (has_a_fast_path or layers.is_built_in_module(kind))
 
 
-class _OpProber(private.DispatchMode):
-    """For a scripted module that gives only integers, whose calls no function mode hears."""
-
-    def __init__(self, take: Take) -> None:
-        super().__init__()
-        self._take = take
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = private.call_op(op, args, kwargs or {})
-        operator = operator_of(op)
-        # `max` and `min` have a row for each overload, and are taken for the elementwise one.
-        is_an_extreme = operator.name in ("max", "min")
-        meant = OPS["extreme"] if is_an_extreme else meaning_of_operator(operator).op
-        if meant.decides and not private.is_fake():
-            with private.Quiet():
-                self._take(_probes(operator.name, meant, args, result))
-        return result
-
-
-def _probing_ops(take: Take, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    mode = _OpProber(take)
-    try:
-        private.DISPATCH_MODES.add(mode)
-        with EAGER:
-            return function(*args, **kwargs)
-    finally:
-        private.DISPATCH_MODES.remove(mode)
-
-
-def probed(entry: Entry, run: Any, earlier: EarlierSteps, take: Take) -> tuple[Any, bool]:
-    """`run`, giving probes to `take`; and whether those are of every decision in the call."""
+def probed(entry: Entry, heard: Heard, earlier: EarlierSteps, take: Take) -> tuple[Heard, bool]:
+    """The call, giving probes to `take`; and whether those are of every decision in it."""
     if entry.snapshot is None or thread.prober is not None:
-        return run, False
+        return heard, False
     kinds, root = set(map(type, entry.snapshot.modules())), entry.callee
-    gives_integers, known = root in earlier.deciding, earlier.looked_into[root.training]
-    new = kinds if gives_integers else [each for each in kinds if each not in known]
+    known = earlier.looked_into[root.training]
+    new = kinds if root in earlier.deciding else [each for each in kinds if each not in known]
     if not new or is_compiled(entry):
-        return run, False
-    is_scripted = any(issubclass(each, torch.jit.ScriptModule) for each in kinds)
-    if gives_integers and is_scripted:
-        return partial(_probing_ops, take, run), True
+        return heard, False
     wanted = set(filter(_may_decide, new))
     known.update(each for each in new if each not in wanted)
     if wanted:
-        run = partial(ModuleProber(wanted, known, take).run, root, run)
-    return run, not is_scripted
+        heard = heard.through(ModuleProber(wanted, known, take).run, root)
+    return heard, not any(issubclass(each, torch.jit.ScriptModule) for each in kinds)
 
 
 def loose_answers(trace: Trace) -> list[Value]:

@@ -21,14 +21,10 @@ from graphdbg.backends.torch.intercept.call_log.environment import (
     environment,
     is_capturing,
 )
-from graphdbg.backends.torch.intercept.call_log.log import (
-    CallLog,
-    Entry,
-    External,
-    Kind,
-)
+from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External, Kind
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import (
+    Heard,
     PausableMode,
     repair_after_interrupt,
     silently,
@@ -36,7 +32,7 @@ from graphdbg.backends.torch.intercept.function_mode import (
 )
 from graphdbg.backends.torch.intercept.function_traits import Traits, traits_of
 from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
-from graphdbg.backends.torch.intercept.patches import CompiledGraph, Proceed
+from graphdbg.backends.torch.intercept.patches import CompiledGraph
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.step import Step
 
@@ -51,7 +47,10 @@ _STRAY = "the loss uses a tensor that no call returned, such as one that a modul
 
 
 class CallLogger(PausableMode):
-    """A `patches.Listener`."""
+    """The patches call its `on_...` methods, through `patches.tell`.
+
+    Each makes the call that it has heard, once, and returns the result.
+    """
 
     def __init__(self, observer: Observer, earlier: EarlierSteps) -> None:
         super().__init__()
@@ -104,18 +103,22 @@ class CallLogger(PausableMode):
         self.optimizers.in_progress = None
         super().after_interrupt()
 
-    def run_step(self, call: StepCall, function: Any, args: Any, kwargs: Any) -> Any:
+    def run_step(self, call: StepCall, heard: Heard) -> Any:
         """Makes the call as this logger's only step."""
         try:
             step = self.begin(call)
             if step is not None:
                 self.listen()
             try:
-                result = call_from(sys._getframe(1), function, *args, **kwargs)
+                result = heard.make()
             except Exception as error:
                 self.close(error=error)
                 raise
-            if step and step.checks and not (self.log.has_heard or step.has_updated):
+            if (
+                step
+                and step.needs.may_ask_for_the_run
+                and not (self.log.has_heard or step.has_updated)
+            ):
                 self.observer.say_once("no ops", _NO_OPS.format(call.name))
             self.close(result)
         except BaseException:
@@ -125,7 +128,7 @@ class CallLogger(PausableMode):
 
     # A logger that finds its own steps overrides these.
 
-    def before_forward(self, callee: Any, args: Any, kwargs: Any) -> None:
+    def before_forward(self, callee: Any, heard: Heard) -> None:
         """A forward pass begins or goes on: in a module, in a graph, or with None inline."""
         if self.step is not None:
             self.step.before_forward()
@@ -141,7 +144,7 @@ class CallLogger(PausableMode):
 
     def make_room(self) -> None:
         if self.step is not None:
-            self.step.make_room()
+            self.step.shorten(is_forced=True)
 
     def step_for_backward(self) -> Step | None:
         return self.step
@@ -209,35 +212,35 @@ class CallLogger(PausableMode):
     def _inline(
         self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
     ) -> Any:
-        run = partial(call_from, frame, function)
+        heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
         if private.is_building_a_graph() or private.in_backward() or is_capturing():
-            return self.on_unwatched(None, frame, function, *args, **kwargs)
+            return self.on_unwatched(None, heard._replace(proceed=function))
         self._bound_the_log()
         if not traits.is_conversion and _starts_autograd(args):
-            self.before_forward(None, args, kwargs)
+            self.before_forward(None, heard)
         step = self.step
         if step is None:
             if self.logs_between_steps(traits, args):
-                return self._logged(Kind.FUNCTION, function, run, args, kwargs, frame, traits)
+                return self._logged(Kind.FUNCTION, function, heard, traits)
         elif private.in_function_transform():
             step.trace_from_now(_TRANSFORMS, is_late=False)
         elif traits.adds_hook:
             if self.log.made(args[0]):
                 step.trace_from_now(_HOOK, is_late=True)
         elif traits.is_collective:
-            result = self.paused(run, args, kwargs)
+            result = self.paused(heard)
             step.note_exchange()
             with step.internal():
                 self.log.add_collective([args, kwargs], result, frame, environment(False, None))
             return result
         else:
-            result = self._logged(Kind.FUNCTION, function, run, args, kwargs, frame, traits)
+            result = self._logged(Kind.FUNCTION, function, heard, traits)
             if frame.f_code.co_filename.endswith(private.SCALER_FILES):
                 step.note_scalers_call(args, result, frame)
             elif trainers.is_logging(function, frame) and not torch.is_grad_enabled():
                 step.note_logged(args[0])
             return result
-        return self.paused(run, args, kwargs)
+        return self.paused(heard)
 
     def _bound_the_log(self) -> None:
         if self.log.may_be_full and not self.optimizers.in_progress:
@@ -249,93 +252,80 @@ class CallLogger(PausableMode):
 
     # What the patches tell.
 
-    def on_module(
-        self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_module(self, module: Any, heard: Heard) -> Any:
         self._bound_the_log()
-        self.before_forward(module, args, kwargs)
+        self.before_forward(module, heard)
         step = self.step
         if trainers.is_driver(module):
             if step is not None:
                 step.note_driver(module)
-            return proceed(*args, **kwargs)
+            return heard.make()
         if step is not None and private.in_function_transform():
             step.trace_from_now(_TRANSFORMS, is_late=False)
         elif step is not None:
-            return self._logged(Kind.MODULE, module, proceed, args, kwargs, frame)
-        return self.paused(proceed, args, kwargs)
+            return self._logged(Kind.MODULE, module, heard)
+        return self.paused(heard)
 
-    def on_function(
-        self, function: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_function(self, function: Any, heard: Heard) -> Any:
         self._bound_the_log()
-        if _starts_autograd(args):
-            self.before_forward(None, args, kwargs)
+        if _starts_autograd(heard.args):
+            self.before_forward(None, heard)
         if self.step is None or private.in_function_transform():
-            return self.paused(proceed, args, kwargs)
+            return self.paused(heard)
         callee = _all_but_the_first if private.is_ddp_sink(function) else function.apply
-        return self._logged(Kind.FUNCTION, callee, proceed, args, kwargs, frame)
+        return self._logged(Kind.FUNCTION, callee, heard)
 
-    def on_graph(
-        self, graph: CompiledGraph, frame: FrameType, proceed: Proceed, /, *args: Any
-    ) -> Any:
+    def on_graph(self, graph: CompiledGraph, heard: Heard) -> Any:
         self._bound_the_log()
-        if _starts_autograd(args) or any(isinstance(each, torch.nn.Parameter) for each in args):
-            self.before_forward(graph, args, {})
+        takes_a_weight = any(isinstance(each, torch.nn.Parameter) for each in heard.args)
+        if takes_a_weight or _starts_autograd(heard.args):
+            self.before_forward(graph, heard)
         if self.step is None:
-            return self.paused(proceed, args, {})
-        return self._logged(Kind.GRAPH, graph, proceed, args, {}, frame)
+            return self.paused(heard)
+        return self._logged(Kind.GRAPH, graph, heard)
 
-    def on_unwatched(
-        self, _: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_unwatched(self, _: Any, heard: Heard) -> Any:
         if is_capturing():
             self.observer.say_once("cuda graph", "What runs in a CUDA graph is not checked.")
-        return self.paused(proceed, args, kwargs)
+        return self.paused(heard)
 
-    def on_zero_grad(
-        self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_zero_grad(self, _: None, heard: Heard) -> Any:
         if self.step is not None:
             self.step.note_dropped_gradients()
-        return self.paused(proceed, args, kwargs)
+        return self.paused(heard)
 
-    def on_step(
-        self, call: StepCall, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        return proceed(*args, **kwargs)
+    def on_step(self, call: StepCall, heard: Heard) -> Any:
+        return heard.make()
 
-    def on_scaling(self, scale: Any, frame: FrameType, proceed: Proceed, /, loss: Any) -> Any:
-        result = proceed(loss)
+    def on_scaling(self, scale: Any, heard: Heard) -> Any:
+        result = heard.make()
         if self.step is not None:
             with self.step.internal():
                 self.step.checker.scaling.note_scale(scale)
-                self.step.checker.scaling.note_scaled(result, loss)
+                self.step.checker.scaling.note_scaled(result, heard.args[0])
         return result
 
-    def on_scalers_update(
-        self, _: None, frame: FrameType, proceed: Proceed, scaler: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self.step is not None and scaler.is_enabled():
-            self.step.note_scalers_update(scaler)
-        return self.paused(proceed, (scaler, *args), kwargs)
+    def on_scalers_update(self, _: None, heard: Heard) -> Any:
+        if self.step is not None and heard.args[0].is_enabled():
+            self.step.note_scalers_update(heard.args[0])
+        return self.paused(heard)
 
-    def on_batch(self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any) -> Any:
-        batch = self.paused(proceed, args, {})
+    def on_batch(self, _: None, heard: Heard) -> Any:
+        batch = self.paused(heard)
         with Internal():
             self.log.name_feeds("batch", batch)
         return batch
 
-    def on_backward(
-        self, _: None, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_backward(self, _: None, heard: Heard) -> Any:
         step, entry = self.step_for_backward(), None
         if step is None:
-            return self.paused(proceed, args, kwargs)
+            return self.paused(heard)
         with step.internal():
             around = environment(True, RandomState(with_others=False))
-            entry = self.log.add(Kind.BACKWARD, private.BACKWARD, (args, kwargs), frame, around)
-            step.before_backward(entry, args[0])
+            entry = self.log.add(
+                Kind.BACKWARD, private.BACKWARD, (heard.args, heard.kwargs), heard.frame, around
+            )
+            step.before_backward(entry, heard.args[0])
             reached = self.log.finish_backward(entry)
             self.earlier.trained.update(
                 x.callee for x in reached if x.kind in (Kind.MODULE, Kind.GRAPH)
@@ -343,34 +333,16 @@ class CallLogger(PausableMode):
             if any(step.made_unheard(held) for each in reached for held in each.held):
                 step.trace_from_now(_STRAY, is_late=True)
         try:
-            result = self._run(entry, proceed, args, kwargs)
+            result = self._run(entry, heard)
         finally:
             thread.backward_passes += self.is_outermost
-            has_updated = step.after_backward()
-        if has_updated:
-            thread.note_update()
-            step.check_after_updates_in_backward()
+        step.after_backward()
         return result
 
-    def before_optimizer(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
-        return self.optimizers.begin(optimizer, frame, closure)
-
-    def before_optimizer_in_backward(self, optimizer: Any, frame: FrameType) -> None:
-        if self.step is not None:
-            self.step.note_update_in_backward(optimizer, frame)
-
-    def after_optimizer(self, frame: FrameType) -> None:
-        self.optimizers.end(frame)
-
-    def recover(self, frame: FrameType) -> None:
-        self.optimizers.recover(frame)
-
-    def _logged(
-        self, kind: Kind, callee: Any, run: Proceed, args: Any, kwargs: Any, frame: FrameType,
-        traits: Traits | None = None,
-    ) -> Any:  # fmt: skip
+    def _logged(self, kind: Kind, callee: Any, heard: Heard, traits: Traits | None = None) -> Any:
         """Makes a call as an entry. With no `traits` it is the program's own code."""
         step, log, entry, has_grad = self.step, self.log, None, torch.is_grad_enabled()
+        _, args, kwargs, frame = heard
         internal = step.internal if step else Internal
         written: list[External] = []
         with internal():
@@ -387,37 +359,31 @@ class CallLogger(PausableMode):
                 # The update may be compiled too, so there is no later moment for this.
                 log.keep_values(held.tensor for held in entry.held if held.is_weight)
         if entry is None:
-            return self.paused(run, args, kwargs)
-        if step is None:
-            result = self._run(entry, run, args, kwargs)
-            with internal():
-                log.finish(entry, result, written)
-        elif traits:
-            if written:
-                step.before_write(written)
-            elif traits.name == "zero" and entry.from_gradients:
-                step.note_dropped_gradients()
-            result = self._run(entry, run, args, kwargs)
-            with internal():
-                log.finish(entry, result, written)
+            return self.paused(heard)
+        if step and not traits:
+            return self._run_programs_code(step, entry, heard)
+        if step and written:
+            step.before_write(written)
+        elif step and traits and traits.name == "zero" and entry.from_gradients:
+            step.note_dropped_gradients()
+        result = self._run(entry, heard)
+        with internal():
+            log.finish(entry, result, written)
+            if step and traits:
                 step.after_inline(traits, entry, args, result)
-        else:
-            result = self._run_programs_code(step, entry, run, args, kwargs)
         return result
 
-    def _run_programs_code(
-        self, step: Step, entry: Entry, run: Proceed, args: Any, kwargs: Any
-    ) -> Any:
+    def _run_programs_code(self, step: Step, entry: Entry, heard: Heard) -> Any:
         in_a_job = private.is_in_a_job()
         modules = entry.snapshot.modules() if entry.snapshot else ()
         if in_a_job and any(map(trainers.needs_other_processes, modules)):
             step.trace_from_now(_TALKS, is_late=False)
         collectives = private.collectives_made() if in_a_job else 0
         is_probed = False
-        if step.checks:
+        if step.needs.may_ask_for_the_run:
             with step.internal():
-                run, is_probed = probed(entry, run, self.earlier, step.checker.note_decisions)
-        result = self._run(entry, run, args, kwargs)
+                heard, is_probed = probed(entry, heard, self.earlier, step.checker.note_decisions)
+        result = self._run(entry, heard)
         with step.internal():
             self.log.finish(entry, result)
             if entry.kind is not Kind.FUNCTION and not step.went_backward:
@@ -439,10 +405,10 @@ class CallLogger(PausableMode):
             if not is_probed:
                 step.checker.note_undecided()
 
-    def _run(self, entry: Entry | None, run: Proceed, args: Any, kwargs: Any) -> Any:
+    def _run(self, entry: Entry | None, heard: Heard) -> Any:
         try:
             is_a_module = entry is not None and entry.kind is Kind.MODULE
-            return self.paused(run, args, kwargs, turns_on=is_a_module)
+            return self.paused(heard, turns_on=is_a_module)
         except Exception as error:
             # The error is not kept, since its traceback holds the tensors of the failed call.
             if entry is not None:

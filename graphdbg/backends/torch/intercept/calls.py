@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from graphdbg.backends.outcome import Update
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.containers import named_tensors
 from graphdbg.model.values import Array
@@ -17,8 +16,8 @@ class StepCall:
     """A trainer's own code makes its losses, results and updates, and may be compiled whole."""
     trains_for_a_trainer = False
     batch_axis: int | None = None
-    unheard_scale: float | None = None
-    """The loss scale, if a scaler works in compiled code, where nothing hears it."""
+    unheard_scale: Any = None
+    """The loss scale, if compiled code applies it, where nothing hears that."""
 
     def __init__(
         self,
@@ -38,10 +37,6 @@ class StepCall:
     def feeds(self) -> Mapping[str, Array]:
         readable = (pair for pair in self.fed_tensors() if tensors.can_be_copied(pair[1]))
         return {f"{name}:0": tensors.to_host(tensor) for name, tensor in readable}
-
-    def unheard_update(self) -> Update | None:
-        """After the step, what the scaler with the `unheard_scale` has done."""
-        return None
 
 
 class FoundCall(StepCall):

@@ -5,7 +5,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +37,23 @@ class ThreadState(threading.local):
 
 _IS_PAUSED = attrgetter("is_paused")
 thread = ThreadState()
+
+
+class Heard(NamedTuple):
+    """A call of the program's that has not been made yet."""
+
+    proceed: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    frame: FrameType
+    """The caller's."""
+
+    def make(self) -> Any:
+        return self.proceed(*self.args, **self.kwargs)
+
+    def through(self, handler: Callable[[Any, "Heard"], Any], subject: Any) -> "Heard":
+        """The same call, for `handler` to make."""
+        return self._replace(proceed=lambda *args, **kwargs: handler(subject, self))
 
 
 class OwnMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -76,16 +94,14 @@ class PausableMode(OwnMode):
         if is_on:
             private.FUNCTION_MODES.add(self)
 
-    def paused(
-        self, run: Callable[..., Any], args: Any, kwargs: Any, turns_on: bool = False
-    ) -> Any:
+    def paused(self, heard: Heard, turns_on: bool = False) -> Any:
         """With `turns_on` the mode is on afterwards, even if a Ctrl-C had knocked it off."""
         was_paused, was_busy = self.is_paused, thread.is_busy
         was_on = private.FUNCTION_MODES.remove(self)
         self.is_paused = True
         thread.note_busy()
         try:
-            return run(*args, **kwargs)
+            return heard.proceed(*heard.args, **heard.kwargs)
         finally:
             thread.is_busy = was_busy
             if self in self._listeners:

@@ -3,26 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.check.candidates import OptimizerStep, weights_of
 from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
 from graphdbg.backends.torch.replay.trace.sites import CallStack
-from graphdbg.backends.torch.step import Step
+
+if TYPE_CHECKING:
+    from graphdbg.backends.torch.intercept.call_logger import CallLogger
 
 _SMALL_OPTIMIZER_BYTES = 1 << 20
-
-
-class _Owner(Protocol):
-    step: Step | None
-
-    def switch(self, is_on: bool) -> None: ...
-
-    def step_for_update(self, has_closure: bool) -> Step | None: ...
-
-    def after_update(self) -> None: ...
 
 
 class _InProgress(NamedTuple):
@@ -31,7 +23,7 @@ class _InProgress(NamedTuple):
 
 
 class OptimizerFollower:
-    def __init__(self, owner: _Owner) -> None:
+    def __init__(self, owner: "CallLogger") -> None:
         self._owner = owner
         self.in_progress: _InProgress | None = None
         """The outermost: an optimizer may call another, or its base class."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial, wraps
 from types import FrameType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -22,9 +22,10 @@ from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
-from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
+from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread
 
-Proceed = Callable[..., Any]
+if TYPE_CHECKING:
+    from graphdbg.backends.torch.intercept.call_logger import CallLogger as Listener
 
 
 @dataclass(eq=False)
@@ -36,35 +37,13 @@ class CompiledGraph:
     compiled: Callable[..., Any]
 
 
-class Listener(Protocol):
-    """`tell` also calls its `on_...` methods.
-
-    Each of those takes a subject, the caller's frame, `proceed` and the call's arguments. It calls
-    `proceed` once with the arguments, and returns the result.
-    """
-
-    is_paused: bool
-
-    def before_optimizer(self, optimizer: Any, frame: FrameType, closure: Any) -> Any:
-        """Returns the closure to use."""
-
-    def before_optimizer_in_backward(self, optimizer: Any, frame: FrameType) -> None: ...
-
-    def after_optimizer(self, frame: FrameType) -> None: ...
-
-    def abandon(self) -> None: ...
-
-    def recover(self, frame: FrameType) -> None:
-        """Resumes if it paused for an optimizer's step that has raised since."""
-
-
-_joiners: list[Callable[[], Listener]] = []
+_joiners: list[Callable[[], "Listener"]] = []
 """Each gives a listener for a thread that turns out to use PyTorch."""
 unheard_update_checks: dict[object, Callable[[Any], None]] = {}
 """Each is given an optimizer that is about to step outside any run."""
 
 
-def listen_on_every_thread(join: Callable[[], Listener]) -> Callable[[], None]:
+def listen_on_every_thread(join: Callable[[], "Listener"]) -> Callable[[], None]:
     _joiners.append(join)
     _join()
     return partial(_joiners.remove, join)
@@ -93,13 +72,13 @@ def _join() -> None:
             thread.joined[join] = join()
 
 
-def _listeners(frame: FrameType) -> list[Listener]:
+def _listeners(frame: FrameType) -> list["Listener"]:
     if thread.is_silenced or private.in_backward():
         return []
     if _joiners:
         _join()
     for each in thread.listeners:
-        each.recover(frame)
+        each.optimizers.recover(frame)
     return [each for each in thread.listeners if not each.is_paused]
 
 
@@ -136,13 +115,13 @@ def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any
     callback = private.set_compiler_callback(None)
     try:
         frame = sys._getframe(2)
-        proceed = partial(call_from, frame, resuming(callback, function))
+        heard = Heard(partial(call_from, frame, resuming(callback, function)), args, kwargs, frame)
         if listeners := _listeners(frame):
             is_real = not (private.is_building_a_graph() or is_capturing())
             event = event if is_real else "on_unwatched"
         for listener in reversed(listeners):
-            proceed = partial(getattr(listener, event), subject, frame, proceed)
-        return proceed(*args, **kwargs)
+            heard = heard.through(getattr(listener, event), subject)
+        return heard.make()
     except KeyboardInterrupt:
         repair_after_interrupt()
         raise
@@ -240,17 +219,17 @@ def before_update(optimizer: Any, frame: FrameType, closure: Any) -> Any:
             look(optimizer)
         return closure
     if private.in_backward() and not thread.is_silenced:
-        for listener in thread.listeners:
-            listener.before_optimizer_in_backward(optimizer, frame)
+        for step in filter(None, (each.step for each in thread.listeners)):
+            step.note_update_in_backward(optimizer, frame)
     for listener in _listeners(frame):
-        closure = listener.before_optimizer(optimizer, frame, closure)
+        closure = listener.optimizers.begin(optimizer, frame, closure)
     return closure
 
 
 def after_update(frame: FrameType) -> None:
     try:
         for listener in list(thread.listeners):
-            listener.after_optimizer(frame)
+            listener.optimizers.end(frame)
     finally:
         thread.note_update()
 

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, wraps
@@ -13,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
+from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.stand_in import Observed, StandIn
 from graphdbg.backends.torch import errors, private, tensors
 from graphdbg.backends.torch.check.candidates import gradients_of, weights_of
@@ -23,7 +25,7 @@ from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
 from graphdbg.backends.torch.intercept.call_log.log import Entry
 from graphdbg.backends.torch.intercept.call_logger import CallLogger
 from graphdbg.backends.torch.intercept.calls import StepCall
-from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
+from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread
 from graphdbg.backends.torch.intercept.step_finder import StepFinder
 from graphdbg.backends.torch.internal import Internal
 
@@ -80,10 +82,12 @@ def _as_step(stand_in: Any, signed: Any, function: Any, args: Any, kwargs: Any) 
         observer.say_once("copy", _UNWATCHED_COPY)
         return function(*args, **kwargs)
     name, given = getattr(target, "__name__", type(target).__name__), by_name(signed, args, kwargs)
+    frame = sys._getframe(1)
+    heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
     call = StepCall(
         name, given, lambda: [("model", target), *given.items(), *variables_in_reach(target)]
     )
-    return CallLogger(observer, stand_in._graphdbg_earlier).run_step(call, function, args, kwargs)
+    return CallLogger(observer, stand_in._graphdbg_earlier).run_step(call, heard)
 
 
 class Function(StandIn):

@@ -7,7 +7,6 @@ needs no gradient, as in evaluation and generation, is a step of its own.
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
@@ -24,9 +23,8 @@ from graphdbg.backends.torch.intercept import patches
 from graphdbg.backends.torch.intercept.call_log.log import Entry, Produced
 from graphdbg.backends.torch.intercept.call_logger import CallLogger
 from graphdbg.backends.torch.intercept.calls import FoundCall, StepCall
-from graphdbg.backends.torch.intercept.function_mode import repair_after_interrupt, thread
+from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits
-from graphdbg.backends.torch.intercept.patches import Proceed
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.step import Step
 from graphdbg.model.graph import Owner
@@ -60,7 +58,7 @@ class StepFinder(CallLogger):
 
     def _give_way(self, error: Exception | None) -> None:
         try:
-            self.recover(sys._getframe())
+            self.optimizers.recover(sys._getframe())
             if not self.is_paused:
                 self.end(error=error)
         except KeyboardInterrupt:
@@ -71,13 +69,13 @@ class StepFinder(CallLogger):
         self._drop_step()
         super().after_interrupt()
 
-    def before_forward(self, callee: Any, args: Any, kwargs: Any) -> None:
+    def before_forward(self, callee: Any, heard: Heard) -> None:
         is_module = isinstance(callee, torch.nn.Module)
         if is_module and not _has_weights(callee):
             return  # a loss, a metric or a transform
         if self.step is not None and self._is_over(self.step):
             self.end()
-        given = by_name(layers.forward_of(callee), args, kwargs) if is_module else {}
+        given = by_name(layers.forward_of(callee), heard.args, heard.kwargs) if is_module else {}
         if self.step is None:
             self._open(given)
             return
@@ -115,10 +113,10 @@ class StepFinder(CallLogger):
         step = self.step
         if step is None:
             self._restart_between_steps()
-        elif step.is_kept_whole and not self.log.awaits_backward:
+        elif step.needs.waits and not self.log.awaits_backward:
             self.end()
         else:
-            step.make_room()
+            step.shorten(is_forced=True)
             self._unjudged_calls = []
 
     def after_forward(self, entry: Entry, result: Any) -> None:
@@ -175,21 +173,17 @@ class StepFinder(CallLogger):
         else:
             self.end()
 
-    def on_step(
-        self, call: StepCall, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_step(self, call: StepCall, heard: Heard) -> Any:
         """A trainer says where its steps begin and end."""
         self.end()
         logger = CallLogger(self.observer, self.earlier)
-        return self.paused(logger.run_step, (call, proceed, args, kwargs), {})
+        return self.paused(heard.through(logger.run_step, call))
 
-    def on_module(
-        self, module: Any, frame: FrameType, proceed: Proceed, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def on_module(self, module: Any, heard: Heard) -> Any:
         if private.is_replica(module):
-            return self.paused(proceed, args, kwargs)
+            return self.paused(heard)
         try:
-            return super().on_module(module, frame, proceed, *args, **kwargs)
+            return super().on_module(module, heard)
         except Exception as error:
             if self.log.entries and self.log.entries[-1].has_raised:
                 self.end(error=error)
@@ -233,7 +227,7 @@ class StepFinder(CallLogger):
             is_spoilt = bool(written and tensors.measure(written).bad)
             if not is_spoilt:
                 self._tell_of_bad_mixture()
-                log.restart(keeps=lambda entry: entry.awaits_backward or not entry.from_weights)
+                log.drop_uses_of_updated_weights()
         if is_spoilt:
             self.begin(FoundCall({}, self._give_way), is_past=True)
             self.end()

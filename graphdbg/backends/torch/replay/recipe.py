@@ -8,7 +8,6 @@ from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.outcome import Replaced, one_value_each
 from graphdbg.backends.rules.raised import with_raise
 from graphdbg.backends.rules.reconcile import Verdict, with_verdicts
-from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import UNCERTAIN_PURPOSES, Purpose, weights_of
 from graphdbg.backends.torch.check.checker import Checker
@@ -23,7 +22,6 @@ from graphdbg.backends.torch.intercept.call_log.log import (
     with_ancestors,
 )
 from graphdbg.backends.torch.intercept.function_mode import thread
-from graphdbg.backends.torch.ops import TRANSLATION
 from graphdbg.backends.torch.replay.reconcile import Symptoms
 from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.backends.torch.replay.replay_tracer import Injection
@@ -36,7 +34,6 @@ from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array
 
-_NOT_WATCHED = "This step was not watched, so its tensors are gone. `run -f` watches every step."
 _POISONED = (
     "New memory holds other leftovers each time, so the replay filled it with NaN to see what "
     "reads it unset."
@@ -61,8 +58,6 @@ class StepRecipe:
 
     def run(self, thorough: bool) -> Run:
         record, error = self._record, self._error
-        if not self._needs.may_ask_for_the_run:
-            return self._unwatched()
         entries: Sequence[Entry]
         if record.live:
             traced, entries = self._from_live(record.live), record.log.entries
@@ -88,14 +83,6 @@ class StepRecipe:
         tested = values_tested(error, traced.trace, traced.questions)
         names = filter(None, map(description.names_of.get, tested))
         return with_raise(run, error, list(dict.fromkeys(names)))
-
-    def _unwatched(self) -> Run:
-        record = self._record
-        readable = (each for each in record.feeds if tensors.can_be_copied(each.tensor))
-        feeds = {f"{each.feed}:0": tensors.to_host(each.tensor) for each in readable}
-        graph = graph_with_sources([], TRANSLATION)
-        run = RunBuilder().build(graph, record.call.fetch_names(), feeds, notes=[_NOT_WATCHED])
-        return with_raise(run, self._error, ()) if self._error else run
 
     def replay(self, replaced: Replaced) -> Run:
         entries, traced, _ = self._baseline

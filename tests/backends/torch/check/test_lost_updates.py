@@ -150,7 +150,9 @@ def test_a_sampler_may_reject_a_proposal(capsys):
     assert guarded == sample(3.0) and guarded[1] and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("options", [{"start": -9.0, "proposals": 9}, {"start": 3.0, "with_a_test": False}])
+@pytest.mark.parametrize(
+    "options", [{"start": -9.0, "proposals": 9}, {"start": 3.0, "with_a_test": False}]
+)
 def test_a_sampler_that_does_not_recover(options):
     assert_blames_the_mark(fault_of(lambda: sample(**options)))
 
@@ -205,8 +207,8 @@ def wolfe(weights):
 
 
 def leaky(x):
-    """Below -1 its gradient is NaN."""
-    return (x.square() + torch.where(x > -1, (x + 1).sqrt(), 0)).sum()
+    """Below -15 its gradient is NaN."""
+    return (x.square() + torch.where(x > -15, (x + 15).sqrt(), 0)).sum()
 
 
 @pytest.mark.parametrize(("make", "loss_of"), [(Backtracking, barrier), (wolfe, leaky)])

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from graphdbg.backends.outcome import Update
 from graphdbg.backends.torch.integrations.keras import private
 from graphdbg.backends.torch.intercept.calls import StepCall
-from graphdbg.backends.torch.internal import Internal
 
 
 class KerasCall(StepCall):
@@ -21,21 +19,7 @@ class KerasCall(StepCall):
         given = dict(zip(("x", "y", "sample_weight"), columns, strict=False))
         super().__init__(name, given, lambda: [("model", model)])
         self.trains_for_a_trainer = name == "train_step"
-        self._optimizer: Any = getattr(model, "optimizer", None)
-        has_scaler = isinstance(self._optimizer, private.scaler_class())
-        if has_scaler and self.trains_for_a_trainer and model.jit_compile:
-            with Internal():
-                self.unheard_scale = self._scale()
-
-    def _scale(self) -> float:
-        scaler = self._optimizer
-        if not scaler.built:
-            return float(scaler.initial_scale)
-        return float(private.tensor_of(scaler.dynamic_scale))
-
-    def unheard_update(self) -> Update | None:
-        if self.unheard_scale is None:
-            return None
-        # The count of good steps starts anew after a skip, and when the scale is raised.
-        has_restarted = not int(private.tensor_of(self._optimizer.step_counter))
-        return Update(has_restarted and self._scale() <= self.unheard_scale, self.unheard_scale)
+        scaler = getattr(model, "optimizer", None)
+        is_scaled = self.trains_for_a_trainer and isinstance(scaler, private.scaler_class())
+        if is_scaled and model.jit_compile:
+            self.unheard_scale = private.scale_of(scaler)

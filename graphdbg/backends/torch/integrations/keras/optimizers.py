@@ -21,6 +21,8 @@ class KerasOptimizer:
         self.state: dict[Any, dict[str, Any]] = {}
         self.found_inf: Any = None
         """As a GradScaler tells a fused optimizer."""
+        self.bad_gradients: list[Any] = []
+        """Those for which it is skipping the update. The weights need not hold them."""
         self.is_plain = True
         """It runs only Keras's own code, on the gradients that the weights hold."""
         self._variables: list[Any] = []
@@ -41,7 +43,8 @@ class KerasOptimizer:
         ) and all(x.grad is each for x, each in zip(weights, gradients, strict=False))
         if is_scaler:
             given = [each for each in gradients if isinstance(each, torch.Tensor)]
-            self.found_inf = torch.tensor(float(bool(tensors.measure(given).bad)))
+            self.bad_gradients = [given[place] for place in tensors.measure(given).bad]
+            self.found_inf = torch.tensor(float(bool(self.bad_gradients)))
         self.note_state(optimizer, variables)
 
     def note_state(self, optimizer: Any, variables: Sequence[Any]) -> None:
@@ -60,6 +63,7 @@ class KerasOptimizer:
 
     def note_return(self, optimizer: Any) -> None:
         """Its first call may have made its state."""
+        self.bad_gradients = []
         self.note_state(optimizer, self._variables[: len(self.param_groups[0]["params"])])
 
 

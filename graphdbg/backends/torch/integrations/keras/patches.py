@@ -118,7 +118,7 @@ def _scale_loss(original: Any) -> Any:
     def scale_loss(self: Any, loss: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, loss)
-        scale = private.tensor_of(self.dynamic_scale) if self.built else self.initial_scale
+        scale = private.scale_of(self)
         return patches.tell("on_scaling", scale, partial(original, self), (loss,), {})
 
     return wraps(original)(scale_loss)

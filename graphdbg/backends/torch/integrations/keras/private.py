@@ -57,6 +57,10 @@ def tensor_of(variable: Any) -> Any:
     return variable._value
 
 
+def scale_of(scaler: Any) -> Any:
+    return tensor_of(scaler.dynamic_scale) if scaler.built else scaler.initial_scale
+
+
 def set_tensor(variable: Any, tensor: Any) -> None:
     variable._value = tensor
 

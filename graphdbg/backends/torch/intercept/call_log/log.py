@@ -8,13 +8,15 @@ them, so the call log keeps no activation alive.
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain
 from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.containers import named_tensors, tensors_in
@@ -45,43 +47,28 @@ class Kind(Enum):
     """Its callee is the list of what it really gave, since a replay must not communicate."""
 
 
+@dataclass(eq=False, slots=True)
 class External:
     """A tensor that no entry made."""
 
-    __slots__ = (
-        "copy",
-        "feed",
-        "follows_weights",
-        "gradient_of",
-        "is_inline",
-        "is_scratch",
-        "is_stale",
-        "is_written",
-        "requires_grad",
-        "tensor",
-        "version",
-        "was_lazy",
-    )
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-        self.requires_grad: bool = tensor.requires_grad
-        self.version = private.version_of(tensor)
-        self.was_lazy: bool = torch.nn.parameter.is_lazy(tensor)
-        self.copy: Any = None
-        """Its value when the step first used it."""
-        self.is_inline = False
-        """An op outside any module took it."""
-        self.is_scratch = False
-        """It is a GradScaler's."""
-        self.follows_weights = False
-        """It was written from the updated weights, as their moving average is."""
-        self.is_written = False
-        self.is_stale = False
-        """It was written, and there was no room for a copy."""
-        self.gradient_of: Any = None
-        self.feed = ""
-        """Its name, if the step was given it."""
+    tensor: Any
+    requires_grad: bool
+    version: int
+    was_lazy: bool
+    feed: str
+    """Its name, if the step was given it."""
+    copy: Any = None
+    """Its value when the step first used it."""
+    gradient_of: Any = None
+    is_inline: bool = False
+    """An op outside any module took it."""
+    is_scratch: bool = False
+    """It is a GradScaler's."""
+    is_written: bool = False
+    is_stale: bool = False
+    """It was written, and there was no room for a copy."""
+    follows_weights: bool = False
+    """It was written from the updated weights, as their moving average is."""
 
     @property
     def is_weight(self) -> bool:
@@ -91,37 +78,37 @@ class External:
         return isinstance(tensor, torch.nn.Parameter) and not layers.are_in_use()
 
 
+@dataclass(eq=False, slots=True)
 class Produced:
     """One result of an entry."""
 
-    __slots__ = ("entry", "index", "requires_grad", "tensor")
-
-    def __init__(self, entry: "Entry", index: int, tensor: Any) -> None:
-        self.entry, self.index = entry, index
-        self.tensor = weakref.ref(tensor)
-        self.requires_grad: bool = tensor.requires_grad
+    entry: "Entry"
+    index: int
+    tensor: weakref.ref[Any]
+    requires_grad: bool
 
 
+@dataclass(eq=False, slots=True, repr=False)
 class Entry:
-    __slots__ = (
-        "arguments", "awaits_backward", "callee", "environment", "from_gradients",
-        "from_updated_weights", "from_weights", "has_raised", "held", "kind", "losses", "number",
-        "size", "snapshot", "sources", "stack",
-    )  # fmt: skip
-
-    def __init__(self, kind: Kind, callee: Any, stack: CallStack, around: Environment) -> None:
-        self.kind, self.callee, self.stack, self.environment = kind, callee, stack, around
-        self.number = 0
-        self.arguments: Any = None
-        self.sources: list[Produced] = []
-        self.held: list[External] = []
-        self.losses: list[Produced | External | None] = []
-        """Of a backward pass, as they were before any scaling."""
-        self.snapshot: ModuleSnapshot | None = None
-        self.has_raised = self.from_gradients = self.from_weights = self.awaits_backward = False
-        self.from_updated_weights = False
-        """By inline calls alone, and from weights that are being trained."""
-        self.size = _ENTRY_BYTES + (around.random.size if around.random else 0)
+    kind: Kind
+    callee: Any
+    stack: CallStack
+    environment: Environment
+    size: int
+    """Roughly, in bytes, without the tensors that it holds."""
+    number: int = 0
+    arguments: Any = None
+    sources: list[Produced] = field(default_factory=list)
+    held: list[External] = field(default_factory=list)
+    losses: Sequence[Produced | External | None] = ()
+    """Of a backward pass, as they were before any scaling."""
+    snapshot: ModuleSnapshot | None = None
+    has_raised: bool = False
+    awaits_backward: bool = False
+    from_gradients: bool = False
+    from_weights: bool = False
+    from_updated_weights: bool = False
+    """By inline calls alone, and from weights that are being trained."""
 
 
 def is_compiled(entry: Entry) -> bool:
@@ -138,10 +125,6 @@ def results_of(entry: Entry, result: Any) -> list[Any]:
 def with_ancestors(entries: Iterable[Entry]) -> list[Entry]:
     found = reachable(entries, lambda entry: [made.entry for made in entry.sources])
     return sorted(found, key=lambda entry: entry.number)
-
-
-def _awaits_backward(entry: Entry) -> bool:
-    return entry.awaits_backward
 
 
 def _reached_by_gradients(entries: Iterable[Entry]) -> set[Entry]:
@@ -193,15 +176,25 @@ class CallLog:
         self._by_storage: dict[int, list[External]] = {}
         self._gradients: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
-    def restart(self, keeps: Callable[[Entry], bool] = _awaits_backward) -> None:
+    def restart(self) -> None:
         """Forgets all but what a later backward pass may go through, such as a GAN's generator."""
-        self._made = {key: made for key, made in self._live() if keeps(made.entry)}
+        self._made = {key: made for key, made in self._live() if made.entry.awaits_backward}
         self._feeds = {key: feed for key, feed in self._feeds.items() if feed[0]() is not None}
         self._clear()
         if self._made and _is_too_much_to_carry(
             with_ancestors(x.entry for x in self._made.values())
         ):
             self._made = {}
+
+    def drop_uses_of_updated_weights(self) -> None:
+        """Between steps, once they are checked. The calls that made the next batch stay."""
+        self.entries = [each for each in self.entries if not each.from_updated_weights]
+        self.held = [each for each in self.held if not (each.is_weight or each.follows_weights)]
+        self._current = {id(each.tensor): each for each in self.held}
+        self._by_storage = {
+            k: x for k, x in self._by_storage.items() if id(x[0].tensor) in self._current
+        }
+        self.values_before, self.has_used_updated_weights = {}, False
 
     @property
     def is_heavy(self) -> bool:
@@ -275,12 +268,14 @@ class CallLog:
         self._gradients[id(gradient)] = (weakref.ref(gradient), weight)
 
     def hold(self, tensor: Any) -> External:
-        held = self._current.get(id(tensor))
-        if held is not None and held.version == private.version_of(tensor):
+        held, version = self._current.get(id(tensor)), private.version_of(tensor)
+        if held is not None and held.version == version:
             return held
-        held = self._current[id(tensor)] = External(tensor)
+        held = External(
+            tensor, tensor.requires_grad, version, is_lazy(tensor), self.feed_name(tensor)
+        )
+        self._current[id(tensor)] = held
         self.held.append(held)
-        held.feed = self.feed_name(tensor)
         reference, weight = self._gradients.get(id(tensor), (None, None))
         if reference and reference() is tensor:
             held.gradient_of = weight
@@ -337,16 +332,12 @@ class CallLog:
                 self.values_before[id(weight)] = weight.detach().clone()
 
     def add(
-        self,
-        kind: Kind,
-        callee: Any,
-        arguments: Any,
-        frame: FrameType | None,
-        around: Environment,
+        self, kind: Kind, callee: Any, arguments: Any, frame: FrameType | None, around: Environment
     ) -> Entry:
         assert private.is_quiet()
         is_inline = kind is Kind.FUNCTION or kind is Kind.GRAPH
-        entry = Entry(kind, callee, CallStack(frame), around)
+        size = _ENTRY_BYTES + (around.random.size if around.random else 0)
+        entry = Entry(kind, callee, CallStack(frame), around, size)
         has_weights = False
 
         def keep(tensor: Any) -> Produced | External:
@@ -398,12 +389,14 @@ class CallLog:
         self.finish(self.add(Kind.FUNCTION, remade[0], (remade[1], {}), frame, around), tensor)
         return self.made(tensor)
 
-    def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> bool:
-        """Notes the entry's results, and returns whether it had any."""
+    def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> None:
+        """Notes the entry's results."""
         results = results_of(entry, result)
         for index, tensor in enumerate(results):
             if id(tensor) not in self._current and not isinstance(tensor, torch.nn.Parameter):
-                self._made[id(tensor)] = Produced(entry, index, tensor)
+                self._made[id(tensor)] = Produced(
+                    entry, index, weakref.ref(tensor), tensor.requires_grad
+                )
         entry.awaits_backward = entry.awaits_backward and any(t.requires_grad for t in results)
         state = entry.snapshot.held if entry.snapshot else ()
         for held in (*entry.held, *state, *written):
@@ -412,7 +405,6 @@ class CallLog:
                 if not held.is_written and held.gradient_of is None:
                     held.is_written, held.is_stale = True, held.copy is None
                     self._earlier.write_to_inputs |= held.is_stale and not held.is_weight
-        return bool(results)
 
     def add_collective(
         self, given: Any, result: Any, frame: FrameType, around: Environment
@@ -425,7 +417,8 @@ class CallLog:
         is_small = sum(each.nbytes for each in touched) <= _ALWAYS_COPIED_BYTES
         real = [each.clone() for each in touched] if result is None and is_small else touched
         entry = self.add(Kind.COLLECTIVE, real, (tuple(taken), {}), frame, around)
-        self._made.update((id(x), Produced(entry, index, x)) for index, x in enumerate(touched))
+        for index, tensor in enumerate(touched):
+            self._made[id(tensor)] = Produced(entry, index, weakref.ref(tensor), False)
 
     def finish_backward(self, entry: Entry) -> list[Entry]:
         """Returns the entries that the gradients went through."""

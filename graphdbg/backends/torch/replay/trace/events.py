@@ -50,8 +50,7 @@ class Trace:
 
     def add_same(self, operator: Operator, value: Value, site: OpSite, name: str) -> Value:
         """Gives a value a node of another name."""
-        event = Event(operator, [value], [copy.copy(value)], site)
-        event.autograd, event.name = (False, -1), name
+        event = Event(operator, [value], [copy.copy(value)], site, (False, -1), name)
         self.events.append(event)
         self.memory.held += event.outputs
         return event.outputs[0]  # type: ignore[no-any-return]
@@ -72,8 +71,7 @@ class Trace:
             arguments.append(item)
         for tensor in tensors_in([given[place] for place in places]):
             self.memory.before_write(tensor, operator.writes_a_part)
-        event = Event(operator, arguments, [], site)
-        event.autograd = autograd
+        event = Event(operator, arguments, [], site, autograd)
         self.events.append(event)
         return event
 

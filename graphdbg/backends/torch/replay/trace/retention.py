@@ -66,8 +66,6 @@ class Retention:
         self._judged = 0
         self._explaining: set[Value] = set()
         self._has_met_a_nan = False
-        self._same_as: dict[Value, Value] = {}
-        """For a view of all of another value's elements, that value."""
 
     @cached_property
     def _room(self) -> float:
@@ -83,11 +81,6 @@ class Retention:
         """At the end, what fits is kept too, the smallest first."""
         memory, events = self._trace.memory, self._trace.events[self._judged :]
         self._judged = len(self._trace.events)
-        self._note_views(events)
-        check([value for value in memory.held if value not in self._same_as])
-        for value in memory.held:
-            if (base := self._same_as.get(value)) and base.is_checked and not base.faults:
-                value.is_checked = True
         check(memory.held)
         if self.spares_weights:
             self.spare(value for value, tensor in memory.outside.items() if tensor.requires_grad)
@@ -141,14 +134,6 @@ class Retention:
 
         self.spare(reachable(losses, sources))
 
-    def _note_views(self, events: list[Event]) -> None:
-        for event in events:
-            if event.operator and event.operator.is_view:
-                pair = [*values_in(event.arguments)[:1], *values_in(event.outputs)[:1]]
-                if len(pair) == 2 and _has_same_elements(event, *pair):
-                    base, view = pair
-                    self._same_as[view] = self._same_as.get(base, base)
-
     def _keep(self, values: list[Value]) -> None:
         for value in values:
             is_new = value.tensor is not None and value not in self._explaining
@@ -165,14 +150,7 @@ class Retention:
                 value.tensor = tensor.clone()
             return
         if value.summary is None and (self._keeps_statistics or is_final):
-            base = self._same_as.get(value, value)
-            base.summary = value.summary = base.summary or tensors.summarize(tensor, value.faults)
+            value.summary = tensors.summarize(tensor, value.faults)
         value.drop(Missing.NOT_KEPT)
         if self._capacity is not None:
             self.notes = [budget.SHORT_OF_MEMORY]
-
-
-def _has_same_elements(event: Event, base: Value, view: Value) -> bool:
-    assert event.operator
-    is_whole = event.operator.name in ("alias", "detach", "permute", "t", "transpose", "view")
-    return is_whole and view.dtype is base.dtype and base.shape is not None

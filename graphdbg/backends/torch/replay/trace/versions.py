@@ -4,6 +4,7 @@ A value is a plain reference until something is about to write to its storage; t
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -22,28 +23,18 @@ _SMALL_BYTES = 1 << 12
 _WORTH_SHARING = 1 << 16
 
 
+@dataclass(eq=False, slots=True)
 class Value:
     """One version of one tensor."""
 
-    __slots__ = (
-        "dtype",
-        "faults",
-        "is_checked",
-        "is_read",
-        "missing",
-        "shape",
-        "summary",
-        "tensor",
-    )
-
-    def __init__(self, tensor: Any, missing: str | None = None) -> None:
-        self.tensor: Any = None if missing else tensor
-        self.missing = missing
-        self.dtype = tensor.dtype
-        self.shape: Any = None if missing else tensor.shape
-        self.is_checked = self.is_read = False
-        self.faults: NonFinite | None = None
-        self.summary: Summary | None = None
+    tensor: Any
+    dtype: Any
+    shape: Any
+    missing: str | None = None
+    is_checked: bool = False
+    is_read: bool = False
+    faults: NonFinite | None = None
+    summary: Summary | None = None
 
     def drop(self, reason: str) -> None:
         """One that was never checked loses its shape, which says that a fault may pass through."""
@@ -52,25 +43,21 @@ class Value:
             self.shape = None
 
 
+@dataclass(eq=False, slots=True)
 class Event:
     """An op that ran; or with no operator, a tensor that came from outside or from writes."""
 
-    __slots__ = ("arguments", "autograd", "name", "operator", "outputs", "site", "times")
-
-    def __init__(
-        self, operator: Operator | None, arguments: list[Any], outputs: list[Any], site: OpSite
-    ) -> None:
-        self.operator = operator
-        self.arguments = arguments
-        """With a Value for each tensor."""
-        self.outputs = outputs
-        """Values, or lists of them."""
-        self.site = site
-        self.autograd: tuple[bool, int] | None = None
-        """Whether it is a backward op, and the sequence number that it shares with its partner."""
-        self.times = (0.0, 0.0)
-        self.name = ""
-        """For its node, in place of the usual one."""
+    operator: Operator | None
+    arguments: list[Any]
+    """With a Value for each tensor."""
+    outputs: list[Any]
+    """Values, or lists of them."""
+    site: OpSite
+    autograd: tuple[bool, int] | None = None
+    """Whether it is a backward op, and the sequence number that it shares with its partner."""
+    name: str = ""
+    """For its node, in place of the usual one."""
+    times: tuple[float, float] = (0.0, 0.0)
 
 
 def values_in(items: list[Any]) -> list[Value]:
@@ -79,17 +66,6 @@ def values_in(items: list[Any]) -> list[Value]:
 
 
 class Storage:
-    __slots__ = (
-        "current",
-        "earlier",
-        "keeper",
-        "may_have_gaps",
-        "outside",
-        "partial_writes",
-        "uninitialized",
-        "writes",
-    )
-
     def __init__(self, keeper: Any, uninitialized: bool = False) -> None:
         self.keeper = keeper
         """The storage itself; after `let_go`, a weak reference that forgets it when it dies."""
@@ -198,10 +174,10 @@ class Versions:
         return list(storage.current.values())[:1]
 
     def _new(self, tensor: Any, missing: str | None) -> Value:
-        value = Value(_held(tensor), missing)
-        if not missing:
-            self.held.append(value)
-        return value
+        if missing:
+            return Value(None, tensor.dtype, None, missing)
+        self.held.append(Value(_held(tensor), tensor.dtype, tensor.shape))
+        return self.held[-1]
 
     def made(self, tensor: Any, uninitialized: bool = False, is_view: bool = False) -> Value:
         """The value of a tensor that an op has returned."""
@@ -225,7 +201,7 @@ class Versions:
 
     def _copy_or_absence(self, tensor: Any, uninitialized: bool) -> Value:
         if uninitialized or not tensor.is_mkldnn:
-            return Value(tensor, tensors.why_unreadable(tensor))
+            return self._new(tensor, tensors.why_unreadable(tensor))
         with private.Quiet():
             copy = tensor.to_dense()
         self.held_bytes += copy.nbytes
