@@ -24,7 +24,6 @@ LIBRARIES = [
     "expecttest",
     "flax",
     "google",
-    "google_crc32c",
     "huggingface_hub",
     "ipykernel",
     "jupyter_client",

@@ -2,7 +2,6 @@
 
 import argparse
 from contextlib import suppress
-from typing import Any
 
 from graphdbg.backends.registry import stand_in_for
 from graphdbg.cli.prompting import add_prompt_arguments
@@ -31,10 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     debugger = Debugger(Options(ui=arguments.ui, commands=arguments.commands))
     debugger.guide = _GUIDE
-
-    def debug(session: Any) -> Any:
-        return stand_in_for(session, debugger)
-
     with suppress(SystemExit):  # leaving the demo is no failure
-        train(debug)
+        train(lambda session: stand_in_for(session, debugger))
     return 0

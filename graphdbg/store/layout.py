@@ -29,7 +29,7 @@ UNFINISHED = ".unfinished-"
 ABANDONED_SECONDS = 3600
 MAX_JSON_BYTES = 1 << 30
 
-_RUN_FOLDER = re.compile(r"run_([1-9]\d{0,17})_(0|[1-9]\d{0,17})(_fault)?")
+RUN_FOLDER = re.compile(r"run_([1-9]\d{0,17})_(0|[1-9]\d{0,17})(_fault)?")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
@@ -51,17 +51,13 @@ def run_folders(root: Path) -> list[RunFolder]:
         names = os.listdir(root)
     except FileNotFoundError:
         return []
-    matches = filter(None, map(_RUN_FOLDER.fullmatch, names))
+    matches = filter(None, map(RUN_FOLDER.fullmatch, names))
     return sorted(RunFolder(int(match[1]), int(match[2]), bool(match[3])) for match in matches)
 
 
 def is_root(folder: Path) -> bool:
     shared = (folder / GRAPHS, folder / SOURCES)
     return os.path.lexists(folder / MARKER) or all(map(os.path.isdir, shared))
-
-
-def is_run_name(name: str) -> bool:
-    return bool(_RUN_FOLDER.fullmatch(name))
 
 
 def rank_name(rank: int) -> str:
@@ -139,16 +135,13 @@ def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def check_version(root: Path) -> int:
-    path = root / MARKER
-    with reading(path):
-        version = read_json(root, path)["format"]
-        if version > FORMAT_VERSION:
+def check_version(root: Path) -> None:
+    with reading(root / MARKER):
+        if (version := read_json(root, root / MARKER)["format"]) > FORMAT_VERSION:
             raise NewerFormatError(
                 f"{root} has dump format {version}, and this graphdbg reads up to "
                 f"{FORMAT_VERSION}. Upgrade graphdbg to open it."
             )
-        return int(version)
 
 
 class NewerFormatError(DumpError):

@@ -123,7 +123,7 @@ class SharedFiles:
         for run in self._uses.keys() - names:
             self.remove_run(run)
         is_complete = True
-        for run in filter(layout.is_run_name, names - self._uses.keys()):
+        for run in filter(layout.RUN_FOLDER.fullmatch, names - self._uses.keys()):
             try:
                 self.add_run(run, self._read_uses(run))
             except OSError:

@@ -3,8 +3,10 @@
 import re
 import struct
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
+
+import google_crc32c
 
 MAX_RECORD_BYTES = 256 << 20
 """A longer record is skipped, so that a file cannot claim any amount of memory."""
@@ -13,37 +15,10 @@ _BLOCK = 1 << 18
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _LIKELY_HEADER = re.compile(rb"(?!\0{4})(?=.{4}\0{4}.{4})", re.DOTALL)
-_CASTAGNOLI = 0x82F63B78
-
-
-@cache
-def _crc_table() -> list[int]:
-    table = list(range(256))
-    for _ in range(8):
-        table = [crc >> 1 ^ _CASTAGNOLI * (crc & 1) for crc in table]
-    return table
-
-
-def portable_crc(data: bytes) -> int:
-    """CRC-32C for where TensorBoard is installed without the rest of the extra. It is slow."""
-    table, crc = _crc_table(), 0xFFFFFFFF
-    for byte in data:
-        crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
-    return crc ^ 0xFFFFFFFF
-
-
-@cache
-def _crc_function() -> Callable[[bytes], int]:
-    try:
-        import google_crc32c
-    except ImportError:
-        return portable_crc
-    function: Callable[[bytes], int] = google_crc32c.value
-    return function
 
 
 def _checksum(data: bytes) -> int:
-    crc = _crc_function()(data)
+    crc: int = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 

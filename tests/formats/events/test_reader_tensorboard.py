@@ -2,7 +2,6 @@ import math
 import os
 import struct
 
-import google_crc32c
 import numpy as np
 import pytest
 from hypothesis import given
@@ -176,11 +175,6 @@ def test_a_histogram_reads_back_as_it_was_written(array):
     (value,) = protos.parse("Summary", encode_points({"w": point})).value
     back = Decoder().point(0, value)
     assert back.spread[1:] == point.spread[1:] and back.value == pytest.approx(point.value)
-
-
-@given(st.binary())
-def test_the_portable_checksum_agrees(data):
-    assert records.portable_crc(data) == google_crc32c.value(data)
 
 
 @pytest.mark.parametrize("value", [1e300, 1e-300])
