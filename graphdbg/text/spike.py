@@ -48,6 +48,8 @@ def _trends(report: SpikeReport, history: History | None) -> list[Line]:
 
 def _samples(report: SpikeReport) -> list[Line]:
     run, found = report.run, report.samples
+    if report.lacks_the_leap:
+        return [line("not known, since most of the loss is of a micro-batch that was not kept")]
     if not found:
         return [
             line("the loss could not be split by sample: its terms were not traced to the batch")

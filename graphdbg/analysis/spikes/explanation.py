@@ -11,12 +11,13 @@ import numpy as np
 
 from graphdbg.analysis.elements import value_of
 from graphdbg.analysis.spikes.samples import Shares, shares_of
-from graphdbg.analysis.training import loss_of
+from graphdbg.analysis.training import loss_of, number_in
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.spike import Leap, Spike
 
 MOST_LAYERS = 3
 _GROWTH = 2.0
+_LEAST_SHARE = 0.5
 _LAST_PART = re.compile(r"[./][^./]*$")
 
 
@@ -31,7 +32,15 @@ class SpikeReport:
 
     @cached_property
     def samples(self) -> list[Shares]:
-        return shares_of(self.run, self.loss) if self.loss else []
+        return shares_of(self.run, self.loss) if self.loss and not self.lacks_the_leap else []
+
+    @property
+    def lacks_the_leap(self) -> bool:
+        """Whether the run is a micro-batch with less than its share of the step's loss."""
+        if not (self.loss and self.run.micro_batch and self.spike.loss):
+            return False
+        share = number_in(self.run, self.loss) / self.spike.loss
+        return share * self.run.micro_batch[1] < _LEAST_SHARE
 
     @cached_property
     def layers(self) -> list[Leap]:

@@ -31,7 +31,7 @@ def repeating(tokens):
 def explained(step, arguments, root, **facts):
     loss = graphdbg.record(step, root)(*arguments)
     run = graphdbg.open_dump(root).latest
-    vars(run).update(facts, spike=Spike((), loss.item()))
+    vars(run).update({"spike": Spike((), loss.item()), **facts})
     return ask(run, "why"), Report(diagnose(run)).as_json()["spike"]
 
 
@@ -73,6 +73,12 @@ def test_no_sample_is_named_past_an_op_that_hides_the_order(moved, tmp_path):
 
     text, found = explained(step, tokens_and_labels(), tmp_path)
     assert "could not be split by sample" in text and found["samples"] is None
+
+
+def test_no_sample_is_named_in_a_micro_batch_that_did_not_leap(tmp_path):
+    facts = {"spike": Spike((), 1000.0), "micro_batch": (4, 4)}
+    text, found = explained(BATCH_FIRST["padded"], tokens_and_labels(), tmp_path, **facts)
+    assert "a micro-batch that was not kept" in text and found["samples"] is None
 
 
 def time_first():
