@@ -23,7 +23,7 @@ from graphdbg.model.errors import describe
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.session.dumping import Dumper
-from graphdbg.session.means import RunningMeans
+from graphdbg.session.means import TOO_COARSE, RunningMeans
 from graphdbg.session.options import Options
 from graphdbg.session.process.exits import close_at_exit, fail_at_exit
 from graphdbg.session.spikes import Spikes
@@ -194,6 +194,8 @@ class BaseObserver(ABC):
             of_the_batch = self._means.undo(turn.averaging, values)
             if LOSS in of_the_batch:
                 turn.values = {**values, LOSS: of_the_batch[LOSS]}
+            elif self.options.spikes and values and not of_the_batch:
+                self.say_once("means", TOO_COARSE)
         self._watches.take(turn.number, turn.values)
         if self._spikes:
             turn.spike = self._spikes.judge(turn, outcome, of_the_batch, is_final=True)

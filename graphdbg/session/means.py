@@ -13,6 +13,10 @@ from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run
 from graphdbg.model.values import Array, scalar_floats
 
+TOO_COARSE = (
+    "The trainer gives only the mean loss of the epoch, from which this batch's own cannot be "
+    "worked out. A spike may go unseen until the next epoch."
+)
 _ROUNDING = 0.1
 _PRECISION = 2.0**-22
 
