@@ -27,6 +27,7 @@ from graphdbg.backends.rules.hidden_nans import (
     lookouts,
 )
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import node_of
 from graphdbg.model.values import count_non_finite, is_finite
 
 _LARGEST_LITERAL = 4096  # elements; a larger constant is taken for a weight, and is not read
@@ -48,7 +49,7 @@ class Lookouts:
             elif node.name in model.weights and not is_finite(model.weights[node.name]):
                 self._bad_weights[tensor] = [model.weights[node.name]]
         level = session.get_session_options().graph_optimization_level
-        plan = Exposure(only=frozenset(inner))
+        plan = Exposure(only=frozenset(map(node_of, inner)))
         self._exposed = ExposedSession(session, model, plan, level) if inner else None
         unseen = inner - self._exposed.tensors if self._exposed else inner
         self._unseen = sorted({each.node for each in found if each.tensor in unseen})

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,6 @@ import onnx.inliner
 
 from graphdbg.backends.onnx.graph.outline import Outline, element_name, subgraphs
 from graphdbg.backends.onnx.replay.buffers import Copies, external_tensors
-from graphdbg.backends.onnx.replay.opsets import nodes_in, opset_of
 from graphdbg.backends.onnx.values import dtype_of, is_native, is_small_float
 from graphdbg.model.values import Array, all_finite, is_finite
 
@@ -26,18 +26,19 @@ class Model:
         self.copies = copies
         if copies:
             copies.redirect(proto)
+            folder = str(copies.folder)
         self.proto = _prepared(proto, needs_types)
-        self.weights_folder = _resolve_external(
-            self.proto, str(copies.folder) if copies else folder
-        )
-        self.has_batched_scans = opset_of(self.proto) == _BATCHED_SCAN_OPSET
+        self.weights_folder = _resolve_external(self.proto, folder)
+        versions = {each.domain: each.version for each in self.proto.opset_import}
+        self.opset: int = versions.get("", versions.get("ai.onnx", 0))
+        self.has_batched_scans = self.opset == _BATCHED_SCAN_OPSET
         self.outline = self._outlined()
         nodes = self.outline.graph.nodes.values()
         self.random = [node.name for node in nodes if node.op_type.startswith(_RANDOM)]
 
     def _outlined(self) -> Outline:
         """A batched Scan is outlined with its lengths last, so its inputs match its body's."""
-        nodes = nodes_in(self.proto.graph) if self.has_batched_scans else ()
+        nodes = _nodes_in(self.proto.graph) if self.has_batched_scans else ()
         scans = [node for node in nodes if node.op_type == "Scan"]
         for node in scans:
             node.input.append(node.input.pop(0))
@@ -75,6 +76,13 @@ class Model:
         if not size:
             return np.empty(shape, dtype_of(element))
         return np.asarray(np.memmap(path, dtype_of(element), "r", offset, (size,))).reshape(shape)
+
+
+def _nodes_in(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for body in subgraphs(node):
+            yield from _nodes_in(body)
 
 
 def _prepared(model: Any, needs_types: bool) -> Any:

@@ -37,6 +37,14 @@ class Instruction:
         """Names the value that tells which branch ran, or how many iterations."""
         return f"{self.name}:runs"
 
+    def nodes(self) -> Iterator[str]:
+        """Its own name, and that of each node in its bodies."""
+        yield self.name
+        for body in self.bodies:
+            yield from body.inputs.values()
+            for each in body.instructions:
+                yield from each.nodes()
+
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (each for each in self.proto.attribute if each.name == name)
         return next(map(onnx.helper.get_attribute_value, found), default)

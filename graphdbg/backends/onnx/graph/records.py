@@ -1,46 +1,41 @@
 """Puts captured values into the order of execution."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.graph.outline import Block, Instruction, read_by
-from graphdbg.backends.onnx.replay.twin import TwinRun
 from graphdbg.backends.rules.budget import BudgetedBuilder
 from graphdbg.model.graph import Kind, node_of
 from graphdbg.model.run import Missing, TensorRecord
 from graphdbg.model.values import Array, dtype_name
 
+if TYPE_CHECKING:
+    from graphdbg.backends.onnx.graph.model import Model
+    from graphdbg.backends.onnx.graph.outline import Block, Instruction
+    from graphdbg.backends.onnx.replay.twin import TwinRun
+
 _UNKNOWN = object()
 
 
 class Records:
-    def __init__(
-        self, model: Model, capture: TwinRun, given: Mapping[str, Any], keeps_all: bool
-    ) -> None:
-        """`given` has the values that were fed or injected, by tensor."""
+    def __init__(self, model: Model, capture: TwinRun, keeps_all: bool) -> None:
         self.builder = BudgetedBuilder(keeps_all)
         self.latest: dict[str, TensorRecord] = {}
         self.items: dict[str, list[str]] = {}
         """The tensors that hold the items of each ragged sequence."""
-        self._model, self._capture, self._given = model, capture, given
+        self._model, self._capture = model, capture
         self._pending = {tensor: iter(each) for tensor, each in capture.executions.items()}
-        self._latest_values: dict[str, Array | None] = {}
         self._untaken: list[Block] = []
         top = model.outline.top
         for name in top.inputs.values():
-            self.add(f"{name}:0", given.get(f"{name}:0"))
+            self.add(f"{name}:0", capture.given.get(f"{name}:0"))
         self._weights(top)
-        last_readers = {name: each for each in top.instructions for name in read_by(each.proto)}
         for place, instruction in enumerate(top.instructions[: capture.completed]):
             if place in capture.later:
                 self._take_portion(place)
             self._instruction(instruction)
-            for name in (*read_by(instruction.proto), *instruction.proto.output):
-                if last_readers.get(name, instruction) is instruction:
-                    self._latest_values.pop(model.outline.graph.aliases.get(name, ""), None)
         for block in (each for body in self._untaken for each in body.blocks()):
             for tensor in (
                 each for instruction in block.instructions for each, _ in instruction.outputs
@@ -72,9 +67,6 @@ class Records:
         values = (self.builder.values[record.order] for record in found if record)
         return [each for each in values if each is not None]
 
-    def lacks(self, tensor: str) -> bool:
-        return not self.values_of(tensor)
-
     def place_of(self, tensor: str, value: Array | list[Array]) -> dict[str, Array]:
         """A copy of a result of the program's, by the tensors that stand for it or its items."""
         if isinstance(value, list) and len({each.shape for each in value}) == 1:
@@ -94,7 +86,7 @@ class Records:
         passed = (source.tensor_name, source.iteration) if source else None
         is_new = self._model.outline.graph.nodes[node].kind is Kind.OP
         record = self.builder.add(node, int(slot), value, is_new=is_new, source=passed, **rest)
-        self.latest[tensor], self._latest_values[tensor] = record, value
+        self.latest[tensor] = record
 
     def _next(self, tensor: str) -> Any:
         return next(self._pending[tensor]) if tensor in self._pending else _UNKNOWN
@@ -111,7 +103,8 @@ class Records:
     def _weights(self, block: Block) -> None:
         for name in block.weights:
             if (tensor := f"{name}:0") not in self.latest:
-                self.add(tensor, self._given.get(tensor, self._model.weights.get(name, _UNKNOWN)))
+                own = self._model.weights.get(name, _UNKNOWN)
+                self.add(tensor, self._capture.given.get(tensor, own))
 
     def _block(self, block: Block) -> None:
         self._weights(block)
@@ -131,8 +124,8 @@ class Records:
         passed = {f"{instruction.name}:{slot}": each for slot, each in enumerate(sources)}
         for tensor, _ in instruction.outputs:
             self.add(tensor, self._next(tensor), passed.get(tensor))
-        known = (each for each in instruction.inputs if each in self.latest)
-        given = {self.latest[each].order: self._latest_values.get(each) for each in known}
+        places = (self.latest[each].order for each in instruction.inputs if each in self.latest)
+        given = {order: self.builder.values[order] for order in places}
         self.builder.note_op(given, [self.latest[x].order for x, _ in instruction.outputs])
 
     def _branch(self, instruction: Instruction, condition: int) -> list[TensorRecord | None]:

@@ -8,20 +8,11 @@ import onnxruntime
 
 from graphdbg.backends.execution import observe
 from graphdbg.backends.onnx.intercept import binding
-from graphdbg.backends.onnx.intercept.call import BoundCall, SessionCall, VectorCall
+from graphdbg.backends.onnx.intercept.call import BoundCall, SessionCall
 from graphdbg.backends.onnx.intercept.session import WatchedSession, require_onnx
 from graphdbg.backends.onnx.replay.options import CallOptions
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.stand_in import StandIn, observe_instances
-
-_METHODS = [
-    "run",
-    "run_async",
-    "run_with_ort_values",
-    "run_with_ortvaluevector",
-    "run_with_iobinding",
-    "io_binding",
-]
 
 
 def stand_in_for(target: object, observer: Observer) -> StandIn:
@@ -31,7 +22,12 @@ def stand_in_for(target: object, observer: Observer) -> StandIn:
 
 def observe_sessions(observer: Observer) -> Callable[[], None]:
     stand_in = partial(OnnxSession, observer=observer)
-    return observe_instances(onnxruntime.InferenceSession, stand_in, _METHODS)
+    methods = [name for name in vars(OnnxSession) if not name.startswith("_")]
+    return observe_instances(onnxruntime.InferenceSession, stand_in, methods)
+
+
+def _items_of(vector: Any) -> list[Any]:
+    return [onnxruntime.OrtValue(vector[k]) for k in range(len(vector))]
 
 
 class AsyncRunError(Exception):
@@ -76,12 +72,16 @@ class OnnxSession(StandIn):
         fetch_names: Any,
         fetches: Any,
         fetch_devices: Any,
-    ) -> Any:
+    ) -> None:
         arguments = (run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
         bare = self._graphdbg_bare("run_with_ortvaluevector", *arguments)
-        vectors, options = (feed_names, feeds, fetches), CallOptions(run_options)
-        call = VectorCall(self._graphdbg_watched, bare, fetch_names, vectors, options)
-        return observe(self._graphdbg_observer, call)
+
+        def run() -> list[Any]:
+            bare()
+            return _items_of(fetches)
+
+        given = dict(zip(feed_names, _items_of(feeds), strict=False))
+        self._graphdbg_run(run, fetch_names, given, run_options)
 
     def run_async(
         self,

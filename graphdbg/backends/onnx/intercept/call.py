@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from graphdbg.backends.execution import Execution
 from graphdbg.backends.needs import Level, Needs
@@ -18,14 +17,13 @@ from graphdbg.backends.onnx.replay.options import CallOptions
 from graphdbg.backends.onnx.replay.recipe import OnnxRecipe
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
 from graphdbg.backends.outcome import Reading, Role, Suspect, suspects_from
+from graphdbg.model.run import Failure
 from graphdbg.model.values import Array, faults_in
 
 _NOT_ABOUT_VALUES = ("Failed to allocate memory", "bad_alloc", "out of memory")
 
 
 class SessionCall:
-    """A call of `run` or `run_with_ort_values`."""
-
     def __init__(
         self,
         watched: WatchedSession,
@@ -95,22 +93,6 @@ class BoundCall(SessionCall):
             self._kept = self.inputs
 
 
-class VectorCall(SessionCall):
-    """A call of `run_with_ortvaluevector`. Its feeds are the names, their vector, and the vector
-    that takes the results."""
-
-    def given(self) -> Mapping[str, Any]:
-        names, values, _ = self.arguments[1]
-        return dict(zip(names, _items_of(values), strict=True))
-
-    def outputs(self, result: Any) -> Sequence[Any]:
-        return _items_of(self.arguments[1][2])
-
-
-def _items_of(vector: Any) -> list[Any]:
-    return [onnxruntime.OrtValue(vector[k]) for k in range(len(vector))]
-
-
 class _Execution(Execution):
     """A model has no state, so the feeds are all that a replay needs."""
 
@@ -126,8 +108,9 @@ class _Execution(Execution):
         call.keep_inputs()
         if self._needs.check is Level.ALL and call.watched.twin.can_screen:
             # Beside the program's run, whose idle threads spin and would slow a later one.
-            screen = call.watched.twin.screen
-            self._screening = call.watched.screener().submit(screen, call.given(), call.options)
+            thread = ThreadPoolExecutor(1, "graphdbg-screen")
+            self._screening = thread.submit(call.watched.twin.screen, call.given(), call.options)
+            thread.shutdown(wait=False)
 
     def run(self) -> Any:
         return self._call.run_bare()
@@ -161,7 +144,7 @@ class _Execution(Execution):
 
     def recipe(self, error: Exception | None) -> OnnxRecipe:
         if error is not None:
-            self._recipe.fail(error)
+            self._recipe.failure = Failure(type(error).__name__, str(error).strip(), None)
             if self._screening:  # it reads the program's buffers until it ends
                 self._screening.exception()
         return self._recipe

@@ -3,7 +3,6 @@
 import os
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
@@ -41,16 +40,9 @@ class WatchedSession:
         self.notes: list[str] = []
         self.advice: dict[object, str] = {}
         """On the optimizer's passes, by the results that they change."""
-        self._screeners: dict[int, ThreadPoolExecutor] = {}
         self._lookouts: dict[tuple[str, ...], Lookouts | None] = {}
         self._lock = threading.Lock()
         self._copies = self._copied_buffers()
-
-    def screener(self) -> ThreadPoolExecutor:
-        """One for each process, since a fork leaves the thread behind."""
-        if os.getpid() not in self._screeners:
-            self._screeners = {os.getpid(): ThreadPoolExecutor(1, "graphdbg-screen")}
-        return self._screeners[os.getpid()]
 
     def lookouts(self, results: tuple[str, ...]) -> "Lookouts | None":
         """None if no fault can hide from these results. A failure is raised only once."""

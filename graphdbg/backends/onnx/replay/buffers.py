@@ -33,14 +33,9 @@ from graphdbg.backends.onnx.replay.options import (
     own_session,
 )
 
-_ADVICE = "Keep their buffers alive and unchanged until the session is wrapped."
 LOST = (
     "The weights that the session was given in memory can no longer be read, so only its inputs "
-    f"and results are seen. {_ADVICE}"
-)
-DOUBTFUL = (
-    "The second session does not give the program's results, so its copy of the weights that were "
-    f"given in memory may be wrong. {_ADVICE}"
+    "and results are seen. Keep their buffers alive until the session is wrapped."
 )
 _PROBE_SECONDS = 30
 _COPY_SECONDS = 600

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from graphdbg.backends.onnx.graph.outline import Block, Instruction
+from graphdbg.backends.onnx.graph.outline import Block
 from graphdbg.backends.onnx.replay.exposed import ExposedSession
 from graphdbg.backends.onnx.replay.rewrite import Exposure
 from graphdbg.backends.onnx.values import arrays_in, readable
@@ -26,7 +26,7 @@ class Portions:
     def of(
         self, feeds: Mapping[str, Any], options: Any, build: Callable[[Exposure], ExposedSession]
     ) -> dict[int, frozenset[str]]:
-        """The tensors of each portion, by the place of its first node. Empty if all fit."""
+        """The nodes of each portion, by the place of its first node. Empty if all fit."""
         fed = sum(array.size for each in feeds.values() for array in arrays_in(readable(each)))
         if fed <= self._safe_feed_size:
             return {}
@@ -43,18 +43,10 @@ class Portions:
             if size > room:
                 portion = portions[place] = set()
                 room = limit
-            portion.update(_tensors_of(each))
+            portion.update(each.nodes())
             total, room = total + size, room - size
         if len(portions) > 1:
             return {place: frozenset(each) for place, each in portions.items()}
         # The values of an attention layer grow with the square of the feeds.
         self._safe_feed_size = max(fed, 1) * math.sqrt(limit / max(total, 1))
         return {}
-
-
-def _tensors_of(instruction: Instruction) -> list[str]:
-    found = [instruction.marker, *(tensor for tensor, _ in instruction.outputs)]
-    for body in instruction.bodies:
-        found += [f"{name}:0" for name in body.inputs.values()]
-        found += [tensor for each in body.instructions for tensor in _tensors_of(each)]
-    return found

@@ -1,18 +1,21 @@
 """Makes the run of a call, from what the twin gives for the same feeds."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.needs import Needs
+from graphdbg.backends.onnx.graph.build import DOUBTFUL, build_run, with_failure
 from graphdbg.backends.onnx.replay.passes import advice_on_passes
 from graphdbg.backends.onnx.values import arrays_in, difference
 from graphdbg.backends.outcome import Replaced, one_value_each
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Failure, Run, RunBuilder
-from graphdbg.model.values import all_finite
+from graphdbg.model.values import Array, all_finite
 
 if TYPE_CHECKING:
     from graphdbg.backends.onnx.intercept.call import SessionCall
@@ -26,18 +29,26 @@ class OnnxRecipe:
         self._call, self._needs = call, needs
         self.results: dict[str, Any] = {}
         """The program's own, by ONNX name."""
-        self._failure: Failure | None = None
+        self.failure: Failure | None = None
         self._run: Run | None = None
-
-    def fail(self, error: Exception) -> None:
-        self._failure = Failure(type(error).__name__, str(error).strip(), None)
 
     @cached_property
     def _capture(self) -> "TwinRun":
-        call, twin = self._call, self._call.watched.twin
-        capture = twin.capture(call.given(), call.options, {})
+        capture, twin = self._captured_with({}), self._call.watched.twin
         if twin.is_untried and self.results:
-            twin.trust_copied_weights(not self._parted(capture))
+            twin.is_untried = False
+            # At once, since wrong weights could hide a fault, and then no run would be shown.
+            if self._parted(capture):
+                warnings.warn(f"graphdbg: {DOUBTFUL}", RuntimeWarning, stacklevel=1)
+        return capture
+
+    def _captured_with(self, replaced: Mapping[str, Array]) -> "TwinRun":
+        call, twin = self._call, self._call.watched.twin
+        capture = twin.capture(call.given(), call.options, replaced)
+        aliases, fed = twin.model.outline.graph.aliases, {}
+        with suppress(TypeError, ValueError):  # feeds that are no arrays, which the runtime refused
+            fed = {aliases[name]: value for name, value in call.inputs.items() if name in aliases}
+        capture.given = {**fed, **capture.given, **replaced}
         return capture
 
     def is_all_finite(self, passed_the_screen: bool) -> bool:
@@ -48,12 +59,12 @@ class OnnxRecipe:
             if self._capture.failure or self._capture.later:
                 return False
             values += [value for each in self._capture.executions.values() for value in each]
-            values += self._capture.weights.values()
+            values += self._capture.given.values()
         return all_finite(array for value in values for array in arrays_in(value))
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
-            is_timed = self._needs.timings and self._failure is None
+            is_timed = self._needs.timings and self.failure is None
             self._run = self._timed() if is_timed else self._captured()
         return self._run
 
@@ -65,24 +76,15 @@ class OnnxRecipe:
         )
 
     def _captured(self) -> Run:
-        from graphdbg.backends.onnx.graph.build import build_real_run
-
-        call, capture = self._call, self._capture
+        capture, watched = self._capture, self._call.watched
         del self._capture  # or it would hold the values that the run has no room for
-        try:
-            inputs = call.inputs
-        except (TypeError, ValueError):  # feeds that are no arrays, which the runtime refused too
-            inputs = {}
-        model, keeps_all = call.watched.twin.model, self._keeps_all
-        run = build_real_run(
-            model, capture, call.fetch_names(), inputs, self.results, self._failure, keeps_all
-        )
-        notes = [*run.notes, self._advice_on_passes(capture), *call.watched.notes]
+        run = with_failure(self._built(capture, self.results), watched.twin.model, self.failure)
+        notes = [*run.notes, self._advice_on_passes(capture), *watched.notes]
         return replace(run, notes=tuple(filter(None, notes)))
 
-    @property
-    def _keeps_all(self) -> bool:
-        return self._needs.waits or bool(self._needs.watch)
+    def _built(self, capture: "TwinRun", results: Mapping[str, Any]) -> Run:
+        call, keeps_all = self._call, self._needs.waits or bool(self._needs.watch)
+        return build_run(call.watched.twin.model, capture, call.fetch_names(), results, keeps_all)
 
     def _parted(self, capture: "TwinRun") -> dict[str, Any]:
         """The twin's values of the results in which it differs from the program's session."""
@@ -111,16 +113,8 @@ class OnnxRecipe:
         return watched.advice[key]
 
     def replay(self, replaced: Replaced) -> Run:
-        from graphdbg.backends.onnx.graph.build import build_run
-
-        call, twin = self._call, self._call.watched.twin
-        values = one_value_each(replaced)
+        values, graph = one_value_each(replaced), self._call.watched.twin.model.outline.graph
         for tensor in values:
-            if twin.model.outline.graph.node(tensor).op_type in ("LoopInput", "ScanInput"):
-                raise GraphdbgError(
-                    f"{tensor} is an input of a body. Inject the tensor that feeds it."
-                )
-        capture = twin.capture(call.given(), call.options, values)
-        return build_run(
-            twin.model, capture, call.fetch_names(), call.inputs, values, self._keeps_all
-        )
+            if graph.node(tensor).op_type in ("LoopInput", "ScanInput"):
+                raise GraphdbgError(f"{tensor} is an input of a body. Inject what feeds it.")
+        return self._built(self._captured_with(values), {})

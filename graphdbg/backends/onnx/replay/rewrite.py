@@ -17,11 +17,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.graph.outline import Block, Instruction, element_name, read_by
-from graphdbg.backends.onnx.replay.opsets import can_pass_sequences, raise_opset
 from graphdbg.backends.onnx.values import is_native, is_small_float
 from graphdbg.model.graph import node_of
 from graphdbg.model.values import Array
 
+_SEQUENCE_OPSET = 14  # the first in which If, Loop and Identity all pass sequences on
 _SHAPES = ":shapes"
 _Journals = dict[str, str]
 """The ONNX name of each tensor's journal, as it stands."""
@@ -38,10 +38,10 @@ class Exposure:
     sized: frozenset[str] = frozenset()
     """Top-level tensors that give their number of elements in place of their value."""
     only: frozenset[str] | None = None
-    """If given, no other tensor is wanted, and the nodes that lead to none are left out."""
+    """If given, only these nodes' values are wanted. Nodes that lead to none are left out."""
 
     def wants(self, tensor: str) -> bool:
-        return tensor not in self.hidden and (self.only is None or tensor in self.only)
+        return tensor not in self.hidden and (self.only is None or node_of(tensor) in self.only)
 
 
 class Rewrite:
@@ -49,7 +49,7 @@ class Rewrite:
         """`exotic` has the element types of the top-level tensors that `run` cannot return."""
         self._plan = plan
         self._elements = dict(model.outline.elements)
-        self._is_flat = not can_pass_sequences(model.proto)
+        self._is_flat = model.opset < _SEQUENCE_OPSET
         self._has_batched_scans = model.has_batched_scans
         self._numbers = itertools.count()
         self.outputs: dict[str, str] = {}
@@ -88,8 +88,6 @@ class Rewrite:
             functions=model.proto.functions,
         )
         self._fill(self.proto.graph, top, nodes, _formal(top), outputs)
-        if self.journaled and not self._is_flat:
-            raise_opset(self.proto)
 
     def _opened(self, instruction: Instruction) -> list[Block]:
         """Its bodies, if any value is wanted of them."""
@@ -158,11 +156,9 @@ class Rewrite:
         return int(TensorProto.FLOAT) if tensor in self.widened else self._elements[tensor]
 
     def _journal_infos(self, journals: _Journals) -> list[Any]:
-        make = (
-            helper.make_tensor_value_info
-            if self._is_flat
-            else helper.make_tensor_sequence_value_info
-        )
+        make = helper.make_tensor_sequence_value_info
+        if self._is_flat:
+            make = helper.make_tensor_value_info
         return [make(name, self._journal_type(tensor), None) for tensor, name in journals.items()]
 
     def _empty_journal(self, nodes: list[Any], tensor: str) -> str:
@@ -356,21 +352,16 @@ class Rewrite:
         """The first inputs and outputs of the body of a Loop that only counts."""
         going = self._fresh()
         still = self._add(nodes, "Identity", going)
-        return [_scalar(index), _scalar(going, TensorProto.BOOL)], [
-            _scalar(still, TensorProto.BOOL)
-        ]
+        inputs = [_scalar(index), _scalar(going, TensorProto.BOOL)]
+        return inputs, [_scalar(still, TensorProto.BOOL)]
 
 
 def _needed(instructions: Sequence[Instruction], wanted: Set[str] | None) -> Sequence[Instruction]:
     if wanted is None:
         return instructions
-    nodes = set(map(node_of, wanted))
     needed, read = [], set[str]()
     for each in reversed(instructions):
-        blocks = [block for body in each.bodies for block in body.blocks()]
-        inner = [name for block in blocks for name in block.inputs.values()]
-        inner += [x.name for block in blocks for x in block.instructions]
-        if not (nodes.isdisjoint([each.name, *inner]) and read.isdisjoint(each.proto.output)):
+        if not (wanted.isdisjoint(each.nodes()) and read.isdisjoint(each.proto.output)):
             needed.append(each)
             read |= read_by(each.proto)
     return needed[::-1]

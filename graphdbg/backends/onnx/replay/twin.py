@@ -5,7 +5,6 @@ import os
 import re
 import tempfile
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,20 +14,13 @@ import numpy as np
 
 from graphdbg.backends.onnx.check.screening import screening_plan
 from graphdbg.backends.onnx.graph.model import KEPT_EXTERNAL_BYTES, Model
-from graphdbg.backends.onnx.replay.buffers import DOUBTFUL, LOST
+from graphdbg.backends.onnx.replay.buffers import LOST
 from graphdbg.backends.onnx.replay.exposed import ExposedSession, feedable, session_like
-from graphdbg.backends.onnx.replay.options import (
-    CallOptions,
-    entries_only,
-    run_with,
-)
+from graphdbg.backends.onnx.replay.options import CallOptions, entries_only, run_with
 from graphdbg.backends.onnx.replay.overrides import Overrides
 from graphdbg.backends.onnx.replay.portions import Portions
 from graphdbg.backends.onnx.replay.rewrite import Exposure
-from graphdbg.backends.onnx.values import (
-    arrays_in,
-    readable,
-)
+from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Failure, Timing
 from graphdbg.model.values import Array, all_finite, is_finite, is_inexact
@@ -44,8 +36,8 @@ class TwinRun:
     """How many top-level instructions ran, if not all."""
     failure: Failure | None = None
     notes: list[str] = field(default_factory=list)
-    weights: dict[str, Any] = field(default_factory=dict)
-    """The values that were used in place of the model's own or of a feed, by tensor."""
+    given: dict[str, Any] = field(default_factory=dict)
+    """The values that were fed, injected, or used in place of the model's own, by tensor."""
     later: dict[int, Callable[[], dict[str, list[Any]]]] = field(default_factory=dict)
     """Gives each further portion of `executions`, by the place of its first top-level node."""
 
@@ -62,12 +54,6 @@ class Twin:
         self._is_lost = bool(model.copies and model.copies.are_lost)
         self.is_untried = bool(model.copies) and not self._is_lost
         """Its weights are copies of buffers that may have been freed, and no run has told yet."""
-
-    def trust_copied_weights(self, gave_the_results: bool) -> None:
-        """Warns at once, since wrong weights could hide a fault, and then no run would be shown."""
-        self.is_untried = False
-        if not gave_the_results:
-            warnings.warn(f"graphdbg: {DOUBTFUL}", RuntimeWarning, stacklevel=1)
 
     @cached_property
     def _screening(self) -> Exposure:
@@ -110,11 +96,11 @@ class Twin:
                 inner[tensor] = value
         if adapted and replaced:  # an active adapter would win over an injected feed
             options = entries_only(options)
-        capture = self._in_portions(feeds, options, inner) or self._capture(feeds, options, inner)
+        capture = self._capture(feeds, options, inner)
         shared = {k: v for k, v in self._overrides.shared().items() if k not in feeds}
         for origin, values in (("SessionOptions", shared), ("a LoRA adapter", adapted)):
             weights = self._kept(values)
-            capture.weights |= weights
+            capture.given |= weights
             capture.notes += [
                 f"{tensor} has its value from {origin}, not from the model's file."
                 for tensor, value in weights.items()
@@ -146,19 +132,15 @@ class Twin:
                 kept[f"{node}:0"] = array.copy()
         return kept
 
-    def _in_portions(
-        self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]
-    ) -> TwinRun | None:
-        def values(only: frozenset[str]) -> dict[str, list[Any]]:
-            return self._build(Exposure(replaced=replaced, only=only)).run(feeds, options)
-
-        portions = self._portions.of(feeds, options, self._build).items()
-        return TwinRun(later={k: partial(values, x) for k, x in portions}) if portions else None
-
     def _capture(
         self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]
     ) -> TwinRun:
-        """A run that raises returns nothing, so it is made again, cut before the failing node."""
+        def values(only: frozenset[str]) -> dict[str, list[Any]]:
+            return self._build(Exposure(replaced=replaced, only=only)).run(feeds, options)
+
+        if portions := self._portions.of(feeds, options, self._build):
+            return TwinRun(later={k: partial(values, only) for k, only in portions.items()})
+        # A run that raises returns nothing, so it is made again, cut before the failing node.
         instructions = self.model.outline.top.instructions
         plan, failure = Exposure(replaced=replaced), None
         while plan.stop != 0:
@@ -170,15 +152,8 @@ class Twin:
                 known = [name for name in names if name in self.model.outline.graph.nodes]
                 node = known[-1] if known else None
                 failure = failure or Failure(type(error).__name__, str(error).strip(), node)
-                places = (
-                    k
-                    for k, instruction in enumerate(instructions[: plan.stop])
-                    if known
-                    and (
-                        instruction.name == known[0]
-                        or (instruction.bodies and f"{instruction.name}/" in known[0])
-                    )
-                )
+                ran = enumerate(instructions[: plan.stop])
+                places = (k for k, each in ran if known and known[0] in each.nodes())
                 plan = replace(plan, stop=next(places, 0))
         return TwinRun({}, 0, failure)
 
@@ -239,9 +214,7 @@ class Twin:
             return ExposedSession(self._original, self.model, plan)
         except Exception as error:
             if not any(instruction.bodies for instruction in self.model.outline.top.instructions):
-                raise GraphdbgError(
-                    f"The model does not load in a second session: {error}"
-                ) from error
+                raise GraphdbgError(f"The second session does not load: {error}") from error
             exposed = ExposedSession(self._original, self.model, replace(plan, with_bodies=False))
             exposed.notes.append(f"Values inside If, Loop and Scan are not captured: {error}")
             return exposed
