@@ -23,6 +23,7 @@ _FUSED_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu")
 _FUSED_PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _FUSED_SUMS = ("BiasAdd", "AddV2", "Add")
 _FOLDED_INTO_A_PRODUCT = ("Identity", "Reshape", "Transpose", "Pad")
+_PASSING = (OpRole.CALL, OpRole.BRANCH, OpRole.CARRIED)
 _STORED = (OpRole.CONSTANT, OpRole.VARIABLE, OpRole.READ)
 
 
@@ -57,11 +58,14 @@ class HidingPlaces:
         """Those of fused kernels, by variable."""
         self._calls = count()
         results = [name for name in fetch_names if ":" in name]
-        has_floats = not program.float_tensors.isdisjoint(results)
+        results += [name for each in program if each.role is OpRole.WRITE for name in each.inputs]
+        floats = program.float_tensors.intersection(results)
+        self._shown = reachable(floats, lambda name: _float_sources(program, name))
+        """The tensors whose faults would reach a result or a variable."""
         for each in _by_the_rule(program, results):
             if self._add(each):
                 continue
-            if has_floats:
+            if floats:
                 self.unseen.append(each.node)
             else:  # the results could show nothing, so a replay of each call is worth its cost
                 self.lookouts.append(each._replace(tensor=None))
@@ -79,14 +83,16 @@ class HidingPlaces:
                 self.lookouts.append(lookout._replace(tensor=tensor, through=through))
                 return True
 
-        def copied_from(name: str) -> list[str]:
-            return [] if self._is_visible(name) else _copied_from(program, name)
+        def is_covered(name: str) -> bool:
+            return self._is_visible(name) or name in self._shown
 
-        ends = sorted(x for x in reachable([lookout.tensor], copied_from) if not copied_from(x))
-        ends = [x for x in ends if self._is_visible(x) or program.producer(x).role not in _STORED]
-        if not all(map(self._is_visible, ends)):
+        def copied_from(name: str) -> list[str]:
+            return [] if is_covered(name) else _copied_from(program, name) or []
+
+        sources = sorted(reachable([lookout.tensor], copied_from))
+        if any(_copied_from(program, x) is None for x in sources if not is_covered(x)):
             return False
-        self.lookouts += [lookout._replace(tensor=name) for name in ends]
+        self.lookouts += [lookout._replace(tensor=x) for x in sources if self._is_visible(x)]
         return True
 
     def sighted(
@@ -117,25 +123,32 @@ def _by_the_rule(program: Program, results: Sequence[str]) -> Iterator[Lookout]:
         for each in program
         if program.fed.isdisjoint(each.outputs)
     ]
-    written = [name for each in program if each.role is OpRole.WRITE for name in each.inputs]
     found = rule.lookouts(
         ops,
-        [*results, *written],
+        results,
         element_of=lambda name: rule.element_of_dtype(program.dtype_of(name)),
         is_one_number=lambda name: program.tensor(name).shape.num_elements() == 1,
     )
     return (Lookout(*each) for each in found)
 
 
-def _copied_from(program: Program, name: str) -> list[str]:
-    """The floats that the tensor's op passes on, if it can make no fault itself."""
+def _copied_from(program: Program, name: str) -> list[str] | None:
+    """The floats that the tensor's op passes on. None if the op can make a fault itself."""
     each = program.producer(name)
-    if each.role in (OpRole.CALL, OpRole.BRANCH):
-        return [body.results[each.outputs.index(name)] for body in each.bodies.values()]
+    if each.role in _STORED:
+        return []
     is_a_copy = each.role in (OpRole.PURE, OpRole.ROUTE) and not each.meaning.op.makes_faults
-    if is_a_copy or each.role is OpRole.CARRIED:
-        return [x for x in each.inputs if x in program.float_tensors]
-    return []
+    if is_a_copy or each.role in _PASSING or each.type in ("Cast", "Softmax"):
+        return _float_sources(program, name)
+    return None
+
+
+def _float_sources(program: Program, name: str) -> list[str]:
+    each = program.producer(name)
+    sources = [] if name in program.fed else each.inputs
+    if each.role in (OpRole.CALL, OpRole.BRANCH):
+        sources = [body.results[each.outputs.index(name)] for body in each.bodies.values()]
+    return [x for x in sources if x in program.float_tensors]
 
 
 def _before_rewrites(program: Program, name: str) -> tuple[str, tuple[Instruction, ...]]:

@@ -183,3 +183,10 @@ def test_a_ctc_loss_with_its_own_functions_and_infinities(watch, tmp_path, capsy
     run = graphdbg.open_dump(tmp_path).latest
     assert run.number == 2 and [each.is_input for each in diagnose(run).origins] == [True]
     assert "could not" not in capsys.readouterr().err
+
+
+def test_a_compiled_classifier_with_float_labels_is_watched_in_silence(capsys):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, "softmax")])
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=True)
+    fit(graphdbg.guard(model))
+    assert "graphdbg" not in capsys.readouterr().err
