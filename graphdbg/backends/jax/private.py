@@ -4,7 +4,6 @@ tests/backends/jax/test_private.py and the tests of the integrations pin each.
 """
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -53,12 +52,6 @@ def is_on_own_devices(value: Any) -> bool:
     return bool(value.is_fully_addressable) and value.aval.memory_space is jax.memory.Space.Device
 
 
-class _Blocks(threading.local):
-    def __init__(self) -> None:
-        self.outermost: _OnOurOwn | None = None
-
-
-_blocks = _Blocks()
 _OUR_OPTIONS = {
     **dict.fromkeys([config.debug_nans, config.debug_infs, config.debug_key_reuse], False),
     config.no_tracing: False,
@@ -70,42 +63,25 @@ _OUR_OPTIONS = {
 }
 
 
-class _OnOurOwn:
-    """It is no generator, since one that Ctrl-C had left suspended would undo it at any time."""
+def on_our_own(has_x64: bool) -> ExitStack:
+    """Outside whatever the program is tracing, and free of its debugging options.
 
-    def __init__(self, has_x64: bool) -> None:
-        options = [option(value) for option, value in _OUR_OPTIONS.items()]
-        self._blocks = [untraced(), config.enable_x64(has_x64), *options]
-
-    def __enter__(self) -> None:
-        _blocks.outermost = _blocks.outermost or self
-        for each in self._blocks:
-            each.__enter__()
-
-    def __exit__(self, *exception: object) -> None:
-        for each in self._blocks:
-            if hasattr(each, "prev"):  # it has been entered
-                each.__exit__(None, None, None)
-        if _blocks.outermost is self:
-            _blocks.outermost = None
+    It is no generator, since one that Ctrl-C had left suspended would undo it at any later time.
+    """
+    with ExitStack() as block:
+        block.enter_context(untraced())
+        for option, value in (*_OUR_OPTIONS.items(), (config.enable_x64, has_x64)):
+            block.enter_context(option(value))
+        return block.pop_all()
 
 
-def on_our_own(has_x64: bool) -> AbstractContextManager[None]:
-    """Outside whatever the program is tracing, and free of its debugging options."""
-    return _OnOurOwn(has_x64)
-
-
-def restore_options() -> None:
-    """After a Ctrl-C, which may have landed on the way into or out of `on_our_own`."""
-    if _blocks.outermost:
-        _blocks.outermost.__exit__()
-
-
-def apart_from_options(has_x64: bool) -> AbstractContextManager[None]:
+def apart_from_options(has_x64: bool) -> AbstractContextManager[Any]:
     """As `on_our_own`, but at less cost if the program has set no option that is in the way."""
     is_in_the_way = any(x.value not in (ours, None) for x, ours in _OUR_OPTIONS.items())
     return (
-        _OnOurOwn(has_x64) if is_in_the_way or config.enable_x64.value != has_x64 else nullcontext()
+        on_our_own(has_x64)
+        if is_in_the_way or config.enable_x64.value != has_x64
+        else nullcontext()
     )
 
 
@@ -233,10 +209,12 @@ def equations_in(jaxpr: Any) -> Iterator[Any]:
             yield from equations_in(inner)
 
 
-def uses_64_bits(equations: Iterable[Any]) -> bool:
+def needs_x64(equations: Iterable[Any]) -> bool:
     """They may, although the option is off, if it was on for a block of the function."""
     types = {getattr(x.aval, "dtype", None) for each in equations for x in each.outvars}
-    return any(str(each) in ("float64", "complex128", "int64", "uint64") for each in types)
+    return has_x64() or any(
+        str(each) in ("float64", "complex128", "int64", "uint64") for each in types
+    )
 
 
 def jaxprs_in(equation: Any) -> list[Any]:
@@ -373,7 +351,6 @@ class EagerInterceptor(core.Trace):  # type: ignore[misc]
             with core.set_current_trace(self):
                 return function()
         except KeyboardInterrupt:  # which may have landed on the way into or out of a block
-            restore_options()
             core.trace_ctx.set_trace(outer)
             raise
 

@@ -30,7 +30,7 @@ class Program:
         self._caller = NotedStack(calling_frame())
         self.keras_model = keras.running_model()
         equations = list(private.equations_in(traced.jaxpr))
-        self.has_x64 = private.has_x64() or private.uses_64_bits(equations)
+        self.has_x64 = private.needs_x64(equations)
         self.has_callbacks = any(x.primitive.name in CALLBACKS for x in equations)
         self._uses_references = any(map(private.uses_references, equations))
         self.has_effects = (
@@ -40,7 +40,7 @@ class Program:
         types = [*map(private.type_of, self._closed_over), *traced.jaxpr.in_avals]
         self.references = [k for k, each in enumerate(types) if private.is_reference(each)]
         self.donated = [k for k, each in enumerate(traced.donated, len(self._closed_over)) if each]
-        self.is_tested_by_caller = recovery.loop_tests_for_nans(calling_frame())
+        self._is_tested_by_caller = recovery.loop_tests_for_nans(calling_frame())
         self._taps: dict[Hashable, Taps | None] = {}
 
     def given(self, leaves: list[Any]) -> list[Any]:
@@ -110,6 +110,12 @@ class Program:
     @cached_property
     def lookouts(self) -> Lookouts:
         return Lookouts(self.outline)
+
+    @cached_property
+    def may_recover(self) -> bool:
+        """Whether it trains, and leaves it to the loop around it to deal with a NaN."""
+        trains = self._is_tested_by_caller and self.outline.has_gradients
+        return trains and not self.lookouts.has_purposes
 
     @cached_property
     def screen(self) -> Callable[..., Any]:

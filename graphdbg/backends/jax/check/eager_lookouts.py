@@ -52,10 +52,9 @@ class EagerLookouts:
     """For one call."""
 
     def __init__(self) -> None:
-        self.has_gradients = False
-        self._of_the_update: set[Any] = set()
+        self.of_the_update: set[Any] = set()
         """The variables that hold a loss or a gradient, or are computed from one."""
-        self._sightings: dict[HidingPlace, tuple[Any, Sighting]] = {}
+        self.sightings: dict[HidingPlace, tuple[Any, Sighting]] = {}
         self._pending: tuple[Lookout, Sequence[Any]] | None = None
 
     def before(self, equation: Any, given: Sequence[Any]) -> None:
@@ -63,27 +62,24 @@ class EagerLookouts:
         transformations = private.name_stack(equation)[1]
         made = [each for each in equation.outvars if holds_floats(each.aval)]
         if "transpose" in transformations:
-            self.has_gradients = True
-            self._of_the_update.update(made)
+            self.of_the_update.update(made)
             return
         is_forward = "jvp" in transformations
         flags = tuple(
-            not is_forward and not private.is_literal(x) and x in self._of_the_update
+            not is_forward and not private.is_literal(x) and x in self.of_the_update
             for x in equation.invars
         )
-        self._of_the_update.update(
+        self.of_the_update.update(
             x for x in made if any(flags) or (is_forward and not x.aval.shape)
         )
         name = equation.primitive.name
         if not (name in _DECIDING or (name == "div" and any(flags)) or private.jaxprs_in(equation)):
             return
-        has_x64 = private.has_x64() or private.uses_64_bits([equation])
-        with private.on_our_own(has_x64):
+        with private.untraced(), private.apart_from_options(private.needs_x64([equation])):
             primitive = _analysed(equation, flags, is_forward)
             pairs = zip(equation.outvars, primitive.gives_gradients, strict=True)
             gradients = [each for each, is_one in pairs if is_one]
-            self._of_the_update.update(gradients)
-            self.has_gradients |= bool(gradients)
+            self.of_the_update.update(gradients)
             if primitive.lookouts.places:
                 donated = equation.params.get("donated_invars", ())
                 lasting = arrays.with_copies(given, [k for k, each in enumerate(donated) if each])
@@ -93,25 +89,18 @@ class EagerLookouts:
         if self._pending is None:
             return
         (lookout, given), self._pending = self._pending, None
-        with private.on_our_own(private.has_x64() or private.uses_64_bits([equation])):
+        with private.untraced(), private.apart_from_options(private.needs_x64([equation])):
             lookout.note_results(made)
             for place, sighting in lookout.read(lambda: given).items():
-                self._sightings.setdefault(place, (equation, sighting))
+                self.sightings.setdefault(place, (equation, sighting))
 
-    def is_of_the_update(self, variable: Any) -> bool:
-        return variable in self._of_the_update
-
-    @property
-    def has_seen_a_fault(self) -> bool:
-        return bool(self._sightings)
-
-    def sightings_in(self, outline: Outline) -> Sightings:
+    def in_outline(self, outline: Outline) -> Sightings:
         """Each place is found again in the outline of the whole call."""
         ops = {
             (tuple(map(id, x.context.tracebacks)), x.op_type): x for x in reversed(outline.inner)
         }
         found = {}
-        for place, (equation, sighting) in self._sightings.items():
+        for place, (equation, sighting) in self.sightings.items():
             tracebacks = (equation.source_info.traceback, *place.op.context.tracebacks[1:])
             if op := ops.get((tuple(map(id, tracebacks)), place.op.op_type)):
                 is_an_input = place.value in place.op.inputs

@@ -16,9 +16,9 @@ _MOST_UPDATES = 64
 
 
 class Inspection(NamedTuple):
-    suspects: list[Suspect]
-    updates: list[Update]
-    tested: list[Value]
+    suspects: Sequence[Suspect] = ()
+    updates: Sequence[Update] = ()
+    tested: Sequence[Value] = ()
     """The values in which the program has itself found a fault."""
 
 
@@ -35,7 +35,7 @@ def inspection_of(
     handled = {x: y for x, y in sightings.items() if x.purpose is not Purpose.NONE and y.is_known}
     if not handled:
         names = dict.fromkeys(each.op.name for each in sightings if not suspects)
-        return Inspection([*suspects, *(Suspect(x, Role.HIDING_PLACE) for x in names)], [], [])
+        return Inspection([*suspects, *(Suspect(x, Role.HIDING_PLACE) for x in names)])
     # Whatever else has seen this NaN, the program has dealt with it.
     tests = [y for x, y in handled.items() if x.purpose is Purpose.UPDATE]
     if tests:

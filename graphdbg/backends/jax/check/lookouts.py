@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import numpy as np
 from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays
@@ -92,7 +91,7 @@ class _Look:
         if counts is None:
             return {}
         rows = arrays.own_part(counts).reshape(-1, _WIDTH)
-        return {self.places[k]: Sighting(*rows[k].tolist()) for k in np.flatnonzero(rows[:, 0])}
+        return {x: Sighting(*y) for x, y in zip(self.places, rows.tolist(), strict=True) if y[0]}
 
 
 def _count(hidden: Hidden, place: int, count: int, values: Sequence[Any]) -> Any:

@@ -8,6 +8,9 @@ import jax
 from jax import lax
 from jax import numpy as jnp
 
+from graphdbg.backends.jax import arrays, private
+from graphdbg.backends.jax.graph.instructions import holds_floats
+
 _MANY_ELEMENTS = 1 << 15
 _TINY = 2.0**-40
 """So that no sum of finite values overflows."""
@@ -37,3 +40,13 @@ def _non_finite(group: list[Any]) -> Any:
 def are_finite(*values: Any) -> Any:
     """A truth value on the device."""
     return jnp.isfinite(non_finite(values))
+
+
+def holds_a_fault(value: Any) -> bool:
+    """It waits for the device."""
+    if not holds_floats(private.type_of(value)):
+        return False
+    if not (isinstance(value, jax.Array) and private.is_on_own_devices(value)):
+        return not arrays.is_finite(value)
+    with private.apart_from_options(private.has_x64() or value.dtype in ("float64", "complex128")):
+        return not arrays.own_part(are_finite(value))

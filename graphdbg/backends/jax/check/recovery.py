@@ -7,21 +7,16 @@ made the NaN then looks like any faulty one, and only the next call shows the di
 import dis
 import inspect
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from graphdbg.backends.jax import arrays
 from graphdbg.backends.shared.stacks import locals_of, owner_of, source_of
 from graphdbg.model.graph import Owner
 
 _TESTS = re.compile(r"is_?(nan|inf|finite)$|nan_to_num|all_finite")
 _OPTIMIZERS_THAT_TEST = re.compile(r"apply_if_finite|zero_nans")
-
-
-def holds_a_nan(values: Iterable[Any]) -> bool:
-    return any(counts.nan for counts in arrays.faults_by_place(list(values)).values())
 
 
 def loop_tests_for_nans(frame: FrameType | None) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from graphdbg.backends.jax.graph import loss_scale, state
+from graphdbg.backends.jax.graph import state
 from graphdbg.backends.jax.graph.flatten import CALLBACKS, Flattener
 from graphdbg.backends.jax.graph.gradients import link_gradients
 from graphdbg.backends.jax.graph.instructions import Instruction, Value, all_in, parts_first
@@ -53,8 +53,7 @@ class Outline:
         """Whether it is one of Keras's own steps."""
         self.left_behind: Collection[Instruction] = ()
         """The results of a plain function that it did not return, but stored."""
-        self.not_passed: Collection[Instruction] = ()
-        """The arguments of a plain function that it was not called with, but reached."""
+        self.is_eager = False
         self._are_named = False
         self._tracebacks = Tracebacks(caller)
 
@@ -143,23 +142,37 @@ class Outline:
 
     @cached_property
     def loss_scale(self) -> int | None:
-        """The place of that argument."""
-        return loss_scale.place_of_scale(self.arguments, self.users, self.after_gradients)
+        """The place of a number whose name ends in `scale`, and which unscales the gradients."""
+
+        def numbers_from(value: Value) -> list[Value]:
+            return [x for x in self.users.get(value, ()) if x not in self.after_derivatives]
+
+        for place, each in enumerate(self.arguments):
+            if each.name.endswith("scale") and Value(each).holds_floats and not each.avals[0].shape:
+                factors = reachable([Value(each)], numbers_from)
+                made = (
+                    x for y in factors for x in self.users.get(y, ()) if x in self.after_gradients
+                )
+                if any(not x.instruction.context.is_in_a_derivative for x in made):
+                    return place
+        return None
+
+    @property
+    def weights(self) -> list[int]:
+        """Their places. If none is known, they are the first argument, as for `jax.grad`."""
+        known = [k for k, each in enumerate(self.arguments) if each.kind is Kind.VARIABLE]
+        if known or not self.has_gradients:
+            return known
+        roots = [each.name.partition("/")[0] for each in self.arguments]
+        return [k for k, root in enumerate(roots) if root == roots[0]]
 
     @property
     def batch(self) -> dict[str, int | None]:
         """Only Keras says which axis is the batch's."""
-        fed = (x for x in self.arguments if x.kind is Kind.FEED and x not in self.not_passed)
-        values = (Value(each) for each in fed if not state.is_a_random_key(each))
-        return {x.name: 0 if self.is_of_keras else None for x in values if x.aval.shape}
-
-    def weights_among(self, given: Sequence[Any]) -> list[Any]:
-        """If none is known to be a weight, the first argument is, as for `jax.grad`."""
-        pairs = list(zip(self.arguments, given, strict=True))
-        if weights := [value for each, value in pairs if each.kind is Kind.VARIABLE]:
-            return weights
-        first = pairs[0][0].name.partition("/")[0] if pairs else ""
-        return [value for each, value in pairs if each.name.partition("/")[0] == first]
+        weights = set(self.weights)
+        fed = (x for k, x in enumerate(self.arguments) if k not in weights and x.avals[0].shape)
+        fed = (x for x in fed if not state.is_a_random_key(x) and not x.name.startswith("constant"))
+        return {Value(each).name: 0 if self.is_of_keras else None for each in fed}
 
     def name_instructions(self) -> None:
         """It takes time, so it is left until a name is needed."""

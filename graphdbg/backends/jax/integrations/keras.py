@@ -1,7 +1,7 @@
 """Keras on JAX: finds the model that is running, and the names of its variables and layers."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import private
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.callers import call_from
@@ -86,9 +87,11 @@ def _in_a_scope(original: Any) -> Any:
     return __call__
 
 
-def give_back_weights(model: Any, variables: Mapping[int, Any], arguments: Sequence[Any]) -> None:
+def give_back_weights(
+    model: Any, variables: Mapping[int, Any], arguments: Callable[[], Sequence[Any]]
+) -> None:
     """After a report. Keras has donated the model's own, and would be left with none."""
-    for place, variable in variables.items():
-        variable.assign(arguments[place])
-    if variables:
-        private.forget_keras_state(model)
+    with Trouble(), private.on_our_own(private.has_x64()):
+        for place, variable in variables.items():
+            variable.assign(arguments()[place])
+            private.forget_keras_state(model)

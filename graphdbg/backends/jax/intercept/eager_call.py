@@ -2,29 +2,30 @@
 
 import gc
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from graphdbg.backends.execution import Execution, Trouble
+from graphdbg.backends.execution import Trouble, execute
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.check import probes, recovery
 from graphdbg.backends.jax.check.eager_lookouts import EagerLookouts
-from graphdbg.backends.jax.check.inspection import Inspection, inspection_of, spoils_state
 from graphdbg.backends.jax.graph import paths
-from graphdbg.backends.jax.graph.instructions import Value, holds_floats
 from graphdbg.backends.jax.integrations import keras
-from graphdbg.backends.jax.intercept.call_order import CallOrder, LinkedExecution
+from graphdbg.backends.jax.intercept.call import JaxCall, order_of
 from graphdbg.backends.jax.intercept.equation_log import EquationLog, Logged
-from graphdbg.backends.jax.replay.logged_call import LoggedCall
-from graphdbg.backends.jax.replay.recipe import JaxRecipe, can_replay
-from graphdbg.backends.needs import Needs
-from graphdbg.backends.outcome import Outcome, Reading, Role, Update
+from graphdbg.backends.jax.replay.logged_program import LoggedProgram
+from graphdbg.backends.jax.replay.saved_call import SavedCall
+from graphdbg.backends.outcome import Outcome, Reading, Recipe, Replaced, Role, Update
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
 from graphdbg.backends.shared.callers import call_from
+from graphdbg.model.graph import Graph
+from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array, NonFinite
 
 MOST_EQUATIONS = 10_000
@@ -37,216 +38,180 @@ _BEGUN_ANEW = (
 )
 
 
-class EagerCall:
+class EagerCall(JaxCall):
     def __init__(
-        self, function: Any, args: Any, kwargs: Any, order: CallOrder, signed: Any = None
+        self, observer: Observer, function: Any, args: Any, kwargs: Any, signed: Any = None
     ) -> None:
         """`signed` gives the arguments their names, if the function is only a wrapper."""
-        self.function, self._args, self._kwargs, self.order = function, args, kwargs, order
-        self.signed = signed or function
-        self.checkpoint: Callable[[Outcome], None] = lambda outcome: None
-        self.is_dry = self.ran_no_op = False
+        self._observer, self._signed = observer, signed or function
+        super().__init__(order_of(observer), getattr(self._signed, "__code__", type(self._signed)))
+        self._function, self._args, self._kwargs = function, args, kwargs
+        self.log = EquationLog()
+        self._keras_models: list[Any] = []
+        self._faults: Mapping[int, NonFinite] = {}
+        self._limits, self._unclean_looks = (MOST_EQUATIONS, MOST_NEW_BYTES), 0
+        self._notes: list[str] = []
+        self._save({}, ())
 
     def fetch_names(self) -> Sequence[str]:
         return ["result"]
 
     @cached_property
-    def leaves(self) -> dict[str, Any]:
-        leaves = paths.named_leaves(by_name(self.signed, self._args, self._kwargs).items())
+    def _leaves(self) -> dict[str, Any]:
+        leaves = paths.named_leaves(by_name(self._signed, self._args, self._kwargs).items())
         return {name: x for name, x in leaves if isinstance(x, jax.Array | jax.Ref | np.ndarray)}
 
     def feeds(self) -> Mapping[str, Array]:
-        there = ((x, y) for x, y in self.leaves.items() if not isinstance(y, jax.Ref))
+        there = ((x, y) for x, y in self._leaves.items() if not isinstance(y, jax.Ref))
         there = ((x, y) for x, y in there if not arrays.is_gone(y) and not arrays.is_key(y))
         return {f"{name}:0": arrays.own_part(each) for name, each in there}
 
     def run_bare(self) -> Any:
-        return call_from(sys._getframe(), self.function, *self._args, **self._kwargs)
+        return call_from(sys._getframe(), self._function, *self._args, **self._kwargs)
 
-    def execution(self, needs: Needs) -> Execution:
-        return _Execution(self, needs)
-
-
-class _Execution(LinkedExecution):
-    def __init__(self, call: EagerCall, needs: Needs) -> None:
-        super().__init__(call.order)
-        self._call, self._needs = call, needs
-        self._known: dict[int, str] = {}
-        self._keras_models: list[Any] = []
-        self._log = EquationLog(
-            self._known, call.is_dry, explains_errors=not is_only_guarded(needs)
-        )
-        self._logged: LoggedCall | None = None
-        self._faults: dict[int, NonFinite] = {}
-        self._objects: list[Any] = []
-        """The results as the program got them."""
-        self._model: object = None
-        self._tested: list[Value] = []
-        self._notes: list[str] = []
-        self._limits = (MOST_EQUATIONS, MOST_NEW_BYTES)
-        self._unclean_looks = 0
+    @property
+    def _is_only_guarded(self) -> bool:
+        return bool(self.needs.check) and not self.needs.waits
 
     def prepare(self) -> None:
-        self.follow_the_previous()
-        signed, log = self._call.signed, self._log
-        in_reach = list(variables_in_reach(signed))
-        self._known |= {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
-        owner = getattr(signed, "__self__", signed)
+        log, in_reach = self.log, list(variables_in_reach(self._signed))
+        log.known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
+        owner = getattr(self._signed, "__self__", self._signed)
         self._keras_models = keras.models_among([owner, *(each for _, each in in_reach)])
         with Trouble():  # while Keras trains, its variables have no values
-            self._known |= {id(x.value): x.path for y in self._keras_models for x in y.variables}
-        for name, leaf in self._call.leaves.items():
+            log.known |= {id(x.value): x.path for y in self._keras_models for x in y.variables}
+        for name, leaf in self._leaves.items():
             log.add_argument(name, leaf)
         self._limits = (MOST_EQUATIONS, log.given_bytes + MOST_NEW_BYTES)
-        if self._needs.may_ask_for_the_run:
-            log.lookouts = EagerLookouts()
+        # A guard looks into an error only if a NaN may have caused it.
+        log.explains_errors = not self._is_only_guarded
+        log.lookouts = EagerLookouts() if self.needs.may_ask_for_the_run else None
+        super().prepare()
 
     def run(self) -> Any:
-        if not self._needs.waits:
-            self._log.after_each = self._keep_the_log_short
-        try:
-            return self._log.listen_to(self._call.run_bare)
-        finally:
-            self._call.ran_no_op = not self._log.has_run_an_op
+        return self.log.listen_to(self.run_bare, None if self.needs.waits else self._keep_it_short)
 
-    def _keep_the_log_short(self) -> None:
-        """It is begun anew at a moment when all is finite, so that no fault loses its origin."""
-        log, (most_equations, most_bytes) = self._log, self._limits
+    def _keep_it_short(self) -> None:
+        """The log begins anew at a moment when all is finite, so that no fault loses its origin."""
+        log, (most_equations, most_bytes) = self.log, self._limits
         if len(log.equations) < most_equations and log.given_bytes < most_bytes:
             return
         with private.untraced():
             alive = log.alive()
-            is_clean = not any(_is_bad(value) for value, _ in alive)
-            if not is_clean and self._unclean_looks < _LOOKS_FOR_A_CLEAN_MOMENT:
+            bad = {variable for value, variable in alive if probes.holds_a_fault(value)}
+            if bad and self._unclean_looks < _LOOKS_FOR_A_CLEAN_MOMENT:
                 self._unclean_looks += 1
                 pause = MOST_EQUATIONS // _LOOKS_FOR_A_CLEAN_MOMENT + 1
                 self._limits = (len(log.equations) + pause, log.given_bytes + MOST_NEW_BYTES)
                 return
-            if (lookouts := log.lookouts) and (lookouts.has_seen_a_fault or not is_clean):
-                # Any other array may be one that the function has yet to mask.
-                self._judge_so_far(
-                    [x for x in alive if lookouts.is_of_the_update(x[1]) or not _is_bad(x[0])]
-                )
-        held = sum(getattr(value, "nbytes", 0) for value, _ in alive)
-        named = sum(getattr(x, "nbytes", 0) for x in log.given if id(x) in self._known)
+            if log.lookouts and (bad or log.lookouts.sightings):
+                # Any but a loss, a gradient or a weight may be one that is yet to be masked.
+                bad -= log.lookouts.of_the_update
+                self._save({}, [each for each in alive if each[1] not in bad])
+                self._observer.checkpoint(Outcome(self.read, super().recipe(None)))
+        lasting = [*(x for x, _ in alive), *(x for x in log.given if id(x) in log.known)]
+        self._limits = (MOST_EQUATIONS, sum(each.nbytes for each in lasting) + MOST_NEW_BYTES)
+        self._notes, self._unclean_looks = [_BEGUN_ANEW], 0
         log.begin_anew()
-        self._notes, self._tested, self._unclean_looks = [_BEGUN_ANEW], [], 0
-        self._limits = (MOST_EQUATIONS, held + named + MOST_NEW_BYTES)
-
-    def _judge_so_far(self, state: Sequence[Logged]) -> None:
-        self._note_the_end({}, state)
-        self._call.checkpoint(Outcome(self.read, self.recipe(None)))
-        self._logged, self._objects = None, []
+        self._save({}, ())
 
     def finish(self, result: Any) -> None:
-        log = self._log
-        leaves = paths.named_leaves([("result", result)], opens_objects=True)
-        returned = {
-            x: y for x, y in leaves if isinstance(y, jax.Array | np.ndarray | np.floating | float)
-        }
+        log, leaves = self.log, paths.named_leaves([("result", result)], opens_objects=True)
+        numbers = jax.Array | np.ndarray | np.floating | float
+        returned = {name: each for name, each in leaves if isinstance(each, numbers)}
         identities = set(map(id, returned.values()))
 
         def left_behind() -> list[Logged]:
             return [each for each in log.alive() if id(each[0]) not in identities]
 
         # Whatever outlives the call is state, unless it only waits for the collector.
-        if any(_is_bad(value) for value, _ in left_behind()):
+        if any(probes.holds_a_fault(value) for value, _ in left_behind()):
             gc.collect()
-        logged = self._note_the_end(returned, left_behind())
-        if self._needs.gradient_norms:
-            signed = self._call.signed
-            self._model = self.model_of(getattr(signed, "__code__", type(signed)), logged.results)
+        self._save(returned, left_behind())
         self.program = tuple(each.primitive for each in log.equations)
-        if self._faults and self.has_gradients and not self._needs.waits:
-            self.ready = not recovery.loop_tests_for_nans(sys._getframe())
-            if not self.ready:
-                logged.move_to_the_host()
+        if self._faults and self._is_only_guarded and self.saved.outline.has_gradients:
+            self.may_recover = recovery.loop_tests_for_nans(sys._getframe())
+            self._wait_for_recovery()
         if log.trouble.error:
             raise log.trouble.error
 
-    def _note_the_end(self, returned: Mapping[str, Any], state: Sequence[Logged]) -> LoggedCall:
-        passed = list(self._call.leaves)
-        logged = self._logged = LoggedCall(self._log, returned, state, passed, self._keras_models)
-        self._objects = logged.results
-        if self._needs.check:
-            self._faults = arrays.faults_by_place(
-                [x if _is_bad(x) else None for x in logged.results]
-            )
-        return logged
+    def _save(self, returned: Mapping[str, Any], left_behind: Sequence[Logged]) -> None:
+        program = LoggedProgram(self.log, returned, left_behind, self._keras_models)
+        self.saved = SavedCall(program, list(self.log.given), self.log.answers, self._notes)
+        self.saved.results, self._returned = program.results, returned
+        if self.needs.check:
+            bad = [each if probes.holds_a_fault(each) else None for each in program.results]
+            self._faults = arrays.faults_by_place(bad)
+
+    def faults(self) -> Mapping[int, NonFinite]:
+        return self._faults
 
     def read(self, is_last: bool) -> Reading:
-        if (logged := self._logged) is None:
-            return Reading()
-        returned = zip(logged.names[: logged.returned_count], logged.results, strict=False)
-        scalars = ((x, y) for x, y in returned if private.is_one_number(private.type_of(y)))
-        values = {f"{name}:0": arrays.own_part(each) for name, each in scalars}
-        found = self._inspect(logged)
-        self._tested += found.tested
-        updates = found.updates or ([Update(False)] if self.has_gradients else [])
-        if self.is_accounted_for:
-            found, updates = Inspection([], [], []), []
-        return Reading(
-            found.suspects, False, values, bool(self._needs.watch), updates, model=self._model
+        lookouts = self.log.lookouts
+        has_sightings = lookouts and lookouts.sightings
+        found = self._inspect(
+            lookouts.in_outline(self.saved.outline) if lookouts and has_sightings else {}
+        )
+        only_the_loss = {each.role for each in found.suspects} == {Role.RESULT}
+        if only_the_loss and not found.updates and self._skips_on_the_host():
+            found = found._replace(updates=[Update(True)])
+        pairs = zip(self._returned, self.saved.real_results(), strict=False)
+        scalars = {
+            x: y for x, y in pairs if y is not None and private.is_one_number(private.type_of(y))
+        }
+        return self._reading(
+            found,
+            can_lose_an_update=bool(lookouts and lookouts.of_the_update),
+            values={f"{name}:0": arrays.own_part(each) for name, each in scalars.items()},
+            lacks_watched=bool(self.needs.watch),
         )
 
-    def _inspect(self, logged: LoggedCall) -> Inspection:
-        lookouts = self._log.lookouts
-        if not (self._faults or (lookouts and lookouts.has_seen_a_fault)):
-            return Inspection([], [], [])
-        sightings = lookouts.sightings_in(logged.outline) if lookouts else {}
-        found = inspection_of(logged.outline, self._faults, sightings, lambda: logged.given)
-        if found.updates or not self.has_gradients or self.was_given_a_nan():
-            return found
-        only_the_loss = self._faults and all(each.role is Role.RESULT for each in found.suspects)
-        if only_the_loss and recovery.function_tests_for_nans(self._call.function):
-            return found._replace(updates=[Update(True)])
-        return found if self.ready else self.with_recovery(found, self._objects, self._faults)
+    def _skips_on_the_host(self) -> bool:
+        trains = self.saved.outline.has_gradients and not self._was_given_a_nan()
+        return trains and recovery.function_tests_for_nans(self._function)
 
-    @property
-    def has_gradients(self) -> bool:
-        return bool(self._log.lookouts and self._log.lookouts.has_gradients)
-
-    def arrays_given(self) -> Sequence[Any]:
-        return list(self._call.leaves.values())
-
-    def was_given_a_nan(self) -> bool:
-        logged = self._logged
-        return bool(logged and recovery.holds_a_nan(logged.outline.weights_among(logged.given)))
-
-    def spoilt_its_state(self) -> bool:
-        return bool(self._logged and spoils_state(self._logged.outline, self._faults))
-
-    def recipe(self, error: Exception | None) -> JaxRecipe:
-        log = self._log
+    def recipe(self, error: Exception | None) -> Recipe:
         if error:
-            log.equations += log.failed
-        logged = self._logged or LoggedCall(log, {}, (), self._call.leaves, self._keras_models)
-        return JaxRecipe(
-            lambda: logged.outline,
-            lambda: logged.given,
-            lambda: logged.results,
-            lambda: logged.has_x64,
-            self._needs,
-            logged.answers,
-            error,
-            tested=self._tested,
-            notes=self._notes,
-            is_eager=True,
-        )
-
-    def can_replay(self, error: Exception) -> bool:
-        return super().can_replay(error) and can_replay(error)
+            self.log.equations += self.log.failed
+            self._save({}, ())
+        return super().recipe(error)
 
 
-def is_only_guarded(needs: Needs) -> bool:
-    """A guard looks into an error only if a NaN may have caused it."""
-    return bool(needs.check) and not needs.waits
+class UntraceableCall(EagerCall):
+    """Of a jitted function that has raised while JAX traced it, so that there is no jaxpr."""
+
+    def __init__(
+        self, observer: Observer, function: Any, args: Any, kwargs: Any, error: Exception
+    ) -> None:
+        super().__init__(observer, function, args, kwargs)
+        self._errors = [error]
+
+    def run_bare(self) -> Any:
+        # Its traceback will hold this object, which must not hold it in turn.
+        raise self._errors.pop()
+
+    def recipe(self, error: Exception | None) -> Recipe:
+        unjitted = EagerCall(self._observer, self._function, self._args, self._kwargs)
+        unjitted.log.is_dry, unjitted.needs = True, self.needs
+        return _UnjittedRecipe(unjitted, Failure(type(error).__name__, str(error), None))
 
 
-def _is_bad(value: Any) -> bool:
-    if not holds_floats(private.type_of(value)):
-        return False
-    if not (isinstance(value, jax.Array) and private.is_on_own_devices(value)):
-        return not arrays.is_finite(value)
-    with private.apart_from_options(private.has_x64() or value.dtype in ("float64", "complex128")):
-        return not arrays.own_part(probes.are_finite(value))
+class _UnjittedRecipe:
+    """Only a run without `jit` shows what the op that raised was given."""
+
+    def __init__(self, call: EagerCall, failure: Failure) -> None:
+        self._call, self._failure = call, failure
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        with jax.disable_jit():
+            return execute(self._call, self._call.needs).recipe
+
+    def run(self, thorough: bool) -> Run:
+        if self._call._is_only_guarded:  # no value can be the cause
+            return RunBuilder().build(Graph(()), (), {}, self._failure)
+        run = self._recipe.run(thorough)
+        return replace(run, error=self._failure._replace(node=run.error and run.error.node))
+
+    def replay(self, replaced: Replaced) -> Run:
+        return self._recipe.replay(replaced)

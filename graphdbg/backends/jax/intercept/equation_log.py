@@ -2,22 +2,21 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
 from graphdbg.backends.execution import Trouble
-from graphdbg.backends.jax import arrays, private
+from graphdbg.backends.jax import arrays, integrations, private
 from graphdbg.backends.jax.check.eager_lookouts import EagerLookouts
 from graphdbg.backends.jax.graph.flatten import CALLBACKS
-from graphdbg.backends.jax.intercept import callbacks, tracing
+from graphdbg.backends.jax.intercept import callbacks
 from graphdbg.backends.shared.patches import Installation, patch
 
-_Result = TypeVar("_Result")
 Logged = tuple[Any, Any]
 """An array, and the variable that stands for it."""
 
@@ -52,12 +51,15 @@ _patches = Installation(_patch)
 class EquationLog:
     """It holds what came from outside, and only names what was computed."""
 
-    def __init__(self, known: Mapping[int, str], is_dry: bool, explains_errors: bool) -> None:
-        """On one that `is_dry`, nothing prints or calls back."""
-        self._known, self._is_dry, self._explains_errors = known, is_dry, explains_errors
+    def __init__(self) -> None:
+        self.known: dict[int, str] = {}
+        """The names of the arrays in the function's reach, by their identity."""
+        self.is_dry = False
+        """Nothing prints or calls back."""
+        self.explains_errors = False
         self.trouble = Trouble()
         self.lookouts: EagerLookouts | None = None
-        self.after_each: Callable[[], None] = lambda: None
+        self._after_each: Callable[[], None] | None = None
         self.has_run_an_op = False
         self._start()
 
@@ -103,7 +105,7 @@ class EquationLog:
             return variable
         if not isinstance(value, jax.Array | jax.Ref) and not np.shape(value):
             return private.new_literal(value)
-        return self.add_argument(self._known.get(id(value), "constant"), value)
+        return self.add_argument(self.known.get(id(value), "constant"), value)
 
     def alive(self) -> list[Logged]:
         """What was computed and is still held by the program, or was written into a `Ref`."""
@@ -120,7 +122,14 @@ class EquationLog:
     def on_primitive(self, primitive: Any, args: Sequence[Any], parameters: Any) -> Any:
         self.has_run_an_op = True
         if primitive.ref_primitive or private.references_in(args, parameters):
-            return self._on_references(primitive, args, parameters)
+            made = self._on_references(primitive, args, parameters)
+        else:
+            made = self._on_arrays(primitive, args, parameters)
+        if self._after_each:
+            self._after_each()
+        return made if primitive.multiple_results else made[0]
+
+    def _on_arrays(self, primitive: Any, args: Sequence[Any], parameters: Any) -> Any:
         equation = None
         with self.trouble:
             equation = private.new_equation(primitive, list(map(self.atom, args)), parameters)
@@ -128,8 +137,8 @@ class EquationLog:
             if self.lookouts and equation.outvars:
                 self.lookouts.before(equation, args)
         if equation is None:
-            return private.run_eagerly(primitive, args, parameters)
-        if self._is_dry and (primitive.name in CALLBACKS or equation.effects):
+            return self._run(primitive, args, parameters, None)
+        if self.is_dry and (primitive.name in CALLBACKS or equation.effects):
             made = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) for x in equation.outvars]
         else:
             self.failed = [equation]
@@ -140,8 +149,7 @@ class EquationLog:
         if self.lookouts:
             with self.trouble:
                 self.lookouts.after(equation, made)
-        self.after_each()
-        return made if primitive.multiple_results else made[0]
+        return made
 
     def _note(self, made: Sequence[Any], variables: Sequence[Any], args: Sequence[Any]) -> None:
         for value, variable in zip(made, variables, strict=False):
@@ -160,7 +168,7 @@ class EquationLog:
                 )
                 references = [each for each in given if isinstance(each, jax.Ref)]
                 variables = equation.outvars
-        if equation and self._is_dry:
+        if equation and self.is_dry:
             made = [jax.numpy.zeros(x.aval.shape, x.aval.dtype) for x in variables]
             made = made[: len(made) - len(references)]
         else:
@@ -170,8 +178,7 @@ class EquationLog:
             self.equations.append(equation)
             for each, variable in zip(references, variables[len(made) :], strict=False):
                 self._variables[id(each)] = self._variables[id(each)][0], variable
-        self.after_each()
-        return made if primitive.multiple_results else made[0]
+        return made
 
     def _run(self, primitive: Any, args: Any, parameters: Any, equation: Any) -> list[Any]:
         inner = private.equations_in(private.PlainJaxpr((), (), [equation] if equation else []))
@@ -184,11 +191,11 @@ class EquationLog:
 
     def find_the_failing_op(self, call: Callable[[], Any]) -> None:
         """Of a jitted function, such as any of jax.numpy, that has raised while it was traced."""
-        if self._explains_errors and not self._is_dry:
-            count, self._is_dry = len(self.equations), True
+        if self.explains_errors and not self.is_dry:
+            count, self.is_dry = len(self.equations), True
             with suppress(Exception), jax.disable_jit():
                 call()
-            self.failed, self._is_dry = [*self.equations[count:], *self.failed], False
+            self.failed, self.is_dry = [*self.equations[count:], *self.failed], False
             del self.equations[count:]
 
     def _save_from_donation(self, args: Sequence[Any], donated: Sequence[bool]) -> None:
@@ -197,15 +204,15 @@ class EquationLog:
             with private.untraced():
                 self.given = arrays.with_copies(self.given, places)
 
-    def listen_to(self, function: Callable[[], _Result]) -> _Result:
+    def listen_to(self, function: Callable[[], Any], after_each: Callable[[], None] | None) -> Any:
         trace, release = _thread.trace, _patches.acquire()
-        trace.on_primitive, _thread.log = self.on_primitive, self
+        trace.on_primitive, _thread.log, self._after_each = self.on_primitive, self, after_each
         try:
-            with tracing.naming():
+            with integrations.naming():
                 return trace.run(function)
         finally:
             del trace.on_primitive
-            _thread.log, self.after_each = None, lambda: None
+            _thread.log = self._after_each = None
             release()
 
 

@@ -6,14 +6,13 @@ from typing import Any
 
 import jax
 
-from graphdbg.backends.execution import Trouble, observe
-from graphdbg.backends.jax import private
-from graphdbg.backends.jax.intercept import tracing
-from graphdbg.backends.jax.intercept.call_order import CallOrder, order_of
-from graphdbg.backends.jax.intercept.eager_call import EagerCall
+from graphdbg.backends.execution import observe
+from graphdbg.backends.jax import integrations, private
+from graphdbg.backends.jax.intercept.call import order_of
+from graphdbg.backends.jax.intercept.eager_call import EagerCall, UntraceableCall
 from graphdbg.backends.jax.intercept.jitted_call import JittedCall, Pace
-from graphdbg.backends.jax.intercept.untraceable_call import UntraceableCall
 from graphdbg.backends.jax.program import Program
+from graphdbg.backends.needs import NOTHING
 from graphdbg.backends.protocol import Observer
 from graphdbg.model.errors import GraphdbgError, describe
 
@@ -31,35 +30,25 @@ def name_of(function: Any) -> str:
 def call_plain(
     observer: Observer, function: Any, args: Any, kwargs: Any, signed: Any = None
 ) -> Any:
-    call = EagerCall(function, args, kwargs, order_of(observer), signed)
-    call.checkpoint = observer.checkpoint
+    call = EagerCall(observer, function, args, kwargs, signed)
     result = _observe(observer, call)
-    if call.ran_no_op:
+    if call.needs is not NOTHING and not call.log.has_run_an_op:
         observer.say_once("no ops", _NO_OPS.format(name_of(function)))
     return result
 
 
 def _observe(observer: Observer, call: JittedCall | EagerCall) -> Any:
+    order = call.order
     try:
-        if _must_read_first(call.order):
+        if getattr(order.previous(), "must_be_read_first", False):
             observer.settle()
         return observe(observer, call)
     except GraphdbgError:
-        if call.order.give_back:
-            call.order.give_back()
-        raise
-    except KeyboardInterrupt:
-        private.restore_options()
+        if order.give_back:
+            order.give_back()
         raise
     finally:
-        call.order.give_back = None
-
-
-def _must_read_first(order: CallOrder) -> bool:
-    previous = order.previous()
-    with Trouble():  # the same failure is reported when that call is read
-        return previous is not None and previous.must_be_read_first()
-    return False
+        order.give_back = None
 
 
 class JittedFunction:
@@ -91,20 +80,21 @@ class JittedFunction:
             result = proceed()
             _say_unchecked(observer, definition.function, "its arguments could not be read")
             return result
-        order, program = order_of(observer), self._known(jitted, signature)
+        program, failed = self._known(jitted, signature), None
         if program is None:
             try:
-                with tracing.naming():
+                with integrations.naming():
                     traced = definition.trace(args, kwargs)
             except Exception as error:
-                call = UntraceableCall(definition.function, args, kwargs, order, error)
+                failed = UntraceableCall(observer, definition.function, args, kwargs, error)
             else:
-                call, program = None, self._add(observer, signature, traced)
-            if call:
-                return _observe(observer, call)
+                program = self._add(observer, signature, traced)
         if program is None:
-            return proceed()
-        return _observe(observer, JittedCall(program, leaves, proceed, self._pace, order))
+            # Outside the handler, so that the error is not raised in its own context.
+            return _observe(observer, failed) if failed else proceed()
+        return _observe(
+            observer, JittedCall(program, leaves, proceed, self._pace, order_of(observer))
+        )
 
     def _known(self, jitted: Any, signature: Hashable) -> Program | None:
         if self._programs and not private.count_cached(jitted):

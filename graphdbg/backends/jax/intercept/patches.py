@@ -132,31 +132,35 @@ def _patch_stages(undoing: ExitStack) -> None:
     patch(undoing, stages.Compiled, "__call__", __call__)
 
 
-def _patch_gradients(undoing: ExitStack) -> None:
-    """Outside `jit`, a call of a gradient function is the step."""
+def _as_a_run(function: Any, signed: Any = None) -> Any:
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (observer := _observer()) and private.is_top_level():
+            return call_plain(observer, function, args, kwargs, signed)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _patch_eager_steps(undoing: ExitStack) -> None:
+    """Outside `jit`, a call of a gradient function is the step, and so is a compiled loop."""
     original = getattr(*private.VALUE_AND_GRAD[0])
 
     @wraps(original)
     def value_and_grad(fun: Any, *options: Any, **more: Any) -> Any:
-        differentiated = original(fun, *options, **more)
-
-        @wraps(differentiated)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if (observer := _observer()) and private.is_top_level():
-                return call_plain(observer, differentiated, args, kwargs, fun)
-            return differentiated(*args, **kwargs)
-
-        return call
+        return _as_a_run(original(fun, *options, **more), fun)
 
     for place in private.VALUE_AND_GRAD:
         patch(undoing, *place, value_and_grad)
+    for name in ("fori_loop", "scan", "while_loop"):
+        patch(undoing, jax.lax, name, _as_a_run(getattr(jax.lax, name)))
 
 
 def _patch_all(undoing: ExitStack) -> None:
     with ExitStack() as patches:  # none stays if one fails
         _patch_jit(patches)
         _patch_stages(patches)
-        _patch_gradients(patches)
+        _patch_eager_steps(patches)
         undoing.push(patches.pop_all())
     keras.note_applications(undoing, "jax")
 

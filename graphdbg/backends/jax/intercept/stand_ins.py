@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from graphdbg.backends.jax import private
-from graphdbg.backends.jax.intercept import patches, tracing
+from graphdbg.backends.jax import integrations, private
+from graphdbg.backends.jax.intercept import patches
 from graphdbg.backends.jax.intercept.functions import (
     CompiledFunction,
     JittedFunction,
@@ -109,7 +109,7 @@ class _Jitted(_Function):
         return function.call(observer, self._graphdbg_target, args, kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        with tracing.naming():
+        with integrations.naming():
             stage = self._graphdbg_target.trace(*args, **kwargs)
         function = self._graphdbg_function.definition.function
         compiled = partial(CompiledFunction, private.traced_by_user(stage), function)

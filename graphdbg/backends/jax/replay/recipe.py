@@ -1,18 +1,14 @@
 """Makes the run of a call from a replay, and holds that against the call's real results."""
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
-
-import jax
 
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.graph import state
 from graphdbg.backends.jax.graph.instructions import Value
 from graphdbg.backends.jax.graph.outline import Outline
-from graphdbg.backends.jax.intercept.callbacks import Answer
 from graphdbg.backends.jax.replay.runner import Replay
+from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.rules.raised import with_raise
@@ -23,44 +19,24 @@ from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array
 
 _STEP_COUNTERS = ("step", "iteration")
-_NOT_ABOUT_VALUES = re.compile(
-    "RESOURCE_EXHAUSTED|CANCELLED|DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|[Oo]ut of memory"
-)
 _WHY_IT_DIFFERS = "Compiled ops are fused, and round differently from single ones."
 _OLD_ANSWERS = "Callbacks were not called again: each gave what it had given in the real run."
 _TIMED = "The ops were timed one by one, in a replay. Compiled and fused, they take less time."
 
 
-def can_replay(error: Exception) -> bool:
-    """JAX has one class for all of the runtime's errors, and names the status in the message."""
-    is_of_the_runtime = isinstance(error, jax.errors.JaxRuntimeError)
-    return not (is_of_the_runtime and _NOT_ABOUT_VALUES.search(str(error)))
-
-
-@dataclass
 class JaxRecipe:
-    outline: Callable[[], Outline]
-    given: Callable[[], Sequence[Any]]
-    real_results: Callable[[], Sequence[Any]]
-    has_x64: Callable[[], bool]
-    needs: Needs
-    answers: Sequence[Answer] = ()
-    error: BaseException | None = None
-    position: str = ""
-    tested: Sequence[Value] = ()
-    """Values whose fault the program has found and dealt with. They count as results."""
-    notes: Sequence[str] = ()
-    is_eager: bool = False
-    _run: Run | None = field(default=None, init=False)
+    def __init__(self, saved: SavedCall, needs: Needs, error: Exception | None) -> None:
+        self._saved, self._needs, self._error = saved, needs, error
+        self._run: Run | None = None
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
-            with private.on_our_own(self.has_x64()):
-                self._run = self._timed() if self.needs.timings else self._as_it_was()
+            with private.on_our_own(self._saved.program.has_x64):
+                self._run = self._timed() if self._needs.timings else self._as_it_was()
         return self._run
 
     def replay(self, replaced: Replaced) -> Run:
-        with private.on_our_own(self.has_x64()):
+        with private.on_our_own(self._saved.program.has_x64):
             return self._replayed(replaced)[0]
 
     def _timed(self) -> Run:
@@ -70,14 +46,14 @@ class JaxRecipe:
 
     def _as_it_was(self) -> Run:
         run, replay = self._replayed({})
-        if self.error:
+        if self._error:
             node = run.error.node if run.error else None
-            if self.is_eager and node is None:
-                return with_raise(replace(run, error=None), self.error)
-            return replace(run, error=Failure(type(self.error).__name__, str(self.error), node))
-        pairs = zip(self.outline().results, self.real_results(), strict=True)
-        real = {Value(x).name: _on_host(y) for x, y in pairs if y is not None}
-        real = {name: value for name, value in real.items() if value is not None}
+            if self._saved.outline.is_eager and node is None:
+                return with_raise(replace(run, error=None), self._error)
+            return replace(run, error=Failure(type(self._error).__name__, str(self._error), node))
+        pairs = zip(self._saved.outline.results, self._saved.real_results(), strict=True)
+        shown = {Value(x).name: _on_host(y) for x, y in pairs if y is not None}
+        real = {name: value for name, value in shown.items() if value is not None}
         run = reconcile(run, real, _WHY_IT_DIFFERS if replay.has_ended else "")
         if run.unreproduced and replay.has_ended:
             nodes = (
@@ -87,19 +63,19 @@ class JaxRecipe:
         return run
 
     def _replayed(self, replaced: Replaced) -> tuple[Run, Replay]:
-        outline = self.outline()
+        outline = self._saved.outline
         outline.name_instructions()
-        replay = Replay(outline, self.answers, replaced, keeps_all=self.needs.waits)
-        notes, failure = list(self.notes), None
+        replay = Replay(outline, self._saved.answers, replaced, keeps_all=self._needs.waits)
+        notes, failure = list(self._saved.notes), None
         try:
-            replay.run(self.given())
+            replay.run(self._saved.arguments())
         except Exception as error:
             node = replay.current.name if replay.current else None
-            if replaced or self.error:
+            if replaced or self._error:
                 failure = Failure(type(error).__name__, str(error), node)
             else:
                 notes.append(f"The replay ended at {node or 'once'}: {describe(error)}.")
-        replay.note_results(are_expected=not (replaced or self.error))
+        replay.note_results(are_expected=not (replaced or self._error))
         if replay.has_called_back and replaced:
             notes.append(_OLD_ANSWERS)
         fetches = [Value(each).name for each in outline.results if each not in outline.writes]
@@ -111,14 +87,14 @@ class JaxRecipe:
         scale = None if place is None else given.get(outline.arguments[place])
         run = replay.builder.build(
             _with_start_values(outline, replay),
-            [*fetches, *(each.name for each in self.tested)],
+            [*fetches, *(each.name for each in self._saved.tested)],
             feeds,
             failure,
             notes,
             loss=outline.name_of_loss,
             batch=outline.batch,
             loss_scale=None if scale is None else float(scale),
-            position=self.position,
+            position=self._saved.position,
             step=_step_of(outline, replay),
         )
         return run, replay

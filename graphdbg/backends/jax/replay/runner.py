@@ -172,6 +172,8 @@ class Replay:
     def _apply(self, instruction: Instruction, given: list[Any]) -> list[Any]:
         if instruction.apply is None:
             return self._answer(instruction, given)
+        if instruction.meaning.op.name == "unknown":  # a library's primitive may need JAX's arrays
+            given = jax.device_put(given)
         started = time.perf_counter()
         made = [x if arrays.is_key(x) else np.asarray(x) for x in instruction.apply(*given)]
         start, spent = (started - self._started) * 1e6, (time.perf_counter() - started) * 1e6

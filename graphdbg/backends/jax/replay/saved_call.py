@@ -1,16 +1,17 @@
-"""The arguments and results of one jitted call, saved for as long as a replay may need them."""
+"""The arguments and results of one call, saved for as long as a replay may need them."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays, private
-from graphdbg.backends.jax.graph.instructions import Instruction
+from graphdbg.backends.jax.graph.instructions import Instruction, Value
 from graphdbg.backends.jax.graph.outline import Outline
+from graphdbg.backends.jax.intercept.callbacks import Answer
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind
 
@@ -60,16 +61,39 @@ def _packed(packs: Sequence[Sequence[Any]]) -> list[Any]:
     ]
 
 
+class Replayable(Protocol):
+    @property
+    def outline(self) -> Outline: ...
+
+    @property
+    def has_x64(self) -> bool: ...
+
+
 class SavedCall:
-    def __init__(self, given: list[Any]) -> None:
+    position = ""
+    tested: Sequence[Value] = ()
+    """Values whose fault the program has found and dealt with. They count as results."""
+
+    def __init__(
+        self,
+        program: Replayable,
+        given: list[Any],
+        answers: Sequence[Answer] = (),
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.program, self.answers, self.notes = program, list(answers), notes
         self.given = given
         """The program's own arrays, some of which the call may have donated."""
         self.results: list[Any] = []
-        self.following: SavedCall | None = None
-        """The next call. It has copied what it donates of this one's arrays."""
+        self.following: Callable[[], SavedCall | None] = lambda: None
+        """The next call, held weakly. It has copied what it donates of this one's arrays."""
         self._results_on_host: list[Any] = []
         self._copies: dict[int, Any] = {}
         self._packs: list[tuple[list[int], Any]] = []
+
+    @property
+    def outline(self) -> Outline:
+        return self.program.outline
 
     def copy(self, plan: SavingPlan, is_read_late: bool) -> None:
         """Before the call. It does not wait for the device."""
@@ -121,9 +145,9 @@ class SavedCall:
         return self.real_results()[place] if arrays.is_gone(found) else found
 
     def _restored(self, values: list[Any]) -> list[Any]:
-        if self.following is None or not arrays.any_gone(values):
+        if (following := self.following()) is None or not arrays.any_gone(values):
             return values
-        copies = dict(zip(map(id, self.following.given), self.following._saved, strict=True))
+        copies = dict(zip(map(id, following.given), following._saved, strict=True))
         return [copies.get(id(x), x) if arrays.is_gone(x) else x for x in values]
 
 

@@ -37,6 +37,18 @@ def found(work):
     with graphdbg.guard():
         work()
 
+def shared():
+    x, layer = keras.Input((4,)), keras.layers.Activation("exponential")
+    h = layer(x) + 99
+    return keras.Model(x, layer(h))  # again
+
+def scaled(loss):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1, dtype="mixed_float16")])
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), loss)
+    with graphdbg.guard():
+        model.fit(x[:12], y[:12] * 9, batch_size=1, verbose=0)
+    return float(model.optimizer.dynamic_scale)
+
 stopped, guarded = build(), graphdbg.guard(build())
 results = {
     "same": fit(guarded) == fit(build()),
@@ -46,6 +58,9 @@ results = {
     "several steps": report(lambda: found(lambda: fit(build(99, steps_per_execution=2)))),
     "predict": report(lambda: graphdbg.guard(build(999)).predict(x, verbose=0)),
     "call": report(lambda: graphdbg.guard(build(999))(x)),
+    "shared": report(lambda: found(lambda: shared().predict(x, verbose=0))),
+    "scale": scaled("mse"),
+    "no scale": report(lambda: scaled(lambda y, made: keras.ops.sqrt(made * 0))),
 }
 guarded.save_weights(sys.argv[1])
 print(json.dumps(results))
@@ -54,7 +69,8 @@ print(json.dumps(results))
 
 def test_keras_on_jax(tmp_path):
     environment = {**os.environ, "KERAS_BACKEND": "jax"}
-    done = python(script(tmp_path, KERAS), tmp_path / "model.weights.h5", env=environment)
+    program = script(tmp_path, KERAS)
+    done = python(program, tmp_path / "model.weights.h5", env=environment, preload="keras")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["same"] and found["whole"] and "The program goes on" not in done.stderr
@@ -63,4 +79,7 @@ def test_keras_on_jax(tmp_path):
     assert "batches 1 to 2" in found["several steps"] and "big/kernel" in found["several steps"]
     for name in ("several steps", "predict", "call"):
         assert "the layer big (Dense)" in found[name] and "# applied" in found[name], found[name]
+    assert "# again" in found["shared"], found["shared"]
+    assert found["scale"] < 2**15
+    assert "skipped 8 steps" in found["no scale"] and "sqrt is singular" in found["no scale"]
     assert np.fromfile(tmp_path / "model.weights.h5", np.uint8).size

@@ -113,6 +113,7 @@ FOUND = {
     "made in the block": lambda _, x: jax.jit(lambda y: jnp.log(y))(x),
     "compiled ahead of time": lambda earlier, x: earlier.lower(x).compile()(x),
     "pmap": lambda _, x: jax.pmap(lambda y: jnp.log(y))(x),
+    "scan without jit": lambda _, x: jax.lax.scan(lambda y, _: (jnp.log(y), None), x, length=1),
     "gradient without jit": lambda _, x: jax.value_and_grad(lambda y: jnp.log(y).sum())(x),
 }
 
