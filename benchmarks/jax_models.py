@@ -34,10 +34,12 @@ def _deep(params, x):
 MODELS = {"mlp": (_mlp, [784, 512, 256, 10], 128), "deep": (_deep, [64] * 51 + [10], 32)}
 
 
-def training(name):
+def training(name, clips=False):
     """The step before it is jitted, and a function that makes its first arguments."""
     model, widths, batch = MODELS[name]
     optimizer = optax.adam(1e-7)
+    if clips:
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optimizer)
 
     def loss_of(params, x, labels):
         return optax.softmax_cross_entropy_with_integer_labels(model(params, x), labels).mean()

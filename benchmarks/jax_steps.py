@@ -17,7 +17,7 @@ from timing import print_table, ratios
 import graphdbg
 
 STEPS = 32
-"""In each timed stretch, so that a copy of the donated arguments falls into every one."""
+"""In each timed stretch."""
 RUNS_AHEAD = "--run-ahead" in sys.argv
 WARM_UP = 200
 """Steps that are not timed. A guard waits for the checks of its first calls."""
@@ -66,7 +66,14 @@ def measure(name):
         "bare": stretch_of(donating, arguments()),
         "`guard`, with donation": stretch_of(graphdbg.guard(donating), arguments()),
     }
-    return bare / STEPS, found | ratios(variants, rounds=21)[1]
+    found |= ratios(variants, rounds=15)[1]
+    step, arguments = training(name, clips=True)
+    clipping = jax.jit(step)
+    variants = {
+        "bare": stretch_of(clipping, arguments()),
+        "`guard`, with clipping": stretch_of(graphdbg.guard(clipping), arguments()),
+    }
+    return bare / STEPS, found | ratios(variants, rounds=15)[1]
 
 
 def main():

@@ -43,8 +43,12 @@ def chosen_by(is_good):
     return step, ADAM.init(PARAMS)
 
 
-def train(step, state, batches, donates=True):
-    step, params = jax.jit(step, donate_argnums=(0, 1) if donates else ()), PARAMS
+def train(
+    step,
+    state,
+    batches,
+):
+    step, params = jax.jit(step, donate_argnums=(0, 1)), PARAMS
     state = jax.tree.map(jnp.array, state)
     with graphdbg.guard():
         for x in batches:
@@ -93,7 +97,9 @@ CLIPPING = {
 
 
 @pytest.mark.parametrize("name", CLIPPING)
-def test_an_infinite_norm_is_found_and_a_finite_one_costs_no_second_gradient(name, second_looks):
+def test_an_infinite_norm_is_found_and_a_finite_one_costs_no_second_gradient(
+    name, second_looks, usual_compiler
+):
     with pytest.raises(graphdbg.NumericsError, match=r"(?s)run #6\b.*overflow"):
         train(*applied(CLIPPING[name]), [GOOD] * 5 + [HUGE, GOOD])
     assert len(second_looks) == 1

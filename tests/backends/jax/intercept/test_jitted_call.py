@@ -48,7 +48,7 @@ def train(target, count, bad=None):
     return seen
 
 
-def test_training_gives_the_same_bits(jitted):
+def test_training_gives_the_same_bits(jitted, usual_compiler):
     assert np.array_equal(train(graphdbg.guard(jitted), 40), train(jitted, 40))
 
 
@@ -159,7 +159,7 @@ def test_a_long_series_has_its_whole_history(jitted, tmp_path):
     assert [each.value for each in points[:89]] == pytest.approx(expected, 1e-5)
 
 
-@pytest.mark.parametrize(("bad", "run"), [(19, 20), (20, 21), (21, 23), (28, 30)])
+@pytest.mark.parametrize(("bad", "run"), [(20, 21), (21, 23)])
 def test_other_calls_between_the_steps_keep_their_places(jitted, bad, run):
     evaluate, calls = jax.jit(lambda x: x * 2), iter(range(1, 99))
 

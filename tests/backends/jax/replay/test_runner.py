@@ -122,7 +122,7 @@ def test_a_reference_is_checked_and_is_written_only_once():
     assert error.details["cause"].startswith("square root of a negative number")
 
 
-def test_a_nan_that_only_the_compiled_function_makes_is_reported_as_that():
+def test_a_nan_that_only_the_compiled_function_makes_is_reported_as_that(usual_compiler):
     x = jax.random.uniform(jax.random.key(0), (256,))
     step = jax.jit(lambda a, b: jnp.sqrt(a * a - b * b))
     assert np.isnan(step(x, x)).any(), "this processor has no fused multiply-add"
