@@ -1,6 +1,7 @@
 """The tensors to look at, so as to notice a fault that no result or variable would show."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _FUSED_PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _FUSED_SUMS = ("BiasAdd", "AddV2", "Add")
 _FOLDED_INTO_A_PRODUCT = ("Identity", "Reshape", "Transpose", "Pad")
 _PASSING = (OpRole.CALL, OpRole.BRANCH, OpRole.CARRIED)
+_HANDLES = ("resource", "variant")
 _STORED = (OpRole.CONSTANT, OpRole.VARIABLE, OpRole.READ)
 
 
@@ -110,19 +112,7 @@ class HidingPlaces:
 
 
 def _by_the_rule(program: Program, results: Sequence[str]) -> Iterator[Lookout]:
-    ops = [
-        rule.GraphOp(
-            each.name,
-            each.meaning,
-            each.inputs,
-            each.outputs,
-            is_backward=each.forward is not None,
-            is_always_finite=each.role is OpRole.CONSTANT or "Random" in each.type,
-            also_reads=[name for body in each.bodies.values() for name in body.results],
-        )
-        for each in program
-        if program.fed.isdisjoint(each.outputs)
-    ]
+    ops = [_for_the_rule(each) for each in program if program.fed.isdisjoint(each.outputs)]
     found = rule.lookouts(
         ops,
         results,
@@ -130,6 +120,29 @@ def _by_the_rule(program: Program, results: Sequence[str]) -> Iterator[Lookout]:
         is_one_number=lambda name: program.tensor(name).shape.num_elements() == 1,
     )
     return (Lookout(*each) for each in found)
+
+
+def _for_the_rule(each: Instruction) -> rule.GraphOp[str]:
+    """An op that takes floats out of a handle or out of Python is shown as having no input.
+
+    The rule then expects that they may hold a fault.
+    """
+    sources = [name for body in each.bodies.values() for name in body.results]
+    takes_a_handle = any(tensor.dtype.name in _HANDLES for tensor in each.op.inputs)
+    is_a_source = each.role is OpRole.EXTERNAL or (
+        takes_a_handle and each.role is not OpRole.CARRIED
+    )
+    if is_a_source and not each.meaning.op.decides:
+        sources, each = [*sources, *each.inputs], replace(each, inputs=[])
+    return rule.GraphOp(
+        each.name,
+        each.meaning,
+        each.inputs,
+        each.outputs,
+        is_backward=each.forward is not None,
+        is_always_finite=each.role is OpRole.CONSTANT or "Random" in each.type,
+        also_reads=sources,
+    )
 
 
 def _copied_from(program: Program, name: str) -> list[str] | None:

@@ -67,3 +67,19 @@ def test_a_search_leaves_log_of_softmax_fused_in_a_function():
     step = tf.function(lambda x: tf.reduce_sum(tf.math.log(tf.nn.softmax(x))))
     searching = graphdbg.wrap(step, commands=["run -f has_inf_or_nan -t 1"])
     assert searching(tf.constant([[-200.0, 100]])) == -300
+
+
+@pytest.mark.parametrize("source", ["weights", "a dataset", "Python"])
+def test_a_decision_on_floats_that_are_not_fed(tf, source):
+    bad = np.float32([1, np.nan])
+    scores = {
+        "weights": lambda: tf.Variable(bad) * 2,
+        "a dataset": lambda: tf.data.make_one_shot_iterator(
+            tf.data.Dataset.from_tensors(bad)
+        ).get_next(),
+        "Python": lambda: tf.py_func(lambda _: bad, [1], tf.float32),
+    }[source]()
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        error = raised(lambda: graphdbg.guard(session).run(tf.argmax(scores * 2)))
+    assert "finite but wrong" in error.report
