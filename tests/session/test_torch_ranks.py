@@ -3,10 +3,15 @@
 import json
 import os
 import socket
+from functools import partial
 
 import pytest
 
-from tests.support import Terminal, python, script, shell
+from tests import support
+from tests.support import ROOT, Terminal, script
+
+python = partial(support.python, preload="torch")
+shell = partial(support.shell, preload="graphdbg")
 
 JOB = """
     import sys, torch, torch.distributed as distributed, graphdbg
@@ -32,11 +37,13 @@ JOB = """
 def launch(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
-    def arguments(stand_in, job=JOB, runner=()):
+    def arguments(stand_in, job=JOB, runner=(), forks=True):
+        """Forked ranks need not import PyTorch again, but have no terminal."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         path = script(tmp_path, job.format(stand_in=stand_in))
         where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        where += ["--run-path", "--start-method=fork"] if forks else []
         return [
             "-m",
             "torch.distributed.run",
@@ -61,7 +68,7 @@ def check_dump(root):
 
 
 def test_guard_ends_every_rank_and_why_names_the_one_to_blame(launch, tmp_path):
-    done = python(*launch("graphdbg.guard(step, dump_root=sys.argv[1])"))
+    done = python(*launch("graphdbg.guard(step, dump_root=sys.argv[1])", forks=False))
     assert done.returncode == 1 and "NumericsError" in done.stderr and "finished" not in done.stdout
     check_dump(tmp_path / "dump")
 
@@ -72,7 +79,10 @@ def test_record_lets_the_job_finish(launch, tmp_path):
 
 
 def test_one_rank_prompts_and_exit_leaves_none_hanging(launch, tmp_path):
-    with Terminal(*launch("graphdbg.wrap(step, dump_root=sys.argv[1], ui='plain')")) as terminal:
+    with Terminal(
+        *launch("graphdbg.wrap(step, dump_root=sys.argv[1], ui='plain')", forks=False),
+        preload="torch",
+    ) as terminal:
         terminal.expect("graphdbg>")
         terminal.enter("run -f has_inf_or_nan", "has_inf_or_nan in run #3")
         terminal.press("exit\r")
@@ -112,7 +122,7 @@ def test_an_unedited_job_is_unchanged_until_a_gradient_is_traced_to_its_rank(
         return sorted(x for x in done.stdout.splitlines() if x.split()[1] != "4")
 
     bare = python(*launch(parallel, UNEDITED))
-    runner = ["-m", "graphdbg", "run", "--guard", "--dump-root", tmp_path / "dump"]
+    runner = [ROOT / "graphdbg/__main__.py", "run", "--guard", "--dump-root", tmp_path / "dump"]
     guarded = python(*launch(parallel, UNEDITED, runner))
     assert losses(guarded) == losses(bare) and len(losses(bare)) == 6
     assert (bare.returncode, guarded.returncode) == (0, 1)

@@ -1,4 +1,18 @@
-"""The adapter for PyTorch."""
+"""The adapter for PyTorch.
+
+Any dispatch mode costs a quarter of a small step and turns off `torch.compile`, so a healthy step
+has none. `intercept/` steps in where the program enters a module, `backward`, an optimizer or a
+compiled graph. A function mode hears the few calls that are made outside any module, and is off
+inside one. Those calls go into the *call log*, with the random state and the buffers that each
+began from. The log names activations without holding them, and forgets when it grows too large.
+
+`step.py` takes one step through its life. `check/` looks at the losses and gradients before an
+update, and at the state after it. A checkpoint shows the observer a fault at once, so that it can
+raise while the weights are whole. `replay/` then makes the logged calls again under the tracer, on
+stand-ins for the weights, and holds the result against the real step. `graph/` makes a Run of it.
+
+A step's state has two owners: the step writes `StepRecord`, and the checker writes `Findings`.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator

@@ -307,7 +307,7 @@ class Step:
             return
         if checker.findings.has_lost_an_update and checker.updates:
             self._checkpoint()
-        if is_forced:
+        if is_forced or (self._shows_each_update and not self.has_updated):
             self._note(_FORGOTTEN)
         self._forget(is_forced)
 

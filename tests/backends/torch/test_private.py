@@ -116,6 +116,27 @@ def test_the_places_where_graphdbg_steps_in():
     assert issubclass(torch.autograd.Function, private.CUSTOM_FUNCTION[0])
 
 
+def test_quiet_can_be_left_from_outside():
+    private.Quiet().__enter__()
+    with private.Quiet():
+        assert private.is_quiet()
+    assert private.is_quiet() and not torch.is_grad_enabled()
+    private.leave_quiet()
+    assert not private.is_quiet() and torch.is_grad_enabled()
+
+
+def test_hooks_owners_and_a_scalers_flags():
+    weight, x = torch.ones(1, requires_grad=True), torch.full((1,), torch.inf)
+    assert not private.has_hooks(weight) and private.base_of(x[:1]) is x
+    weight.register_hook(torch.clone)
+    owners, loss = private.count_owners(x), weight * x
+    assert private.has_hooks(weight) and (owners, private.count_owners(x)) == (1, 2)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(loss).backward()
+    scaler.step(torch.optim.SGD([weight]))
+    assert [each.item() for each in private.overflow_flags(scaler)] == [1]
+
+
 def test_the_users_of_a_storage_are_counted():
     tensor = torch.ones(4)
     key, counts = private.storage_key(tensor), []

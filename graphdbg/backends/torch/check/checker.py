@@ -268,19 +268,17 @@ class Checker:
         if self.norms.is_detailed and is_unknown:
             gradients = _measured(weights, step)
         self._note_gradient_norm(gradients, norms)
+        # With several optimizers, only a GradScaler's own update tells whether all went well.
+        is_alone = len(self._earlier.optimizers) < 2 or self._record.call.is_a_trainers
         if not scaling.is_on:
             self._note_plain_update(weights, suspects)
-        elif (
-            overflow.number or len(self._earlier.optimizers) < 2 or self._record.call.is_a_trainers
-        ):
-            # With several optimizers, only the scaler's own update tells whether all went well.
+        elif overflow.number or is_alone:
             self.note_updates(scaling.report(bool(overflow.number)))
         if step and overflow.number:
-            made = filter(self._log.made, getattr(step.optimizer, "bad_gradients", ()))
-            stack = step.stack
-            self.findings.results += [
-                self.candidate(Purpose.RESULT, "grad", x, stack) for x in made
-            ]
+            for each in filter(self._log.made, getattr(step.optimizer, "bad_gradients", ())):
+                self.findings.results.append(
+                    self.candidate(Purpose.RESULT, "grad", each, step.stack)
+                )
         return bool(suspects)
 
     def check_trial(
@@ -294,7 +292,8 @@ class Checker:
 
     def _note_plain_update(self, weights: Sequence[Any], suspects: list[Candidate]) -> None:
         purposes = {each.purpose for each in suspects}
-        if Purpose.GRADIENT in purposes:
+        if Purpose.GRADIENT in purposes:  # whatever the program has done so far was not enough
+            self.updates, self.findings.has_lost_an_update = [], False
             return
         # A hook that cleans a gradient runs inside the backward pass, where nothing hears it.
         is_cleaned_by_a_hook = Purpose.LOSS in purposes and any(map(private.has_hooks, weights))
@@ -333,9 +332,8 @@ class Checker:
         if not self.findings.purposes.isdisjoint((Purpose.RESULT, *STATE_PURPOSES)):
             return
         updates = lost_updates.judge_trials(passes, is_the_end)
-        if updates is None or (
-            Purpose.GRADIENT in self.findings.purposes and not passes[-1].is_bad
-        ):
+        has_piled_up = Purpose.GRADIENT in self.findings.purposes and not passes[-1].is_bad
+        if updates is None or has_piled_up:
             return
         self.note_updates(updates)
         if not passes[-1].is_bad and any(each.is_bad for each in passes):
@@ -363,8 +361,7 @@ class Checker:
             results += self._taken
         if returns_a_fault and not (findings.took_a_fault or self._has_lost_earlier):
             findings.returned_a_fault = bool(self._log.snapshots)
-            if not findings.returned_a_fault and findings.first_nan:
-                results.append(findings.first_nan)
+            results += [findings.first_nan] if findings.first_nan else []
         findings.has_loose_answers = is_found or has_nothing_else
         if self._has_lost_earlier:  # its bad loss may be among the results
             results = [each for each in results if isinstance(each.slot, Produced)]

@@ -108,8 +108,9 @@ def test_a_training_loop(finish, loss_of, form, capsys):
 
     assert guarded({2, 3, 6}, 9) == train(finish, loss_of, {2, 3, 6}, 9)
     assert capsys.readouterr().err.count("skipped the update") == 1
+    steps = 2 + (32 if form == "marked" else 8)  # only a block tells of the program's end
     with pytest.raises(graphdbg.NumericsError) as raised:
-        guarded(range(2, 40), 40)
+        guarded(range(2, steps), steps)
     assert_blames_the_mark(raised.value)
 
 
@@ -121,6 +122,17 @@ def test_a_bad_loss_that_is_only_printed_is_a_fault_at_once():
         optimizer.step()
 
     assert fault_of(lambda: train(prints, root, {2}, 4)).details["run"] == 3
+
+
+def test_clearing_some_gradients_skips_nothing():
+    def freezes_the_bias(loss, model, optimizer):
+        optimizer.zero_grad()
+        loss.backward()
+        model.bias.grad = None
+        optimizer.step()
+
+    error = fault_of(lambda: train(freezes_the_bias, root, {2}, 4))
+    assert error.details["run"] == 3 and "was left" not in error.report
 
 
 def barrier(x):

@@ -3,11 +3,11 @@
 import json
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support import ROOT, python
 
 CASES = Path(__file__).with_name("keras_cases.py")
 
@@ -15,14 +15,10 @@ CASES = Path(__file__).with_name("keras_cases.py")
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
     scratch = str(tmp_path_factory.mktemp("keras"))
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.backends.torch.integrations.keras_cases"],
-        cwd=CASES.parents[4],
-        env={**os.environ, "KERAS_BACKEND": "torch", "TMPDIR": scratch},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    environment = {**os.environ, "KERAS_BACKEND": "torch", "TMPDIR": scratch}
+    environment["PYTHONPATH"] = str(ROOT)
+    module = "tests.backends.torch.integrations.keras_cases"
+    done = python("-m", module, cwd=scratch, env=environment, timeout=600)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 

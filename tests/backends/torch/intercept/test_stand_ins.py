@@ -206,7 +206,11 @@ def test_break_and_exceptions_leave_nothing_installed(capsys):
 
 
 def test_the_example():
-    done = python(ROOT / "examples/torch_hunt.py", typed="run -f harmful_inf_or_nan\nwhy\nexit\n")
+    done = python(
+        ROOT / "examples/torch_hunt.py",
+        typed="run -f harmful_inf_or_nan\nwhy\nexit\n",
+        preload="torch",
+    )
     assert "the gradient of sqrt is singular" in done.stdout and "distance =" in done.stdout
 
 

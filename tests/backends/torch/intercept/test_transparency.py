@@ -82,7 +82,7 @@ def test_a_replay_draws_the_same_numbers_and_advances_no_generator():
 
 
 class Interrupt:
-    """Raises where Python would notice a signal: as a function begins, or a built-in one returns."""
+    """Raises where Python notices a signal: as a function begins, or a built-in one returns."""
 
     def __init__(self, place):
         self.left = place

@@ -55,7 +55,7 @@ print(json.dumps(causes))
 
 
 def test_every_collective(tmp_path):
-    done = python(script(tmp_path, PROGRAM), tmp_path / "store")
+    done = python(script(tmp_path, PROGRAM), tmp_path / "store", preload="torch")
     assert done.returncode == 0, done.stderr
     causes = json.loads(done.stdout)
     wrong = {name: each for name, each in causes.items() if "received from another" not in each}

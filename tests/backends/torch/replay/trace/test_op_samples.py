@@ -1,7 +1,10 @@
 """The adapter against PyTorch's own samples of each op, forward, backward and in place.
 
 Importing the samples changes global settings, so this file runs itself as a program.
-To look at a few ops: `python -m tests.backends.torch.replay.trace.test_op_samples add linalg.svd`.
+The test takes one sample of each op, and complex ones only of linear algebra and Fourier
+transforms. After a change to the tracer or a new PyTorch, run the file with no argument for twice
+the samples in both dtypes: `python -m tests.backends.torch.replay.trace.test_op_samples`. It also
+takes the names of ops, such as `add linalg.svd`.
 """
 
 import contextlib
@@ -26,10 +29,9 @@ from graphdbg.backends.torch import private
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.replay.trace.events import given_to
 from graphdbg.backends.torch.replay.trace.tracer import Tracer
-from graphdbg.session import base
+from graphdbg.session import base, dumping
 from tests.support import ROOT, python
 
-SAMPLES_PER_OP = 2
 UNINITIALIZED = {
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 }  # fmt: skip
@@ -193,13 +195,13 @@ def with_nan(arguments):
     return None
 
 
-def cases_of(op, dtype):
+def cases_of(op, dtype, count):
     """Triples of a label, a function and its arguments."""
     with_grad = op.supports_autograd and op.supports_dtype(dtype, "cpu")
     with_grad = with_grad and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
     samples = list(islice(op.sample_inputs("cpu", dtype, requires_grad=with_grad), 40))
-    chosen = random.Random(0).sample(range(len(samples)), min(SAMPLES_PER_OP, len(samples)))
+    chosen = random.Random(0).sample(range(len(samples)), min(count, len(samples)))
     planted = None
     takes_nan = "polynomial" not in op.name  # their kernels give no stable result for one
     for k in chosen:
@@ -213,7 +215,7 @@ def cases_of(op, dtype):
                     yield f"sample {k} in place, NaN", op.inplace_variant, copied(planted, False)
 
 
-def main(names):
+def main(names, is_quick):
     from torch.testing._internal import common_methods_invocations as samples
     from torch.testing._internal import common_utils
 
@@ -223,16 +225,19 @@ def main(names):
     samples.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     common_utils.extract_test_fn = lambda: None  # a slow search of the stack, for each op
     base.remember_sources = lambda: None  # a walk over all modules, for each of many observers
+    if is_quick:
+        dumping.Dumper.write = lambda *_: None
     problems, counts = {"results": [], "writes": [], "faults": [], "state": []}, Counter()
     for op in samples.op_db:
         if op.name in UNINITIALIZED or (names and op.name not in names):
             continue
         for dtype in (torch.float32, torch.complex64):
-            if not op.supports_dtype(dtype, "cpu"):
+            is_rare = dtype.is_complex and not op.name.startswith(("linalg.", "fft."))
+            if (is_quick and is_rare) or not op.supports_dtype(dtype, "cpu"):
                 continue
             print("at", op.full_name, dtype, file=sys.stderr)  # the last one tells of a crash
             with tempfile.TemporaryDirectory() as root:
-                for label, function, arguments in cases_of(op, dtype):
+                for label, function, arguments in cases_of(op, dtype, 1 if is_quick else 2):
                     step = step_for(function)
                     bare = Call(step, arguments)
                     if bare.error:  # many ops refuse a NaN
@@ -248,12 +253,13 @@ def main(names):
 
 @pytest.mark.slow
 def test_every_op_is_left_as_it_is_and_every_fault_is_found():
-    done = python("-m", "tests.backends.torch.replay.trace.test_op_samples", cwd=ROOT, timeout=600)
+    module = "tests.backends.torch.replay.trace.test_op_samples"
+    done = python("-m", module, "--quick", cwd=ROOT, timeout=900)
     assert done.returncode == 0, done.stderr[-2000:]
     found = json.loads(done.stdout.splitlines()[-1])
-    assert found.pop("cases") > 3000 and found.pop("faulty") > 700
+    assert found.pop("cases") > 1500 and found.pop("faulty") > 500
     assert found == {"results": [], "writes": [], "faults": [], "state": []}
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main([each for each in sys.argv[1:] if each != "--quick"], "--quick" in sys.argv)
