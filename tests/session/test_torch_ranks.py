@@ -79,10 +79,8 @@ def test_record_lets_the_job_finish(launch, tmp_path):
 
 
 def test_one_rank_prompts_and_exit_leaves_none_hanging(launch, tmp_path):
-    with Terminal(
-        *launch("graphdbg.wrap(step, dump_root=sys.argv[1], ui='plain')", forks=False),
-        preload="torch",
-    ) as terminal:
+    arguments = launch("graphdbg.wrap(step, dump_root=sys.argv[1], ui='plain')", forks=False)
+    with Terminal(*arguments, preload="torch") as terminal:
         terminal.expect("graphdbg>")
         terminal.enter("run -f has_inf_or_nan", "has_inf_or_nan in run #3")
         terminal.press("exit\r")
@@ -107,8 +105,6 @@ UNEDITED = """
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    # PyTorch can abort at a normal exit, if one of gloo's threads is still freeing tensors.
-    os._exit(0)
 """
 
 

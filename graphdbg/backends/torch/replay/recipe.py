@@ -65,9 +65,8 @@ class StepRecipe:
             traced, entries = self._replayed
         run, description = self._described(traced, is_real=error is None)
         if error is None and self._needs.timings:
-            return RunBuilder().build(
-                run.graph, run.fetches, run.feeds, timings=description.timings
-            )
+            timings = description.timings
+            return RunBuilder().build(run.graph, run.fetches, run.feeds, timings=timings)
         run = replace(
             run,
             step=record.position.step,
@@ -164,17 +163,12 @@ class StepRecipe:
     def _attempts(self) -> Iterator[list[Entry]]:
         record, entries = self._record, self._record.log.entries
         purposes = self._findings.purposes
-        if (
-            purposes
-            and purposes <= {Purpose.UPDATED, Purpose.FOUND}
-            and not record.log.values_before
-        ):
+        is_the_optimizers = purposes and purposes <= {Purpose.UPDATED, Purpose.FOUND}
+        if is_the_optimizers and not record.log.values_before:
             yield []  # the gradients were finite, and the weights are no longer what they were
             return
-        if purposes and purposes <= set(
-            UNCERTAIN_PURPOSES
-        ):  # no micro-batch's own results would show it
-            yield with_ancestors(entries)
+        if purposes and purposes.issubset(UNCERTAIN_PURPOSES):
+            yield with_ancestors(entries)  # no micro-batch's own results would show it
             return
         if first_nan := self._first_nan:
             yield with_ancestors([first_nan.entry])
