@@ -543,7 +543,9 @@ def dataset_of(iterator: Any) -> Any:
 def datasets_behind(handles: Sequence[Any]) -> dict[int, Any]:
     """By the id of each handle that is an iterator's or a dataset's."""
     wanted, found = set(map(id, handles)), {}
-    for each in gc.get_objects() if wanted else ():
+    if not wanted:
+        return {}
+    for each in gc.get_objects():
         if issubclass(type(each), OwnedIterator) and dataset_of(each) is not None:
             found[id(each._iterator_resource)] = each._dataset
         elif issubclass(type(each), tf.data.Dataset):

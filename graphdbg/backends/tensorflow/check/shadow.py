@@ -53,12 +53,13 @@ def _part_to_run(program: Program, known: Set[str]) -> list[Instruction] | None:
     part = reachable((each for each in program if each.bodies and not each.inner), needs)
     written: set[str] = set()
     for outer in (each for each in program if not each.inner):
-        for each in instructions_in([outer]) if outer in part else ():
+        for each in instructions_in(part & {outer}):
             is_repeatable = each.role in _COMPUTING and not each.type.startswith(_KEEP_STATE)
             is_early = written.isdisjoint(each.variables.values())
             if each.is_compiled or not (_draws(each) or (is_repeatable and is_early)):
                 return None
-        written.update(outer.variables.values() if outer.role is OpRole.WRITE else ())
+        if outer.role is OpRole.WRITE:
+            written.update(outer.variables.values())
     has_old_forms = any(each.frame or each.conditions or each.type == "Switch" for each in program)
     is_overridden = any(not program.fed.isdisjoint(each.outputs) for each in part)
     return (

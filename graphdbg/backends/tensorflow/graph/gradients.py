@@ -54,8 +54,11 @@ def _taped_forward(op: Any) -> Any:
     in_scope = [each for each in near if scope in (each.name, each.name.rpartition("/")[0])]
     candidates = [each for each in in_scope if each.inputs]
     # Several ops may take one tensor, but the stack tells whose gradient function made this op.
-    callers = {(each.filename, each.name) for each in op.traceback or ()} if candidates else ()
-    candidates = [x for x in candidates if private.gradient_function(x) in callers] or candidates
+    if candidates:
+        callers = {(each.filename, each.name) for each in op.traceback or ()}
+        candidates = [
+            x for x in candidates if private.gradient_function(x) in callers
+        ] or candidates
     by_name = (each for each in candidates if op.type.startswith(each.type) or each.name == scope)
     uses_result = op.type.endswith("Grad")
     takes_input = (
