@@ -4,12 +4,14 @@ Where the op's flow is not known, every bad element of every input counts.
 """
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import Kind
 from graphdbg.model.ops import MOVES, OPS, OTHER, UNREAD, Execution, Flow, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, widened
@@ -28,14 +30,17 @@ def holds_floats(record: TensorRecord) -> bool:
     return record.dtype.startswith(("float", "bfloat", "complex"))
 
 
-def value_of(run: Run, record: TensorRecord | None) -> Array | None:
-    """None if there is no value, or it is too large to follow element by element."""
-    if record is None or record.missing or not can_be_followed(record):
-        return None
+def value_if_kept(run: Run, record: TensorRecord) -> Array | None:
     try:
-        return widened(run.value(record))
+        return run.value(record)
     except GraphdbgError:
         return None
+
+
+def value_of(run: Run, record: TensorRecord | None) -> Array | None:
+    """None if there is no value, or it is too large to follow element by element."""
+    value = value_if_kept(run, record) if record and can_be_followed(record) else None
+    return None if value is None else widened(value)
 
 
 def bad_elements(run: Run, record: TensorRecord) -> Array | None:
@@ -59,16 +64,19 @@ class Operation:
         """`inputs` are given for a node that raised, whose record is no part of the run."""
         self.run, self.record = run, record
         self.inputs = run.inputs_of(record) if inputs is None else inputs
+        self.node = run.graph.nodes[record.node_name]
         self.meaning = run.graph.meaning(record.node_name)
         # A record with a source has that as its only input, whatever the node's are.
         self.roles = (OTHER,) if record.source else self.meaning.roles
         self.row = OPS["route"] if record.source else self.meaning.op
         """Of the op table."""
+        self.op = self.row.name
         self.flow = Flow.ANY if record.source else self.meaning.flow_to(record.output_slot)
 
     @property
-    def op(self) -> str:
-        return self.row.name
+    def is_made(self) -> bool:
+        """Whether the run computed it, which is not so for a feed, a constant or a variable."""
+        return self.node.kind is Kind.OP and self.record.tensor_name not in self.run.feeds
 
     def has(self, traits: Trait) -> bool:
         return self.row.has(traits)
@@ -107,9 +115,8 @@ class Operation:
 
     @cached_property
     def _execution(self) -> Execution:
-        node, record = self.run.graph.nodes[self.record.node_name], self.record
-        shapes = [each and each.shape for each in self.inputs]
-        run, inputs = self.run, self.inputs
+        run, node, record, inputs = self.run, self.node, self.record, self.inputs
+        shapes = [each and each.shape for each in inputs]
 
         def value(k: int) -> Array | None:  # a bound method would make a reference cycle
             return value_of(run, inputs[k])
@@ -160,33 +167,66 @@ class Operation:
         reach = self.follow_exactly(k, np.ones(given.shape or (), bool), elements)
         return None if reach is None else np.asarray(reach.cause)
 
-    def _follow(self, k: int, bad_input: Array, bad_output: Array) -> Reach:
-        role = self.roles[k]
-        match self.flow:
-            case Flow.SELECT if role != "condition":
-                bad_output = bad_output & (self._condition() == (role == "then"))
-            case Flow.REDUCE:
-                return self._through_reduction(bad_input, bad_output)
-            case Flow.ALONG if role == "x":
-                axes = axes_named(self._setting("axes"), bad_input.ndim)
-                return _grouped(bad_input, bad_output, bad_input.shape, axes)
-            case Flow.MATRIX_PRODUCT if role != "bias":
-                return self._through_product(role, bad_input, bad_output)
-        if (places := self._places(k, bad_input.shape)) is not None:
-            return _moved(places.reshape(bad_output.shape), bad_input, bad_output)
-        return _grouped(bad_input, bad_output, self.lined_up(k))
+    def _follow(self, k: int, bad_input: Array, bad_output: Array) -> Reach | None:
+        if self.flow in MOVES:
+            places = self.places(k)
+            return None if places is None else _moved(places, bad_input, bad_output)
+        if self.flow is Flow.SELECT and self.roles[k] != "condition":
+            condition = self.spread(self.roles.index("condition"))
+            if condition is None:
+                return None
+            bad_output = bad_output & (condition.astype(bool) == (self.roles[k] == "then"))
+        kept = self.kept_axes(k)
+        return None if kept is None else _mixed(kept, bad_input, bad_output)
+
+    def kept_axes(self, k: int) -> list[int | None] | None:
+        """For each axis of an input: the output's axis that it becomes, or None if it is mixed.
+
+        It is for the flows that compute, and gives None if the shapes do not fit the flow.
+        """
+        shape, made = self._execution.shapes[k] or (), self._execution.out_shape
+        if self.flow is Flow.REDUCE and math.prod(made) == 1:
+            return [None] * len(shape)
+        try:
+            kept = self._axes_by_flow(k, len(shape), len(made))
+            for axis, target in enumerate(kept):
+                if target is not None and 1 in (shape[axis], made[target]):
+                    kept[axis] = None
+                elif target is not None and shape[axis] != made[target]:
+                    return None
+        except _MISFITS:
+            return None
+        return kept
+
+    def _axes_by_flow(self, k: int, rank: int, out_rank: int) -> list[int | None]:
+        role, before = self.roles[k], out_rank - rank
+        if self.flow is Flow.REDUCE and before:  # where it keeps the rank, the shapes tell the axes
+            folded = _axes_named(self._setting("axes"), rank)
+            left = [axis for axis in range(rank) if axis not in folded]
+            targets = dict(zip(left, range(out_rank), strict=True))
+            return [targets.get(axis) for axis in range(rank)]
+        if before < 0:
+            raise ValueError("the input does not broadcast")
+        if self.flow is Flow.MATRIX_PRODUCT and role != "bias":
+            if rank < 2:
+                raise ValueError("a factor is no matrix")
+            last = [out_rank - 2, None] if role == "a" else [None, out_rank - 1]
+            last = last[::-1] if self._setting(f"transpose_{role}") else last
+            return [*range(before, out_rank - 2), *last]
+        before = self.setting("aligned", {}).get(k, before)
+        is_along = self.flow is Flow.ALONG and role == "x"
+        mixed = _axes_named(self._setting("axes"), rank) if is_along else ()
+        return [None if axis in mixed else before + axis for axis in range(rank)]
 
     def places(self, k: int) -> Array | None:
         """For an op that moves elements about: each one's flat place in an input, or else -1."""
         try:
-            places = self._places(k, self._execution.shapes[k] or ())
-            return None if places is None else places.reshape(self._execution.out_shape)
+            return self._places(k).reshape(self._execution.out_shape)
         except _MISFITS:
             return None
 
-    def _places(self, k: int, shape: Shape) -> Array | None:
-        if self.flow not in MOVES:
-            return None
+    def _places(self, k: int) -> Array:
+        shape = self._execution.shapes[k] or ()
         places = np.arange(math.prod(shape)).reshape(shape)
         match self.flow:
             case Flow.TRANSPOSE:
@@ -194,43 +234,13 @@ class Operation:
             case Flow.INDEX:
                 return np.asarray(places[self._setting("index")])
             case Flow.OVERWRITE:
-                return self._put(self.roles[k], places)
+                is_new = self.roles[k] != "x"
+                result = np.full(self._execution.out_shape, -1) if is_new else places
+                result[self._setting("index")] = places if is_new else -1
+                return result
             case Flow.CONCAT | Flow.STACK:
                 return self._joined(k, places)
         return places
-
-    def _condition(self) -> Array:
-        k = self.roles.index("condition")
-        condition = self.value(k)
-        if condition is None:
-            raise LookupError("the condition was not kept")
-        return condition.astype(bool).reshape(self.lined_up(k))
-
-    def _through_reduction(self, bad_input: Array, bad_output: Array) -> Reach:
-        shape = bad_input.shape
-        if bad_output.ndim in (0, len(shape)):  # the shapes alone tell the axes
-            kept = bad_output.shape or (1,) * len(shape)
-        else:
-            axes = axes_named(self._setting("axes"), len(shape))
-            kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-        reach = _grouped(bad_input, bad_output.reshape(kept), shape)
-        return Reach(reach.cause, reach.effect.reshape(bad_output.shape))
-
-    def _through_product(self, role: str, bad_input: Array, bad_output: Array) -> Reach:
-        factors = (self._execution.shapes[self.roles.index(each)] for each in "ab")
-        if any(shape is None or len(shape) < 2 for shape in factors):
-            raise ValueError("a factor is no matrix")
-        flipped = self._setting(f"transpose_{role}")
-        matrix = bad_input.swapaxes(-1, -2) if flipped else bad_input
-        lines = np.asarray(matrix.any(-1 if role == "a" else -2, keepdims=True))
-        reach = _grouped(lines, bad_output, (1,) * (bad_output.ndim - lines.ndim) + lines.shape)
-        cause = matrix & reach.cause
-        return Reach(cause.swapaxes(-1, -2) if flipped else cause, reach.effect)
-
-    def _put(self, role: str, places: Array) -> Array:
-        result = places.copy() if role == "x" else np.full(self._execution.out_shape, -1)
-        result[self._setting("index")] = -1 if role == "x" else places
-        return result
 
     def _joined(self, k: int, places: Array) -> Array:
         parts = []
@@ -243,22 +253,23 @@ class Operation:
         return join(parts, self._setting("axis"))
 
 
-def axes_named(setting: Any, rank: int) -> set[int]:
+def takers(run: Run, name: str) -> Iterator[Operation]:
+    """Each execution of the nodes that take an output of this one."""
+    for user in run.graph.recipients(name):
+        for made in run.by_name.get(f"{user}:0", ()):
+            yield Operation(run, made)
+
+
+def _axes_named(setting: Any, rank: int) -> set[int]:
     return set(range(rank)) if setting is None else {int(k) % rank for k in np.ravel(setting)}
 
 
-def _grouped(
-    bad_input: Array, bad_output: Array, shape: Shape, mixed: set[int] | None = None
-) -> Reach:
-    """Elements affect each other along the axes that either side lacks, and along `mixed`."""
-    source = bad_input.reshape(shape)
-    sizes = zip(shape, bad_output.shape, strict=True)
-    axes = {axis for axis, (given, made) in enumerate(sizes) if given != made}
-    if any(1 not in (shape[axis], bad_output.shape[axis]) for axis in axes - (mixed or set())):
-        raise ValueError("the shapes do not broadcast")
-    along = tuple(axes | (mixed or set()))
-    hit = source.any(along, keepdims=True) & bad_output.any(along, keepdims=True)
-    return Reach((source & hit).reshape(bad_input.shape), bad_output & hit)
+def _mixed(kept: list[int | None], bad_input: Array, bad_output: Array) -> Reach:
+    """Elements affect each other if they have the same index on every axis that is kept."""
+    lost = tuple(axis for axis, target in enumerate(kept) if target is None)
+    new = tuple(axis for axis in range(bad_output.ndim) if axis not in kept)
+    hit = bad_input.any(lost) & bad_output.any(new)
+    return Reach(bad_input & np.expand_dims(hit, lost), bad_output & np.expand_dims(hit, new))
 
 
 def _moved(places: Array, bad_input: Array, bad_output: Array) -> Reach:

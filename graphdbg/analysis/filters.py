@@ -19,60 +19,26 @@ _ROUNDS_TO_HALF_INFINITY = 65520
 class Datum:
     """What a filter is told about a tensor."""
 
-    __slots__ = ("_record", "_run")
     debug_op = "DebugIdentity"
 
     def __init__(self, run: Run, record: TensorRecord) -> None:
-        self._run = run
-        self._record = record
+        self._run, self._record = run, record
+        self.node_name, self.output_slot = record.node_name, record.output_slot
+        self.tensor_name, self.iteration = record.tensor_name, record.iteration
+        self.watch_key = f"{self.tensor_name}:{self.debug_op}"
+        node = run.graph.nodes[record.node_name]
+        self.op_type, self.device_name = node.op_type, node.device
+        offset = record.order if record.microseconds is None else record.microseconds
+        self.timestamp = int(run.started * 1e6) + offset
+        """Microseconds since the epoch. Where ops are not timed it only gives their order."""
+        self.extended_timestamp = str(self.timestamp)
+        self.dump_size_bytes = record.size_bytes
 
     def __repr__(self) -> str:
         return f"<Datum {self.tensor_name} of run #{self._run.number}>"
 
     def get_tensor(self) -> Array:
         return self._run.value(self._record)
-
-    @property
-    def node_name(self) -> str:
-        return self._record.node_name
-
-    @property
-    def output_slot(self) -> int:
-        return self._record.output_slot
-
-    @property
-    def tensor_name(self) -> str:
-        return self._record.tensor_name
-
-    @property
-    def watch_key(self) -> str:
-        return f"{self.tensor_name}:{self.debug_op}"
-
-    @property
-    def iteration(self) -> int:
-        return self._record.iteration
-
-    @property
-    def op_type(self) -> str:
-        return self._run.graph.nodes[self.node_name].op_type
-
-    @property
-    def device_name(self) -> str:
-        return self._run.graph.nodes[self.node_name].device
-
-    @property
-    def timestamp(self) -> int:
-        """Microseconds since the epoch. Where ops are not timed it only gives their order."""
-        offset = self._record.microseconds
-        return int(self._run.started * 1e6) + (self._record.order if offset is None else offset)
-
-    @property
-    def extended_timestamp(self) -> str:
-        return str(self.timestamp)
-
-    @property
-    def dump_size_bytes(self) -> int:
-        return self._record.size_bytes
 
 
 TensorFilter = Callable[[Datum, Array], Any]
@@ -167,17 +133,13 @@ class FilterKind(Enum):
         return self in (FilterKind.NON_FINITE, FilterKind.HARMFUL)
 
 
-_KINDS: list[tuple[TensorFilter, FilterKind]] = [
-    (has_inf_or_nan, FilterKind.NON_FINITE),
-    (harmful_inf_or_nan, FilterKind.HARMFUL),
-    (spike, FilterKind.SPIKE),
-]
-
-
 def kind_of(tensor_filter: TensorFilter) -> FilterKind:
     """A built-in filter keeps its kind when the user adds it under another name."""
-    kinds = (kind for built_in, kind in _KINDS if built_in is tensor_filter)
-    return next(kinds, FilterKind.ANY_TENSOR)
+    if tensor_filter is has_inf_or_nan:
+        return FilterKind.NON_FINITE
+    if tensor_filter is harmful_inf_or_nan:
+        return FilterKind.HARMFUL
+    return FilterKind.SPIKE if tensor_filter is spike else FilterKind.ANY_TENSOR
 
 
 def matches(
@@ -206,6 +168,5 @@ def _passes(tensor_filter: TensorFilter, run: Run, record: TensorRecord) -> bool
     try:
         return bool(tensor_filter(Datum(run, record), value))
     except Exception as error:
-        raise FilterError(
-            f"The filter raised on {record.tensor_name}: {describe(error)}"
-        ) from error
+        message = f"The filter raised on {record.tensor_name}: {describe(error)}"
+        raise FilterError(message) from error

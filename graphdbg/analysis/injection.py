@@ -62,7 +62,7 @@ def inject(
             f"{first.tensor_name} is an update's result. Inject one of its inputs, or "
             f"{first.variable}."
         )
-    run.require_value(first)
+    run.value(first)  # raises if there is none
     values = [_fitted(new_value(each), each) for each in run.executions(first.tensor_name)]
     before = before or replay({})
     after = replay({first.tensor_name: values})

@@ -2,13 +2,12 @@
 
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from graphdbg.model.graph import GRADIENT_SUFFIX, Kind
 from graphdbg.model.modules import forward_pass, is_a_call
 from graphdbg.model.ops import OPS, UNREAD, Op, Trait
-from graphdbg.model.ordering import reachable
+from graphdbg.model.ordering import grouped, reachable
 
 if TYPE_CHECKING:
     from graphdbg.model.run import Run, TensorRecord
@@ -20,14 +19,8 @@ class Gradients:
         self._forward = set(forward_pass(run.graph))
         self._verdicts: dict[int, bool | None] = {}
         """Whether a record is a gradient. None is for the zeros that a sum may begin from."""
-
-    @cached_property
-    def _outputs(self) -> dict[str, list["TensorRecord"]]:
+        self._outputs = grouped((x[-1].node_name, x[-1]) for x in run.by_name.values())
         """The last execution of each output, by node."""
-        found: dict[str, list[TensorRecord]] = {}
-        for records in self._run.by_name.values():
-            found.setdefault(records[-1].node_name, []).append(records[-1])
-        return found
 
     def is_computed_with(self, variable: "TensorRecord") -> bool:
         """Whether the forward pass uses it, which is not so for an optimizer's state."""
@@ -113,13 +106,12 @@ class Gradients:
         while True:
             nodes = map(graph.nodes.__getitem__, graph.recipients(record.node_name))
             taking = [each for each in nodes if record.tensor_name in each.inputs]
-            ops = [graph.meaning(each.name).op.name for each in taking]
-            pairs = list(zip(taking, ops, strict=True))
-            if any(x.forward and x.forward.name not in users and op != "add" for x, op in pairs):
+            others = (x.name for x in taking if x.forward and x.forward.name not in users)
+            if any(graph.meaning(name).op.name != "add" for name in others):
                 return None
-            later = (run.by_name.get(f"{x.name}:0", ())[-1:] for x, _ in pairs)
-            sums = [x for each in later for x in each if x.order > record.order]
-            sums = [x for x in sums if x.shape == record.shape and self._is_a_gradient(x)]
+            later = (x for each in taking for x in run.by_name.get(f"{each.name}:0", ())[-1:])
+            sums = [x for x in later if x.order > record.order and x.shape == record.shape]
+            sums = list(filter(self._is_a_gradient, sums))
             if not sums:
                 return record
             record = sums[0]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from graphdbg.model.errors import unknown_name
 from graphdbg.model.ops import Meaning, unknown
-from graphdbg.model.ordering import reachable
+from graphdbg.model.ordering import grouped, reachable
 
 
 class Owner(IntEnum):
@@ -216,11 +216,7 @@ class Graph:
     @cached_property
     def gradient_nodes(self) -> dict[str, list[str]]:
         """The gradient nodes of each forward op, by that op's name."""
-        index: dict[str, list[str]] = {}
-        for node in self.nodes.values():
-            if node.forward:
-                index.setdefault(node.forward.name, []).append(node.name)
-        return index
+        return grouped((x.forward.name, x.name) for x in self.nodes.values() if x.forward)
 
     @cached_property
     def repeats(self) -> dict[str, list[str]]:
@@ -235,19 +231,11 @@ class Graph:
     @cached_property
     def writers(self) -> dict[str, list[Node]]:
         """The nodes that update each variable."""
-        index: dict[str, list[Node]] = {}
-        for node in self.nodes.values():
-            for variable in node.writes:
-                index.setdefault(variable, []).append(node)
-        return index
+        return grouped((name, node) for node in self.nodes.values() for name in node.writes)
 
     @cached_property
     def _recipients(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
-        by_data: dict[str, list[str]] = {}
-        by_control: dict[str, list[str]] = {}
-        for node in self.nodes.values():
-            for producer in dict.fromkeys(map(node_of, node.inputs)):
-                by_data.setdefault(producer, []).append(node.name)
-            for producer in node.control_inputs:
-                by_control.setdefault(producer, []).append(node.name)
-        return by_data, by_control
+        nodes = self.nodes.values()
+        by_data = ((x, node.name) for node in nodes for x in set(map(node_of, node.inputs)))
+        by_control = ((x, node.name) for node in nodes for x in node.control_inputs)
+        return grouped(by_data), grouped(by_control)

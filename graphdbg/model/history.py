@@ -123,11 +123,8 @@ def thinned(points: list[Point], stretches: int = MOST_POINTS // 8) -> list[Poin
             bad = [point for point in members if not point.is_finite]
             good = [point for point in members if point.is_finite] if bad else members
             chosen = bad[:1] + bad[-1:]
-            if good and good[0].spread:
+            if good:
                 chosen += [min(good, key=_low), max(good, key=_high)]
-            elif good:
-                values = [point.value for point in good]
-                chosen += [good[values.index(min(values))], good[values.index(max(values))]]
             members = sorted({id(point): point for point in chosen}.values(), key=lambda p: p.step)
         kept += members
     return kept

@@ -1,10 +1,19 @@
-"""Orders the nodes of a graph, without recursion."""
+"""Searches, orders and groups the nodes of a graph, without recursion."""
 
 import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 _Item = TypeVar("_Item", bound=Hashable)
+_Value = TypeVar("_Value")
+
+
+def grouped(pairs: Iterable[tuple[_Item, _Value]]) -> dict[_Item, list[_Value]]:
+    """The values that come with each key, in the order given."""
+    groups: dict[_Item, list[_Value]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
 
 
 def reachable(roots: Iterable[_Item], needs: Callable[[_Item], Iterable[_Item]]) -> set[_Item]:

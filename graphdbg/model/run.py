@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypedDict, Unpack
@@ -15,6 +16,7 @@ from graphdbg.model.gradients import Gradients
 from graphdbg.model.graph import TRAINABLE, Graph, Kind, Node, node_of
 from graphdbg.model.modules import dotted, ending_in, outputs_of_modules
 from graphdbg.model.notes import Note, code_of
+from graphdbg.model.ordering import grouped
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import (
     Array,
@@ -66,14 +68,11 @@ class TensorRecord(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        if self.shape is None:
-            return 0
-        if self.dtype == "string":
-            return math.prod(self.shape)
-        try:
-            return math.prod(self.shape) * dtype_named(self.dtype).itemsize
-        except TypeError:
-            return math.prod(self.shape)
+        size = self.size or 0
+        if size and self.dtype != "string":
+            with suppress(TypeError):  # NumPy has no such dtype
+                return size * dtype_named(self.dtype).itemsize
+        return size
 
 
 class Failure(NamedTuple):
@@ -186,12 +185,9 @@ class Run:
         """The value of `node:slot` or `node`; a tensor in a loop needs its iteration."""
         return self.value(self.record(name, iteration))
 
-    def require_value(self, record: TensorRecord) -> None:
+    def value(self, record: TensorRecord) -> Array:
         if record.missing:
             raise GraphdbgError(f"{record.tensor_name} has no value here: {record.missing}.")
-
-    def value(self, record: TensorRecord) -> Array:
-        self.require_value(record)
         view = self.load(record.order).view()
         view.flags.writeable = False
         return view
@@ -268,8 +264,10 @@ class Run:
     @cached_property
     def gradients(self) -> dict[str, TensorRecord]:
         """Each variable's gradient, before any clipping or unscaling."""
-        search, nodes = Gradients(self), self.graph.nodes.values()
-        names = (x.name for x in nodes if x.may_learn and self.graph.gradient_nodes)
+        if not self.graph.gradient_nodes:
+            return {}
+        search = Gradients(self)
+        names = (name for name, node in self.graph.nodes.items() if node.may_learn)
         weights = (self.by_name[f"{x}:0"][0] for x in names if f"{x}:0" in self.by_name)
         found = ((x.node_name, search.of(x)) for x in weights if search.is_computed_with(x))
         gradients = {name: gradient for name, gradient in found if gradient}
@@ -308,24 +306,18 @@ class Run:
         if record.source:
             name, iteration = record.source
             return list(self.by_name.get(name, [])[iteration : iteration + 1]) or [None]
-        node = self.graph.nodes[record.node_name]
-        first = record.order  # a node's earlier outputs are not its inputs
-        while (
-            record.output_slot
-            and first
-            and self._same_execution(self.records[first - 1], self.records[first])
-        ):
-            first -= 1
-        return [self.seen_by(first, name) for name in node.inputs]
+        first = record  # a node's earlier outputs are not its inputs
+        while first.output_slot and first.order:
+            before = self.records[first.order - 1]
+            if before.node_name != first.node_name or before.output_slot >= first.output_slot:
+                break
+            first = before
+        return [self.seen_by(first.order, x) for x in self.graph.nodes[record.node_name].inputs]
 
     def failed_inputs(self) -> list[TensorRecord | None]:
         """What the node that raised was given, in its order."""
         node = self.graph.nodes.get(self.error.node or "") if self.error else None
         return [self.seen_by(len(self.records), name) for name in node.inputs] if node else []
-
-    @staticmethod
-    def _same_execution(earlier: TensorRecord, later: TensorRecord) -> bool:
-        return earlier.node_name == later.node_name and earlier.output_slot < later.output_slot
 
     def with_values(self) -> Iterator[TensorRecord]:
         return (record for record in self.records if not record.missing)
@@ -350,19 +342,12 @@ class Run:
     @cached_property
     @collector_paused()
     def by_name(self) -> dict[str, list[TensorRecord]]:
-        index: dict[str, list[TensorRecord]] = {}
-        for record in self.records:
-            index.setdefault(f"{record.node_name}:{record.output_slot}", []).append(record)
-        return index
+        return grouped((f"{x.node_name}:{x.output_slot}", x) for x in self.records)
 
     @cached_property
     def writes(self) -> dict[str, list[TensorRecord]]:
         """The new values that the run gave to each variable, in order."""
-        index: dict[str, list[TensorRecord]] = {}
-        for record in self.records:
-            if record.variable:
-                index.setdefault(record.variable, []).append(record)
-        return index
+        return grouped((each.variable, each) for each in self.records if each.variable)
 
     @cached_property
     def non_finite(self) -> Mapping[int, NonFinite]:

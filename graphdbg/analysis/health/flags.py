@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from graphdbg.analysis.elements import Operation, holds_floats
+from graphdbg.analysis.elements import Operation, holds_floats, value_if_kept
 from graphdbg.analysis.health import measures
 from graphdbg.analysis.health.weights import Weight
 from graphdbg.analysis.nan.finding import Finding
@@ -120,7 +120,7 @@ def of_activations(
         if _is_dead(run, record):
             dead.append(record)
         elif 1 in (limits := meaning.settings.get("saturates", ())):
-            value = measures.value_if_kept(run, record)
+            value = value_if_kept(run, record)
             share = 0.0 if value is None else measures.saturated_share(value, limits)
             if share > _SATURATED_SHARE:
                 text = f"{share:.0%} of the outputs of its {_own_name(run, name)} are at a limit"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.model.errors import GraphdbgError
+from graphdbg.analysis.elements import value_if_kept
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, chunks
 
@@ -22,13 +22,6 @@ class Activation(NamedTuple):
     zeros: float
     """Their share."""
     largest: float
-
-
-def value_if_kept(run: Run, record: TensorRecord) -> Array | None:
-    try:
-        return run.value(record)
-    except GraphdbgError:
-        return None
 
 
 @np.errstate(all="ignore")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-from graphdbg.analysis.elements import holds_floats
+from graphdbg.analysis.elements import holds_floats, value_if_kept
 from graphdbg.analysis.health import measures
 from graphdbg.model.gradients import users_of, views_of
 from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
@@ -81,11 +81,11 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
 
 
 def _measure(run: Run, weight: Weight) -> None:
-    before = measures.value_if_kept(run, weight.record)
+    before = value_if_kept(run, weight.record)
     weight.norm = measures.norm(run, weight.record, before)
     if weight.has_gradient:
         weight.gradient = measures.norm(run, run.gradients[weight.name])
     if weight.is_written and before is not None:
-        after = measures.value_if_kept(run, run.writes[weight.name][-1])
+        after = value_if_kept(run, run.writes[weight.name][-1])
         if after is not None and after.shape == before.shape:
             weight.update = measures.distance(before, after)

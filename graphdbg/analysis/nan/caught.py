@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.elements import Operation, value_of
+from graphdbg.analysis.elements import takers, value_of
 from graphdbg.analysis.nan.diagnosis import Diagnosis, traced_back
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom
 from graphdbg.model.bulk import collector_paused
@@ -62,17 +62,13 @@ def caught_fault(run: Run, ignored: Ignored = lambda name: False) -> Caught | No
 
 
 def _tested(run: Run) -> Iterator[Symptom]:
-    graph = run.graph
     for name in dict.fromkeys(run.records[order].node_name for order in run.non_finite):
-        for user in graph.recipients(name):
+        for each in takers(run, name):
             # The derivative of `nan_to_num` repeats its test.
-            if graph.nodes[user].forward and not graph.meaning(user).op.has(Trait.MASKS):
-                continue
-            for made in run.by_name.get(f"{user}:0", ()):
-                operation = Operation(run, made)
-                if operation.is_a_test or operation.has(Trait.HANDLES_FAULTS):
-                    bad = (x for x in operation.given if x.order in run.non_finite)
-                    yield from (Symptom(each, Harm.CAUGHT, through=made) for each in bad)
+            is_repeated = each.node.forward and not each.has(Trait.MASKS)
+            if not is_repeated and (each.is_a_test or each.has(Trait.HANDLES_FAULTS)):
+                bad = (x for x in each.given if x.order in run.non_finite)
+                yield from (Symptom(x, Harm.CAUGHT, through=each.record) for x in bad)
 
 
 def _weights(run: Run) -> list[TensorRecord]:
@@ -92,12 +88,9 @@ def _has_learnt_nothing(run: Run, weights: list[TensorRecord]) -> bool:
     gradients = (value_of(run, each) for each in run.gradients.values())
     if run.gradients and all(x is not None and not np.nan_to_num(x).any() for x in gradients):
         return True
-    return not any(_has_changed(run, each) for each in weights)
+    return not any(_has_changed(run, each) for each in weights if each.node_name in run.writes)
 
 
 def _has_changed(run: Run, weight: TensorRecord) -> bool:
-    writes = run.writes.get(weight.node_name)
-    if not writes:
-        return False
-    before, after = value_of(run, weight), value_of(run, writes[-1])
+    before, after = value_of(run, weight), value_of(run, run.writes[weight.node_name][-1])
     return before is None or after is None or not np.array_equal(before, after)

@@ -1,26 +1,33 @@
 """The origins of a run's symptoms."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from graphdbg.analysis.nan.blame.judgement import Judgement
 from graphdbg.analysis.nan.blame.leaks import leak_of
-from graphdbg.analysis.nan.blame.merging import merged
-from graphdbg.analysis.nan.blame.scaling import is_cured_by_scaling
 from graphdbg.analysis.nan.blame.walk import Earlier, Walk
+from graphdbg.analysis.nan.causes.cause import Code
+from graphdbg.analysis.nan.causes.facts import facts_of
+from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.finders import symptoms
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom, counts
 from graphdbg.model.bulk import collector_paused
+from graphdbg.model.graph import Kind
 from graphdbg.model.notes import Note
-from graphdbg.model.ordering import reachable
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.ordering import grouped, reachable
+from graphdbg.model.run import Run, Skipped, TensorRecord
 
 _harmful: WeakKeyDictionary[Run, set[int]] = WeakKeyDictionary()
 _ABOUT_INFINITY = re.compile(r"\binf|finite", re.IGNORECASE)
+_MOST_COMPARED = 50
+_MOST_SKIPS = 64  # for a scaler that never goes below 1
+_HOPELESS_SCALE = 2.0**-14
+"""Below it, an ordinary gradient is lost in float16, so scaling cannot be the cure."""
 
 
 @dataclass
@@ -57,9 +64,8 @@ class Diagnosis:
         for record in (run.records[k] for k in sorted({*run.non_finite, *writes} - self.harmful)):
             node = run.graph.nodes[record.node_name]
             is_guilty = (node.forward.name if node.forward else node.name) in guilty
-            if is_guilty or (
-                spoilt and any(x and x.order in spoilt for x in run.inputs_of(record))
-            ):
+            given = run.inputs_of(record) if spoilt else []
+            if is_guilty or any(x and x.order in spoilt for x in given):
                 spoilt.add(record.order)
             elif record.order in run.non_finite and record not in taken:
                 found.append(record)
@@ -79,17 +85,15 @@ def diagnose(
         return traced_back(run, [Symptom(start)] if is_bad else [], earlier, ignored, is_asked=True)
     found = symptoms(run, ignored)
     diagnosis = traced_back(run, [each for each in found if each.is_certain], earlier, ignored)
-    if not diagnosis.origins:
-        diagnosis.doubts = [_doubt_about(each) for each in found if not each.is_certain][:1]
+    doubted = next((each.record for each in found if not each.is_certain), None)
+    if doubted and not diagnosis.origins:
+        text = (
+            f"It is not known whether the non-finite values of {doubted.tensor_name} spoil a "
+            "result, or are masked out: a tensor on the way was too large to follow, or was not "
+            "kept."
+        )
+        diagnosis.doubts = [Note("unknown", text)]
     return diagnosis
-
-
-def _doubt_about(symptom: Symptom) -> Note:
-    return Note(
-        "unknown",
-        f"It is not known whether the non-finite values of {symptom.record.tensor_name} spoil a "
-        "result, or are masked out: a tensor on the way was too large to follow, or was not kept.",
-    )
 
 
 def traced_back(
@@ -124,10 +128,10 @@ def traced_back(
     first_of_each = {origin.record.node_name: origin for origin in reversed(origins)}
     ranked = [origin for origin in origins if first_of_each[origin.record.node_name] is origin]
     if run.skipped and not is_asked:
-        ranked = [origin for origin in ranked if not is_cured_by_scaling(origin, run.skipped)]
+        ranked = [origin for origin in ranked if not _is_cured_by_scaling(origin, run.skipped)]
     ranked.sort(key=lambda origin: (origin.is_unreproduced, _looks_like_a_mask(origin)))
     harmful = judgement.harmful if judgement and ranked else set()
-    return Diagnosis(run, merged(ranked), harmful, by_place)
+    return Diagnosis(run, _merged(ranked), harmful, by_place)
 
 
 def harmful_places(run: Run) -> set[int]:
@@ -140,3 +144,46 @@ def harmful_places(run: Run) -> set[int]:
 def _looks_like_a_mask(origin: Origin) -> bool:
     faults = origin.run.non_finite.get(origin.record.order)
     return bool(origin.is_input and faults and faults.total == faults.negative_inf)
+
+
+def _merged(origins: Sequence[Origin]) -> list[Origin]:
+    """Tells each fault once: the first of each group stays, and has the others as its `alike`."""
+    if len(origins) < 2:
+        return list(origins)
+    forward: dict[Hashable, Origin] = {}
+    for origin in origins:
+        if origin.node.forward is None and origin.node.kind is Kind.OP:
+            forward.setdefault(origin.node.name, origin)
+            forward.setdefault(origin.node.location or object(), origin)
+    keys: dict[Origin, Hashable] = {}
+    codes: dict[Hashable, Code | None] = {}
+    for origin in sorted(origins, key=lambda each: each.node.forward is not None):
+        node = origin.node
+        # Working out thousands of causes would be slow, so later ones take that of their place.
+        is_compared = len(keys) < _MOST_COMPARED and node.kind is Kind.OP and not node.forward
+        code = cause_of(facts_of(origin)).code if is_compared else codes.get(origin.place)
+        codes.setdefault(origin.place, code)
+        own = node.forward and (forward.get(node.forward.name) or forward.get(node.location))
+        keys[origin] = keys[own] if own else (origin.place, code)
+    groups = grouped((key, origin) for origin, key in keys.items())
+    for first, *others in groups.values():
+        first.alike = others
+    firsts = {group[0] for group in groups.values()}
+    return [origin for origin in origins if origin in firsts]
+
+
+def _is_cured_by_scaling(origin: Origin, skipped: Skipped) -> bool:
+    """Tells the overflow that a loss scaler expects from a fault that no scale cures."""
+    is_stuck = skipped.scale <= 1 and skipped.in_a_row >= _MOST_SKIPS
+    if skipped.scale < _HOPELESS_SCALE or is_stuck or origin.leaked:
+        return False
+    facts = facts_of(origin)
+    is_the_scale = any(each.value == skipped.scale for each in facts.operands)
+    if not (origin.node.name in origin.run.graph.backward or is_the_scale):
+        return origin.is_unreproduced  # another draw of a compiled dropout may not overflow
+    # A kernel that is not elementwise may go from an overflow inside it to a NaN.
+    cause = cause_of(facts)
+    is_unknown = facts.operation.op == "unknown" and not facts.faults_given
+    return (
+        cause.overflows or is_unknown or (math.isnan(facts.result) and cause.code is Code.UNKNOWN)
+    )

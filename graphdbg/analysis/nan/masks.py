@@ -28,10 +28,8 @@ def _places(operation: Operation, k: int) -> bool:
 
 
 def _varies(run: Run, record: TensorRecord) -> bool:
-    node, operation = run.graph.nodes[record.node_name], Operation(run, record)
-    if node.kind is Kind.FEED or node.name in run.writes or operation.op == "load":
+    operation = Operation(run, record)
+    if operation.node.kind is Kind.FEED or record.node_name in run.writes or operation.op == "load":
         return True
-    given = operation.given
-    return (
-        operation.meaning.op.decides and not holds_floats(record) and any(map(holds_floats, given))
-    )
+    decides = operation.meaning.op.decides and not holds_floats(record)
+    return decides and any(map(holds_floats, operation.given))

@@ -6,13 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.elements import (
-    Operation,
-    axes_named,
-    can_be_followed,
-    holds_floats,
-    value_of,
-)
+from graphdbg.analysis.elements import Operation, can_be_followed, holds_floats, value_of
 from graphdbg.model.graph import Kind
 from graphdbg.model.ops import MOVES, OTHER, Flow, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
@@ -127,8 +121,7 @@ def _one_op_back(operation: Operation, k: int, spans: Spans) -> Spans | None:
     if operation.op == "unknown" and _only_reorders(operation, k):
         return None
     shape, made = given.shape or (), operation.record.shape or ()
-    axes = _kept_axes(operation, k, shape, made)
-    if axes is None or any(x is not None and made[x] != shape[y] for y, x in enumerate(axes)):
+    if (axes := _kept_axes(operation, k, shape, made)) is None:
         return None
     index = np.unravel_index(spans.ends, made or (1,))
     whole = [np.broadcast_to([[0], [size - 1]], spans.ends.shape) for size in shape]
@@ -144,34 +137,10 @@ def _only_reorders(operation: Operation, k: int) -> bool:
 
 
 def _kept_axes(operation: Operation, k: int, shape: Shape, made: Shape) -> list[int | None] | None:
-    """For each axis of an input: the output's axis that it becomes, or None if it is mixed."""
+    """Where the flow does not tell, the leading axes that keep their sizes are taken to stay."""
     role, rank = operation.roles[k], len(shape)
-    if operation.flow is Flow.ANY or role == OTHER:
+    is_by_a_vector = operation.flow is Flow.MATRIX_PRODUCT and (role, rank) == ("a", 2)
+    if operation.flow is Flow.ANY or role == OTHER or (is_by_a_vector and made == shape[:1]):
         shared = next((x for x in range(rank) if made[x : x + 1] != shape[x : x + 1]), rank)
         return [axis if axis < shared else None for axis in range(rank)]
-    if operation.flow is Flow.REDUCE:
-        if len(made) == rank:
-            return [axis if made[axis] == shape[axis] else None for axis in range(rank)]
-        folded = axes_named(operation.setting("axes"), rank)
-        left = [axis for axis in range(rank) if axis not in folded]
-        kept = [left.index(axis) if axis in left else None for axis in range(rank)]
-        return kept if len(left) == len(made) else None
-    if operation.flow is Flow.MATRIX_PRODUCT:
-        if min(rank, len(made)) < 2:
-            return [0, None] if role == "a" and rank == 2 and len(made) == 1 else None
-        last = [len(made) - 2, None] if role == "a" else [None, len(made) - 1]
-        last = last[::-1] if operation.setting(f"transpose_{role}") else last
-        return [*_broadcast(shape[:-2], len(made) - rank), *last]
-    lined_up = operation.lined_up(k)
-    if len(lined_up) != len(made):
-        return None
-    before = operation.setting("aligned", {}).get(k, len(made) - rank)
-    kept = _broadcast(shape, before)
-    if operation.flow is Flow.ALONG and role == "x":
-        mixed = axes_named(operation.setting("axes"), rank)
-        return [None if axis in mixed else each for axis, each in enumerate(kept)]
-    return kept
-
-
-def _broadcast(shape: Shape, before: int) -> list[int | None]:
-    return [before + axis if size > 1 else None for axis, size in enumerate(shape)]
+    return operation.kept_axes(k)

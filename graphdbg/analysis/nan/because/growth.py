@@ -21,6 +21,12 @@ _LEAST_GROWTH = 8.0
 _LEAST_RISE = 1.02
 _MOST_OPS = 20_000
 _MOST_SINGLED_OUT = 1 << 20
+_SOURCES = {
+    Kind.OP: (Mechanism.UNINITIALISED, "is uninitialised memory, which happened to hold {:.3g}"),
+    Kind.VARIABLE: (Mechanism.WEIGHT, "already held {:.3g} when the run began"),
+    Kind.FEED: (Mechanism.FEED, "was fed a value as large as {:.3g}"),
+    Kind.CONSTANT: (Mechanism.OTHER, "is a constant of {:.3g}"),
+}
 
 
 class _Stage(NamedTuple):
@@ -66,7 +72,7 @@ def _stage(run: Run, record: TensorRecord, mask: Array | None) -> _Stage | None:
 
 def _largest_input(run: Run, stage: _Stage) -> _Stage | None:
     operation = Operation(run, stage.record)
-    if run.graph.nodes[stage.record.node_name].kind is not Kind.OP:
+    if operation.node.kind is not Kind.OP:
         return None
     found, is_known = [], operation.op != "unknown" and not stage.record.source
     is_reset = operation.has(Trait.RESCALES) and math.isfinite(stage.size)
@@ -104,11 +110,8 @@ def _rise(run: Run, chain: Sequence[_Stage]) -> list[BecauseLink]:
     if len(there) < 3 and (len(rises) < 3 or steepest > 0.6 * sum(each[2] for each in rises)):
         return [BecauseLink(later.record, Mechanism.GROWTH, _jump(run, later, earlier))]
     way = _way(run, [stage.record for stage, _, _ in rises], there)
-    return [
-        BecauseLink(
-            there[0], Mechanism.GROWTH, f"is where it grew, from {bottom:.3g} to {top:.3g} {way}"
-        )
-    ]
+    what = f"is where it grew, from {bottom:.3g} to {top:.3g} {way}"
+    return [BecauseLink(there[0], Mechanism.GROWTH, what)]
 
 
 def _place(run: Run, record: TensorRecord) -> Hashable:
@@ -147,21 +150,11 @@ def _scope(node: Node) -> list[str]:
 
 def _source(run: Run, chain: Sequence[_Stage]) -> list[BecauseLink]:
     record, size, _ = chain[-1]
-    node = run.graph.nodes[record.node_name]
-    if size <= _ORDINARY:
-        return []
-    if run.graph.meaning(node.name).op.name == "allocate":
-        what = f"is uninitialised memory, which happened to hold {size:.3g}"
-        return [BecauseLink(record, Mechanism.UNINITIALISED, what)]
-    if node.kind is Kind.VARIABLE:
-        return [
-            BecauseLink(record, Mechanism.WEIGHT, f"already held {size:.3g} when the run began")
-        ]
+    kind = run.graph.nodes[record.node_name].kind
+    is_allocated = run.graph.meaning(record.node_name).op.name == "allocate"
     # The report shows the origin's own inputs anyway.
-    if len(chain) > 1 and node.kind is not Kind.OP:
-        is_fed = node.kind is Kind.FEED
-        what = (
-            f"was fed a value as large as {size:.3g}" if is_fed else f"is a constant of {size:.3g}"
-        )
-        return [BecauseLink(record, Mechanism.FEED if is_fed else Mechanism.OTHER, what)]
-    return []
+    is_shown = len(chain) == 1 and kind in (Kind.FEED, Kind.CONSTANT)
+    if size <= _ORDINARY or is_shown or (kind is Kind.OP and not is_allocated):
+        return []
+    mechanism, what = _SOURCES[kind]
+    return [BecauseLink(record, mechanism, what.format(size))]

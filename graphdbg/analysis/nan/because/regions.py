@@ -7,7 +7,6 @@ from functools import cached_property
 import numpy as np
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
-from graphdbg.model.graph import Kind, Node
 from graphdbg.model.ops import OTHER, Flow, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric
@@ -30,14 +29,9 @@ class Region:
         return Operation(self.run, self.record)
 
     @property
-    def node(self) -> Node:
-        return self.run.graph.nodes[self.record.node_name]
-
-    @property
     def op(self) -> str:
         """The name of the op that made it. Empty for a feed, a constant or a variable."""
-        is_made = self.node.kind is Kind.OP and self.record.tensor_name not in self.run.feeds
-        return self.operation.op if is_made else ""
+        return self.operation.op if self.operation.is_made else ""
 
     def has(self, traits: Trait) -> bool:
         return bool(self.op) and self.operation.has(traits)
@@ -85,16 +79,13 @@ class Region:
 
     def sources(self, *roles: str) -> list["Region"]:
         """The elements that these were made from: in the named operands, or in all numeric ones."""
-        if not self.op:
-            return []
-        found = (self.source(k) for k, _ in self.operation.read() if self._is_wanted(k, roles))
+        operation = self.operation
+        if not roles:
+            passed_over = () if self.record.source else ("condition", OTHER)
+            roles = tuple(role for role in operation.roles if role not in passed_over)
+        read = operation.read() if self.op else []
+        found = (self.source(k) for k, _ in read if operation.roles[k] in roles)
         return [each for each in found if each is not None]
-
-    def _is_wanted(self, k: int, roles: tuple[str, ...]) -> bool:
-        role = self.operation.roles[k]
-        if roles:
-            return role in roles
-        return bool(self.record.source) or role not in ("condition", OTHER)
 
     def uncopied(self) -> "Region":
         """Where the elements were computed. Of several places, the first."""

@@ -114,11 +114,8 @@ class _Story:
         fold = self._fold
         for factor in _zeros(filter(None, alone)):
             # A mask is empty only if it is zero for the whole of the sum.
-            self._fold = (
-                fold
-                if any(x.record is factor.record and not x.values.any() for x in factors)
-                else None
-            )
+            is_empty = any(x.record is factor.record and not x.values.any() for x in factors)
+            self._fold = fold if is_empty else None
             if links := self.zero(factor):
                 return links
         self._fold = fold
@@ -186,10 +183,9 @@ class _Story:
         if given and region.has(Trait.ADDS):
             size = max(float(np.abs(each.values).max()) for each in given)
             if abs(region.value) <= size * _ROUNDINGS * resolution(region.record.dtype) <= size / 8:
-                what = (
-                    f"is {region.value:.3g} by cancellation: its terms are as large as {size:.6g}"
-                )
-                return _link(region, Mechanism.ROUNDING, f"{what}, and the rest is rounding")
+                terms = f"its terms are as large as {size:.6g}, and the rest is rounding"
+                what = f"is {region.value:.3g} by cancellation: {terms}"
+                return _link(region, Mechanism.ROUNDING, what)
         if op == "sub" and len(given) == 2 and not below:
             first, second = (region.sources(role)[0].value for role in "xy")
             return _link(region, Mechanism.OTHER, f"is negative there: {first:.6g} - {second:.6g}")
@@ -214,9 +210,8 @@ class _Story:
             what = f"rounded {given[0].value:.8g} to exactly {value:g} in {dtype}"
             return _link(region, Mechanism.SATURATION, what)
         if 0 < abs(value) - 1 <= _ROUNDINGS * resolution(dtype) < 0.1:
-            return _link(
-                region, Mechanism.OTHER, f"is {value:.9g}, past {round(value)} by rounding"
-            )
+            what = f"is {value:.9g}, past {round(value)} by rounding"
+            return _link(region, Mechanism.OTHER, what)
         return []
 
 
@@ -242,9 +237,8 @@ def _lost_epsilon(region: Region, terms: list[Region]) -> list[BecauseLink]:
         if not scalar.value and scalar.record.dtype == "float16":
             what = "lost its epsilon, which rounds to 0 in float16"
             return _link(region, Mechanism.LOST_EPSILON, what)
-        is_absorbed = (
-            abs(region.value) == 1 and abs(scalar.value) == epsilon and region.op != "clamp"
-        )
+        is_beside_one = abs(region.value) == 1 and region.op != "clamp"
+        is_absorbed = is_beside_one and abs(scalar.value) == epsilon
         if epsilon and (is_absorbed or _rounded(scalar.value, region.record).is_integer()):
             lost = f"lost its epsilon: {epsilon:.3g} is rounded away"
             if is_absorbed or round(scalar.value):

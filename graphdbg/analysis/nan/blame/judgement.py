@@ -100,12 +100,10 @@ class Judgement:
 
     def _infinite_weights(self, record: TensorRecord, literals: list[int]) -> list[int]:
         """The infinite variables that a layer takes as weights. These cannot be masks."""
-        run = self._run
-        if not literals or not run.graph.meaning(record.node_name).op.takes_weights:
+        graph, records = self._run.graph, self._run.records
+        if not literals or not graph.meaning(record.node_name).op.takes_weights:
             return []
-        return [
-            k for k in literals if run.graph.nodes[run.records[k].node_name].kind is Kind.VARIABLE
-        ]
+        return [k for k in literals if graph.nodes[records[k].node_name].kind is Kind.VARIABLE]
 
     def _starts_here(self, record: TensorRecord, inherits: bool, has_literal: bool) -> bool:
         walk, order, faults = self._walk, record.order, self._run.non_finite

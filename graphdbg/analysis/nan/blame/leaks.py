@@ -8,7 +8,7 @@ from graphdbg.analysis.elements import Operation, bad_elements, holds_floats
 from graphdbg.analysis.nan.blame.walk import Walk
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.model.ops import Flow, Trait
-from graphdbg.model.ordering import reachable
+from graphdbg.model.ordering import grouped, reachable
 from graphdbg.model.run import Run, TensorRecord
 
 
@@ -18,10 +18,7 @@ def leak_of(origin: Origin, walk: Walk) -> Origin | None:
     if not (origin.is_input or graph.meaning(origin.node.name).op.name == "load"):
         return None
     backward = graph.backward
-    children: dict[int, list[int]] = {}
-    for order, parents in walk.parents.items():
-        for parent in parents:
-            children.setdefault(parent, []).append(order)
+    children = grouped((x, order) for order, parents in walk.parents.items() for x in parents)
 
     def forward_children(order: int) -> list[int]:
         return [k for k in children.get(order, ()) if run.records[k].node_name not in backward]

@@ -92,12 +92,16 @@ def facts_of(origin: Origin) -> Facts:
 
 
 def _operand(operation: Operation, k: int, name: str, index: tuple[int, ...] | None) -> OpInput:
-    array, role, record = operation.value(k), operation.roles[k], operation.inputs[k]
-    at = None
+    array, at = operation.value(k), None
+    is_elementwise = operation.flow in (Flow.ELEMENTWISE, Flow.SELECT)
     if array is not None and is_numeric(array.dtype):
-        at = (0,) * array.ndim if array.size == 1 else _element_at(operation, k, array, index)
+        if array.size == 1:
+            at = (0,) * array.ndim
+        elif index and is_elementwise and (kept := operation.kept_axes(k)):
+            at = tuple(0 if axis is None else index[axis] for axis in kept)
     found = math.nan if array is None or at is None else float(array[at].real)
-    return named_input(operation.run, OpInput(name, role, record, at, found))
+    operand = OpInput(name, operation.roles[k], operation.inputs[k], at, found)
+    return named_input(operation.run, operand)
 
 
 def named_input(run: Run, operand: OpInput) -> OpInput:
@@ -116,32 +120,15 @@ def original_of(run: Run, record: TensorRecord) -> TensorRecord:
 
 def _before(run: Run, record: TensorRecord, is_same: bool) -> TensorRecord:
     """Goes back through copies that the user has not named. With `is_same`, only exact ones."""
-    while not record.source and (operation := Operation(run, record)).op != "route":
-        if is_same:
-            is_a_copy = operation.flow is Flow.ELEMENTWISE and not operation.row.makes_faults
-            if not (is_a_copy and operation.has(Trait.COPIES)):
-                break
-        elif not operation.has(Trait.VIEW):
-            break
-        node, given = run.graph.nodes[record.node_name], operation.operand("x")
+    while (operation := Operation(run, record)).op != "route":
+        node, given = operation.node, operation.operand("x")
         is_unnamed = node.name.rpartition("/")[2].lower().startswith(node.op_type.lower())
         if given is None or not is_unnamed or node.kind is not Kind.OP:
             break
-        if is_same and (given.shape, given.missing) != (record.shape, record.missing):
+        is_alike = (given.shape, given.missing) == (record.shape, record.missing)
+        is_exact = operation.flow is Flow.ELEMENTWISE and not operation.row.makes_faults
+        is_a_copy = is_alike and is_exact and operation.has(Trait.COPIES)
+        if not (is_a_copy if is_same else operation.has(Trait.VIEW)):
             break
         record = given
     return record
-
-
-def _element_at(
-    operation: Operation, k: int, array: Array, index: tuple[int, ...] | None
-) -> tuple[int, ...] | None:
-    if index is None or operation.flow not in (Flow.ELEMENTWISE, Flow.SELECT):
-        return None
-    shape, out_shape = operation.lined_up(k), operation.record.shape or ()
-    if len(shape) != len(out_shape):
-        return None
-    if any(size not in (1, made) for size, made in zip(shape, out_shape, strict=True)):
-        return None
-    at = tuple(0 if size == 1 else each for size, each in zip(shape, index, strict=True))
-    return index_of(int(np.ravel_multi_index(at, shape)), array.shape)

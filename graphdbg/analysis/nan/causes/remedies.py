@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from graphdbg.analysis.elements import Operation, value_of
+from graphdbg.analysis.elements import takers, value_of
 from graphdbg.analysis.nan.because.links import BecauseLink, Mechanism
 from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts
@@ -68,9 +68,8 @@ def for_a_singular_gradient(facts: Facts) -> str:
 def _is_followed_by_an_epsilon(run: Run, name: str) -> bool:
     level = [name]
     for _ in range(_MOST_OPS_TO_AN_EPSILON):
-        users = (each for node in level for each in run.graph.recipients(node))
-        made = [run.by_name[f"{each}:0"][0] for each in users if f"{each}:0" in run.by_name]
-        operations = [Operation(run, x) for x in made if not run.graph.nodes[x.node_name].forward]
+        operations = [x for node in level for x in takers(run, node) if not x.node.forward]
+        operations = [each for each in operations if not each.record.iteration]
         for operation in (each for each in operations if each.has(Trait.TAKES_AN_EPSILON)):
             scalars = (value_of(run, x) for x in operation.given if x.shape == ())
             if any(x is not None and 0 < x.real <= _LARGEST_EPSILON for x in scalars):

@@ -2,9 +2,6 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import groupby
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +14,7 @@ from graphdbg.analysis.elements import (
 )
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.ops import DROPS_NAN, OTHER, Flow, Trait
-from graphdbg.model.ordering import reachable
+from graphdbg.model.ordering import grouped, reachable
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array
 
@@ -25,69 +22,45 @@ _Elements = Array | None
 """A mask of a record's elements, or None if they could not be followed."""
 
 
-class _Decision(NamedTuple):
-    operation: Operation
-    k: int
-    given: TensorRecord
-    elements: Array | None
-    """Of `given`."""
-
-
 def wrong_answers(run: Run, results: Sequence[TensorRecord]) -> Iterator[Symptom]:
     """In the order of execution, and each only when it is asked for."""
     search = _Search(run, results)
-    for given, group in groupby(search.decisions(), lambda each: each.given):
-        found = [(each.operation, search.symptom_of(each)) for each in group]
-        for operation, symptom in found:
-            if symptom and not (operation.op == "compare" and given in search.avoided):
+    for given in (run.records[order] for order in run.non_finite):
+        decisions = (each for each in search.users(given) if search.decides(each, given))
+        found = [(each.op, search.symptom_of(each, given)) for each in decisions]
+        for op, symptom in found:
+            if symptom and not (op == "compare" and given in search.avoided):
                 yield symptom
 
 
 class _Search:
     def __init__(self, run: Run, results: Sequence[TensorRecord]) -> None:
         self._run, self._results = run, results
+        self._are_integers = not any(map(holds_floats, results))
+        later = run.records[min(run.non_finite) :]
+        self._users_of = grouped((x.order, y.order) for y in later for x in run.inputs_of(y) if x)
         self._cleared: dict[tuple[bool, int], Array] = {}
         """The elements that have turned out to reach no result, so that none is followed twice.
         They go by place, and by whether a comparison had spoilt them."""
         self.avoided: set[TensorRecord] = set()
         """The tensors whose NaNs the program leaves out by comparing them."""
 
-    def _users(self, record: TensorRecord) -> Iterator[Operation]:
+    def users(self, record: TensorRecord) -> Iterator[Operation]:
         for order in self._users_of.get(record.order, ()):
             yield Operation(self._run, self._run.records[order])
-
-    @cached_property
-    def _users_of(self) -> dict[int, list[int]]:
-        run, users = self._run, dict[int, list[int]]()
-        for record in run.records[min(run.non_finite) :]:
-            for given in filter(None, run.inputs_of(record)):
-                users.setdefault(given.order, []).append(record.order)
-        return users
 
     def _has_nan(self, record: TensorRecord) -> bool:
         counts = self._run.non_finite.get(record.order)
         return bool(counts and counts.nan)
 
-    def decisions(self) -> Iterator[_Decision]:
-        run = self._run
-        are_integers = not any(map(holds_floats, self._results))
-        for given in (run.records[order] for order in run.non_finite):
-            for operation in self._users(given):
-                places = [k for k, each in operation.read() if each is given]
-                if places and self._decides(operation, given, are_integers):
-                    value, bad = value_of(run, given), None
-                    if value is not None and not operation.has(Trait.CONVERTS):
-                        bad = np.asarray(np.isnan(value))
-                    yield _Decision(operation, places[0], given, bad)
-
-    def _decides(self, operation: Operation, given: TensorRecord, are_integers: bool) -> bool:
+    def decides(self, operation: Operation, given: TensorRecord) -> bool:
         made, op = operation.record, operation.op
-        if made.source or self._run.graph.nodes[made.node_name].forward:
+        if made.source or operation.node.forward or given not in operation.given:
             return False
         if DROPS_NAN in operation.meaning.settings:
             return self._has_nan(given) and not self._has_nan(made)
         if op == "clamp":  # some kernels clamp a NaN to a bound, which then becomes a pixel
-            return are_integers and self._has_nan(given) and not self._has_nan(made)
+            return self._are_integers and self._has_nan(given) and not self._has_nan(made)
         if not operation.row.decides or (holds_floats(made) and op != "choose"):
             return False
         if operation.has(Trait.CONVERTS):  # no integer stands for an infinity either
@@ -107,14 +80,15 @@ class _Search:
         return any(
             user.has(Trait.HANDLES_FAULTS) or user.is_a_test
             for each in reachable([record], earlier)
-            for user in self._users(each)
+            for user in self.users(each)
         )
 
-    def symptom_of(self, decision: _Decision) -> Symptom | None:
+    def symptom_of(self, decision: Operation, given: TensorRecord) -> Symptom | None:
         """Follows the decided elements forward, in the order of execution."""
-        run, first = self._run, decision.operation.record
-        is_a_comparison = decision.operation.op == "compare"
-        spoilt = {first.order: self._decided(decision)}
+        run, first, is_a_comparison = self._run, decision.record, decision.op == "compare"
+        value = None if decision.has(Trait.CONVERTS) else value_of(run, given)
+        nans = None if value is None else np.asarray(np.isnan(value))
+        spoilt = {first.order: _decided(decision, given, nans)}
         doubtful: set[int] = set()
         pending, seen = [first.order], {first.order}
         while pending:
@@ -124,7 +98,7 @@ class _Search:
                 if operation.op == "is_bad" or all(x.order not in spoilt for x in operation.given):
                     continue
                 if is_a_comparison and self._drops_a_nan(operation):
-                    self.avoided.add(decision.given)
+                    self.avoided.add(given)
                     return None
                 mask = _spoilt_in(operation, spoilt)
                 if mask is not None and not mask.any():
@@ -132,7 +106,8 @@ class _Search:
                 spoilt[order] = mask
                 if mask is None and _may_be_masked(operation, spoilt, doubtful):
                     doubtful.add(order)
-            if not self._is_cleared((is_a_comparison, order), spoilt[order]):
+            mask, cleared = spoilt[order], self._cleared.get((is_a_comparison, order))
+            if mask is None or cleared is None or (mask & ~cleared).any():
                 for user in set(self._users_of.get(order, ())) - seen:
                     seen.add(user)
                     heapq.heappush(pending, user)
@@ -144,27 +119,22 @@ class _Search:
                     self._cleared[key] = mask | self._cleared.get(key, False)
             return None
         result = min(reached, key=lambda each: each.order in doubtful)
-        is_certain = result.order not in doubtful
-        given, elements = decision.given, decision.elements
-        return Symptom(given, Harm.WRONG_ANSWER, elements, first, result, is_certain)
-
-    def _decided(self, decision: _Decision) -> _Elements:
-        """The elements of a decision that its bad input has spoilt."""
-        run, given, made = self._run, decision.given, decision.operation.record
-        elements = bad_elements(run, given) if decision.elements is None else decision.elements
-        is_all_bad = run.non_finite[given.order].total == given.size
-        if elements is None and (is_all_bad or made.size == 1) and can_be_followed(made):
-            return np.ones(made.shape or (), bool)
-        return _carried(decision.operation, decision.k, elements)
-
-    def _is_cleared(self, key: tuple[bool, int], mask: _Elements) -> bool:
-        cleared = self._cleared.get(key)
-        return cleared is not None and mask is not None and not (mask & ~cleared).any()
+        return Symptom(given, Harm.WRONG_ANSWER, nans, first, result, result.order not in doubtful)
 
     def _drops_a_nan(self, operation: Operation) -> bool:
         took_one = any(self._has_nan(each) for each in operation.given)
         made = operation.record
         return took_one and holds_floats(made) and not self._has_nan(made)
+
+
+def _decided(decision: Operation, given: TensorRecord, nans: Array | None) -> _Elements:
+    """The elements of a decision that its bad input has spoilt."""
+    run, made = decision.run, decision.record
+    elements = bad_elements(run, given) if nans is None else nans
+    is_all_bad = run.non_finite[given.order].total == given.size
+    if elements is None and (is_all_bad or made.size == 1) and can_be_followed(made):
+        return np.ones(made.shape or (), bool)
+    return _carried(decision, next(k for k, each in decision.read() if each is given), elements)
 
 
 def _spoilt_in(operation: Operation, spoilt: dict[int, _Elements]) -> _Elements:
