@@ -4,8 +4,8 @@ from typing import Any
 
 from graphdbg import compat
 from graphdbg._version import __version__
+from graphdbg.analysis.dumps import open_dump
 from graphdbg.analysis.filters import harmful_inf_or_nan, has_inf_or_nan, overflows_float16
-from graphdbg.analysis.jobs import open_dump
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.api import guard, record, wrap
 from graphdbg.session.guard import NumericsError

@@ -2,7 +2,7 @@
 
 import argparse
 
-from graphdbg.analysis.jobs import open_at_a_run
+from graphdbg.analysis.dumps import open_at_a_run
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.state.run_source import DumpFolder
 from graphdbg.commands.state.stop import Reason, Stop

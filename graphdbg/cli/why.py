@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from graphdbg.analysis.jobs import open_at_a_run
+from graphdbg.analysis.dumps import open_at_a_run
 from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.run_source import DumpFolder

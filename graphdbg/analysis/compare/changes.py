@@ -56,10 +56,8 @@ def gap_between(a: Array, b: Array, rtol: float, atol: float) -> Gap:
                 shares = np.nan_to_num(errors / np.abs(x[differs]), nan=math.inf, posinf=math.inf)
                 first = offset + int(differs.argmax()) if first < 0 else first
                 count += errors.size
-                largest, relative = (
-                    max(largest, float(errors.max())),
-                    max(relative, float(shares.max())),
-                )
+                largest = max(largest, float(errors.max()))
+                relative = max(relative, float(shares.max()))
     return Gap(count, first, largest, relative)
 
 
@@ -99,8 +97,7 @@ def compare(
         )
     found = []
     for before, after in matched:
-        sizes = {math.prod(each.shape or ()) for each in (before, after)}
-        if before.shape != after.shape and (paired is None or len(sizes) > 1):
+        if before.shape != after.shape and (paired is None or before.size != after.size):
             found.append(Change(before, after, None))
             continue
         usual = max(_TOLERANCES.get(each.dtype, (0, 0)) for each in (before, after))

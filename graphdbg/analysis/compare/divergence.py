@@ -4,19 +4,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from graphdbg.analysis.compare.expectations import is_a_jump, set_expected_errors
+import numpy as np
+
+from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.omissions import are_left_out, identity_before
-from graphdbg.analysis.compare.pairing import Pair, Pairing, is_named_alike
-from graphdbg.analysis.compare.rounding import MARGIN
+from graphdbg.analysis.compare.pairing import Layout, Pair, Pairing, is_named_alike
+from graphdbg.analysis.compare.rounding import MARGIN, is_a_jump, set_expected_errors
 from graphdbg.analysis.compare.tensors import Tensor
-from graphdbg.analysis.compare.weights import is_folded
 from graphdbg.model.modules import dotted, enclosing
 from graphdbg.model.ordering import reachable
+from graphdbg.model.values import Array, widened
 
 _WRONG = 0.5
 """A result with this error is of no use, though no single op is to blame."""
 _PERSISTING = 0.5
 _MOST_OPS_SHOWN = 12
+_LEAST_SPREAD = 0.01
+_CHANNELS_TRIED, _ELEMENTS_TRIED = 64, 4096
 
 
 @dataclass
@@ -58,21 +62,15 @@ class Divergence:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self.recovered: list[Pair] = []
-        self._detours: set[Tensor] = set()
-        self._expect()
+        self._detours = set_expected_errors(pairing)
         self._drop_chance_pairs()
-        made = [
-            each for each in pairing.in_order() if (each.a.op and each.b.op) or each.a.is_result
-        ]
+        made = [x for x in pairing.in_order() if (x.a.op and x.b.op) or x.a.is_result]
         jump = next((each for each in made if is_a_jump(each)), None)
         worst = max(pairing.results, key=lambda each: each.error, default=None)
         self.place = self._place_before(jump) if jump else None
         if self.place is None and worst and worst.a.holds_floats and worst.error > _WRONG:
             steepest = max(made, key=lambda each: each.error - self._error_before(each))
             self.place = Place([steepest.a], [steepest.b], worst, is_gradual=True)
-
-    def _expect(self) -> None:
-        self._detours = set_expected_errors(self._pairing)
 
     def _goes_on(self, tensor: Tensor) -> bool:
         """Whether the error of its pair shows in one of the next pairs on its side."""
@@ -133,7 +131,7 @@ class Divergence:
         seen_at = jump
         if counterparts and len(self._pairing.free([a[-1], counterparts[-1]])) == 2:
             seen_at = self._pairing.add(Pair.of(a[-1], counterparts[-1]))
-            self._expect()
+            set_expected_errors(self._pairing)
         return Place(a, b, seen_at if is_a_jump(seen_at) else jump, self._weights_that_differ(a, b))
 
     def _omission(self, a: Sequence[Tensor], b: Sequence[Tensor], jump: Pair) -> Place | None:
@@ -155,12 +153,12 @@ class Divergence:
             if others and tensor not in pairing.pairs:
                 named = (each for each in others if is_named_alike(each, tensor))
                 pairing.add(_closest_layout(tensor, next(named, others[0])))
-        self._expect()
+        set_expected_errors(pairing)
         found = dict.fromkeys(pairing.pairs[each] for each in left if each in pairing.pairs)
         return [x for x in found if self.differs(x) and not (x.a.op and x.b.op)]
 
     def differs(self, weights: Pair) -> bool:
-        return is_a_jump(weights) and not is_folded(weights, self._pairing)
+        return is_a_jump(weights) and not _is_folded(weights, self._pairing)
 
 
 def _kernel_of(layer: Tensor) -> Tensor:
@@ -181,7 +179,46 @@ def _first_ops(unpaired: Sequence[Tensor], end: Tensor) -> list[Tensor]:
 
 
 def _closest_layout(a: Tensor, b: Tensor) -> Pair:
-    pairs = [Pair.of(a, b) for _ in a.layouts for _ in b.layouts]
-    for pair, (x, y) in zip(pairs, ((x, y) for x in a.layouts for y in b.layouts), strict=True):
-        pair.left, pair.right = pair.left._replace(record=x), pair.right._replace(record=y)
+    pairs = (Pair(Layout(a, x), Layout(b, y)) for x in a.layouts for y in b.layouts)
     return min(pairs, key=lambda each: each.error)
+
+
+def _is_folded(pair: Pair, pairing: Pairing) -> bool:
+    """Whether weights differ only since a converter has folded a batch norm into them.
+
+    A kernel is then scaled channel by channel, and the norm's vectors become its bias.
+    """
+    if _is_a_kernel(pair):
+        return _is_scaled_by_channel(pair)
+    users = (*pair.a.users, *pair.b.users)
+    if len({"normalizes" in each.settings for each in users}) > 1:
+        return True
+    beside = (pairing.pairs.get(x) for user in users for x in user.inputs if x.is_static)
+    return any(each and _is_a_kernel(each) and _is_scaled_by_channel(each) for each in beside)
+
+
+def _is_a_kernel(pair: Pair) -> bool:
+    is_floats = pair.a.holds_floats and not (pair.a.is_quantized or pair.b.is_quantized)
+    return is_floats and sum(size > 1 for size in pair.left.record.shape or ()) > 1
+
+
+def _is_scaled_by_channel(pair: Pair) -> bool:
+    """One factor for all channels is no folding."""
+    x, y = pair.left.value(), pair.right.value()
+    if x.size != y.size:
+        return False
+    rows, columns = (x.shape[0], -1), (-1, x.shape[-1])
+    by_row = x.reshape(rows), y.reshape(rows)
+    by_column = x.reshape(columns).T, y.reshape(columns).T
+    for layouts in (by_row, by_column):
+        ours, theirs = (widened(each[:_CHANNELS_TRIED, :_ELEMENTS_TRIED]) for each in layouts)
+        factors = _factors(ours, theirs)
+        if relative_error(theirs, ours * factors) <= MARGIN * pair.expected:
+            return bool(factors.std() > _LEAST_SPREAD * np.abs(factors).mean())
+    return False
+
+
+@np.errstate(all="ignore")
+def _factors(x: Array, y: Array) -> Array:
+    products, squares = (np.einsum("ij,ij->i", x, each, dtype=float) for each in (y, x))
+    return np.asarray(np.nan_to_num(products / squares)[:, None])

@@ -6,7 +6,7 @@ So values decide, and names, modules and ops only settle close cases.
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,6 +16,7 @@ import numpy as np
 from graphdbg.analysis.compare import errors
 from graphdbg.analysis.compare.tensors import Tensor, Tensors, results_of, sketch
 from graphdbg.model.graph import Kind
+from graphdbg.model.ordering import grouped
 from graphdbg.model.run import TensorRecord
 from graphdbg.model.values import Array
 
@@ -78,8 +79,8 @@ class Pairing:
         self.a, self.b = a, b
         self.pairs: dict[Tensor, Pair] = {}
         """Under each of its two tensors."""
-        self.results = self._pair_results()
-        self.feeds = self._pair_feeds()
+        self.results = self._pair_ends(_named_results(a), _named_results(b))
+        self.feeds = self._pair_ends(self._named_feeds(a), self._named_feeds(b))
         if a.run.graph.translation.framework == b.run.graph.translation.framework:
             self._pair_by_name()
         self._pair_by_value(guesses_layouts=False)
@@ -96,22 +97,14 @@ class Pairing:
     def free(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         return [each for each in tensors if each not in self.pairs]
 
+    def _free_inside(self, side: Tensors) -> list[Tensor]:
+        return [each for each in self.free(side.all) if not each.is_result]
+
     def in_order(self) -> list[Pair]:
         return [self.pairs[each] for each in self.a.all if each in self.pairs]
 
-    def _pair_results(self) -> list[Pair]:
-        left, right = (
-            {side.of[x.order]: name for name, x in results_of(side.run) if x and x.order in side.of}
-            for side in (self.a, self.b)
-        )
-        return self._pair_ends(left, right)
-
-    def _pair_feeds(self) -> list[Pair]:
-        left, right = (
-            {x: x.record.node_name for x in self.free(side.all) if x.node.kind is Kind.FEED}
-            for side in (self.a, self.b)
-        )
-        return self._pair_ends(left, right)
+    def _named_feeds(self, side: Tensors) -> dict[Tensor, str]:
+        return {x: x.record.node_name for x in self.free(side.all) if x.node.kind is Kind.FEED}
 
     def _pair_ends(self, left: dict[Tensor, str], right: dict[Tensor, str]) -> list[Pair]:
         """Of one size: by name, or else by value, or else in their order."""
@@ -141,12 +134,12 @@ class Pairing:
                 self.add(Pair.of(a, b, is_certain=bool(a.op)))
 
     def _pair_by_value(self, guesses_layouts: bool) -> None:
-        groups: dict[tuple[int, bool], tuple[list[Tensor], list[Tensor]]] = {}
-        for side, tensors in enumerate((self.a, self.b)):
-            for each in self.free(tensors.all):
-                if not each.is_result:
-                    groups.setdefault((each.count, each.holds_floats), ([], []))[side].append(each)
-        for left, right in groups.values():
+        in_a, in_b = (
+            grouped(((x.count, x.holds_floats), x) for x in self._free_inside(side))
+            for side in (self.a, self.b)
+        )
+        for kind, left in in_a.items():
+            right = in_b.get(kind, [])
             ours = [Layout(each, record) for each in left for record in each.layouts]
             theirs = [Layout(each, record) for each in right for record in each.layouts]
             if guesses_layouts:
@@ -158,15 +151,17 @@ class Pairing:
 
     def _pair_by_place(self) -> None:
         """Past a bug the values are no guide. A name is, or else the same op in the same module."""
-        others: dict[Hashable, list[Tensor]] = {}
-        for each in self.free(x for x in self.b.all if not x.is_result):
-            others.setdefault((each.record.shape, each.holds_floats), []).append(each)
+        others = grouped(((x.record.shape, x.holds_floats), x) for x in self._free_inside(self.b))
         for fits in (has_the_same_name, _has_the_same_place):
-            for tensor in self.free(x for x in self.a.all if not x.is_result):
+            for tensor in self._free_inside(self.a):
                 alike = others.get((tensor.record.shape, tensor.holds_floats), [])
                 if other := next((x for x in alike[:_MOST_TRIED] if fits(tensor, x)), None):
                     alike.remove(other)
                     self.add(Pair.of(tensor, other))
+
+
+def _named_results(side: Tensors) -> dict[Tensor, str]:
+    return {side.of[x.order]: name for name, x in results_of(side.run) if x and x.order in side.of}
 
 
 def has_the_same_name(a: Tensor, b: Tensor) -> bool:

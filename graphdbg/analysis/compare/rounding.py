@@ -1,4 +1,4 @@
-"""How much error an op can be expected to give out, from the errors that it takes in.
+"""How much error an op can be expected to give out, and so how much each pair may have.
 
 These are estimates for errors that behave like noise, and not bounds. docs/diff.md has the rule.
 """
@@ -7,12 +7,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphdbg.analysis.compare.tensors import Tensor
+from graphdbg.analysis.compare.pairing import Pair, Pairing
+from graphdbg.analysis.compare.tensors import Tensor, Tensors
 
 MARGIN = 3.0
 """An error is a jump if it is so many times the one expected."""
 _LEAST_RESOLUTION = 1e-6
 """Kernels for functions such as erf are a few units in the last place apart."""
+_HARMLESS = 1e-3
+"""Up to this error, the estimates for ops that have no counterpart build on each other freely."""
+_MOST_LEVELLING = 2.0
 
 
 class _Input(NamedTuple):
@@ -95,15 +99,15 @@ _RULES: dict[str, _Rule] = {
 }
 
 
-def own_rounding(tensor: Tensor, resolution: float) -> float:
+def _own_rounding(tensor: Tensor, resolution: float) -> float:
     """What an op adds to exact inputs. `resolution` is that of the coarser run."""
     own = max(resolution, _LEAST_RESOLUTION) / 2 if tensor.holds_floats else 0.0
     return math.hypot(own, tensor.packing_error)
 
 
-def expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) -> float:
+def _expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) -> float:
     """`errors` are those of its inputs."""
-    own = own_rounding(tensor, resolution)
+    own = _own_rounding(tensor, resolution)
     pairs = list(zip(tensor.inputs, errors, strict=True))
     rule = _RULES.get(tensor.op, _either)
     if "normalizes" in tensor.settings or tensor.packing_error:  # it has a scale of its own
@@ -123,3 +127,63 @@ def expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) -
     is_zero = not tensor.rms and rule is not _decision
     found = _relative(inputs, 1, 1) if is_zero else rule(inputs, tensor.rms, tensor.count)
     return own + exact + found
+
+
+def is_a_jump(pair: Pair) -> bool:
+    """The error is relative to A, and the verdict should not depend on which run that is."""
+    limit = MARGIN * pair.expected
+    is_floats = pair.a.holds_floats and not (pair.a.is_quantized or pair.b.is_quantized)
+    if is_floats and limit / _MOST_LEVELLING < pair.error <= limit:
+        return pair.error * pair.a.rms > limit * pair.b.rms
+    return pair.error > limit
+
+
+def set_expected_errors(pairing: Pairing) -> set[Tensor]:
+    """Works out each along both graphs, and takes the larger. Returns the ends of detours."""
+    detours = _ends_of_detours(pairing)
+    for _ in range(2):  # a side's estimate builds on what the other side has allowed
+        for side in (pairing.a, pairing.b):
+            _expect_along(side, pairing, detours)
+    return detours
+
+
+def _ends_of_detours(pairing: Pairing) -> set[Tensor]:
+    """Those that come from the last pairs through more layers than their counterparts do."""
+    pairs = pairing.pairs
+    layers: dict[Tensor, float] = {}
+    """On the longest way. A fused op may stand for any number."""
+    for tensor in (*pairing.a.all, *pairing.b.all):
+        before = max((layers[x] for x in tensor.inputs if x not in pairs), default=0)
+        layers[tensor] = math.inf if tensor.may_hide_layers else before + tensor.is_a_layer
+    ends = (end for x in pairs.values() for end in ((x.a, x.b), (x.b, x.a)))
+    return {ours for ours, theirs in ends if layers[theirs] < layers[ours] < math.inf}
+
+
+def _expect_along(side: Tensors, pairing: Pairing, detours: set[Tensor]) -> None:
+    resolution = max(pairing.a.resolution, pairing.b.resolution)
+    given: dict[Tensor, float] = {}
+    """The error that each tensor's users can be expected to get."""
+    steady: dict[Tensor, float] = {}
+    """What that would be if no op since the last pairs had made an error grow."""
+    for tensor in side.all:
+        expected = _expected_error(tensor, [given[x] for x in tensor.inputs], resolution)
+        is_levels = tensor.record.dtype != tensor.layouts[0].dtype or tensor.is_quantized
+        expected = math.hypot(expected, tensor.loss) if is_levels else expected
+        if pair := pairing.pairs.get(tensor):
+            if tensor in detours:  # layers that the other side lacks excuse nothing
+                expected = min(expected, _HARMLESS)
+            pair.expected = max(pair.expected, expected)
+            # An error that is no rounding must not excuse the next one.
+            before = max((given[x] for x in tensor.inputs), default=pair.expected)
+            error = min(pair.expected, before) if is_a_jump(pair) else pair.error
+            given[tensor] = steady[tensor] = math.hypot(error, max(pair.a.loss, pair.b.loss))
+            continue
+        # Each estimate is generous, so that a row of them would excuse anything. Between two
+        # pairs, only the op that makes errors grow most is counted.
+        calm = [steady[x] for x in tensor.inputs]
+        grown = _expected_error(tensor, calm, resolution)
+        limit = max(_HARMLESS, grown, *(given[x] for x in tensor.inputs))
+        given[tensor] = min(math.hypot(min(expected, limit), tensor.loss), 1.0)
+        own = _own_rounding(tensor, resolution)
+        passed_on = min(math.hypot(max(calm, default=0.0), own, tensor.loss), given[tensor])
+        steady[tensor] = passed_on if tensor.holds_floats else given[tensor]

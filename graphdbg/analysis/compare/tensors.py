@@ -95,11 +95,8 @@ class Tensor:
 
 def sketch(value: Array) -> Array:
     """Some elements, at places that depend on the size alone."""
-    picked = widened(
-        value[np.unravel_index(_places(value.size), value.shape or (1,))]
-        if value.ndim
-        else value.reshape(1)
-    )
+    value = np.atleast_1d(value)
+    picked = widened(value[np.unravel_index(_places(value.size), value.shape)])
     numbers = np.asarray(picked.real, np.float64)
     return np.nan_to_num(numbers, nan=0, posinf=0, neginf=errors.MASKED).clip(errors.MASKED)
 
@@ -109,10 +106,6 @@ def _places(size: int) -> Array:
     if size <= _SAMPLES:
         return np.arange(size)
     return np.sort(np.random.default_rng(size).integers(size, size=_SAMPLES))
-
-
-def module_of(run: Run, record: TensorRecord) -> str:
-    return dotted(run.graph.scope(record.node_name))
 
 
 def results_of(run: Run) -> list[tuple[str, TensorRecord | None]]:
@@ -147,23 +140,16 @@ class Tensors:
 
     def _add(self, record: TensorRecord, is_result: bool) -> None:
         run, operation = self.run, Operation(self.run, record)
-        is_made = run.graph.nodes[record.node_name].kind is Kind.OP
-        is_made = is_made and record.tensor_name not in run.feeds
-        read = operation.given if is_made else []
+        read = operation.given if operation.is_made else []
         inputs = list(dict.fromkeys(x for each in read for x in self._sources.get(each.order, ())))
-        if record.missing or record.dtype == "string" or not math.prod(record.shape or ()):
+        if record.missing or record.dtype == "string" or record.size == 0:
             self._sources[record.order] = inputs
             return
-        given = next((each for each in read[:1] if each.order in self.of), None)
-        if given and math.prod(given.shape or ()) != math.prod(record.shape or ()):
-            given = None
+        given = next((x for x in read[:1] if x.order in self.of and x.size == record.size), None)
         converts = given is not None and _is_a_conversion(operation, given)
         is_a_view = given is not None and operation.has(Trait.VIEW) and given.dtype == record.dtype
-        if (
-            given
-            and not is_result
-            and (is_a_view or (converts and self._is_faithful(given, record)))
-        ):
+        may_be_a_copy = (is_a_view or converts) and not is_result
+        if given and may_be_a_copy and self._is_faithful(given, record):
             tensor = self.of[given.order]
             tensor.copies.append(record)
             self._in_order_of.setdefault(record.order, self._in_order_of[given.order])
@@ -171,7 +157,7 @@ class Tensors:
                 self._in_order_of[record.order] = record
                 tensor.layouts.append(record)
         elif is_numeric(run.value(record).dtype):
-            op = operation.op if is_made else ""
+            op = operation.op if operation.is_made else ""
             tensor = Tensor(run, record, inputs, op, is_result, [record])
             tensor.converts = converts and not is_result
             if tensor.is_quantized:
@@ -220,15 +206,10 @@ class Tensors:
 
 
 def _is_a_conversion(operation: Operation, given: TensorRecord) -> bool:
-    dtypes = [given, operation.record]
-    if all(map(holds_floats, dtypes)) or given.dtype == operation.record.dtype:
+    both = [given, operation.record]
+    if all(map(holds_floats, both)) or given.dtype == operation.record.dtype:
         return operation.has(Trait.CONVERTS)
-    is_fed = operation.run.graph.nodes[given.node_name].kind is Kind.FEED and not holds_floats(
-        given
-    )
-    is_quantizing = any(map(holds_floats, dtypes)) and any(x.dtype in _QUANTIZED for x in dtypes)
-    return (
-        is_quantizing
-        and not is_fed
-        and (operation.has(Trait.CONVERTS) or operation.op == "requantize")
-    )
+    if operation.run.graph.nodes[given.node_name].kind is Kind.FEED and not holds_floats(given):
+        return False
+    is_quantizing = any(map(holds_floats, both)) and any(x.dtype in _QUANTIZED for x in both)
+    return is_quantizing and (operation.has(Trait.CONVERTS) or operation.op == "requantize")

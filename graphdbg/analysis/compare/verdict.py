@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from graphdbg.analysis.compare.changes import Comparison, compare, pairs
 from graphdbg.analysis.compare.divergence import Divergence, Place
 from graphdbg.analysis.compare.errors import relative_error
-from graphdbg.analysis.compare.expectations import is_a_jump
 from graphdbg.analysis.compare.omissions import goes_around_an_op
 from graphdbg.analysis.compare.pairing import Pair, Pairing
-from graphdbg.analysis.compare.tensors import Tensors, module_of, results_of
+from graphdbg.analysis.compare.rounding import is_a_jump
+from graphdbg.analysis.compare.tensors import Tensors, results_of
 from graphdbg.analysis.elements import holds_floats
 from graphdbg.model.graph import Kind
-from graphdbg.model.modules import forward_pass
+from graphdbg.model.modules import dotted, forward_pass
 from graphdbg.model.ordering import reachable
 from graphdbg.model.run import Run, TensorRecord
 
@@ -69,22 +69,16 @@ class Verdict:
         return [f"{side}: {note}" for side, run in sides for note in run.notes]
 
     def as_json(self) -> dict[str, Any]:
-        def matches(found: Iterable[Match]) -> list[dict[str, Any]]:
-            return [
-                {"a": x.a.tensor_name, "b": x.b.tensor_name, "error": _number(x.error)}
-                for x in found
-            ]
-
         return {
             "verdict": self.status.name.lower(),
             "reason": self.reason or None,
             "rule": "tolerance" if self.by_tolerance else "rounding",
             "paired": {"tensors": self.paired, "of_a": self.totals[0], "of_b": self.totals[1]},
-            "inputs_that_differ": matches(self.inputs),
+            "inputs_that_differ": _matches_json(self.inputs),
             "inputs_of_one_side": [{"side": x.lower(), "name": y} for x, y in self.lone_inputs],
-            "weights_that_differ": matches(self.weights),
+            "weights_that_differ": _matches_json(self.weights),
             "first": self._first_json(),
-            "results": matches(self.results),
+            "results": _matches_json(self.results),
             "modules": [{"module": x, "error": _number(y.error)} for x, y in self.modules.items()],
             "notes": self.notes,
         }
@@ -96,11 +90,18 @@ class Verdict:
             error, expected = place.seen_at.error, place.seen_at.expected
         elif self.by_tolerance and self.by_tolerance.changes:
             a, b, _ = self.by_tolerance.changes[0]
-            module, error = module_of(self.a, a), _matched(self.a, self.b, a, b).error
+            module, error = (
+                dotted(self.a.graph.scope(a.node_name)),
+                _matched(self.a, self.b, a, b).error,
+            )
         else:
             return None
         sides = {"a": _side_json(self.a, a), "b": _side_json(self.b, b)}
         return {"module": module, "error": _number(error), "expected": expected, **sides}
+
+
+def _matches_json(found: Iterable[Match]) -> list[dict[str, Any]]:
+    return [{"a": x.a.tensor_name, "b": x.b.tensor_name, "error": _number(x.error)} for x in found]
 
 
 def _number(error: float) -> float | str:
@@ -174,23 +175,14 @@ def _used_feeds(run: Run) -> list[str]:
 
 def _lone_inputs(a: Run, b: Run, paired: Sequence[set[str]]) -> list[tuple[str, str]]:
     """Of the side that has more. `paired` are each side's nodes that have a counterpart."""
-    fed = _used_feeds(a), _used_feeds(b)
-    sides = zip("AB", fed, fed[::-1], paired, strict=True)
-    return [
-        (side, name)
-        for side, ours, theirs, known in sides
-        for name in ours
-        if len(ours) > len(theirs) and name not in known
-    ]
+    sides = zip("AB", (_used_feeds(a), _used_feeds(b)), paired, strict=True)
+    (_, fewer, _), (side, more, known) = sorted(sides, key=lambda each: len(each[1]))
+    return [(side, name) for name in more if len(more) > len(fewer) and name not in known]
 
 
 def _matched(a: Run, b: Run, x: TensorRecord, y: TensorRecord) -> Match:
-    is_comparable = "string" not in (x.dtype, y.dtype) and _count(x) == _count(y)
+    is_comparable = "string" not in (x.dtype, y.dtype) and x.size == y.size
     return Match(x, y, relative_error(a.value(x), b.value(y)) if is_comparable else math.inf)
-
-
-def _count(record: TensorRecord) -> int:
-    return math.prod(record.shape or ())
 
 
 def _by_name(a: Run, b: Run, rtol: float | None, atol: float | None) -> Verdict:
@@ -206,8 +198,7 @@ def _by_name(a: Run, b: Run, rtol: float | None, atol: float | None) -> Verdict:
 def _with_changes(verdict: Verdict, comparison: Comparison) -> Verdict:
     a, b = verdict.a, verdict.b
     changed = [_matched(a, b, x.before, x.after) for x in comparison.changes]
-    kinds = [a.graph.nodes[each.a.node_name].kind for each in changed]
-    by_kind = list(zip(changed, kinds, strict=True))
+    by_kind = [(each, a.graph.nodes[each.a.node_name].kind) for each in changed]
     verdict.inputs = [each for each, kind in by_kind if kind is Kind.FEED]
     verdict.weights = [x for x, kind in by_kind if kind in (Kind.VARIABLE, Kind.CONSTANT)]
     made = [(a.graph.scope(x.a.node_name), x) for x, kind in by_kind if kind is Kind.OP]

@@ -13,7 +13,7 @@ from graphdbg.analysis.training import loss_of, loss_scale_of, only_accumulates
 from graphdbg.model.graph import node_of
 from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.model.ops import Trait
-from graphdbg.model.ordering import reachable
+from graphdbg.model.ordering import grouped, reachable
 from graphdbg.model.run import Run, TensorRecord
 
 _FEWEST_ELEMENTS = 8
@@ -163,9 +163,7 @@ def total(norms: Sequence[float | None]) -> float | None:
 
 def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Iterator[Flag]:
     """Judges a module's weights together, since a healthy bias may have a zero gradient."""
-    by_scope: dict[str, list[Weight]] = {}
-    for each in weights:
-        by_scope.setdefault(each.scope, []).append(each)
+    by_scope = grouped((each.scope, each) for each in weights)
     gradients = {scope: total([x.gradient for x in own]) for scope, own in by_scope.items()}
     last = next((x for x in reversed(gradients.values()) if x and math.isfinite(x)), None)
     scale = loss_scale_of(run)
@@ -189,10 +187,9 @@ def _about_a_gradient(
         return code, "it holds a NaN or an infinity, which `why` explains"
     if not norm:
         return Code.MISSING, "it is zero in every element"
-    if last and norm < _VANISHING * last:
-        return Code.VANISHING, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
-    if last and norm > _EXPLODING * last:
-        return Code.EXPLODING, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
+    if last and not _VANISHING * last <= norm <= _EXPLODING * last:
+        code = Code.VANISHING if norm < last else Code.EXPLODING
+        return code, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
     if scale and norm / scale > _EXPLODING_AGAINST_THE_WEIGHT * max(size, 1):
         return Code.EXPLODING, f"its norm is {norm / scale:.2g}, and the weights' is {size:.2g}"
     return None
@@ -226,9 +223,8 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
     if len(stuck) == len(learning) and only_accumulates(run):
         return
     if len(stuck) == len(learning) > 1:
-        yield Flag(
-            "", Code.NOT_UPDATED, "no weight has changed: is the learning rate 0?", stuck[0].name
-        )
+        text = "no weight has changed: is the learning rate 0?"
+        yield Flag("", Code.NOT_UPDATED, text, stuck[0].name)
         return
     largest: dict[str, float] = {}
     for each in learning:
@@ -236,11 +232,7 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
     for each in stuck:
         if (each.gradient or 0) >= _VANISHING * largest[each.scope]:
             largest[each.scope] = math.inf  # one flag for a module
-            why = (
-                "its update is zero, or lost in rounding"
-                if each.is_written
-                else "no optimizer writes it"
-            )
-            yield Flag(
-                each.scope, Code.NOT_UPDATED, f"{each.name} has a gradient, but {why}", each.name
-            )
+            why = "its update is zero, or lost in rounding"
+            why = why if each.is_written else "no optimizer writes it"
+            text = f"{each.name} has a gradient, but {why}"
+            yield Flag(each.scope, Code.NOT_UPDATED, text, each.name)

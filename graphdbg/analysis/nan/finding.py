@@ -82,9 +82,8 @@ class Finding:
         words = [f"{facts.count:,} of {math.prod(origin.record.shape):,} elements"]
         if facts.index:
             words.append(f"first at [{', '.join(map(str, facts.index))}]")
-            if not origin.is_input and (
-                sample := sample_text(origin.run, origin.record, facts.index)
-            ):
+            sample = "" if origin.is_input else sample_text(origin.run, origin.record, facts.index)
+            if sample:
                 words.append(f"in {sample}")
         others = origin.run.non_finite[origin.record.order].total - facts.count
         text = ", ".join(words)

@@ -51,7 +51,9 @@ class Report:
 
     @property
     def failed_operands(self) -> list[OpInput]:
-        inputs = self.failed.inputs if self.failed else ()
+        if self.failed is None:
+            return []
+        inputs = zip(self.failed.node.inputs, self.failed.operation.inputs, strict=False)
         operands = (OpInput(name, "", record, None, math.nan) for name, record in inputs)
         return [named_input(self.diagnosis.run, each) for each in operands]
 

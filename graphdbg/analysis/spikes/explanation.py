@@ -12,6 +12,7 @@ import numpy as np
 from graphdbg.analysis.elements import value_of
 from graphdbg.analysis.spikes.samples import Shares, shares_of
 from graphdbg.analysis.training import loss_of, number_in
+from graphdbg.model.ordering import grouped
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.spike import Leap, Spike
 
@@ -46,9 +47,8 @@ class SpikeReport:
     def layers(self) -> list[Leap]:
         """The norm of each one's gradients, those that gained most first. Where the earlier
         norms are not known, `low` and `high` are NaN, and the largest comes first."""
-        by_layer: dict[str, list[Leap]] = {}
-        for each in self.spike.gradients or self._gradients_of_the_run():
-            by_layer.setdefault(_LAST_PART.sub("", each.name) or each.name, []).append(each)
+        gradients = self.spike.gradients or self._gradients_of_the_run()
+        by_layer = grouped((_LAST_PART.sub("", x.name) or x.name, x) for x in gradients)
         layers = [
             Leap(name, *(math.hypot(*column) for column in list(zip(*own, strict=True))[1:]))
             for name, own in by_layer.items()

@@ -82,11 +82,8 @@ def _folding(run: Run, record: TensorRecord) -> Operation | None:
     """The op that made a number of many, along the largest part of each sum of numbers."""
     while True:
         operation = Operation(run, record)
-        given = [
-            each
-            for k, each in operation.read()
-            if holds_floats(each) and operation.roles[k] != operation.row.divisor
-        ]
+        terms = (x for k, x in operation.read() if operation.roles[k] != operation.row.divisor)
+        given = list(filter(holds_floats, terms))
         if any(each.size != 1 for each in given):
             return operation
         made = [x for x in given if run.graph.nodes[x.node_name].kind is Kind.OP]
@@ -131,12 +128,9 @@ def _usual_losses(x: Array, y: Array) -> Iterator[Array]:
 def _label_terms(operation: Operation, source: TensorRecord, scores: Array) -> _Terms | None:
     given = operation.operand("labels")
     labels = value_of(operation.run, given)
-    if (
-        given is None
-        or labels is None
-        or labels.dtype.kind not in "iu"
-        or labels.ndim != scores.ndim - 1
-    ):
+    if given is None or labels is None:
+        return None
+    if labels.dtype.kind not in "iu" or labels.ndim != scores.ndim - 1:
         return None
     axis = operation.setting("axes", -1) % scores.ndim
     counts = (labels != operation.setting("ignored")) & (labels >= 0)

@@ -38,17 +38,12 @@ class Facts:
     operands: Sequence[OpInput]
     """In the order of the node's inputs."""
 
-    def operand(self, role: str) -> OpInput | None:
-        return next((each for each in self.operands if each.role == role), None)
-
     def __getitem__(self, role: str) -> float:
         """An operand's value at the bad element; NaN if it is not known."""
-        operand = self.operand(role)
-        return operand.value if operand else math.nan
+        return next((each.value for each in self.operands if each.role == role), math.nan)
 
     def whole(self, role: str) -> Array | None:
-        operand = self.operand(role)
-        return value_of(self.origin.run, operand.record if operand else None)
+        return value_of(self.origin.run, self.operation.operand(role))
 
     @property
     def faults_given(self) -> list[NonFinite]:

@@ -1,6 +1,6 @@
 """Explains the error that ended a run, from the inputs of the op that raised."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,27 +21,29 @@ from graphdbg.model.run import Missing, Run, TensorRecord, names_a_fault
 
 @dataclass(frozen=True)
 class FailedOp:
-    node: Node
-    inputs: list[tuple[str, TensorRecord | None]]
-    cause: Cause | None
+    operation: Operation
+    cause: Cause | None = None
     """None if only the framework's message tells."""
-    links: list[BecauseLink]
+    links: Sequence[BecauseLink] = ()
     is_to_blame: bool = True
     """False if it only refused a NaN that it was given, as a histogram summary does."""
 
+    @property
+    def node(self) -> Node:
+        return self.operation.node
+
 
 def failed_op(run: Run) -> FailedOp | None:
-    node = run.graph.nodes.get(run.error.node or "") if run.error else None
-    if node is None:
+    if run.error is None or run.error.node not in run.graph.nodes:
         return None
-    if run.error and names_a_fault(run.error.message) and (refused := _of_an_unseen_nan(run, node)):
-        return refused
-    unmade = TensorRecord(len(run.records), node.name, 0, 0, "", None)
+    unmade = TensorRecord(len(run.records), run.error.node, 0, 0, "", None)
     operation = Operation(run, unmade, run.failed_inputs())
+    if names_a_fault(run.error.message) and (refused := _of_an_unseen_nan(operation)):
+        return refused
     if operation.op == "assert" and operation.read():  # it may raise for the op before it
         checked = Operation(run, operation.read()[0][1])
         operation = checked if checked.op in _RULES else operation
-    rule, node = _RULES.get(operation.op), run.graph.nodes[operation.record.node_name]
+    rule = _RULES.get(operation.op)
     is_finite = not any(each.order in run.non_finite for each in operation.given)
     with np.errstate(all="ignore"):
         cause = rule(operation) if rule and is_finite else None
@@ -53,36 +55,25 @@ def failed_op(run: Run) -> FailedOp | None:
             f"{zero.uncopied().record.tensor_name} is 0 where it must be positive",
             f"keep it at {epsilon_for(zero.record.dtype)} or more, or work with logarithms",
         )
-    return FailedOp(node, list(zip(node.inputs, operation.inputs, strict=False)), cause, links)
+    return FailedOp(operation, cause, links)
 
 
-def _of_an_unseen_nan(run: Run, node: Node) -> FailedOp | None:
+def _of_an_unseen_nan(failed: Operation) -> FailedOp | None:
     """For an op that has complained of a NaN, which the run's values do not show."""
+    run, name = failed.run, failed.node.name
 
     def lost(given: Iterable[TensorRecord | None]) -> list[TensorRecord]:
         return [each for each in given if each and each.missing == Missing.LOST]
 
-    def lost_inputs(record: TensorRecord) -> list[TensorRecord]:
-        return lost(run.inputs_of(record))
-
-    behind = reachable(lost(run.failed_inputs()), lost_inputs)
-    unseen = sorted(each for each in behind if holds_floats(each))
+    behind = reachable(lost(failed.inputs), lambda each: lost(run.inputs_of(each)))
+    unseen = [Operation(run, each) for each in sorted(behind) if holds_floats(each)]
     if not unseen:
-        op = run.graph.meaning(node.name).op
-        if op.makes_faults and op.name != "summary":
-            return None
-        inputs = list(zip(node.inputs, run.failed_inputs(), strict=False))
-        return FailedOp(node, inputs, None, [], is_to_blame=False)
-    first = run.graph.nodes[unseen[0].node_name]
-    others = sum(Operation(run, each).row.makes_faults for each in unseen[1:])
-    where = "here or in an op after it" if others else "here"
-    cause = Cause(
-        Code.UNKNOWN,
-        f"what {node.name} refused was made {where}, but the values were lost with the failed run",
-        f"leave {node.name} out of the run, so that the values can be seen",
-    )
-    inputs = list(zip(first.inputs, run.inputs_of(unseen[0]), strict=False))
-    return FailedOp(first, inputs, cause, [])
+        may_be_to_blame = failed.row.makes_faults and failed.op != "summary"
+        return None if may_be_to_blame else FailedOp(failed, is_to_blame=False)
+    where = "here or in an op after it" if any(x.row.makes_faults for x in unseen[1:]) else "here"
+    text = f"what {name} refused was made {where}, but the values were lost with the failed run"
+    remedy = f"leave {name} out of the run, so that the values can be seen"
+    return FailedOp(unseen[0], Cause(Code.UNKNOWN, text, remedy))
 
 
 def _refused_zero(operation: Operation) -> Region | None:

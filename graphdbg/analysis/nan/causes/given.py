@@ -36,9 +36,8 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
         remedy = "check what that function computes, and the data that it is given"
         return Cause(Code.GIVEN, f"{word}{facts.in_sample} came from {source}", remedy)
     if origin.is_input:
-        return Cause(
-            Code.GIVEN, f"the fed value holds {word}{facts.in_sample}", remedies.CHECK_DATA
-        )
+        text = f"the fed value holds {word}{facts.in_sample}"
+        return Cause(Code.GIVEN, text, remedies.CHECK_DATA)
     if origin.is_received:
         remedy = "`graphdbg why ROOT`, on the root of all ranks, names the one where it was born"
         return Cause(Code.GIVEN, f"{word} was received from another process", remedy)
@@ -46,9 +45,8 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
         return None
     if _looks_uninitialised(facts):
         text = f"it holds {word} among stray numbers, as uninitialised memory does"
-        return Cause(
-            Code.UNINITIALISED, text, "initialise it: `empty` and a bare Tensor(size) do not"
-        )
+        remedy = "initialise it: `empty` and a bare Tensor(size) do not"
+        return Cause(Code.UNINITIALISED, text, remedy)
     if origin.node.kind is Kind.CONSTANT:
         remedy = "use a finite value, or keep it out of the results"
         return Cause(Code.GIVEN, f"the constant holds {word}", remedy)
@@ -56,11 +54,9 @@ def cause_of_given(facts: Facts, word: str) -> Cause | None:
     if origin.node.name.endswith(GRADIENT_SUFFIX):
         remedy = "clear the gradients after a bad backward pass, or look at the run that made it"
         return Cause(Code.GIVEN, f"the accumulated gradient {since}", remedy)
-    if origin.run.number <= 1:
-        return Cause(
-            Code.GIVEN, f"the variable {since}", "check how it is initialised, and any checkpoint"
-        )
     remedy = "look at what last wrote it: an earlier run, code between runs, or a checkpoint"
+    if origin.run.number <= 1:
+        remedy = "check how it is initialised, and any checkpoint"
     return Cause(Code.GIVEN, f"the variable {since}", remedy)
 
 

@@ -41,10 +41,6 @@ def label_out_of_range(operation: Operation) -> Cause | None:
     )
 
 
-def label_cause(operation: Operation) -> Cause | None:
-    return label_out_of_range(operation) or every_label_ignored(operation)
-
-
 def unalignable_target(operation: Operation) -> Cause | None:
     labels, frames = _labels(operation), operation.setting("frames")
     lengths = operation.setting("lengths")

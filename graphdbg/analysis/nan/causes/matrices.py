@@ -26,20 +26,16 @@ def singular_matrix(operation: Operation) -> Cause | None:
     made = operation.record.shape is not None
     message = operation.run.error.message if operation.run.error else ""
     is_singular = made or "invertible" in message or "singular" in message
-    return (
-        Cause(Code.BAD_MATRIX, "the matrix is singular", ADD_JITTER)
-        if is_square and is_singular
-        else None
-    )
+    cause = Cause(Code.BAD_MATRIX, "the matrix is singular", ADD_JITTER)
+    return cause if is_square and is_singular else None
 
 
 def repeated_values(facts: Facts) -> Cause | None:
     """The gradient of a decomposition divides by the gaps between its values."""
     run, forward = facts.origin.run, facts.origin.node.forward
-    meaning = (
-        run.graph.meaning(forward.name) if forward and forward.name in run.graph.nodes else None
-    )
-    if not (forward and meaning and meaning.op.name == "spectrum"):
+    if forward is None or forward.name not in run.graph.nodes:
+        return None
+    if (meaning := run.graph.meaning(forward.name)).op.name != "spectrum":
         return None
     slot = meaning.settings["values"]
     values = value_of(run, run.seen_by(facts.origin.record.order, f"{forward.name}:{slot}"))

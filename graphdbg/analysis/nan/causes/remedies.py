@@ -30,10 +30,8 @@ def epsilon_for(dtype: str) -> str:
 
 def is_training(run: Run) -> bool:
     graph = run.graph
-    updates = (x for nodes in graph.writers.values() for x in nodes)
-    return any(node.forward for node in graph.nodes.values()) or any(
-        graph.meaning(node.name).op.has(Trait.UPDATES) for node in updates
-    )
+    writers = (graph.meaning(x.name).op for x in graph.nodes.values() if x.writes)
+    return bool(graph.gradient_nodes) or any(op.has(Trait.UPDATES) for op in writers)
 
 
 def keep_positive(facts: Facts) -> str:
@@ -90,10 +88,8 @@ def fitted(cause: Cause, links: Sequence[BecauseLink], facts: Facts, is_updated:
         return cause._replace(text=text, remedy=_for_a_lost_epsilon(lost))
     if Mechanism.UNINITIALISED in by_mechanism:
         return cause._replace(text=f"{cause.text}, from uninitialised memory", remedy=INITIALISE)
-    if Mechanism.EMPTY_MASK in by_mechanism and cause.code in (
-        Code.DIVISION_BY_ZERO,
-        Code.ZERO_BY_ZERO,
-    ):
+    is_a_division = cause.code in (Code.DIVISION_BY_ZERO, Code.ZERO_BY_ZERO)
+    if Mechanism.EMPTY_MASK in by_mechanism and is_a_division:
         return cause._replace(remedy=SKIP_EMPTY)
     if Mechanism.SOFTMAX_UNDERFLOW in by_mechanism and takes_a_log:
         return cause._replace(remedy="use log_softmax, or a loss that takes logits")

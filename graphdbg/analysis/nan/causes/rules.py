@@ -11,26 +11,19 @@ import numpy as np
 
 from graphdbg.analysis.elements import Operation
 from graphdbg.analysis.nan.because.links import Defect
-from graphdbg.analysis.nan.causes import losses, remedies
+from graphdbg.analysis.nan.causes import losses, matrices, remedies
 from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts
 from graphdbg.analysis.nan.causes.given import cause_of_given
-from graphdbg.analysis.nan.causes.matrices import (
-    not_positive_definite,
-    repeated_values,
-    singular_matrix,
-)
-from graphdbg.analysis.nan.causes.remedies import (
-    CHECK_DATA,
-    COMPARE_RANGES,
-    FINITE_MASK,
-)
+from graphdbg.analysis.nan.causes.remedies import CHECK_DATA, COMPARE_RANGES, FINITE_MASK
 from graphdbg.model.ops import Trait
 from graphdbg.model.run import Missing
 
 Rule = Callable[[Facts], Cause | None]
 
 _ADD_EPSILON = "add a small epsilon to the divisor, or handle the case in which it is zero"
+_SHIFT_THE_EXPONENT = "subtract the maximum first, clip the input, or use softplus or logsumexp"
+_ZERO_TIMES_INFINITY = Cause(Code.INFINITIES_MET, "zero times infinity (0 * inf)", FINITE_MASK)
 _MASKED_ROW = Cause(
     Code.MASKED_ROW,
     "softmax of a fully masked row, in which every logit is -inf, as when attention sees nothing",
@@ -77,17 +70,13 @@ def _power(facts: Facts) -> Cause | None:
     return None
 
 
-def _domain(low: float, high: float) -> Rule:
-    def rule(facts: Facts) -> Cause | None:
-        name = facts.operation.meaning.op.name
-        if facts["x"] <= low or facts["x"] >= high:
-            where = "at the edge of" if facts["x"] in (low, high) else "outside"
-            text = f"{name} of a number {where} its domain [{low:g}, {high:g}]"
-            defect = Defect.AT_A_LIMIT if facts["x"] else Defect.ZERO
-            return _outside(text, "clip the input to just inside the domain", defect)
-        return None
-
-    return rule
+def _domain(facts: Facts, low: float = -1, high: float = 1) -> Cause | None:
+    if facts["x"] <= low or facts["x"] >= high:
+        where = "at the edge of" if facts["x"] in (low, high) else "outside"
+        text = f"{facts.operation.op} of a number {where} its domain [{low:g}, {high:g}]"
+        defect = Defect.AT_A_LIMIT if facts["x"] else Defect.ZERO
+        return _outside(text, "clip the input to just inside the domain", defect)
+    return None
 
 
 def _division(facts: Facts, top: str | None = "x", bottom: str = "y") -> Cause | None:
@@ -124,11 +113,8 @@ def _update(facts: Facts) -> Cause | None:
             "raise epsilon to 1e-4 or more, or keep the weights and their state in float32",
         )
     if epsilon == 0:
-        return Cause(
-            Code.NO_EPSILON,
-            "the optimizer's epsilon is zero, so it divides by zero",
-            "raise epsilon",
-        )
+        text = "the optimizer's epsilon is zero, so it divides by zero"
+        return Cause(Code.NO_EPSILON, text, "raise epsilon")
     if math.isinf(facts.result):
         text = f"the update overflows {facts.dtype}, which ends at {facts.largest}"
         return Cause(Code.OVERFLOW, text, remedies.LOWER_THE_RATE)
@@ -137,7 +123,7 @@ def _update(facts: Facts) -> Cause | None:
 
 def _product(facts: Facts) -> Cause | None:
     if 0 in (facts["x"], facts["y"]) and math.isinf(facts["x"] + facts["y"]):
-        return Cause(Code.INFINITIES_MET, "zero times infinity (0 * inf)", FINITE_MASK)
+        return _ZERO_TIMES_INFINITY
     return None
 
 
@@ -155,19 +141,13 @@ def _difference(facts: Facts) -> Cause | None:
     return None
 
 
-def _mean(facts: Facts) -> Cause | None:
-    return _of_nothing(facts) or _difference(facts)
-
-
 def _of_nothing(facts: Facts) -> Cause | None:
     """Takes a NaN from an empty input for a mean of nothing, as most losses end in a mean."""
     empty = [each for each in facts.operands if each.record and 0 in (each.record.shape or ())]
     if not empty or not math.isnan(facts.result) or facts.faults_given:
         return None
-    suspect = (empty[0].role, Defect.EMPTY)
-    return Cause(
-        Code.TOO_FEW_ELEMENTS, "mean of no elements (0/0)", remedies.SKIP_EMPTY, suspect=suspect
-    )
+    text, suspect = "mean of no elements (0/0)", (empty[0].role, Defect.EMPTY)
+    return Cause(Code.TOO_FEW_ELEMENTS, text, remedies.SKIP_EMPTY, suspect=suspect)
 
 
 def _variance(facts: Facts) -> Cause | None:
@@ -182,10 +162,8 @@ def _variance(facts: Facts) -> Cause | None:
 
 
 def _matrix_product(facts: Facts) -> Cause | None:
-    cause = _difference(facts)
-    return cause and Cause(
-        Code.INFINITIES_MET, "0 * inf or inf - inf inside a matrix product", FINITE_MASK
-    )
+    text = "0 * inf or inf - inf inside a matrix product"
+    return Cause(Code.INFINITIES_MET, text, FINITE_MASK) if _infinities_met(facts) else None
 
 
 def _softmax(facts: Facts) -> Cause | None:
@@ -195,10 +173,12 @@ def _softmax(facts: Facts) -> Cause | None:
     if np.isneginf(logits).all(tuple(np.ravel(axes) % logits.ndim)).any():
         return _MASKED_ROW._replace(suspect=("x", Defect.MASKED))
     if np.isinf(logits).any() and not np.isnan(logits).any():
-        return _difference(facts) or Cause(
-            Code.INFINITIES_MET, "zero times infinity (0 * inf)", FINITE_MASK
-        )
+        return _difference(facts) or _ZERO_TIMES_INFINITY
     return None
+
+
+def _labels(facts: Facts) -> Cause | None:
+    return losses.label_out_of_range(facts.operation) or losses.every_label_ignored(facts.operation)
 
 
 def _attention(facts: Facts) -> Cause | None:
@@ -211,12 +191,9 @@ def _attention(facts: Facts) -> Cause | None:
 
 def _extreme(facts: Facts) -> Cause | None:
     values = facts.whole("x")
-    is_empty = values is not None and not values.size
-    return (
-        Cause(Code.TOO_FEW_ELEMENTS, "maximum or minimum of no elements", "skip empty batches")
-        if is_empty
-        else None
-    )
+    if values is None or values.size:
+        return None
+    return Cause(Code.TOO_FEW_ELEMENTS, "maximum or minimum of no elements", "skip empty batches")
 
 
 def _filled_in(facts: Facts) -> Cause | None:
@@ -232,8 +209,7 @@ def _filled_in(facts: Facts) -> Cause | None:
 
 
 def _cast(facts: Facts) -> Cause | None:
-    operand = facts.operand("x")
-    source = operand.record if operand else None
+    source = facts.operation.operand("x")
     if source is None or source.dtype == facts.dtype or facts.faults_given:
         return None
     if source.dtype == "string":
@@ -243,11 +219,6 @@ def _cast(facts: Facts) -> Cause | None:
         f"the cast from {source.dtype} overflows {facts.dtype}, which ends at {facts.largest}",
         f"scale or clip the values first, or keep this part in {source.dtype}",
     )
-
-
-def _exponential(facts: Facts) -> Cause | None:
-    remedy = "subtract the maximum first, clip the input, or use softplus or logsumexp"
-    return _overflow(facts, remedy)
 
 
 def _overflow(facts: Facts, remedy: str = "") -> Cause | None:
@@ -277,30 +248,31 @@ _RULES: dict[str, Rule] = {
     "log1p": lambda facts: _log(facts, 1),
     **dict.fromkeys(["sqrt", "rsqrt"], _root),
     "pow": _arithmetic(_power),
-    **dict.fromkeys(["acos", "asin", "atanh", "erfinv"], _domain(-1, 1)),
-    "acosh": _domain(1, math.inf),
-    **dict.fromkeys(["logit", "ndtri"], _domain(0, 1)),
+    **dict.fromkeys(["acos", "asin", "atanh", "erfinv"], _domain),
+    "acosh": lambda facts: _domain(facts, 1, math.inf),
+    **dict.fromkeys(["logit", "ndtri"], lambda facts: _domain(facts, 0, 1)),
     **dict.fromkeys(["div", "floor_div", "mod", "add_quotient"], _arithmetic(_division)),
     "reciprocal": _arithmetic(lambda facts: _division(facts, None, "x")),
     "mul": _arithmetic(_product),
-    **dict.fromkeys(["add", "sub", "sum"], _arithmetic(_difference)),
-    "mean": _arithmetic(_mean),
+    **dict.fromkeys(["add", "sub", "sum", "mean"], _arithmetic(_difference)),
     "variance": _arithmetic(_variance),
     **dict.fromkeys(["matmul", "contraction"], _arithmetic(_matrix_product)),
     "softmax": _softmax,
     "attention": _attention,
-    "softmax_loss": lambda facts: losses.label_cause(facts.operation) or _softmax(facts),
-    "label_loss": lambda facts: losses.label_cause(facts.operation),
+    "softmax_loss": lambda facts: _labels(facts) or _softmax(facts),
+    "label_loss": _labels,
     "ctc_loss": lambda facts: losses.unalignable_target(facts.operation),
     "allocate": lambda facts: _UNINITIALISED,
     **dict.fromkeys(["cast", "assign"], _cast),
-    "exp": _exponential,
+    "exp": lambda facts: _overflow(facts, _SHIFT_THE_EXPONENT),
     **dict.fromkeys(["square", "squared_difference", "add_product", "prod", "norm"], _overflow),
     **dict.fromkeys(["accumulate", "convolution"], _overflow),
     "extreme": _extreme,
     "index_or_fill": _filled_in,
-    "cholesky": lambda facts: not_positive_definite(facts.operation),
-    **dict.fromkeys(["log_determinant", "invert"], lambda facts: singular_matrix(facts.operation)),
+    "cholesky": lambda facts: matrices.not_positive_definite(facts.operation),
+    **dict.fromkeys(
+        ["log_determinant", "invert"], lambda facts: matrices.singular_matrix(facts.operation)
+    ),
     **dict.fromkeys(["update", "sparse_update"], _update),
 }
 
@@ -312,7 +284,7 @@ def cause_of(facts: Facts) -> Cause:
         return given
     rule = _RULES.get(facts.operation.op)
     with np.errstate(all="ignore"):
-        cause = repeated_values(facts) or (rule and rule(facts))
+        cause = matrices.repeated_values(facts) or (rule and rule(facts))
         cause = cause or _of_nothing(facts) or _sum_of_overflows(facts)
     cause = cause or _unlisted(facts, word)
     forward = origin.node.forward
@@ -341,8 +313,7 @@ def _unlisted(facts: Facts, word: str) -> Cause:
         text = f"{node.op_type} made {word} in elements that its input's NaN does not reach"
         return Cause(Code.UNKNOWN, text, COMPARE_RANGES)
     if facts.faults_given:
-        return Cause(
-            Code.INFINITIES_MET, f"{node.op_type} turned an infinite input into {word}", FINITE_MASK
-        )
+        text = f"{node.op_type} turned an infinite input into {word}"
+        return Cause(Code.INFINITIES_MET, text, FINITE_MASK)
     text = f"{node.op_type} made {word} from finite inputs"
     return Cause(Code.UNKNOWN, text, COMPARE_RANGES, bool(node.forward))
