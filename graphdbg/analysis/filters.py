@@ -147,20 +147,16 @@ def matches(
 ) -> Iterator[TensorRecord]:
     """The records that pass. A filter is never handed a handle or a missing value."""
     kind = kind_of(tensor_filter)
-    for record in _candidates(run, kind):
+    if kind.needs_non_finite:
+        places = harmful_places(run) if kind is FilterKind.HARMFUL else run.non_finite
+        candidates: Iterable[TensorRecord] = [run.records[order] for order in sorted(places)]
+    else:
+        candidates = _spiking(run) if kind is FilterKind.SPIKE else run.with_values()
+    for record in candidates:
         if exclude and exclude.match(record.node_name):
             continue
         if kind is not FilterKind.ANY_TENSOR or _passes(tensor_filter, run, record):
             yield record
-
-
-def _candidates(run: Run, kind: FilterKind) -> Iterable[TensorRecord]:
-    if kind is FilterKind.ANY_TENSOR:
-        return run.with_values()
-    if kind is FilterKind.SPIKE:
-        return _spiking(run)
-    places = harmful_places(run) if kind is FilterKind.HARMFUL else run.non_finite
-    return [run.records[order] for order in sorted(places)]
 
 
 def _passes(tensor_filter: TensorFilter, run: Run, record: TensorRecord) -> bool:

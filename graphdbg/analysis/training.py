@@ -22,11 +22,17 @@ def loss_of(run: Run, value: float | None = None) -> TensorRecord | None:
         return records[-1]
     if value is None:
         return None
-    if found := _scalar_equal_to(run, value):
-        return found
+    graph = run.graph
+    scalars = (x for x in run.with_values() if x.size == 1 and holds_floats(x))
+    made = [x for x in scalars if graph.nodes[x.node_name].kind is Kind.OP]
+    made.sort(key=lambda each: each.node_name in graph.backward)
+    for tolerance in _TOLERANCES:
+        for record in made:
+            if math.isclose(number_in(run, record), value, rel_tol=tolerance):
+                return record
     # The losses of several micro-batches were added up.
-    results = (x for x in _made_scalars(run) if x.tensor_name in run.fetches)
-    return next((x for x in results if x.node_name not in run.graph.backward), None)
+    results = (x for x in made if x.tensor_name in run.fetches)
+    return next((x for x in results if x.node_name not in graph.backward), None)
 
 
 def batch_of(run: Run) -> dict[TensorRecord, int | None]:
@@ -57,27 +63,10 @@ def only_accumulates(run: Run) -> bool:
     return any(map(_ACCUMULATOR.search, run.writes))
 
 
-def _scalar_equal_to(run: Run, number: float) -> TensorRecord | None:
-    made = _made_scalars(run)
-    for tolerance in _TOLERANCES:
-        for record in made:
-            if math.isclose(number_in(run, record), number, rel_tol=tolerance):
-                return record
-    return None
-
-
 def number_in(run: Run, record: TensorRecord) -> float:
     """NaN for a record that is no float scalar."""
     value = value_of(run, record) if record.size == 1 and holds_floats(record) else None
     return math.nan if value is None else float(value.real.item())
-
-
-def _made_scalars(run: Run) -> list[TensorRecord]:
-    """Those of the forward pass first."""
-    graph = run.graph
-    scalars = [x for x in run.with_values() if x.size == 1 and holds_floats(x)]
-    made = [x for x in scalars if graph.nodes[x.node_name].kind is Kind.OP]
-    return sorted(made, key=lambda each: each.node_name in graph.backward)
 
 
 def _is_fed(run: Run, record: TensorRecord) -> bool:

@@ -78,9 +78,8 @@ def _quickly(step: int, array: Array) -> Point | None:
     sample = flat[:: flat.size // _SAMPLE | 1]  # an odd stride, so as not to follow one column
     bins = ((sample - low) * (BINS * 0.99999 / (high - low))).astype(np.intp)
     counts = np.bincount(bins, minlength=BINS) * (flat.size / sample.size)
-    return Point(
-        step, mean, Spread(math.sqrt(variance), low, high, tuple(counts.astype(int).tolist()))
-    )
+    spread = Spread(math.sqrt(variance), low, high, tuple(counts.astype(int).tolist()))
+    return Point(step, mean, spread)
 
 
 class Series:

@@ -125,6 +125,7 @@ _ZERO_AND_ONE = Trait.KEEPS_ZERO | Trait.KEEPS_ONE
 _ONE_AND_SIGN = Trait.KEEPS_ONE | Trait.KEEPS_SIGN
 _OFFSET = _ONE_AND_SIGN | Trait.TAKES_AN_EPSILON
 _TOTAL = Trait.ADDS | Trait.FOLDS | Trait.KEEPS_SIGN
+_EXTREME = Trait.FOLDS | _ONE_AND_SIGN
 
 _TABLE = (
     # Its settings may still tell how it rounds. `normalizes` marks a batch norm or its like. A
@@ -165,14 +166,7 @@ _TABLE = (
     Op("mean", "x", Flow.REDUCE, shows="x", absorbs=True, traits=_TOTAL),
     Op("prod", "x", Flow.REDUCE, traits=Trait.MULTIPLIES),
     Op("norm", "x", Flow.REDUCE, traits=Trait.FOLDS),
-    Op(
-        "extreme",
-        "x",
-        Flow.REDUCE,
-        all_outputs=True,
-        decides=True,
-        traits=Trait.FOLDS | _ONE_AND_SIGN,
-    ),
+    Op("extreme", "x", Flow.REDUCE, all_outputs=True, decides=True, traits=_EXTREME),
     Op("logsumexp", "x", Flow.REDUCE),
     Op("variance", "x", Flow.REDUCE, all_outputs=True),
     Op("accumulate", "x", Flow.ALONG),

@@ -80,14 +80,11 @@ def relative_error(a: Array, b: Array) -> float:
     return float(max(math.sqrt(gaps[0] / sizes[0]), gaps[1] / sizes[1]))
 
 
-def are_both_masks(x: Array, y: Array) -> Array:
-    """-1e4, -1e9, -inf and the lowest number of a dtype all say the same."""
-    low, high = np.minimum(x, y), np.maximum(x, y)
-    return np.asarray((high <= MASKED) & ((high <= _SURELY_MASKED) | (low <= high * _MASKS_APART)))
-
-
 def _are_alike(x: Array, y: Array) -> Array:
-    return np.asarray(are_both_masks(x, y) | (np.isnan(x) & np.isnan(y)) | (np.isinf(x) & (x == y)))
+    """As masks, -1e4, -1e9, -inf and the lowest number of a dtype all say the same."""
+    low, high = np.minimum(x, y), np.maximum(x, y)
+    are_masks = (high <= MASKED) & ((high <= _SURELY_MASKED) | (low <= high * _MASKS_APART))
+    return np.asarray(are_masks | (np.isnan(x) & np.isnan(y)) | (np.isinf(x) & (x == y)))
 
 
 class Dequantized(NamedTuple):

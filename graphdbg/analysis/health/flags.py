@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphdbg.analysis.elements import Operation, holds_floats, value_if_kept
 from graphdbg.analysis.health import measures
-from graphdbg.analysis.health.weights import Weight
+from graphdbg.analysis.health.measures import Weight
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.training import loss_of, loss_scale_of, only_accumulates
 from graphdbg.model.graph import node_of

@@ -1,18 +1,25 @@
-"""Sizes of activations, weights, gradients and updates."""
+"""Finds a run's weights, and measures them, their gradients and updates, and the activations."""
 
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.elements import value_if_kept
+from graphdbg.analysis.elements import holds_floats, value_if_kept
+from graphdbg.model.gradients import users_of, views_of
+from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
+from graphdbg.model.modules import is_a_call
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, chunks
 
 _MASK = -1e30
 _PIECE = 1 << 16
 """Elements, few enough to stay in the processor's cache."""
+_THREADS = 4
 
 
 class Activation(NamedTuple):
@@ -55,7 +62,7 @@ def _squares(piece: Array) -> float:
 
 
 @np.errstate(all="ignore")
-def norm(run: Run, record: TensorRecord, value: Array | None = None) -> float | None:
+def _norm(run: Run, record: TensorRecord, value: Array | None = None) -> float | None:
     value = value_if_kept(run, record) if value is None else value
     if value is not None:
         flat = value.T if value.flags.f_contiguous else value
@@ -67,7 +74,7 @@ def norm(run: Run, record: TensorRecord, value: Array | None = None) -> float | 
 
 
 @np.errstate(all="ignore")
-def distance(before: Array, after: Array) -> float:
+def _distance(before: Array, after: Array) -> float:
     return math.sqrt(
         sum(_squares(y - x) for x, y in zip(_pieces(before), _pieces(after), strict=True))
     )
@@ -83,3 +90,79 @@ def saturated_share(value: Array, limits: tuple[float, ...]) -> float:
     """The share of the elements that are within a hundredth of a limit."""
     counts = (np.count_nonzero(abs(x - limit) < 0.01) for _, x in chunks(value) for limit in limits)
     return sum(counts) / max(value.size, 1)
+
+
+@dataclass
+class Weight:
+    record: TensorRecord
+    scope: str
+    user: str
+    """The first op that computes with it."""
+    is_trainable: bool | None
+    """None where the framework does not say."""
+    has_gradient: bool
+    is_written: bool
+    is_differentiated: bool
+    """Whether the backward pass goes through an op that computes with it."""
+    norm: float | None = None
+    gradient: float | None = None
+    update: float | None = None
+    """Each of these three is a 2-norm, or None if a value was not kept."""
+
+    @property
+    def name(self) -> str:
+        return self.record.node_name
+
+
+def weights_of(run: Run, forward: set[str]) -> list[Weight]:
+    """The run's weights, in the order in which the forward pass uses them."""
+    order = {name: k for k, name in enumerate(run.graph.nodes)}
+    found = sorted(_found(run, forward, order), key=lambda each: order[each.user])
+    layers = {each.scope for each in found if each.scope == each.name.rpartition("/")[0]}
+    for each in found:  # an op may open a scope of its own in its layer's, as einsum does
+        if (layer := each.name.rpartition("/")[0]) in layers and each.scope.startswith(f"{layer}/"):
+            each.scope = layer
+    with ThreadPoolExecutor(_THREADS) as pool:  # weights are most of a run's bytes
+        list(pool.map(partial(_measure, run), found))
+    return found
+
+
+def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weight]:
+    graph = run.graph
+    for node in graph.nodes.values():
+        records = run.by_name.get(f"{node.name}:0")
+        if node.kind not in (Kind.VARIABLE, Kind.CONSTANT) or not records:
+            continue
+        if BUFFER in node.attrs:
+            continue
+        if not holds_floats(records[0]) or (node.kind is Kind.CONSTANT and not records[0].shape):
+            continue
+        users = {x for x in users_of(run, node.name, forward) if not is_a_call(graph.nodes[x])}
+        is_trainable, has_gradient = node.attrs.get(TRAINABLE), node.name in run.gradients
+        ops = [graph.meaning(x).op for x in users]
+        is_a_table = len(records[0].shape or ()) == 2 and any(x.name == "index" for x in ops)
+        is_a_factor = is_a_table or any(x.takes_weights for x in ops)
+        is_written = node.name in run.writes
+        is_a_statistic = is_trainable is False and is_written  # as a metric's total in Keras
+        # By way of other ops, a vector may be only a scale, and a constant may be the dataset.
+        if is_a_factor and (node.kind is Kind.CONSTANT or len(records[0].shape or ()) < 2):
+            taking = (x for view in views_of(run, node.name) for x in graph.recipients(view))
+            is_a_factor = not users.isdisjoint(taking)
+        if users and (has_gradient or is_a_factor or not (is_trainable is None or is_a_statistic)):
+            user = min(users, key=order.__getitem__)
+            scope = graph.scope(user) or scope_in_name(node) or node.name
+            is_differentiated = not users.isdisjoint(graph.gradient_nodes)
+            yield Weight(
+                records[0], scope, user, is_trainable, has_gradient, is_written, is_differentiated
+            )
+
+
+def _measure(run: Run, weight: Weight) -> None:
+    before = value_if_kept(run, weight.record)
+    weight.norm = _norm(run, weight.record, before)
+    if weight.has_gradient:
+        weight.gradient = _norm(run, run.gradients[weight.name])
+    if weight.is_written and before is not None:
+        after = value_if_kept(run, run.writes[weight.name][-1])
+        if after is not None and after.shape == before.shape:
+            weight.update = _distance(before, after)

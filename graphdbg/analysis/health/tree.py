@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from graphdbg.analysis.elements import holds_floats
 from graphdbg.analysis.health import flags, measures
 from graphdbg.analysis.health.flags import Code, Flag, total
-from graphdbg.analysis.health.weights import Weight, weights_of
+from graphdbg.analysis.health.measures import Weight, weights_of
 from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report

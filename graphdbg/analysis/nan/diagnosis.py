@@ -125,8 +125,7 @@ def traced_back(
         for order, elements in judgement.origins.items():
             origin = Origin(walk.run, walk.run.records[order], elements, walk.path_from(order))
             origins.append(origin if is_asked else leak_of(origin, walk) or origin)
-    first_of_each = {origin.record.node_name: origin for origin in reversed(origins)}
-    ranked = [origin for origin in origins if first_of_each[origin.record.node_name] is origin]
+    ranked = [first for first, *_ in grouped((x.record.node_name, x) for x in origins).values()]
     if run.skipped and not is_asked:
         ranked = [origin for origin in ranked if not _is_cured_by_scaling(origin, run.skipped)]
     ranked.sort(key=lambda origin: (origin.is_unreproduced, _looks_like_a_mask(origin)))

@@ -1,6 +1,6 @@
 """A non-finite feed that the forward pass masks out is intended. Its gradient may still leak."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -36,7 +36,7 @@ def leak_of(origin: Origin, walk: Walk) -> Origin | None:
             for k, each in operation.read()
             if each.node_name in backward and holds_floats(each) and each.order not in walk.parents
         ]
-        if _is_masked(operation, gradients, origin.record, backward):
+        if _is_masked(operation, gradients, origin.record):
             return Origin(run, record, walk.reaching[order], walk.path_from(order), origin.record)
         # A scalar may be a mere factor of the derivative, such as the 2 of a square.
         if any(each and each.shape for each in map(operation.inputs.__getitem__, gradients)):
@@ -44,9 +44,7 @@ def leak_of(origin: Origin, walk: Walk) -> Origin | None:
     return None
 
 
-def _is_masked(
-    operation: Operation, gradients: Sequence[int], feed: TensorRecord, backward: Set[str]
-) -> bool:
+def _is_masked(operation: Operation, gradients: Sequence[int], feed: TensorRecord) -> bool:
     """What is masked out has a gradient of exactly zero."""
     run, bad = operation.run, bad_elements(operation.run, operation.record)
     for k in gradients:
@@ -55,14 +53,13 @@ def _is_masked(
             if not value[bad].any():
                 return True
         elif (value := operation.value(k)) is None or not np.all(value):
-            gradient = operation.inputs[k]
-            return _is_dropped(run, feed, backward) or _comes_through_a_mask(run, gradient)
+            return _is_dropped(run, feed) or _comes_through_a_mask(run, operation.inputs[k])
     return False
 
 
-def _is_dropped(run: Run, feed: TensorRecord, backward: Set[str]) -> bool:
+def _is_dropped(run: Run, feed: TensorRecord) -> bool:
     """Whether some forward op takes what the feed has spoilt, and leaves the faults out."""
-    spoilt = {feed.order}
+    spoilt, backward = {feed.order}, run.graph.backward
     for record in (x for x in run.records[feed.order + 1 :] if x.node_name not in backward):
         operation = Operation(run, record)
         if all(each.order not in spoilt for each in operation.given):

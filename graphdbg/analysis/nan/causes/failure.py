@@ -9,9 +9,8 @@ from graphdbg.analysis.elements import Operation, holds_floats, value_of
 from graphdbg.analysis.nan.because.links import BecauseLink, Defect
 from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.analysis.nan.because.story import because
+from graphdbg.analysis.nan.causes import operands
 from graphdbg.analysis.nan.causes.cause import Cause, Code
-from graphdbg.analysis.nan.causes.losses import label_out_of_range, unalignable_target
-from graphdbg.analysis.nan.causes.matrices import not_positive_definite, singular_matrix
 from graphdbg.analysis.nan.causes.remedies import epsilon_for
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import OTHER
@@ -113,9 +112,9 @@ def _index_out_of_range(operation: Operation) -> Cause | None:
 
 
 _RULES = {
-    **dict.fromkeys(["softmax_loss", "label_loss"], label_out_of_range),
-    "ctc_loss": unalignable_target,
-    "cholesky": not_positive_definite,
-    "invert": singular_matrix,
+    **dict.fromkeys(["softmax_loss", "label_loss"], operands.label_out_of_range),
+    "ctc_loss": operands.unalignable_target,
+    "cholesky": operands.not_positive_definite,
+    "invert": operands.singular_matrix,
     "index": _index_out_of_range,
 }

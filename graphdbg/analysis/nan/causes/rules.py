@@ -11,7 +11,7 @@ import numpy as np
 
 from graphdbg.analysis.elements import Operation
 from graphdbg.analysis.nan.because.links import Defect
-from graphdbg.analysis.nan.causes import losses, matrices, remedies
+from graphdbg.analysis.nan.causes import operands, remedies
 from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts
 from graphdbg.analysis.nan.causes.given import cause_of_given
@@ -98,7 +98,7 @@ def _loss_of_no_labels(facts: Facts) -> Cause | None:
     while record is not None and record.shape is not None:
         operation = Operation(run, record)
         if not (operation.has(Trait.COPIES) or operation.op == "sum"):
-            return losses.every_label_ignored(operation)
+            return operands.every_label_ignored(operation)
         record = operation.operand("x")
     return None
 
@@ -178,7 +178,8 @@ def _softmax(facts: Facts) -> Cause | None:
 
 
 def _labels(facts: Facts) -> Cause | None:
-    return losses.label_out_of_range(facts.operation) or losses.every_label_ignored(facts.operation)
+    operation = facts.operation
+    return operands.label_out_of_range(operation) or operands.every_label_ignored(operation)
 
 
 def _attention(facts: Facts) -> Cause | None:
@@ -261,7 +262,7 @@ _RULES: dict[str, Rule] = {
     "attention": _attention,
     "softmax_loss": lambda facts: _labels(facts) or _softmax(facts),
     "label_loss": _labels,
-    "ctc_loss": lambda facts: losses.unalignable_target(facts.operation),
+    "ctc_loss": lambda facts: operands.unalignable_target(facts.operation),
     "allocate": lambda facts: _UNINITIALISED,
     **dict.fromkeys(["cast", "assign"], _cast),
     "exp": lambda facts: _overflow(facts, _SHIFT_THE_EXPONENT),
@@ -269,9 +270,9 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(["accumulate", "convolution"], _overflow),
     "extreme": _extreme,
     "index_or_fill": _filled_in,
-    "cholesky": lambda facts: matrices.not_positive_definite(facts.operation),
+    "cholesky": lambda facts: operands.not_positive_definite(facts.operation),
     **dict.fromkeys(
-        ["log_determinant", "invert"], lambda facts: matrices.singular_matrix(facts.operation)
+        ["log_determinant", "invert"], lambda facts: operands.singular_matrix(facts.operation)
     ),
     **dict.fromkeys(["update", "sparse_update"], _update),
 }
@@ -284,7 +285,7 @@ def cause_of(facts: Facts) -> Cause:
         return given
     rule = _RULES.get(facts.operation.op)
     with np.errstate(all="ignore"):
-        cause = matrices.repeated_values(facts) or (rule and rule(facts))
+        cause = operands.repeated_values(facts) or (rule and rule(facts))
         cause = cause or _of_nothing(facts) or _sum_of_overflows(facts)
     cause = cause or _unlisted(facts, word)
     forward = origin.node.forward
