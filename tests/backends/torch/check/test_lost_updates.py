@@ -206,7 +206,7 @@ def minimize(make, loss_of, start):
         optimizer.zero_grad()
         loss = loss_of(x)
         loss.backward()
-        losses.append(loss.item())
+        losses.extend([loss.item(), x.grad.item()])
         return loss
 
     for _ in range(3):
