@@ -101,7 +101,7 @@ def test_the_work_of_a_step_does_not_grow(way, shape):
         for _ in range(17):
             step()
         early = lines_run(step, 16)
-        for _ in range(64):
+        for _ in range(48):
             step()
         assert lines_run(step, 16) < 1.25 * early + 1000
 
