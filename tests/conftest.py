@@ -48,6 +48,7 @@ def small_heap():
 def quiet_exit():
     """Each debugger that a test has left in the midst of a search would say so at exit."""
     yield
+    gc.unfreeze()
     for each in gc.get_objects():
         if type(each) is Debugger:
             atexit.unregister(each.close)

@@ -1,5 +1,7 @@
 """What the adapter of a framework that trains promises, beyond test_contract.py."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,12 @@ def trained(kit, target):
     return losses, kit.read_weights().tobytes(), kit.count_effects()
 
 
+@functools.cache
+def trained_bare(make_kit):
+    kit = make_kit()
+    return trained(kit, kit.target)
+
+
 def values_on_line(run, comment):
     """The vectors that the forward ops of one source line made, in order."""
     nodes = run.graph.nodes
@@ -42,8 +50,7 @@ def values_on_line(run, comment):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_training_is_unchanged_and_each_effect_happens_once(make_kit, way, tmp_path, capsys):
-    bare = make_kit()
-    expected = trained(bare, bare.target)
+    expected = trained_bare(make_kit)
     kit = make_kit()
     assert trained(kit, WAYS[way](kit.target, tmp_path)) == expected and expected[2] == 4
     assert "The program goes on" not in capsys.readouterr().err
@@ -98,8 +105,7 @@ def test_a_filter_stops_at_a_fault_that_reaches_only_the_state(make_kit, tmp_pat
 
 
 def test_a_replay_draws_the_same_numbers_and_leaves_no_trace(make_kit, capsys):
-    bare = make_kit()
-    expected = trained(bare, bare.target)
+    expected = trained_bare(make_kit)
     kit = make_kit()
     commands = ["run -t 2", "inject x [1, 2]", "inject x [1, -1]", "run -t 2"]
     assert trained(kit, graphdbg.wrap(kit.target, commands=commands)) == expected

@@ -17,8 +17,9 @@ from graphdbg.model.ordering import reachable
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
 Tensor = TypeVar("Tensor", bound=Hashable)
-Element = Literal["float", "integer", "bool"]
-"""What a tensor holds. Complex numbers count as floats; strings and handles as integers."""
+Element = Literal["float", "integer", "bool", "handle"]
+"""What a tensor holds. Complex numbers count as floats, and strings as integers. A handle stands
+for a variable or a list of tensors."""
 
 
 class Hidden(Flag):
@@ -38,12 +39,14 @@ def element_of_dtype(name: str) -> Element:
     """By a dtype's name on any framework, such as `bfloat16` or `torch.int64`."""
     if "float" in name or "complex" in name:
         return "float"
+    if name in ("resource", "variant"):
+        return "handle"
     return "bool" if "bool" in name else "integer"
 
 
 def hidden_by(op: Op, result: Element) -> Hidden:
     """What a decision hides of its float inputs. `result` is the element of its last output."""
-    if not op.decides or (result == "float" and op.name != "choose"):
+    if not op.decides or (result in ("float", "handle") and op.name != "choose"):
         return Hidden.NOTHING
     if op.has(Trait.CONVERTS) and result == "integer":
         return Hidden.NAN | Hidden.INFINITY
@@ -133,6 +136,9 @@ class _Decisions(Generic[Tensor]):
     def _floats(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         return [each for each in tensors if self._element_of(each) == "float"]
 
+    def _carriers(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [each for each in tensors if self._element_of(each) in ("float", "handle")]
+
     def _sources(self, tensor: Tensor) -> list[Tensor]:
         maker = self._makers.get(tensor)
         # A summary is written for people to read, and is no answer of the program's.
@@ -155,11 +161,11 @@ class _Decisions(Generic[Tensor]):
         for each in self._ops:
             if each.is_always_finite:
                 continue
-            outputs = self._floats(each.outputs)
+            outputs = self._carriers(each.outputs)
             # With no input it is a variable or a constant of the program's. And counts can be 0/0.
             if not each.inputs or self._may_leave_its_domain(each):
                 roots += outputs
-            for tensor in self._floats(each.sources()):
+            for tensor in self._carriers(each.sources()):
                 users.setdefault(tensor, []).extend(outputs)
         roots += [tensor for tensor in users if tensor not in self._makers]
         return reachable(roots, lambda tensor: users.get(tensor, ()))

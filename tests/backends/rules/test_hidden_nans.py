@@ -9,7 +9,7 @@ BOTH = Hidden.NAN | Hidden.INFINITY
 
 def found(program, results):
     """Each line is `output op input...`. Names that begin with i hold integers, with b truth
-    values, with n one number, and with g are made by the backward pass."""
+    values, with l a list, with n one number, and with g are made by the backward pass."""
     ops = []
     for line in program.split(";"):
         output, name, *inputs = line.split()
@@ -18,7 +18,7 @@ def found(program, results):
         roles = tuple(operands[min(k, len(operands) - 1)] for k in range(len(inputs)))
         flags = {"is_backward": output[0] == "g", "is_always_finite": name == "literal"}
         ops.append(GraphOp(output, Meaning(op, roles), inputs, [output], **flags))
-    elements = {"i": "integer", "b": "bool"}
+    elements = {"i": "integer", "b": "bool", "l": "handle"}
     return lookouts(
         ops, results.split(), lambda x: elements.get(x[0], "float"), lambda x: x[0] == "n"
     )
@@ -33,6 +33,7 @@ def found(program, results):
         ("y log x; i argmax y; z index w i", "z", [("i", "y", Hidden.NAN)]),
         ("y log x; c literal; b compare y c; z cast b", "z", [("b", "y", Hidden.NAN)]),
         ("y log x; i argmax y; z index y", "i z", [("i", "y", Hidden.NAN)]),
+        ("l to_list x; y item l; i argmax y", "i", [("i", "y", Hidden.NAN)]),
         ("y log x; z choose y", "z", [("z", "y", Hidden.NAN)]),
         ("x cast ia; y cast ib; z div x y; i argmax z", "i", [("i", "z", Hidden.NAN)]),
         ("g mul x w; n sum g; n2 sqrt n; u div g n2", "u", [("u", "n", Hidden.INFINITY)]),
