@@ -1,11 +1,9 @@
 """Every command, in the order in which `help` lists them, and a console that has them."""
 
 from graphdbg.commands.handlers import (
-    browsing,
     comparing,
     explaining,
     health,
-    helping,
     injecting,
     opening,
     plotting,
@@ -17,9 +15,25 @@ from graphdbg.commands.handlers import (
 )
 from graphdbg.commands.handlers.graph import nodes, scopes, sources, trees
 from graphdbg.commands.handlers.tensors import listing, printing
-from graphdbg.commands.shell.command import Command
+from graphdbg.commands.shell.command import Arguments, Command, Operand, command_names, find_command
 from graphdbg.commands.shell.console import Console
+from graphdbg.commands.shell.usage import command_help, overview
 from graphdbg.commands.state.context import Context
+from graphdbg.text.page import Page
+
+
+def _help(context: Context, arguments: Arguments) -> Page:
+    if arguments.command is None:
+        return overview(COMMANDS, context.display.width)
+    return command_help(find_command(COMMANDS, arguments.command), context.display.width)
+
+
+_TOPIC = Operand(
+    "command", "The command to explain.", "?", candidates=lambda _: command_names(COMMANDS)
+)
+HELP = Command(
+    "help h", "List the commands, or explain one.", _help, [_TOPIC], examples=["help pt"]
+)
 
 COMMANDS: tuple[Command, ...] = (
     running.RUN,
@@ -46,12 +60,12 @@ COMMANDS: tuple[Command, ...] = (
     runs.RUNS,
     comparing.DIFF,
     running.SAVE,
-    browsing.PREV,
-    browsing.NEXT,
-    browsing.MOUSE,
+    settings.PREV,
+    settings.NEXT,
+    settings.MOUSE,
     settings.CONFIG,
     settings.VERSION,
-    helping.help_on(lambda: COMMANDS),
+    HELP,
     running.EXIT,
 )
 

@@ -14,9 +14,9 @@ _NAMES_BY_MODULE = {
         "GradientsDebugger", "add_debug_tensor_watch", "reconstruct_non_debug_graph_def",
         "watch_graph", "watch_graph_with_blacklists", "watch_graph_with_denylists",
     ],
-    "dump_dir": [
-        "DebugDumpDir", "DebugTensorDatum", "InconvertibleTensorProto",
-        "WatchKeyDoesNotExistInDebugDumpDirError", "load_tensor_from_event",
+    "dump_dir": ["DebugDumpDir", "WatchKeyDoesNotExistInDebugDumpDirError"],
+    "dump_data": [
+        "DebugTensorDatum", "InconvertibleTensorProto", "load_tensor_from_event",
         "load_tensor_from_event_file",
     ],
 }  # fmt: skip

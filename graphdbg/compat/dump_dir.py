@@ -12,23 +12,12 @@ from graphdbg.compat.dump_data import (
     DebugTensorDatum,
     InconvertibleTensorProto,
     RecordDatum,
-    load_tensor_from_event,
-    load_tensor_from_event_file,
 )
 from graphdbg.compat.dump_graph import Entry, Partition
 from graphdbg.formats.protos import split_name
 from graphdbg.formats.tfdbg.files import VALUE
 from graphdbg.model.errors import unknown_name
 from graphdbg.model.values import Array
-
-__all__ = [
-    "DebugDumpDir",
-    "DebugTensorDatum",
-    "InconvertibleTensorProto",
-    "WatchKeyDoesNotExistInDebugDumpDirError",
-    "load_tensor_from_event",
-    "load_tensor_from_event_file",
-]
 
 
 class WatchKeyDoesNotExistInDebugDumpDirError(ValueError):

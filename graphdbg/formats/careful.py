@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -44,3 +44,22 @@ def open_inside(root: Path, path: Path) -> BinaryIO:
 def checked(kind: type[_Kind], stored: Any) -> _Kind:
     """Plain JSON as that type, such as `list[Frame]`. A number may be given as text."""
     return msgspec.convert(stored, kind, strict=False, str_keys=True)
+
+
+class LazyMapping(Mapping[str, _Kind]):
+    """Reads each value from the dump when it is asked for."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], _Kind]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, name: str) -> _Kind:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)

@@ -1,6 +1,6 @@
 """A graph and its source files, to and from JSON."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, partial
 from operator import attrgetter
 from pathlib import Path
@@ -9,14 +9,13 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 from graphdbg.backends.registry import translation_for
 from graphdbg.formats import careful
-from graphdbg.formats.careful import checked
+from graphdbg.formats.careful import LazyMapping, checked
 from graphdbg.model.bulk import from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Forward, Frame, Graph, Node, Schema
 from graphdbg.store import format1, layout
 
 _Item = TypeVar("_Item", bound=Hashable)
-_Value = TypeVar("_Value")
 _COLUMNS: dict[str, Any] = {
     name: GenericAlias(list, kind) for name, kind in get_type_hints(Node).items()
 }
@@ -98,25 +97,6 @@ def _read_source(root: Path, digest: str) -> Sequence[str]:
             return checked(list[str], stored)
     except DumpError as error:
         return UnreadableSource(str(error))
-
-
-class LazyMapping(Mapping[str, _Value]):
-    """Reads each value from the dump when it is asked for."""
-
-    def __init__(self, readers: Mapping[str, Callable[[], _Value]]) -> None:
-        self._readers = readers
-
-    def __getitem__(self, name: str) -> _Value:
-        return self._readers[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
 
 
 class UnreadableSource(tuple[str, ...]):

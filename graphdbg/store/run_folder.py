@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_type_hints
 from msgspec import Meta
 
 from graphdbg.formats import careful
-from graphdbg.formats.careful import checked
+from graphdbg.formats.careful import LazyMapping, checked
 from graphdbg.model.bulk import collector_paused, from_rows
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node
@@ -19,7 +19,7 @@ from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_name, stored_bytes
 from graphdbg.store import layout
 from graphdbg.store.graph_files import StoredGraph
-from graphdbg.store.graphs import LazyMapping, Table, with_attrs
+from graphdbg.store.graphs import Table, with_attrs
 from graphdbg.store.shards import ShardReader, write_values
 from graphdbg.store.uses import head_line
 from graphdbg.store.weights import Weight

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple, Protocol, overload
 
 from wcwidth import wcswidth
@@ -40,6 +40,16 @@ def line(*parts: "Span | str | Iterable[Span]") -> list[Span]:
 
 def paragraph(text: str, style: str = "") -> list[Line]:
     return [[Span(each.expandtabs(4), style)] for each in text.split("\n")]
+
+
+def warning_lines(texts: Iterable[str]) -> list[Line]:
+    return [each for text in texts for each in paragraph(text, "warning")]
+
+
+def labelled(label: str, lines: Sequence[Line], width: int = 8) -> list[Line]:
+    """Indents the lines that are not empty, and puts the label before the first."""
+    leads = chain([Span(label.ljust(width), "strong")], repeat(Span(" " * width)))
+    return list(map(line, leads, filter(None, lines)))
 
 
 def joined(spans: Iterable[Span], separator: str = ", ") -> list[Span]:
@@ -112,7 +122,7 @@ class Details(NamedTuple):
     subject: Callable[[int], str]
     lines: Callable[[int, int], Sequence[Line]]
     """Takes the line's number and a width."""
-    bad_lines: Callable[[], list[int]]
+    bad_lines: Sequence[int]
 
 
 @dataclass

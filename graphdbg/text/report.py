@@ -16,9 +16,9 @@ from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize
 from graphdbg.text.charts.bars import sparkline
-from graphdbg.text.page import Line, Span, joined, line, paragraph
+from graphdbg.text.page import Line, Span, joined, labelled, line, paragraph, warning_lines
 from graphdbg.text.source import quoted_frame, quoted_line
-from graphdbg.text.spike import leap_text, sections
+from graphdbg.text.spike import finite_points, leap_text, sections
 from graphdbg.text.words import (
     and_more,
     command,
@@ -39,11 +39,6 @@ _PATH_ENDS = 5
 _TREND_WIDTH = 24
 
 
-def _labelled(label: str, lines: Sequence[Line]) -> list[Line]:
-    labels = [Span(label.ljust(8), "strong"), *[Span(" " * 8)] * len(lines)]
-    return [line(lead, each) for lead, each in zip(labels, filter(None, lines), strict=False)]
-
-
 def _name(shown: Run, run: Run, name: str) -> Span:
     """A link leads into the run on show, so a node of an earlier run has none."""
     return node_link(name) if run is shown else Span(name)
@@ -58,6 +53,10 @@ def _where(run: Run) -> str:
     if run.micro_batch:
         places.append("micro-batch {} of {}".format(*run.micro_batch))
     return f"run #{run.number} ({', '.join(places)})" if places else f"run #{run.number}"
+
+
+def _in_run(title: str, run: Run) -> Line:
+    return line(Span(f"{title} in {_where(run)}", "strong"))
 
 
 def _error_lines(run: Run) -> list[Line]:
@@ -76,27 +75,15 @@ def _headline(run: Run, symptom: Symptom) -> list[Line]:
     if symptom.harm is Harm.ERROR:
         return [*_error_lines(run), line(f"That is because {record.tensor_name} is ", word)]
     if symptom.harm is Harm.WRONG_ANSWER and through and symptom.result:
-        return [
-            line(
-                Span(f"{symptom.result.tensor_name} is finite but wrong in {_where(run)}", "strong")
-            ),
-            line(
-                node_link(through.node_name),
-                " made an ordinary number of the ",
-                word,
-                f" in {record.tensor_name}",
-            ),
-        ]
+        title = f"{symptom.result.tensor_name} is finite but wrong"
+        how = line(node_link(through.node_name), " made an ordinary number of the ", word)
+        return [_in_run(title, run), line(how, f" in {record.tensor_name}")]
     if symptom.harm is Harm.CAUGHT and through:
-        return [
-            line(Span(f"The program caught a fault in {_where(run)}", "strong")),
-            line(node_link(through.node_name), " found the ", word, f" in {record.tensor_name}"),
-        ]
+        how = line(node_link(through.node_name), " found the ", word, f" in {record.tensor_name}")
+        return [_in_run("The program caught a fault", run), how]
     if symptom.harm is Harm.NO_UPDATE:
-        return [
-            line(Span(f"Clipping made the gradients zero in {_where(run)}", "strong")),
-            line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing"),
-        ]
+        how = line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing")
+        return [_in_run("Clipping made the gradients zero", run), how]
     name = LOSS if run.graph.aliases.get(LOSS) == record.tensor_name else record.tensor_name
     subject = f"The variable {record.variable} was left " if record.variable else f"{name} is "
     lines: list[Line] = [line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))]
@@ -141,7 +128,7 @@ def _origin_lines(finding: Finding, shown: Run) -> list[Line]:
         names = [_name(shown, each.run, each.node.name) for each in origin.alike[:_MOST_ALIKE]]
         more = and_more(len(origin.alike) - len(names))
         lines.append(line("the same fault shows at ", joined(names), more))
-    return _labelled("Seen at" if origin.is_unreproduced else "Origin", lines)
+    return labelled("Seen at" if origin.is_unreproduced else "Origin", lines)
 
 
 def _because_lines(run: Run, links: Sequence[BecauseLink], shown: Run) -> list[Line]:
@@ -150,7 +137,7 @@ def _because_lines(run: Run, links: Sequence[BecauseLink], shown: Run) -> list[L
         node = run.graph.nodes[link.record.node_name]
         sentence = line(_name(shown, run, node.name), f" {link.what}")
         # Inside a library, the user's line is the same for every op.
-        lines += _labelled("Because", [sentence, _source_lines(run, node)[-1]])
+        lines += labelled("Because", [sentence, _source_lines(run, node)[-1]])
     return lines
 
 
@@ -160,7 +147,7 @@ def _divergence_lines(finding: Finding) -> list[Line]:
         values = [abs(each.value) for each in points]
         bars = Span(sparkline(values, _TREND_WIDTH), "name", ("plot", "--", tag))
         ends = (f"{number(points[k].value)} in run #{points[k].step}" for k in (0, -1))
-        lines += _labelled("Trend", [line(f"{tag} ", bars, f"  from {' to '.join(ends)}")])
+        lines += labelled("Trend", [line(f"{tag} ", bars, f"  from {' to '.join(ends)}")])
     return lines
 
 
@@ -194,11 +181,11 @@ def _failure_lines(report: Report) -> list[Line]:
         return _error_lines(run)
     about = _node_lines(run, failed.node, run, None, failed.cause.text if failed.cause else "")
     label = "Origin" if failed.is_to_blame else "Seen at"
-    lines = [*_error_lines(run), [], *_labelled(label, about)]
+    lines = [*_error_lines(run), [], *labelled(label, about)]
     for operand in report.failed_operands:
-        lines += _labelled("Input", _input_lines(run, failed.node, operand, run))
+        lines += labelled("Input", _input_lines(run, failed.node, operand, run))
     lines += _because_lines(run, failed.links, run)
-    return lines + _labelled("Try", [line(failed.cause.remedy)] if failed.cause else [])
+    return lines + labelled("Try", [line(failed.cause.remedy)] if failed.cause else [])
 
 
 def _normal_skip(run: Run) -> list[Line]:
@@ -214,11 +201,7 @@ def _normal_skip(run: Run) -> list[Line]:
 
 def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Line]:
     """An input's history. Of a tensor it draws the min or max, whichever side is at fault."""
-    series = report.history.tags.get(operand.name, {}).get("") if report.history else None
-    until = finding.origin.run.number
-    points = (
-        [each for each in series.points if each.step <= until and each.is_finite] if series else []
-    )
+    points = finite_points(report.history, operand.name, finding.origin.run.number)
     if len(points) < 2:
         return []
     spread = points[-1].spread
@@ -226,11 +209,8 @@ def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Lin
     values = [
         getattr(each.spread, statistic) if each.spread and spread else each.value for each in points
     ]
-    link = Span(
-        sparkline(values, _TREND_WIDTH),
-        "name",
-        ("plot", "--statistic", statistic, "--", operand.name),
-    )
+    plot = ("plot", "--statistic", statistic, "--", operand.name)
+    link = Span(sparkline(values, _TREND_WIDTH), "name", plot)
     ends = (f"{number(values[k])} in run #{points[k].step}" for k in (0, -1))
     return [line(link, f"  {statistic} " if spread else "  ", f"from {' to '.join(ends)}")]
 
@@ -257,18 +237,14 @@ def _is_a_nameless_literal(run: Run, record: TensorRecord) -> bool:
     if node.op_type == "literal":
         return node.kind is Kind.CONSTANT
     given = run.inputs_of(record)
-    is_a_copy = len(given) == 1 and not record.source and not record.variable
-    return bool(is_a_copy and given[0] and not given[0].shape) and _is_a_nameless_literal(
-        run, given[0] or record
-    )
+    copied = given[0] if len(given) == 1 and not record.source and not record.variable else None
+    return copied is not None and not copied.shape and _is_a_nameless_literal(run, copied)
 
 
 def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     run = diagnosis.run
-    records = list(
-        {record.tensor_name: record for record in reversed(diagnosis.harmless)}.values()
-    )[::-1]
-    records = [each for each in records if not _is_a_nameless_literal(run, each)]
+    by_name = {record.tensor_name: record for record in reversed(diagnosis.harmless)}
+    records = [each for each in reversed(by_name.values()) if not _is_a_nameless_literal(run, each)]
     if not records:
         return []
     lengths = accumulate(len(each.tensor_name) for each in records[:_MOST_HARMLESS])
@@ -284,14 +260,12 @@ def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
     """A diagnosis that began at one tensor cannot tell whether the others are harmless."""
     diagnosis, run = report.diagnosis, report.diagnosis.run
     harmless = _harmless_lines(diagnosis) if lists_harmless else []
-    notes = [
-        each for note in (*run.notes, *diagnosis.doubts) for each in paragraph(note, "warning")
-    ]
+    notes = warning_lines([*run.notes, *diagnosis.doubts])
     if report.spike:
         leaps = report.spike.spike.leaps
         lines: list[Line] = [line(Span(leap_text(x, _where(run)), "strong")) for x in leaps]
         lines = lines or [line(f"Nothing leapt in {_where(run)}, and no NaN reaches a result.")]
-        parts = (_labelled(*each) for each in sections(report.spike, report.history))
+        parts = (labelled(*each) for each in sections(report.spike, report.history))
         rest = [*_normal_skip(run), *harmless, *notes]
         return [*lines, [], *chain.from_iterable(parts), *([[], *rest] if rest else ())]
     if diagnosis.symptom is None:
@@ -313,11 +287,11 @@ def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
         lines += [[], *_origin_lines(finding, run)]
         operands = [] if origin.is_unreproduced else finding.facts.operands
         for operand in {each.name: each for each in operands}.values():
-            lines += _labelled("Input", _input_lines(origin.run, origin.node, operand, run))
-            lines += _labelled("Trend", _trend_lines(report, finding, operand))
+            lines += labelled("Input", _input_lines(origin.run, origin.node, operand, run))
+            lines += labelled("Trend", _trend_lines(report, finding, operand))
         lines += _because_lines(origin.run, finding.links, run) + _divergence_lines(finding)
-        lines += _labelled("Path", [_path_line(finding, run)])
-        lines += _labelled("Try", [line(finding.cause.remedy)])
+        lines += labelled("Path", [_path_line(finding, run)])
+        lines += labelled("Try", [line(finding.cause.remedy)])
     if others := diagnosis.origins[len(report.findings) :]:
         names = [_name(run, each.run, each.node.name) for each in others]
         lines += [[], line("The other origins: ", joined(names))]

@@ -4,7 +4,7 @@ import math
 
 from graphdbg.analysis.spikes.explanation import MOST_LAYERS, SpikeReport
 from graphdbg.analysis.spikes.samples import Shares
-from graphdbg.model.history import History
+from graphdbg.model.history import History, Point
 from graphdbg.model.spike import Leap
 from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, line
@@ -33,12 +33,15 @@ def sections(report: SpikeReport, history: History | None) -> list[tuple[str, li
     ]
 
 
+def finite_points(history: History | None, tag: str, until: int) -> list[Point]:
+    series = history.tags.get(tag, {}).get("") if history else None
+    return [x for x in series.points if x.step <= until and x.is_finite] if series else []
+
+
 def _trends(report: SpikeReport, history: History | None) -> list[Line]:
     lines: list[Line] = []
     for leap in report.spike.leaps:
-        series = history.tags.get(leap.name, {}).get("") if history else None
-        points = [x for x in series.points if x.step <= report.run.number] if series else []
-        points = [each for each in points if each.is_finite][-_TREND_RUNS:]
+        points = finite_points(history, leap.name, report.run.number)[-_TREND_RUNS:]
         if len(points) > 1:
             bars = sparkline([each.value for each in points], _TREND_RUNS)
             link = Span(bars, "name", ("plot", "--", leap.name))

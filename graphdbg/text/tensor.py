@@ -193,26 +193,17 @@ def tensor_page(
         heading += statistics_lines(array, faults)
     if not array.size:
         return Page([[Span("(no elements)", "dim")]], heading)
-    return _elements(heading, array, ranges, faults, whole, width, False)
 
+    def page(width: int, expand: bool, whole: bool = whole) -> Page:
+        whole |= expand
+        grid, redo = TensorGrid(array, width, ranges, whole), partial(page, whole=whole)
+        if whole or array.size <= ELIDED_ABOVE:
+            return Page(grid.lines(), heading + grid.ruler(), grid=grid, redo=redo)
+        ruler, lines = grid.corners(faults.first if faults else None)
+        lines.append([Span(f"Add -a to see all {array.size:,} elements, or a slice.", "dim")])
+        return Page(lines, heading + ruler, redo=redo)
 
-def _elements(
-    heading: list[Line],
-    array: Array,
-    ranges: Ranges,
-    faults: NonFinite | None,
-    whole: bool,
-    width: int,
-    expand: bool,
-) -> Page:
-    whole |= expand
-    redo = partial(_elements, heading, array, ranges, faults, whole)
-    grid = TensorGrid(array, width, ranges, whole)
-    if whole or array.size <= ELIDED_ABOVE:
-        return Page(grid.lines(), heading + grid.ruler(), grid=grid, redo=redo)
-    ruler, lines = grid.corners(faults.first if faults else None)
-    lines.append([Span(f"Add -a to see all {array.size:,} elements, or a slice.", "dim")])
-    return Page(lines, heading + ruler, redo=redo)
+    return page(width, expand=False)
 
 
 def faults_line(faults: NonFinite, shape: tuple[int, ...] | None, first: str = "") -> Line:

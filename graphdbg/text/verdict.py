@@ -8,7 +8,7 @@ from graphdbg.analysis.compare.tensors import Tensor
 from graphdbg.analysis.compare.verdict import Match, Status, Verdict
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.text.comparison import change_lines
-from graphdbg.text.page import Line, Page, Span, chained, line, paragraph
+from graphdbg.text.page import Line, Page, Span, chained, line, warning_lines
 from graphdbg.text.source import quoted_frame
 from graphdbg.text.table import Cell, Column, small_table
 from graphdbg.text.words import and_more, counted, first_few, print_link, type_text
@@ -40,13 +40,10 @@ class _Writer:
     def differing(self, what: str, matches: Sequence[Match]) -> list[Line]:
         if not matches:
             return []
-        named = [
-            span
-            for each in matches[:_MOST_NAMED]
-            for span in line(
-                ", ", self._link(each.a.node_name, each.a, each.b), f" by {_gap_text(each)}"
-            )
-        ]
+        named: list[Span] = []
+        for each in matches[:_MOST_NAMED]:
+            link = self._link(each.a.node_name, each.a, each.b)
+            named += line(", ", link, f" by {_gap_text(each)}")
         more = and_more(len(matches) - _MOST_NAMED)
         return [line(Span(f"The {what} differ: ", "error"), named[1:], more)]
 
@@ -140,7 +137,7 @@ def verdict_page(verdict: Verdict, in_view: Run | None = None, width: int | None
         names = first_few([name for _, name in lone], _MOST_NAMED)
         first.append(line(Span(f"Only {lone[0][0]} is given {names}", "error")))
     first += writer.differing("weights", verdict.weights)
-    notes = [each for note in verdict.notes for each in paragraph(note, "warning")]
+    notes = warning_lines(verdict.notes)
     if verdict.status is Status.UNKNOWN:
         text = f"It cannot be said that A and B agree: {verdict.reason}."
         return Page([line(Span(text, "error")), *writer.summary(), *notes])

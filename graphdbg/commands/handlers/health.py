@@ -13,7 +13,7 @@ from graphdbg.model.modules import dotted, enclosing
 from graphdbg.model.notes import ONE_MICRO_BATCH
 from graphdbg.model.run import Run
 from graphdbg.model.values import largest_finite
-from graphdbg.text.page import Line, Page, Span, fitting, joined, line, paragraph
+from graphdbg.text.page import Line, Page, Span, fitting, joined, line, warning_lines
 from graphdbg.text.table import Cell, Column, small_table
 from graphdbg.text.words import counted, first_few
 
@@ -133,15 +133,13 @@ def _health(context: Context, arguments: Arguments) -> Page:
     cells = [_cells(*each) for each in rows]
     used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
     columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]
-    flags = [*_flag_lines(top.flags), []] if top.flags else []
-    if _known[run].lacks_an_update:
-        flags[:0] = paragraph(_NO_UPDATE, "warning")
+    cautions: list[str] = [ONE_MICRO_BATCH] if run.has_note(ONE_MICRO_BATCH) else []
     if frozen := _known[run].maybe_frozen:
         names = first_few(frozen, 3)
-        text = f"No gradient reaches {names}. That is right only for a frozen weight."
-        flags[:0] = paragraph(text, "warning")
-    if run.has_note(ONE_MICRO_BATCH):
-        flags[:0] = paragraph(ONE_MICRO_BATCH, "warning")
+        cautions.append(f"No gradient reaches {names}. That is right only for a frozen weight.")
+    if _known[run].lacks_an_update:
+        cautions.append(_NO_UPDATE)
+    flags = warning_lines(cautions) + ([*_flag_lines(top.flags), []] if top.flags else [])
 
     def page(width: int | None) -> Page:
         return Page([*flags, *small_table(columns, cells, width=width)], [title])

@@ -10,8 +10,8 @@ from graphdbg.commands.shell.references import evaluate
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, is_numeric
-from graphdbg.text.page import Line, Page, Span, line, paragraph
+from graphdbg.model.values import is_numeric
+from graphdbg.text.page import Line, Page, Span, line, warning_lines
 from graphdbg.text.report import short_report
 from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.tensor import element_text
@@ -43,7 +43,7 @@ def _inject(context: Context, arguments: Arguments) -> Page:
     heading: list[Line] = [
         line(Span(summary, "strong")),
         *_verdict(injection),
-        *(each for note in after.notes for each in paragraph(note, "warning")),
+        *warning_lines(after.notes),
         line(Span("This was a replay: the program's state is as it was.", "dim")),
     ]
     columns = [Column("Before"), Column("After"), Column("Largest change", True), Column("Tensor")]
@@ -62,16 +62,13 @@ def _verdict(injection: Injection) -> list[Line]:
     return []
 
 
-def _plainly(value: Array) -> str:
-    return "finite" if is_numeric(value.dtype) else "text"
-
-
 def _cells(before: Run, after: Run, change: Change) -> list[Cell]:
     def state(run: Run, record: TensorRecord) -> Span:
         if counts := run.non_finite.get(record.order):
             return Span(faults_text(counts) if record.shape else counts.word, "bad")
         value = run.value(record)
-        return Span(element_text(value.flat[0])[:20] if value.size == 1 else _plainly(value))
+        kind = "finite" if is_numeric(value.dtype) else "text"
+        return Span(element_text(value.flat[0])[:20] if value.size == 1 else kind)
 
     name = [span._replace(link=None) for span in record_link(after, change.after)]
     size = number(change.gap.largest) if change.gap else "shape"

@@ -6,7 +6,7 @@ from graphdbg.commands.handlers.running import run_info
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.stop import Reason
 from graphdbg.model.run import Failure, Run
-from graphdbg.text.page import Line, Link, Page, Span, line, paragraph
+from graphdbg.text.page import Line, Link, Page, Span, labelled, line, paragraph, warning_lines
 from graphdbg.text.report import short_report
 from graphdbg.text.source import quoted_line
 from graphdbg.text.table import Cell, Column, small_table
@@ -26,7 +26,7 @@ def opening(context: Context) -> tuple[list[Line], Link | Page]:
     run = context.current
     remarks = [*context.stop.remarks, *(run.notes if run else ())]
     remarks += filter(None, [context.settings.problem])
-    preface = [each for remark in remarks for each in paragraph(remark, "warning")]
+    preface = warning_lines(remarks)
     if not (run or context.stop.upcoming):
         return preface, ("tags",)
     if run is None:
@@ -53,11 +53,12 @@ def _error_page(run: Run, error: Failure, is_live: bool, fit: int | None) -> Pag
     lines += paragraph(error.message)
     node = run.graph.nodes.get(error.node or "")
     if node:
-        lines += [[], line(Span("Node    ", "strong"), node_link(node.name), f" ({node.op_type})")]
-        if source := quoted_line(run.graph, node):
-            lines.append(line(Span("Line    ", "strong"), source))
-        inputs = small_table(INPUT_COLUMNS, input_rows(run, node), fit and fit - len("Input   "))
-        lines += [line(Span("Input   ", "strong"), each) for each in inputs]
+        lines += [[], *labelled("Node", [line(node_link(node.name), f" ({node.op_type})")])]
+        lines += labelled("Line", [quoted_line(run.graph, node)])
+        for each in small_table(
+            INPUT_COLUMNS, input_rows(run, node), fit and fit - len("Input   ")
+        ):
+            lines += labelled("Input", [each])
     lines += [[], line(command("why"), " looks for the cause in the values.")]
     lines.append(line(command("lt"), " lists what was computed before the error."))
     if is_live:

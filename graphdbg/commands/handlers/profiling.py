@@ -6,12 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import Arguments, Command, Flag, sorting_flags
+from graphdbg.commands.shell.command import (
+    NODE_NAME,
+    OP_TYPE,
+    Arguments,
+    Command,
+    Flag,
+    pattern_flag,
+    sorting_flags,
+)
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Frame
 from graphdbg.model.run import Run, Selection, Timing
-from graphdbg.text.page import Lazy, Line, Link, Page, Span, chained, headed, line
+from graphdbg.text.page import Lazy, Line, Page, Span, chained, headed, line
 from graphdbg.text.source import numbered_line, place_link
 from graphdbg.text.table import Cell, Column, table_page
 from graphdbg.text.words import counted, node_link
@@ -31,19 +39,16 @@ class Interval:
         if match := _ONE_SIDED.fullmatch(text):
             bound = _microseconds(match[3], match[4])
             low, high = (bound, math.inf) if match[1] == ">" else (-math.inf, bound)
-            self._closed = (bool(match[2]),) * 2
+            closed = [bound] if match[2] else []
         elif match := _TWO_SIDED.fullmatch(text):
             low, high = _microseconds(match[2], match[3]), _microseconds(match[4], match[5])
-            self._closed = (match[1] == "[", match[6] == "]")
+            closed = [end for end, mark in ((low, match[1]), (high, match[6])) if mark in "[]"]
         else:
             raise GraphdbgError(f"Cannot read the interval {text}. Write >5ms, <=20us or [1ms,2s).")
-        self._ends = (low, high)
+        self._low, self._high, self._closed_ends = low, high, closed
 
     def __contains__(self, time: float) -> bool:
-        on_closed_end = any(
-            time == end and c for end, c in zip(self._ends, self._closed, strict=True)
-        )
-        return on_closed_end or self._ends[0] < time < self._ends[1]
+        return self._low < time < self._high or time in self._closed_ends
 
 
 def _microseconds(amount: str, unit: str | None) -> float:
@@ -59,19 +64,17 @@ def _frame(run: Run, timing: Timing) -> Frame | None:
     return node.location if node else None
 
 
-def _on_chosen_device(timing: Timing, arguments: Arguments) -> bool:
-    return not arguments.device_name_filter or bool(
-        arguments.device_name_filter.match(timing.device)
-    )
+def _passes(pattern: re.Pattern[str] | None, text: str) -> bool:
+    return pattern is None or bool(pattern.match(text))
 
 
 def _is_chosen(run: Run, timing: Timing, arguments: Arguments) -> bool:
     frame = _frame(run, timing) or Frame("", -1, "")
     selection = Selection(arguments.node_name_filter, arguments.op_type_filter)
     return (
-        _on_chosen_device(timing, arguments)
+        _passes(arguments.device_name_filter, timing.device)
         and selection.keeps(timing.node, timing.op_type, "")
-        and (not arguments.file_path_filter or bool(arguments.file_path_filter.match(frame.file)))
+        and _passes(arguments.file_path_filter, frame.file)
         and (arguments.min_lineno < 0 or frame.line >= arguments.min_lineno)
         and (arguments.max_lineno < 0 or 0 <= frame.line < arguments.max_lineno)
         and (not arguments.execution_time or timing.exec_time in arguments.execution_time)
@@ -111,10 +114,6 @@ def _device_table(
 ) -> Page:
     run, unit = context.run, arguments.time_unit
 
-    def sorting(key: str) -> Link:
-        again = arguments.sort_by == key and not arguments.reverse
-        return LIST_PROFILE.words(arguments, sort_by=key, reverse=again)
-
     def cells(row: int) -> list[Cell]:
         timing = timings[row]
         frame = _frame(run, timing)
@@ -128,12 +127,10 @@ def _device_table(
     titles = {"Start": "start_time", "Op time": "op_time", "Exec time": "exec_time"}
     titles |= {"Op type": "op_type", "Node": "node", "Line": "line"}
     drops = {"op_time": 3, "op_type": 2, "line": 1} | {arguments.sort_by: 0, "start_time": 4}
-    columns = [
-        Column(
-            title, key.endswith("time"), sorting(key), drops.get(key, 0), key in ("node", "line")
-        )
-        for title, key in titles.items()
-    ]
+    columns = []
+    for title, key in titles.items():
+        link, is_a_name = LIST_PROFILE.sorted_by(key, arguments), key in ("node", "line")
+        columns.append(Column(title, key.endswith("time"), link, drops.get(key, 0), is_a_name))
     page = table_page(columns, len(timings), cells, context.display.fit)
     totals = (
         f": {counted(len(timings), 'execution')}, "
@@ -148,7 +145,7 @@ def source_with_costs(
 ) -> Page:
     times: dict[str, list[float]] = {}
     for timing in run.timings:
-        if _on_chosen_device(timing, arguments):
+        if _passes(arguments.device_name_filter, timing.device):
             times.setdefault(timing.node, []).append(getattr(timing, arguments.cost_type))
     timed = {n: [times[name] for name in names if name in times] for n, names in by_line.items()}
     costs = {number: sum(map(sum, nodes)) for number, nodes in timed.items() if nodes}
@@ -171,8 +168,7 @@ def source_with_costs(
     return Page(Lazy(len(source), make), [line(Span(heading, "strong"))])
 
 
-NODE_NAME = Flag("-n --node_name_filter", "Only nodes whose name matches.", "REGEX", syntax.pattern)
-DEVICE = Flag("-d --device_name_filter", "Only devices that match.", "REGEX", syntax.pattern)
+DEVICE = pattern_flag("-d --device_name_filter", "Only devices that match.")
 TIME_UNIT = Flag(
     "--time_unit", "The unit of times.", "UNIT", default="us", choices=list(_MICROSECONDS)
 )
@@ -184,8 +180,8 @@ LIST_PROFILE = Command(
     flags=[
         DEVICE,
         NODE_NAME,
-        Flag("-t --op_type_filter", "Only ops whose type matches.", "REGEX", syntax.pattern),
-        Flag("-f --file_path_filter", "Only ops from files that match.", "REGEX", syntax.pattern),
+        OP_TYPE,
+        pattern_flag("-f --file_path_filter", "Only ops from files that match."),
         Flag("--min_lineno", "Only ops from this line on.", "N", syntax.whole_number, -1),
         Flag("--max_lineno", "Only ops from before this line.", "N", syntax.whole_number, -1),
         Flag("-e --execution_time", "Only ops whose exec time is in it.", "INTERVAL", Interval),

@@ -3,23 +3,25 @@
 from collections.abc import Sequence
 
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.command import (
+    Arguments,
+    Command,
+    Flag,
+    Operand,
+    filter_flag,
+    pattern_flag,
+)
 from graphdbg.commands.state.condition import Condition, is_a_condition
-from graphdbg.commands.state.context import Context, filter_names
+from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Advance, Exit
 from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Selection
 from graphdbg.store.writer import DumpWriter
-from graphdbg.text.page import Line, Page, Span, joined, line
+from graphdbg.text.page import Line, Page, Span, joined, labelled, line
 from graphdbg.text.words import node_link
 
-EXCLUDE = Flag(
-    "-fenn --filter_exclude_node_names",
-    "Nodes that the filter passes over.",
-    "REGEX",
-    syntax.pattern,
-)
+EXCLUDE = pattern_flag("-fenn --filter_exclude_node_names", "Nodes that the filter passes over.")
 
 
 def check_exclusion(filter_name: str | None, arguments: Arguments) -> None:
@@ -73,24 +75,15 @@ RUN = Command(
             syntax.positive,
         ),
         Flag("-n --no_debug", "Capture nothing, and stop before the run that follows."),
-        Flag(
+        filter_flag(
             "-f --till_filter_pass",
             "Go on until a tensor passes the filter, or a condition in eval's syntax holds.",
-            "FILTER",
-            candidates=filter_names,
         ),
         EXCLUDE,
         Flag("-p --profile", "Time the run's ops in place of capturing it."),
-        Flag(
-            "--node_name_filter", "Capture only nodes whose name matches.", "REGEX", syntax.pattern
-        ),
-        Flag("--op_type_filter", "Capture only ops whose type matches.", "REGEX", syntax.pattern),
-        Flag(
-            "--tensor_dtype_filter",
-            "Capture only tensors whose dtype matches.",
-            "REGEX",
-            syntax.pattern,
-        ),
+        pattern_flag("--node_name_filter", "Capture only nodes whose name matches."),
+        pattern_flag("--op_type_filter", "Capture only ops whose type matches."),
+        pattern_flag("--tensor_dtype_filter", "Capture only tensors whose dtype matches."),
     ],
     examples=["run -t 100", "run -f has_inf_or_nan", "run -f spike", 'run -f "`loss` > 20"'],
     details="Ctrl-C on the way stops at the end of the run in progress.",
@@ -98,10 +91,7 @@ RUN = Command(
 
 
 def _listed(label: str, spans: Sequence[Span]) -> list[Line]:
-    rows = spans or [Span("(none)", "dim")]
-    return [
-        line(Span((label if k == 0 else "").ljust(9), "strong"), row) for k, row in enumerate(rows)
-    ]
+    return labelled(label, [[each] for each in spans or [Span("(none)", "dim")]], width=9)
 
 
 def run_info(context: Context, arguments: object = None) -> Page:

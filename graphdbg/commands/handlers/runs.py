@@ -6,8 +6,8 @@ from datetime import datetime
 
 from graphdbg.analysis.filters import matches
 from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion, run_info
-from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.state.context import Context, filter_names
+from graphdbg.commands.shell.command import Arguments, Command, Operand, filter_flag
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
 from graphdbg.store.dump import Dump, RunEntry
@@ -99,12 +99,7 @@ RUNS = Command(
     _runs,
     [Operand("run", "The number of the run to turn to.", "?")],
     [
-        Flag(
-            "-f --tensor_filter",
-            "Only runs in which a tensor passes.",
-            "FILTER",
-            candidates=filter_names,
-        ),
+        filter_flag("-f --tensor_filter", "Only runs in which a tensor passes."),
         EXCLUDE,
     ],
     ["runs -f has_inf_or_nan"],

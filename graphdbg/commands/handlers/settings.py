@@ -1,4 +1,4 @@
-"""`config` and `version`."""
+"""Commands about the prompt itself: `config`, `version`, `prev`, `next` and `mouse`."""
 
 import platform
 
@@ -7,7 +7,7 @@ import numpy as np
 from graphdbg._version import __version__
 from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
-from graphdbg.commands.state.settings import DEFAULTS
+from graphdbg.commands.state.settings import DEFAULTS, parse_switch
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Page, Span, line
 
@@ -40,6 +40,16 @@ def _version(context: Context, arguments: Arguments) -> Page:
     return Page([line(f"{name} {version}") for name, version in versions.items()])
 
 
+def _walk(context: Context, steps: int) -> Page:
+    context.display.screen_for("Going back and forth").walk(steps)
+    return Page()
+
+
+def _mouse(context: Context, arguments: Arguments) -> Page:
+    context.display.screen_for("The mouse").set_mouse(arguments.state)
+    return Page()
+
+
 CONFIG = Command(
     "config cfg",
     "Show or change the saved settings.",
@@ -52,3 +62,19 @@ CONFIG = Command(
     examples=["config set graph_recursion_depth 50"],
 )
 VERSION = Command("version ver", "Show the versions of graphdbg and what it runs on.", _version)
+PREV = Command("prev", "Full screen: go back one screen.", lambda context, _: _walk(context, -1))
+NEXT = Command("next", "Full screen: go forward again.", lambda context, _: _walk(context, 1))
+MOUSE = Command(
+    "mouse m",
+    "Full screen: take the mouse, or leave it to the terminal for selecting text.",
+    _mouse,
+    [
+        Operand(
+            "state",
+            "on or off; without it, shows which.",
+            "?",
+            parse_switch,
+            lambda _: ["on", "off"],
+        )
+    ],
+)

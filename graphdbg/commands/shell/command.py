@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NoReturn
 
-from graphdbg.commands.state.context import Context
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.state.context import Context, filter_names
 from graphdbg.commands.state.resume import Resume
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.text.page import Link, Page
@@ -42,6 +43,14 @@ class Flag:
         return self.spellings[-1].lstrip("-")
 
 
+def pattern_flag(names: str, help: str) -> Flag:
+    return Flag(names, help, "REGEX", syntax.pattern)
+
+
+def filter_flag(names: str, help: str) -> Flag:
+    return Flag(names, help, "FILTER", candidates=filter_names)
+
+
 def sorting_flags(keys: Iterable[str], default: str) -> list[Flag]:
     return [
         Flag("-s --sort_by", "The column to sort by.", "KEY", default=default, choices=list(keys)),
@@ -49,12 +58,16 @@ def sorting_flags(keys: Iterable[str], default: str) -> list[Flag]:
     ]
 
 
+NODE_NAME = pattern_flag("-n --node_name_filter", "Only nodes whose name matches.")
+OP_TYPE = pattern_flag("-t --op_type_filter", "Only ops whose type matches.")
+
+
 @dataclass(frozen=True)
 class Operand:
     name: str
     help: str
     count: str | None = None
-    """As argparse's `nargs`."""
+    """As argparse's `nargs`: ? or +."""
     convert: Callable[[str], Any] = str
     candidates: Candidates | None = None
     free_text: bool = False
@@ -63,9 +76,7 @@ class Operand:
     @property
     def usage(self) -> str:
         name = self.name.upper()
-        return {"?": f"[{name}]", "*": f"[{name}...]", "+": f"{name}..."}.get(
-            self.count or "", name
-        )
+        return {"?": f"[{name}]", "+": f"{name}..."}.get(self.count or "", name)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -111,6 +122,11 @@ class Command:
                 text = getattr(value, "pattern", getattr(value, "text", value))
                 words += [flag.spellings[0], str(text)] if flag.value else [flag.spellings[0]]
         return tuple(words)
+
+    def sorted_by(self, key: str, arguments: Arguments) -> Link:
+        """The same listing, sorted by a column: the other way round if it already is."""
+        again = arguments.sort_by == key and not arguments.reverse
+        return self.words(arguments, sort_by=key, reverse=again)
 
     def parse(self, words: Sequence[str]) -> Arguments:
         flags: list[str] = []

@@ -43,7 +43,7 @@ def _candidates(
     if current.startswith("-") or not command.operands:
         return [spelling for flag in command.flags for spelling in flag.spellings]
     operand = command.operands[min(operands, len(command.operands) - 1)]
-    has_room = operands < len(command.operands) or operand.count in ("*", "+")
+    has_room = operands < len(command.operands) or operand.count == "+"
     return operand.candidates(context) if operand.candidates and has_room else ()
 
 

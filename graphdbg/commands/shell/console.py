@@ -3,19 +3,30 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from graphdbg.commands.shell import completion, headline, syntax
+from graphdbg.commands.shell import completion, syntax
 from graphdbg.commands.shell.command import Command, find_command
 from graphdbg.commands.shell.redirection import split_redirection, written_to
-from graphdbg.commands.shell.shortcuts import shortcut
 from graphdbg.commands.shell.usage import command_help
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.resume import Resume
+from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Link, Page, chained, error_page, headed
 
 PROMPT = "graphdbg> "
 _PLAIN = Display()
+# The node in view goes after a `--`.
+_MENU: dict[str, Link] = {
+    "help": ("help",),
+    "list_tensors": ("lt",),
+    "node_info": ("ni", "-a", "-d", "-t", "--"),
+    "print_tensor": ("pt", "--"),
+    "list_inputs": ("li", "-c", "-r", "--"),
+    "list_outputs": ("lo", "-c", "-r", "--"),
+    "run_info": ("ri",),
+    "why": ("why",),
+}
 
 Opening = Callable[[Context], tuple[list[Line], Link | Page]]
 
@@ -30,10 +41,31 @@ class Console:
 
     @property
     def title(self) -> str:
-        return headline.title(self.context)
+        context = self.context
+        if not context.source.has_runs:
+            return "board"
+        if not (context.current or context.stop.upcoming):
+            return context.stop.reason.value
+        call = context.call
+        text = f"{context.stop.reason.value}: run #{call.number}"
+        if context.stop.reason is Reason.HIT and context.stop.advance:
+            return f"{text}: {context.stop.advance.filter_name}"
+        if context.current and context.current.error:
+            return f"{text}: {context.current.error.type}"
+        more = f" and {len(call.fetches) - 2} more" if len(call.fetches) > 2 else ""
+        return f"{text}: {', '.join(call.fetches[:2])}{more}"
 
     def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
-        return headline.menu(self.context, subject)
+        """Labels with their links. An item has none without the node or run that it needs."""
+        if not self.context.source.has_runs:
+            return [(name, (name,)) for name in ("help", "tags", "graph")]
+
+        def link(label: str, words: Link) -> Link | None:
+            if words[-1] == "--":
+                return (*words, subject) if subject else None
+            return words if self.context.current or label in ("help", "run_info") else None
+
+        return [(label, link(label, words)) for label, words in _MENU.items()]
 
     def first_page(self, display: Display = _PLAIN) -> Page:
         try:
@@ -68,7 +100,7 @@ class Console:
 
     def _execute(self, context: Context, text: str) -> Page | Resume:
         if text.startswith(("/", "@")):
-            return shortcut(context, text)
+            return _shortcut(context, text)
         text, file = split_redirection(text)
         if file is not None:  # a file gets what a pipe would
             context = replace(context, display=replace(context.display, on_terminal=False))
@@ -85,6 +117,20 @@ class Console:
         respelled = command.respell(context)
         arguments = command.parse([respelled.get(word, word) for word in words[1:]])
         return command.handler(context, arguments)
+
+
+def _shortcut(context: Context, text: str) -> Page:
+    """Carries out a line that starts with / or @."""
+    sign, rest = text[0], text[1:]
+    if sign == "/":
+        context.display.screen_for("Searching").search(syntax.pattern(rest) if rest else None)
+        return Page()
+    items = syntax.parse_index(rest)
+    index = [item for item in items if isinstance(item, int)]
+    if not index or len(index) != len(items):
+        raise GraphdbgError("Give an element's index, as in @[3, 7].")
+    context.display.screen_for("@").go_to(index)
+    return Page()
 
 
 def _safely(answer: Callable[[], Page | Resume]) -> Page | Resume:

@@ -1,7 +1,6 @@
 """`> FILE` after a command."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,35 +16,18 @@ def split_redirection(text: str) -> tuple[str, str | None]:
 
     A > is no redirection inside quotes, backticks or brackets, nor before a number or a tensor.
     """
-    position = _last_bare_arrow(text)
-    if position is None:
+    arrows = [k for k in syntax.bare_positions(text, 0, "\"'`") if text[k] == ">"]
+    if not arrows:
         return text, None
-    command, rest = text[:position], text[position + 1 :].strip()
+    command, rest = text[: arrows[-1]], text[arrows[-1] + 1 :].strip()
     if _AMOUNT.fullmatch(rest.split()[0] if rest else "") or rest.startswith(("`", "=", "np.")):
         return text, None
-    words: Sequence[syntax.Word] = syntax.split(rest)
+    words = syntax.split(rest)
     if len(words) > 1:
         return text, None
     if not words or command.endswith(">"):
         raise GraphdbgError("Write `> FILE` to send the output to a file, which is overwritten.")
     return command, words[0].text
-
-
-def _last_bare_arrow(text: str) -> int | None:
-    found, depth, quote = None, 0, ""
-    characters = enumerate(text)
-    for position, character in characters:
-        if quote:
-            if character == "\\" and quote == '"':
-                next(characters, None)
-            quote = "" if character == quote else quote
-        elif character in "\"'`":
-            quote = character
-        elif character in "[()]":
-            depth = max(depth + (1 if character in "[(" else -1), 0)
-        elif character == ">" and not depth:
-            found = position
-    return found
 
 
 def written_to(name: str, page: Page) -> Page:

@@ -1,7 +1,7 @@
 """How a typed line is split into words, and the small languages inside them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ Index = tuple[int | slice | EllipsisType | None, ...]
 _PASTED_PROMPT = re.compile(r"\s*(?:(?:tfdbg|graphdbg)>\s*)*")
 _INTEGER = r"\s*([-+]?\d{1,30})?\s*"
 _SLICE = re.compile(f"{_INTEGER}:{_INTEGER}(?::{_INTEGER})?")
+_QUOTED = re.compile(r"""(?:"(?P<double>(?:\\["\\]|[^"])*)|'(?P<single>[^']*))(?P<closed>["']?)""")
+_ESCAPED = re.compile(r'\\(["\\])')
 _NEEDS_QUOTES = re.compile(r"""[\s"'`\[\]()>#]|^$""")
 
 
@@ -27,44 +29,37 @@ def cleaned(typed: str) -> str:
     return "" if text.startswith("#") else text
 
 
+def bare_positions(text: str, start: int, quotes: str) -> Iterator[int]:
+    """The positions of the characters that are outside brackets, and outside these `quotes`."""
+    depth, quote = 0, ""
+    characters = enumerate(text[start:], start)
+    for position, character in characters:
+        if quote:
+            if character == "\\" and quote == '"':
+                next(characters, None)
+            quote = "" if character == quote else quote
+        elif character in quotes:
+            quote = character
+        elif character in "[()]":
+            depth = max(depth + (1 if character in "[(" else -1), 0)
+        elif not depth:
+            yield position
+
+
 def split(text: str, lenient: bool = False) -> list[Word]:
-    """Splits at whitespace, but not inside quotes, backticks or brackets."""
-    words = []
-    position = 0
-    while position < len(text):
-        if text[position].isspace():
-            position += 1
-            continue
-        start = position
-        characters: list[str] = []
-        if text[position] in "\"'":
-            position = _read_quoted(text, position, characters, lenient)
-        depth, in_backticks = 0, False
-        while position < len(text) and (depth or in_backticks or not text[position].isspace()):
-            character = text[position]
-            if character == "`":
-                in_backticks = not in_backticks
-            elif not in_backticks:
-                depth = max(depth + (character in "[(") - (character in "])"), 0)
-            characters.append(character)
-            position += 1
-        words.append(Word("".join(characters), start, position))
+    """Splits at whitespace, but not inside backticks, brackets or a quote that starts a word."""
+    words, end = [], 0
+    while (start := len(text) - len(text[end:].lstrip())) < len(text):
+        inside, rest = "", start
+        if quote := _QUOTED.match(text, start):
+            mark = text[start]
+            if not (quote["closed"] or lenient):
+                raise GraphdbgError(f"The quote at column {start + 1} is not closed. Add a {mark}.")
+            inside = _ESCAPED.sub(r"\1", quote["double"]) if mark == '"' else quote["single"]
+            rest = quote.end()
+        end = next((k for k in bare_positions(text, rest, "`") if text[k].isspace()), len(text))
+        words.append(Word(inside + text[rest:end], start, end))
     return words
-
-
-def _read_quoted(text: str, start: int, characters: list[str], lenient: bool) -> int:
-    mark = text[start]
-    position = start + 1
-    while position < len(text):
-        if text[position] == mark:
-            return position + 1
-        if mark == '"' and text[position : position + 2] in ('\\"', "\\\\"):
-            position += 1
-        characters.append(text[position])
-        position += 1
-    if not lenient:
-        raise GraphdbgError(f"The quote at column {start + 1} is not closed. Add a {mark}.")
-    return position
 
 
 def quoted(word: str) -> str:

@@ -4,8 +4,13 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from graphdbg.commands.shell.command import Command, Flag
-from graphdbg.commands.shell.shortcuts import SHORTCUTS
 from graphdbg.text.page import Line, Page, Span, line, paragraph
+
+_SIGNS = {
+    "/REGEX": "Full screen: mark the matches and go to the first. / alone goes to the next.",
+    "@[I, J]": "Full screen: go to that element of the printed tensor.",
+    "COMMAND > FILE": "Also write the output to a file.",
+}
 
 
 def flag_usage(flag: Flag) -> str:
@@ -46,7 +51,6 @@ def overview(commands: Sequence[Command], width: int) -> Page:
         (Span(", ".join(each.names.split()), "command", ("help", each.name)), each.summary)
         for each in commands
     ]
-    rows += [(Span(text, "strong"), meaning) for text, meaning in SHORTCUTS.items()]
-    rows.append((Span("COMMAND > FILE", "strong"), "Also write the output to a file."))
+    rows += [(Span(text, "strong"), meaning) for text, meaning in _SIGNS.items()]
     footer = "`help COMMAND` gives the flags. A REGEX must match at the start of a name."
     return Page([*_two_columns(rows, 22, width), [], line(Span(footer, "dim"))])

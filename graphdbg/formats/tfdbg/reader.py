@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from graphdbg.formats import careful, protos
@@ -58,13 +59,13 @@ def read_run(root: Path, translation: Translation, folder: Path, number: int) ->
         return events.read_value(root, paths[order])
 
     fed = set(plumbing.feeds())
-    places = {r.tensor_name: r.order for r in records if r.tensor_name in fed and not r.missing}
+    feeds = (each for each in records if each.tensor_name in fed and not each.missing)
     return Run(
         Graph(ordered_nodes(nodes), translation=translation),
         records,
         load,
         fetches=tuple(dict.fromkeys(fetches)),
-        feeds=_Feeds(places, load),
+        feeds=careful.LazyMapping({each.tensor_name: partial(load, each.order) for each in feeds}),
         notes=tuple(_notes(found)),
         number=number,
         started=started / 1e6,
@@ -123,24 +124,6 @@ def _notes(found: files.RunFiles) -> Iterator[str]:
         )
     if others := sorted({each.debug_op for each in found.tensors}.difference(_BEST_FIRST)):
         yield f"The files of {', '.join(others)} are not shown. DebugDumpDir reads them."
-
-
-class _Feeds(Mapping[str, Array]):
-    def __init__(self, places: Mapping[str, int], load: Callable[[int], Array]) -> None:
-        self._places = places
-        self._load = load
-
-    def __getitem__(self, name: str) -> Array:
-        return self._load(self._places[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
 
 
 class _Counts(Mapping[int, NonFinite]):

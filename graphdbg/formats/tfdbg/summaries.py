@@ -46,11 +46,9 @@ def nan_count(value: Array) -> Array:
 
 def numeric_summary(value: Array) -> Array:
     bad, summary = count_non_finite(value) or NonFinite(0, 0, 0, -1), summarize(value)
-    moments = [summary.min, summary.max, summary.mean, math.nan]
-    if summary.std is None:
-        moments = [math.inf, -math.inf, math.nan, math.nan]
-    else:
-        moments[3] = summary.std * summary.std
+    moments: list[float | None] = [math.inf, -math.inf, math.nan, math.nan]
+    if summary.std is not None:
+        moments = [summary.min, summary.max, summary.mean, summary.std * summary.std]
     counts = [bad.nan, bad.negative_inf, *summary[:3], bad.positive_inf]
     dtype = protos.dtype_enum(dtype_name(value.dtype))
     return np.array([1, value.size, *counts, *moments, dtype, value.ndim, *value.shape], np.float64)

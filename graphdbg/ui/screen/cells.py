@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import urwid
@@ -70,16 +71,9 @@ def pieces(
 def _with_matches(whole: Sequence[Piece], pattern: re.Pattern[str]) -> Iterator[Piece]:
     text = "".join(piece.text for piece in whole)
     edges = [edge for match in pattern.finditer(text) if match[0] for edge in match.span()]
-    start = passed = 0
-    for piece in whole:
-        end = start + len(piece.text)
-        while start < end:
-            while passed < len(edges) and edges[passed] <= start:
-                passed += 1
-            stop = min(edges[passed], end) if passed < len(edges) else end
-            attribute = "marked" if passed % 2 else piece.attribute
-            yield Piece(text[start:stop], attribute, piece.link)
-            start = stop
+    for k, (start, end) in enumerate(pairwise([0, *edges, len(text)])):
+        for piece in _part(whole, start, end):
+            yield piece._replace(attribute="marked") if k % 2 else piece
 
 
 def width_of(text: str) -> int:

@@ -240,7 +240,7 @@ class View:
                 self.go_to(index)
                 return f"Not finite: {index_text(index)}"
         elif self.page.details:
-            if bad := [self._body + row for row in self.page.details.bad_lines()]:
+            if bad := [self._body + row for row in self.page.details.bad_lines]:
                 self.reveal(next((line for line in bad if line > self.cursor), bad[0]))
                 return ""
         else:

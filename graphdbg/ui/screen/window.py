@@ -251,7 +251,7 @@ class Window(urwid.Widget):
         elif key == "enter":
             self._input.candidates = []
             typed = self._input.take()
-            self._answer(typed.strip(), lambda: self._console.execute(typed, self._display))
+            self._show(typed.strip(), self._console.execute(typed, self._display))
         else:
             self._input.press(self._size[0], key)
 
@@ -276,39 +276,35 @@ class Window(urwid.Widget):
 
     def _on_mouse(self, event: str, button: int, column: int, row: int) -> None:
         view = self._view
-        if button in (4, 5):
-            return view.scroll(-3 if button == 4 else 3)
-        if button != 1 or row >= len(self._rows):
-            self._browsing = False
-            return None
         shown = view.visible()
         in_body = 0 <= row - 2 < len(shown)
-        if in_body and view.thumb() and column == self._size[0] - 1 - _pane_width(view):
-            share = (row - 2) / max(len(shown) - 1, 1)
-            return (
-                view.reveal(round(share * len(view.lines)), at_top=True) if share else view.home()
-            )
-        if event.endswith("mouse press"):
+        if button in (4, 5):
+            view.scroll(-3 if button == 4 else 3)
+        elif button != 1 or row >= len(self._rows):
+            self._browsing = False
+        elif in_body and view.thumb() and column == self._size[0] - 1 - _pane_width(view):
+            if share := (row - 2) / max(len(shown) - 1, 1):
+                view.reveal(round(share * len(view.lines)), at_top=True)
+            else:
+                view.home()
+        elif event.endswith("mouse press"):
             self._message = ()
             if in_body:
                 view.reveal(shown[row - 2][0])
             if link := cells.link_at(self._rows[row], column):
                 self._follow(link)
-        return None
 
     def _follow(self, link: Link) -> None:
-        self._answer(syntax.unsplit(link), lambda: self._console.follow(link, self._display))
+        self._show(syntax.unsplit(link), self._console.follow(link, self._display))
 
-    def _answer(self, label: str, ask: Callable[[], Page | Resume]) -> None:
-        width = self._display.width
-        answer = ask()
+    def _show(self, label: str, answer: Page | Resume) -> None:
         if not isinstance(answer, Page):
             self._finish(answer)
         elif answer.failed:
             self._message = answer.lines
         elif answer.lines or answer.heading:
             earlier = self._views[: self._current + 1][-_KEPT_VIEWS:]
-            self._views = [*earlier, View(label, answer, width)]
+            self._views = [*earlier, View(label, answer, self._display.width)]
             self._current = len(earlier)
 
 

@@ -43,7 +43,7 @@ def _node_info(context: Context, arguments: Arguments) -> Page:
     parts: list[Sequence[Line]] = [lines]
     if arguments.dumps:
         records = [record for record in run.records if record.node_name == node.name]
-        listing = tensor_table(run, records, context.display.width, fit)
+        listing = tensor_table(run, records, context.display)
         title = line(Span(f"{counted(len(records), 'tensor')}:", "strong"))
         parts += [[[], title, *listing.heading], listing.lines]
     start = 0

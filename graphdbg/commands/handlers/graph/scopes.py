@@ -44,17 +44,16 @@ def _graph(context: Context, arguments: Arguments) -> Page:
     if not scope and len(run.graph.nodes) > _LARGE_GRAPH:  # loose ops would fill the first screen
         parts.sort(key=lambda part: part.nodes <= _FEW_NODES)
     rows = [
-        (part, kind)
+        (part, arrow, edges)
         for part in parts
-        for kind in ("", "from", "to")
-        if not kind or (part.inputs if kind == "from" else part.outputs)
+        for arrow, edges in (("", None), ("from", part.inputs), ("to  ", part.outputs))
+        if edges is None or edges
     ]
 
     def make(row: int) -> Line:
-        part, kind = rows[row]
-        if kind:
-            edges = part.inputs if kind == "from" else part.outputs
-            return _edges(folding, kind.ljust(4), edges, scope)
+        part, arrow, edges = rows[row]
+        if edges:
+            return _edges(folding, arrow, edges, scope)
         is_scope = part.name.endswith("/")
         node = None if is_scope else run.graph.nodes[folding.names[part.name]]
         about = node.op_type if node else counted(part.nodes, "node")

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 
 from graphdbg.commands.handlers import profiling
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.command import (
+    NODE_NAME,
+    Arguments,
+    Command,
+    Flag,
+    Operand,
+    pattern_flag,
+)
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.model.graph import Graph, Node, Owner
@@ -148,8 +155,8 @@ LIST_SOURCE = Command(
     "List the Python files that built the run's nodes, yours first.",
     _list_source,
     flags=[
-        Flag("-p --path_filter", "Only files whose path matches.", "REGEX", syntax.pattern),
-        profiling.NODE_NAME,
+        pattern_flag("-p --path_filter", "Only files whose path matches."),
+        NODE_NAME,
     ],
 )
 
@@ -175,8 +182,8 @@ PRINT_SOURCE = Command(
             syntax.whole_number,
             10,
         ),
-        profiling.NODE_NAME,
-        Flag("--op_type_filter", "Only ops whose type matches.", "REGEX", syntax.pattern),
+        NODE_NAME,
+        pattern_flag("--op_type_filter", "Only ops whose type matches."),
         profiling.DEVICE,
         profiling.TIME_UNIT,
         Flag(

@@ -3,16 +3,24 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from graphdbg.analysis.filters import matches
 from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion
 from graphdbg.commands.handlers.tensors import folding
 from graphdbg.commands.handlers.tensors.magnitudes import magnitudes
 from graphdbg.commands.handlers.tensors.preview import preview
-from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import Arguments, Command, Flag, sorting_flags
-from graphdbg.commands.state.context import Context, filter_names
+from graphdbg.commands.shell.command import (
+    NODE_NAME,
+    OP_TYPE,
+    Arguments,
+    Command,
+    Flag,
+    filter_flag,
+    sorting_flags,
+)
+from graphdbg.commands.state.context import Context
+from graphdbg.commands.state.display import Display
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, Selection, TensorRecord
 from graphdbg.text.page import Details, Line, Link, Page, Span, fitting, headed, joined, line
@@ -30,18 +38,6 @@ _MAGNITUDE = "magnitude"
 _ROOMY = 100
 _LONGEST_OP_TYPE = 16
 _MOST_UNFOLDED = 500
-
-
-class _Extras(NamedTuple):
-    """What `lt` adds to a table of tensors."""
-
-    sorted_by: str = ""
-    sorting: Callable[[str], Link | None] = lambda key: None
-    magnitudes: Mapping[int, float | None] | None = None
-    others: Mapping[int, int] = {}
-
-
-_NO_EXTRAS = _Extras()
 
 
 def _list_tensors(context: Context, arguments: Arguments) -> Page:
@@ -71,8 +67,7 @@ def _list_tensors(context: Context, arguments: Arguments) -> Page:
         title += f", of {len(run.records):,}"
     heading: list[Line] = [line(Span(title, "strong"))]
     heading += [_folding_note(arguments, kinds, counts)] if counts else []
-    extras = _Extras(arguments.sort_by, lambda key: _sorting(arguments, key), sizes, others)
-    page = headed(heading, tensor_table(run, records, display.width, display.fit, extras))
+    page = headed(heading, tensor_table(run, records, display, arguments, sizes, others))
     return replace(page, unfolded=_unfolded(arguments)) if counts else page
 
 
@@ -126,30 +121,27 @@ def _by_magnitude(
     return sorted(records, key=lambda r: (sizes[r.order] is None, sign * (sizes[r.order] or 0)))
 
 
-def _sorting(arguments: Arguments, key: str) -> Link:
-    """The same listing, sorted by a column: the other way round if it already is."""
-    again = arguments.sort_by == key and not arguments.reverse
-    return LIST_TENSORS.words(arguments, sort_by=key, reverse=again)
-
-
 def tensor_table(
     run: Run,
     records: Sequence[TensorRecord],
-    width: int,
-    fit: int | None = None,
-    extras: _Extras = _NO_EXTRAS,
+    display: Display,
+    arguments: Arguments | None = None,
+    sizes: Mapping[int, float | None] | None = None,
+    others: Mapping[int, int] | None = None,
 ) -> Page:
+    """`lt` adds its arguments, for titles that sort; and by place, magnitudes and folded counts."""
     if not records:
         return Page()
     timed = records[0].microseconds is not None
     several_devices = len({node.device for node in run.graph.nodes.values()} - {""}) > 1
-    faults, sizes = run.non_finite, extras.magnitudes
+    faults = run.non_finite
     bad_rows = [row for row, record in enumerate(records) if record.order in faults]
     listed_faults = [faults[records[row].order] for row in bad_rows]
 
     def sortable(title: str, key: str, drop: int, right: bool = True) -> Column:
-        is_telling = key == extras.sorted_by != "timestamp"
-        return Column(title, right, extras.sorting(key), 0 if is_telling else drop)
+        is_telling = arguments and key == arguments.sort_by != "timestamp"
+        link = LIST_TENSORS.sorted_by(key, arguments) if arguments else None
+        return Column(title, right, link, 0 if is_telling else drop)
 
     columns = [
         sortable("t (ms)" if timed else "#", "timestamp", drop=3),
@@ -164,7 +156,7 @@ def tensor_table(
     columns.append(sortable("Op type", "op_type", drop=2, right=False))
     if several_devices:
         columns.append(Column("Device", drop=5))
-    columns.append(Column("Tensor", link=extras.sorting("tensor_name"), shortens=True))
+    columns.append(sortable("Tensor", "tensor_name", drop=0, right=False)._replace(shortens=True))
 
     def cells(record: TensorRecord, roomy: bool) -> list[Cell]:
         node = run.graph.nodes[record.node_name]
@@ -172,9 +164,9 @@ def tensor_table(
         when = f"{(record.microseconds or 0) / 1000:.3f}" if timed else str(record.order)
         shape = "" if record.shape is None else str(record.shape)
         name = record_link(run, record)
-        if others := extras.others.get(record.order):
+        if others and record.order in others:
             link = ("lt", "-a", "-n", f"{re.escape(record.node_name)}$")
-            name += [Span(" "), Span(f"+{others:,} more", "dim", link)]
+            name += [Span(" "), Span(f"+{others[record.order]:,} more", "dim", link)]
         row: list[Cell] = [
             Span(when, "dim"),
             size_text(record.size_bytes) if record.shape is not None else "",
@@ -186,7 +178,7 @@ def tensor_table(
         if sizes is not None:
             row.append("" if (size := sizes[record.order]) is None else f"{size:.4g}")
         longest = 2 * _LONGEST_OP_TYPE if roomy else _LONGEST_OP_TYPE
-        row.append(shortened(node.op_type, longest) if fit else node.op_type)
+        row.append(shortened(node.op_type, longest) if display.fit else node.op_type)
         if several_devices:
             row.append(node.device)
         return [*row, line(name, Span(f"  [{record.missing}]", "dim") if record.missing else ())]
@@ -194,17 +186,17 @@ def tensor_table(
     details = Details(
         lambda row: records[row].tensor_name,
         lambda row, room: preview(run, records[row], room),
-        lambda: bad_rows,
+        bad_rows,
     )
 
     def page(room: int | None) -> Page:
-        roomy = (room or width) >= _ROOMY
+        roomy = (room or display.width) >= _ROOMY
         heading, rows = table(
             columns, len(records), lambda row: cells(records[row], roomy), 1 + roomy, room
         )
         return Page(rows, [heading], details=details)
 
-    return fitting(page, fit)
+    return fitting(page, display.fit)
 
 
 LIST_TENSORS = Command(
@@ -212,15 +204,10 @@ LIST_TENSORS = Command(
     "List the run's tensors, in the order of execution.",
     _list_tensors,
     flags=[
-        Flag(
-            "-f --tensor_filter",
-            "Only those that pass the filter.",
-            "FILTER",
-            candidates=filter_names,
-        ),
+        filter_flag("-f --tensor_filter", "Only those that pass the filter."),
         EXCLUDE,
-        Flag("-n --node_name_filter", "Only nodes whose name matches.", "REGEX", syntax.pattern),
-        Flag("-t --op_type_filter", "Only ops whose type matches.", "REGEX", syntax.pattern),
+        NODE_NAME,
+        OP_TYPE,
         *sorting_flags([*_SORT_KEYS, _MAGNITUDE], default="timestamp"),
         Flag("-a --all", "Fold nothing."),
         Flag(

@@ -77,7 +77,7 @@ def _print_tensor(context: Context, arguments: Arguments) -> Page:
         title = line(Span(name, "strong"), Span(" from the history", "dim"))
         return _value_page(context, arguments, title, sliced(number, index))
     if len(records) > 1 and arguments.number is None:
-        page = tensor_table(run, records, context.display.width, context.display.fit)
+        page = tensor_table(run, records, context.display)
         advice = f" ran {len(records):,} times. Choose one with -n K, from 0 to {len(records) - 1}."
         page = headed([line(Span(records[0].tensor_name, "strong"), advice)], page)
     elif (record := run.record(name, arguments.number)).missing:
