@@ -51,6 +51,9 @@ def inspection_of(
         updates = [lost] * min(int(count), _MOST_UPDATES)
     else:
         updates = [lost, Update(False)] if tests else [Update(False)]
+    if not tests and suspects and outline.writes and not any(x.is_lost for x in updates):
+        # A sampler may return what it has rejected, beside a state that is known to be finite.
+        updates = [lost, Update(False)]
     return Inspection(suspects, updates, [each.value for each in handled])
 
 

@@ -43,6 +43,17 @@ def test_a_sampler_is_stopped_only_if_every_proposal_is_nan(sampler, capsys):
     assert blamed(raised.value).endswith("# the log")
 
 
+def test_a_sampler_may_return_the_density_that_it_has_rejected(capsys):
+    def step(state, noise):
+        state = jax.vmap(metropolis)(state, noise)
+        return state, density(state + noise[:, 0])
+
+    step, state = graphdbg.guard(jax.jit(step)), jnp.ones(2)
+    for _ in range(3):
+        state, densities = step(state, np.float32([[0.01, -9], [-9, -9]]))
+    assert np.isnan(densities[1]) and not capsys.readouterr().err
+
+
 def test_of_many_chains_one_may_reject_a_nan_in_every_step(capsys):
     step, x = graphdbg.guard(jax.jit(jax.vmap(metropolis))), jnp.ones(2)
     for k in range(40):
