@@ -153,8 +153,12 @@ def probed(entry: Entry, heard: Heard, earlier: EarlierSteps, take: Take) -> tup
     return heard, not any(issubclass(each, torch.jit.ScriptModule) for each in kinds)
 
 
-def loose_answers(trace: Trace) -> list[Value]:
-    """The finite values that come from faults and that no op took: the program itself did."""
+def loose_answers(trace: Trace, only_if_read: bool) -> list[Value]:
+    """The finite values that come from faults and that no op took: the program itself did.
+
+    With `only_if_read`, only those that are known to have become Python values, as an index does.
+    """
+    read = {x for event in trace.events if not event.outputs for x in values_in(event.arguments)}
     events = [each for each in trace.events if values_in(each.outputs)]
     used = {value for event in events for value in values_in(event.arguments)}
     touched: set[Value] = set()
@@ -165,4 +169,4 @@ def loose_answers(trace: Trace) -> list[Value]:
             touched.update(made)
             # Of values and their indices, a program often wants just one.
             found += [x for x in made if not x.faults] if used.isdisjoint(made) else []
-    return found
+    return [each for each in found if each in read or not only_if_read]

@@ -51,9 +51,9 @@ class Symptoms:
             takes_all=not is_real or findings.has_lost_an_update,
         )
         has_decided = any(each.purpose is Purpose.DECIDED for each in suspects)
-        if findings.has_loose_answers and (has_decided or findings.is_undecided):
+        if has_decided or findings.is_undecided:
             retention.check(traced.trace.memory.held)
-            self.values += loose_answers(traced.trace)
+            self.values += loose_answers(traced.trace, only_if_read=not findings.has_loose_answers)
         if findings.returned_a_fault:
             self._add_loose_ends()
         if not is_real:
