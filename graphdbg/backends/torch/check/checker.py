@@ -239,6 +239,10 @@ class Checker:
         """The program is clearing gradients that no update has used."""
         if self.scaling.is_on or all(each.is_trial for each in self._passes):
             return False
+        was_seen = any(each.was_read or each.was_branched_on for each in self._passes)
+        was_tested = any(each.was_tested for each in self._passes)
+        if not (was_tested or (was_seen and self._earlier.updated_weights)):
+            return False  # it would have cleared them whatever they held
         losses = [loss for each in self._passes for loss in each.losses]
         if not _bad_among([*losses, *self._norms, *self._tested_gradients]):
             return False

@@ -124,6 +124,16 @@ def test_a_bad_loss_that_is_only_printed_is_a_fault_at_once():
     assert fault_of(lambda: train(prints, root, {2}, 4)).details["run"] == 3
 
 
+def test_clearing_gradients_without_a_look_deals_with_nothing():
+    def only_measures(loss, model, optimizer):
+        loss.backward()
+        model.zero_grad()
+
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        train(only_measures, root, {2}, 4, graphdbg.guard)
+    assert raised.value.details["run"] == 3
+
+
 def test_clearing_some_gradients_skips_nothing():
     def freezes_the_bias(loss, model, optimizer):
         optimizer.zero_grad()
