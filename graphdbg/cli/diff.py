@@ -4,7 +4,7 @@ import argparse
 import json
 
 from graphdbg.analysis.compare.verdict import verdict_on
-from graphdbg.commands.handlers.comparing import TOLERANCES
+from graphdbg.commands.handlers.runs import TOLERANCES
 from graphdbg.store.dump import open_dump
 from graphdbg.system.notices import ticking
 from graphdbg.text.verdict import verdict_page

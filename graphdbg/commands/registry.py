@@ -1,7 +1,6 @@
 """Every command, in the order in which `help` lists them, and a console that has them."""
 
 from graphdbg.commands.handlers import (
-    comparing,
     explaining,
     health,
     injecting,
@@ -58,7 +57,7 @@ COMMANDS: tuple[Command, ...] = (
     plotting.HEAT,
     profiling.LIST_PROFILE,
     runs.RUNS,
-    comparing.DIFF,
+    runs.DIFF,
     running.SAVE,
     settings.PREV,
     settings.NEXT,

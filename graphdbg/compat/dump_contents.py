@@ -64,7 +64,7 @@ def _of_tfdbg(dump_root: str, graph_defs: Sequence[Any]) -> Contents:
         graph_def = next(read(events.read_graph_def, newest_first), None) or next(given, None)
         if graph_def is not None:
             wiring = wiring_of_graph_def(graph_def)
-            partitions[device] = Partition(device, wiring.entries, wiring, graph_def)
+            partitions[device] = Partition(device, wiring.nodes, wiring, graph_def)
     contents = Contents(
         found.devices,
         [DebugTensorDatum(dump_root, each.path.relative_to(folder)) for each in found.tensors],

@@ -13,10 +13,11 @@ from graphdbg.compat.dump_data import (
     InconvertibleTensorProto,
     RecordDatum,
 )
-from graphdbg.compat.dump_graph import Entry, Partition
+from graphdbg.compat.dump_graph import Partition
 from graphdbg.formats.protos import split_name
 from graphdbg.formats.tfdbg.files import VALUE
 from graphdbg.model.errors import unknown_name
+from graphdbg.model.graph import Node
 from graphdbg.model.values import Array
 
 
@@ -187,8 +188,8 @@ class DebugDumpDir:
             raise ValueError(f"Several devices have a node {node!r}. Choose with device_name.")
         return first
 
-    def _entry(self, node: str, device: str | None) -> Entry:
-        return self._holder(node, device).wiring.entries[node]
+    def _node(self, node: str, device: str | None) -> Node:
+        return self._holder(node, device).wiring.nodes[node]
 
     def nodes(self, device_name: str | None = None) -> list[str]:
         return [name for each in self._partitions(device_name) for name in each.names]
@@ -201,17 +202,17 @@ class DebugDumpDir:
         return _one_or_all([each.device for each in self._holders(node_name)])
 
     def node_op_type(self, node_name: str, device_name: str | None = None) -> str:
-        return self._entry(node_name, device_name).op_type
+        return self._node(node_name, device_name).op_type
 
     def node_attributes(self, node_name: str, device_name: str | None = None) -> Mapping[str, Any]:
         """`AttrValue` messages from tfdbg's dumps; plain Python values from graphdbg's."""
-        return self._entry(node_name, device_name).attributes
+        return self._node(node_name, device_name).attrs
 
     def node_inputs(
         self, node_name: str, is_control: bool = False, device_name: str | None = None
     ) -> list[str]:
-        entry = self._entry(node_name, device_name)
-        return list(entry.control_inputs if is_control else entry.inputs)
+        node = self._node(node_name, device_name)
+        return list(node.control_inputs if is_control else node.inputs)
 
     def node_recipients(
         self, node_name: str, is_control: bool = False, device_name: str | None = None

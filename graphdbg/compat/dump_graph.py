@@ -8,24 +8,17 @@ from graphdbg.formats.tfdbg.plumbing import COPY, DEBUG
 from graphdbg.model.graph import Node
 
 
-class Entry(NamedTuple):
-    op_type: str
-    inputs: list[str]
-    control_inputs: list[str]
-    attributes: Mapping[str, Any]
-
-
 class Wiring:
-    """Nodes by name, and the ways between them."""
+    """Nodes by name, and the ways between them. Their inputs leave out slot 0."""
 
-    def __init__(self, entries: dict[str, Entry]) -> None:
-        self.entries = entries
+    def __init__(self, nodes: Iterable[Node]) -> None:
+        self.nodes = {node.name: node for node in nodes}
         self.recipients: dict[str, list[str]] = {}
         self.control_recipients: dict[str, list[str]] = {}
-        for name, entry in entries.items():
-            for each in entry.inputs:
+        for name, node in self.nodes.items():
+            for each in node.inputs:
                 self.recipients.setdefault(split_name(each)[0], []).append(name)
-            for each in entry.control_inputs:
+            for each in node.control_inputs:
                 self.control_recipients.setdefault(each, []).append(name)
 
     def walk(self, start: str, control: bool, reverse: bool) -> Iterator[list[str]]:
@@ -36,13 +29,13 @@ class Wiring:
         visited: set[str] = set()
 
         def onward(name: str) -> Iterator[str]:
-            entry = self.entries.get(name)
-            if entry and entry.op_type == "Merge":
+            node = self.nodes.get(name)
+            if node and node.op_type == "Merge":
                 return
             visited.add(name)
-            if entry:
-                yield from entry.inputs
-                yield from entry.control_inputs if control else ()
+            if node:
+                yield from node.inputs
+                yield from node.control_inputs if control else ()
                 yield from self.recipients.get(name, ()) if reverse else ()
 
         trail, stack = [start], [onward(split_name(start)[0])]
@@ -59,22 +52,21 @@ class Wiring:
 
 def wiring_of_graph_def(graph_def: Any) -> Wiring:
     copied = {n.name: n.input[0] for n in graph_def.node if n.name.startswith(COPY) and n.input}
-    entries = {}
+    nodes = []
     for node in graph_def.node:
         if not node.name.startswith((COPY, DEBUG)):
             inputs = [copied.get(each, each) for each in node.input if not each.startswith("^")]
             waits = [each[1:] for each in node.input if each.startswith("^")]
             waits = [each for each in waits if not each.startswith(DEBUG)]
-            entries[node.name] = Entry(node.op, inputs, waits, node.attr)
-    return Wiring(entries)
+            nodes.append(Node(node.name, node.op, tuple(inputs), tuple(waits), attrs=node.attr))
+    return Wiring(nodes)
 
 
 def wiring_of_nodes(nodes: Iterable[Node]) -> Wiring:
-    entries = {}
-    for node in nodes:
-        inputs = [each.removesuffix(":0") for each in node.inputs]
-        entries[node.name] = Entry(node.op_type, inputs, list(node.control_inputs), node.attrs)
-    return Wiring(entries)
+    return Wiring(
+        node._replace(inputs=tuple(each.removesuffix(":0") for each in node.inputs))
+        for node in nodes
+    )
 
 
 class Partition(NamedTuple):
@@ -91,9 +83,9 @@ class Partition(NamedTuple):
         originals = {node.name: node for node in self.graph_def.node} if self.graph_def else {}
         plain = type(self.graph_def)() if self.graph_def else message_class("GraphDef")()
         for name in self.names:
-            entry = self.wiring.entries[name]
-            node = plain.node.add(name=name, op=entry.op_type, device=self.device)
+            node = self.wiring.nodes[name]
+            node_def = plain.node.add(name=name, op=node.op_type, device=self.device)
             if name in originals:
-                node.CopyFrom(originals[name])
-            node.input[:] = [*entry.inputs, *(f"^{each}" for each in entry.control_inputs)]
+                node_def.CopyFrom(originals[name])
+            node_def.input[:] = [*node.inputs, *(f"^{each}" for each in node.control_inputs)]
         return plain

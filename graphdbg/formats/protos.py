@@ -3,6 +3,7 @@
 import importlib
 import math
 import sys
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -150,18 +151,14 @@ def _listed(tensor: Any, dtype: np.dtype[Any]) -> Array:
 
 def _packed_strings(content: bytes, count: int) -> Array:
     """Every length comes first, then all the bytes."""
-    lengths = []
-    position = 0
+    lengths, position = [], 0
     for _ in range(count):
         length, position = read_varint(content, position)
         lengths.append(length)
-    if position + sum(lengths) != len(content):
+    edges = list(accumulate(lengths, initial=position))
+    if edges[-1] != len(content):
         raise ValueError("the lengths of its strings do not add up")
-    strings = np.empty(count, object)
-    for index, length in enumerate(lengths):
-        strings[index] = content[position : position + length]
-        position += length
-    return strings
+    return np.array([content[start:end] for start, end in pairwise(edges)], object)
 
 
 def read_varint(data: bytes, position: int) -> tuple[int, int]:
@@ -182,10 +179,10 @@ def split_name(name: str) -> tuple[str, int]:
 
 def nodes_of(graph_def: Any, device: str = "") -> list[Node]:
     """In the file's order. `device` is for the nodes that name none."""
-    return [node_from(node_def, device) for node_def in graph_def.node]
+    return [_node_from(node_def, device) for node_def in graph_def.node]
 
 
-def node_from(node_def: Any, device: str = "") -> Node:
+def _node_from(node_def: Any, device: str) -> Node:
     data = (split_name(name) for name in node_def.input if not name.startswith("^"))
     return Node(
         name=node_def.name,

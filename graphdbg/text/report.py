@@ -160,9 +160,8 @@ def _input_lines(run: Run, user: Node, operand: OpInput, shown: Run) -> list[Lin
     spans = line(name, f"{view}  {type_text(record)}")
     value = value_of(run, record)
     if operand.index is not None:
-        spans += line(
-            f"   {index_text(operand.index)} = " if operand.index else " = ", number(operand.value)
-        )
+        where = f"   {index_text(operand.index)}" if operand.index else ""
+        spans += line(f"{where} = ", number(operand.value))
     if value is not None and value.size > 1 and is_numeric(value.dtype):
         summary = summarize(value)
         spans.append(Span(f"   min {number(summary.min)}  max {number(summary.max)}"))
@@ -224,9 +223,9 @@ def _path_line(finding: Finding, shown: Run) -> Line:
         if long and len(spans) == _PATH_ENDS:
             spans.append(Span(f"({len(path) - 2 * _PATH_ENDS:,} more)", "dim"))
         name = _name(shown, run, record.node_name)
-        spans.append(
-            name if run is previous else name._replace(text=f"{name.text} in run #{run.number}")
-        )
+        if run is not previous:
+            name = name._replace(text=f"{name.text} in run #{run.number}")
+        spans.append(name)
         previous = run
     return joined(spans, " > ")
 

@@ -60,12 +60,9 @@ def _samples(report: SpikeReport) -> list[Line]:
     texts = [_column_text(each) if each.is_by_column else _sample_text(each) for each in found]
     record = found[0].record
     name = Span(record.tensor_name, "name", print_link(run, record))
-    lines: list[Line] = [line(Span(text, "error" if found[0].outliers else "")) for text in texts]
-    return [
-        *lines,
-        line("seen in ", name),
-        quoted_line(run.graph, run.graph.nodes[record.node_name]),
-    ]
+    lines = [line(Span(text, "error" if found[0].outliers else "")) for text in texts]
+    source = quoted_line(run.graph, run.graph.nodes[record.node_name])
+    return [*lines, line("seen in ", name), source]
 
 
 def _sample_text(found: Shares) -> str:
@@ -116,10 +113,8 @@ def _layers(report: SpikeReport) -> list[Line]:
         for x in grown[:MOST_LAYERS]
     ]
     most = ", most in" if len(grown) > 1 else ""
-    return [
-        line(f"the gradient grew in {len(grown):,} of {counted(len(layers), 'layer')}{most}"),
-        *rows,
-    ]
+    share = f"{len(grown):,} of {counted(len(layers), 'layer')}"
+    return [line(f"the gradient grew in {share}{most}"), *rows]
 
 
 def _remedy(report: SpikeReport) -> str:

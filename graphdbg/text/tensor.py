@@ -249,9 +249,8 @@ def summary_lines(summary: Summary, faults: NonFinite | None) -> list[Line]:
     present = {kind: count for kind, count in counts.items() if count}
     lines = _pairs({**present, "total": sum(counts.values())})
     if summary.min is not None:
-        lines += _pairs(
-            {key: number(getattr(summary, key)) for key in ("min", "max", "mean", "std")}
-        )
+        moments = ("min", "max", "mean", "std")
+        lines += _pairs({key: number(getattr(summary, key)) for key in moments})
     return lines
 
 

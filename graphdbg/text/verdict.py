@@ -3,18 +3,30 @@
 import math
 from collections.abc import Sequence
 
+from graphdbg.analysis.compare.changes import Change, Comparison
 from graphdbg.analysis.compare.divergence import Place
 from graphdbg.analysis.compare.tensors import Tensor
 from graphdbg.analysis.compare.verdict import Match, Status, Verdict
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.text.comparison import change_lines
+from graphdbg.model.values import index_of
 from graphdbg.text.page import Line, Page, Span, chained, line, warning_lines
-from graphdbg.text.source import quoted_frame
-from graphdbg.text.table import Cell, Column, small_table
-from graphdbg.text.words import and_more, counted, first_few, print_link, type_text
+from graphdbg.text.source import quoted_frame, quoted_line
+from graphdbg.text.table import Cell, Column, small_table, table
+from graphdbg.text.tensor import element_text
+from graphdbg.text.words import (
+    and_more,
+    counted,
+    first_few,
+    index_text,
+    number,
+    print_link,
+    record_link,
+    type_text,
+)
 
 _MOST_NAMED = 3
 _MOST_OPS = 5
+_MOST_LISTED = 20
 _MUCH = 0.1
 _BAR_WIDTH = 24
 _LEAST_CHARTED = 1e-7
@@ -130,6 +142,53 @@ def _is_the_same(run: Run, other: Run | None) -> bool:
     return other is not None and key == (other.session, other.number, other.started)
 
 
+def _change_lines(comparison: Comparison, chart: Sequence[Line]) -> Sequence[Line]:
+    """The tensors that differ by more than a tolerance."""
+    a, b, found = comparison.a, comparison.b, comparison.changes
+    rest: list[Line] = []
+    for label, names in (("A", comparison.only_in_a), ("B", comparison.only_in_b)):
+        if names:
+            shown = f"{counted(len(names), 'tensor')} ({first_few(names, 3)})"
+            rest.append(line(Span(f"With a value only in {label}: {shown}", "dim")))
+    runs = f"A (run #{a.number}) and B (run #{b.number})"
+    compared = counted(comparison.compared, "tensor")
+    if not found:
+        return [line(f"{runs} agree on all {compared} compared."), *rest]
+
+    def cells(row: int) -> list[Cell]:
+        change = found[row]
+        gap, name = change.gap, [span._replace(link=None) for span in record_link(a, change.before)]
+        if gap is None:
+            return ["shape", "", "", name]
+        return [f"{gap.count:,}", number(gap.largest), number(gap.relative), name]
+
+    figures = [Column(title, True) for title in ("Elements", "Largest error", "Relative")]
+    heading, rows = table([*figures, Column("Tensor")], min(len(found), _MOST_LISTED), cells)
+    summary = f"{len(found):,} of {compared} differ, earliest first:"
+    if len(found) > len(rows):
+        rest.insert(0, line(Span(f"...{and_more(len(found) - len(rows))}", "dim")))
+    first = [line(Span(f"{runs} first part at {found[0].before.tensor_name}", "strong"))]
+    listing = [*_first_change(comparison, found[0]), *chart, [], line(summary), heading]
+    return chained(first, listing, rows, rest)
+
+
+def _first_change(comparison: Comparison, change: Change) -> list[Line]:
+    a, b, gap = comparison.a, comparison.b, change.gap
+    node = a.graph.nodes[change.before.node_name]
+    lines: list[Line] = [line(f"  {node.op_type}   ", quoted_line(a.graph, node))]
+    for label, run, record in (("A", a, change.before), ("B", b, change.after)):
+        element = ""
+        if gap:
+            index = index_of(gap.first, record.shape or ())
+            element = f"   {index_text(index)} = {element_text(run.value(record)[index])}"
+        lines.append(line(f"  {label}  {type_text(record)}{element}"))
+    if gap and not math.isnan(gap.largest):
+        size = math.prod(change.before.shape or ())
+        errors = f"largest error {number(gap.largest)}, relative {number(gap.relative)}"
+        lines.append(line(f"  {gap.count:,} of {size:,} elements differ; ", Span(errors, "error")))
+    return lines
+
+
 def verdict_page(verdict: Verdict, in_view: Run | None = None, width: int | None = None) -> Page:
     writer = _Writer(verdict, in_view, width)
     first = [*writer.differing("inputs", verdict.inputs)]
@@ -142,7 +201,7 @@ def verdict_page(verdict: Verdict, in_view: Run | None = None, width: int | None
         text = f"It cannot be said that A and B agree: {verdict.reason}."
         return Page([line(Span(text, "error")), *writer.summary(), *notes])
     if verdict.by_tolerance:
-        return Page(chained(first, change_lines(verdict.by_tolerance, writer.chart()), notes))
+        return Page(chained(first, _change_lines(verdict.by_tolerance, writer.chart()), notes))
     if verdict.place and not verdict.inputs:
         first += writer.place(verdict.place)
     elif verdict.inputs:

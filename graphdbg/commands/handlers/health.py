@@ -124,12 +124,9 @@ def _health(context: Context, arguments: Arguments) -> Page:
     top = modules[wanted]
     rows = _shown(top) or [(top, 0, False)]
     trail = [_opening(x, x.rpartition("/")[2]) for x in reversed(list(enclosing(top.scope)))]
-    verdict = (
-        Span(counted(len(top.flags), "flag"), "bad") if top.flags else Span("no flags", "good")
-    )
-    title = line(
-        joined([_opening("", "health"), *trail], " > "), f" of run #{run.number}: ", verdict
-    )
+    place = joined([_opening("", "health"), *trail], " > ")
+    count = Span(counted(len(top.flags), "flag"), "bad") if top.flags else Span("no flags", "good")
+    title = line(place, f" of run #{run.number}: ", count)
     cells = [_cells(*each) for each in rows]
     used = [k for k in range(len(_COLUMNS)) if any(_has_text(each[k]) for each in cells)]
     columns, cells = [_COLUMNS[k] for k in used], [[each[k] for k in used] for each in cells]

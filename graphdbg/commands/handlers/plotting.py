@@ -1,6 +1,7 @@
 """`plot`, `hist` and `heat`."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
@@ -42,9 +43,8 @@ def _curve(label: str, points: Sequence[Point], statistic: str) -> Curve:
         for p in points
     ]
     bad = [point.step for point in points if not point.is_finite]
-    return Curve(
-        f"{statistic} of {label}" if is_tensor else label, [p.step for p in points], values, bad
-    )
+    label = f"{statistic} of {label}" if is_tensor else label
+    return Curve(label, [point.step for point in points], values, bad)
 
 
 def _plot(context: Context, arguments: Arguments) -> Page:
@@ -57,12 +57,9 @@ def _plot(context: Context, arguments: Arguments) -> Page:
     else:
         found = dict(each for name in names for each in series_for(context, name))
         if in_loop and context.display.fit:
-            link = (*PLOT.words(arguments, iterations=True), "--", *names)
-            notes.append(
-                line(
-                    "Over runs. ", Span("plot -i", "command", link), " draws this run's iterations."
-                )
-            )
+            words = (*PLOT.words(arguments, iterations=True), "--", *names)
+            link = Span("plot -i", "command", words)
+            notes.append(line("Over runs. ", link, " draws this run's iterations."))
     if len(found) > _MOST_CURVES:
         raise GraphdbgError(f"That is {len(found):,} series. Name at most {_MOST_CURVES}.")
 
@@ -99,32 +96,24 @@ def _hist(context: Context, arguments: Arguments) -> Page:
     found = [each for each in series_for(context, arguments.tensor) if each[1].points[-1].spread]
     if not found:
         raise GraphdbgError(f"{arguments.tensor} is a scalar. `plot` draws it.")
-    return _fitted(
-        lambda w: [
-            row for label, series in found for row in _over_runs(label, series, w, arguments)
-        ],
-        context,
-    )
+
+    def draw(width: int) -> list[Line]:
+        return [row for tag, series in found for row in _over_runs(tag, series, width, arguments)]
+
+    return _fitted(draw, context)
 
 
 def _over_runs(label: str, series: Series, width: int, arguments: Arguments) -> list[Line]:
-    points = series.points
+    points, step, height = series.points, arguments.step, arguments.height
     if not points:
         return []
-    point = (
-        points[-1]
-        if arguments.step is None
-        else min(points, key=lambda p: abs(p.step - arguments.step))
-    )
+    point = points[-1] if step is None else min(points, key=lambda p: abs(p.step - step))
     spread = point.spread
     moments = f"mean {number(point.value)}  std {number(spread and spread.std)}"
     title = line(Span(label, "strong"), f"  at {point.step:,}: {moments}")
-    if spread and (arguments.step is not None or len(points) == 1):
-        return [
-            title,
-            *histogram_plot(spread.counts, spread.min, spread.max, width, arguments.height),
-        ]
-    return [title, *distribution_over_steps(points, width, arguments.height)]
+    if spread and (step is not None or len(points) == 1):
+        return [title, *histogram_plot(spread.counts, spread.min, spread.max, width, height)]
+    return [title, *distribution_over_steps(points, width, height)]
 
 
 def _heat(context: Context, arguments: Arguments) -> Page:
@@ -141,11 +130,9 @@ def _heat(context: Context, arguments: Arguments) -> Page:
 
 
 def _smoothing(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= float(text) < 1:
             return float(text)
-    except ValueError:
-        pass
     raise GraphdbgError(f"The smoothing must be from 0 to below 1, such as 0.9, not {text[:40]!r}.")
 
 

@@ -1,25 +1,29 @@
-"""`runs`: the other runs of the dump."""
+"""`runs` and `diff`: the commands on other runs than the one in view."""
 
 import re
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
+from graphdbg.analysis.compare.verdict import verdict_on
 from graphdbg.analysis.filters import matches
 from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion, run_info
-from graphdbg.commands.shell.command import Arguments, Command, Operand, filter_flag
+from graphdbg.commands.shell import syntax
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand, filter_flag
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
-from graphdbg.store.dump import Dump, RunEntry
-from graphdbg.text.page import Line, Page, Span, chained, line
+from graphdbg.store.dump import Dump, RunEntry, open_dump
+from graphdbg.text.page import Line, Page, Span, chained, fitting, line
 from graphdbg.text.table import Cell, Column, table
+from graphdbg.text.verdict import verdict_page
 from graphdbg.text.words import counted
 
 _MOST_DESCRIBED = 100
 _WRITTEN = re.compile(r"run_(\d{16})_")
 
 
-def find_run(dump: Dump, name: str) -> Run:
+def _find_run(dump: Dump, name: str) -> Run:
     """By its number, or by its folder where several programs used that number."""
     if name.removeprefix("#").isdecimal() and len(name) < 20:
         return dump.run(int(name.removeprefix("#")))
@@ -33,7 +37,7 @@ def _runs(context: Context, arguments: Arguments) -> Page:
     dump = context.source.open_dump()
     check_exclusion(arguments.tensor_filter, arguments)
     if arguments.run is not None:
-        context.focus.run = find_run(dump, arguments.run)
+        context.focus.run = _find_run(dump, arguments.run)
         return run_info(context)
     if arguments.tensor_filter is not None:
         return _search(context, dump, arguments)
@@ -103,4 +107,41 @@ RUNS = Command(
         EXCLUDE,
     ],
     ["runs -f has_inf_or_nan"],
+)
+
+
+def _run_named(context: Context, name: str) -> Run:
+    if name.removeprefix("#").isdecimal():
+        return _find_run(context.source.open_dump(), name)
+    return open_dump(name).latest
+
+
+def _diff(context: Context, arguments: Arguments) -> Page:
+    a = _run_named(context, arguments.a)
+    b = context.run if arguments.b is None else _run_named(context, arguments.b)
+    context.display.progress("Comparing the two runs")
+    verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
+    return fitting(partial(verdict_page, verdict, context.current), context.display.fit)
+
+
+TOLERANCES = [
+    Flag("--rtol", "Hold each element against this relative tolerance.", "X", syntax.tolerance),
+    Flag(
+        "--atol",
+        "Likewise, an absolute one. The one that is left out suits the dtypes.",
+        "X",
+        syntax.tolerance,
+    ),
+]
+
+DIFF = Command(
+    "diff",
+    "Find where two runs part, also across frameworks and precisions.",
+    _diff,
+    [
+        Operand("a", "A run's number in this dump, or another dump's folder."),
+        Operand("b", "Likewise; by default the run in view.", "?"),
+    ],
+    TOLERANCES,
+    ["diff 119 120", "diff float32-dump", "diff float32-dump --rtol 1e-2"],
 )

@@ -22,9 +22,8 @@ def _watch(context: Context, arguments: Arguments) -> Page:
     elif pattern is not None and pattern not in watches:
         watches.append(pattern)
     session.set_watches(watches)
-    lines = [
-        line(f"Watching {', '.join(each.pattern for each in watches) or 'only scalar results'}.")
-    ]
+    watched = ", ".join(each.pattern for each in watches) or "only scalar results"
+    lines = [line(f"Watching {watched}.")]
     if pattern is not None and context.current and not arguments.off:
         run = context.current  # one that was timed has its graph, but no tensors
         known = run.by_name or [f"{name}:0" for name in run.graph.nodes]

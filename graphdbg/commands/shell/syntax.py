@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -104,13 +105,11 @@ def _index_item(item: str, whole: str) -> int | slice | EllipsisType | None:
 
 def parse_ranges(text: str) -> list[tuple[float, float]]:
     """`[lo, hi]`, `lo,hi` or `[[lo, hi], [lo, hi]]`."""
-    try:
+    with suppress(ValueError):
         ends = [float(each) for each in re.sub(r"[\[\]]", "", text).split(",")]
         ranges = list(zip(ends[::2], ends[1::2], strict=True))
         if all(low <= high for low, high in ranges):
             return ranges
-    except ValueError:
-        pass
     raise GraphdbgError(
         f"Cannot read the ranges {text}. Write [low,high] or [[low,high],[low,high]], low first."
     )
@@ -131,11 +130,9 @@ def whole_number(text: str) -> int:
 
 
 def tolerance(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if float(text) >= 0:
             return float(text)
-    except ValueError:
-        pass
     raise GraphdbgError(f"{text[:40]!r} is no tolerance. Give a number such as 1e-3, or 0.")
 
 

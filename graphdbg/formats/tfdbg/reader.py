@@ -9,11 +9,11 @@ from graphdbg.formats import careful, protos
 from graphdbg.formats.tfdbg import events, files, summaries
 from graphdbg.formats.tfdbg.events import Head
 from graphdbg.formats.tfdbg.files import TensorFile
-from graphdbg.formats.tfdbg.ordering import Execution, ordered_executions, ordered_nodes
 from graphdbg.formats.tfdbg.plumbing import Plumbing
 from graphdbg.formats.tfdbg.summaries import Facts
 from graphdbg.model.errors import DumpError
-from graphdbg.model.graph import Graph, Node, Translation
+from graphdbg.model.graph import Graph, Node, Translation, node_of
+from graphdbg.model.ordering import in_dependency_order, reachable
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
@@ -22,6 +22,9 @@ DAMAGED = "its file cannot be read"
 FRAMEWORK = "tensorflow"
 _MOST_PROBLEMS = 10
 _BEST_FIRST = (files.VALUE, files.NUMERIC_SUMMARY, files.NAN_COUNT)
+
+Execution = tuple[str, int]
+"""A tensor's name and an iteration."""
 
 
 def read_run(root: Path, translation: Translation, folder: Path, number: int) -> Run:
@@ -46,7 +49,7 @@ def read_run(root: Path, translation: Translation, folder: Path, number: int) ->
     records: list[TensorRecord] = []
     paths: list[Path] = []
     known: list[Facts] = []
-    for tensor, iteration in ordered_executions(list(chosen), nodes):
+    for tensor, iteration in _ordered_executions(list(chosen), nodes):
         file = chosen[tensor, iteration]
         facts = _facts(root, file, problems)
         name, slot = protos.split_name(tensor)
@@ -61,7 +64,7 @@ def read_run(root: Path, translation: Translation, folder: Path, number: int) ->
     fed = set(plumbing.feeds())
     feeds = (each for each in records if each.tensor_name in fed and not each.missing)
     return Run(
-        Graph(ordered_nodes(nodes), translation=translation),
+        Graph(_ordered_nodes(nodes), translation=translation),
         records,
         load,
         fetches=tuple(dict.fromkeys(fetches)),
@@ -95,6 +98,38 @@ def _executions(tensors: Sequence[TensorFile], plumbing: Plumbing) -> dict[Execu
         for iteration, file in enumerate(by_op[min(by_op, key=_BEST_FIRST.index)])
     }
     return dict(sorted(chosen.items(), key=lambda item: item[1]))
+
+
+def _ordered_nodes(nodes: Mapping[str, Node]) -> list[Node]:
+    def needs(name: str) -> Iterator[str]:
+        for each in (*map(node_of, nodes[name].inputs), *nodes[name].control_inputs):
+            if each in nodes and not nodes[each].op_type.endswith("NextIteration"):
+                yield each
+
+    return [nodes[name] for name in in_dependency_order(list(nodes), needs)]
+
+
+def _ordered_executions(by_time: Sequence[Execution], nodes: Mapping[str, Node]) -> list[Execution]:
+    """Puts inputs first. Debug ops run late and clocks differ, so timestamps alone do not."""
+    counts = {tensor: iteration + 1 for tensor, iteration in by_time}
+
+    def needs(execution: Execution) -> Iterator[Execution]:
+        tensor, iteration = execution
+        count, node = counts.get(tensor, 1), nodes.get(node_of(tensor))
+        if iteration:
+            yield tensor, iteration - 1
+        # Only the timestamps tell which input a Merge took in which iteration.
+        if node is None or (node.op_type.endswith("Merge") and count > 1):
+            return
+        for each in node.inputs:
+            if counts.get(each, 1) == 1:
+                yield each, 0  # one that was not dumped still leads to its own inputs
+            elif counts[each] == count:
+                yield each, iteration
+
+    not_dumped = sorted(reachable(by_time, needs) - set(by_time))
+    ordered = in_dependency_order([*not_dumped, *by_time], needs)
+    return [each for each in ordered if each[0] in counts]
 
 
 def _facts(root: Path, file: TensorFile, problems: list[str]) -> Facts:

@@ -26,9 +26,7 @@ def histogram_plot(
     left, middle, right = number(low), number(low / 2 + high / 2), number(high)
     room = len(rows[0]) - len(left) - len(right)
     axis = left + (middle if room > len(middle) + 2 else "").center(max(room, 1)) + right
-    lines: list[Line] = [
-        [Span(a, "dim"), Span(b, "name")] for a, b in zip(labels, rows, strict=True)
-    ]
+    lines = [[Span(a, "dim"), Span(b, "name")] for a, b in zip(labels, rows, strict=True)]
     return [*lines, [Span(" " * len(labels[0]) + axis, "dim")]]
 
 
@@ -51,9 +49,7 @@ def _rebinned(spread: Spread, edges: Array) -> Array:
 
 def distribution_over_steps(points: Sequence[Point], width: int, height: int) -> list[Line]:
     """A column for each stretch of steps, shaded by where that stretch's elements lie."""
-    spreads = [
-        (point.step, point.spread) for point in points if point.spread and any(point.spread.counts)
-    ]
+    spreads = [(p.step, p.spread) for p in points if p.spread and any(p.spread.counts)]
     low = min((spread.min for _, spread in spreads), default=0.0)
     high = max((spread.max for _, spread in spreads), default=0.0)
     edges = _spaced(low / 2, high / 2 if high > low else low / 2 + 0.5, height + 1)

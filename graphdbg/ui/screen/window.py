@@ -124,9 +124,8 @@ class Window(urwid.Widget):
 
     def _title(self) -> list[Piece]:
         bar = _TITLE_BARS.get(self._console.context.stop.reason, "bar-end")
-        return fitted(
-            [Piece(f" graphdbg  {escaped(self._console.title)}", bar)], self._size[0], bar
-        )
+        title = Piece(f" graphdbg  {escaped(self._console.title)}", bar)
+        return fitted([title], self._size[0], bar)
 
     def _menu(self, view: View) -> list[Piece]:
         items = self._console.menu(view.subject())

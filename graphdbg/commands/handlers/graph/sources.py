@@ -123,10 +123,8 @@ def _source_with_nodes(
 
     def entry(name: str, tensors: Sequence[str]) -> Line:
         link = Span(name, "name", ("pt", "--", name)) if arguments.tensors else node_link(name)
-        bad = [
-            line("  ", Span(faults_text(faults[each]), "bad")) for each in tensors if each in faults
-        ]
-        return line(" " * 10, link, *bad[:1])
+        counts = next((faults[each] for each in tensors if each in faults), None)
+        return line(" " * 10, link, line("  ", Span(faults_text(counts), "bad")) if counts else ())
 
     rows: list[int | Line] = []
     start, most = 0, arguments.max_elements_per_line

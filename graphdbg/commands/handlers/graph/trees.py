@@ -88,9 +88,8 @@ def _tree(
     run = context.run_or_graph
     graph = run.graph
     root = run.node(arguments.node).name
-    limit = arguments.depth or (
-        context.settings["graph_recursion_depth"] if arguments.recursive else 1
-    )
+    usual = context.settings["graph_recursion_depth"] if arguments.recursive else 1
+    limit = arguments.depth or usual
     rows = _rows(root, cache(partial(neighbours, graph, arguments.control)), limit)
     faulty = {run.records[order].node_name for order in run.non_finite}
 
@@ -112,11 +111,8 @@ def _tree(
     heading = line(Span(f"{title} {root}", "strong"), f" (to depth {limit})" if limit > 1 else "")
 
     def page(room: int | None) -> Page:
-        return Page(
-            Lazy(len(rows), partial(make, room)) if rows else [line("(none)")],
-            [heading],
-            subject=root,
-        )
+        lines = Lazy(len(rows), partial(make, room)) if rows else [line("(none)")]
+        return Page(lines, [heading], subject=root)
 
     return fitting(page, context.display.fit)
 

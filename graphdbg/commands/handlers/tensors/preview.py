@@ -39,11 +39,9 @@ def preview(run: Run, record: TensorRecord, width: int) -> list[Line]:
     for tensor_name, seen in inputs[:_MOST_INPUTS]:
         faults = seen and run.non_finite.get(seen.order)
         producer = run.graph.nodes.get(node_of(tensor_name))
-        note = (
-            Span(faults_text(faults), "bad")
-            if faults
-            else Span(producer.op_type if producer else "", "dim")
-        )
+        note = Span(producer.op_type if producer else "", "dim")
+        if faults:
+            note = Span(faults_text(faults), "bad")
         name_room = width - 2 - (width_of(note.text) if faults else min(width_of(note.text), 10))
         shown = shortened(tensor_name, max(name_room, width // 2))
         if not faults:
