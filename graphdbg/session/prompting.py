@@ -16,8 +16,7 @@ from graphdbg.model.errors import describe
 from graphdbg.system import termination
 from graphdbg.system.notices import notify
 from graphdbg.system.terminal import is_terminal
-from graphdbg.ui.choice import FrontEnd, check_ui, choose_front_end
-from graphdbg.ui.follower import Follower
+from graphdbg.ui.choice import Follower, FrontEnd, check_ui, choose_front_end
 
 _ONE_AT_A_TIME = threading.RLock()
 

@@ -102,10 +102,7 @@ RUNS = Command(
     "List the runs in the dump, search them, or turn to one.",
     _runs,
     [Operand("run", "The number of the run to turn to.", "?")],
-    [
-        filter_flag("-f --tensor_filter", "Only runs in which a tensor passes."),
-        EXCLUDE,
-    ],
+    [filter_flag("-f --tensor_filter", "Only runs in which a tensor passes."), EXCLUDE],
     ["runs -f has_inf_or_nan"],
 )
 

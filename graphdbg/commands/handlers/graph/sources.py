@@ -152,10 +152,7 @@ LIST_SOURCE = Command(
     "list_source ls",
     "List the Python files that built the run's nodes, yours first.",
     _list_source,
-    flags=[
-        pattern_flag("-p --path_filter", "Only files whose path matches."),
-        NODE_NAME,
-    ],
+    flags=[pattern_flag("-p --path_filter", "Only files whose path matches."), NODE_NAME],
 )
 
 PRINT_SOURCE = Command(
