@@ -90,7 +90,10 @@ def _from_runs(context: Context, name: str) -> Series | None:
     for run in context.source.open_dump().readable_runs(lambda problem: None):
         context.display.progress(f"Reading run #{run.number:,}")
         records = run.by_name.get(tensor_name, ()) if run.session == current.session else ()
-        has_value = records and not records[-1].missing
-        if has_value and (point := point_of(run.number, run.value(records[-1]))):
+        if (
+            records
+            and not records[-1].missing
+            and (point := point_of(run.number, run.value(records[-1])))
+        ):
             series.add(point)
     return series if series.points else None
