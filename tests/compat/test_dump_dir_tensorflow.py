@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import graphdbg
-from graphdbg.compat import dump_dir
 from graphdbg.compat.dump_dir import DebugDumpDir, WatchKeyDoesNotExistInDebugDumpDirError
 from tests.formats.tfdbg import dumps
 
@@ -56,7 +55,7 @@ def assert_agree(tf, folder, *arguments, paths=True):
         same("watch_key_to_data", datum.watch_key, view=described)
         for pair in zip(ours.get_tensors(*key), theirs.get_tensors(*key), strict=True):
             assert_same_value(*pair)
-        assert_same_value(dump_dir.load_tensor_from_event_file(datum.file_path), datum.get_tensor())
+        assert_same_value(graphdbg.load_tensor_from_event_file(datum.file_path), datum.get_tensor())
     for device in theirs.devices():
         same("nodes", device, view=list)
         names = ours.nodes(device)
