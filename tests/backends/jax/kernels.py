@@ -31,6 +31,11 @@ def used_twice(x):
     return jax.vjp(lambda each: (each, each), x)[1]((x, x))
 
 
+def never_looping(x):
+    limit = jnp.zeros(())
+    return lax.while_loop(lambda _: limit > 1, jnp.sin, x)
+
+
 KERNELS = [
     *(op(name, [MATRIX]) for name in UNARY.split()),
     *(op(name, [MATRIX, MATRIX]) for name in BINARY.split()),
@@ -84,6 +89,7 @@ KERNELS = [
     Kernel("scatter", lambda x, y: x.at[np.array([0, 2])].set(y), (MATRIX, (2, 4))),
     Kernel("tile", lambda x: lax.tile(x, (2, 1))),
     Kernel("result", lambda x: x),
+    Kernel("while_result", never_looping),
     Kernel("scan_slice", lambda x: lax.scan(lambda total, row: (total + row, None), x[0], x)[0]),
 ]
 
