@@ -203,6 +203,8 @@ class Operation:
         if self.flow is Flow.REDUCE and before:  # where it keeps the rank, the shapes tell the axes
             folded = _axes_named(self._setting("axes"), rank)
             left = [axis for axis in range(rank) if axis not in folded]
+            if len(left) < out_rank:  # a sum that undoes a broadcast drops only leading axes
+                return [None if axis in folded else before + axis for axis in range(rank)]
             targets = dict(zip(left, range(out_rank), strict=True))
             return [targets.get(axis) for axis in range(rank)]
         if before < 0:
