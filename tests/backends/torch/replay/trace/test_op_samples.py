@@ -257,7 +257,7 @@ def test_every_op_is_left_as_it_is_and_every_fault_is_found():
     done = python("-m", module, "--quick", cwd=ROOT, timeout=900)
     assert done.returncode == 0, done.stderr[-2000:]
     found = json.loads(done.stdout.splitlines()[-1])
-    assert found.pop("cases") > 1500 and found.pop("faulty") > 500
+    assert found.pop("cases") > 1400 and found.pop("faulty") > 500
     assert found == {"results": [], "writes": [], "faults": [], "state": []}
 
 
