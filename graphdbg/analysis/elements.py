@@ -12,7 +12,7 @@ import numpy as np
 
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind
-from graphdbg.model.ops import MOVES, OPS, OTHER, UNREAD, Execution, Flow, Shape, Trait
+from graphdbg.model.ops import MOVES, OPS, OTHER, UNREAD, Flow, OpExecution, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, widened
 
@@ -114,14 +114,14 @@ class Operation:
             return None
 
     @cached_property
-    def _execution(self) -> Execution:
+    def _execution(self) -> OpExecution:
         run, node, record, inputs = self.run, self.node, self.record, self.inputs
         shapes = [each and each.shape for each in inputs]
 
         def value(k: int) -> Array | None:  # a bound method would make a reference cycle
             return value_of(run, inputs[k])
 
-        return Execution(
+        return OpExecution(
             node.attrs, node.positions, shapes, value, record.output_slot, record.shape or ()
         )
 

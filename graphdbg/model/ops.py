@@ -234,7 +234,7 @@ class UnknownValue(LookupError):
 
 
 @dataclass(frozen=True)
-class Execution:
+class OpExecution:
     """One output of one execution of a node."""
 
     attrs: Mapping[str, Any]
@@ -272,7 +272,7 @@ class Meaning:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Plain values, or functions of an `Execution`."""
 
-    def setting(self, name: str, execution: Execution, default: Any = None) -> Any:
+    def setting(self, name: str, execution: OpExecution, default: Any = None) -> Any:
         found = self.settings.get(name, default)
         return found(execution) if callable(found) else found
 

@@ -112,7 +112,7 @@ class _Item(NamedTuple):
     size: int
 
 
-class Ledger:
+class DiskUsage:
     """What takes room in a root, and what goes first when the root is full.
 
     First go the leftovers of killed writers, then the ordinary runs, and last the runs in which a

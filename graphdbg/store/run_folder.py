@@ -22,7 +22,7 @@ from graphdbg.store.graph_files import StoredGraph
 from graphdbg.store.graphs import Table, with_attrs
 from graphdbg.store.shards import ShardReader, write_values
 from graphdbg.store.uses import head_line
-from graphdbg.store.weights import Weight
+from graphdbg.store.weights import StoredWeight
 
 _FACTS = (
     "number", "started", "session", "step", "micro_batch", "position", "skipped", "fetches",
@@ -49,7 +49,7 @@ class RunEncoder:
         self._left_out: set[int] = set()
         self._size = 0
 
-    def size_of(self, run: Run, weights: Mapping[int, Weight]) -> int:
+    def size_of(self, run: Run, weights: Mapping[int, StoredWeight]) -> int:
         """Of the values in its own folder, at most."""
         if run.records is not self._measured or weights.keys() != self._left_out:
             self._left_out = set(weights)
@@ -65,7 +65,7 @@ class RunEncoder:
         folder: Path,
         run: Run,
         graph: StoredGraph,
-        weights: Mapping[int, Weight],
+        weights: Mapping[int, StoredWeight],
         uses: Collection[str],
     ) -> None:
         if run.records is not self._records:

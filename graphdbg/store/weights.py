@@ -14,7 +14,7 @@ from graphdbg.store.shards import SMALL_BYTES, SharedPlace, shared_digest, share
 _KINDS = (Kind.VARIABLE, Kind.CONSTANT)
 
 
-class Weight(NamedTuple):
+class StoredWeight(NamedTuple):
     place: SharedPlace
     file: str
     """Its path in the root."""
@@ -34,10 +34,12 @@ class _Bytes:
         self.sample = (self.data.size, self.data[:: self.data.size // 64 | 1].tobytes())
         """Arrays that differ in these few bytes need not be hashed to be told apart."""
 
-    def as_weight(self, digest: str | None = None) -> Weight:
+    def as_weight(self, digest: str | None = None) -> StoredWeight:
         content = (shared_header(self.data.size), self.data.data)
         digest = digest or shared_digest(content)
-        return Weight((digest, self.axes), layout.content_name(layout.VALUES, digest), content)
+        return StoredWeight(
+            (digest, self.axes), layout.content_name(layout.VALUES, digest), content
+        )
 
 
 class Weights:
@@ -50,10 +52,10 @@ class Weights:
         self._large: list[TensorRecord] = []
         self._candidates: list[TensorRecord] = []
 
-    def of(self, run: Run) -> dict[int, Weight]:
+    def of(self, run: Run) -> dict[int, StoredWeight]:
         """By record: the weights that are to be shared, and the views of them."""
         self._list(run)
-        found: dict[int, Weight] = {}
+        found: dict[int, StoredWeight] = {}
         digests: dict[tuple[int, object], str] = {}  # by address and sample
         for record in self._candidates:
             memory = _Bytes(run.load(record.order))
@@ -89,7 +91,7 @@ class Weights:
             and not (record.variable or record.node_name in written)
         ]
 
-    def _unchanged(self, record: TensorRecord, memory: _Bytes) -> Weight | None:
+    def _unchanged(self, record: TensorRecord, memory: _Bytes) -> StoredWeight | None:
         key = (record.tensor_name, record.iteration)
         sample, file = self._seen.get(key, (memory.sample, None))
         weight = memory.as_weight() if memory.sample == sample else None

@@ -14,13 +14,13 @@ from graphdbg.model.errors import DumpError
 from graphdbg.model.history import History
 from graphdbg.model.run import Run
 from graphdbg.store import layout
-from graphdbg.store.capping import DEFAULT_MAX_BYTES, SHARE, Ledger, within
+from graphdbg.store.capping import DEFAULT_MAX_BYTES, SHARE, DiskUsage, within
 from graphdbg.store.graph_files import GraphFiles, StoredGraph
 from graphdbg.store.history_file import encode_history
 from graphdbg.store.run_folder import RunEncoder
 from graphdbg.store.shared_files import Content
 from graphdbg.store.uses import with_history
-from graphdbg.store.weights import Weight, Weights
+from graphdbg.store.weights import StoredWeight, Weights
 
 _MORE_SPACE = "Free some space there, or choose another folder. For a dump, a lower cap also helps."
 _PERMISSION = "Choose a folder that you may write to, or change this one's permissions."
@@ -60,7 +60,7 @@ class DumpWriter:
         """`job_started` tells this job's processes from those that used the root before."""
         self._job_started = job_started
         self._max_bytes = max_bytes
-        self._ledger: Ledger | None = None
+        self._ledger: DiskUsage | None = None
         # Absolute, so that the program's later chdir does not move the dump.
         self.root = Path(root).expanduser().absolute()
         self._lock = threading.Lock()
@@ -84,7 +84,7 @@ class DumpWriter:
             shutil.rmtree(unfinished, ignore_errors=True)
             raise
 
-    def _write(self, ledger: Ledger, unfinished: Path, run: Run, fault: bool) -> Path:
+    def _write(self, ledger: DiskUsage, unfinished: Path, run: Run, fault: bool) -> Path:
         graph, weights, shared = self._graphs.of(run.graph), self._weights.of(run), ledger.shared
         run = self._fitted(ledger, run, fault, graph, weights)
         weights = {k: weight for k, weight in weights.items() if not run.records[k].missing}
@@ -112,11 +112,11 @@ class DumpWriter:
 
     def _fitted(
         self,
-        ledger: Ledger,
+        ledger: DiskUsage,
         run: Run,
         fault: bool,
         graph: StoredGraph,
-        weights: Mapping[int, Weight],
+        weights: Mapping[int, StoredWeight],
     ) -> Run:
         paid = ledger.lasting
         room = ledger.room(ledger.begins_a_fault(run.number, fault))
@@ -135,7 +135,7 @@ class DumpWriter:
             ledger.shared.note(file, content)
             ledger.make_room(0, {*self._last_files, file}, spare_newest=True)
 
-    def _prepared(self) -> Ledger:
+    def _prepared(self) -> DiskUsage:
         if self._ledger is not None and (self.root / layout.MARKER).exists():
             return self._ledger
         for folder in [*reversed(self.root.parents), self.root]:
@@ -149,7 +149,7 @@ class DumpWriter:
         layout.write_atomically(self.root / layout.MARKER, layout.encode_json(marker))
         self._clock = max((run.microseconds for run in layout.run_folders(self.root)), default=0)
         self._last_files = frozenset()
-        self._ledger = Ledger(self.root, self._max_bytes)
+        self._ledger = DiskUsage(self.root, self._max_bytes)
         return self._ledger
 
     def _publish(self, unfinished: Path, number: int, fault: bool) -> layout.RunFolder:

@@ -25,7 +25,7 @@ _EXPLODING = 1e4
 _EXPLODING_AGAINST_THE_WEIGHT = 1e3
 
 
-class Code(Enum):
+class FlagCode(Enum):
     """The kinds of flag, each with the words by which it is shown."""
 
     NOT_FINITE = "NaN or infinity"
@@ -38,30 +38,32 @@ class Code(Enum):
     NOT_UPDATED = "not updated"
 
 
-class Flag(NamedTuple):
+class HealthFlag(NamedTuple):
     scope: str
-    code: Code
+    code: FlagCode
     text: str
     tensor: str
     """What to look at, by a name that `pt` takes."""
 
 
-def of_faults(run: Run, findings: Sequence[Finding]) -> Iterator[Flag]:
+def of_faults(run: Run, findings: Sequence[Finding]) -> Iterator[HealthFlag]:
     """Flags each fault where it began, and a non-finite loss that no fault explains."""
     for finding in findings:
         record = finding.origin.record
         word = run.non_finite[record.order].word
         text = f"{word} begins at {record.node_name}: {finding.cause.text}. `why` says more"
-        yield Flag(run.graph.scope(record.node_name), Code.NOT_FINITE, text, record.tensor_name)
+        yield HealthFlag(
+            run.graph.scope(record.node_name), FlagCode.NOT_FINITE, text, record.tensor_name
+        )
     loss = loss_of(run)
     if not findings and loss and loss.order in run.non_finite:
         text = f"the loss is {run.non_finite[loss.order].word}"
-        yield Flag("", Code.NOT_FINITE, text, loss.tensor_name)
+        yield HealthFlag("", FlagCode.NOT_FINITE, text, loss.tensor_name)
 
 
 def without_fresh_zeros(
-    run: Run, found: Sequence[Flag], weights: Sequence[Weight], forward: set[str]
-) -> list[Flag]:
+    run: Run, found: Sequence[HealthFlag], weights: Sequence[Weight], forward: set[str]
+) -> list[HealthFlag]:
     """Leaves out what follows from a layer that starts at zero, and is about to leave it.
 
     That is by design in a LoRA adapter, a gated residual branch or a policy's head. The layer's
@@ -85,8 +87,8 @@ def without_fresh_zeros(
     # A sum passes its gradient on, whatever its other terms are.
     takers = (x for name in zeros for x in users(name) if not graph.meaning(x).op.has(Trait.ADDS))
     starved = reachable([*zeros, *takers], inputs)
-    expected = {(Code.DEAD, f"{name}:0") for name in zeros}
-    expected |= {(Code.MISSING, f"{x.name}.grad") for x in weights if x.user in starved}
+    expected = {(FlagCode.DEAD, f"{name}:0") for name in zeros}
+    expected |= {(FlagCode.MISSING, f"{x.name}.grad") for x in weights if x.user in starved}
     return [each for each in found if (each.code, each.tensor) not in expected]
 
 
@@ -105,7 +107,7 @@ def of_activations(
     forward: Sequence[str],
     outputs: Mapping[TensorRecord, measures.Activation | None],
     weights: Sequence[Weight],
-) -> Iterator[Flag]:
+) -> Iterator[HealthFlag]:
     varying, graph = set(forward), run.graph
     last_layer = run.by_name.get(f"{weights[-1].user}:0") if weights else None
     dead = [x for x, found in outputs.items() if found and found.zeros == 1 and _is_large(x)]
@@ -124,12 +126,12 @@ def of_activations(
             share = 0.0 if value is None else measures.saturated_share(value, limits)
             if share > _SATURATED_SHARE:
                 text = f"{share:.0%} of the outputs of its {_own_name(run, name)} are at a limit"
-                yield Flag(_place(run, record), Code.SATURATED, text, record.tensor_name)
+                yield HealthFlag(_place(run, record), FlagCode.SATURATED, text, record.tensor_name)
     for record in sorted({_first_zero(run, each, varying) for each in dead}):
         found = measures.activation(run, record)
         extent = "all" if found is None or found.zeros == 1 else "nearly all"
         text = f"the output of its {_own_name(run, record.node_name)} is {extent} zeros"
-        yield Flag(_place(run, record), Code.DEAD, text, record.tensor_name)
+        yield HealthFlag(_place(run, record), FlagCode.DEAD, text, record.tensor_name)
 
 
 def _is_large(record: TensorRecord) -> bool:
@@ -161,7 +163,7 @@ def total(norms: Sequence[float | None]) -> float | None:
     return math.hypot(*known) if known else None
 
 
-def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Iterator[Flag]:
+def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Iterator[HealthFlag]:
     """Judges a module's weights together, since a healthy bias may have a zero gradient."""
     by_scope = grouped((each.scope, each) for each in weights)
     gradients = {scope: total([x.gradient for x in own]) for scope, own in by_scope.items()}
@@ -171,31 +173,31 @@ def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Ite
         size = total([each.norm for each in own]) or 0.0
         if found := _about_a_gradient(gradients[scope], last, size, scale, has_overflowed):
             largest = max(own, key=lambda each: each.gradient or 0)
-            yield Flag(scope, *found, f"{largest.name}.grad")
+            yield HealthFlag(scope, *found, f"{largest.name}.grad")
         yield from _about_missing_gradients(run, own)
     yield from _about_updates(run, weights)
 
 
 def _about_a_gradient(
     norm: float | None, last: float | None, size: float, scale: float | None, has_overflowed: bool
-) -> tuple[Code, str] | None:
+) -> tuple[FlagCode, str] | None:
     """Compares its norm with the last layer's, and with the `size` of its weights."""
     if norm is None:
         return None
     if not math.isfinite(norm):
-        code = Code.EXPLODING if has_overflowed else Code.SPOILT
+        code = FlagCode.EXPLODING if has_overflowed else FlagCode.SPOILT
         return code, "it holds a NaN or an infinity, which `why` explains"
     if not norm:
-        return Code.MISSING, "it is zero in every element"
+        return FlagCode.MISSING, "it is zero in every element"
     if last and not _VANISHING * last <= norm <= _EXPLODING * last:
-        code = Code.VANISHING if norm < last else Code.EXPLODING
+        code = FlagCode.VANISHING if norm < last else FlagCode.EXPLODING
         return code, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
     if scale and norm / scale > _EXPLODING_AGAINST_THE_WEIGHT * max(size, 1):
-        return Code.EXPLODING, f"its norm is {norm / scale:.2g}, and the weights' is {size:.2g}"
+        return FlagCode.EXPLODING, f"its norm is {norm / scale:.2g}, and the weights' is {size:.2g}"
     return None
 
 
-def _about_missing_gradients(run: Run, own: Sequence[Weight]) -> Iterator[Flag]:
+def _about_missing_gradients(run: Run, own: Sequence[Weight]) -> Iterator[HealthFlag]:
     if not run.graph.gradient_nodes:
         return
     for each in own:
@@ -203,11 +205,11 @@ def _about_missing_gradients(run: Run, own: Sequence[Weight]) -> Iterator[Flag]:
         # A sparse gradient has no tensor of the weight's shape, but its op has a gradient.
         if is_meant_to_learn and not (each.has_gradient or each.is_differentiated):
             text = f"no gradient reaches {each.name}, as after a detach"
-            yield Flag(each.scope, Code.MISSING, text, each.name)
+            yield HealthFlag(each.scope, FlagCode.MISSING, text, each.name)
             return
 
 
-def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
+def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[HealthFlag]:
     learning = [each for each in weights if each.gradient and math.isfinite(each.gradient)]
     if run.skipped or not learning:
         return
@@ -217,14 +219,14 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
                 "the optimizer stepped with no gradients. Does it hold another model's weights, "
                 "or does zero_grad come between backward and step?"
             )
-            yield Flag("", Code.NOT_UPDATED, text, learning[0].name)
+            yield HealthFlag("", FlagCode.NOT_UPDATED, text, learning[0].name)
         return
     stuck = [each for each in learning if not each.is_written or each.update == 0]
     if len(stuck) == len(learning) and only_accumulates(run):
         return
     if len(stuck) == len(learning) > 1:
         text = "no weight has changed: is the learning rate 0?"
-        yield Flag("", Code.NOT_UPDATED, text, stuck[0].name)
+        yield HealthFlag("", FlagCode.NOT_UPDATED, text, stuck[0].name)
         return
     largest: dict[str, float] = {}
     for each in learning:
@@ -235,4 +237,4 @@ def _about_updates(run: Run, weights: Sequence[Weight]) -> Iterator[Flag]:
             why = "its update is zero, or lost in rounding"
             why = why if each.is_written else "no optimizer writes it"
             text = f"{each.name} has a gradient, but {why}"
-            yield Flag(each.scope, Code.NOT_UPDATED, text, each.name)
+            yield HealthFlag(each.scope, FlagCode.NOT_UPDATED, text, each.name)

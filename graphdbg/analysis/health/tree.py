@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from graphdbg.analysis.elements import holds_floats
 from graphdbg.analysis.health import flags, measures
-from graphdbg.analysis.health.flags import Code, Flag, total
+from graphdbg.analysis.health.flags import FlagCode, HealthFlag, total
 from graphdbg.analysis.health.measures import Weight, weights_of
 from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.finding import Finding
@@ -26,7 +26,7 @@ class Module:
     largest: float | None = None
     """Of its output and of those of the modules in it."""
     weights: list[Weight] = field(default_factory=list)
-    flags: list[Flag] = field(default_factory=list)
+    flags: list[HealthFlag] = field(default_factory=list)
     children: list["Module"] = field(default_factory=list)
 
     @property
@@ -77,7 +77,7 @@ class Health:
             node = run.executions(flag.tensor)[0].node_name
             for module in self._around(flag.scope, node, moves=False):
                 module.flags.append(flag)
-        is_explained = any(each.code is Code.NOT_UPDATED for each in found) or bool(findings)
+        is_explained = any(each.code is FlagCode.NOT_UPDATED for each in found) or bool(findings)
         has_changed = any(each.is_written and each.update != 0 for each in weights)
         is_training = bool(weights and run.graph.gradient_nodes)
         self.lacks_an_update = is_training and not (has_changed or is_explained)

@@ -15,16 +15,16 @@ from graphdbg.backends.shared.translation import (
     translated,
 )
 from graphdbg.model.graph import Node, Translation, scope_in_name
-from graphdbg.model.ops import Execution, Meaning
+from graphdbg.model.ops import Meaning, OpExecution
 from graphdbg.model.values import Array
 
 
-def _sliced(execution: Execution) -> tuple[slice, ...]:
+def _sliced(execution: OpExecution) -> tuple[slice, ...]:
     starts, limits = execution.attrs["start_indices"], execution.attrs["limit_indices"]
     return tuple(map(slice, starts, limits, execution.attrs["strides"] or [1] * len(starts)))
 
 
-def _window(execution: Execution, first_start: int, sizes: Any) -> tuple[slice, ...]:
+def _window(execution: OpExecution, first_start: int, sizes: Any) -> tuple[slice, ...]:
     """XLA moves a window that would stick out."""
     index = []
     for axis, (size, whole) in enumerate(zip(sizes, execution.shape(), strict=True)):
@@ -33,19 +33,19 @@ def _window(execution: Execution, first_start: int, sizes: Any) -> tuple[slice, 
     return tuple(index)
 
 
-def _reversed(execution: Execution) -> tuple[slice, ...]:
+def _reversed(execution: OpExecution) -> tuple[slice, ...]:
     axes = range(len(execution.shape()))
     return tuple(slice(None, None, -1 if k in execution.attrs["dimensions"] else 1) for k in axes)
 
 
-def _starts(execution: Execution) -> list[tuple[int, Array, int]]:
+def _starts(execution: OpExecution) -> list[tuple[int, Array, int]]:
     """For each axis that a gather indexes: the axis, the starts, and the last one that fits."""
     indices, shape = np.asarray(execution.argument(1)), execution.shape()
     sizes, axes = execution.attrs["slice_sizes"], execution.attrs["dimension_numbers"][2]
     return [(axis, indices[..., k], shape[axis] - sizes[axis]) for k, axis in enumerate(axes)]
 
 
-def _gathered(execution: Execution) -> tuple[Array, ...]:
+def _gathered(execution: OpExecution) -> tuple[Array, ...]:
     offsets, collapsed, _, batched, batched_indices = execution.attrs["dimension_numbers"]
     grid, rank = np.indices(execution.out_shape, sparse=True), len(execution.shape())
     batch = tuple(each for axis, each in enumerate(grid) if axis not in offsets)
@@ -57,7 +57,7 @@ def _gathered(execution: Execution) -> tuple[Array, ...]:
     return tuple(np.broadcast_to(index.get(k, 0), execution.out_shape) for k in range(rank))
 
 
-def _stray(execution: Execution) -> tuple[int, int] | None:
+def _stray(execution: OpExecution) -> tuple[int, int] | None:
     for _, starts, last in _starts(execution):
         if (strays := starts[(starts < 0) | (starts > last)]).size:
             return int(strays[0]), last + 1

@@ -88,7 +88,7 @@ def apart_from_options(has_x64: bool) -> AbstractContextManager[Any]:
 # Jitted functions.
 
 
-class Traced(NamedTuple):
+class TracedFunction(NamedTuple):
     jaxpr: Any
     """A closed one."""
     hoisted: Sequence[Any]
@@ -100,15 +100,15 @@ class Traced(NamedTuple):
     donated: Sequence[bool]
 
 
-def _traced(parameters: Any, hoisted: Sequence[Any], in_tree: Any, out_tree: Any) -> Traced:
+def _traced(parameters: Any, hoisted: Sequence[Any], in_tree: Any, out_tree: Any) -> TracedFunction:
     jaxpr = parameters["jaxpr"]
     about, counts = jaxpr.jaxpr.debug_info, (len(jaxpr.in_avals), len(jaxpr.out_avals))
     paths = about.safe_arg_names(counts[0]), about.safe_result_paths(counts[1])
     donated = parameters["donated_invars"]
-    return Traced(jaxpr, hoisted, *paths, in_tree, out_tree, donated)
+    return TracedFunction(jaxpr, hoisted, *paths, in_tree, out_tree, donated)
 
 
-def traced_by_user(stage: Any) -> Traced:
+def traced_by_user(stage: Any) -> TracedFunction:
     """From what `jitted.trace` has returned."""
     return _traced(stage._params, stage._consts, stage._in_tree, stage.out_tree)
 
@@ -133,7 +133,7 @@ class Definition:
         types = [x.aval if type(x) is Array else type_of(x) for x in leaves]
         return (structure, *types, config.trace_context()), leaves
 
-    def trace(self, args: Any, kwargs: Any) -> Traced:
+    def trace(self, args: Any, kwargs: Any) -> TracedFunction:
         """The call itself then finds the jaxpr in JAX's cache, so the Python code runs once."""
         found, _ = api_boundary(pjit._infer_params)(self.function, self._options, args, kwargs)
         return _traced(found.params, found.consts, found.in_tree, found.out_tree)

@@ -25,7 +25,7 @@ Taps = tuple[list[str], Callable[..., Any]]
 
 
 class Program:
-    def __init__(self, traced: private.Traced, function: Any) -> None:
+    def __init__(self, traced: private.TracedFunction, function: Any) -> None:
         self.traced, self._function = traced, function
         self._caller = NotedStack(calling_frame())
         self.keras_model = keras.running_model()

@@ -14,27 +14,27 @@ from graphdbg.backends.shared.translation import (
     translated,
 )
 from graphdbg.model.graph import Node, Translation, scope_in_name
-from graphdbg.model.ops import Execution, Meaning
+from graphdbg.model.ops import Meaning, OpExecution
 
 _SOFTMAX_ALONG_ONE_AXIS = 13  # before this opset it flattens all axes from `axis` on
 
 
-def _setting(execution: Execution, name: str, position: int) -> Any:
+def _setting(execution: OpExecution, name: str, position: int) -> Any:
     """Many attributes became inputs in a later opset."""
     return execution.attrs[name] if name in execution.attrs else argument(position)(execution)
 
 
-def _reduced_axes(execution: Execution) -> Any:
+def _reduced_axes(execution: OpExecution) -> Any:
     axes = _setting(execution, "axes", 1)
     return axes or ([] if execution.attrs.get("noop_with_empty_axes") else None)
 
 
-def _from_axis_on(execution: Execution) -> range:
+def _from_axis_on(execution: OpExecution) -> range:
     rank = len(execution.shape())
     return range(execution.attrs.get("axis", -1) % rank, rank)
 
 
-def _sliced(execution: Execution) -> tuple[Any, ...]:
+def _sliced(execution: OpExecution) -> tuple[Any, ...]:
     starts, ends = _setting(execution, "starts", 1), _setting(execution, "ends", 2)
     axes = _setting(execution, "axes", 3) or range(len(starts))
     strides = argument(4, [1] * len(starts))(execution)
@@ -44,7 +44,7 @@ def _sliced(execution: Execution) -> tuple[Any, ...]:
     return tuple(index)
 
 
-def _split(execution: Execution) -> tuple[Any, ...]:
+def _split(execution: OpExecution) -> tuple[Any, ...]:
     axis, sizes = execution.attrs.get("axis", 0), _setting(execution, "split", 1)
     if sizes is None:  # equal parts, of which the last may be shorter
         count = execution.attrs.get("num_outputs")
@@ -53,7 +53,7 @@ def _split(execution: Execution) -> tuple[Any, ...]:
     return piece(execution, axis, sizes)
 
 
-def _gathered(execution: Execution) -> tuple[Any, ...]:
+def _gathered(execution: OpExecution) -> tuple[Any, ...]:
     return at_axis(execution, execution.attrs.get("axis", 0), execution.argument(1))
 
 

@@ -10,7 +10,7 @@ from graphdbg.model.values import Array, NonFinite, count_non_finite, dtype_name
 _MOST_NAMES = 3
 
 
-class Verdict(Enum):
+class Agreement(Enum):
     AGREES = auto()
     ONLY_REAL = auto()
     """The replay does not show the real run's fault, so it cannot explain it."""
@@ -18,13 +18,13 @@ class Verdict(Enum):
     """The replay has a fault that the real run did not have."""
 
 
-def verdict(real: NonFinite | None, replayed: NonFinite | None) -> Verdict:
+def verdict(real: NonFinite | None, replayed: NonFinite | None) -> Agreement:
     """Of one tensor. An infinity in the replay may be a mask, so it does not explain a real NaN."""
     if real is None:
-        return Verdict.AGREES if replayed is None else Verdict.ONLY_REPLAYED
+        return Agreement.AGREES if replayed is None else Agreement.ONLY_REPLAYED
     if replayed is None or (real.nan and not replayed.nan):
-        return Verdict.ONLY_REAL
-    return Verdict.AGREES
+        return Agreement.ONLY_REAL
+    return Agreement.AGREES
 
 
 def reconcile(run: Run, real: Mapping[str, Array], why: str) -> Run:
@@ -36,11 +36,11 @@ def reconcile(run: Run, real: Mapping[str, Array], why: str) -> Run:
     """
     records, counted = list(run.records), dict(run.non_finite)
     values: dict[int, Array] = {}
-    verdicts: dict[str, Verdict] = {}
+    verdicts: dict[str, Agreement] = {}
     for name, value in real.items():
         record, counts = run.by_name[name][-1], count_non_finite(value)
         verdicts[name] = verdict(counts, counted.get(record.order))
-        if counts and verdicts[name] is Verdict.AGREES and not record.missing:
+        if counts and verdicts[name] is Agreement.AGREES and not record.missing:
             continue
         values[record.order] = value
         records[record.order] = record._replace(
@@ -60,10 +60,10 @@ def reconcile(run: Run, real: Mapping[str, Array], why: str) -> Run:
     return with_verdicts(reconciled, verdicts, why)
 
 
-def with_verdicts(run: Run, verdicts: Mapping[str, Verdict], why: str) -> Run:
+def with_verdicts(run: Run, verdicts: Mapping[str, Agreement], why: str) -> Run:
     """For an adapter that has itself put the real values into the run, under these names."""
-    only_real = [name for name, each in verdicts.items() if each is Verdict.ONLY_REAL]
-    only_replayed = [name for name, each in verdicts.items() if each is Verdict.ONLY_REPLAYED]
+    only_real = [name for name, each in verdicts.items() if each is Agreement.ONLY_REAL]
+    only_replayed = [name for name, each in verdicts.items() if each is Agreement.ONLY_REPLAYED]
     notes = []
     if only_real:
         notes.append(f"The replay does not show the real run's fault in {_some(only_real)}.")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphdbg.model.graph import WRITE_ONLY, Node
-from graphdbg.model.ops import OPS, OTHER, UNREAD, Execution, Meaning, unknown
+from graphdbg.model.ops import OPS, OTHER, UNREAD, Meaning, OpExecution, unknown
 from graphdbg.model.values import Array
 
-Setting = Callable[[Execution], Any]
+Setting = Callable[[OpExecution], Any]
 
 
 class Row:
@@ -70,19 +70,19 @@ def attribute(name: str, default: Any = None) -> Setting:
 
 
 def argument(position: int, default: Any = None) -> Setting:
-    def setting(execution: Execution) -> Any:
+    def setting(execution: OpExecution) -> Any:
         value = execution.argument(position)
         return default if value is None else value.tolist()
 
     return setting
 
 
-def at_axis(execution: Execution, axis: int, item: Any) -> tuple[Any, ...]:
+def at_axis(execution: OpExecution, axis: int, item: Any) -> tuple[Any, ...]:
     """An index that applies `item` to one axis of the first argument."""
     return (*[slice(None)] * (axis % len(execution.shape())), item)
 
 
-def piece(execution: Execution, axis: int, sizes: Sequence[int]) -> tuple[Any, ...]:
+def piece(execution: OpExecution, axis: int, sizes: Sequence[int]) -> tuple[Any, ...]:
     """The index of this output of a split. `sizes` are those of the outputs before it, at least."""
     start = sum(sizes[: execution.slot])
     return at_axis(execution, axis, slice(start, start + execution.out_shape[axis]))

@@ -16,7 +16,7 @@ from graphdbg.backends.shared.translation import (
 )
 from graphdbg.backends.tensorflow.graph.op_types import plain_type
 from graphdbg.model.graph import Node, Translation, scope_in_name
-from graphdbg.model.ops import Execution, Meaning
+from graphdbg.model.ops import Meaning, OpExecution
 
 _REPEATED_PATH = re.compile(r"^(.*while(?:_\d+)?)/\1(?=/|$)")
 _APPLY = re.compile(r"(?:Resource)?(Sparse)?Apply(\w+)")
@@ -30,16 +30,16 @@ _COLLECTIVE = re.compile(
 )
 
 
-def _channels_first(execution: Execution) -> bool:
+def _channels_first(execution: OpExecution) -> bool:
     return str(execution.attrs.get("data_format", "")).startswith("NC")
 
 
-def _all_but_channels(execution: Execution) -> list[int]:
+def _all_but_channels(execution: OpExecution) -> list[int]:
     rank = len(execution.shape())
     return [k for k in range(rank) if k != (1 if _channels_first(execution) else rank - 1)]
 
 
-def _strided(execution: Execution) -> tuple[Any, ...]:
+def _strided(execution: OpExecution) -> tuple[Any, ...]:
     index: list[Any] = []
     bounds = (argument(position)(execution) for position in (1, 2, 3))
     for k, (start, stop, stride) in enumerate(zip(*bounds, strict=True)):
@@ -52,28 +52,28 @@ def _strided(execution: Execution) -> tuple[Any, ...]:
     return tuple(index)
 
 
-def _sliced(execution: Execution) -> tuple[Any, ...]:
+def _sliced(execution: OpExecution) -> tuple[Any, ...]:
     pairs = zip(argument(1)(execution), execution.out_shape, strict=True)
     return tuple(slice(start, start + size) for start, size in pairs)
 
 
-def _split_evenly(execution: Execution) -> tuple[Any, ...]:
+def _split_evenly(execution: OpExecution) -> tuple[Any, ...]:
     axis = argument(0)(execution) % len(execution.out_shape)
     size = execution.out_shape[axis]
     return (*[slice(None)] * axis, slice(size * execution.slot, size * (execution.slot + 1)))
 
 
-def _split_by_sizes(execution: Execution) -> tuple[Any, ...]:
+def _split_by_sizes(execution: OpExecution) -> tuple[Any, ...]:
     sizes, axis = argument(1)(execution), argument(2)(execution)
     rest = execution.shape()[axis] - sum(size for size in sizes if size >= 0)
     return piece(execution, axis, [rest if size < 0 else size for size in sizes])
 
 
-def _last_input(execution: Execution) -> Any:
+def _last_input(execution: OpExecution) -> Any:
     return argument(len(execution.positions) - 1)(execution)
 
 
-def _counts(execution: Execution) -> list[int]:
+def _counts(execution: OpExecution) -> list[int]:
     """Of the labels of each sample, which come as a sparse tensor."""
     samples = [row[0] for row in argument(1)(execution)]
     return [samples.count(k) for k in range(execution.shape()[1])]

@@ -21,7 +21,7 @@ from graphdbg.backends.shared.translation import (
     translated,
 )
 from graphdbg.model.graph import WRITE_ONLY, Node, Translation
-from graphdbg.model.ops import Execution, Meaning, Shape, UnknownValue
+from graphdbg.model.ops import Meaning, OpExecution, Shape, UnknownValue
 
 POINTWISE = "pointwise"
 INDEXED_AXES = "indexed_axes"
@@ -35,52 +35,52 @@ COLLECTIVE_NAMESPACES = (
 )  # fmt: skip
 
 
-def _reduced_axes(execution: Execution) -> Any:
+def _reduced_axes(execution: OpExecution) -> Any:
     axes = execution.attrs.get("dim")
     return None if axes == [] else axes
 
 
-def _normalized_axes(execution: Execution) -> range:
+def _normalized_axes(execution: OpExecution) -> range:
     return range(-len(execution.attrs["normalized_shape"]), 0)
 
 
-def _time_axis(execution: Execution) -> int:
+def _time_axis(execution: OpExecution) -> int:
     return 1 if execution.attrs.get("batch_first") else 0
 
 
-def _swapped(execution: Execution) -> list[int]:
+def _swapped(execution: OpExecution) -> list[int]:
     axes = list(range(len(execution.shape())))
     first, second = execution.attrs["dim0"], execution.attrs["dim1"]
     axes[first], axes[second] = axes[second], axes[first]
     return axes
 
 
-def _on_dim(execution: Execution, item: Any) -> tuple[Any, ...]:
+def _on_dim(execution: OpExecution, item: Any) -> tuple[Any, ...]:
     return at_axis(execution, execution.attrs.get("dim", 0), item)
 
 
-def _sliced(execution: Execution) -> tuple[Any, ...]:
+def _sliced(execution: OpExecution) -> tuple[Any, ...]:
     return _on_dim(execution, slice(*map(execution.attrs.get, ("start", "end", "step"))))
 
 
-def _split(execution: Execution) -> tuple[Any, ...]:
+def _split(execution: OpExecution) -> tuple[Any, ...]:
     sizes = execution.attrs.get("split_sizes", execution.attrs.get("split_size"))
     sizes = [sizes] * execution.slot if isinstance(sizes, int) else sizes
     return piece(execution, execution.attrs.get("dim", 0), sizes)
 
 
-def _subscript(execution: Execution) -> tuple[Any, ...]:
+def _subscript(execution: OpExecution) -> tuple[Any, ...]:
     given = [execution.load(k) for k, each in enumerate(execution.positions) if each == 1]
     if any(each is None for each in given):
         raise UnknownValue(1)
     return tuple(given.pop(0) if each else slice(None) for each in execution.attrs[INDEXED_AXES])
 
 
-def _mask_of(execution: Execution, shape: Shape) -> tuple[Any, ...]:
+def _mask_of(execution: OpExecution, shape: Shape) -> tuple[Any, ...]:
     return (np.broadcast_to(np.asarray(execution.argument(1), bool), shape),)
 
 
-def _class_axis(execution: Execution) -> int:
+def _class_axis(execution: OpExecution) -> int:
     return min(len(execution.shape()) - 1, 1)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
-from graphdbg.analysis.health.flags import Flag
+from graphdbg.analysis.health.flags import HealthFlag
 from graphdbg.analysis.health.tree import Health, Module
 from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.shell.command import Arguments, Command, Operand
@@ -94,9 +94,9 @@ def _cells(module: Module, indent: int, is_folded: bool) -> list[Cell]:
     ]
 
 
-def _flag_lines(flags: Sequence[Flag]) -> list[Line]:
+def _flag_lines(flags: Sequence[HealthFlag]) -> list[Line]:
     """One cause often shows in many modules, so each kind gets its share of the lines."""
-    by_word: dict[str, list[Flag]] = {}
+    by_word: dict[str, list[HealthFlag]] = {}
     for each in flags:
         by_word.setdefault(each.code.value, []).append(each)
     lines: list[Line] = []

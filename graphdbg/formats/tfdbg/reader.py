@@ -10,7 +10,7 @@ from graphdbg.formats.tfdbg import events, files, summaries
 from graphdbg.formats.tfdbg.events import Head
 from graphdbg.formats.tfdbg.files import TensorFile
 from graphdbg.formats.tfdbg.plumbing import Plumbing
-from graphdbg.formats.tfdbg.summaries import Facts
+from graphdbg.formats.tfdbg.summaries import TensorSummary
 from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph, Node, Translation, node_of
 from graphdbg.model.ordering import in_dependency_order, reachable
@@ -48,7 +48,7 @@ def read_run(root: Path, translation: Translation, folder: Path, number: int) ->
     started = min(times, default=0)
     records: list[TensorRecord] = []
     paths: list[Path] = []
-    known: list[Facts] = []
+    known: list[TensorSummary] = []
     for tensor, iteration in _ordered_executions(list(chosen), nodes):
         file = chosen[tensor, iteration]
         facts = _facts(root, file, problems)
@@ -132,16 +132,16 @@ def _ordered_executions(by_time: Sequence[Execution], nodes: Mapping[str, Node])
     return [each for each in ordered if each[0] in counts]
 
 
-def _facts(root: Path, file: TensorFile, problems: list[str]) -> Facts:
+def _facts(root: Path, file: TensorFile, problems: list[str]) -> TensorSummary:
     with _noting(problems), careful.reading(file.path):
         head = events.read_head(root, file.path)
         if file.debug_op == files.VALUE:
-            return Facts(head)
+            return TensorSummary(head)
         vector = events.read_value(root, file.path)
         if file.debug_op == files.NAN_COUNT:
             return summaries.from_nan_count(vector)
         return summaries.from_numeric_summary(vector)
-    return Facts(Head("?", None, DAMAGED))
+    return TensorSummary(Head("?", None, DAMAGED))
 
 
 def _notes(found: files.RunFiles) -> Iterator[str]:
@@ -164,7 +164,7 @@ def _notes(found: files.RunFiles) -> Iterator[str]:
 class _Counts(Mapping[int, NonFinite]):
     """tfdbg stores no counts beside values, so each is worked out when first asked for."""
 
-    def __init__(self, known: Sequence[Facts], load: Callable[[int], Array]) -> None:
+    def __init__(self, known: Sequence[TensorSummary], load: Callable[[int], Array]) -> None:
         self._known = known
         self._load = load
         self._counts: dict[int, NonFinite | None] = {}

@@ -13,30 +13,32 @@ from graphdbg.model.values import Array, NonFinite, Summary, count_non_finite, d
 ONLY_SUMMARY = "only a summary was dumped"
 
 
-class Facts(NamedTuple):
+class TensorSummary(NamedTuple):
     head: Head
     counts: NonFinite | None = None
     summary: Summary | None = None
 
 
-def from_nan_count(vector: Array) -> Facts:
+def from_nan_count(vector: Array) -> TensorSummary:
     (nan,) = map(int, vector)
-    return Facts(Head("?", None, ONLY_SUMMARY), NonFinite(nan, 0, 0, -1) if nan else None)
+    return TensorSummary(Head("?", None, ONLY_SUMMARY), NonFinite(nan, 0, 0, -1) if nan else None)
 
 
-def from_numeric_summary(vector: Array) -> Facts:
+def from_numeric_summary(vector: Array) -> TensorSummary:
     initialized, _, nan, below, negative, zero, positive, above = map(int, vector[:8])
     low, high, mean, variance = map(float, vector[8:12])
     # Early releases end the vector before the dtype.
     dtype = protos.stored_dtype(int(vector[12])) if len(vector) > 12 else "?"
     shape = tuple(map(int, vector[14:])) if len(vector) > 13 else None
     if not initialized:
-        return Facts(Head(dtype, None, Missing.UNINITIALIZED))
+        return TensorSummary(Head(dtype, None, Missing.UNINITIALIZED))
     summary = Summary(0, 0, 0, None, None, None, None)
     if negative + zero + positive:
         summary = Summary(negative, zero, positive, low, high, mean, math.sqrt(variance))
     counts = NonFinite(nan, below, above, -1)
-    return Facts(Head(dtype, shape, ONLY_SUMMARY), counts if counts.total else None, summary)
+    return TensorSummary(
+        Head(dtype, shape, ONLY_SUMMARY), counts if counts.total else None, summary
+    )
 
 
 def nan_count(value: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphdbg
-from graphdbg.analysis.health.flags import Code
+from graphdbg.analysis.health.flags import FlagCode
 from graphdbg.analysis.health.tree import Health
 from tests.support import console_on, started
 
@@ -220,7 +220,7 @@ def test_the_gates_of_a_cell_are_told_apart(tmp_path):
     model = torch.nn.Sequential(Cell(8, 8), torch.nn.Linear(8, 1))
     graphdbg.record(model, tmp_path)(torch.tensor(X))
     flags = Health(graphdbg.open_dump(tmp_path).latest).modules["0"].flags
-    named = [each.text.split()[-5] for each in flags if each.code is Code.SATURATED]
+    named = [each.text.split()[-5] for each in flags if each.code is FlagCode.SATURATED]
     assert named == ["sigmoid", "sigmoid_1"]
 
 
@@ -309,7 +309,7 @@ def test_a_new_lora_adapter_is_not_dead_but_a_frozen_zero_layer_beside_it_is(
     graphdbg.record(step, tmp_path)(torch.randn(8, 3, 4, 4))
     flags = Health(graphdbg.open_dump(tmp_path).latest).modules[""].flags
     assert bool(flags) == has_a_dead_layer
-    assert any(x.code is Code.DEAD and x.scope.endswith("5") for x in flags) == has_a_dead_layer
+    assert any(x.code is FlagCode.DEAD and x.scope.endswith("5") for x in flags) == has_a_dead_layer
 
 
 @pytest.mark.parametrize("mistake", ["another model", "zero_grad", "no step", None])

@@ -35,7 +35,7 @@ class Sign(NamedTuple):
     value: float | bool
 
 
-class Purpose(Enum):
+class Handling(Enum):
     """What the program does on purpose with a fault in a hiding place."""
 
     NONE = auto()
@@ -49,7 +49,7 @@ class HidingPlace(NamedTuple):
     op: Instruction
     value: Value
     hidden: Hidden
-    purpose: Purpose = Purpose.NONE
+    purpose: Handling = Handling.NONE
     sign: Sign | None = None
 
 
@@ -64,14 +64,14 @@ def hiding_places(outline: Outline) -> list[HidingPlace]:
     places = {each.value: each for each in _update_tests(outline, of_updates)}
     for each in tests:
         if each.value not in places and trials.is_one(each.op, each.value):
-            places[each.value] = HidingPlace(each.op, each.value, Hidden.NAN, Purpose.TRIAL)
+            places[each.value] = HidingPlace(each.op, each.value, Hidden.NAN, Handling.TRIAL)
     shown = screening.shown_in_results(outline)
     for op, value, hidden in _by_the_shared_rule(outline):
         place = HidingPlace(op, value, hidden, sign=_sign_of(outline, value, hidden))
         if op.meaning.op.name == "compare" and trials.is_one(op, value):
-            place = place._replace(purpose=Purpose.TRIAL, sign=None)
+            place = place._replace(purpose=Handling.TRIAL, sign=None)
         elif trials.chooses(op) and place.sign and _is_about_the_update(outline, place):
-            place = place._replace(purpose=Purpose.UPDATE)  # such as a limit on the gradient norm
+            place = place._replace(purpose=Handling.UPDATE)  # such as a limit on the gradient norm
         elif hidden is Hidden.NAN and screening.only_passes_on_nans(value, shown):
             continue
         _add(places, place)
@@ -85,9 +85,9 @@ def hiding_places(outline: Outline) -> list[HidingPlace]:
 
 def _add(places: dict[Value, HidingPlace], place: HidingPlace) -> None:
     known = places.setdefault(place.value, place)
-    if known.purpose is Purpose.NONE and place.purpose is not Purpose.NONE:
+    if known.purpose is Handling.NONE and place.purpose is not Handling.NONE:
         places[place.value] = place
-    elif known.purpose is Purpose.NONE and place.hidden not in known.hidden:
+    elif known.purpose is Handling.NONE and place.hidden not in known.hidden:
         places[place.value] = known._replace(hidden=_ANY_FAULT, sign=None)
 
 
@@ -205,8 +205,8 @@ def _as_a_test(outline: Outline, op: Instruction) -> HidingPlace | None:
     elif op.op_type in ("eq", "ne"):
         hidden, if_bad = Hidden.INFINITY, op.op_type == "eq"
     else:
-        return HidingPlace(op, values[0], _ANY_FAULT, Purpose.UPDATE)
-    return HidingPlace(op, values[0], hidden, Purpose.UPDATE, _flag(outline, Value(op), if_bad))
+        return HidingPlace(op, values[0], _ANY_FAULT, Handling.UPDATE)
+    return HidingPlace(op, values[0], hidden, Handling.UPDATE, _flag(outline, Value(op), if_bad))
 
 
 def _flag(outline: Outline, verdicts: Value, if_bad: bool) -> Sign | None:

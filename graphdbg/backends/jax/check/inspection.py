@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphdbg.backends.jax import arrays
-from graphdbg.backends.jax.check.hiding_places import HidingPlace, Purpose
+from graphdbg.backends.jax.check.hiding_places import Handling, HidingPlace
 from graphdbg.backends.jax.check.lookouts import Sighting
 from graphdbg.backends.jax.graph.instructions import Value
 from graphdbg.backends.jax.graph.outline import Outline
@@ -32,12 +32,12 @@ def inspection_of(
     if sightings:
         outline.name_instructions()
     suspects = [_suspect(outline, k, counts) for k, counts in faults.items()]
-    handled = {x: y for x, y in sightings.items() if x.purpose is not Purpose.NONE and y.is_known}
+    handled = {x: y for x, y in sightings.items() if x.purpose is not Handling.NONE and y.is_known}
     if not handled:
         names = dict.fromkeys(each.op.name for each in sightings if not suspects)
         return Inspection([*suspects, *(Suspect(x, Role.HIDING_PLACE) for x in names)])
     # Whatever else has seen this NaN, the program has dealt with it.
-    tests = [y for x, y in handled.items() if x.purpose is Purpose.UPDATE]
+    tests = [y for x, y in handled.items() if x.purpose is Handling.UPDATE]
     if tests:
         place = outline.loss_scale
         scale = None if place is None else float(arrays.own_part(arguments()[place]))

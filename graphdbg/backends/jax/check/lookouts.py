@@ -9,7 +9,7 @@ from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check import evaluation
-from graphdbg.backends.jax.check.hiding_places import HidingPlace, Purpose, hiding_places
+from graphdbg.backends.jax.check.hiding_places import Handling, HidingPlace, hiding_places
 from graphdbg.backends.jax.check.witnesses import Witnesses
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.rules.hidden_nans import Hidden
@@ -43,7 +43,7 @@ class Lookouts:
         witnessed = self.witnesses.signs
         self.always = _Look(outline, [x for x in self.places if x.sign not in witnessed])
         self.in_doubt = _Look(outline, [x for x in self.places if x.sign in witnessed])
-        self.has_purposes = any(each.purpose is not Purpose.NONE for each in self.places)
+        self.has_purposes = any(each.purpose is not Handling.NONE for each in self.places)
 
     def are_of_use(self, wants_suspects: bool) -> bool:
         """Lost updates are wanted in any case."""

@@ -13,9 +13,9 @@ from graphdbg.backends.jax import private
 from graphdbg.backends.jax.graph import shards
 from graphdbg.backends.jax.graph.instructions import (
     Cond,
-    Context,
     Instruction,
     Loop,
+    Provenance,
     Scan,
     Value,
     While,
@@ -44,7 +44,7 @@ _Values = list[list[Value]]
 class _Lane:
     """One shard's way through a jaxpr. Outside `shard_map` there is only one."""
 
-    context: Context
+    context: Provenance
     place: shards.Place = field(default_factory=dict)
     shard: tuple[str, ...] = ()
     """The scope that tells it from the lanes with which it shares a loop or branch."""
@@ -52,7 +52,7 @@ class _Lane:
     def within(self, *scope: str) -> "_Lane":
         return replace(self, context=self.context._replace(scope=(*self.context.scope, *scope)))
 
-    def shared(self) -> Context:
+    def shared(self) -> Provenance:
         """For a loop or branch that it goes through with the other lanes."""
         return self.context._replace(
             scope=tuple(x for x in self.context.scope if x not in self.shard)
@@ -66,7 +66,7 @@ class _Lane:
     def at(self, equation: Any) -> "_Lane":
         context, (scopes, transformations) = self.context, private.name_stack(equation)
         is_recomputed = _RECOMPUTED in scopes
-        context = Context(
+        context = Provenance(
             (*context.scope, *(x for x in scopes if x not in ("checkpoint", _RECOMPUTED))),
             (*context.tracebacks, equation.source_info.traceback),
             context.owner,
@@ -84,9 +84,9 @@ class Flattener:
         self.instructions: list[Instruction] = []
 
     def flatten(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
-        return self._inline(jaxpr, [_Lane(Context())], [list(arguments)])[0]
+        return self._inline(jaxpr, [_Lane(Provenance())], [list(arguments)])[0]
 
-    def _constant(self, value: Any, aval: Any, context: Context) -> Value:
+    def _constant(self, value: Any, aval: Any, context: Provenance) -> Value:
         op_type = "constant" if getattr(aval, "shape", ()) else "literal"
         made = Instruction(op_type, [], [aval], context, kind=Kind.CONSTANT, constant=value)
         if op_type == "literal" and not isinstance(value, jax.Array):

@@ -16,7 +16,7 @@ from graphdbg.model.values import is_inexact
 REARRANGING = ("broadcast_in_dim", "concatenate", "reshape", "squeeze", "stack")
 
 
-class Context(NamedTuple):
+class Provenance(NamedTuple):
     """Where an equation was written, and under which transformations."""
 
     scope: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class Instruction:
     op_type: str
     inputs: list[Value]
     avals: Sequence[Any]
-    context: Context = field(default_factory=Context)
+    context: Provenance = field(default_factory=Provenance)
     attrs: dict[str, Any] = field(default_factory=dict)
     apply: Callable[..., Sequence[Any]] | None = None
     """None for one that must not be run again."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from graphdbg.backends.jax import private
-from graphdbg.backends.jax.graph.instructions import Context
+from graphdbg.backends.jax.graph.instructions import Provenance
 from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.stacks import frame_at
 from graphdbg.model.graph import Stack
@@ -36,25 +36,25 @@ class Tracebacks:
         self._caller = caller
         self._places: dict[int, _Place] = {}
 
-    def _of(self, context: Context) -> list[_Place]:
+    def _of(self, context: Provenance) -> list[_Place]:
         tracebacks = [each for each in context.tracebacks if each is not None]
         for each in tracebacks:
             if id(each) not in self._places:
                 self._places[id(each)] = _read(each)
         return [self._places[id(each)] for each in tracebacks]
 
-    def stack(self, context: Context) -> Stack:
+    def stack(self, context: Provenance) -> Stack:
         return (*self._caller, *(frame for each in self._of(context) for frame in each.stack))
 
-    def keys(self, context: Context) -> list[Hashable]:
+    def keys(self, context: Provenance) -> list[Hashable]:
         """That of the op itself, and then those of the calls that it lies in."""
         keys = tuple(each.key for each in self._of(context))
         return [keys[:count] for count in range(len(keys), 0, -1)]
 
-    def is_in_a_rule(self, context: Context) -> bool:
+    def is_in_a_rule(self, context: Provenance) -> bool:
         return any(each.in_a_rule for each in self._of(context))
 
-    def function_of_jax(self, context: Context) -> str:
+    def function_of_jax(self, context: Provenance) -> str:
         """The one that the program has called, if the op lies inside its jaxpr."""
         places = self._of(context)
         is_inside = len(places) > 1 and all(x.file.startswith(_JAX) for x in places[-1].stack)

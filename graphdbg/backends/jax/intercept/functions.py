@@ -110,7 +110,7 @@ class JittedFunction:
         return program
 
     def _add(
-        self, observer: Observer, signature: Hashable, traced: private.Traced
+        self, observer: Observer, signature: Hashable, traced: private.TracedFunction
     ) -> Program | None:
         if len(self._programs) >= _MOST_PROGRAMS:
             del self._programs[next(iter(self._programs))]
@@ -125,7 +125,7 @@ class JittedFunction:
 class CompiledFunction:
     """One that the program has lowered and compiled ahead of time."""
 
-    def __init__(self, traced: private.Traced, function: Any) -> None:
+    def __init__(self, traced: private.TracedFunction, function: Any) -> None:
         self._traced, self._function = traced, function
         self._program: Program | None = None
         self._pace = Pace()
@@ -139,7 +139,7 @@ class CompiledFunction:
         return _observe(observer, JittedCall(self._program, leaves, proceed, self._pace, order))
 
 
-def _program(observer: Observer, function: Any, traced: private.Traced) -> Program | None:
+def _program(observer: Observer, function: Any, traced: private.TracedFunction) -> Program | None:
     try:
         return Program(traced, function)
     except Exception as error:

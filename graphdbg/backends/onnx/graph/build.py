@@ -10,7 +10,7 @@ import numpy as np
 
 from graphdbg.backends.onnx.graph.records import Records
 from graphdbg.backends.onnx.values import arrays_in, difference, joined
-from graphdbg.backends.rules.reconcile import Verdict, reconcile, verdict
+from graphdbg.backends.rules.reconcile import Agreement, reconcile, verdict
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array, all_finite, count_non_finite
 
@@ -72,7 +72,7 @@ def _compared(
         twins = capture.executions.get(tensor, [capture.given.get(tensor)])[-1]
         counts = (count_non_finite(joined(arrays_in(each))) for each in (value, twins))
         is_kept = arrays_in(twins) and records.values_of(tensor)
-        if not is_kept or verdict(*counts) is not Verdict.AGREES:
+        if not is_kept or verdict(*counts) is not Agreement.AGREES:
             real |= records.place_of(tensor, value)
         elif how := difference(value, twins):
             notes.append(f"{name} differs between the program's session and the second one{how}.")

@@ -27,7 +27,7 @@ class Source(NamedTuple):
     frame: Frame
 
 
-class Batch(NamedTuple):
+class TakenBatch(NamedTuple):
     tensors: Any
     dataset: Any
 
@@ -44,11 +44,11 @@ def note_batch(iterator: Any, batch: Any) -> None:
     _latest.batch, _latest.iterator = batch, weakref.ref(iterator)
 
 
-def latest_batch() -> Batch:
-    return Batch(_latest.batch, _latest.iterator and private.dataset_of(_latest.iterator()))
+def latest_batch() -> TakenBatch:
+    return TakenBatch(_latest.batch, _latest.iterator and private.dataset_of(_latest.iterator()))
 
 
-def sources_of(given: Mapping[str, Any], frame: FrameType, latest: Batch) -> dict[str, Source]:
+def sources_of(given: Mapping[str, Any], frame: FrameType, latest: TakenBatch) -> dict[str, Source]:
     """By the names of those given tensors that are a dataset, an iterator, or a batch of one."""
     batch = set(map(id, tf.nest.flatten(latest.tensors, expand_composites=True)))
     in_keras = (x.get("iterator") for name, x in keras_frames(frame) if name == "function")

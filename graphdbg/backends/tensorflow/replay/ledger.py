@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.rules.budget import BudgetedBuilder
-from graphdbg.backends.rules.reconcile import Verdict, verdict
+from graphdbg.backends.rules.reconcile import Agreement, verdict
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.containers import Source
@@ -63,7 +63,7 @@ class Ledger:
         self, program: Program, kept: KeptValues, replaced: Replaced | None, keeps_all: bool
     ) -> None:
         self.builder = BudgetedBuilder(keeps_all)
-        self.verdicts: dict[str, Verdict] = {}
+        self.verdicts: dict[str, Agreement] = {}
         """Of each tensor that has both a real value and a computed one."""
         self.values: dict[str, Any] = {}
         """Each tensor's latest value."""

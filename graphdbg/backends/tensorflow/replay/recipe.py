@@ -10,7 +10,7 @@ from typing import Unpack
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.rules.raised import with_raise
-from graphdbg.backends.rules.reconcile import Verdict, with_verdicts
+from graphdbg.backends.rules.reconcile import Agreement, with_verdicts
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.stacks import graph_with_sources
 from graphdbg.backends.tensorflow.graph.instructions import OpRole, instruction_for
@@ -69,7 +69,7 @@ class BaseRecipe(ABC):
         for _ in range(_MOST_DRAWS):
             replay = Replay(self._plan.program, self._kept, compute=True, keeps_all=keeps_all).run()
             replay.with_state()
-            if not (replay.redrawn and Verdict.ONLY_REAL in replay.ledger.verdicts.values()):
+            if not (replay.redrawn and Agreement.ONLY_REAL in replay.ledger.verdicts.values()):
                 break
         return replay
 

@@ -21,7 +21,7 @@ from graphdbg.backends.torch.intercept.call_log.environment import (
     environment,
     is_capturing,
 )
-from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External, Kind
+from graphdbg.backends.torch.intercept.call_log.log import CallKind, CallLog, Entry, External
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import (
     Heard,
@@ -205,7 +205,7 @@ class CallLogger(PausableMode):
         elif not traits.is_copy and (step or self.logs_between_steps(traits, args)):
             with step.internal() if step else Internal():  # a view, such as `.T` or `.data`
                 around = environment(result.requires_grad, None)
-                entry = self.log.add(Kind.FUNCTION, function, (args, {}), frame, around)
+                entry = self.log.add(CallKind.FUNCTION, function, (args, {}), frame, around)
                 self.log.finish(entry, result)
             self._bound_the_log()
 
@@ -221,7 +221,7 @@ class CallLogger(PausableMode):
         step = self.step
         if step is None:
             if self.logs_between_steps(traits, args):
-                return self._logged(Kind.FUNCTION, function, heard, traits)
+                return self._logged(CallKind.FUNCTION, function, heard, traits)
         elif private.in_function_transform():
             step.trace_from_now(_TRANSFORMS, is_late=False)
         elif traits.adds_hook:
@@ -234,7 +234,7 @@ class CallLogger(PausableMode):
                 self.log.add_collective([args, kwargs], result, frame, environment(False, None))
             return result
         else:
-            result = self._logged(Kind.FUNCTION, function, heard, traits)
+            result = self._logged(CallKind.FUNCTION, function, heard, traits)
             if frame.f_code.co_filename.endswith(private.SCALER_FILES):
                 step.note_scalers_call(args, result, frame)
             elif trainers.is_logging(function, frame) and not torch.is_grad_enabled():
@@ -263,7 +263,7 @@ class CallLogger(PausableMode):
         if step is not None and private.in_function_transform():
             step.trace_from_now(_TRANSFORMS, is_late=False)
         elif step is not None:
-            return self._logged(Kind.MODULE, module, heard)
+            return self._logged(CallKind.MODULE, module, heard)
         return self.paused(heard)
 
     def on_function(self, function: Any, heard: Heard) -> Any:
@@ -273,7 +273,7 @@ class CallLogger(PausableMode):
         if self.step is None or private.in_function_transform():
             return self.paused(heard)
         callee = _all_but_the_first if private.is_ddp_sink(function) else function.apply
-        return self._logged(Kind.FUNCTION, callee, heard)
+        return self._logged(CallKind.FUNCTION, callee, heard)
 
     def on_graph(self, graph: CompiledGraph, heard: Heard) -> Any:
         self._bound_the_log()
@@ -282,7 +282,7 @@ class CallLogger(PausableMode):
             self.before_forward(graph, heard)
         if self.step is None:
             return self.paused(heard)
-        return self._logged(Kind.GRAPH, graph, heard)
+        return self._logged(CallKind.GRAPH, graph, heard)
 
     def on_unwatched(self, _: Any, heard: Heard) -> Any:
         if is_capturing():
@@ -323,12 +323,12 @@ class CallLogger(PausableMode):
         with step.internal():
             around = environment(True, RandomState(with_others=False))
             entry = self.log.add(
-                Kind.BACKWARD, private.BACKWARD, (heard.args, heard.kwargs), heard.frame, around
+                CallKind.BACKWARD, private.BACKWARD, (heard.args, heard.kwargs), heard.frame, around
             )
             step.before_backward(entry, heard.args[0])
             reached = self.log.finish_backward(entry)
             self.earlier.trained.update(
-                x.callee for x in reached if x.kind in (Kind.MODULE, Kind.GRAPH)
+                x.callee for x in reached if x.kind in (CallKind.MODULE, CallKind.GRAPH)
             )
             if any(step.made_unheard(held) for each in reached for held in each.held):
                 step.trace_from_now(_STRAY, is_late=True)
@@ -339,7 +339,9 @@ class CallLogger(PausableMode):
         step.after_backward()
         return result
 
-    def _logged(self, kind: Kind, callee: Any, heard: Heard, traits: Traits | None = None) -> Any:
+    def _logged(
+        self, kind: CallKind, callee: Any, heard: Heard, traits: Traits | None = None
+    ) -> Any:
         """Makes a call as an entry. With no `traits` it is the program's own code."""
         step, log, entry, has_grad = self.step, self.log, None, torch.is_grad_enabled()
         _, args, kwargs, frame = heard
@@ -355,7 +357,7 @@ class CallLogger(PausableMode):
                 written = log.before_write(targets)
                 if entry.from_updated_weights and (step is None or step.has_updated):
                     log.note_following_weights(targets, is_partial=traits.name == "setitem")
-            elif kind is Kind.GRAPH and has_grad and step and step.record.call.is_a_trainers:
+            elif kind is CallKind.GRAPH and has_grad and step and step.record.call.is_a_trainers:
                 # The update may be compiled too, so there is no later moment for this.
                 log.keep_values(held.tensor for held in entry.held if held.is_weight)
         if entry is None:
@@ -386,12 +388,12 @@ class CallLogger(PausableMode):
         result = self._run(entry, heard)
         with step.internal():
             self.log.finish(entry, result)
-            if entry.kind is not Kind.FUNCTION and not step.went_backward:
+            if entry.kind is not CallKind.FUNCTION and not step.went_backward:
                 self._note_integers(step, entry, result, is_probed)
         if in_a_job and private.collectives_made() != collectives:
             step.note_exchange()
             step.trace_from_now(_TALKS, is_late=True)
-        if entry.kind is not Kind.FUNCTION:
+        if entry.kind is not CallKind.FUNCTION:
             self.after_forward(entry, result)
         return result
 
@@ -407,7 +409,7 @@ class CallLogger(PausableMode):
 
     def _run(self, entry: Entry | None, heard: Heard) -> Any:
         try:
-            is_a_module = entry is not None and entry.kind is Kind.MODULE
+            is_a_module = entry is not None and entry.kind is CallKind.MODULE
             return self.paused(heard, turns_on=is_a_module)
         except Exception as error:
             # The error is not kept, since its traceback holds the tensors of the failed call.

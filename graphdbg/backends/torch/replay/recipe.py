@@ -7,7 +7,7 @@ from functools import cached_property
 from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.outcome import Replaced, one_value_each
 from graphdbg.backends.rules.raised import with_raise
-from graphdbg.backends.rules.reconcile import Verdict, with_verdicts
+from graphdbg.backends.rules.reconcile import Agreement, with_verdicts
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import UNCERTAIN_PURPOSES, Purpose, weights_of
 from graphdbg.backends.torch.check.checker import Checker
@@ -15,16 +15,16 @@ from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.graph.build import Description
 from graphdbg.backends.torch.graph.raised import values_tested
 from graphdbg.backends.torch.intercept.call_log.log import (
+    CallKind,
     Entry,
     External,
-    Kind,
     Produced,
     with_ancestors,
 )
 from graphdbg.backends.torch.intercept.function_mode import thread
 from graphdbg.backends.torch.replay.reconcile import Symptoms
 from graphdbg.backends.torch.replay.record import StepRecord
-from graphdbg.backends.torch.replay.replay_tracer import Injection
+from graphdbg.backends.torch.replay.replay_tracer import Replacement
 from graphdbg.backends.torch.replay.runner import Manner, Replay
 from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.backends.torch.replay.trace.traced import Traced
@@ -90,18 +90,18 @@ class StepRecipe:
             traced = self._replay(entries, Manner(injections))
         return self._described(traced, is_real=False)[0]
 
-    def _injection(self, name: str, value: Array) -> Injection:
+    def _injection(self, name: str, value: Array) -> Replacement:
         _, baseline, description = self._baseline
         if self._record.live:
             name = _counterpart(name, self.run(True), self._described(baseline, is_real=False)[0])
         events = baseline.trace.events
         if name in description.literals:
             event, place = description.literals[name]
-            return Injection(events.index(event), place, True, value)
+            return Replacement(events.index(event), place, True, value)
         for number, event in enumerate(events):
             for place, each in enumerate(values_in(event.outputs)):
                 if description.names_of.get(each) == name:
-                    return Injection(number, place, False, value)
+                    return Replacement(number, place, False, value)
         raise GraphdbgError(
             f"{name} is no part of the replay, which leaves out the optimizer. "
             "Inject a tensor of the forward or backward pass."
@@ -172,7 +172,7 @@ class StepRecipe:
             return
         if first_nan := self._first_nan:
             yield with_ancestors([first_nan.entry])
-        ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is Kind.BACKWARD]
+        ends = [k + 1 for k, entry in enumerate(entries) if entry.kind is CallKind.BACKWARD]
         has_lost_weights = any(held.is_stale and held.is_weight for held in record.log.held)
         if ends and has_lost_weights and not purposes & {Purpose.LOSS, Purpose.GRADIENT}:
             yield with_ancestors(entries[ends[-1] :])  # the program's own update, alone
@@ -258,7 +258,7 @@ class StepRecipe:
             loss_scale=self._scaling.scale if traced.losses else None,
             batch={name_of[each]: record.call.batch_axis for each in batch},
         )
-        verdicts = {name_of[each]: Verdict.ONLY_REAL for each in symptoms.unreproduced}
+        verdicts = {name_of[each]: Agreement.ONLY_REAL for each in symptoms.unreproduced}
         return with_verdicts(run, verdicts, why="" if record.live else _NOT_SHOWN), description
 
     def _micro_batch(self, traced: Traced, entries: Sequence[Entry]) -> tuple[int, int] | None:
@@ -290,7 +290,7 @@ def _counterpart(name: str, shown: Run, replayed: Run) -> str:
 
 def _micro_batch_of(part: list[Entry], needed: list[Entry]) -> list[Entry]:
     """With what it depends on, and without the logging of the micro-batch before it."""
-    roots = (each for each in part if each.kind is Kind.BACKWARD or each in needed)
+    roots = (each for each in part if each.kind is CallKind.BACKWARD or each in needed)
     chosen = set(with_ancestors(roots))
     for entry in part:
         if all(made.entry in chosen or not made.entry.from_weights for made in entry.sources):

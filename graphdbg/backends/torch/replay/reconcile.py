@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from graphdbg.backends.rules.reconcile import Verdict, verdict
+from graphdbg.backends.rules.reconcile import Agreement, verdict
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.check.candidates import (
     UNCERTAIN_PURPOSES,
@@ -167,7 +167,7 @@ class Symptoms:
                 is_shown = self._shows_a_gradient or self._traced.skipped_backward
             elif each.purpose in (Purpose.LOSS, Purpose.RESULT, Purpose.TRIED):
                 replayed = shown[0].faults if shown else None
-                agrees = verdict(each.faults, replayed) is Verdict.AGREES
+                agrees = verdict(each.faults, replayed) is Agreement.AGREES
                 is_shown = agrees or self._shows_a_gradient
             else:
                 is_shown = has_state or self._shows_a_gradient

@@ -25,7 +25,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)')
 
 
 @dataclass(frozen=True, eq=False)
-class Injection:
+class Replacement:
     """A value to put in place of one that an earlier replay of the same entries gave."""
 
     event: int
@@ -38,7 +38,7 @@ class Injection:
 class ReplayTracer(Tracer):
     """Backs up what the replay writes to of the program's own, and applies injections."""
 
-    def __init__(self, injections: Sequence[Injection], poisons: bool) -> None:
+    def __init__(self, injections: Sequence[Replacement], poisons: bool) -> None:
         """With `poisons`, new memory is filled with NaN, which shows where it is read unset."""
         super().__init__(keeps_statistics=True)
         self.has_allocated = False
@@ -88,7 +88,7 @@ class ReplayTracer(Tracer):
     def after(self, event: Event) -> None:
         self._apply([each for each in self._injections if each.event < len(self.trace.events)])
 
-    def _apply(self, injections: list[Injection]) -> None:
+    def _apply(self, injections: list[Replacement]) -> None:
         for each in injections:
             self._injections.remove(each)
             tensor = values_in(self.trace.events[each.event].outputs)[each.place].tensor

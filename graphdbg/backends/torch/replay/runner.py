@@ -13,17 +13,17 @@ from graphdbg.backends.torch.check.candidates import Candidate
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, thaw
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER, RandomState, saved_state
 from graphdbg.backends.torch.intercept.call_log.log import (
+    CallKind,
     CallLog,
     Entry,
     External,
-    Kind,
     Produced,
     is_compiled,
     results_of,
 )
 from graphdbg.backends.torch.ops import UNTRACED
 from graphdbg.backends.torch.replay.generators import generators_in_reach
-from graphdbg.backends.torch.replay.replay_tracer import GraphRunner, Injection, ReplayTracer
+from graphdbg.backends.torch.replay.replay_tracer import GraphRunner, Replacement, ReplayTracer
 from graphdbg.backends.torch.replay.trace import retention
 from graphdbg.backends.torch.replay.trace.schemas import Operator
 from graphdbg.backends.torch.replay.trace.sites import OpSite
@@ -41,7 +41,7 @@ _OTHER_NUMBERS = (
 
 
 class Manner(NamedTuple):
-    injections: Sequence[Injection] = ()
+    injections: Sequence[Replacement] = ()
     as_compiled: bool = False
     """Compiled code ran compiled in the real step."""
     keeps_gradients: bool = False
@@ -134,26 +134,26 @@ class Replay:
 
     def _is_left_out(self, entry: Entry) -> bool:
         """What was done to the last step's gradients, or to a large model's, which are not kept."""
-        if not entry.from_gradients or entry.kind is Kind.BACKWARD or entry.awaits_backward:
+        if not entry.from_gradients or entry.kind is CallKind.BACKWARD or entry.awaits_backward:
             return False
         if self._went_backward:
             return self._is_large or self._manner.leaves_gradients_alone
-        return any(each.kind is Kind.BACKWARD for each in self._entries)
+        return any(each.kind is CallKind.BACKWARD for each in self._entries)
 
     def _replay(self, entry: Entry) -> None:
         args, kwargs = thaw(entry.arguments, self._resolve)
         site = entry.stack.site()
         callee = entry.callee
-        if entry.kind is Kind.COLLECTIVE:
+        if entry.kind is CallKind.COLLECTIVE:
             with private.Quiet():
                 self._results[entry] = [each.clone() for each in callee]
             self._tracer.trace.add(_COLLECTIVE, [list(args)], self._results[entry], site)
             return
         if entry.snapshot:
             entry.snapshot.install(self._weight, self._resolve, self._undoing)
-        elif entry.kind is Kind.GRAPH:
+        elif entry.kind is CallKind.GRAPH:
             callee = GraphRunner(callee.graph, self._tracer, site).run
-        elif entry.kind is Kind.BACKWARD and not self._before_backward(entry, args[0], site):
+        elif entry.kind is CallKind.BACKWARD and not self._before_backward(entry, args[0], site):
             return
         before = self._buffers_of(entry)
         try:

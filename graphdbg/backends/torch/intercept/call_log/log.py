@@ -38,7 +38,7 @@ _ENTRY_BYTES = 1500
 _MOST_FEEDS = 10_000
 
 
-class Kind(Enum):
+class CallKind(Enum):
     FUNCTION = auto()
     MODULE = auto()
     GRAPH = auto()
@@ -90,7 +90,7 @@ class Produced:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Entry:
-    kind: Kind
+    kind: CallKind
     callee: Any
     stack: CallStack
     environment: Environment
@@ -113,7 +113,7 @@ class Entry:
 
 def is_compiled(entry: Entry) -> bool:
     modules = entry.snapshot.modules() if entry.snapshot else ()
-    return entry.kind is Kind.GRAPH or any(map(private.is_compiled, modules))
+    return entry.kind is CallKind.GRAPH or any(map(private.is_compiled, modules))
 
 
 def results_of(entry: Entry, result: Any) -> list[Any]:
@@ -332,10 +332,15 @@ class CallLog:
                 self.values_before[id(weight)] = weight.detach().clone()
 
     def add(
-        self, kind: Kind, callee: Any, arguments: Any, frame: FrameType | None, around: Environment
+        self,
+        kind: CallKind,
+        callee: Any,
+        arguments: Any,
+        frame: FrameType | None,
+        around: Environment,
     ) -> Entry:
         assert private.is_quiet()
-        is_inline = kind is Kind.FUNCTION or kind is Kind.GRAPH
+        is_inline = kind is CallKind.FUNCTION or kind is CallKind.GRAPH
         size = _ENTRY_BYTES + (around.random.size if around.random else 0)
         entry = Entry(kind, callee, CallStack(frame), around, size)
         has_weights = False
@@ -354,7 +359,7 @@ class CallLog:
             return held
 
         entry.arguments = Freezer(keep).freeze(arguments)
-        if kind is Kind.MODULE:
+        if kind is CallKind.MODULE:
             entry.snapshot = ModuleSnapshot(callee, self.hold, keep)
             self.snapshots.append(entry.snapshot)
             entry.size += entry.snapshot.size
@@ -371,7 +376,7 @@ class CallLog:
             takes_gradients = takes_gradients or made.entry.from_gradients
             awaits_backward = awaits_backward or (made.requires_grad and made.entry.awaits_backward)
         entry.from_weights = has_weights or comes_from_weights
-        entry.from_updated_weights = from_updated and kind is Kind.FUNCTION
+        entry.from_updated_weights = from_updated and kind is CallKind.FUNCTION
         entry.from_gradients = takes_gradients
         entry.awaits_backward = around.has_grad and (has_weights or awaits_backward)
         self.has_used_updated_weights |= entry.from_updated_weights
@@ -386,7 +391,7 @@ class CallLog:
         if remade is None or not any(map(self.made, remade[1])):
             return None
         around = environment(tensor.requires_grad, None)
-        self.finish(self.add(Kind.FUNCTION, remade[0], (remade[1], {}), frame, around), tensor)
+        self.finish(self.add(CallKind.FUNCTION, remade[0], (remade[1], {}), frame, around), tensor)
         return self.made(tensor)
 
     def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> None:
@@ -416,7 +421,7 @@ class CallLog:
         # One that returns something may still be at work, and its tensors are read later.
         is_small = sum(each.nbytes for each in touched) <= _ALWAYS_COPIED_BYTES
         real = [each.clone() for each in touched] if result is None and is_small else touched
-        entry = self.add(Kind.COLLECTIVE, real, (tuple(taken), {}), frame, around)
+        entry = self.add(CallKind.COLLECTIVE, real, (tuple(taken), {}), frame, around)
         for index, tensor in enumerate(touched):
             self._made[id(tensor)] = Produced(entry, index, weakref.ref(tensor), False)
 
