@@ -32,6 +32,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the frameworks makes millions of objects, which the collector would go over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def heap_stays_small():
+    """Hides what a file's tests have imported or cached, as `small_heap` does at the start."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def small_heap():
     """Hides the imported frameworks from the collector and from graphdbg's searches of the heap.

@@ -64,7 +64,7 @@ def test_trainer_hunt(tmp_path):
 
 
 def test_keras_hunt():
-    done = python(ROOT / "examples" / "keras_hunt.py", preload="keras")
+    done = python(ROOT / "examples" / "keras_hunt.py", preload="tf_keras")
     assert done.returncode == 1 and "epoch 1, batch 4" in done.stderr
     assert "division by zero" in done.stderr and "estimate / price" in done.stderr
 

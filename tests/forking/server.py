@@ -19,11 +19,13 @@ from importlib.machinery import SourceFileLoader
 
 def preload(modules):
     """Says whether forks are safe. They are not if an import has started a thread."""
+    gc.disable()  # the imports make no garbage worth collecting
     for name in modules:
         with suppress(ImportError):  # the program will complain of it
             importlib.import_module(name)
     # As in conftest.py: graphdbg's searches of the heap need not pass the modules' objects.
     gc.freeze()
+    gc.enable()
     gc.get_freeze_count = lambda: 0
     if not os.fork():  # a first fork makes BLAS end its threads
         os._exit(0)

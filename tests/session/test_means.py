@@ -37,7 +37,8 @@ def test_the_loss_of_keras_is_that_of_the_batch_on_every_back_end(backend, tmp_p
 
 def test_a_guard_on_keras_says_when_the_mean_is_too_coarse_to_show_a_spike(tmp_path):
     source = FITS.replace("y[4 * 30 + 1] = 20", "y[0] = 1e7")
-    done = shell("run", "--spikes", script(tmp_path, source), preload="keras")
+    environment = {**os.environ, "KERAS_BACKEND": "tensorflow"}
+    done = shell("run", "--spikes", script(tmp_path, source), env=environment, preload="keras")
     assert done.returncode == 0 and done.stderr.count("A spike may go unseen") == 1
 
 

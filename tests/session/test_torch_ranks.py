@@ -59,12 +59,14 @@ def launch(tmp_path, monkeypatch):
 
 def check_dump(root):
     assert sorted(os.listdir(root)) == ["rank-0", "rank-1"]
-    answer = json.loads(shell("why", root, "--json").stdout)
+    answer = json.loads(shell("why", root, "--json", preload="graphdbg").stdout)
     assert (answer["rank"], answer["run"], answer["origin"]["line"]) == (1, 3, 10)
-    assert shell("why", root).stdout.startswith(
+    assert shell("why", root, preload="graphdbg").stdout.startswith(
         "The fault was born on rank 1. It then reached rank 0."
     )
-    assert "received from another process" in shell("why", root / "rank-0").stdout
+    assert (
+        "received from another process" in shell("why", root / "rank-0", preload="graphdbg").stdout
+    )
 
 
 def test_guard_ends_every_rank_and_why_names_the_one_to_blame(launch, tmp_path):
@@ -122,5 +124,5 @@ def test_an_unedited_job_is_unchanged_until_a_gradient_is_traced_to_its_rank(
     guarded = python(*launch(parallel, UNEDITED, runner))
     assert losses(guarded) == losses(bare) and len(losses(bare)) == 6
     assert (bare.returncode, guarded.returncode) == (0, 1)
-    answer = json.loads(shell("why", tmp_path / "dump", "--json").stdout)
+    answer = json.loads(shell("why", tmp_path / "dump", "--json", preload="graphdbg").stdout)
     assert (answer["rank"], answer["run"], answer["origin"]["line"]) == (1, 4, 13)
