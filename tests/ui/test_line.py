@@ -13,8 +13,8 @@ def test_completion_colour_and_saved_history(private_home):
         terminal.enter("", "tensors pass")
         terminal.wait_until(lambda: terminal.text.rstrip().endswith("graphdbg>"))
         terminal.enter("pt d_loss/Neg", "nan of 1")
-        assert b"\x1b[1;7;31mnan" in terminal.raw
         terminal.wait_until(lambda: terminal.text.rstrip().endswith("graphdbg>"))
+        assert b"\x1b[1;7;31mnan" in terminal.raw
         terminal.press("exit\r")
         assert terminal.exit_status() == 0
     assert (private_home / "XDG_STATE_HOME/graphdbg/history").stat().st_mode & 0o077 == 0
