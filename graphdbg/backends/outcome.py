@@ -46,6 +46,8 @@ class Update(NamedTuple):
     """Tells apart the scalers or optimizers of one call."""
     is_trial: bool = False
     """It is a sampler's proposal or a line search's try, so that losing it costs no training."""
+    is_presumed: bool = False
+    """The call has handed its NaN to a loop of the program's, which may or may not drop it."""
 
 
 class Reading(NamedTuple):

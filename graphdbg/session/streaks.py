@@ -49,7 +49,7 @@ class Streak(NamedTuple):
         scale, first = self.latest.scale, self.first_scale
         if scale is not None and first is not None and (self.length == 1 or scale < first):
             run.skipped = Skipped(scale, self.length)
-        elif not self.latest.is_trial:
+        elif not (self.latest.is_trial or (self.latest.is_presumed and self.length == 1)):
             run.notes = (*run.notes, self._in_words())
 
     def _in_words(self) -> str:

@@ -1,5 +1,6 @@
 """Python stacks and their source files."""
 
+import dis
 import inspect
 import linecache
 import os
@@ -8,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -92,6 +93,21 @@ def users_line() -> Frame | None:
         if owner_of(each.f_code.co_filename) is Owner.USER:
             return frame(each.f_code.co_filename, line, each.f_code.co_name)
     return None
+
+
+def is_in_a_loop() -> bool:
+    """Whether the call in progress was made from a loop, so that another is likely to follow."""
+    return any(
+        start <= each.f_lasti <= end
+        for each, _ in traceback.walk_stack(None)
+        if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK
+        for start, end in _loops_in(each.f_code)
+    )
+
+
+@lru_cache(256)
+def _loops_in(code: CodeType) -> list[tuple[int, int]]:
+    return [(x.argval, x.offset) for x in dis.get_instructions(code) if "JUMP_BACKWARD" in x.opname]
 
 
 def stack_at(error: BaseException) -> Stack:

@@ -53,6 +53,8 @@ class Guard(BaseObserver):
         self._announcements = Announcements()
         self._unrecovered: dict[Hashable, Examined] = {}
         """For each streak of lost updates, the fault to report if the program ends in it."""
+        self._handed_over: dict[Hashable, Examined] = {}
+        """For each streak of presumed losses, its first fault, which the program may yet use."""
 
     def _response_for(self, on_fault: str) -> Raise:
         # With no cycle, the guard is freed, and sums up, as soon as the program drops it.
@@ -73,6 +75,7 @@ class Guard(BaseObserver):
     def after_fork(self) -> None:
         super().after_fork()
         self._unrecovered.clear()
+        self._handed_over.clear()
         self._prompt = None
         self._response = self._response_for(self.options.on_fault)
 
@@ -116,12 +119,20 @@ class Guard(BaseObserver):
     def _judge(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:
         for recovered in self._unrecovered.keys() - self._streaks.current.keys():
             del self._unrecovered[recovered]
+        for recovered in self._handed_over.keys() - self._streaks.current.keys():
+            dropped = self._handed_over.pop(recovered)
+            self._say_lost(dropped.run.number, None, dropped)
         if turn.has_stopped:
             return
         suspects = [each for each in reading.suspects if not self._is_ignored(each.name)]
         is_contained = all(each.role is not Role.STATE for each in suspects)
-        if turn.streak and reading.updates and is_contained:
-            self._judge_lost_update(turn, outcome, turn.streak, bool(suspects))
+        streak = turn.streak if reading.updates and is_contained else None
+        if streak and (streak.key in self._handed_over or not streak.latest.is_presumed):
+            self._judge_lost_update(turn, outcome, streak, bool(suspects))
+        elif self._handed_over and not streak and any(x.counts and x.counts.nan for x in suspects):
+            fault = self._handed_over.popitem()[1]  # the program has not dropped its NaN
+            self._stop_at(turn)
+            self._response.to_fault(fault)
         elif suspects:
             self._judge_suspects(turn, outcome, suspects)
 
@@ -135,8 +146,12 @@ class Guard(BaseObserver):
         with self._announcements.before_a_replay(turn, suspects):
             examined = self._examine(turn, outcome)
         if examined and examined.report.findings:
-            self._stop_at(turn)
-            self._response.to_fault(examined)
+            if turn.streak and turn.streak.latest.is_presumed and not self._response.goes_on:
+                self._handed_over[turn.streak.key] = examined
+                close_at_exit(self)
+            else:
+                self._stop_at(turn)
+                self._response.to_fault(examined)
         elif examined and (doubts := examined.report.diagnosis.doubts):
             self.say_once(doubts[0].code, f"In run #{turn.number}: {doubts[0]}")
         elif examined:
@@ -154,8 +169,10 @@ class Guard(BaseObserver):
     ) -> None:
         """The program has dealt with a NaN itself. It is stopped only if it does not recover."""
         update = streak.latest
-        # A scaler's overflows are by design, and so are a sampler's rejections.
-        is_unusual = not update.is_trial and (update.scale is None or has_suspects)
+        # A scaler's overflows are by design, and so are a sampler's rejections. Of presumed
+        # losses, the first has been examined already.
+        is_expected = update.is_trial or update.is_presumed
+        is_unusual = not is_expected and (update.scale is None or has_suspects)
         is_first = is_unusual and (self._response.goes_on or "lost" not in self._said)
         examined = self._examine(turn, outcome) if is_first or streak.needs_a_look else None
         fault = examined if examined and examined.report.findings else None
@@ -170,21 +187,26 @@ class Guard(BaseObserver):
             if fault:
                 self._unrecovered[streak.key] = fault
                 close_at_exit(self)
-            if not update.is_trial:
-                self._say_lost(turn, streak, fault)
+            if not is_expected:
+                self._say_lost(turn.number, update.scale, fault)
 
-    def _say_lost(self, turn: Turn, streak: Streak, fault: Examined | None) -> None:
+    def _say_lost(self, number: int, scale: float | None, fault: Examined | None) -> None:
         if "lost" in self._said:
             return
-        who = "The program" if streak.latest.scale is None else "The loss scaler"
+        who = "The program" if scale is None else "The loss scaler"
         why = f": {title_of(fault.report.findings[0])}" if fault else ""
         self.say_once(
-            "lost" if fault or streak.latest.scale is None else "scaler",
-            f"{who} skipped the update of run #{turn.number}, which was not finite{why}. "
+            "lost" if fault or scale is None else "scaler",
+            f"{who} skipped the update of run #{number}, which was not finite{why}. "
             "It will be stopped only if it does not recover.",
         )
 
     def _judge_the_ending(self) -> None:
+        # Only a program that has skipped an update before is trusted to have dropped this NaN.
+        handed_over, self._handed_over = self._handed_over, {}
+        if handed_over and "lost" not in self._said:
+            self._unrecovered.clear()
+            self._response.to_fault(handed_over.popitem()[1])
         while self._unrecovered:
             key, fault = self._unrecovered.popitem()
             streak = self._streaks.current.get(key)
@@ -235,6 +257,7 @@ class Guard(BaseObserver):
         turn.has_stopped = True
         self._unread.clear()
         self._unrecovered.clear()
+        self._handed_over.clear()
         if not self._response.goes_on:
             self._announcements = Announcements()
             if turn.reading:  # a call that stops at a checkpoint has no later reading
