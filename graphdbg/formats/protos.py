@@ -3,6 +3,7 @@
 import importlib
 import math
 import sys
+from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -169,6 +170,25 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return number, position + index + 1
     raise ValueError("a number has no end")
+
+
+def fields_of(data: bytes, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field of an encoded message: its number, its start, its content's start, and its end."""
+    while position < end:
+        key, content = read_varint(data, position)
+        match key & 7:
+            case 0:
+                size = read_varint(data, content)[1] - content
+            case 2:
+                size, content = read_varint(data, content)
+            case 1 | 5:
+                size = 8 if key & 7 == 1 else 4
+            case _:
+                raise ValueError("it is no protocol buffer")
+        if content + size > end:
+            raise ValueError("a field runs past its end")
+        yield key >> 3, position, content, content + size
+        position = content + size
 
 
 def split_name(name: str) -> tuple[str, int]:

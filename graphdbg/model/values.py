@@ -125,7 +125,7 @@ def gathered(view: Array) -> Array:
     pieces = []
     for piece in np.split(view, range(length, view.shape[axis], length), axis):
         pieces.append(gathered(piece).copy())
-        _release_pages(view)
+        release_pages(view)
     return np.concatenate(pieces, axis)
 
 
@@ -145,10 +145,10 @@ def chunks(array: Array, start: int = 0) -> Iterator[tuple[int, Array]]:
     for offset in range(start, array.size, CHUNK_ELEMENTS):
         yield offset, widened(flat[offset : offset + CHUNK_ELEMENTS])
         if array.size > CHUNK_ELEMENTS:
-            _release_pages(array)
+            release_pages(array)
 
 
-def _release_pages(array: Array) -> None:
+def release_pages(array: Array) -> None:
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj

@@ -3,8 +3,9 @@
 A session gives only its declared outputs, and a model has no state. So the program's own session
 makes every call untouched, and all else comes from further sessions of the same model, given the
 same feeds. The *twin* has graph optimization off and every value as an output; it is built only
-when a run is asked for. A check builds a session only for a model in which a fault can hide from
-the results, as under an ArgMax.
+when a run is asked for. It is a chain of *segments*, each a session of its own, if the model has
+bodies to see into or its values would not fit. A check builds sessions only for a model in which a
+fault can hide from the results, as under an ArgMax.
 
 A program may have onnxruntime and lack the onnx package, which is therefore imported late.
 """

@@ -103,23 +103,4 @@ def read_head(root: Path, path: Path) -> Head:
 
 def _find(data: bytes, position: int, end: int, *wanted: int) -> tuple[int, int, int] | None:
     """Where the first such field begins, and where its content begins and ends."""
-    while position < end:
-        begin = position
-        tag, position = protos.read_varint(data, position)
-        match tag & 7:
-            case 0:
-                size, position = 0, protos.read_varint(data, position)[1]
-            case 1:
-                size = 8
-            case 2:
-                size, position = protos.read_varint(data, position)
-            case 5:
-                size = 4
-            case _:
-                raise ValueError("it is no valid Event")
-        if position + size > end:
-            raise ValueError("a field runs past its end")
-        if tag >> 3 in wanted:
-            return begin, position, position + size
-        position += size
-    return None
+    return next((x[1:] for x in protos.fields_of(data, position, end) if x[0] in wanted), None)

@@ -1,7 +1,8 @@
 """Looks at the tensors in which a fault could hide from a call's results.
 
-A session gives only its declared outputs. So unless those tensors are feeds, each call is made once
-more, on a session that has only the nodes that lead to them.
+A session gives only its declared outputs. So unless those tensors are feeds or weights, each call
+is made once more, with only the nodes that lead to them. That must not double the job's memory:
+each tensor comes out as one number, and the large weights stay on disk.
 """
 
 import math
@@ -9,13 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import onnxruntime
 from onnx import TensorProto, numpy_helper
 
+from graphdbg.backends.onnx.check.weights import mapped_weights, portions_of
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.graph.outline import Block, Outline, element_name
-from graphdbg.backends.onnx.replay.exposed import ExposedSession
-from graphdbg.backends.onnx.replay.options import CallOptions, entries_only
-from graphdbg.backends.onnx.replay.rewrite import Exposure
+from graphdbg.backends.onnx.graph.outline import Block, Instruction, Outline, element_name
+from graphdbg.backends.onnx.graph.source import ModelSource
+from graphdbg.backends.onnx.replay.interpreter import Interpreter, Visitor
+from graphdbg.backends.onnx.replay.options import CallOptions
+from graphdbg.backends.onnx.replay.overrides import Overrides
+from graphdbg.backends.onnx.replay.segment import Plan
 from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.backends.outcome import Role, Suspect
 from graphdbg.backends.rules.hidden_nans import (
@@ -27,56 +32,62 @@ from graphdbg.backends.rules.hidden_nans import (
     lookouts,
 )
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import node_of
-from graphdbg.model.values import count_non_finite, is_finite
+from graphdbg.model.values import Array, count_non_finite, is_finite, release_pages
 
 _LARGEST_LITERAL = 4096  # elements; a larger constant is taken for a weight, and is not read
 
 
 class Lookouts:
-    def __init__(self, session: Any, model: Model, found: Sequence[Lookout[str]]) -> None:
+    def __init__(
+        self, session: Any, model: Model, source: ModelSource, found: Sequence[Lookout[str]]
+    ) -> None:
         self._found = found
-        self._types = {each.name: each.type for each in session.get_inputs()}
-        self._fed: dict[str, str] = {}
-        self._bad_weights: dict[str, list[Any]] = {}
-        inner = set()
-        for tensor in {each.tensor for each in found}:
-            node = model.outline.graph.node(tensor)
-            if node.op_type == "Input":
-                self._fed[tensor] = node.aliases[0]
-            elif node.op_type != "Initializer":
-                inner.add(tensor)
-            elif node.name in model.weights and not is_finite(model.weights[node.name]):
-                self._bad_weights[tensor] = [model.weights[node.name]]
-        level = session.get_session_options().graph_optimization_level
-        plan = Exposure(only=frozenset(map(node_of, inner)))
-        self._exposed = ExposedSession(session, model, plan, level) if inner else None
-        unseen = inner - self._exposed.tensors if self._exposed else inner
-        self._unseen = sorted({each.node for each in found if each.tensor in unseen})
-
-    def raise_once_if_incomplete(self) -> None:
-        unseen, self._unseen = self._unseen, []
-        if unseen:
-            raise GraphdbgError(
-                f"a NaN could hide in {', '.join(unseen[:3])}, whose input is of a type that "
-                "cannot be inferred or read"
-            )
+        outline, tensors = model.outline, frozenset(each.tensor for each in found)
+        is_all_fed = all(outline.graph.node(each).op_type == "Input" for each in tensors)
+        self._overrides = Overrides(session, model)
+        mapped = {} if is_all_fed else mapped_weights(model, source, self._overrides.shared())
+        settings = {
+            "graph_optimization_level": session.get_session_options().graph_optimization_level,
+            # In the model's order and with no arena, each tensor is freed once it is summed.
+            "execution_order": onnxruntime.ExecutionOrder.PRIORITY_BASED,
+            "enable_cpu_mem_arena": False,
+            "enable_mem_pattern": False,
+        }
+        self._portions = portions_of(model, mapped)
+        cuts = self._portions.keys()
+        plan = Plan(tensors, summed=tensors, replaced=mapped, cuts=cuts, settings=settings)
+        self._interpreter = Interpreter(session, model, plan)
+        self._in_weights = _Faults({})
+        for tensor in tensors & outline.initializers.keys():
+            weight = mapped[tensor] if tensor in mapped else self._interpreter.weight(tensor, None)
+            self._in_weights.add(tensor, weight)
 
     def suspects(self, feeds: Mapping[str, Any], call: CallOptions) -> list[Suspect]:
-        values: dict[str, list[Any]] = self._bad_weights | {
-            tensor: [readable(feeds.get(name), self._types[name])]
-            for tensor, name in self._fed.items()
-        }
-        if self._exposed and self._exposed.tensors:
-            options = call.given if call.takes_adapters else entries_only(call.given)
-            values |= self._exposed.run(feeds, options)
-        nodes = (each.node for each in self._found if _sees(each, values.get(each.tensor, ())))
+        faults = _Faults(self._portions)
+        adapted, options = self._overrides.adapted(call)
+        self._interpreter.run({**feeds, **adapted}, options, faults)
+        if faults.notes:
+            raise GraphdbgError(faults.notes[0])
+        seen = self._in_weights.seen | faults.seen
+        nodes = (x.node for x in self._found if x.hidden & seen.get(x.tensor, Hidden.NOTHING))
         return [Suspect(node, Role.HIDING_PLACE) for node in dict.fromkeys(nodes)]
 
 
-def _sees(lookout: Lookout[str], executions: Sequence[Any]) -> bool:
-    arrays = (array for each in executions for array in arrays_in(each))
-    return any(lookout.hidden.is_in(count_non_finite(each)) for each in arrays)
+class _Faults(Visitor):
+    def __init__(self, portions: Mapping[str, Sequence[Array]]) -> None:
+        super().__init__()
+        self._portions = portions
+        self.seen: dict[str, Hidden] = {}
+
+    def leave(self, instruction: Instruction) -> None:
+        for weight in self._portions.get(instruction.name, ()):
+            release_pages(weight)
+
+    def add(self, tensor: str, value: Any, sources: Sequence[Any] = ()) -> None:
+        for counts in filter(None, map(count_non_finite, arrays_in(readable(value)))):
+            # In a sum, a NaN would cover an infinity. But whatever hides the one hides a NaN too.
+            kind = Hidden.NAN if counts.nan else Hidden.INFINITY
+            self.seen[tensor] = self.seen.get(tensor, kind) | kind
 
 
 def lookouts_in(model: Model, results: Sequence[str]) -> list[Lookout[str]]:

@@ -1,17 +1,51 @@
-"""Which tensors need no look, to tell that a whole run is finite."""
+"""Tells that a whole run is finite, with a look at fewer tensors than a capture takes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from onnx import TensorProto
 
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.replay.rewrite import Exposure
+from graphdbg.backends.onnx.replay.interpreter import Interpreter, Visitor
+from graphdbg.backends.onnx.replay.segment import Plan
+from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.backends.rules.screening import screening
+from graphdbg.model.values import is_finite, is_inexact
 
 
-def screening_plan(model: Model) -> Exposure:
-    """Hides the tensors whose NaN or infinity would show in a later one."""
-    if model.random or _uses_float16(model):
-        # A random draw could not be shown again, and float16 overflows only where it is an output.
-        return Exposure()
+class Screen:
+    def __init__(self, original: Any, model: Model) -> None:
+        self._interpreter = Interpreter(original, model, _plan(model))
+
+    def passes(self, feeds: Mapping[str, Any], options: Any) -> bool:
+        look = _Look(self._interpreter.plan)
+        try:
+            self._interpreter.run(feeds, options, look)
+        except Exception:
+            return False  # a capture will tell what failed
+        return look.is_clean and not look.notes
+
+
+class _Look(Visitor):
+    is_clean = True
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self._sized = plan.sized
+
+    def add(self, tensor: str, value: Any, sources: Sequence[Any] = ()) -> None:
+        if tensor in self._sized:
+            self.is_clean &= bool(value)
+            return
+        # A fault cannot show in a tensor that has no elements.
+        for array in arrays_in(readable(value)):
+            self.is_clean &= is_finite(array) if array.size else not is_inexact(array.dtype)
+
+
+def _plan(model: Model) -> Plan:
+    """Leaves out the tensors whose NaN or infinity would show in a later one."""
+    if _uses_float16(model):  # which overflows only where it is an output
+        return Plan()
     graph, instructions = model.outline.graph, model.outline.top.instructions
     ops = [
         (graph.meaning(each.name), graph.nodes[each.name].inputs, f"{each.name}:0")
@@ -19,7 +53,7 @@ def screening_plan(model: Model) -> Exposure:
     ]
     outputs = {tensor for each in instructions for tensor, _ in each.outputs}
     covered, sized = screening(ops, outputs)
-    return Exposure(hidden=frozenset(covered), sized=frozenset(sized & covered))
+    return Plan(model.outline.names.keys() - (covered - sized), sized & covered & outputs)
 
 
 def _uses_float16(model: Model) -> bool:

@@ -1,22 +1,17 @@
 """Makes a run of what the twin gave, and holds it against the program's own results."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.graph.records import Records
 from graphdbg.backends.onnx.values import arrays_in, difference, joined
 from graphdbg.backends.rules.reconcile import Agreement, reconcile, verdict
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array, all_finite, count_non_finite
-
-if TYPE_CHECKING:
-    from graphdbg.backends.onnx.graph.model import Model
-    from graphdbg.backends.onnx.replay.twin import TwinRun
 
 DOUBTFUL = (
     "The second session does not give the program's results, so its copy of the weights that were "
@@ -30,16 +25,12 @@ _HALF_NOTE = (
 
 
 def build_run(
-    model: Model,
-    capture: TwinRun,
-    fetches: Sequence[str],
-    results: Mapping[str, Any],
-    keeps_all: bool,
+    model: Model, records: Records, fetches: Sequence[str], results: Mapping[str, Any]
 ) -> Run:
     """`results` are the program's own, by ONNX name. A changed replay has none."""
-    graph, records = model.outline.graph, Records(model, capture, keeps_all)
-    real, differences = _compared(model, capture, records, results)
-    notes = [*capture.notes, *differences]
+    graph = model.outline.graph
+    real, differences = _compared(model, records, results)
+    notes = [*dict.fromkeys(records.notes), *differences]
     if model.random:
         notes.append(
             f"Random ops ({', '.join(model.random[:3])}) draw again in the second session, "
@@ -54,13 +45,13 @@ def build_run(
     inputs = (f"{name}:0" for name in model.outline.top.inputs.values())
     feeds = {tensor: joined(found) for tensor in inputs if (found := records.values_of(tensor))}
     run = records.builder.build(
-        graph, [*fetches, *items], feeds, capture.failure, notes, batch=dict.fromkeys(feeds)
+        graph, [*fetches, *items], feeds, records.failure, notes, batch=dict.fromkeys(feeds)
     )
     return reconcile(run, real, _WHY_IT_DIFFERS) if real else run
 
 
 def _compared(
-    model: Model, capture: TwinRun, records: Records, results: Mapping[str, Any]
+    model: Model, records: Records, results: Mapping[str, Any]
 ) -> tuple[dict[str, Array], list[str]]:
     """The results that must take the twin's place, and notes on those that only differ."""
     real: dict[str, Array] = {}
@@ -69,7 +60,7 @@ def _compared(
         if not arrays_in(value):
             continue
         tensor = model.outline.graph.aliases[name]
-        twins = capture.executions.get(tensor, [capture.given.get(tensor)])[-1]
+        twins = records.results.get(tensor)
         counts = (count_non_finite(joined(arrays_in(each))) for each in (value, twins))
         is_kept = arrays_in(twins) and records.values_of(tensor)
         if not is_kept or verdict(*counts) is not Agreement.AGREES:
@@ -79,13 +70,11 @@ def _compared(
     return real, notes
 
 
-def with_failure(run: Run, model: Model, real: Failure | None) -> Run:
+def with_failure(run: Run, real: Failure | None) -> Run:
     """Puts the program's own failure, or its lack of one, in place of the twin's."""
     twins, notes = run.error, list(run.notes)
     if twins and real:
         real = real._replace(node=twins.node)
-        if twins.node and all(x.name != twins.node for x in model.outline.top.instructions):
-            notes.append(f"{twins.node} failed inside a body, whose values are lost with the run.")
     elif twins:
         notes.append(f"Only the second session failed, so tensors are absent: {twins.message}")
     elif real:

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,6 @@ from graphdbg.backends.onnx.values import dtype_of, is_native, is_small_float
 from graphdbg.model.values import Array, all_finite, is_finite
 
 KEPT_EXTERNAL_BYTES = 16 << 20
-_BATCHED_SCAN_OPSET = 8
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
@@ -27,25 +25,17 @@ class Model:
         if copies:
             copies.redirect(proto)
             folder = str(copies.folder)
-        self.proto = _prepared(proto, needs_types)
-        self.weights_folder = _resolve_external(self.proto, folder)
-        versions = {each.domain: each.version for each in self.proto.opset_import}
-        self.opset: int = versions.get("", versions.get("ai.onnx", 0))
-        self.has_batched_scans = self.opset == _BATCHED_SCAN_OPSET
-        self.outline = self._outlined()
+        if proto.functions:
+            proto = onnx.inliner.inline_local_functions(proto)
+        self.has_bodies = any(map(subgraphs, proto.graph.node))
+        if needs_types or self.has_bodies:
+            with suppress(Exception):  # the types are then taken from the values
+                proto = onnx.shape_inference.infer_shapes(proto)
+        self.proto = proto
+        self.weights_folder = _resolve_external(proto, folder)
+        self.outline = Outline(proto)
         nodes = self.outline.graph.nodes.values()
         self.random = [node.name for node in nodes if node.op_type.startswith(_RANDOM)]
-
-    def _outlined(self) -> Outline:
-        """A batched Scan is outlined with its lengths last, so its inputs match its body's."""
-        nodes = _nodes_in(self.proto.graph) if self.has_batched_scans else ()
-        scans = [node for node in nodes if node.op_type == "Scan"]
-        for node in scans:
-            node.input.append(node.input.pop(0))
-        outline = Outline(self.proto)
-        for node in scans:
-            node.input.insert(0, node.input.pop())
-        return outline
 
     @cached_property
     def weights(self) -> dict[str, Array]:
@@ -56,7 +46,7 @@ class Model:
         for name, tensor in sorted(tensors, key=lambda item: math.prod(item[1].dims)):
             if not _is_external(tensor):
                 kept[name] = onnx.numpy_helper.to_array(tensor)
-            elif (mapped := self._mapped(tensor)) is not None:
+            elif (mapped := self.mapped(tensor)) is not None:
                 room -= mapped.nbytes
                 if room >= 0 or not is_finite(mapped):
                     kept[name] = mapped
@@ -66,7 +56,10 @@ class Model:
     def weights_are_finite(self) -> bool:
         return all_finite(self.weights.values())
 
-    def _mapped(self, tensor: Any) -> Array | None:
+    def mapped(self, tensor: Any) -> Array | None:
+        """An external tensor, in its file. None for another, or if no array can hold it."""
+        if not _is_external(tensor):
+            return None
         element, shape = element_name(tensor.data_type), tuple(tensor.dims)
         entries = {each.key: each.value for each in tensor.external_data}
         path = os.path.join(self.weights_folder, entries["location"])
@@ -76,22 +69,6 @@ class Model:
         if not size:
             return np.empty(shape, dtype_of(element))
         return np.asarray(np.memmap(path, dtype_of(element), "r", offset, (size,))).reshape(shape)
-
-
-def _nodes_in(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for body in subgraphs(node):
-            yield from _nodes_in(body)
-
-
-def _prepared(model: Any, needs_types: bool) -> Any:
-    if model.functions:
-        model = onnx.inliner.inline_local_functions(model)
-    if needs_types or any(map(subgraphs, model.graph.node)):
-        with suppress(Exception):  # the run then says which values it lacks
-            model = onnx.shape_inference.infer_shapes(model)
-    return model
 
 
 def _is_external(tensor: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import onnx
@@ -16,6 +16,7 @@ from graphdbg.model.graph import Graph, Kind, Node, Schema
 from graphdbg.model.ordering import in_dependency_order
 
 _BODIES = {"If": ("then_branch", "else_branch"), "Loop": ("body",), "Scan": ("body",)}
+_BATCHED_SCAN_OPSET = 8
 _LITERALS = frozenset(["Constant", "ConstantOfShape"])
 
 
@@ -25,32 +26,28 @@ class Instruction:
     proto: Any
     inputs: list[str]
     """Tensor names, with "" for an input that is left out."""
-    bodies: list["Block"]
+    reads: list[str]
+    """The tensors that it takes, also those that its bodies take from outside."""
+    is_a_batched_scan: bool
+    bodies: list["Block"] = field(default_factory=list)
 
-    @property
+    @cached_property
     def outputs(self) -> list[tuple[str, str]]:
         """Each tensor's name, with its ONNX name."""
         return [(f"{self.name}:{k}", each) for k, each in enumerate(self.proto.output) if each]
 
-    @property
-    def marker(self) -> str:
-        """Names the value that tells which branch ran, or how many iterations."""
-        return f"{self.name}:runs"
-
-    def nodes(self) -> Iterator[str]:
-        """Its own name, and that of each node in its bodies."""
-        yield self.name
-        for body in self.bodies:
-            yield from body.inputs.values()
-            for each in body.instructions:
-                yield from each.nodes()
+    def inner_tensors(self) -> Iterator[str]:
+        """The inputs, the weights and the results of the nodes in its bodies."""
+        for block in (each for body in self.bodies for each in body.blocks()):
+            yield from (f"{name}:0" for name in (*block.inputs.values(), *block.weights))
+            yield from (tensor for each in block.instructions for tensor, _ in each.outputs)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (each for each in self.proto.attribute if each.name == name)
         return next(map(onnx.helper.get_attribute_value, found), default)
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     proto: Any
     inputs: dict[str, str] = field(default_factory=dict)
@@ -86,8 +83,15 @@ class Outline:
         self._aliased = {name for node in model.graph.node for name in node.output}
         self.elements: dict[str, int] = {}
         """The ONNX element type of each tensor for which the model states one."""
+        self.types: dict[str, Any] = {}
+        self.names: dict[str, str] = {}
+        """The ONNX name of each tensor."""
+        self.initializers: dict[str, Any] = {}
         self.top = self._block(model.graph, "", ChainMap(), None, [])
+        self.inner_tensors = {x for each in self.top.instructions for x in each.inner_tensors()}
         self.graph = Graph(self._nodes, self._stacks.sources(), TRANSLATION)
+        self.feeds = {self.graph.aliases[each.name] for each in model.graph.input}
+        """The tensors that can be fed, which may include weights."""
 
     def _aliases(self, prefix: str, names: Any) -> tuple[str, ...]:
         """Bodies may reuse a name, which then stays with its first owner."""
@@ -100,11 +104,11 @@ class Outline:
     ) -> Block:
         block, visible = Block(graph), outer.new_child()
         weights = {each.name: each for each in graph.initializer}
-        weights |= {each.values.name: None for each in graph.sparse_initializer}
+        weights |= {each.values.name: each for each in graph.sparse_initializer}
 
         def declare(value: str, op_type: str, kind: Kind, inputs: tuple[str, ...] = ()) -> str:
             name = self._names.take(prefix + value.removeprefix("/" if prefix else ""))
-            visible[value] = f"{name}:0"
+            visible[value], self.names[f"{name}:0"] = f"{name}:0", value
             aliases = self._aliases(prefix, [value])
             self._nodes.append(Node(name, op_type, inputs, kind=kind, aliases=aliases))
             return name
@@ -118,15 +122,19 @@ class Outline:
                 first = tuple(filter(None, given[k : k + 1]))
                 block.inputs[value] = declare(value, f"{owner.op_type}Input", Kind.OP, first)
         for value, tensor in weights.items():
-            block.weights[declare(value, "Initializer", Kind.CONSTANT)] = tensor
-            if tensor:
-                self.elements[visible[value]] = tensor.data_type
+            name = declare(value, "Initializer", Kind.CONSTANT)
+            self.initializers[f"{name}:0"] = tensor
+            block.weights[name] = tensor if isinstance(tensor, onnx.TensorProto) else None
+            if block.weights[name]:
+                self.elements[f"{name}:0"] = tensor.data_type
         for node in _in_order(list(graph.node)):
             block.instructions.append(self._instruction(node, prefix, visible))
         block.outputs = [visible.get(each.name, "") for each in graph.output]
         for info in (*graph.input, *graph.value_info, *graph.output):
-            if info.name in visible and info.type.tensor_type.elem_type:
-                self.elements[visible[info.name]] = info.type.tensor_type.elem_type
+            if info.name in visible and info.type.WhichOneof("value"):
+                self.types.setdefault(visible[info.name], info.type)
+                if element := info.type.tensor_type.elem_type:
+                    self.elements[visible[info.name]] = element
         return block
 
     def _instruction(self, node: Any, prefix: str, visible: ChainMap[str, str]) -> Instruction:
@@ -134,13 +142,19 @@ class Outline:
         version = self._versions.get(domain, 0)
         own = node.name or next(filter(None, node.output), node.op_type)
         name = node.name = self._names.take(prefix + own.removeprefix("/" if prefix else ""))
-        instruction = Instruction(name, node, [visible.get(each, "") for each in node.input], [])
+        operands = [visible.get(each, "") for each in node.input]
+        is_batched = node.op_type == "Scan" and version == _BATCHED_SCAN_OPSET
+        if is_batched:  # with its lengths last, its inputs match those of its body
+            operands.append(operands.pop(0))
+        reads = [visible[each] for each in _read_by(node) if each in visible]
+        instruction = Instruction(name, node, operands, reads, is_batched)
         for key in _BODIES.get(node.op_type, ()) if not domain else ():
             inner = f"{name}/" if key == "body" else f"{name}/{key.removesuffix('_branch')}/"
             instruction.bodies.append(
                 self._block(instruction.attribute(key), inner, visible, node, instruction.inputs)
             )
         visible.update({value: tensor for tensor, value in instruction.outputs})
+        self.names.update(instruction.outputs)
         metadata = {each.key: each.value for each in getattr(node, "metadata_props", ())}
         given = {each.name: _attribute(each) for each in node.attribute}
         attrs = _defaults(node.op_type, version, domain) | given
@@ -179,18 +193,18 @@ def _in_order(nodes: list[Any]) -> list[Any]:
     makers = {name: k for k, node in enumerate(nodes) for name in node.output if name}
 
     def needs(k: int) -> list[int]:
-        return [makers[name] for name in read_by(nodes[k]) if name in makers]
+        return [makers[name] for name in _read_by(nodes[k]) if name in makers]
 
     return [nodes[k] for k in in_dependency_order(range(len(nodes)), needs)]
 
 
-def read_by(node: Any) -> set[str]:
+def _read_by(node: Any) -> set[str]:
     """The ONNX names of its inputs, and of what its bodies take from outside."""
     names = set(node.input)
     for graph in subgraphs(node):
         own = {each.name for each in (*graph.input, *graph.initializer)}
         own.update(name for each in graph.node for name in each.output)
-        names |= {each.name for each in graph.output}.union(*map(read_by, graph.node)) - own
+        names |= {each.name for each in graph.output}.union(*map(_read_by, graph.node)) - own
     return names
 
 

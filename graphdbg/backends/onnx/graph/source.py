@@ -6,12 +6,12 @@ import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from graphdbg.formats.protos import read_varint
+from graphdbg.formats.protos import fields_of
 from graphdbg.model.errors import GraphdbgError, describe
 
 _LARGEST_KEPT_BYTES = 1 << 16
-_LENGTH_DELIMITED = 2
-_FIXED_SIZES = {1: 8, 5: 4}
+_PLAIN_DATA = (4, 9, 10)  # a tensor's float_data, raw_data and double_data
+_SPAN = "graphdbg.span"
 # By field number, the messages of onnx.proto that can hold a tensor.
 _HOLDS = {
     "model": {7: "graph"},
@@ -58,6 +58,15 @@ class ModelSource:
                 ".onnx file or its bytes, not a .ort one."
             ) from error
 
+    def take_left_out(self, tensor: Any) -> bytes | None:
+        """The data that `parsed` has left out of a tensor. None if it has been taken."""
+        spans = [each.value.split() for each in tensor.external_data if each.key == _SPAN]
+        if not spans:
+            return None
+        del tensor.external_data[:]
+        with self._data() as data:
+            return bytes(data[slice(*map(int, spans[0]))])
+
     def _data(self) -> AbstractContextManager[Any]:
         if self._file is None:
             return nullcontext(self._given)
@@ -67,20 +76,19 @@ class ModelSource:
 
 def _stripped(data: bytes, message: str, start: int, end: int) -> bytes:
     """Works on protobuf's encoding, since a parser would copy all the weights."""
+    import onnx
+
     parts = []
-    while start < end:
-        key, after_key = read_varint(data, start)
-        field, wire_type = divmod(key, 8)
-        content, length = after_key, _FIXED_SIZES.get(wire_type, 0)
-        if not length:
-            number, content = read_varint(data, after_key)
-            length = number if wire_type == _LENGTH_DELIMITED else 0
-        if length > _LARGEST_KEPT_BYTES and field in _HOLDS[message]:
-            inner = _stripped(data, _HOLDS[message][field], content, content + length)
-            parts += [data[start:after_key], _varint(len(inner)), inner]
-        elif length <= _LARGEST_KEPT_BYTES or message != "tensor":
-            parts.append(data[start : content + length])
-        start = content + length
+    for field, begin, content, after in fields_of(data, start, end):
+        is_large = after - content > _LARGEST_KEPT_BYTES
+        if is_large and field in _HOLDS[message]:
+            inner = _stripped(data, _HOLDS[message][field], content, after)
+            parts += [_varint(field << 3 | 2), _varint(len(inner)), inner]
+        elif is_large and message == "tensor" and field in _PLAIN_DATA:
+            span = {"key": _SPAN, "value": f"{content} {after}"}
+            parts.append(onnx.TensorProto(external_data=[span]).SerializeToString())
+        else:
+            parts.append(data[begin:after])
     return b"".join(parts)
 
 

@@ -1,10 +1,11 @@
 """One call on an InferenceSession. The program always gets its own session's results."""
 
 import copy
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -51,12 +52,21 @@ class SessionCall:
         """The feeds, in the forms that the runtime takes."""
         return dict(self.arguments[1])
 
+    def arrays(self) -> dict[str, Any]:
+        """The feeds, with each tensor as an array if one can hold it."""
+        feeds = {}
+        with suppress(TypeError, ValueError):  # bad feeds are for the runtime to refuse
+            for name, value in self.given().items():
+                kind = self.watched.input_types.get(name, "")
+                found = None if isinstance(value, dict) else readable(value, kind)
+                feeds[name] = value if found is None or "map(" in kind else found
+        return feeds
+
     @cached_property
     def inputs(self) -> dict[str, Any]:
         """Copies, since the program may fill the same buffers again."""
-        types = self.watched.input_types
-        given = self.given().items()
-        return {name: copy.deepcopy(readable(value, types.get(name, ""))) for name, value in given}
+        feeds = self.arrays().items()
+        return {k: copy.deepcopy(x) if isinstance(x, np.ndarray | list) else x for k, x in feeds}
 
     def feeds(self) -> Mapping[str, Array]:
         with suppress(Exception):  # bad feeds are for the runtime to refuse
@@ -93,6 +103,12 @@ class BoundCall(SessionCall):
             self._kept = self.inputs
 
 
+@cache
+def _threads_of(process: int) -> ThreadPoolExecutor:
+    """A forked process has lost its parent's."""
+    return ThreadPoolExecutor(thread_name_prefix="graphdbg-screen")
+
+
 class _Execution(Execution):
     """A model has no state, so the feeds are all that a replay needs."""
 
@@ -106,11 +122,10 @@ class _Execution(Execution):
     def prepare(self) -> None:
         call = self._call
         call.keep_inputs()
-        if self._needs.check is Level.ALL and call.watched.twin.can_screen:
+        if self._needs.check is Level.ALL:
             # Beside the program's run, whose idle threads spin and would slow a later one.
-            thread = ThreadPoolExecutor(1, "graphdbg-screen")
-            self._screening = thread.submit(call.watched.twin.screen, call.given(), call.options)
-            thread.shutdown(wait=False)
+            screen = call.watched.twin.is_all_finite
+            self._screening = _threads_of(os.getpid()).submit(screen, call.arrays(), call.options)
 
     def run(self) -> Any:
         return self._call.run_bare()
@@ -124,14 +139,11 @@ class _Execution(Execution):
             return
         arrays = {name: joined(arrays_in(x)) for name, x in results.items() if arrays_in(x)}
         self._suspects = suspects_from(faults_in(arrays), Role.RESULT)
-        passed_the_screen = self._screening is not None and self._screening.result()
-        if needs.check is Level.ALL and not self._suspects:
-            self._all_finite = self._recipe.is_all_finite(passed_the_screen)
+        self._all_finite = bool(self._screening and self._screening.result() and not self._suspects)
         if self._suspects or self._all_finite:
             return
         if lookouts := call.watched.lookouts(tuple(results)):
-            self._suspects = lookouts.suspects(call.given(), call.options)
-            lookouts.raise_once_if_incomplete()
+            self._suspects = lookouts.suspects(call.arrays(), call.options)
 
     def read(self, is_last: bool) -> Reading:
         results = self._recipe.results.items()

@@ -61,12 +61,9 @@ class WatchedSession:
 
         if self._copies and self._copies.are_lost:
             return None
-        # A guard reads the weights only if it must, and does not keep them.
         model = self._model(with_weights=False)
         found = lookouts_in(model, results)
-        if any(model.outline.graph.node(each.tensor).op_type != "Input" for each in found):
-            model = self._model(with_weights=True)
-        return Lookouts(self.session, model, found) if found else None
+        return Lookouts(self.session, model, self._source, found) if found else None
 
     @cached_property
     def twin(self) -> "Twin":

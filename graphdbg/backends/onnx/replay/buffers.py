@@ -10,14 +10,10 @@ import faulthandler
 import math
 import os
 import re
-import shutil
 import signal
-import tempfile
 import warnings
-import weakref
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -32,6 +28,7 @@ from graphdbg.backends.onnx.replay.options import (
     configure,
     own_session,
 )
+from graphdbg.temporary import temporary_folder
 
 LOST = (
     "The weights that the session was given in memory can no longer be read, so only its inputs "
@@ -41,14 +38,18 @@ _PROBE_SECONDS = 30
 _COPY_SECONDS = 600
 
 
-def external_tensors(graph: Any) -> Iterator[tuple[str, Any]]:
-    """Each with the name of its value."""
+def tensors_in(graph: Any) -> Iterator[tuple[str, Any]]:
+    """The weights and the constants, also in bodies, each with the name of its value."""
     found = [(each.name, each) for each in graph.initializer]
     for node in graph.node:
         found += [(node.output[0], each.t) for each in node.attribute if each.HasField("t")]
         for body in subgraphs(node):
-            yield from external_tensors(body)
-    yield from (each for each in found if each[1].data_location == onnx.TensorProto.EXTERNAL)
+            yield from tensors_in(body)
+    yield from found
+
+
+def external_tensors(graph: Any) -> Iterator[tuple[str, Any]]:
+    return (x for x in tensors_in(graph) if x[1].data_location == onnx.TensorProto.EXTERNAL)
 
 
 def copy_buffers(session: Any, model: Any, folder: str) -> "Copies | None":
@@ -94,8 +95,7 @@ class Copies:
     are_lost = False
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="graphdbg-weights-"))
-        weakref.finalize(self, _remove, self.folder, os.getpid())
+        self.folder = temporary_folder(self)
 
     def redirect(self, model: Any) -> None:
         for number, (_, tensor) in enumerate(external_tensors(model.graph)):
@@ -135,8 +135,3 @@ def _fail_quietly() -> None:
     faulthandler.disable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # not as a forked worker of the program's ends
-        shutil.rmtree(folder, ignore_errors=True)

@@ -66,6 +66,26 @@ def own_session(model: bytes, options: Any, providers: Sequence[str], **settings
     return session
 
 
+def session_like(
+    original: Any, proto: Any, weights_folder: str, disabled: Sequence[str] = (), **settings: Any
+) -> Any:
+    """Of `proto`, with the original's options and providers. `disabled` names optimizer passes."""
+    with borrowed(original.get_session_options(), **settings) as options:
+        names, given = original.get_providers(), original.get_provider_options()
+        providers = providers_like(names, given, options)
+        if weights_folder:
+            configure(options, WEIGHTS_FOLDER, weights_folder)
+        # Idle threads that spin would take cores from the program's own session.
+        configure(options, "session.intra_op.allow_spinning", "0")
+        return own_session(
+            proto.SerializeToString(),
+            options,
+            list(providers),
+            provider_options=list(providers.values()),
+            disabled_optimizers=list(disabled),
+        )
+
+
 def configure(options: Any, key: str, value: str) -> None:
     """An entry cannot be removed, but these are read only as a session is made."""
     with suppress(RuntimeError):  # raised if the entry is not set
@@ -102,11 +122,15 @@ def entries_only(given: Any) -> Any:
 
 
 def run_with(
-    session: Any, names: Sequence[str] | None, feeds: Mapping[str, Any], given: Any
+    session: Any,
+    names: Sequence[str] | None,
+    feeds: Mapping[str, Any],
+    given: Any,
+    way: str = "run",
 ) -> list[Any]:
     """The `terminate` flag is meant for the program's own run, so it does not stop this one."""
     # Through the class, since `graphdbg run` observes the method of every instance.
-    run = onnxruntime.InferenceSession.run
+    run = getattr(onnxruntime.InferenceSession, way)
     if given and not given.terminate:
         try:
             return list(run(session, names, feeds, given))

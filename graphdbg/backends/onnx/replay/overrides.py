@@ -13,7 +13,13 @@ import onnxruntime
 from onnx import helper
 
 from graphdbg.backends.onnx.graph.model import Model
-from graphdbg.backends.onnx.replay.options import CPU, borrowed, own_session
+from graphdbg.backends.onnx.replay.options import (
+    CPU,
+    CallOptions,
+    borrowed,
+    entries_only,
+    own_session,
+)
 
 _UNTOUCHED = [0] * 7  # a shape that no weight has
 
@@ -27,14 +33,20 @@ class Overrides:
         """OrtValues by ONNX name, from `add_initializer`. The program may change them in place."""
         return self._shared_probe(None)
 
-    def adapted(self, run_options: Any) -> dict[str, Any]:
-        """OrtValues by ONNX name, from the active adapters. They win over feeds."""
+    def adapted(self, call: CallOptions) -> tuple[dict[str, Any], Any]:
+        """The active adapters' OrtValues by ONNX name, and RunOptions that are without them.
+
+        They are fed instead, since a segment refuses an adapter for an input that it lacks.
+        """
         try:
-            return self._adapter_probe(run_options) if run_options else {}
+            values = self._adapter_probe(call.given) if call.given else {}
         except Exception as error:
             if "INVALID_ARGUMENT" not in str(error):
                 raise
-            return {}  # options that the program's own session refuses too
+            values = {}  # options that the program's own session refuses too
+        if not values:
+            return {}, call.given
+        return values if call.takes_adapters else {}, entries_only(call.given)
 
     @cached_property
     def _shared_probe(self) -> Callable[[Any], dict[str, Any]]:

@@ -1,52 +1,54 @@
-"""Splits a capture into portions that fit the free memory.
+"""Where to cut a capture, so that its values fit the free memory.
 
-A session gives all its outputs at once. So where the values do not fit, the model is run several
-times, each time for the values of some of its nodes.
+A session gives all its outputs at once. So where the values do not fit, the model is run as several
+segments, and each value is let go after the last that reads it.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from graphdbg.backends.onnx.graph.outline import Block
-from graphdbg.backends.onnx.replay.exposed import ExposedSession
-from graphdbg.backends.onnx.replay.rewrite import Exposure
+from graphdbg.backends.onnx.graph.model import Model
+from graphdbg.backends.onnx.replay.interpreter import Interpreter, Visitor
+from graphdbg.backends.onnx.replay.segment import Plan
 from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.backends.rules import budget
 
 _BYTES_PER_ELEMENT = 4
 
 
+class _Sizes(Visitor):
+    def add(self, tensor: str, value: Any, sources: Sequence[Any] = ()) -> None:
+        self.latest[tensor] = value
+
+
 class Portions:
-    def __init__(self, top: Block) -> None:
-        self._instructions = top.instructions
+    def __init__(self, original: Any, model: Model) -> None:
+        self._original, self._model = original, model
         self._safe_feed_size = -1.0
         """Feeds of up to so many elements are known to give values that fit."""
 
-    def of(
-        self, feeds: Mapping[str, Any], options: Any, build: Callable[[Exposure], ExposedSession]
-    ) -> dict[int, frozenset[str]]:
-        """The nodes of each portion, by the place of its first node. Empty if all fit."""
+    def cuts(self, feeds: Mapping[str, Any], options: Any) -> frozenset[str]:
+        """The last node of each portion that another follows."""
         fed = sum(array.size for each in feeds.values() for array in arrays_in(readable(each)))
         if fed <= self._safe_feed_size:
-            return {}
-        tensors = frozenset(tensor for each in self._instructions for tensor, _ in each.outputs)
-        try:
-            sizes = build(Exposure(with_bodies=False, sized=tensors)).run(feeds, options)
-        except Exception:  # a sequence has no size, and a capture will tell of any other failure
-            sizes = {}
+            return frozenset()
+        top, sizes = self._model.outline.top.instructions, _Sizes()
+        plain = (x for x in top if not x.bodies and "Sequence" not in x.proto.op_type)
+        tensors = frozenset(tensor for each in plain for tensor, _ in each.outputs)
+        with suppress(Exception):  # the capture will tell of it
+            Interpreter(self._original, self._model, Plan(tensors, tensors)).run(
+                feeds, options, sizes
+            )
         limit = budget.room(keeps_all=True) / 2  # the run keeps values too
-        portions: dict[int, set[str]] = {}
-        total, room = 0, -math.inf
-        for place, each in enumerate(self._instructions):
-            size = _BYTES_PER_ELEMENT * sum(int(sizes.get(x, [0])[0]) for x, _ in each.outputs)
-            if size > room:
-                portion = portions[place] = set()
-                room = limit
-            portion.update(each.nodes())
-            total, room = total + size, room - size
-        if len(portions) > 1:
-            return {place: frozenset(each) for place, each in portions.items()}
-        # The values of an attention layer grow with the square of the feeds.
-        self._safe_feed_size = max(fed, 1) * math.sqrt(limit / max(total, 1))
-        return {}
+        cuts, filled = set(), 0
+        for each in top:
+            made = (int(sizes.latest.get(tensor, 0)) for tensor, _ in each.outputs)
+            filled += _BYTES_PER_ELEMENT * sum(made)
+            if filled >= limit:
+                cuts.add(each.name)
+                filled = 0
+        if not cuts:  # the values of an attention layer grow with the square of the feeds
+            self._safe_feed_size = max(fed, 1) * math.sqrt(limit / max(filled, 1))
+        return frozenset(cuts)

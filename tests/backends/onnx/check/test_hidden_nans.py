@@ -1,12 +1,16 @@
 """ONNX's own ways to hide a NaN. The contract suite has those that all frameworks share."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 
 import graphdbg
-from graphdbg.backends.onnx.check import hidden_nans
+from graphdbg.backends.onnx.replay import segment
+from tests.backends.onnx.models import INT, model, node
 
 HEADER = '<ir_version: 10, opset_import: ["": 20, "com.microsoft": 1]>'
 HEALTHY, BAD = np.float32([[1, 2, 3]]), np.float32([[1, -2, 3]])
@@ -34,6 +38,11 @@ HIDING = {
         { y = If<
             then_branch = t() => (int64[1, 1] a) { origin = Log(x)  a = ArgMax<axis=1>(origin) },
             else_branch = e() => (int64[1, 1] b) { b = ArgMin<axis=1>(x) }>(yes) }""",
+    "in a branch, where no type can be inferred": """(int64[1, 3] y) <bool yes = {1}>
+        { y = If<
+            then_branch = t() => (int64[1, 3] a)
+                { origin = Log(x)  g = com.microsoft.FastGelu(origin)  a = ArgMax(g) },
+            else_branch = e() => (int64[1, 3] b) { b = ArgMin(x) }>(yes) }""",
 }
 
 
@@ -70,7 +79,7 @@ def test_it_depends_on_the_results_that_are_asked_for():
     ids=["a float result shows it", "it is a feed", "arithmetic on shapes"],
 )
 def test_no_second_session_is_built_without_need(text, monkeypatch, capsys):
-    monkeypatch.setattr(hidden_nans, "ExposedSession", None)
+    monkeypatch.setattr(segment, "session_like", None)
     graphdbg.guard(session_of(text)).run(None, {"x": BAD})
     assert not capsys.readouterr().err
 
@@ -81,11 +90,43 @@ def test_a_weight_that_only_a_comparison_reads():
         graphdbg.guard(session_of(text)).run(None, {"x": HEALTHY})
 
 
-def test_a_place_that_cannot_be_looked_at_is_said_once(capsys):
-    text = """(int64[1, 1] y) <bool yes = {1}> { y = If<
-        then_branch = t() => (int64[1, 1] a) { g = com.microsoft.FastGelu(x)  a = ArgMax(g) },
-        else_branch = e() => (int64[1, 1] b) { b = ArgMin(x) }>(yes) }""".replace("1, 1", "1, 3")
-    guarded = graphdbg.guard(session_of(text))
-    for _ in range(2):
+def large_classifier(way, folder):
+    """Its weight has a column that gives a negative number, once x has a positive sum."""
+    weight = np.ones((3, 50_000), np.float32)
+    weight[:, 7] = -1
+    nodes = [node("MatMul", "x w", "z"), node("Log", "z", "origin"), node("ArgMax", "origin", "y")]
+    inputs = ["x", "w"] if way == "listed as an input" else ["x"]
+    proto = model(nodes, inputs, [("y", INT)], w=np.abs(weight) if way == "shared" else weight)
+    options, held = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(weight)
+    if way == "shared":
+        options.add_initializer("w", held)
+    if way == "bytes":
+        return onnxruntime.InferenceSession(proto.SerializeToString()), held
+    onnx.save(proto, folder / "model.onnx", save_as_external_data=way == "external")
+    return onnxruntime.InferenceSession(folder / "model.onnx", options), held
+
+
+@pytest.mark.parametrize("way", ["file", "bytes", "external", "shared", "listed as an input"])
+def test_a_large_weight_is_fed_and_not_copied_into_the_session(way, tmp_path, monkeypatch, capsys):
+    sizes, make = [], segment.session_like
+
+    def measuring(original, proto, *arguments, **settings):
+        sizes.append(len(proto.graph.initializer))
+        return make(original, proto, *arguments, **settings)
+
+    monkeypatch.setattr(segment, "session_like", measuring)
+    target, _held = large_classifier(way, tmp_path)
+    guarded = graphdbg.guard(target)
+    guarded.run(None, {"x": HEALTHY * 0})
+    assert sizes == [0] and not list(Path(tempfile.gettempdir()).rglob("*"))
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +origin \(Log"):
         guarded.run(None, {"x": HEALTHY})
-    assert capsys.readouterr().err.count("a NaN could hide in y/then/a") == 1
+    assert "The program goes on" not in capsys.readouterr().err
+
+
+def test_the_models_file_may_be_overwritten_meanwhile(tmp_path, capsys):
+    guarded = graphdbg.guard(large_classifier("file", tmp_path)[0])
+    guarded.run(None, {"x": HEALTHY * 0})
+    (tmp_path / "model.onnx").write_bytes(b"")
+    guarded.run(None, {"x": HEALTHY * 0})
+    assert not capsys.readouterr().err

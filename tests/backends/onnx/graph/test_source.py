@@ -3,6 +3,7 @@ import pytest
 from onnx import numpy_helper
 
 from graphdbg.backends.onnx.graph.source import ModelSource
+from graphdbg.backends.onnx.replay.buffers import tensors_in
 from graphdbg.model.errors import GraphdbgError
 from tests.backends.onnx.models import graph, model, node
 
@@ -21,11 +22,12 @@ def test_only_the_data_of_large_tensors_is_left_out(is_a_file, tmp_path):
     data, path = proto.SerializeToString(), tmp_path / "model.onnx"
     path.write_bytes(data)
     source = ModelSource(str(path) if is_a_file else data)
-    constant, choice, _ = proto.graph.node
-    inner = [each.g.initializer[0] for each in choice.attribute]
-    for tensor in (proto.graph.initializer[0], constant.attribute[0].t, *inner):
-        tensor.ClearField("raw_data")
-    assert source.parsed(with_weights=False) == proto
+    stripped = source.parsed(with_weights=False)
+    assert stripped.ByteSize() < 1000
+    for _, tensor in tensors_in(stripped.graph):
+        if left_out := source.take_left_out(tensor):
+            tensor.raw_data = left_out
+    assert stripped == proto
     assert source.parsed(with_weights=True).SerializeToString() == data
 
 

@@ -71,13 +71,17 @@ def test_a_bad_call_raises_what_the_bare_one_does(names, feeds, tmp_path):
 
 
 def test_an_error_in_a_branch_names_the_inner_node(tmp_path):
-    bad, good = (graph([node("Add", f"a {b}", "r", "add")], [], ["r"]) for b in ("pair", "a"))
+    bad, good = (
+        graph([node("Abs", "a", "size"), node("Add", f"size {b}", "r", "add")], [], ["r"])
+        for b in ("pair", "a")
+    )
     nodes = [node("Neg", "x", "a"), node("If", "yes", "y", "if", then_branch=bad, else_branch=good)]
     with pytest.raises(Exception, match="Add node"):
         target = session(nodes, pair=[1, 2], yes=np.bool_(True))
         graphdbg.record(target, tmp_path).run(None, feed(1, 2, 3))
     run = graphdbg.open_dump(tmp_path).latest
     assert run.error.node == "if/then/add" and run.tensor("a").tolist() == [-1, -2, -3]
+    assert run.tensor("if/then/size").tolist() == [1, 2, 3] and not run.notes
 
 
 @pytest.mark.parametrize("injection", ["a np.abs(`a`)", "x -`x`"])

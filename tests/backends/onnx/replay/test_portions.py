@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import graphdbg
-from graphdbg.backends.onnx.replay.exposed import ExposedSession
+from graphdbg.backends.onnx.replay.segment import Segment
 from graphdbg.backends.rules import budget
 from tests.backends.onnx.models import loop_body, node, session
 
@@ -13,14 +13,14 @@ def test_values_that_do_not_fit_are_captured_in_portions(monkeypatch):
     nodes = [node("Tanh", f"t{k}" if k else "x", f"t{k + 1}") for k in range(30)]
     body = loop_body([node("Neg", "v", "minus"), node("Log", "minus", "w", "log")], ["v"], ["w"])
     nodes += [node("Loop", "n  t30", "looped", "loop", body=body), node("Add", "looped t1", "y")]
-    fetched, run = [], ExposedSession.run
+    fetched, run = [], Segment.run
 
     def counting(*arguments):
         found = run(*arguments)
-        fetched.append(sum(np.size(each) for each in found.values()))
+        fetched.append(sum(np.size(each) for each in found[0].values()))
         return found
 
-    monkeypatch.setattr(ExposedSession, "run", counting)
+    monkeypatch.setattr(Segment, "run", counting)
     monkeypatch.setattr(budget, "room", lambda keeps_all: 10 * 4 * SIZE)
     monkeypatch.setattr(budget, "RECENT_BYTES", 4 * 4 * SIZE)
     with pytest.raises(graphdbg.NumericsError, match=r"Origin +loop/log") as raised:

@@ -1,4 +1,4 @@
-"""Bodies in old opsets, and with inputs or outputs left out."""
+"""Bodies in each opset and form. A run has a note if a result is not the runtime's own."""
 
 import numpy as np
 import onnx
@@ -6,6 +6,8 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+import graphdbg
+from graphdbg.backends.onnx.replay.segment import Segment
 from tests.backends.onnx.graph.test_build import each
 from tests.backends.onnx.models import FLOAT, feed, graph, loop_body, model, node, session
 from tests.support import ask
@@ -93,3 +95,81 @@ def test_inputs_and_outputs_that_are_left_out(recorded, opset):
     run = recorded(session([loop], opset=opset, n=np.int64(2)), feed(1))
     assert each(run, "loop/same") == [[1], [2]] and run.tensor("y").tolist() == [[-2], [-4]]
     assert not run.notes
+
+
+def parsed(text, opset=20):
+    header = f'<ir_version: 10, opset_import: ["": {opset}]>'
+    return onnxruntime.InferenceSession(onnx.parser.parse_model(header + text).SerializeToString())
+
+
+FORMS = {
+    "ends by its condition": """g(float[] x) => (float[] y, float[] rows)
+        <bool yes = {1}, float limit = {20}> { y, rows = Loop<body = b(int64 i, bool go, float[] v)
+            => (bool on, float[] w, float[] row)
+            { w = Add(v, v)  top = ReduceMax<keepdims=0>(w)  on = Less(top, limit)  row = Neg(v) }
+          >("", yes, x) }""",
+    "never runs": """g(float[] x) => (float[] y) <int64 n = {3}, bool no = {0}>
+        { y = Loop<body = b(int64 i, bool go, float[] v) => (bool on, float[] w)
+            { on = Identity(go)  w = Neg(v) }>(n, no, x) }""",
+    "counts in a vector": """g(float[] x) => (int64[] y) <int64 n = {3}, bool[1] yes = {1}>
+        { y = Loop<body = b(int64[1] i, bool[1] go) => (bool[1] on, int64[1] k)
+            { on = Identity(go)  k = Neg(i) }>(n, yes) }""",
+    "carries a sequence": """g(float[] x) => (float[] y) <int64 n = {3}, bool yes = {1}>
+        { none = SequenceEmpty()
+          all = Loop<body = b(int64 i, bool go, seq(float[]) s) => (bool on, seq(float[]) t)
+            { on = Identity(go)  k = Cast<to=1>(i)  item = Mul(x, k)  t = SequenceInsert(s, item) }
+          >(n, yes, none)
+          y = ConcatFromSequence<axis=0>(all) }""",
+    "carries bfloat16 and text": """g(float[] x) => (float[] y, string[] said)
+        <int64 n = {2}, bool yes = {1}> { small = Cast<to=16>(x)
+          last, said = Loop<body = b(int64 i, bool go, bfloat16[] v)
+            => (bool on, bfloat16[] w, string[] text)
+            { on = Identity(go)  f = Cast<to=1>(v)  m = Neg(f)  w = Cast<to=16>(m)
+              text = Cast<to=8>(m) }>(n, yes, small)
+          y = Cast<to=1>(last) }""",
+    "gives a weight or an optional": """g(float[] x) => (float[] y) <bool yes = {1}>
+        { w, maybe = If<
+            then_branch = t() => (float[] a, optional(float[]) p) <float[1] a = {5}>
+                { p = Optional(x) },
+            else_branch = e() => (float[] b, optional(float[]) q) { b = Neg(x)  q = Optional(b) }
+          >(yes)
+          there = OptionalGetElement(maybe)  y = Add(w, there) }""",
+    "stacks backwards on another axis": """g(float[] x) => (float[] y, float[] rows)
+        <float[2] zero = {0, 0}> { y, rows = Scan<num_scan_inputs=1, scan_input_axes=[-1],
+            scan_output_axes=[1], scan_output_directions=[1],
+            body = b(float[2] s, float[2] e) => (float[2] t, float[2] row)
+                { t = Add(s, e)  row = Mul(t, e) }>(zero, x) }""",
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_body_that_is_carried_out_here_gives_the_runtimes_results(recorded, form):
+    target, feeds = parsed(FORMS[form].replace("[] ", "[?, ?] ", 1)), feed([1, 2, 3], [4, 5, 6])
+    run = recorded(target, feeds)
+    assert not run.notes and not run.error
+    for result, expected in zip(target.get_outputs(), target.run(None, feeds), strict=True):
+        np.testing.assert_array_equal(run.tensor(result.name), expected, strict=True)
+
+
+def test_inject_reaches_each_iteration_and_what_follows(capsys):
+    body = loop_body([node("Log", "v", "w", "log")], ["v"], ["w"])
+    nodes = [node("Loop", "n  x", "last", "loop", body=body), node("Neg", "last", "y")]
+    commands = ["run", "inject loop/log [3]"]
+    graphdbg.wrap(session(nodes, n=np.int64(2)), commands=commands).run(None, feed(0.5))
+    assert "Cured" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("opset", [11, 13, 21])
+def test_a_loop_moves_each_value_once(recorded, opset, monkeypatch):
+    moved, run = [], Segment.run
+
+    def counting(*arguments):
+        found = run(*arguments)
+        moved.extend(np.size(each) for each in found[0].values())
+        return found
+
+    monkeypatch.setattr(Segment, "run", counting)
+    body = loop_body([node("Tanh", "v", "w")], ["v"], ["w"])
+    target = session([node("Loop", "n  x", "y", "loop", body=body)], opset=opset, n=np.int64(50))
+    assert len(recorded(target, feed(*range(100))).executions("loop/w")) == 50
+    assert sum(moved) < 50 * 102
