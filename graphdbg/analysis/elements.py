@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphdbg.model.errors import GraphdbgError
-from graphdbg.model.graph import Kind
+from graphdbg.model.graph import SOURCE, Kind
 from graphdbg.model.ops import MOVES, OPS, OTHER, UNREAD, Flow, OpExecution, Shape, Trait
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import Array, is_numeric, widened
@@ -86,9 +86,10 @@ class Operation:
         """Whether it asks if values are NaN or infinite, also as `x != x` or `abs(x) < inf`."""
         if self.op != "compare":
             return self.op == "is_bad"
-        given = [each for _, each in self.read()]
-        scalars = (self.run.non_finite.get(each.order) for each in given if not each.shape)
-        return (len(given) == 2 and given[0] is given[1]) or any(x and x.inf for x in scalars)
+        run, given = self.run, self.given
+        infinite = (x for x in given if (counts := run.non_finite.get(x.order)) and counts.inf)
+        has_a_bound = any(not each.shape or is_a_literal(run, each) for each in infinite)
+        return has_a_bound or (len(given) == 2 and given[0] is given[1])
 
     def read(self) -> list[tuple[int, TensorRecord]]:
         """The inputs whose values count, each with its place."""
@@ -260,6 +261,23 @@ def takers(run: Run, name: str) -> Iterator[Operation]:
     for user in run.graph.recipients(name):
         for made in run.by_name.get(f"{user}:0", ()):
             yield Operation(run, made)
+
+
+def is_given_a_fault(run: Run) -> bool:
+    """Whether a NaN or an infinity came from outside: fed, loaded, or in a constant or variable."""
+    operations = (Operation(run, run.records[order]) for order in run.non_finite)
+    given = (x for x in operations if not x.is_made or x.op == "load" or SOURCE in x.node.attrs)
+    return any(not is_a_literal(run, each.record) for each in given)
+
+
+def is_a_literal(run: Run, record: TensorRecord) -> bool:
+    """Whether it is one constant number, perhaps cast or broadcast, as the inf in `isfinite` is."""
+    while (operation := Operation(run, record)).is_made:
+        is_a_copy = not operation.row.makes_faults or operation.has(Trait.CONVERTS)
+        if not is_a_copy or len(operation.given) != 1 or record.source or record.variable:
+            return False
+        record = operation.given[0]
+    return operation.node.kind is Kind.CONSTANT and record.shape == ()
 
 
 def _axes_named(setting: Any, rank: int) -> set[int]:

@@ -73,6 +73,8 @@ ONLY_COMPILED = "only_compiled"
 """The attribute of a result that is finite op by op, and was not when the ops were compiled."""
 MAKES_A_MASK = "makes_a_mask"
 """The attribute of an op by which a framework makes infinities on purpose."""
+LEAD = "lead"
+"""The attribute of a node for a line that made a "nan" or an "inf" outside the graph."""
 WRITE_ONLY = -1
 """The position of an input that only receives the op's result."""
 
@@ -112,6 +114,11 @@ class Node(NamedTuple):
     def location(self) -> Frame | None:
         """The line to blame: for a gradient node, that of its forward op."""
         return (self.forward and user_frame(self.forward.stack)) or user_frame(self.stack)
+
+    @property
+    def is_unnamed(self) -> bool:
+        """Whether it is named only after its op, as `block/add_2` is."""
+        return self.name.rpartition("/")[2].lower().startswith(self.op_type.lower())
 
     @property
     def may_learn(self) -> bool:

@@ -14,6 +14,7 @@ from graphdbg.model.bulk import collector_paused
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.gradients import Gradients
 from graphdbg.model.graph import TRAINABLE, Graph, Kind, Node, node_of
+from graphdbg.model.history import LOSS
 from graphdbg.model.modules import dotted, ending_in, outputs_of_modules
 from graphdbg.model.notes import Note, code_of
 from graphdbg.model.ordering import grouped
@@ -222,6 +223,8 @@ class Run:
             )
         if name.endswith(".grad"):
             return [self._gradient_named(name.removesuffix(".grad"))]
+        if name == LOSS and self.loss not in (None, LOSS):
+            return self.executions(self.loss or "")
         if module := ending_in(name, self.module_outputs):
             return self.by_name[self.module_outputs[module]]
         if variable := self._variable_named(name):

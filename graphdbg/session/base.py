@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,11 +12,13 @@ from pathlib import Path
 from typing import TypeVar
 from weakref import WeakSet
 
+from graphdbg.analysis.elements import is_given_a_fault
 from graphdbg.analysis.filters import Filters, TensorFilter
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.outcome import Outcome, Reading
 from graphdbg.backends.protocol import Call
 from graphdbg.backends.registry import current_rank, is_background
+from graphdbg.backends.shared import leads
 from graphdbg.backends.shared.stacks import remember_sources
 from graphdbg.backends.trainers import current_averaging
 from graphdbg.commands.state.run_source import LiveSession
@@ -42,6 +45,7 @@ class BaseObserver(ABC):
 
     def __init__(self, options: Options) -> None:
         remember_sources()
+        weakref.finalize(self, leads.NUMPY_WARNINGS.acquire())
         self.options = options
         self.filters = Filters()
         self._turns = Turns()
@@ -233,9 +237,14 @@ class BaseObserver(ABC):
             return None
         run.number, run.started, run.session = turn.number, turn.started, self._dumper.session
         run.spike = turn.spike
+        self._attempt(turn, lambda: self._add_leads(run))
         if turn.streak:
             turn.streak.mark(run)
         return run if run.error else run.selected(turn.needs.selection)
+
+    def _add_leads(self, run: Run) -> None:
+        if (heard := leads.heard_since(self.options.job.started)) and is_given_a_fault(run):
+            run.graph = leads.added_to(run.graph, heard)
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:
         try:

@@ -11,7 +11,7 @@ from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
-from graphdbg.model.graph import MODULE, Kind, Node, node_of
+from graphdbg.model.graph import LEAD, MODULE, Node, node_of
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize
@@ -67,13 +67,23 @@ def _error_lines(run: Run) -> list[Line]:
     return [line(Span(headline, "error")), *(paragraph(message) if message else ())]
 
 
+def _usual_name(run: Run, record: TensorRecord) -> str:
+    """The loss goes by the program's name for it, and not by that of its last op."""
+    aliases, name = run.graph.aliases, record.tensor_name
+    if name not in (aliases.get(LOSS), aliases.get(run.loss or "", run.loss)):
+        return name
+    own = next((alias for alias, tensor in aliases.items() if tensor == name), None)
+    is_named = LOSS in name.lower() or not run.graph.nodes[record.node_name].is_unnamed
+    return own or (name if is_named or f"{LOSS}:0" in run.by_name else LOSS)
+
+
 def _headline(run: Run, symptom: Symptom) -> list[Line]:
     record, through = symptom.record, symptom.through
     word = Span(run.non_finite[record.order].word, "bad")
     if symptom.harm is not Harm.RESULT:
         record = original_of(run, record)
     if symptom.harm is Harm.ERROR:
-        return [*_error_lines(run), line(f"That is because {record.tensor_name} is ", word)]
+        return [*_error_lines(run), line(f"That is because {_usual_name(run, record)} is ", word)]
     if symptom.harm is Harm.WRONG_ANSWER and through and symptom.result:
         title = f"{symptom.result.tensor_name} is finite but wrong"
         how = line(node_link(through.node_name), " made an ordinary number of the ", word)
@@ -84,7 +94,7 @@ def _headline(run: Run, symptom: Symptom) -> list[Line]:
     if symptom.harm is Harm.NO_UPDATE:
         how = line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing")
         return [_in_run("Clipping made the gradients zero", run), how]
-    name = LOSS if run.graph.aliases.get(LOSS) == record.tensor_name else record.tensor_name
+    name = _usual_name(run, record)
     subject = f"The variable {record.variable} was left " if record.variable else f"{name} is "
     lines: list[Line] = [line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))]
     if skipped := run.skipped:
@@ -136,8 +146,9 @@ def _because_lines(run: Run, links: Sequence[BecauseLink], shown: Run) -> list[L
     for link in links:
         node = run.graph.nodes[link.record.node_name]
         sentence = line(_name(shown, run, node.name), f" {link.what}")
-        # Inside a library, the user's line is the same for every op.
-        lines += labelled("Because", [sentence, _source_lines(run, node)[-1]])
+        # Inside a library, the user's line is the same for every op of a run.
+        quoted = _source_lines(run, node)
+        lines += labelled("Because", [sentence, *(quoted if LEAD in node.attrs else quoted[-1:])])
     return lines
 
 
@@ -230,20 +241,10 @@ def _path_line(finding: Finding, shown: Run) -> Line:
     return joined(spans, " > ")
 
 
-def _is_a_nameless_literal(run: Run, record: TensorRecord) -> bool:
-    """Whether it is a constant that the user never wrote, as in JAX's gather."""
-    node = run.graph.nodes[record.node_name]
-    if node.op_type == "literal":
-        return node.kind is Kind.CONSTANT
-    given = run.inputs_of(record)
-    copied = given[0] if len(given) == 1 and not record.source and not record.variable else None
-    return copied is not None and not copied.shape and _is_a_nameless_literal(run, copied)
-
-
 def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     run = diagnosis.run
     by_name = {record.tensor_name: record for record in reversed(diagnosis.harmless)}
-    records = [each for each in reversed(by_name.values()) if not _is_a_nameless_literal(run, each)]
+    records = list(reversed(by_name.values()))
     if not records:
         return []
     lengths = accumulate(len(each.tensor_name) for each in records[:_MOST_HARMLESS])

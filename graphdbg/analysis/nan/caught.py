@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.analysis.elements import takers, value_of
+from graphdbg.analysis.elements import is_a_literal, takers, value_of
 from graphdbg.analysis.nan.diagnosis import Diagnosis, traced_back
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom
 from graphdbg.model.bulk import collector_paused
@@ -67,7 +67,9 @@ def _tested(run: Run) -> Iterator[Symptom]:
             # The derivative of `nan_to_num` repeats its test.
             is_repeated = each.node.forward and not each.has(Trait.MASKS)
             if not is_repeated and (each.is_a_test or each.has(Trait.HANDLES_FAULTS)):
-                bad = (x for x in each.given if x.order in run.non_finite)
+                bad = (
+                    x for x in each.given if x.order in run.non_finite and not is_a_literal(run, x)
+                )
                 yield from (Symptom(x, Harm.CAUGHT, through=each.record) for x in bad)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
+from graphdbg.analysis.elements import is_a_literal
 from graphdbg.analysis.nan.blame.judgement import Judgement
 from graphdbg.analysis.nan.blame.leaks import leak_of
 from graphdbg.analysis.nan.blame.walk import Earlier, Walk
@@ -49,7 +50,10 @@ class Diagnosis:
     @cached_property
     @collector_paused()
     def harmless(self) -> list[TensorRecord]:
-        """The bad records that have no part in a fault: no guilty op took or has spoilt them."""
+        """The bad records that have no part in a fault: no guilty op took or has spoilt them.
+
+        A literal is left out, since most are no tensor of the user's, but part of a function.
+        """
         run = self.run
         origins = [x for each in self.origins for x in (each, *each.alike) if x.run is run]
         nodes = [each.node for each in origins]
@@ -69,7 +73,7 @@ class Diagnosis:
                 spoilt.add(record.order)
             elif record.order in run.non_finite and record not in taken:
                 found.append(record)
-        return found
+        return [each for each in found if not is_a_literal(run, each)]
 
 
 @collector_paused()

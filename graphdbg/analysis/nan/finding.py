@@ -10,17 +10,18 @@ import numpy as np
 from graphdbg.analysis.elements import can_be_followed
 from graphdbg.analysis.nan.because.links import BecauseLink, Defect, Mechanism
 from graphdbg.analysis.nan.because.regions import Region
-from graphdbg.analysis.nan.because.story import because
+from graphdbg.analysis.nan.because.story import MOST_LINKS, because
 from graphdbg.analysis.nan.causes import remedies
-from graphdbg.analysis.nan.causes.cause import Cause
+from graphdbg.analysis.nan.causes.cause import Cause, Code
 from graphdbg.analysis.nan.causes.facts import Facts, facts_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.symptom import Harm
 from graphdbg.analysis.samples.batch import sample_text
-from graphdbg.model.graph import Kind
+from graphdbg.model.graph import LEAD, Kind
 from graphdbg.model.history import GRADIENT_NORM, LOSS, History, Point
-from graphdbg.model.run import Run
+from graphdbg.model.ordering import grouped
+from graphdbg.model.run import Run, TensorRecord
 
 _RECENT_RUNS = 24
 _MOST_TRENDS = 2
@@ -108,8 +109,31 @@ def _blown_up(link: BecauseLink, trend: Trend) -> BecauseLink:
     return link._replace(what=f"{link.what}: recent updates blew it up, as {since}")
 
 
+def _leads(run: Run, given: TensorRecord) -> list[BecauseLink]:
+    """Nothing shows that a lead's value is the one that came in, so it is worded as a guess."""
+    nodes = (each for each in run.graph.nodes.values() if LEAD in each.attrs)
+    by_kind = grouped((each.attrs[LEAD], each.name) for each in nodes)
+    nans, infinities = by_kind.get("nan", []), by_kind.get("inf", [])
+    there = f"the one in {given.node_name}"
+    if run.non_finite[given.order].nan:
+        found = [(name, f"a NaN outside the graph, which may be {there}") for name in nans]
+        # An infinity can lead to a NaN only by way of an op that makes one.
+        behind = "an infinity outside the graph, which may have led to the NaN"
+        found += [(name, behind) for name in infinities if nans]
+    else:
+        found = [
+            (name, f"an infinity outside the graph, which may be {there}") for name in infinities
+        ]
+    return [
+        BecauseLink(TensorRecord(-1, name, 0, 0, "", None), Mechanism.LEAD, f"made {what}")
+        for name, what in found[:MOST_LINKS]
+    ]
+
+
 def _links(facts: Facts, cause: Cause) -> list[BecauseLink]:
     run, record = facts.origin.run, facts.origin.record
+    if cause.code in (Code.GIVEN, Code.LEAK) and not facts.origin.is_received:
+        return _leads(run, facts.origin.leaked or record)
     if facts.index is None or not can_be_followed(record):
         return []
     origin = Region.at(run, record, facts.index)

@@ -49,5 +49,4 @@ class Origin:
             return node.location
         if self.is_input or node.location is None:
             return node.forward.name if node.forward else node.name
-        op_type = node.forward.op_type if node.forward else node.op_type
-        return node.location, node.library_location, op_type, node.forward is None
+        return node.location, node.library_location, node.forward and node.forward.op_type

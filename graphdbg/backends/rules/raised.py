@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphdbg.backends.shared.stacks import graph_with_sources, stack_at
-from graphdbg.model.graph import Node
+from graphdbg.model.graph import Kind, Node
 from graphdbg.model.run import Failure, Run, names_a_fault
 
 RAISE = "(raise)"
+
+
+def _is_constant(run: Run, name: str) -> bool:
+    """As the infinity is that `isfinite` compares with."""
+    return run.graph.nodes[name].kind is Kind.CONSTANT
 
 
 def with_raise(run: Run, error: BaseException, tested: Sequence[str] | None = None) -> Run:
@@ -18,7 +23,8 @@ def with_raise(run: Run, error: BaseException, tested: Sequence[str] | None = No
     message = run.error.message if run.error else str(error)
     if tested is None:
         is_about_a_fault = isinstance(error, AssertionError) or names_a_fault(message)
-        bad = [run.records[order].tensor_name for order in run.non_finite]
+        records = (run.records[order] for order in run.non_finite)
+        bad = [x.tensor_name for x in records if x.shape or not _is_constant(run, x.node_name)]
         tested = bad[-1:] if is_about_a_fault else []
     node = Node(RAISE, "Python", tuple(tested), stack=stack_at(error))
     graph = graph_with_sources([*run.graph.nodes.values(), node], run.graph.translation)

@@ -90,3 +90,15 @@ def test_a_fed_mask_ranks_after_a_real_fault(mini, tmp_path):
     y = mini.nn.softmax(mini.exp(x) + mask)
     _, run = recorded(mini.Session(), tmp_path, y, {x: [99, 1], mask: [0, -np.inf]})
     assert next(row for row in rows(ask(run, "why")) if "Origin" in row) == "Origin Exp (Exp)"
+
+
+def test_the_loss_goes_by_that_name(engine):
+    x = engine.placeholder(engine.float32, [2], name="x")
+    w = engine.Variable(1.0, name="w")
+    loss = -engine.reduce_sum(engine.log(x * w))
+    train = engine.train.GradientDescentOptimizer(0.1).minimize(loss)
+    with pytest.raises(graphdbg.NumericsError) as caught:
+        graphdbg.guard(started(engine)).run([loss, train], {x: [0, 1]})
+    error = caught.value
+    assert error.report.startswith("loss is inf in run #1")
+    assert graphdbg.open_dump(error.dump_path).latest.tensor("loss") == float("inf")

@@ -105,3 +105,17 @@ def test_a_hand_written_backward_keeps_its_own_line():
     error = raised(lambda: trained(lambda: model(torch.zeros(1)).sum(), model.parameters()))
     assert code(error.details["origin"]).startswith("return grad /")
     assert "in a hand-written backward" in error.report
+
+
+def test_the_infinity_inside_a_test_is_neither_an_origin_nor_harmless():
+    def step(x):
+        y = x.log()
+        assert torch.isfinite(y).all() and not torch.isinf(y).any(), "not finite"
+
+    with pytest.raises(AssertionError) as caught:
+        graphdbg.guard(step)(torch.tensor([1.0, -1.0]))
+    [report] = caught.value.__notes__
+    assert "That is because log:0 is nan" in report
+    assert report.count("Origin") == 1 and "Harmless" not in report
+    answer = fault(lambda x: (x * torch.isclose(x, x)).log(), [1.0, 0.0]).details
+    assert answer["harmless"] == []

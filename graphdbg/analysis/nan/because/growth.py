@@ -23,7 +23,7 @@ _MOST_OPS = 20_000
 _MOST_SINGLED_OUT = 1 << 20
 _SOURCES = {
     Kind.OP: (Mechanism.UNINITIALISED, "is uninitialised memory, which happened to hold {:.3g}"),
-    Kind.VARIABLE: (Mechanism.WEIGHT, "already held {:.3g} when the run began"),
+    Kind.VARIABLE: (Mechanism.WEIGHT, "already held a value as large as {:.3g} when the run began"),
     Kind.FEED: (Mechanism.FEED, "was fed a value as large as {:.3g}"),
     Kind.CONSTANT: (Mechanism.OTHER, "is a constant of {:.3g}"),
 }
@@ -110,7 +110,7 @@ def _rise(run: Run, chain: Sequence[_Stage]) -> list[BecauseLink]:
     if len(there) < 3 and (len(rises) < 3 or steepest > 0.6 * sum(each[2] for each in rises)):
         return [BecauseLink(later.record, Mechanism.GROWTH, _jump(run, later, earlier))]
     way = _way(run, [stage.record for stage, _, _ in rises], there)
-    what = f"is where it grew, from {bottom:.3g} to {top:.3g} {way}"
+    what = f"is where the values grew, from {bottom:.3g} to {top:.3g} {way}"
     return [BecauseLink(there[0], Mechanism.GROWTH, what)]
 
 
@@ -124,8 +124,9 @@ def _jump(run: Run, later: _Stage, earlier: _Stage) -> str:
     if (role := operation.row.divisor) and later.mask is not None:
         divisors = Region(run, later.record, later.mask).sources(role)
         if divisors and divisors[0].values.size:
-            return f"made it {later.size:.3g}, since its divisor is only {divisors[0].value:.3g}"
-    return f"took it from {earlier.size:.3g} to {later.size:.3g}"
+            small = divisors[0].value
+            return f"gave a value of {later.size:.3g}, since its divisor is only {small:.3g}"
+    return f"turned an input of size {earlier.size:.3g} into a result of size {later.size:.3g}"
 
 
 def _way(run: Run, rises: Sequence[TensorRecord], at_one_place: Sequence[TensorRecord]) -> str:

@@ -36,11 +36,14 @@ class Mechanism(Enum):
     WEIGHT = auto()
     FEED = auto()
     UNINITIALISED = auto()
+    LEAD = auto()
+    """A line outside the graph made a NaN or an infinity, which may be the one that came in."""
     OTHER = auto()
 
 
 class BecauseLink(NamedTuple):
     record: TensorRecord
+    """Of a lead it gives only the node, which has no tensor."""
     mechanism: Mechanism
     what: str
     """The rest of a sentence that begins with the node's name."""

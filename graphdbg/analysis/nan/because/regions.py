@@ -9,7 +9,7 @@ import numpy as np
 from graphdbg.analysis.elements import Operation, holds_floats, value_of
 from graphdbg.model.ops import OTHER, Flow, Trait
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, is_numeric
+from graphdbg.model.values import Array, index_of, is_numeric
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,12 @@ class Region:
     def value(self) -> float:
         """The first of them."""
         return float(self.values[0]) if self.values.size else math.nan
+
+    @property
+    def place(self) -> str:
+        """Of the first of them, such as ` at [5, 2]`. Empty in a scalar."""
+        index = index_of(int(self.mask.argmax()), self.mask.shape)
+        return f" at {list(index)}" if index else ""
 
     @property
     def is_scalar(self) -> bool:

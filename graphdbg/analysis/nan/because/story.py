@@ -133,7 +133,7 @@ class _Story:
             return []
         if not values.any():
             self._fold = region if region.op != "norm" else None
-            what = f"is 0 there, as are all {values.size:,} elements that it takes"
+            what = f"is 0{region.place}, as are all {values.size:,} elements that it is made of"
             links = self.zero(terms[0])
             if not links and values.size > 1 and terms[0].uncopied().op:
                 return _link(region, Mechanism.OTHER, what)
@@ -151,9 +151,10 @@ class _Story:
         fold, count = self._fold, region.values.size
         if fold is None or not count or region.values.any():
             return []
-        links = _link(fold, Mechanism.EMPTY_MASK, "adds up an empty mask")
+        links = _link(fold, Mechanism.EMPTY_MASK, f"is 0{fold.place}, as it adds up an empty mask")
         word = "false" if region.record.dtype == "bool" else "0"
-        return links + _link(region, Mechanism.EMPTY_MASK, f"is {word} in {_all(count)} there")
+        what = f"is an empty mask: it is {word} in {_all(count)} that a sum takes"
+        return links + _link(region, Mechanism.EMPTY_MASK, what)
 
     def _zero_sum(self, region: Region) -> list[BecauseLink]:
         terms = region.sources()
@@ -173,7 +174,7 @@ class _Story:
         if lost := _lost_epsilon(region, given[1:]):
             return lost + _first(self.zero, _zeros(given[:1]))
         if cut := next((each for each in given if each.value < 0), None):
-            return _link(region, Mechanism.OTHER, f"cut it to 0: its input is {cut.value:.3g}")
+            return _link(region, Mechanism.OTHER, f"clamped its input of {cut.value:.3g} to 0")
         return _first(self.zero, _zeros(given))
 
     def negative(self, region: Region) -> list[BecauseLink]:
@@ -188,7 +189,8 @@ class _Story:
                 return _link(region, Mechanism.ROUNDING, what)
         if op == "sub" and len(given) == 2 and not below:
             first, second = (region.sources(role)[0].value for role in "xy")
-            return _link(region, Mechanism.OTHER, f"is negative there: {first:.6g} - {second:.6g}")
+            what = f"is negative{region.place}: {first:.6g} - {second:.6g}"
+            return _link(region, Mechanism.OTHER, what)
         if op == "log" and given:
             return _link(region, Mechanism.OTHER, f"is negative: its input is {given[0].value:.3g}")
         return _first(self.negative, below) if region.has(Trait.KEEPS_SIGN) else []
@@ -268,14 +270,14 @@ def _vanished(region: Region) -> list[BecauseLink]:
     if given is None:
         return []
     if region.op == "variance" and given.values.min() == given.values.max():
-        what = f"is 0 there: {_all(given.values.size)} are {given.value:.6g}"
+        what = f"is 0{region.place}: {_all(given.values.size)} of its input are {given.value:.6g}"
         return _link(region, Mechanism.OTHER, what)
     if region.op == "softmax":
         own = Region(region.run, given.record, region.mask)
         if own.value == -math.inf:
             return _masked(own)
         if (gap := given.values.max() - own.value) > 0:
-            what = f"underflowed to 0 there: its logit is {gap:.3g} below the largest"
+            what = f"underflowed to 0{region.place}: its logit is {gap:.3g} below the largest"
             return _link(region, Mechanism.SOFTMAX_UNDERFLOW, what) + growth(_largest(given))
     if region.op == "exp" and given.value < 0:
         what = f"underflowed to 0 in {region.record.dtype}: its input is {given.value:.3g}"
@@ -309,7 +311,7 @@ def _masked(region: Region) -> list[BecauseLink]:
     count = region.values.size
     for _ in range(_MOST_REGIONS):
         if region.has(Trait.MASKS) and region.operation.flow in (Flow.SELECT, Flow.OVERWRITE):
-            return _link(region, Mechanism.EMPTY_MASK, f"masks {_all(count)} there")
+            return _link(region, Mechanism.EMPTY_MASK, f"masks {_all(count)} with -inf")
         found = [x.where(x.values == -math.inf) for x in region.sources() if x.values.size]
         found = [each for each in found if each.mask.any()]
         if not found:

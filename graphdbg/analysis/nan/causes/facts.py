@@ -117,8 +117,7 @@ def _before(run: Run, record: TensorRecord, is_same: bool) -> TensorRecord:
     """Goes back through copies that the user has not named. With `is_same`, only exact ones."""
     while (operation := Operation(run, record)).op != "route":
         node, given = operation.node, operation.operand("x")
-        is_unnamed = node.name.rpartition("/")[2].lower().startswith(node.op_type.lower())
-        if given is None or not is_unnamed or node.kind is not Kind.OP:
+        if given is None or not node.is_unnamed or node.kind is not Kind.OP:
             break
         is_alike = (given.shape, given.missing) == (record.shape, record.missing)
         is_exact = operation.flow is Flow.ELEMENTWISE and not operation.row.makes_faults

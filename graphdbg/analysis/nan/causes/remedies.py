@@ -86,6 +86,8 @@ def fitted(cause: Cause, links: Sequence[BecauseLink], facts: Facts, is_updated:
     if lost := next((link for link in links if link.mechanism in losses), None):
         text = f"{cause.text}, since the epsilon is lost in {lost.record.dtype}"
         return cause._replace(text=text, remedy=_for_a_lost_epsilon(lost))
+    if Mechanism.LEAD in by_mechanism and cause.code is Code.GIVEN:
+        return cause._replace(remedy=f"look at that line first; if it is innocent, {cause.remedy}")
     if Mechanism.UNINITIALISED in by_mechanism:
         return cause._replace(text=f"{cause.text}, from uninitialised memory", remedy=INITIALISE)
     is_a_division = cause.code in (Code.DIVISION_BY_ZERO, Code.ZERO_BY_ZERO)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from graphdbg.analysis.elements import Operation, holds_floats
+from graphdbg.analysis.elements import Operation, holds_floats, is_a_literal
 from graphdbg.analysis.nan.symptoms.answers import wrong_answers
 from graphdbg.analysis.nan.symptoms.clipping import infinite_norms
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom, counts
@@ -24,9 +24,16 @@ def refused_values(run: Run, results: Sequence[TensorRecord]) -> Iterable[Sympto
         is_a_verdict = not holds_floats(record) or operation.has(Trait.COPIES | Trait.FOLDS)
         return operation.given if is_a_verdict else []
 
+    def is_part_of_the_test(record: TensorRecord) -> bool:
+        """`isfinite` compares `abs(x)` with an infinity of its own."""
+        operation = Operation(run, record)
+        return is_a_literal(run, record) or (operation.op == "abs" and operation.given[0] in bad)
+
     given = list(filter(None, run.failed_inputs()))
     behind = sorted(reachable(given, judged), reverse=True)
-    return [Symptom(x, Harm.ERROR) for x in (*given, *behind) if x.order in run.non_finite]
+    bad = [each for each in dict.fromkeys([*given, *behind]) if each.order in run.non_finite]
+    tested = [each for each in bad if not is_part_of_the_test(each)]
+    return [Symptom(each, Harm.ERROR) for each in tested or (x for x in bad if x in given)]
 
 
 def bad_results(run: Run, results: Sequence[TensorRecord]) -> Iterable[Symptom]:

@@ -52,7 +52,7 @@ STORIES = {
         [10000.0, 10000.001],
     ),
     "is 0 by cancellation": (lambda x: 1 / (x.max() - x.min()), [3.0, 3]),
-    "is negative there: 0.25 - 0.5": (lambda x: (x.abs() - 0.5).sqrt(), [1.0, 0.25]),
+    "is negative at [1]: 0.25 - 0.5": (lambda x: (x.abs() - 0.5).sqrt(), [1.0, 0.25]),
     "1e-08 is rounded away in float16": (lambda x: (x + 1e-8).log(), half(1, 0)),
     "1e-12 is rounded away in float16": (lambda x: functional.normalize(x, dim=0), half(0, 0)),
     "1e-08 is rounded away beside 1 in float32": (
@@ -62,9 +62,9 @@ STORIES = {
     "rounded away beside 1": (lambda x: (1 + 1e-8 - x.sigmoid()).log(), [0.0, 30]),
     "rounded 0.99989998 to exactly 1 in float16": (lambda x: (1 - x.half()).log(), [0.9999]),
     "past 1 by rounding": (lambda x: (x * 3).acos(), [0.0, 0.33333337]),
-    "cut it to 0: its input is -2": (lambda x: x.relu().log(), [1.0, -2]),
-    "all 2 elements are 3": (lambda x: x / x.std(), [3.0, 3]),
-    "adds up an empty mask | gt is false in all 2 elements": (
+    "clamped its input of -2 to 0": (lambda x: x.relu().log(), [1.0, -2]),
+    "all 2 elements of its input are 3": (lambda x: x / x.std(), [3.0, 3]),
+    "adds up an empty mask | gt is an empty mask: it is false in all 2 elements": (
         masked_mean,
         [[1.0, 2], [3, 4]],
         [[1, 0], [0, 0]],
@@ -150,7 +150,7 @@ def test_a_normalization_overflows_by_its_input_and_not_by_its_scale():
     norm = nn.LayerNorm(768)
     nn.init.constant_(norm.weight, 1e8)
     assert story(fault(lambda x: norm(x * 1e15), torch.linspace(-1e12, 1e12, 768))).startswith(
-        "mul took it from"
+        "mul turned an input of size"
     )
 
 
