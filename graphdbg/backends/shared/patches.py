@@ -4,7 +4,10 @@ import gc
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial, wraps
+from itertools import compress
 from typing import Any
+from weakref import WeakSet
 
 _FROZEN_BY_PYTHON = 1000
 """Python 3.12 freezes a few hundred objects of its own. A program that freezes has far more."""
@@ -21,14 +24,50 @@ def patch(undoing: ExitStack, owner: Any, name: str, replacement: Any) -> None:
     undoing.callback(undo)
 
 
-def existing_objects() -> list[Any]:
-    """To find what was made before a patch. The collector does not list what a program froze."""
+def _existing_objects() -> list[Any]:
+    """The collector does not list what a program froze."""
     if gc.get_freeze_count() <= _FROZEN_BY_PYTHON:
         return gc.get_objects()
     gc.unfreeze()
     objects = gc.get_objects()
     gc.freeze()
     return objects
+
+
+class Census:
+    """The live objects of one class, whether they were made before a watch began or after.
+
+    A search of the heap takes a large part of a second, so it is made only once. From then on
+    their maker stays patched, to note each new one.
+    """
+
+    def __init__(self, kind: type, owner: Any, maker: str) -> None:
+        """The maker is a class's `__init__`, or a function that returns the object."""
+        original = getattr(owner, maker)
+        self._followers: list[Callable[[Any], None]] = []
+
+        @wraps(original)
+        def make(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._live.add(made := args[0] if maker == "__init__" else result)
+            for follower in list(self._followers):
+                follower(made)
+            return result
+
+        objects = _existing_objects()
+        kinds = {each for each in set(map(type, objects)) if issubclass(each, kind)}
+        self._live = WeakSet(compress(objects, map(kinds.__contains__, map(type, objects))))
+        setattr(owner, maker, make)
+
+    def follow(self, follower: Callable[[Any], None]) -> Callable[[], None]:
+        """Shows it each of them, and each new one until the function that it returns is called."""
+        for each in list(self._live):
+            follower(each)
+        self._followers.append(follower)
+        return partial(self._followers.remove, follower)
+
+
+census = cache(Census)
 
 
 class Installation:

@@ -168,6 +168,7 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 _sources: dict[str, Sequence[str]] = {}
+_remembered_modules: set[str] = set()
 
 
 def source_of(file: str) -> Sequence[str]:
@@ -180,9 +181,9 @@ def source_of(file: str) -> Sequence[str]:
 
 def remember_sources() -> None:
     """Reads the user's files now, since the first capture may be days and many edits away."""
-    files = {
-        getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())
-    }
+    new = dict(sys.modules).keys() - _remembered_modules
+    _remembered_modules.update(new)
+    files = {getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in new}
     files |= {each.f_code.co_filename for each, _ in traceback.walk_stack(sys._getframe())}
     for file in files:
         if not isinstance(file, str) or not file.endswith(".py"):

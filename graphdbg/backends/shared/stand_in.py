@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import wraps
 from typing import Any, Self
 from weakref import WeakSet
 
 from graphdbg.backends.protocol import Observer
-from graphdbg.backends.shared.patches import existing_objects
+from graphdbg.backends.shared.patches import census
 
 
 class Proxy:
@@ -141,28 +140,20 @@ def observe_instances(
 
     The instance keeps its type.
     """
-    initialize = session_class.__init__  # type: ignore[misc]
     observed: WeakSet[Any] = WeakSet()
 
     def observe(session: Any) -> None:
-        stand_in = stand_in_for(session)
-        vars(session).update({name: getattr(stand_in, name) for name in methods})
-        observed.add(session)
-
-    @wraps(initialize)
-    def initialize_and_observe(session: Any, *arguments: Any, **keywords: Any) -> None:
-        initialize(session, *arguments, **keywords)
-        observe(session)
+        if vars(session).keys().isdisjoint(methods):
+            with suppress(AttributeError):  # one whose making failed
+                stand_in = stand_in_for(session)
+                vars(session).update({name: getattr(stand_in, name) for name in methods})
+                observed.add(session)
 
     def undo() -> None:
-        session_class.__init__ = initialize  # type: ignore[misc]
+        stop_following()
         for session in observed:
             for name in methods:
                 vars(session).pop(name, None)
 
-    for existing in existing_objects():
-        if issubclass(type(existing), session_class) and not vars(existing).keys() & set(methods):
-            with suppress(AttributeError):  # one whose making failed
-                observe(existing)
-    session_class.__init__ = initialize_and_observe  # type: ignore[misc]
+    stop_following = census(session_class, session_class, "__init__").follow(observe)
     return undo

@@ -21,7 +21,7 @@ from graphdbg.backends.jax.intercept.functions import (
 )
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
-from graphdbg.backends.shared.patches import Installation, existing_objects, patch
+from graphdbg.backends.shared.patches import Installation, census, patch
 
 _UNDER_A_TRANSFORMATION = (
     "{} is called under a transformation such as vmap or vjp, outside any jitted function, and "
@@ -82,24 +82,21 @@ def _on_call(function: JittedFunction, twin: Any, args: Any, kwargs: Any) -> Any
 
 
 def _patch_jit(undoing: ExitStack) -> None:
-    original, diverted = getattr(*private.MAKE_JITTED), weakref.WeakSet[Any]()
+    diverted = weakref.WeakSet[Any]()
 
-    def divert(jitted: Any) -> Any:
-        function = JittedFunction(jitted)
-        if private.is_the_programs(function.definition.function):
-            private.divert(jitted, partial(_on_call, function))
-            diverted.add(jitted)
-        return jitted
+    def divert(jitted: Any) -> None:
+        if private.is_from_jit(jitted):
+            function = JittedFunction(jitted)
+            if private.is_the_programs(function.definition.function):
+                private.divert(jitted, partial(_on_call, function))
+                diverted.add(jitted)
 
     def restore_all() -> None:
         for each in list(diverted):
             private.restore(each)
 
     undoing.callback(restore_all)
-    patch(undoing, *private.MAKE_JITTED, lambda *args: divert(original(*args)))
-    for each in existing_objects():
-        if type(each) is private.Jitted and private.is_from_jit(each):
-            divert(each)
+    undoing.callback(census(private.Jitted, *private.MAKE_JITTED).follow(divert))
 
 
 def _patch_stages(undoing: ExitStack) -> None:
