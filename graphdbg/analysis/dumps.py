@@ -15,7 +15,7 @@ from graphdbg.store import dump as stored
 from graphdbg.store.dump import Dump
 from graphdbg.store.history_file import read_history
 from graphdbg.store.processes import ProcessDump, process_dumps
-from graphdbg.store.uses import session_of
+from graphdbg.store.shared_files import session_of
 
 
 def writers_in(get_dump: Callable[[], Dump]) -> Earlier:

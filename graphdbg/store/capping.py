@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import time
-import uuid
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -16,8 +15,7 @@ from typing import NamedTuple
 from graphdbg.model.run import Missing, Run, TensorRecord
 from graphdbg.model.values import is_numeric, stored_bytes, summarize
 from graphdbg.store import layout
-from graphdbg.store.shared_files import SharedFiles
-from graphdbg.store.uses import session_of
+from graphdbg.store.shared_files import SharedFiles, session_of
 
 DEFAULT_MAX_BYTES = 10 * 10**9
 SHARE = 10
@@ -98,7 +96,7 @@ def _remove(path: Path) -> bool:
             path.unlink()
         elif all(map(_OWN_FILE.fullmatch, os.listdir(path))):
             # Renamed first, so that no reader ever meets half a run.
-            shutil.rmtree(path.rename(path.with_name(layout.UNFINISHED + uuid.uuid4().hex)))
+            shutil.rmtree(path.rename(layout.unfinished_beside(path)))
         else:
             return False
     return True
@@ -206,7 +204,7 @@ class DiskUsage:
                 return
 
     def _excess(self, size: int) -> int:
-        used = self._lasting_bytes + self._ordinary_bytes + self.shared.size
+        used = self._lasting_bytes + self._ordinary_bytes + self.shared.size_of()
         return used + size - self._max_bytes
 
     def _remove_next(self, spared: str | None) -> bool:

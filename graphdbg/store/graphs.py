@@ -55,8 +55,8 @@ def encode_graph(graph: Graph, source_digests: Mapping[str, str]) -> dict[str, A
 
 
 def read_graph(root: Path, digest: str) -> Graph:
-    path = layout.content_path(root, layout.GRAPHS, digest)
-    content = layout.read_json(root, path, named_by_content=True)
+    path = root / layout.content_name(layout.GRAPHS, digest)
+    content = layout.read_json(root, path)
     with careful.reading(path):
         content = format1.upgraded_graph(content)
         frames = checked(list[Frame], content["frames"])
@@ -89,8 +89,7 @@ def with_attrs(graph: Graph, attrs: Mapping[str, Any]) -> Graph:
 def _read_source(root: Path, digest: str) -> Sequence[str]:
     try:
         with careful.reading(root / layout.SOURCES):
-            path = layout.content_path(root, layout.SOURCES, digest)
-            stored = layout.read_json(root, path, named_by_content=True)
+            stored = layout.read_json(root, root / layout.content_name(layout.SOURCES, digest))
             if isinstance(stored, dict):  # an excerpt
                 last = min(max(map(int, stored), default=0), _MOST_LINES)
                 stored = [stored.get(str(number), _LEFT_OUT) for number in range(1, last + 1)]

@@ -9,7 +9,7 @@ from graphdbg.model.history import MOST_POINTS, History, Point, Series, thinned
 from graphdbg.store import layout
 
 _INCOMPLETE = ""
-"""The key that says that some series were left out. No tag is empty."""
+"""The key that says whether some series were left out. No tag is empty."""
 
 
 def encode_history(history: History, max_bytes: int) -> bytes:
@@ -20,7 +20,7 @@ def encode_history(history: History, max_bytes: int) -> bytes:
     is_incomplete, stretches = history.is_full, MOST_POINTS
     while True:
         tags: dict[str, Any] = {tag: _encoded(series, stretches) for tag, series in kept}
-        data = layout.encode_json(tags | {_INCOMPLETE: None} if is_incomplete else tags)
+        data = layout.sealed(layout.encode_json(tags | {_INCOMPLETE: is_incomplete}))
         if len(data) <= max_bytes or (stretches == 1 and len(kept) < 2):
             return data
         if stretches > 1:
@@ -48,7 +48,7 @@ def read_history(root: Path, session: str | None) -> History:
     for path in paths[-1:]:
         with careful.reading(path):
             tags = layout.read_json(root, path)
-            is_incomplete = tags.pop(_INCOMPLETE, False) is None
+            is_incomplete = bool(tags.pop(_INCOMPLETE, False))
             for tag, stored in tags.items():
                 points = careful.checked(list[Point], stored["points"])
                 spreads = [point.spread for point in points if point.spread]

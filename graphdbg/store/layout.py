@@ -8,9 +8,10 @@ import re
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from graphdbg.formats.careful import open_inside, reading
 from graphdbg.model.errors import DumpError
@@ -31,6 +32,8 @@ MAX_JSON_BYTES = 1 << 30
 
 RUN_FOLDER = re.compile(r"run_([1-9]\d{0,17})_(0|[1-9]\d{0,17})(_fault)?")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
+_CHECKSUM = "__checksum__"
+_SEAL = re.compile(rb',"%s":"(.{16})"}' % _CHECKSUM.encode(), re.DOTALL)
 
 
 class RunFolder(NamedTuple):
@@ -88,18 +91,27 @@ def is_content_name(name: str) -> bool:
     return bool(_DIGEST.match(file)) and name == content_name(folder, file[:32])
 
 
-def content_path(root: Path, folder: str, digest: str) -> Path:
-    return root / content_name(folder, digest)
-
-
-def read_json(root: Path, path: Path, named_by_content: bool = False) -> Any:
+def read_json(root: Path, path: Path) -> Any:
+    """Tests its checksum, which for a graph or a source is its name."""
     with reading(path), open_inside(root, path) as file:
         if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
             raise DumpError(f"{path} is over the limit of 1 GiB for a JSON file.")
         data = file.read()
-        if named_by_content and digest_of(data) != path.stem:
+        if path.parent in (root / GRAPHS, root / SOURCES) and digest_of(data) != path.stem:
             raise ValueError("its content does not match its name")
-        return json.loads(data)
+        seal = _SEAL.search(data, len(data) - 64)
+        if seal and seal[1] != xxh3_64_hexdigest(data[: seal.start()]).encode():
+            raise ValueError("it does not match its checksum")
+        content = json.loads(data)
+        if isinstance(content, dict):
+            content.pop(_CHECKSUM, None)
+        return content
+
+
+def sealed(data: bytes) -> bytes:
+    """A JSON object that is not empty, with the checksum of all before it as its last member."""
+    checksum = xxh3_64_hexdigest(data[:-1])
+    return data[:-1] + f',"{_CHECKSUM}":"{checksum}"}}'.encode()
 
 
 def digest_of(data: bytes) -> str:
@@ -120,16 +132,20 @@ def with_text_for_nan(content: Any) -> Any:
     return str(content) if isinstance(content, float) and not math.isfinite(content) else content
 
 
-def write_private(path: Path, *parts: bytes | memoryview) -> None:
-    """Creates a file that only the user can read."""
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.writelines(parts)
+def create_private(path: Path) -> BinaryIO:
+    """A new file that only the user can read."""
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def unfinished_beside(path: Path) -> Path:
+    return path.with_name(UNFINISHED + uuid.uuid4().hex)
 
 
 def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
-    unfinished = path.with_name(UNFINISHED + uuid.uuid4().hex)
+    unfinished = unfinished_beside(path)
     try:
-        write_private(unfinished, *parts)
+        with create_private(unfinished) as file:
+            file.writelines(parts)
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -21,7 +21,6 @@ from graphdbg.store import layout
 from graphdbg.store.graph_files import StoredGraph
 from graphdbg.store.graphs import Table, with_attrs
 from graphdbg.store.shards import ShardReader, write_values
-from graphdbg.store.uses import head_line
 from graphdbg.store.weights import StoredWeight
 
 _FACTS = (
@@ -94,9 +93,10 @@ class RunEncoder:
         }
         if run.spike:
             index["spike"] = layout.with_text_for_nan(run.spike._asdict())
-        fields = layout.encode_json(index)[1:-1]
-        text = b'%s,"attrs":%s,"tensors":%s}' % (fields, graph.attrs, self._encoded_records)
-        layout.write_private(folder / layout.INDEX, head_line(uses), text)
+        parts = (layout.encode_json(list(uses)), layout.encode_json(index)[1:-1], graph.attrs)
+        text = b'{"uses":%s,\n%s,"attrs":%s,"tensors":%s}' % (*parts, self._encoded_records)
+        with layout.create_private(folder / layout.INDEX) as file:
+            file.write(layout.sealed(text))
 
 
 def _notes(index: Any) -> list[str]:

@@ -1,29 +1,24 @@
 """Tensor values in safetensors files.
 
-Small tensors of one dtype share one flat entry, since an entry's cost is per entry and not per
-byte. Each value is found by its place, which also holds its checksum.
+Each file has one flat entry of bytes, since the cost of writing is per entry and not per byte. A
+value is found by its place, which also holds its checksum.
 """
 
 import hashlib
 import json
 import math
 import mmap
-import os
-import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 from weakref import WeakValueDictionary
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 from xxhash import xxh3_64, xxh3_64_hexdigest, xxh3_128
 
 from graphdbg.formats import careful
 from graphdbg.model.errors import DumpError
-from graphdbg.model.values import Array, dtype_named, is_numeric
+from graphdbg.model.values import Array, dtype_name, dtype_named, is_numeric
 from graphdbg.store import layout
 
 Place = tuple[int, str, int, int, str]
@@ -32,81 +27,42 @@ SharedPlace = tuple[str, list[int] | None]
 """The digest of a shared file, and the order in which the value's axes lie in it, if not C's."""
 
 SMALL_BYTES = 1 << 14
-_SHARED_ENTRY = "value"
-_SHARD_BYTES = 1 << 30
+_SHARED_ENTRY, _SHARD_ENTRY = "value", "values"
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _MAPPED_FROM_BYTES = 1 << 20
 _SHARED_MAPPED_FROM_BYTES = 1 << 24
 _PIECE_BYTES = 1 << 18
 _NATIVE = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split()))  # noqa: SIM905
-_PACK_NAMES = {dtype: f"small-{dtype.name}" for dtype in _NATIVE}
+_HEADER_BYTES = 128
+_ALIGNMENT = 64
 
 
 def write_values(folder: Path, values: Sequence[Array]) -> list[Place]:
-    """Stores the arrays and says where each went. The same array object is stored once."""
-    shards = _ShardWriter(folder)
-    places: dict[int, Place] = {}
-    by_memory: dict[object, Place] = {}
-    for value in values:
-        if id(value) in places:
-            continue
-        array = value if value.dtype in _NATIVE else _as_bytes(value)
-        if array.nbytes <= SMALL_BYTES:
-            places[id(value)] = shards.add_small(array)
-            continue
-        layout_of_a_view = None if value.flags.c_contiguous else (value.shape, value.strides)
-        memory = (value.ctypes.data, value.nbytes, value.dtype, layout_of_a_view)
-        if memory not in by_memory:  # or else it is a reshaped view of one that is stored
-            by_memory[memory] = shards.add_large(array)
-        places[id(value)] = by_memory[memory]
-    shards.save()
-    return [places[id(value)] for value in values]
+    """Stores the arrays and says where each went. What shares its memory is stored once."""
+    places: dict[object, Place] = {}
+    keys = [id(each) if each.nbytes <= SMALL_BYTES else _memory_of(each) for each in values]
+    with layout.create_private(folder / layout.shard_name(0)) as file:
+        file.seek(_HEADER_BYTES)
+        size = 0
+        for key, value in zip(keys, values, strict=True):
+            if key in places:
+                continue
+            if value.dtype in _NATIVE and value.nbytes <= SMALL_BYTES:
+                data: Any = value.tobytes()
+            else:
+                data = as_bytes(value).data
+                size += file.write(bytes(-size % _ALIGNMENT))  # it may be read in place
+            places[key] = (0, _SHARD_ENTRY, size, len(data), xxh3_64_hexdigest(data))
+            size += file.write(data)
+        file.seek(0)
+        file.write(header_for(size, _SHARD_ENTRY))
+    return list(map(places.__getitem__, keys))
 
 
-class _ShardWriter:
-    """Fills one shard after another, so that few copies are in memory at a time."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._number = self._filled = 0
-        self._entries: dict[str, Array] = {}
-        self._packs: defaultdict[np.dtype[Any], bytearray] = defaultdict(bytearray)
-
-    def add_small(self, array: Array) -> Place:
-        dtype, data = array.dtype, array.tobytes()
-        pack = self._packs[dtype]
-        offset = len(pack)
-        pack += data
-        return (self._number, _PACK_NAMES[dtype], offset, len(data), xxh3_64_hexdigest(data))
-
-    def add_large(self, array: Array) -> Place:
-        if self._filled and self._filled + array.nbytes > _SHARD_BYTES:
-            self.save()
-        self._filled += array.nbytes
-        entry = str(len(self._entries))
-        # safetensors ignores strides, and would store a transposed array wrong.
-        array = self._entries[entry] = np.ascontiguousarray(array)
-        return (self._number, entry, 0, array.nbytes, xxh3_64_hexdigest(array.data))
-
-    def save(self) -> None:
-        for dtype, pack in self._packs.items():
-            self._entries[_PACK_NAMES[dtype]] = np.frombuffer(pack, dtype)
-        path = self._folder / layout.shard_name(self._number)
-        try:
-            save_file(self._entries, path)
-        except SafetensorError as error:
-            raise _os_error(str(error)) from None
-        path.chmod(0o600)
-        self._entries.clear()
-        self._packs.clear()
-        self._number, self._filled = self._number + 1, 0
-
-
-def _os_error(message: str) -> OSError:
-    """safetensors gives the system's error number only in its message."""
-    if found := re.search(r"(?:os error|code:) (\d+)", message):
-        return OSError(int(found[1]), os.strerror(int(found[1])))
-    return OSError(message)
+def _memory_of(array: Array) -> object:
+    """The same for an array and a reshaped view of it."""
+    order = None if array.flags.c_contiguous else (array.shape, array.strides)
+    return (array.ctypes.data, array.nbytes, array.dtype, order)
 
 
 def shared_digest(parts: Iterable[bytes | memoryview]) -> str:
@@ -120,18 +76,18 @@ def _digest(hasher: Any, parts: Iterable[bytes | memoryview]) -> str:
     return str(hasher.hexdigest()[:32])
 
 
-def shared_header(size: int) -> bytes:
-    """Of a shared value's file. It names no dtype or shape, since views differ in those."""
-    entry = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
-    text = layout.encode_json({_SHARED_ENTRY: entry}).ljust(120)
+def header_for(size: int, entry: str = _SHARED_ENTRY) -> bytes:
+    """It names no dtype or shape, since views differ in those."""
+    fields = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
+    text = layout.encode_json({entry: fields}).ljust(_HEADER_BYTES - 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def _as_bytes(array: Array) -> Array:
-    """The bytes of a dtype that safetensors lacks, or that its NumPy loader cannot read."""
+def as_bytes(array: Array) -> Array:
+    """Little-endian and in C order. An array that is so already is not copied."""
     if is_numeric(array.dtype):
-        little = array.astype(dtype_named(array.dtype.name), copy=False)
-        return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
+        little = np.ascontiguousarray(array, dtype_named(dtype_name(array.dtype)))
+        return little.reshape(-1).view(np.uint8)
     items = array.reshape(-1).tolist()
     is_text = [not isinstance(item, bytes) for item in items]
     encoded = [
@@ -179,7 +135,7 @@ class ShardReader:
             axes = list(range(len(shape))) if axes is None else careful.checked(list[int], axes)
             if sorted(axes) != list(range(len(shape))):
                 raise ValueError("a value's axes do not match its shape")
-            path = layout.content_path(self._root, layout.VALUES, digest)
+            path = self._root / layout.content_name(layout.VALUES, digest)
             where = [_SHARED_ENTRY, 0, math.prod(shape) * dtype_named(dtype).itemsize, digest]
             stored = self._read(name, path, dtype, tuple(shape[k] for k in axes), *where)
             return stored.transpose([axes.index(k) for k in range(len(axes))])

@@ -6,16 +6,61 @@ So whichever acts last sees what the other did.
 """
 
 import os
-import uuid
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
+from graphdbg.formats import careful
+from graphdbg.model.errors import DumpError
 from graphdbg.store import layout
-from graphdbg.store.uses import Uses
+
+_HEAD_BYTES = 1 << 16
 
 Content = Sequence[bytes | memoryview]
+
+
+class References(msgspec.Struct):
+    """What an index or a graph says of other files."""
+
+    uses: list[str] | None = None
+    session: str | None = None
+    graph: str = ""
+    sources: dict[str, str] = {}
+
+
+def references_in(root: Path, file: str) -> References:
+    """A file that is gone or damaged has none. Any other trouble is an OSError, as it may pass."""
+    gone = (DumpError, FileNotFoundError, NotADirectoryError, RecursionError, ValueError)
+    with suppress(msgspec.DecodeError, *gone), careful.open_inside(root, root / file) as opened:
+        data = opened.read(_HEAD_BYTES)
+        # An index as graphdbg writes it has them first, so the rest need not be read.
+        head, is_cut, _ = data.partition(b',"step":')
+        is_whole = is_cut and head.startswith(b'{"uses":') and b'"session":' in head
+        data = head + b"}" if is_whole else data + opened.read(layout.MAX_JSON_BYTES)
+        return msgspec.json.decode(data, type=References)
+    return References()
+
+
+def session_of(folder: Path) -> str | None:
+    """Which program wrote a run, without reading the run. None if that cannot be told."""
+    with suppress(OSError):
+        return references_in(folder.parent, f"{folder.name}/{layout.INDEX}").session
+    return None
+
+
+def _files_of(root: Path, run: str) -> Collection[str]:
+    index = references_in(root, f"{run}/{layout.INDEX}")
+    files = index.uses or []
+    if index.uses is None:  # format 1
+        with suppress(ValueError):
+            files = [layout.content_name(layout.GRAPHS, index.graph)]
+            sources = references_in(root, files[0]).sources.values()
+            files += [layout.content_name(layout.SOURCES, each) for each in sources]
+    return tuple(map(sys.intern, {*files, layout.history_name(index.session or "")}))
 
 
 class SharedFiles:
@@ -23,30 +68,26 @@ class SharedFiles:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._read_uses = Uses(root)
         self._sizes: dict[str, int] = {}
         self._uses: dict[str, Collection[str]] = {}
         self._users: Counter[str] = Counter()
-        self._unused: set[str] = set()
-        self._is_counting = False
+        self._has_surveyed = False
         for folder in layout.SHARED_FOLDERS:
-            with suppress(OSError):
-                self._scan(folder)
-        self.size = sum(self._sizes.values())
+            for path in (root / folder).glob("*"):
+                if layout.is_content_name(name := f"{folder}/{path.name}"):
+                    with suppress(OSError):
+                        self._sizes[name] = path.lstat().st_size
         self._inherited = set(self._sizes)
 
-    def _scan(self, folder: str) -> None:
-        for entry in list(os.scandir(self._root / folder)):
-            if layout.is_content_name(name := f"{folder}/{entry.name}"):
-                with suppress(OSError):
-                    self._sizes[name] = entry.stat(follow_symlinks=False).st_size
-
-    def size_of(self, files: Iterable[str]) -> int:
-        return sum(self._sizes.get(file, 0) for file in files)
+    def size_of(self, files: Iterable[str] | None = None) -> int:
+        """By default, of all."""
+        return sum(
+            self._sizes.values() if files is None else (self._sizes.get(x, 0) for x in files)
+        )
 
     def used_by(self, run: str) -> Collection[str]:
         with suppress(OSError):
-            return self._read_uses(run)
+            return self._uses.get(run) or _files_of(self._root, run)
         return ()
 
     def is_there(self, file: str) -> bool:
@@ -64,68 +105,54 @@ class SharedFiles:
 
     def note(self, file: str, content: Content) -> None:
         """Counts a file that is there, whoever wrote it, or that is about to be."""
-        size = sum(map(len, content))
-        if file not in self._sizes and file not in self._users:
-            self._unused.add(file)
-        self.size += size - self._sizes.get(file, 0)
-        self._sizes[file] = size
+        self._sizes[file] = sum(map(len, content))
 
     def add_run(self, run: str, files: Collection[str]) -> None:
-        self._unused.difference_update(files)
-        if self._is_counting and run not in self._uses:
-            self._uses[run] = files
-            self._users.update(files)
+        self._uses[run] = files
+        self._users.update(files)
 
     def remove_run(self, run: str) -> None:
-        for file in self._uses.pop(run, ()):
-            self._users[file] -= 1
-            if not self._users[file]:
-                del self._users[file]
-                if file in self._sizes:
-                    self._unused.add(file)
+        self._users.subtract(self._uses.pop(run, ()))
 
     def unused(self, needed: Collection[str]) -> set[str]:
-        """Those that no known run uses. The first call reads the head of every run's index."""
-        if not self._is_counting:
-            self._is_counting, self._unused = True, set(self._sizes)
-            self._survey()
-        return self._unused.difference(needed)
+        """Those that no known run uses. The first call reads every other program's indexes."""
+        if not self._has_surveyed:
+            self._has_surveyed = self._survey()
+        return {file for file in self._sizes if not self._users[file]}.difference(needed)
 
     def remove_unused(self, needed: Collection[str]) -> bool:
         """Says whether some turned out to be in use, by another writer's runs."""
-        expected = self.unused(needed)
+        expected, hidden, is_sure = self.unused(needed), {}, False
+        # A first look, so that a reader seldom meets a file that is hidden but in use.
         if not expected or not self._survey():
             return False
-        hidden = {}
-        is_sure = False
         try:
-            for file in self.unused(needed):
-                if (path := self._root / file).parent.is_symlink():
-                    continue  # other roots may use what is in that folder
-                hidden[file] = path.with_name(layout.UNFINISHED + uuid.uuid4().hex)
+            # Other roots may use what is in a folder that is a link.
+            for file in (
+                x for x in self.unused(needed) if not (self._root / x).parent.is_symlink()
+            ):
+                hidden[file] = layout.unfinished_beside(self._root / file)
                 with suppress(FileNotFoundError):
-                    path.rename(hidden[file])
+                    (self._root / file).rename(hidden[file])
             is_sure = bool(hidden) and self._survey()
         finally:
             for file, path in hidden.items():
-                if is_sure and file in self._unused:
+                if is_sure and not self._users[file]:
                     path.unlink(missing_ok=True)
-                    self._unused.remove(file)
-                    self.size -= self._sizes.pop(file)
+                    del self._sizes[file], self._users[file]
                 else:
                     with suppress(FileNotFoundError):
                         path.replace(self._root / file)
-        return any(file in self._users for file in expected)
+        return any(self._users[file] for file in expected)
 
     def _survey(self) -> bool:
         """Catches up with the runs that are there now. False if one could not be read."""
         names = set(os.listdir(self._root))
         for run in self._uses.keys() - names:
             self.remove_run(run)
-        is_complete = True
-        for run in filter(layout.RUN_FOLDER.fullmatch, names - self._uses.keys()):
-            try:
-                self.add_run(run, self._read_uses(run))
-            except OSError:
-                is_complete = False
-        return is_complete
+        try:
+            for run in filter(layout.RUN_FOLDER.fullmatch, names - self._uses.keys()):
+                self.add_run(run, _files_of(self._root, run))
+        except OSError:
+            return False
+        return True

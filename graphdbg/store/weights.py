@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from graphdbg.model.graph import Graph, Kind
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, dtype_name, dtype_named
+from graphdbg.model.values import Array
 from graphdbg.store import layout
-from graphdbg.store.shards import SMALL_BYTES, SharedPlace, shared_digest, shared_header
+from graphdbg.store.shards import SMALL_BYTES, SharedPlace, as_bytes, header_for, shared_digest
 
 _KINDS = (Kind.VARIABLE, Kind.CONSTANT)
 
@@ -29,13 +27,12 @@ class _Bytes:
         if not array.flags.c_contiguous:
             self.axes = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
             array = array.transpose(self.axes)
-        stored = np.ascontiguousarray(array, dtype_named(dtype_name(array.dtype)))
-        self.data = stored.reshape(-1).view(np.uint8)
+        self.data = as_bytes(array)
         self.sample = (self.data.size, self.data[:: self.data.size // 64 | 1].tobytes())
         """Arrays that differ in these few bytes need not be hashed to be told apart."""
 
     def as_weight(self, digest: str | None = None) -> StoredWeight:
-        content = (shared_header(self.data.size), self.data.data)
+        content = (header_for(self.data.size), self.data.data)
         digest = digest or shared_digest(content)
         return StoredWeight(
             (digest, self.axes), layout.content_name(layout.VALUES, digest), content

@@ -5,7 +5,6 @@ import os
 import shutil
 import threading
 import time
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,7 +18,6 @@ from graphdbg.store.graph_files import GraphFiles, StoredGraph
 from graphdbg.store.history_file import encode_history
 from graphdbg.store.run_folder import RunEncoder
 from graphdbg.store.shared_files import Content
-from graphdbg.store.uses import with_history
 from graphdbg.store.weights import StoredWeight, Weights
 
 _MORE_SPACE = "Free some space there, or choose another folder. For a dump, a lower cap also helps."
@@ -77,7 +75,7 @@ class DumpWriter:
             return self._write_whole(run, fault)
 
     def _write_whole(self, run: Run, fault: bool) -> Path:
-        unfinished = self.root / (layout.UNFINISHED + uuid.uuid4().hex)
+        unfinished = layout.unfinished_beside(self.root / layout.MARKER)
         try:
             return self._write(self._prepared(), unfinished, run, fault)
         except BaseException:
@@ -94,7 +92,8 @@ class DumpWriter:
         absent = [file for file in files.keys() - self._last_files if shared.needs_writing(file)]
         for file, content in files.items():
             shared.note(file, content)
-        needed = with_history(frozenset(files), run.session)
+        needed = frozenset([*files, layout.history_name(run.session)])
+        needed = self._last_files if needed == self._last_files else needed  # most runs share one
         ledger.make_room(self._encoder.size_of(run, weights), needed, spare_newest=False)
         for file in absent:
             shared.write(file, files[file])

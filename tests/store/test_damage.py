@@ -120,7 +120,7 @@ def test_any_field_of_any_file_may_be_anything(
     shutil.rmtree(tmp_path / "dump", ignore_errors=True)
     root = shutil.copytree(dumps[version], tmp_path / "dump")
     path = random.choice(sorted(root.rglob("*.json")))
-    content = json.loads(path.read_text())
+    content = layout.read_json(root, path)  # without its checksum
     places = list(places_in(content))
     nest, key = places[choice % len(places)]
     nest[key] = value
@@ -200,3 +200,20 @@ def test_one_changed_bit_is_named_and_other_values_still_read(tmp_path, capsys, 
     assert run.tensor("b").tolist() == [7.25] * 3
     assert main(["open", str(tmp_path), "-c", "pt a"]) == 1
     assert "checksum" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("pattern", "old", "new"),
+    [
+        ("run_*_2_fault/index.json", b'"loss_scale":2.0', b'"loss_scale":3.0'),
+        ("history/*", b'"count":', b'"count":7'),
+        ("graphs/*", b'"Sqrt"', b'"Sqrd"'),
+    ],
+)
+def test_a_change_that_leaves_a_file_well_formed_is_named(
+    dumps, tmp_path, capsys, pattern, old, new
+):
+    root = shutil.copytree(dumps[3], tmp_path / "dump")
+    path = next(each for each in root.glob(pattern) if old in each.read_bytes())
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    assert f"{path} is damaged or cut short (it" in tour(root, capsys)

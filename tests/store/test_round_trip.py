@@ -45,16 +45,19 @@ def test_strings_stay_bytes_or_text(tmp_path):
     assert read_back(tmp_path, {"a": np.array(items, object)}).tensor("a").tolist() == items
 
 
-def test_large_arrays_their_views_and_several_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "_SHARD_BYTES", 100_000)
+def test_large_arrays_and_their_views(tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_MAPPED_FROM_BYTES", 1000)
     square = np.arange(10_000.0).reshape(100, 100)
     values = {"a": square, "t": square.T, "flat": square.reshape(-1), "t2": (square + 1).T}
     run = read_back(tmp_path, values)
     for name, value in values.items():
         np.testing.assert_array_equal(run.tensor(name), value)
-    files = list(tmp_path.rglob("*.safetensors"))
-    assert sum(len(safetensors.numpy.load_file(file)) for file in files) == len(files) == 3
+    (file,) = tmp_path.rglob("*.safetensors")
+    entries = safetensors.numpy.load_file(file)
+    places = json.loads(file.with_name("index.json").read_text())["places"]
+    for value, (_, entry, offset, size, _) in zip(values.values(), places, strict=True):
+        assert entries[entry][offset : offset + size].tobytes() == value.tobytes()
+    assert entries[entry].size == 3 * square.nbytes
 
 
 def test_files_are_private_plain_json_and_not_named_after_nodes(tmp_path):

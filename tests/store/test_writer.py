@@ -101,6 +101,6 @@ def test_the_advice_fits_the_cause(tmp_path, monkeypatch, number, advice):
     def refuse(*arguments):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(layout, "write_private", refuse)
+    monkeypatch.setattr(layout, "create_private", refuse)
     with pytest.raises(graphdbg.GraphdbgError, match=f"{os.strerror(number)}.*{advice}"):
         DumpWriter(tmp_path).write(run_of({"a": 1}))
