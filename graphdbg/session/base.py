@@ -178,7 +178,8 @@ class BaseObserver(ABC):
             notify(message)
 
     def _read(self, turn: Turn, outcome: Outcome, is_last: bool = False) -> Reading | None:
-        reading = turn.reading = self._attempt(turn, lambda: outcome.read(is_last))
+        reading = self._attempt(turn, lambda: outcome.read(is_last))
+        turn.values = reading.values if reading else {}
         if reading and reading.updates:
             kind = tuple(turn.call.fetch_names())
             turn.streak = self._streaks.count(kind, reading.updates)
@@ -232,19 +233,16 @@ class BaseObserver(ABC):
     def _collect(self, turn: Turn, outcome: Outcome, thorough: bool) -> Run | None:
         # The ticking needs a thread, which is too costly for a run that is only glanced at.
         with ticking(f"Examining run #{turn.number}") if thorough else nullcontext():
-            run = self._attempt(turn, lambda: outcome.recipe.run(thorough))
-        if run is None:
-            return None
+            return self._attempt(turn, lambda: self._completed(turn, outcome.recipe.run(thorough)))
+
+    def _completed(self, turn: Turn, run: Run) -> Run:
         run.number, run.started, run.session = turn.number, turn.started, self._dumper.session
         run.spike = turn.spike
-        self._attempt(turn, lambda: self._add_leads(run))
+        if (heard := leads.heard_since(self.options.job.started)) and is_given_a_fault(run):
+            run.graph = leads.added_to(run.graph, heard)
         if turn.streak:
             turn.streak.mark(run)
         return run if run.error else run.selected(turn.needs.selection)
-
-    def _add_leads(self, run: Run) -> None:
-        if (heard := leads.heard_since(self.options.job.started)) and is_given_a_fault(run):
-            run.graph = leads.added_to(run.graph, heard)
 
     def _write(self, run: Run, fault: bool = False) -> Path | None:
         try:

@@ -75,6 +75,7 @@ class Options:
         self.root = None if self.dump_root is None else Path(self.dump_root).expanduser().absolute()
         patterns = (compiled(self.name_of("watch"), each) for each in self.watch)
         self.watched = tuple(filter(None, patterns))
+        self.ignored = _name_matcher(self.ignore)
         self.thread_names = compiled(self.name_of("thread_name_filter"), self.thread_name_filter)
         self._refuse_what_cannot_act()
 
@@ -84,7 +85,10 @@ class Options:
 
     def for_a_child(self) -> "Options":
         """A child process has no terminal to prompt on, and may have another working folder."""
-        return replace(self, dump_root=self.root, prompt=False, commands=None, is_child=True)
+        names = [self.ignored.pattern] if self.ignore else []  # a variable could not be pickled
+        return replace(
+            self, dump_root=self.root, ignore=names, prompt=False, commands=None, is_child=True
+        )
 
     def name_of(self, option: str) -> str:
         """As the user would write it."""
@@ -114,3 +118,20 @@ class Options:
 
 def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _name_matcher(patterns: Iterable[str]) -> re.Pattern[str]:
+    """Each stands for a node or variable, or for a scope, as it is or as a regular expression."""
+    choices = []
+    for pattern in patterns:
+        name = getattr(pattern, "name", pattern)
+        if not isinstance(name, str):
+            raise TypeError(f"ignore must hold names, not {pattern!r}.")
+        if name == "Variable:0" and not isinstance(pattern, str) and not hasattr(pattern, "op"):
+            raise ValueError("To ignore a variable, give it a name: all unnamed ones share theirs.")
+        choices.append(re.escape(name.removesuffix(":0").rstrip("/")))
+        try:
+            choices.append(re.compile(f"(?:{name})").pattern)
+        except re.error:
+            continue  # then it is only a name
+    return re.compile(f"(?:{'|'.join(choices)})(?:/.*|:\\d+)?" if choices else "(?!)")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from graphdbg.backends.needs import NOTHING, Needs
-from graphdbg.backends.outcome import Reading
 from graphdbg.backends.protocol import Averaging, Call, OpenEnded
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array
@@ -24,8 +23,7 @@ class Turn:
     has_stopped: bool = False
     """A fault in it has been acted on."""
     values: Mapping[str, Array] = field(default_factory=dict)
-    """Its scalar results and watched tensors, once they are in the history."""
-    reading: Reading | None = None
+    """Its scalar results and watched tensors."""
     averaging: Averaging | None = None
     spike: Spike | None = None
     streak: Streak | None = None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -95,6 +96,12 @@ class Finding:
         """The same for the same fault in another run. One line may go wrong in two ways."""
         place = self.origin.place
         return (place, self.cause.code) if self.origin.node.kind is Kind.OP else place
+
+    @property
+    def title(self) -> str:
+        node = self.origin.node
+        where = f" at {Path(node.location.file).name}:{node.location.line}" if node.location else ""
+        return f"{node.name}{where}, {self.cause.text}"
 
     @property
     def sentence(self) -> str:

@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -43,28 +44,13 @@ class StackedObservers:
             for observer in rest:
                 observer.end(outcome)
 
-    def abandon(self, call: Call) -> None:
-        for observer in self._observers:
-            observer.abandon(call)
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        """Any other call goes to both, but a message is given only once."""
+        hearing = self._observers[-1:] if name in ("say_once", "report_late") else self._observers
+        methods = [getattr(observer, name) for observer in hearing]
 
-    def settle(self) -> None:
-        for observer in self._observers:
-            observer.settle()
+        def call_each(*arguments: Any) -> None:
+            for method in methods:
+                method(*arguments)
 
-    def close(self) -> None:
-        for observer in self._observers:
-            observer.close()
-
-    def report_late(self, error: Exception) -> None:
-        self._observers[-1].report_late(error)
-
-    def close_unattended(self) -> None:
-        for observer in self._observers:
-            observer.close_unattended()
-
-    def add_tensor_filter(self, filter_name: str, tensor_filter: Any) -> None:
-        for observer in self._observers:
-            observer.add_tensor_filter(filter_name, tensor_filter)
-
-    def say_once(self, kind: str, message: str) -> None:
-        self._observers[-1].say_once(kind, message)
+        return call_each

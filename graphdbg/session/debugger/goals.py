@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import suppress
 
 from graphdbg.analysis.filters import FilterError, FilterKind, TensorFilter, kind_of, matches
 from graphdbg.backends.needs import Level, Needs
-from graphdbg.backends.outcome import Outcome, Reading
+from graphdbg.backends.outcome import Outcome
 from graphdbg.commands.state.resume import Advance
 from graphdbg.model.run import Run
-from graphdbg.session.debugger.conditions import Search
-from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes, without_a_leap
+from graphdbg.session.spikes import NOTHING_TO_FOLLOW, Spikes
 from graphdbg.session.turns import Turn
 from graphdbg.text.spike import leap_text
 
@@ -53,14 +51,18 @@ class FilterGoal(Goal):
         return Needs(level, selection=self._advance.selection, waits=True, gradient_norms=True)
 
     def hit(self, turn: Turn, outcome: Outcome, collect: Collect) -> list[str] | None:
-        if turn.needs.check and turn.reading and self._is_clean(turn, turn.reading):
+        if turn.needs.check and self._is_clean(turn, outcome):
             return None
         run = collect()
         if run is None:
             raise FilterError("The filter could not be applied.")
         return [] if next(matches(run, self._filter, self._advance.exclude), None) else None
 
-    def _is_clean(self, turn: Turn, reading: Reading) -> bool:
+    def _is_clean(self, turn: Turn, outcome: Outcome) -> bool:
+        try:
+            reading = outcome.read()
+        except Exception:  # this has been reported, and the run itself may still tell
+            return False
         if self._kind is not FilterKind.HARMFUL:
             return reading.all_finite
         streak = turn.streak
@@ -86,22 +88,3 @@ class SpikeGoal(Goal):
 
     def miss(self, runs: str) -> str:
         return NOTHING_TO_FOLLOW if self._spikes.is_blind else f"There was no spike in {runs}."
-
-
-class ConditionGoal(Goal):
-    def __init__(self, advance: Advance, search: Search) -> None:
-        super().__init__(advance)
-        self._search = search
-
-    def needs(self) -> Needs | None:
-        return None if self._search.needs_tensors else self._of_results()
-
-    def hit(self, turn: Turn, outcome: Outcome, collect: Collect) -> list[str] | None:
-        found = self._search.hit(turn.number, turn.values, collect)
-        if found and turn.spike is None:
-            with suppress(Exception):  # `why` can do without the gradients' sizes
-                turn.spike = without_a_leap(outcome, turn.values)
-        return [found] if found else None
-
-    def miss(self, runs: str) -> str:
-        return f"{self._advance.goal} did not hold in {runs}. {self._search.complaint}".strip()

@@ -12,8 +12,8 @@ from graphdbg.commands.state.stop import Reason, Stop, Upcoming
 from graphdbg.model.errors import GraphdbgError, UnknownNameError
 from graphdbg.model.history import LOSS
 from graphdbg.session.base import BaseObserver
-from graphdbg.session.debugger.conditions import Search
-from graphdbg.session.debugger.goals import ConditionGoal, FilterGoal, Goal, SpikeGoal
+from graphdbg.session.debugger.conditions import ConditionGoal
+from graphdbg.session.debugger.goals import FilterGoal, Goal, SpikeGoal
 from graphdbg.session.debugger.interrupts import Interrupts
 from graphdbg.session.means import name_the_loss
 from graphdbg.session.options import Options
@@ -172,7 +172,7 @@ class Debugger(BaseObserver):
     def _goal_of(self, advance: Advance) -> Goal | None:
         if condition := advance.condition:
             is_patient = condition.text == self._doubted
-            return ConditionGoal(advance, Search(condition, self._watches.history.tags, is_patient))
+            return ConditionGoal(advance, self._watches.history.tags, is_patient)
         if advance.filter_name is None:
             return None
         if self.filters.kind(advance.filter_name) is FilterKind.SPIKE:

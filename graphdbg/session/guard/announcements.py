@@ -46,5 +46,5 @@ class Announcements:
 def _is_certain(suspect: Suspect, turn: Turn) -> bool:
     if suspect.counts is None or (turn.streak and turn.streak.latest.is_presumed):
         return False
-    is_a_scalar = turn.reading is not None and suspect.name in turn.reading.values
+    is_a_scalar = suspect.name in turn.values
     return bool(suspect.counts.nan) or suspect.role is Role.GRADIENT or is_a_scalar

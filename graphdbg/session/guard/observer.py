@@ -2,8 +2,8 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from graphdbg.backends.needs import Level, Needs
@@ -14,11 +14,7 @@ from graphdbg.session.base import BaseObserver
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.guard.acceptance import Accepted
 from graphdbg.session.guard.announcements import Announcements
-from graphdbg.session.guard.examined import Examined
-from graphdbg.session.guard.ignoring import name_matcher
-from graphdbg.session.guard.own_errors import OwnErrors
-from graphdbg.session.guard.responses import OpenPrompt, Raise, Warn
-from graphdbg.session.guard.tally import title_of
+from graphdbg.session.guard.responses import Examined, OpenPrompt, Raise, Warn
 from graphdbg.session.options import Options
 from graphdbg.session.process.exits import close_at_exit
 from graphdbg.session.prompting import Prompt
@@ -29,12 +25,13 @@ from graphdbg.text.spike import leap_text
 
 _FEW_REPLAYS = 3
 _MOST_NAMES = 3
+_LONGEST_MESSAGE = 200
+_MOST_KINDS_OF_ERROR = 1000
 
 
 class Guard(BaseObserver):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self._ignore = name_matcher(options.ignore)
         self._needs = Needs(
             Level.SYMPTOMS,
             exact=True,
@@ -46,38 +43,37 @@ class Guard(BaseObserver):
         if options.prompts_at_a_fault:
             afterwards = "with a warning at each new fault"
             self._prompt = Prompt(options.ui, options.commands, afterwards=afterwards)
-        self._response = self._response_for(options.on_fault)
+        self._response = self._first_response()
         self._accepted = Accepted()
         self._needless_replays = 0
-        self._own_errors = OwnErrors()
+        self._own_errors: Counter[tuple[type, str]] = Counter()
+        """Of the program's errors whose cause has turned out not to lie in the values."""
         self._announcements = Announcements()
         self._unrecovered: dict[Hashable, Examined] = {}
         """For each streak of lost updates, the fault to report if the program ends in it."""
         self._handed_over: dict[Hashable, Examined] = {}
         """For each streak of presumed losses, its first fault, which the program may yet use."""
 
-    def _response_for(self, on_fault: str) -> Raise:
+    def _first_response(self) -> Raise:
         # With no cycle, the guard is freed, and sums up, as soon as the program drops it.
         guard = weakref.proxy(self)
 
         def write(fault: Examined) -> NumericsError:
-            return fault.as_error(guard._write(fault.run, fault=True))
+            return NumericsError(fault.text, guard._write(fault.run, fault=True), fault.details)
 
         if self._prompt:
             return OpenPrompt(write, lambda fault: guard._serve(fault))
-        return Warn(write) if on_fault == "warn" else Raise(write)
+        return Warn(write) if self.options.on_fault == "warn" else Raise(write)
 
     def for_a_child(self) -> Callable[[], BaseObserver]:
-        # What is ignored may have been given as objects that cannot be pickled.
-        names = [self._ignore.pattern] if self.options.ignore else []
-        return partial(Guard, replace(self.options.for_a_child(), ignore=names))
+        return partial(Guard, self.options.for_a_child())
 
     def after_fork(self) -> None:
         super().after_fork()
         self._unrecovered.clear()
         self._handed_over.clear()
         self._prompt = None
-        self._response = self._response_for(self.options.on_fault)
+        self._response = self._first_response()
 
     def _before(self, turn: Turn) -> Needs:
         return self._needs
@@ -99,13 +95,14 @@ class Guard(BaseObserver):
         error = outcome.error
         if error is None or isinstance(error, NumericsError) or not outcome.can_replay:
             return
-        if not self._own_errors.is_worth_a_replay(error):
+        kind = (type(error), str(error)[:_LONGEST_MESSAGE])
+        if self._own_errors[kind] >= _FEW_REPLAYS:
             return
         examined = self._examine(turn, outcome)
         if examined and examined.report.is_about_values:
             self._response.to_error(error, examined)
-        else:
-            self._own_errors.add(error)
+        elif len(self._own_errors) < _MOST_KINDS_OF_ERROR:
+            self._own_errors[kind] += 1
 
     def close(self) -> None:
         try:
@@ -194,7 +191,7 @@ class Guard(BaseObserver):
         if "lost" in self._said:
             return
         who = "The program" if scale is None else "The loss scaler"
-        why = f": {title_of(fault.report.findings[0])}" if fault else ""
+        why = f": {fault.report.findings[0].title}" if fault else ""
         self.say_once(
             "lost" if fault or scale is None else "scaler",
             f"{who} skipped the update of run #{number}, which was not finite{why}. "
@@ -247,7 +244,7 @@ class Guard(BaseObserver):
         if self._response.counts_unexamined(turn.number, spiking=leap.name):
             return
         if examined := self._examine(turn, outcome):
-            self._response.to_spike(examined)
+            self._response.to_fault(examined)
         else:
             message = leap_text(leap, f"run #{turn.number}")
             self._response.to_unexplained(turn.number, leap.name, message)
@@ -260,8 +257,8 @@ class Guard(BaseObserver):
         self._handed_over.clear()
         if not self._response.goes_on:
             self._announcements = Announcements()
-            if turn.reading:  # a call that stops at a checkpoint has no later reading
-                self._watches.take(turn.number, turn.reading.values)
+            # A call that stops at a checkpoint has no later reading.
+            self._watches.take(turn.number, turn.values)
 
     def _examine(self, turn: Turn, outcome: Outcome) -> Examined | None:
         run = self._collect(turn, outcome, thorough=True)
@@ -271,7 +268,7 @@ class Guard(BaseObserver):
         return self._attempt(turn, lambda: Examined(*given))
 
     def _is_ignored(self, name: str) -> bool:
-        return bool(name and self._ignore.fullmatch(name))
+        return bool(name and self.options.ignored.fullmatch(name))
 
     def _serve(self, fault: Examined) -> None:
         assert self._prompt is not None
@@ -283,9 +280,8 @@ class Guard(BaseObserver):
             filters=self.filters,
         )
         if self._prompt.serve(stop, self._source()) is None:
-            self._prompt = None
-            self._response = self._response_for("warn")
-            self._response.count(fault)
+            self._response = warning = Warn(self._response.write)
+            warning.count(fault)
 
 
 def _shows_any_fault(examined: Examined | None) -> bool:

@@ -1,12 +1,45 @@
 """What the guard does at a fault: raise, warn and carry on, or open the prompt."""
 
+import os
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
 
+from graphdbg.analysis.nan.caught import caught_fault
+from graphdbg.analysis.nan.diagnosis import diagnose
+from graphdbg.analysis.nan.report import Report
+from graphdbg.backends.outcome import Recipe
+from graphdbg.model.graph import Kind
+from graphdbg.model.history import History
+from graphdbg.model.run import Run
 from graphdbg.session.guard import NumericsError
-from graphdbg.session.guard.examined import Examined
-from graphdbg.session.guard.tally import Tally
 from graphdbg.system.notices import notify
+from graphdbg.text.page import Page
+from graphdbg.text.report import full_report
+from graphdbg.text.words import counted
+
+
+class Examined:
+    """A run that the guard has replayed and diagnosed."""
+
+    def __init__(
+        self,
+        run: Run,
+        recipe: Recipe,
+        ignored: Callable[[str], bool],
+        history: History,
+        lost_its_update: bool,
+    ) -> None:
+        self.run, self.recipe = run, recipe
+        diagnosis = diagnose(run, ignored=ignored)
+        if lost_its_update and not diagnosis.origins and (caught := caught_fault(run, ignored)):
+            diagnosis = caught.diagnosis
+        self.report = Report(diagnosis, history)
+        # It is worded here, so that a failure to word it cannot reach the program.
+        self.text, self.details = Page(full_report(self.report)).text(), self.report.as_json()
+
 
 Write = Callable[[Examined], NumericsError]
 """Dumps the run, and gives the error that tells of it."""
@@ -19,13 +52,10 @@ class Raise:
     goes_on = False
 
     def __init__(self, write: Write) -> None:
-        self._write = write
+        self.write = write
 
     def to_fault(self, fault: Examined) -> None:
-        raise self._write(fault)
-
-    def to_spike(self, spike: Examined) -> None:
-        self.to_fault(spike)
+        raise self.write(fault)
 
     def to_unexplained(self, number: int, names: str, message: str) -> None:
         """For a fault whose run could not be replayed."""
@@ -33,14 +63,11 @@ class Raise:
 
     def to_error(self, error: BaseException, fault: Examined) -> None:
         """For the program's own error, which is raised in any case."""
-        error.add_note(f"graphdbg: {self._write(fault)}")
+        error.add_note(f"graphdbg: {self.write(fault)}")
 
     def counts_unexamined(self, number: int, spiking: str | None = None) -> bool:
         """Whether the run is taken for a repeat of an earlier fault, and needs no replay."""
         return False
-
-    def count(self, fault: Examined) -> None:
-        """Takes a fault that the user has been shown in another way."""
 
     def close(self) -> None:
         pass
@@ -54,7 +81,7 @@ class OpenPrompt(Raise):
         self._serve = serve
 
     def to_fault(self, fault: Examined) -> None:
-        self._write(fault)
+        self.write(fault)
         self._serve(fault)
 
     def to_error(self, error: BaseException, fault: Examined) -> None:
@@ -63,38 +90,89 @@ class OpenPrompt(Raise):
 
 
 class Warn(Raise):
+    """Tells each origin once, and counts its repeats."""
+
     ends_the_step = False
     goes_on = True
 
     def __init__(self, write: Write) -> None:
         super().__init__(write)
-        self._tally = Tally()
+        self._tally = _Tally()
+        self._spoilt_runs = 0
+        """Faulty runs in a row whose variables were bad from the start."""
         weakref.finalize(self, self._tally.sum_up)
 
     def to_fault(self, fault: Examined) -> None:
-        if self._tally.add(fault.report):
-            self._tell(fault)
+        if fault.report.findings and not self.count(fault):
+            return
+        error = self.write(fault)
+        if error.dump_path:
+            self._tally.root = error.dump_path.parent
+        notify(f"{error}\nThe program goes on. Repeats of this origin are only counted.")
 
-    def to_spike(self, spike: Examined) -> None:
-        self._tell(spike)
+    def count(self, fault: Examined) -> bool:
+        """Returns whether it has an origin that is new."""
+        number, findings = fault.run.number, fault.report.findings
+        is_spoilt = all(each.origin.node.kind is Kind.VARIABLE for each in findings)
+        self._spoilt_runs = self._spoilt_runs + 1 if is_spoilt else 0
+        # Right after a fault, a bad constant is likely to be its result, as a cache of keys is.
+        if any(each.last == number - 1 for each in list(self._tally.entries.values())):
+            findings = [x for x in findings if x.origin.node.kind is not Kind.CONSTANT] or findings
+        are_new = [self._tally.add(each.key, each.title, number) for each in findings]
+        return any(are_new)
 
     def to_unexplained(self, number: int, names: str, message: str) -> None:
-        if self._tally.add_unexplained(names, number):
+        if self._tally.add(names, f"{names}, for a cause not found", number):
             notify(message)
 
     def counts_unexamined(self, number: int, spiking: str | None = None) -> bool:
-        if spiking is None:
-            return self._tally.add_unexamined(number)
-        return not self._tally.add_spike(spiking, number)
-
-    def count(self, fault: Examined) -> None:
-        self._tally.add(fault.report)
+        if spiking is not None:
+            return not self._tally.add(("spike", spiking), f"a spike of {spiking}", number)
+        # Once the weights are spoilt every run is faulty, and few are worth a replay.
+        spoilt = self._tally.entries.get(Kind.VARIABLE) if self._spoilt_runs else None
+        if spoilt is None or spoilt.last != number - 1 or self._spoilt_runs.bit_count() == 1:
+            return False
+        self._spoilt_runs += 1
+        self._tally.add(Kind.VARIABLE, "", number)
+        return True
 
     def close(self) -> None:
         self._tally.sum_up()
 
-    def _tell(self, fault: Examined) -> None:
-        error = self._write(fault)
-        if error.dump_path:
-            self._tally.root = error.dump_path.parent
-        notify(f"{error}\nThe program goes on. Repeats of this origin are only counted.")
+
+@dataclass
+class _Entry:
+    title: str
+    first: int
+    last: int
+    count: int = 1
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.root: Path | None = None
+        self.entries: dict[Hashable, _Entry] = {}
+        self._lock = threading.Lock()
+        self._untold_in: int | None = None
+        """The process that has counted a fault since the last summary, and so owes another."""
+
+    def add(self, key: Hashable, title: str, number: int) -> bool:
+        """Counts a run, and returns whether the key is new."""
+        with self._lock:
+            is_new = key not in self.entries
+            entry = self.entries.setdefault(key, _Entry(title, number, number))
+            entry.count += entry.last != number
+            entry.last, self._untold_in = number, os.getpid()
+        return is_new
+
+    def sum_up(self) -> None:
+        if self._untold_in != os.getpid():
+            return
+        self._untold_in = None
+        lines = [f"The program went on past {counted(len(self.entries), 'origin')} of faults:"]
+        for entry in self.entries.values():
+            runs = f"#{entry.first} to #{entry.last}" if entry.count > 1 else f"#{entry.first}"
+            lines.append(f"  {counted(entry.count, 'run')} ({runs}): {entry.title}")
+        if self.root:
+            lines.append(f"The first run of each is in {self.root}.")
+        notify("\n".join(lines))

@@ -5,14 +5,15 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import TracebackType
 from typing import Any, Self
 from weakref import WeakSet
 
 from graphdbg.analysis.filters import TensorFilter
 from graphdbg.backends.registry import attach
+from graphdbg.backends.shared.patches import patch
 from graphdbg.session.base import BaseObserver
 from graphdbg.session.guard import NumericsError
 from graphdbg.session.process.children import watch_children
@@ -31,6 +32,14 @@ _UNUSED = (
 _of_stand_ins: WeakSet[BaseObserver] = WeakSet()
 _attached: dict[type, "Attachment"] = {}
 """The process has at most one of each kind of observer."""
+
+
+@contextmanager
+def _telling_a_fault() -> Iterator[None]:
+    try:
+        yield
+    except NumericsError as error:
+        notify(str(error))
 
 
 class Attachment:
@@ -61,12 +70,8 @@ class Attachment:
     def _give_way(self) -> None:
         """A fault that is still unread is told, since the program has moved on from it."""
         self._replaced = None
-        try:
+        with self._undoing, _telling_a_fault():
             self._observer.close()
-        except NumericsError as error:
-            notify(str(error))
-        finally:
-            self._undoing.close()
 
     def _note_child(self) -> None:
         self._has_children = True
@@ -80,12 +85,7 @@ class Attachment:
                 self._note_error(error_in(*arguments))
             original(*arguments)
 
-        def undo() -> None:
-            if module.excepthook is hook:
-                module.excepthook = original
-
-        module.excepthook = hook
-        self._undoing.callback(undo)
+        patch(self._undoing, module, "excepthook", hook)
 
     @property
     def _is_attached(self) -> bool:
@@ -93,10 +93,8 @@ class Attachment:
 
     def _note_error(self, error: BaseException | None) -> None:
         if isinstance(error, Exception) and not isinstance(error, NumericsError):
-            try:
+            with _telling_a_fault():  # of an earlier run, which was checked late
                 self._observer.fail(error)
-            except NumericsError as fault:  # of an earlier run, which was checked late
-                notify(str(fault))
 
     def add_tensor_filter(self, filter_name: str, tensor_filter: TensorFilter) -> None:
         self._observer.add_tensor_filter(filter_name, tensor_filter)
@@ -106,10 +104,8 @@ class Attachment:
         self._is_closed = True
         if not self._is_attached:
             return
-        try:
+        with self._undoing:
             self.settle()
-        finally:
-            self._undoing.close()
         is_explained = self._has_failed or self._has_children or _is_in_a_child(self._observer)
         if not (self._observer.run_count or is_explained):
             notify(_NO_RUN)
@@ -117,12 +113,8 @@ class Attachment:
     def settle(self, has_failed: bool = False) -> None:
         """Checks what is still unchecked. After a failure, a fault is told and not raised."""
         self._has_failed = self._has_failed or has_failed
-        try:
+        with _telling_a_fault() if self._has_failed else nullcontext():
             self._observer.close()
-        except NumericsError as error:
-            if not self._has_failed:
-                raise
-            notify(str(error))
 
     def _at_exit(self) -> None:
         self._has_failed = self._has_failed or has_crashed()
@@ -138,14 +130,11 @@ class Attachment:
         is_success = error is None or (isinstance(error, SystemExit) and not error.code)
         self._has_failed = not is_success
         outer = self._replaced if self._is_attached else None
-        try:
+        with ExitStack() as afterwards:
+            if outer and not outer._is_closed:
+                afterwards.callback(outer._attach)
+            afterwards.callback(self.close)
             self._note_error(error)
-        finally:
-            try:
-                self.close()
-            finally:
-                if outer and not outer._is_closed:
-                    outer._attach()
 
 
 def attachment_in_child(

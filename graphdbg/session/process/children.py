@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 from graphdbg.backends.registry import is_helper_process
 from graphdbg.backends.shared.patches import patch
@@ -43,7 +42,8 @@ def watch_children(
 
 
 def _watched_run(process: BaseProcess, observer: BaseObserver) -> "_WatchedRun | None":
-    module = str(getattr(_target_of(process), "__module__", type(process).__module__))
+    target = getattr(process, "_target", None)  # private to `multiprocessing`
+    module = str(getattr(target, "__module__", type(process).__module__))
     make_observer = observer.for_a_child()
     if make_observer is None or is_helper_process(module):
         return None
@@ -76,8 +76,3 @@ class _WatchedRun:
             self._process.run()
         if exits.has_failed():  # a forked child runs no exit handlers
             raise SystemExit(1)
-
-
-def _target_of(process: BaseProcess) -> Any:
-    """This is private to `multiprocessing`."""
-    return getattr(process, "_target", None)

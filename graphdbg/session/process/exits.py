@@ -4,24 +4,20 @@ import atexit
 import ctypes
 import os
 import sys
-from collections.abc import Callable
-from typing import Protocol
 from weakref import WeakSet
 
+from graphdbg.backends.protocol import Observer
 
-class Unfinished(Protocol):
-    def close_unattended(self) -> None: ...
-
-
-_unfinished: WeakSet[Unfinished] = WeakSet()
+_unfinished: WeakSet[Observer] = WeakSet()
 _failed_process: int | None = None
 
 
-def close_at_exit(observer: Unfinished) -> None:
+def close_at_exit(observer: Observer) -> None:
     """Call it after the framework's import, so that this comes before the framework's own exit."""
     if observer not in _unfinished:
         _unfinished.add(observer)
-        _run_first(_close_all)
+        atexit.unregister(_close_all)
+        atexit.register(_close_all)
 
 
 def fail_at_exit() -> None:
@@ -37,11 +33,6 @@ def has_failed() -> bool:
 def has_crashed() -> bool:
     """Whether the program has ended with an exception."""
     return hasattr(sys, "last_value")
-
-
-def _run_first(handler: Callable[[], None]) -> None:
-    atexit.unregister(handler)
-    atexit.register(handler)
 
 
 def _close_all() -> None:

@@ -3,7 +3,6 @@ import multiprocessing
 import pytest
 
 import graphdbg
-from graphdbg.session.process.children import _target_of
 from tests.support import script, shell
 
 WORKERS = """
@@ -74,4 +73,4 @@ def test_closing_leaves_multiprocessing_as_it_was():
 
 
 def test_a_process_tells_its_target():
-    assert _target_of(multiprocessing.Process(target=print)) is print
+    assert multiprocessing.Process(target=print)._target is print
