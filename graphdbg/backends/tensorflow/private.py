@@ -5,9 +5,9 @@ import inspect
 import operator
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -40,10 +40,8 @@ from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.training import monitored_session
 from tensorflow.python.util import nest
 
-from graphdbg.backends.shared.stand_in import Proxy
-from graphdbg.backends.tensorflow.graph import op_types
-
 Event = event_pb2.Event
+FunctionDef = function_pb2.FunctionDef
 GRADIENT_BUILDERS = (gradients_util.__file__, imperative_grad.__file__)
 """The files that call each op's gradient function."""
 FlatRun = Callable[[list[Any], list[Any], dict[Any, Any]], list[Any]]
@@ -101,20 +99,24 @@ def is_closed(session: Any) -> bool:
     return bool(session._closed)
 
 
-class _Interceptor(Proxy):
-    _run = BaseSession._run
+@cache
+def _twin_class(kind: Any) -> Any:
+    """Its instances share a session's attributes, and so pass for it at no cost."""
 
-    def _do_run(self, handle: Any, targets: Any, fetches: Any, feeds: Any, *options: Any) -> Any:
-        if any(options):  # added by a subclass's own `run`, as C buffers
-            return self._graphdbg_target._do_run(handle, targets, fetches, feeds, *options)
-        return self._graphdbg_flat_run(targets, fetches, feeds)
+    def _do_run(twin: Any, handle: Any, targets: Any, fetches: Any, feeds: Any, *more: Any) -> Any:
+        if any(more):  # options that a subclass's own `run` has added, as C buffers
+            return kind._do_run(twin, handle, targets, fetches, feeds, *more)
+        return twin.flat_run(targets, fetches, feeds)
+
+    members = {"__slots__": ["flat_run"], "_do_run": _do_run, "__del__": lambda twin: None}
+    return type(kind.__name__, (kind,), members)
 
 
 def run_through(session: Any, fetches: Any, feed_dict: Any, flat_run: FlatRun) -> Any:
     """Lets TensorFlow check the arguments and shape the results, with `flat_run` in between."""
-    interceptor = _Interceptor(session)
-    vars(interceptor)["_graphdbg_flat_run"] = flat_run
-    return session.__class__.run(interceptor, fetches, feed_dict)
+    twin = object.__new__(_twin_class(session.__class__))
+    twin.__dict__, twin.flat_run = vars(session), flat_run
+    return session.__class__.run(twin, fetches, feed_dict)
 
 
 def run_flat(session: Any, targets: Any, fetches: Any, feeds: Any) -> list[Any]:
@@ -202,12 +204,9 @@ def eager_execution() -> Iterator[None]:
         yield
 
 
-def run_kernel(op_type: str, output_count: int, inputs: list[Any], attrs: dict[str, Any]) -> Any:
-    flat_attrs = tuple(item for pair in attrs.items() for item in pair)
-    outputs = execute.quick_execute(
-        op_type.encode(), output_count, inputs, flat_attrs, context.context()
-    )
-    return outputs or []
+def run_kernel(op_type: str, count: int, inputs: list[Any], attrs: dict[str, Any]) -> list[Any]:
+    flat = tuple(item for pair in attrs.items() for item in pair)
+    return execute.quick_execute(op_type.encode(), count, inputs, flat, context.context()) or []
 
 
 def must_compile(call: Any) -> bool:
@@ -287,19 +286,6 @@ def is_for_a_tape(function: Any) -> bool:
     return bool(function.name.startswith(b"__forward"))
 
 
-def may_write(function: Any) -> bool:
-    return _may_write(function.name.decode())
-
-
-@lru_cache(1024)
-def _may_write(name: str) -> bool:
-    nodes = context.context().get_function_def(name).node_def
-    called = (f.name for node in nodes for x in node.attr.values() for f in (x.func, *x.list.func))
-    return any(op_types.WRITES.match(x.op) for x in nodes) or any(
-        map(_may_write, filter(None, called))
-    )
-
-
 def variables_of(graph: Any) -> list[Any]:
     with suppress(AssertionError):  # one of them has been deleted
         return list(graph.variables)
@@ -342,40 +328,12 @@ def renamed(function: Any, name: str, extra_count: int) -> Any:
     return other
 
 
-def definition_of(body: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    """A function with no result, of some ops of a graph. It leaves out their control inputs."""
-    definition, names = function_pb2.FunctionDef(), {}
-    definition.signature.name = "shadow"
-    for place, tensor in enumerate(inputs):
-        names[tensor.name] = f"graphdbg_argument_{place}"
-        dtype = tensor.dtype.base_dtype.as_datatype_enum
-        definition.signature.input_arg.add(name=names[tensor.name], type=dtype)
-    for op in body:
-        names.update(
-            zip((each.name for each in op.outputs), references_to(op, op.name), strict=True)
-        )
-    for op in body:
-        node = definition.node_def.add()
-        node.CopyFrom(op.node_def)
-        node.input[:], node.device = [names[each.name] for each in op.inputs], ""
-        node.attr.pop("_class", None)
-    return definition
-
-
-def references_to(op: Any, node_name: str) -> Iterator[str]:
-    """To its outputs, as a function's definition spells them."""
-    for argument in op.op_def.output_arg:
-        count = op.get_attr(argument.number_attr) if argument.number_attr else 1
-        count = len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else count
-        yield from (f"{node_name}:{argument.name}:{k}" for k in range(count))
-
-
 def register_function(definition: Any) -> None:
     context.context().add_function_def(definition)
 
 
-def call_function(name: bytes, inputs: Sequence[Any], count: int) -> list[Any]:
-    return context.context().call_function(name, list(inputs), count) or []
+def call_function(name: str, inputs: Sequence[Any], count: int) -> list[Any]:
+    return context.context().call_function(name.encode(), list(inputs), count) or []
 
 
 def not_converted(function: _Function) -> _Function:
@@ -395,12 +353,7 @@ def attribute_value(value: Any, definition: Any) -> Any:
 # Variables.
 
 
-def shared_variable(name: str, dtype: Any) -> Any:
-    """The handle of a scalar that a function can find by this name."""
-    return tf.raw_ops.VarHandleOp(dtype=dtype, shape=(), shared_name=name)
-
-
-def release(functions: Sequence[str], handles: Sequence[Any]) -> None:
+def release(functions: Sequence[str], handles: Iterable[Any]) -> None:
     with suppress(Exception), context.eager_mode():  # the runtime may be shutting down
         for handle in handles:
             tf.raw_ops.DestroyResourceOp(resource=handle)

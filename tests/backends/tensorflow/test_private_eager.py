@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph.step_plan import may_write
 from graphdbg.backends.tensorflow.private import function_definition, python_function
 
 
@@ -28,7 +29,7 @@ def test_a_call_gives_its_graph_its_captures_and_its_variables(calls):
     step = tf.function(lambda x: weight.assign_add(x))
     step(tf.ones(1))
     ((function, (x, handle), is_internal),) = calls
-    assert private.is_traced(step) and not is_internal and private.may_write(function)
+    assert private.is_traced(step) and not is_internal and may_write(function.name.decode())
     assert private.capture_count(function.graph) == 1 and private.variable_type(x) is None
     assert private.variable_type(handle) == (tf.float32, [1])
     (variable,) = private.variables_of(function.graph)

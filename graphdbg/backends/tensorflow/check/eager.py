@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -78,9 +79,7 @@ class EagerCheck:
         if not all(isinstance(each.op, str) for each in step.log.events):
             return False
         after = (value for _, value in step.state_after())
-        return all(map(is_finite, arrays_of(step.log.values.values()))) and all(
-            map(is_finite, after)
-        )
+        return all(map(is_finite, chain(arrays_of(step.log.values.values()), after)))
 
     def _loss_and_norm(self, is_lost: bool) -> dict[str, Array]:
         """What the tapes were given and gave, without a loss scaler's factor."""
@@ -114,7 +113,7 @@ class EagerCheck:
         reads = (x for x in log.events if x.op == "ReadVariableOp" and x.inputs[0] == serial)
         first_read = next((log.values.get(x.outputs[0]) for x in reads), None)
         before = next(x for x in (log.before.get(serial), first_read, now, 1.0) if x is not None)
-        if now is None or now.size != 1:
+        if now is None or now.shape.num_elements() != 1:
             return
         scale = self.scale = float(before)
         is_decided = serial in log.written or log.has_updated or bool(step.rejected)

@@ -99,11 +99,13 @@ class HidingPlaces:
 
     def sighted(
         self,
-        finds_a_fault: Callable[[Lookout], bool],
+        values_of: Callable[[str], Sequence[Any]],
         read: Callable[[tuple[str, ...]], Mapping[str, Any]],
     ) -> list[Lookout]:
         """After one call. Weights are large and seldom change here, so they are read seldom."""
-        found = [each for each in self.lookouts if each.tensor is None or finds_a_fault(each)]
+        found = [
+            x for x in self.lookouts if not x.tensor or x.finds_a_fault_in(values_of(x.tensor))
+        ]
         if self._weights and next(self._calls) % FULL_CHECK_EVERY == 0:
             values = read(tuple(self._weights)).items()
             lookouts = ((self._weights[name], value) for name, value in values)
@@ -129,10 +131,8 @@ def _for_the_rule(each: Instruction) -> rule.GraphOp[str]:
     """
     sources = [name for body in each.bodies.values() for name in body.results]
     takes_a_handle = any(tensor.dtype.name in _HANDLES for tensor in each.op.inputs)
-    is_a_source = each.role is OpRole.EXTERNAL or (
-        takes_a_handle and each.role is not OpRole.CARRIED
-    )
-    if is_a_source and not each.meaning.op.decides:
+    opens_a_handle = takes_a_handle and each.role is not OpRole.CARRIED
+    if (each.role is OpRole.EXTERNAL or opens_a_handle) and not each.meaning.op.decides:
         sources, each = [*sources, *each.inputs], replace(each, inputs=[])
     return rule.GraphOp(
         each.name,

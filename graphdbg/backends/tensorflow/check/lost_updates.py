@@ -11,7 +11,7 @@ import numpy as np
 
 from graphdbg.backends.outcome import Update
 from graphdbg.backends.tensorflow.check.hidden_nans import IsVisible
-from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, instructions_in
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, written_by
 from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.kernels import to_array
@@ -45,15 +45,25 @@ class UpdateTest:
     def is_blind(self) -> bool:
         return not (self.verdicts or self.scale or self.witnesses)
 
+    def passes(self, values_of: Callable[[str], Sequence[Any]]) -> list[bool] | None:
+        """One entry for each step of the call, or None if the tests cannot be seen."""
+        found = [
+            [bool(np.all(x == good)) for x in values_of(k)] for k, good in self.verdicts.items()
+        ]
+        return [all(map(all, found))] if len(found) > 1 else next(iter(found), None)
+
     def updates(
-        self, passes: Sequence[bool] | None, before: Mapping[str, Any], read: ReadVariables
+        self,
+        passes: Sequence[bool] | None,
+        earlier: Callable[[], Mapping[str, Any]],
+        read: ReadVariables,
     ) -> Iterator[Update]:
-        """`passes` has one entry for each step of the call; without it the variables must tell."""
+        """Without `passes` the variables must tell."""
         owner = self.scale or next(iter(self.witnesses), None)
         if passes is not None and all(passes):
             yield Update(False, owner=owner)
             return
-        scale = lowest = None
+        scale, lowest, before = None, None, earlier()
         if self.scale is not None:
             lowest = float(read((self.scale,))[self.scale])
             scale = float(before.get(self.scale, lowest))
@@ -79,7 +89,7 @@ def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
     """By the first branch that they decide."""
     sides: dict[Instruction | None, list[list[set[str]]]] = {None: []}
     tests = [x for x in program if x.meaning.op.name == "is_bad" and x.inputs and not x.forward]
-    of_gradients = _computed_from_gradients(program) if tests and not scales else set()
+    of_gradients = set() if scales else program.following(x for x in program if x.forward)
     for test in tests:
         branches = {x: _written_by_side(program, x) for x in _branches_decided_by(program, test)}
         # A scaler also tests its new scale, which decides no update.
@@ -87,7 +97,7 @@ def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
         first = next(writing, None)
         if first is not None:
             sides[first] = list(branches.values())
-        if first is not None or test.inputs[0] in of_gradients:
+        if first is not None or test in of_gradients:
             groups.setdefault(first, []).append(test)
     if not groups and any(each.forward for each in program):
         return [UpdateTest(scale=name) for name in scales]
@@ -110,16 +120,9 @@ def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
     return found
 
 
-def _computed_from_gradients(program: Program) -> set[str]:
-    def made_of(name: str) -> list[str]:
-        return [x for user in program.consumers.get(name, ()) for x in user.outputs]
-
-    return reachable((name for each in program if each.forward for name in each.outputs), made_of)
-
-
 def _branches_decided_by(program: Program, test: Instruction) -> list[Instruction]:
     def made_of(name: str) -> Iterator[str]:
-        for user in program.consumers.get(name, ()):
+        for user in program.users_of([name]):
             if user.type in _LOGIC:
                 yield from user.outputs
             elif user.role is OpRole.CALL:
@@ -127,8 +130,7 @@ def _branches_decided_by(program: Program, test: Instruction) -> list[Instructio
                 yield from (output for result, output in pairs if result == name)
 
     conditions = reachable(test.outputs, made_of)
-    users = {user for name in conditions for user in program.consumers.get(name, ())}
-    branches = [each for each in users if _condition_of(each) in conditions]
+    branches = [each for each in program.users_of(conditions) if _condition_of(each) in conditions]
     # A v1 branch has a Switch for each tensor that it uses, and one of them stands for all.
     ordered = sorted(branches, key=lambda each: each.name)
     return list({x if x.bodies else x.inputs[1]: x for x in ordered}.values())
@@ -142,13 +144,9 @@ def _condition_of(instruction: Instruction) -> str | None:
 
 def _written_by_side(program: Program, branch: Instruction) -> list[set[str]]:
     if branch.bodies:
-        sides = [list(instructions_in(body.schedule)) for body in branch.bodies.values()]
-    else:
-        sides = [[x for x in program if (branch.inputs[1], k) in x.conditions] for k in (0, 1)]
-    return [
-        {name for each in side if each.role is OpRole.WRITE for name in each.variables.values()}
-        for side in sides
-    ]
+        return [written_by(body.schedule) for body in branch.bodies.values()]
+    conditions = ((branch.inputs[1], side) for side in (0, 1))
+    return [written_by(x for x in program if each in x.conditions) for each in conditions]
 
 
 def _only_on_the_larger_side(sides: Sequence[set[str]]) -> set[str]:

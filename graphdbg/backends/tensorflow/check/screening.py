@@ -1,7 +1,6 @@
-"""Which fetched tensors to look at, to tell that all of a call's tensors are finite."""
+"""Which tensors to look at, to tell that all of a call's tensors are finite."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -9,39 +8,27 @@ from graphdbg.backends.rules.screening import screening
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.model.ops import UNREAD
-from graphdbg.model.values import Array, all_finite
 
 _VANISH_WITH_A_ZERO = ("mul", "div", "matmul")
 _KEEP_A_NON_ZERO = ("identity", "reshape", "neg", "div")
 
 
-class QuickLook(NamedTuple):
-    """Places among the fetched tensors."""
+def telling(program: Program, tensors: Iterable[str]) -> set[str]:
+    """The fewest of these that must be checked, to tell that all of them are finite."""
+    visible, dropped = program.float_tensors.intersection(tensors), _removable(program)
+    pure = [x for x in program if x.role is OpRole.PURE and not visible.isdisjoint(x.outputs)]
 
-    floats: list[int]
-    telling: list[int]
-    """One of these is non-finite if any float is, provided that none of `sized` is empty."""
-    sized: list[int]
+    def in_its_body(user: Instruction) -> list[str]:  # only such an op is sure to run
+        return [x if program.producer(x).op.graph is user.op.graph else "" for x in user.inputs]
 
-    def all_finite(self, values: Sequence[Array], others: Sequence[Array]) -> bool:
-        places = self.telling if all(values[k].size for k in self.sized) else self.floats
-        return all_finite([*map(values.__getitem__, places), *others])
-
-
-def quick_look(program: Program, fetched: Sequence[str]) -> QuickLook:
-    places = {name: k for k, name in enumerate(fetched) if name in program.float_tensors}
-    dropped = removable(program)
     ops = [
-        (each.meaning, each.inputs, each.outputs[0])
-        for each in program
-        if each.role in (OpRole.PURE, OpRole.ROUTE)
-        and each.outputs
-        and each.outputs[0] not in program.fed
-        and each not in dropped
+        (each.meaning, in_its_body(each), each.outputs[0])
+        for each in pure
+        if each not in dropped and each.op.outputs[0].shape.num_elements()  # known, and not 0
     ]
-    covered, sized = screening(ops, places)
-    telling = [k for name, k in places.items() if name not in covered]
-    return QuickLook(list(places.values()), telling, [places[name] for name in sized])
+    covered = screening(ops, visible).covered
+    passing = (x for x in pure if not x.meaning.op.makes_faults and covered.isdisjoint(x.inputs))
+    return visible - covered - {name for each in passing for name in each.outputs}
 
 
 def fused_away(program: Program) -> set[str]:
@@ -51,7 +38,7 @@ def fused_away(program: Program) -> set[str]:
     return {name for name, each in users if [user.type for user in each] == ["Log"]}
 
 
-def removable(program: Program) -> set[Instruction]:
+def _removable(program: Program) -> set[Instruction]:
     """Products that the graph optimizer may replace by zeros, since a factor folds to zero."""
     folded: set[str] = set()
     """Tensors that may become constants."""

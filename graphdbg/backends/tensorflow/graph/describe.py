@@ -57,6 +57,7 @@ def describe(program: Program, given_stacks: Mapping[Any, Stack] | None = None) 
             name, op = instruction.forward
             forward = Forward(name, op.type, stack(op))
         carried = instruction.role in (OpRole.CARRIED, OpRole.ELEMENT)
+        is_a_write = instruction.role is OpRole.WRITE
         nodes.append(
             Node(
                 name=instruction.name,
@@ -68,9 +69,7 @@ def describe(program: Program, given_stacks: Mapping[Any, Stack] | None = None) 
                 attrs={} if carried else _attrs(instruction, stack(instruction.op)),
                 stack=stack(instruction.op),
                 forward=forward,
-                writes=tuple(instruction.variables.values())
-                if instruction.role is OpRole.WRITE
-                else (),
+                writes=tuple(instruction.variables.values()) if is_a_write else (),
             )
         )
     return graph_with_sources(nodes, TRANSLATION)
@@ -80,9 +79,7 @@ def _attrs(instruction: Instruction, stack: Stack) -> dict[str, Any]:
     attrs = dict(attributes_of(instruction.op.node_def))
     if called := python_function_of(instruction.op):
         attrs[SOURCE] = f"the Python function {called.function}"
-    if (
-        instruction.type == "Log" and "ctc_loss_dense" in instruction.name
-    ):  # it takes log(0) on purpose
+    if instruction.type == "Log" and "ctc_loss_dense" in instruction.name:  # log(0) is meant
         attrs[MAKES_A_MASK] = True
     if instruction.function and not stack:  # a SavedModel has no source
         function = _TRACED_NAME.sub("", instruction.function)
@@ -100,11 +97,8 @@ def _is_own_gradient(stack: Stack) -> bool:
 def _inputs(instruction: Instruction) -> tuple[str, ...]:
     """A handle is named as its variable, whatever ops have passed it on."""
     # A dataset's values are those that its function has made.
-    made = (
-        instruction.bodies["body"].results
-        if instruction.bodies and instruction.type == "ScanDataset"
-        else []
-    )
+    is_a_scan = instruction.bodies and instruction.type == "ScanDataset"
+    made = instruction.bodies["body"].results if is_a_scan else []
     return tuple(
         f"{instruction.variables[position]}:0" if position in instruction.variables else name
         for position, name in enumerate([*instruction.inputs, *made, *instruction.from_peers])

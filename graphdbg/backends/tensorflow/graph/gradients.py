@@ -8,9 +8,6 @@ from graphdbg.backends.tensorflow.graph import op_types
 from graphdbg.model.modules import enclosing
 from graphdbg.model.ordering import reachable
 
-_BODY_ATTRIBUTES = {
-    "": "f", "cond": "cond", "body": "body", "then": "then_branch", "else": "else_branch",
-}  # fmt: skip
 _TAPE_SCOPE = "gradient_tape/"
 _GRADIENT_SCOPE = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?(?:/|$)")
 
@@ -76,12 +73,7 @@ def _named(graph: Any, name: str) -> Any:
 
 def forward_body(name: str, op: Any, key: str) -> tuple[str, Any] | None:
     """The name of a forward loop, branch or call, and the graph of one of its bodies."""
-    try:
-        if key.startswith("branch"):
-            function = op.get_attr("branches")[int(key.removeprefix("branch"))]
-        else:
-            function = op.get_attr(_BODY_ATTRIBUTES[key])
-    except (ValueError, IndexError):
+    if (function := op_types.functions_of(op.node_def).get(key)) is None:
         return None
     count = len(op.inputs) - (op.type in op_types.BRANCHES)
     graph = private.function_graph(op.graph, function.name, count)

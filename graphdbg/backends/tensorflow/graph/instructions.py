@@ -72,6 +72,14 @@ class Instruction:
         """Without its attributes, on which only the flow of single elements depends."""
         return meaning_of(Node(self.name, self.type, tuple(self.inputs)))
 
+    @property
+    def is_a_loop(self) -> bool:
+        return self.role in (OpRole.LOOP, OpRole.FOLD)
+
+    def inside(self) -> list["Instruction"]:
+        """All that its bodies hold."""
+        return [each for body in self.bodies.values() for each in instructions_in(body.schedule)]
+
 
 @dataclass(eq=False)
 class V1Loop:
@@ -94,15 +102,10 @@ def grouped_by_loop(instructions: Sequence[Instruction], depth: int) -> Schedule
         if len(instruction.frame) > depth:
             members.setdefault(instruction.frame[depth], []).append(instruction)
     loops = {frame: V1Loop(grouped_by_loop(each, depth + 1)) for frame, each in members.items()}
-    item_of = {
-        instruction.name: loops[instruction.frame[depth]]
-        if len(instruction.frame) > depth
-        else instruction
-        for instruction in instructions
+    item_of: dict[str, Instruction | V1Loop] = {
+        x.name: loops[x.frame[depth]] if len(x.frame) > depth else x for x in instructions
     }
-    needs: dict[Instruction | V1Loop, list[Instruction | V1Loop]] = {
-        item: [] for item in item_of.values()
-    }
+    needs: dict[Instruction | V1Loop, Schedule] = {item: [] for item in item_of.values()}
     for instruction in instructions:
         for name in [*map(node_of, instruction.inputs), *instruction.after]:
             needed = item_of.get(name)
@@ -125,6 +128,11 @@ def instructions_in(schedule: Iterable[Instruction | V1Loop]) -> Iterator[Instru
         if isinstance(item, V1Loop):
             yield from instructions_in(item.schedule)
             continue
-        for body in item.bodies.values():
-            yield from instructions_in(body.schedule)
+        yield from item.inside()
         yield item
+
+
+def written_by(schedule: Iterable[Instruction | V1Loop]) -> set[str]:
+    """The variables."""
+    writes = (each for each in instructions_in(schedule) if each.role is OpRole.WRITE)
+    return {name for each in writes for name in each.variables.values()}

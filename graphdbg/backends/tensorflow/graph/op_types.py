@@ -53,15 +53,6 @@ VIEWS = frozenset(
 )  # fmt: skip
 """Ops whose output can share the memory of an input, if only once rewritten: x ** 1 becomes x."""
 
-EXACT = frozenset(
-    [
-        "BroadcastGradientArgs", "BroadcastTo", "ConcatV2", "ExpandDims", "Fill", "Identity",
-        "MaxPool", "Neg", "Pack", "Rank", "Relu", "ReluGrad", "Reshape", "Shape", "ShapeN", "Size",
-        "Squeeze", "StridedSlice", "Tile", "Transpose",
-    ]
-)  # fmt: skip
-"""Ops that do no rounding, so that recomputing them gives the same bits."""
-
 _READABLE_DTYPE = re.compile(r"bool|string|q?u?int(8|16|32|64)|b?float(16|32|64)|complex(64|128)")
 _SCRATCH_OUTPUTS = {
     "FusedBatchNormV3": (5,),
@@ -76,6 +67,15 @@ FLOW_CARRIERS = ROUTES | {"AddN", "Add", "AddV2", "ZerosLike", "StackPushV2"}
 
 def plain_type(op_type: str) -> str:
     return op_type[3:] if op_type.startswith("Ref") and op_type[3:] in ROUTES else op_type
+
+
+def functions_of(node: Any) -> dict[str, Any]:
+    """By the key of each body of a loop, branch or call, the message that has its `name`."""
+    if "branches" in node.attr:
+        return {f"branch{k}": each for k, each in enumerate(node.attr["branches"].list.func)}
+    keys = {"cond": "cond", "body": "body", "then_branch": "then", "else_branch": "else"}
+    keys["f"] = "body" if "Dataset" in node.op else ""
+    return {key: node.attr[name].func for name, key in keys.items() if name in node.attr}
 
 
 def is_opaque(op: Any, slot: int, dtype: str) -> bool:

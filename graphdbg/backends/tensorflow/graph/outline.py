@@ -15,6 +15,7 @@ from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.describe import describe
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, instructions_in
 from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.graph.reading import read_program
 from graphdbg.backends.tensorflow.integrations import keras_layers
 from graphdbg.model.graph import MODULE, Graph, Kind, Node, Stack
 
@@ -75,6 +76,7 @@ class Outline:
         """Of the ops that were not traced, but run."""
         self.replicas: dict[Any, int] = {}
         """The replica that ran each of those ops."""
+        self.layers: dict[Any, keras.Layer | None] = {}
 
     def given(self, name: str, tensor: Any, variable: str | None, is_argument: bool) -> Any:
         """The tensor that stands for one from outside."""
@@ -92,9 +94,9 @@ class Outline:
             return [tf.raw_ops.Identity(input=each, name=op_name(name)) for name, each in named]
 
     def program(self, results: Sequence[Any], targets: Sequence[Any]) -> Program:
-        return Program(self.graph, results, targets, self.fed, {}, flattens_calls=True)
+        return read_program(self.graph, results, targets, self.fed, {}, flattens_calls=True)
 
-    def described(self, program: Program, layer_of: Mapping[Any, Any] | None = None) -> Graph:
+    def described(self, program: Program) -> Graph:
         graph = describe(program, self.stacks)
         replicas = _replicas(program)
         for each in program:
@@ -102,7 +104,7 @@ class Outline:
                 replicas |= dict.fromkeys(instructions_in([each]), replica)
         if replicas:
             replicas |= _given_to_one_replica(program, replicas)
-        nodes, layer_of = [], dict(layer_of or {})
+        nodes, layer_of = [], dict(self.layers)
         for each in {each.op.graph for each in program}:
             layer_of |= keras_layers.layers_of(each)
         for instruction in program:
@@ -128,7 +130,7 @@ def _given_to_one_replica(
     """A share of a batch belongs to the replica that takes it, wherever it is loaded."""
     found = {}
     for given in (x for x in program if x.role is OpRole.FED or x.meaning.op.name == "load"):
-        users = (each for name in given.outputs for each in program.consumers.get(name, ()))
+        users = program.users_of(given.outputs)
         numbers = {replicas[x] for x in users if x in replicas and x.role is not OpRole.CALL}
         if len(numbers) == 1:
             found[given] = numbers.pop()

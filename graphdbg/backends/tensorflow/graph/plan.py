@@ -6,35 +6,40 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.tensorflow.graph import op_types
+from graphdbg.backends.tensorflow.graph import op_types, training
 from graphdbg.backends.tensorflow.graph.describe import describe
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
+from graphdbg.backends.tensorflow.graph.outline import Outline
 from graphdbg.backends.tensorflow.graph.program import Program
-from graphdbg.backends.tensorflow.graph.training import differentiated_in, scales_in
 from graphdbg.backends.tensorflow.graph.variables import Variables
 from graphdbg.model.graph import Graph
-from graphdbg.model.ordering import reachable
+from graphdbg.model.history import LOSS
 from graphdbg.model.values import all_finite
 
 
 class Plan:
+    outline: Outline | None = None
+    """For what the program ran eagerly, and so has no graph of its own."""
+
     def __init__(self, program: Program, fetch_names: Iterable[str]) -> None:
         self.program = program
         self.fetch_names = tuple(fetch_names)
         self.variables = Variables(program, self.fetch_names)
+        self.scales = [name for name in self.variables.declarations if training.is_a_scale(name)]
+        """The variables of loss scalers."""
 
     @cached_property
     def graph(self) -> Graph:
-        return describe(self.program)
+        graph = self.outline.described(self.program) if self.outline else describe(self.program)
+        facts = training.loss_facts(self.program, self.differentiated, 1 if self.scales else None)
+        if not (loss := facts.get("loss")) or LOSS in graph.nodes:
+            return graph
+        name, _, slot = training.loss_among(self.program, loss, self.fetch_names).rpartition(":")
+        return graph.with_nodes([graph.nodes[name]._replace(aliases=(*[""] * int(slot), LOSS))])
 
     @cached_property
     def differentiated(self) -> Any:
-        return differentiated_in(self.program)
-
-    @cached_property
-    def scales(self) -> list[str]:
-        """The variables of loss scalers."""
-        return scales_in(self.program)
+        return training.differentiated_in(self.program)
 
     @cached_property
     def constants_are_finite(self) -> bool:
@@ -45,11 +50,7 @@ class Plan:
     def external_after(self, tensors: Set[str]) -> list[Instruction]:
         """The ops that depend on these tensors, and whose results a replay cannot renew."""
         program = self.program
-
-        def users(names: Iterable[str]) -> list[Instruction]:
-            return [each for name in names for each in program.consumers.get(name, ())]
-
-        after = reachable(users(tensors), lambda each: users(each.outputs))
+        after = program.following(program.users_of(tensors))
         return [
             each
             for each in program

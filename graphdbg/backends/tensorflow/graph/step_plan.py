@@ -1,7 +1,7 @@
 """The ops that an eager step has run, and the graph that is made of them."""
 
 from collections.abc import Mapping, Sequence, Set
-from functools import cached_property
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from graphdbg.backends.shared import stacks
@@ -13,7 +13,7 @@ from graphdbg.backends.tensorflow.graph import op_types
 from graphdbg.backends.tensorflow.graph.describe import python_function_of
 from graphdbg.backends.tensorflow.graph.outline import Outline, op_name
 from graphdbg.backends.tensorflow.graph.plan import Plan
-from graphdbg.model.graph import Frame, Graph
+from graphdbg.model.graph import Frame
 
 
 class Event(NamedTuple):
@@ -35,8 +35,17 @@ class Event(NamedTuple):
 
     @property
     def may_write(self) -> bool:
-        op = self.op
-        return bool(op_types.WRITES.match(op)) if isinstance(op, str) else private.may_write(op)
+        return may_write(self.op if isinstance(self.op, str) else self.op.name.decode())
+
+
+@lru_cache(1024)
+def may_write(name: str) -> bool:
+    """Whether an op of this type, or the function of this name, may write a variable."""
+    if private.op_definition(name):
+        return bool(op_types.WRITES.match(name))
+    nodes = private.function_definition(name).node_def
+    called = (f.name for node in nodes for x in node.attr.values() for f in (x.func, *x.list.func))
+    return any(map(may_write, filter(None, [*(node.op for node in nodes), *called])))
 
 
 class StepPlan(Plan):
@@ -49,11 +58,10 @@ class StepPlan(Plan):
         variables: Mapping[int, str],
     ) -> None:
         """`values` are the kept tensors, and `variables` the names of handles, by serial number."""
-        outline = self._outline = Outline()
+        outline = self.outline = self._outline = Outline()
         self.known: dict[str, Any] = {}
         self.outside: dict[str, Any] = {}
         self.variable_names: dict[int, str] = {}
-        self._layers: dict[Any, Layer] = {}
         self._symbols: dict[int, Any] = {}
         self._original_lines = private.original_lines()
         named = (*arguments.values(), *results.values())
@@ -72,10 +80,6 @@ class StepPlan(Plan):
             (name, self._symbol(private.serial_of(each))) for name, each in results.items()
         )
         super().__init__(outline.program(fetched, ops), [x.name for x in fetched] or ["step"])
-
-    @cached_property
-    def graph(self) -> Graph:
-        return self._outline.described(self.program, self._layers)
 
     def symbol_of(self, tensor: Any) -> Any:
         """None if the step has not seen the tensor."""
@@ -111,8 +115,7 @@ class StepPlan(Plan):
         outline.stacks[op] = stack + tuple(filter(None, [python_function_of(op)]))
         if event.replica is not None:
             outline.replicas[op] = event.replica
-        if event.layer:
-            self._layers[op] = event.layer
+        outline.layers[op] = event.layer
         for symbol, serial in zip(op.outputs, event.outputs, strict=False):
             if op.type != "VarHandleOp" and serial not in self._variables:
                 self._symbols[serial] = symbol

@@ -1,11 +1,12 @@
 """Finds a training step's loss and its loss scale in the graph."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, instructions_in
 from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.model.ordering import reachable
 from graphdbg.model.run import RunFacts
 
 _SCALE = re.compile(r"(dynamic_scale|current_loss_scale)(_\d+)*(:0)?$")
@@ -16,10 +17,6 @@ _LOSSES = "_graphdbg_losses"
 def is_a_scale(variable: str) -> bool:
     """By the names that Keras 3, tf-keras and TensorFlow 1 give to a loss scale."""
     return bool(_SCALE.search(variable))
-
-
-def scales_in(program: Program) -> list[str]:
-    return [x.name for x in program if x.role is OpRole.VARIABLE and is_a_scale(x.name)]
 
 
 def note_losses(tensors: Iterable[Any]) -> None:
@@ -35,7 +32,7 @@ def differentiated_in(program: Program) -> Any:
         found |= {name: graph.get_tensor_by_name(name) for name in getattr(graph, _LOSSES, ())}
     for each in program:
         if _SEED_OF_GRADIENTS.search(each.name) and not each.inner:
-            users = program.consumers.get(each.outputs[0], ())
+            users = program.users_of(each.outputs)
             found |= {x.forward[0]: x.forward[1].outputs[0] for x in users if x.forward}
     return next(iter(found.values())) if len(found) == 1 else None
 
@@ -53,11 +50,23 @@ def loss_facts(program: Program, tensor: Any, scale: float | None) -> RunFacts:
     return RunFacts(loss=loss, loss_scale=scale)
 
 
+def loss_among(program: Program, loss: str, fetch_names: Sequence[str]) -> str:
+    """The result that is a copy of the loss, or else the loss itself."""
+
+    def copied_from(name: str) -> Sequence[str]:
+        each = program.producer(name)
+        if each.role is OpRole.CALL:
+            return [each.bodies[""].results[each.outputs.index(name)]]
+        return each.inputs if each.type == "Identity" else ()
+
+    return next((x for x in fetch_names if ":" in x and loss in reachable([x], copied_from)), loss)
+
+
 def in_differentiated_loops(program: Program) -> set[Instruction]:
     """The ops of each body whose iterations the run keeps anyway, for its gradients."""
     outermost = {x.name: item for item in program.schedule for x in instructions_in([item])}
     for call in program.schedule:
-        if isinstance(call, Instruction) and call.role is OpRole.CALL and program.flattens_calls:
+        if isinstance(call, Instruction) and call.role is OpRole.CALL:
             inside = call.bodies[""].schedule
             outermost |= {x.name: item for item in inside for x in instructions_in([item])}
     pairs = ((x, program.by_name.get(x.forward[0])) for x in program if x.forward)

@@ -1,48 +1,28 @@
-"""How a call uses its variables, and which of them are checked when."""
+"""How a call uses its variables."""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow.graph import op_types
-from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, instructions_in
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, written_by
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.model.ordering import reachable
 
 FULL_CHECK_EVERY = 64
+MANY_VARIABLES = 48
+MOST_COPIED_BYTES = 1 << 27
+"""Of the weights' earlier values. That is less than 100 MB and a tenth of TensorFlow's own size."""
 _SMALL_STATE_BYTES = 1 << 18
-_SMALL_STATE_COUNT = 48
 _SMALL_SLOT_BYTES = 1 << 14
 _LARGE_TABLE_BYTES = 1 << 24
-
-
-@dataclass
-class CheckSchedule:
-    """When each float variable that a call writes is checked for NaN and infinity."""
-
-    written: tuple[str, ...]
-    """All of them. They are checked together once in `FULL_CHECK_EVERY` runs."""
-    each_run: tuple[str, ...]
-    """Those that are checked for every run: all but large optimizer state and large tables."""
-    can_wait: bool
-    """Whether `each_run` is best checked at the start of the next run, which must copy those
-    variables anyway. That pays when they are many."""
-    lookups: tuple[Instruction, ...]
-    """The ops that read rows of the large tables. Running them again after the call shows the
-    rows that it updated, without a copy of the table."""
-    _runs: int = 0
-
-    @property
-    def leaves_some(self) -> bool:
-        return len(self.each_run) < len(self.written)
-
-    def count_run(self) -> bool:
-        """Returns whether this run is due for a check of all."""
-        self._runs += 1
-        return not self._runs % FULL_CHECK_EVERY
+_COPY = (
+    "The guard holds a copy of {:,} MB of weights during each step, in order to replay it. "
+    "It can do without one in eager code, and in a tf.function with no XLA and no loop over steps."
+)
 
 
 class Variables:
@@ -57,36 +37,24 @@ class Variables:
         self.written_once = {name for name, count in self._write_counts.items() if count == 1}
         self.any_written_twice = len(self.written_once) < len(self.written)
 
-    @cached_property
-    def are_small(self) -> bool:
-        return self._are_small(self.declarations)
-
-    def _are_small(self, names: Iterable[str]) -> bool:
+    def are_small(self, names: Iterable[str]) -> bool:
         """Whether reading these variables on every run costs next to nothing."""
         sizes = list(map(self.bytes_of, names))
-        return len(sizes) <= _SMALL_STATE_COUNT and sum(sizes) <= _SMALL_STATE_BYTES
+        return len(sizes) <= MANY_VARIABLES and sum(sizes) <= _SMALL_STATE_BYTES
+
+    def dtype_of(self, name: str) -> Any:
+        return self.declarations[name].op.get_attr("dtype")
+
+    def shape_of(self, name: str) -> Any:
+        return tf.TensorShape(self.declarations[name].op.get_attr("shape"))
 
     def bytes_of(self, name: str) -> int:
-        op = self.declarations[name].op
-        count = tf.TensorShape(op.get_attr("shape")).num_elements() or 0
-        return int(count * op.get_attr("dtype").size)
+        return int((self.shape_of(name).num_elements() or 0) * self.dtype_of(name).size)
 
-    @cached_property
-    def schedule(self) -> CheckSchedule:
-        dtypes = {name: self.declarations[name].op.get_attr("dtype") for name in self.written}
-        floats = tuple(name for name, each in dtypes.items() if each.is_floating or each.is_complex)
-        costly = set(floats) & self.used - self.needed_to_replay
-        costly = set() if self._are_small(costly) else costly
-        each_run = tuple(name for name in floats if name not in costly)
-        fit_one_buffer = len({dtypes[name] for name in each_run}) == 1
-        is_many = len(each_run) > _SMALL_STATE_COUNT
-        lookups = (each for each in self._program if _is_plain_lookup(each))
-        return CheckSchedule(
-            floats,
-            each_run,
-            can_wait=is_many and fit_one_buffer and self.used.issuperset(each_run),
-            lookups=tuple(each for each in lookups if each.variables[0] in costly),
-        )
+    def limit_on_a_copy(self, names: Iterable[str]) -> dict[str, str]:
+        """What a guard has to tell the user if it copies these, by kind."""
+        size = sum(map(self.bytes_of, names))
+        return {"copy": _COPY.format(size // 10**6)} if size > MOST_COPIED_BYTES else {}
 
     def _uses(self) -> Iterable[tuple[Instruction, int, str]]:
         """Each op that uses the value of a variable, with the input's position and the variable."""
@@ -126,8 +94,7 @@ class Variables:
 
     @cached_property
     def any_written_in_a_loop(self) -> bool:
-        loops = (each for each in self._program if each.role in (OpRole.LOOP, OpRole.FOLD))
-        return any(each.role is OpRole.WRITE for each in instructions_in(loops))
+        return bool(written_by(each for each in self._program if each.is_a_loop))
 
     @cached_property
     def large_optimizer_state(self) -> set[str]:
@@ -149,32 +116,7 @@ class Variables:
         found = {
             name for name in self.written_once - needed if self.bytes_of(name) > _SMALL_SLOT_BYTES
         }
-        return found if gradients and not self._are_small(found) else set()
-
-    @cached_property
-    def _early_reads(self) -> dict[str, Instruction]:
-        """The reads that wait for no update of their variable."""
-        reads: dict[str, Instruction] = {}
-        written: set[str] = set()
-        for each in self._program:
-            if each.role is OpRole.WRITE:
-                written.update(each.variables.values())
-            elif each.type == "ReadVariableOp" and each.variables and not each.inner:
-                is_early = each.variables[0] not in written
-                if is_early and each.outputs[0] not in self._program.fed:
-                    reads[each.name] = each
-        return reads
-
-    @cached_property
-    def first_reads(self) -> dict[str, str]:
-        """For each variable, a tensor of the call that holds its value from before the call."""
-        return {each.variables[0]: each.outputs[0] for each in reversed(self._early_reads.values())}
-
-    def repeats_a_read(self, instruction: Instruction) -> bool:
-        return (
-            instruction.name in self._early_reads
-            and self.first_reads[instruction.variables[0]] != instruction.outputs[0]
-        )
+        return found if gradients and not self.are_small(found) else set()
 
     @cached_property
     def overwritten_later(self) -> set[str]:
@@ -193,12 +135,3 @@ class Variables:
             ):
                 shared.update(each.outputs)
         return shared
-
-
-def _is_plain_lookup(instruction: Instruction) -> bool:
-    """Whether it reads rows of a variable, and with the row numbers fed would run nothing else."""
-    if instruction.type != "ResourceGather" or instruction.role is not OpRole.READ:
-        return False
-    op, handle = instruction.op, instruction.op.inputs[0].op
-    waits = op.control_inputs or handle.control_inputs or instruction.inner
-    return handle.type == "VarHandleOp" and not waits and op.graph.is_feedable(op.inputs[1])

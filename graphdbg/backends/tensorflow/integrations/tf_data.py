@@ -1,10 +1,10 @@
 """Finds the function of an input pipeline that a batch has come through."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +48,12 @@ def latest_batch() -> TakenBatch:
     return TakenBatch(_latest.batch, _latest.iterator and private.dataset_of(_latest.iterator()))
 
 
-def sources_of(given: Mapping[str, Any], frame: FrameType, latest: TakenBatch) -> dict[str, Source]:
+def sources_of(given: Mapping[str, Any], latest: TakenBatch) -> dict[str, Source]:
     """By the names of those given tensors that are a dataset, an iterator, or a batch of one."""
     batch = set(map(id, tf.nest.flatten(latest.tensors, expand_composites=True)))
-    in_keras = (x.get("iterator") for name, x in keras_frames(frame) if name == "function")
+    in_keras = (
+        x.get("iterator") for name, x in keras_frames(sys._getframe()) if name == "function"
+    )
     of_keras = private.dataset_of(next(in_keras, None))
     handles = [each for each in given.values() if each.dtype in (tf.resource, tf.variant)]
     by_handle = private.datasets_behind([x for x in handles if not private.variable_type(x)])
@@ -118,9 +120,7 @@ def with_sources(graph: Graph, sources: Mapping[str, Source]) -> Graph:
 def _handed_on(graph: Graph, name: str) -> list[str]:
     """Along the handles, up to the op that gives their values."""
     node = graph.nodes[name]
-    holds_a_handle = (
-        "Iterator" in node.op_type or "Optional" in node.op_type or "Dataset" in node.op_type
-    )
+    holds_a_handle = any(word in node.op_type for word in ("Iterator", "Optional", "Dataset"))
     is_on_the_way = holds_a_handle or node.op_type in ("Identity", "LoopVariable", "If", "tensor")
     is_a_handle = node.kind is Kind.FEED and node.attrs.get("dtype") in ("resource", "variant")
     is_the_end = graph.meaning(name).op.name == "load" and "Optional" not in node.op_type

@@ -22,7 +22,7 @@ from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.check.eager import AcrossSteps
 from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.intercept.eager import threads
-from graphdbg.backends.tensorflow.intercept.eager.recipe import outcome_of
+from graphdbg.backends.tensorflow.intercept.eager.outcome import outcome_of
 from graphdbg.backends.tensorflow.intercept.eager.step import (
     EagerCall,
     EagerStep,

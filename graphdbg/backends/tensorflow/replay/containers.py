@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.replay.kernels import to_array
 from graphdbg.model.values import Array
 
@@ -40,8 +41,8 @@ class _TensorArray:
         return np.zeros_like(like), None
 
 
-def is_container_op(op_type: str) -> bool:
-    return op_type.startswith(("TensorArray", "Stack")) and op_type.endswith(("V2", "V3"))
+def is_container_op(instruction: Instruction) -> bool:
+    return instruction.role is OpRole.PURE and instruction.type.startswith(("TensorArray", "Stack"))
 
 
 def run_container_op(op: Any, inputs: list[Any], sources: list[Source]) -> tuple[list[Any], Source]:

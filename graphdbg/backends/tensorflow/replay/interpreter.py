@@ -3,7 +3,7 @@
 Nothing here touches the session. Variables are copies, and an external op never runs again.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,9 +19,10 @@ from graphdbg.backends.tensorflow.graph.instructions import (
     Schedule,
     V1Loop,
     instructions_in,
+    written_by,
 )
-from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.containers import Source, is_container_op, run_container_op
+from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import Kernels, to_array
 from graphdbg.backends.tensorflow.replay.ledger import (
     DEAD,
@@ -30,7 +31,6 @@ from graphdbg.backends.tensorflow.replay.ledger import (
     UNDECIDED,
     UNINITIALIZED,
     Absent,
-    KeptValues,
     Ledger,
 )
 from graphdbg.model.run import Missing, RunBuilder
@@ -46,29 +46,23 @@ class _Unwind(Exception):
 class Replay:
     def __init__(
         self,
-        program: Program,
         kept: KeptValues,
-        compute: bool,
+        compute: bool = True,
         replaced: Replaced | None = None,
         kernels: Kernels | None = None,
         keeps_all: bool = True,
     ) -> None:
         """With `replaced`, even if empty, kept values fill only what cannot be computed."""
-        self.ledger = Ledger(program, kept, replaced, keeps_all)
+        self.ledger = Ledger(kept, replaced, keeps_all)
         self.failures: list[Instruction] = []
         self.redrawn: list[str] = []
         """Random ops whose real draws were not kept."""
-        self._program = program
-        self._kept = kept
-        self._compute = compute
-        self._replaced = replaced
-        self._afresh = replaced is not None
+        self._program, self._kept, self._compute = kept.plan.program, kept, compute
+        self._replaced, self._afresh = replaced, replaced is not None
         self._unknown = Absent(Missing.LOST if kept.failed else Missing.NOT_KEPT)
         self._kernels = kernels or Kernels()
         self._skipped: dict[str, Absent] = {}
-        self._executions: dict[str, Iterator[Array]] = {
-            k: iter(v) for k, v in kept.executions.items()
-        }
+        self._executions = {name: iter(values) for name, values in kept.executions.items()}
 
     def run(self) -> "Replay":
         with private.eager_execution() if self._compute else nullcontext():
@@ -108,11 +102,7 @@ class Replay:
         try:
             if instruction.role is OpRole.WRITE:
                 outputs, new_values = self._write(instruction, inputs)
-            elif (
-                self._compute
-                and instruction.role is OpRole.PURE
-                and is_container_op(instruction.type)
-            ):
+            elif self._compute and is_container_op(instruction):
                 outputs, sources = self._container(instruction, inputs)
             else:
                 outputs = self._outputs(instruction, inputs)
@@ -159,42 +149,28 @@ class Replay:
         is_kept = instruction.outputs and all(name in known for name in instruction.outputs)
         if is_kept and not self._afresh and self._kept.suspects.isdisjoint(instruction.outputs):
             return unknown  # the kept values take their place
-        is_listed = not self._afresh and any(
-            name in self._executions for name in instruction.outputs
-        )
-        if is_listed or instruction.role in (OpRole.EXTERNAL, OpRole.ELEMENT):
-            return self._external(instruction, inputs)
+        is_external = instruction.role in (OpRole.EXTERNAL, OpRole.ELEMENT)
+        is_listed = not self._executions.keys().isdisjoint(instruction.outputs)
+        if is_listed and (is_external or not self._afresh):
+            listed = (self._executions.get(name, iter(())) for name in instruction.outputs)
+            return [next(each, self._unknown) for each in listed]
         values = list(map(self.ledger.read, inputs))
         if instruction.type in op_types.INITIALIZED_CHECKS:
             return [np.array(values[0] is not UNINITIALIZED)]
         if instruction.type == "ReadVariableOp":
             return values[:1]
-        runnable = (
-            self._compute
-            and instruction.role in (OpRole.PURE, OpRole.READ)
-            and instruction.type != "NoOp"
-        )
         if not self._compute and instruction.role is OpRole.PURE:
             return [Absent(Missing.UNUSED)] * len(instruction.outputs)
-        if not runnable or _any_absent(values):
+        if not self._compute or instruction.type == "NoOp" or _any_absent(values):
             return unknown
         if instruction.role is OpRole.READ:
             return self._kernels.run_on_variables(instruction, values)[0]
-        return self._kernels.run(instruction, values)
-
-    def _external(self, instruction: Instruction, inputs: list[Any]) -> list[Any]:
-        if any(name in self._executions for name in instruction.outputs):
-            return [
-                next(self._executions.get(name, iter(())), self._unknown)
-                for name in instruction.outputs
-            ]
-        values = list(map(self.ledger.read, inputs))
         may_draw = self._kept.may_redraw if self._kept.failed else instruction.inner
-        redraw = may_draw and op_types.RANDOM.match(instruction.type)
-        if redraw and self._compute and not _any_absent(values):
+        if is_external and may_draw and op_types.RANDOM.match(instruction.type):
             self.redrawn.append(instruction.name)
-            return self._kernels.run(instruction, values)
-        return [self._unknown] * len(instruction.outputs)
+        elif instruction.role is not OpRole.PURE:
+            return unknown
+        return self._kernels.run(instruction, values)
 
     def _write(
         self, instruction: Instruction, inputs: list[Any]
@@ -243,9 +219,7 @@ class Replay:
 
     def _v1_loop(self, loop: V1Loop) -> None:
         own = [item for item in loop.schedule if isinstance(item, Instruction)]
-        returns = [
-            instruction.outputs[0] for instruction in own if instruction.type == "NextIteration"
-        ]
+        returns = [each.outputs[0] for each in own if each.type == "NextIteration"]
         exits = [instruction for instruction in own if instruction.type == "Exit"]
         body = [item for item in loop.schedule if item not in exits]
         self.ledger.values.update(dict.fromkeys(returns, DEAD))
@@ -259,21 +233,14 @@ class Replay:
 
     def _with_bodies(self, instruction: Instruction, inputs: list[Any]) -> None:
         results: Sequence[str] | None = None
-        if instruction.role is OpRole.LOOP:
-            results = self._v2_loop(instruction)
-        elif instruction.role is OpRole.FOLD:
-            results = self._fold(instruction)
+        if instruction.is_a_loop:
+            results = self._loop(instruction)
         elif (key := self._branch(instruction, inputs)) is not None:
             self._schedule(instruction.bodies[key].schedule)
             results = instruction.bodies[key].results
         if results is None:
-            for inner in instructions_in([instruction]):
-                self._skipped[inner.name] = UNDECIDED
-                if inner.role is OpRole.WRITE:
-                    self.ledger.variables.update(
-                        dict.fromkeys(inner.variables.values(), self._unknown)
-                    )
-            del self._skipped[instruction.name]
+            self._skipped |= {each.name: UNDECIDED for each in instruction.inside()}
+            self.ledger.variables |= dict.fromkeys(written_by([instruction]), self._unknown)
             return self.ledger.enter(instruction, [self._unknown] * len(instruction.outputs))
         outputs = [self.ledger.values[name] for name in results]
         is_a_dataset = instruction.type == "ScanDataset"  # which `describe` links to its body
@@ -292,44 +259,38 @@ class Replay:
         last = len(instruction.bodies) - 1
         return f"branch{int(choice) if 0 <= choice <= last else last}"
 
-    def _v2_loop(self, instruction: Instruction) -> Sequence[str] | None:
-        condition, body = instruction.bodies["cond"], instruction.bodies["body"]
-        names = instruction.inputs
-        for _ in range(MAX_ITERATIONS):
-            given = [
-                (self.ledger.read(self.ledger.values[name]), self.ledger.source(name))
-                for name in names
-            ]
-            for position, carried in instruction.carried.items():
-                self.ledger.enter(carried, [given[position][0]], [given[position][1]])
-            self._schedule(condition.schedule)
-            go_on = self.ledger.values[condition.results[0]]
-            if isinstance(go_on, Absent):
+    def _loop(self, loop: Instruction) -> Sequence[str] | None:
+        """The names of its results, or None if the replay cannot tell how long it runs."""
+        ledger, carried = self.ledger, loop.carried.values()
+        start = self._kept.starts.get(loop, {})
+        ledger.variables |= {name: x for name, x in start.items() if name in ledger.variables}
+        for number in range(MAX_ITERATIONS):
+            names = [each.inputs[1 if number else 0] for each in carried]
+            given = [(ledger.read(ledger.values[name]), ledger.source(name)) for name in names]
+            if start and not number:
+                given = [(start[each.name], None) for each in carried]
+            for each, (value, source) in zip(carried, given, strict=True):
+                ledger.enter(each, [value], [source])
+            if (goes_on := self._goes_on(loop, number)) is None:
                 return None
-            if not _truth(to_array(go_on)):
-                return [
-                    instruction.carried[position].outputs[0]
-                    if position in instruction.carried
-                    else name
-                    for position, name in enumerate(instruction.inputs)
-                ]
-            self._schedule(body.schedule)
-            names = body.results
-        return None
-
-    def _fold(self, instruction: Instruction) -> Sequence[str] | None:
-        body = instruction.bodies["body"]
-        element = next(instructions_in(body.schedule))
-        names = [each.inputs[0] for each in instruction.carried.values()]
-        if not element.outputs or element.outputs[0] not in self._kept.executions:
+            if not goes_on:
+                break
+            self._schedule(loop.bodies["body"].schedule)
+        else:
             return None
-        for _ in self._kept.executions[element.outputs[0]]:
-            given = [(self.ledger.values[name], self.ledger.source(name)) for name in names]
-            for carried, (value, source) in zip(instruction.carried.values(), given, strict=True):
-                self.ledger.enter(carried, [value], [source])
-            self._schedule(body.schedule)
-            names = body.results[: len(names)]
-        return names if instruction.type == "ReduceDataset" else instruction.inputs[:1]
+        if loop.type == "ScanDataset":
+            return loop.inputs[:1]
+        last = {position: each.outputs[0] for position, each in loop.carried.items()}
+        return [last.get(k, name) for k, name in enumerate(loop.inputs[: len(loop.outputs)])]
+
+    def _goes_on(self, loop: Instruction, number: int) -> bool | None:
+        if loop.role is OpRole.FOLD:
+            parts = next(instructions_in(loop.bodies["body"].schedule)).outputs
+            elements = self._kept.executions.get(parts[0]) if parts else None
+            return None if elements is None else number < len(elements)
+        self._schedule(loop.bodies["cond"].schedule)
+        answer = self.ledger.values[loop.bodies["cond"].results[0]]
+        return None if isinstance(answer, Absent) else _truth(to_array(answer))
 
 
 def _stops(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """Runs single ops eagerly, on copies of the variables, so that the program's state is safe."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,15 +25,15 @@ def to_array(value: Any) -> Array:
 
 
 def view_of(tensor: Any) -> Array:
-    """Of an eager tensor that nothing else refers to. `numpy()` would copy it."""
+    """Of an eager tensor, for reading only. `numpy()` would copy it."""
     is_plain = tensor.dtype in (tf.float32, tf.float64) and "CPU" in tensor.backing_device
     return np.asarray(memoryview(tensor)) if is_plain else to_array(tensor)
 
 
-def value_of(handle: Any, dtype: Any, convert: Callable[[Any], Any] = to_array) -> Any:
-    """Of an eager variable. None if it has none yet."""
+def value_of(handle: Any, dtype: Any) -> Any:
+    """Of an eager variable, as a tensor. None if it has none yet."""
     try:
-        return convert(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype)
     except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
         return None
 
@@ -67,16 +67,12 @@ class Kernels:
 
     def _run(self, instruction: Instruction, inputs: Sequence[Any]) -> list[Any]:
         op = instruction.op
-        eager = [
-            _eager(value, tensor.dtype) for value, tensor in zip(inputs, op.inputs, strict=True)
-        ]
+        eager = [_eager(value, x.dtype) for value, x in zip(inputs, op.inputs, strict=True)]
         # XLA draws other numbers from a seed, and gives a value where the plain kernel raises.
         if instruction.is_compiled and "Random" in op.type and not private.is_stateful(op):
             return _run_compiled(op, eager)
         try:
-            return list(
-                private.run_kernel(op.type, len(op.outputs), eager, self._attrs(instruction))
-            )
+            return private.run_kernel(op.type, len(op.outputs), eager, self._attrs(instruction))
         except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError):
             if not instruction.is_compiled:
                 raise
@@ -102,22 +98,17 @@ class Kernels:
             op_type = _RESOURCE_FORMS.get(op_type, f"Resource{op_type}")
             definition = private.op_definition(op_type)
             offered = {"dtype": attrs.get("T"), **attrs}
-            attrs = {
-                each.name: offered[each.name] for each in definition.attr if each.name in offered
-            }
+            attrs = {x.name: offered[x.name] for x in definition.attr if x.name in offered}
             output_count = len(definition.output_arg)
-        outputs = list(private.run_kernel(op_type, output_count, eager, attrs))
+        outputs = private.run_kernel(op_type, output_count, eager, attrs)
         if instruction.role is OpRole.READ:
             return outputs, []
         return outputs, [tf.raw_ops.ReadVariableOp(resource=h, dtype=dtype) for h, dtype in handles]
 
     def _attrs(self, instruction: Instruction) -> dict[str, Any]:
         if instruction not in self._attributes:
-            op = instruction.op
-            given = op.node_def.attr
-            attrs = {
-                each.name: op.get_attr(each.name) for each in op.op_def.attr if each.name in given
-            }
+            op, given = instruction.op, instruction.op.node_def.attr
+            attrs = {x.name: op.get_attr(x.name) for x in op.op_def.attr if x.name in given}
             if instruction.role is OpRole.EXTERNAL:
                 # A seeded kernel is cached, and would share its stream with the program's own.
                 attrs.update({key: 0 for key in ("seed", "seed2") if key in attrs})

@@ -1,7 +1,6 @@
 """What a replay holds and records. A value that was kept takes the computed one's place."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,29 +10,11 @@ from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.rules.budget import BudgetedBuilder
 from graphdbg.backends.rules.reconcile import Agreement, verdict
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
-from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.replay.containers import Source
+from graphdbg.backends.tensorflow.replay.kept import KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import to_array
 from graphdbg.model.run import Missing, RunBuilder, TensorRecord
 from graphdbg.model.values import Array, count_non_finite
-
-
-@dataclass
-class KeptValues:
-    known: dict[str, Any] = field(default_factory=dict)
-    """Tensors outside every loop and branch."""
-    before: dict[str, Array] = field(default_factory=dict)
-    after: dict[str, Array] = field(default_factory=dict)
-    only_after: set[str] = field(default_factory=set)
-    """Variables that are written once, and whose earlier values were not kept."""
-    uninitialized: set[str] = field(default_factory=set)
-    executions: dict[str, list[Array]] = field(default_factory=dict)
-    """Each value of the tensors that could not be fetched, such as those in a loop."""
-    suspects: set[str] = field(default_factory=set)
-    """Non-finite results, which are recomputed to see if the replay shows the fault."""
-    failed: bool = False
-    may_redraw: bool = False
-    """Whether a failed run's random numbers, which were not kept, may be drawn anew."""
 
 
 class Absent(NamedTuple):
@@ -59,9 +40,7 @@ _HELD_ANYWAY = (OpRole.VARIABLE, OpRole.CONSTANT, OpRole.FED)
 
 
 class Ledger:
-    def __init__(
-        self, program: Program, kept: KeptValues, replaced: Replaced | None, keeps_all: bool
-    ) -> None:
+    def __init__(self, kept: KeptValues, replaced: Replaced | None, keeps_all: bool) -> None:
         self.builder = BudgetedBuilder(keeps_all)
         self.verdicts: dict[str, Agreement] = {}
         """Of each tensor that has both a real value and a computed one."""
@@ -70,7 +49,7 @@ class Ledger:
         self.variables: dict[str, Any] = {}
         self._keeps_all = keeps_all
         self._afresh = replaced is not None
-        self._program = program
+        self._program = kept.plan.program
         self._kept = kept
         self._replaced = replaced or {}
         self._latest: dict[str, TensorRecord] = {}
@@ -90,18 +69,15 @@ class Ledger:
         return self.builder
 
     def list_untaken(self, skipped: Mapping[str, Absent]) -> None:
-        for instruction in self._program:
-            if instruction.inner:
-                reason = skipped.get(instruction.name, DEAD).reason
-                for slot, name in enumerate(instruction.outputs):
-                    if name not in self._latest:
-                        self.builder.add(
-                            instruction.name,
-                            slot,
-                            None,
-                            dtype=instruction.dtypes[slot],
-                            missing=reason,
-                        )
+        for each in (x for x in self._program if x.inner):
+            reason = skipped.get(each.name, DEAD).reason
+            for slot, name in enumerate(each.outputs):
+                if name not in self._latest:
+                    self.builder.add(each.name, slot, None, dtype=each.dtypes[slot], missing=reason)
+
+    def last_values(self, names: Sequence[str]) -> dict[str, Array]:
+        found = {x: self.builder.values[self._latest[x].order] for x in names if x in self._latest}
+        return {name: value for name, value in found.items() if value is not None}
 
     def declare(self, variable: Instruction, unknown: Absent) -> Handle:
         name = variable.name
@@ -130,11 +106,8 @@ class Ledger:
                     execution = min(execution, len(replaced[name]) - 1)
                     value, source = replaced[name][execution], None
                 elif name in known and self._prefers_kept(name, value):
-                    if (
-                        instruction.bodies
-                        or instruction.type in ("Exit", "Merge")
-                        or name in self._kept.suspects
-                    ):
+                    leaves_a_body = instruction.bodies or instruction.type in ("Exit", "Merge")
+                    if leaves_a_body or name in self._kept.suspects:
                         self._compare(name, self.read(value), known[name])
                     value = known[name]
             self.values[name] = value
@@ -171,9 +144,7 @@ class Ledger:
         self, instruction: Instruction, outputs: list[Any], new_values: Sequence[Any]
     ) -> None:
         """Each variable's new value is shown as an output of the op, after its real ones."""
-        by_reference = (
-            bool(instruction.outputs) and instruction.outputs[0] in self._program.variable_of
-        )
+        by_reference = any(name in self._program.variable_of for name in instruction.outputs[:1])
         if not by_reference:
             self.enter(instruction, outputs)
         first_slot = 0 if by_reference else len(instruction.outputs)
@@ -205,8 +176,8 @@ class Ledger:
         if not isinstance(value, Absent):
             array = to_array(value)
         elif variable or instruction.role is OpRole.VARIABLE:
-            declaration = self._program.by_name[variable or instruction.name].op
-            dtype, missing = declaration.get_attr("dtype").base_dtype.name, value.reason
+            declared = self._kept.plan.variables.dtype_of(variable or instruction.name)
+            dtype, missing = declared.base_dtype.name, value.reason
         else:
             dtype, missing = instruction.dtypes[slot], value.reason
         is_wanted_and_held = self._keeps_all and name in self._kept.known

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphdbg
-from graphdbg.backends.tensorflow.intercept.session import captured
+from graphdbg.backends.tensorflow.check import shadow
 from graphdbg.backends.tensorflow.replay import interpreter
 from tests.support import started
 
@@ -64,7 +64,7 @@ def test_a_recorded_run_is_the_one_that_a_replay_gives(tf, program, tmp_path, mo
         return graphdbg.open_dump(root).runs
 
     quick = runs(tmp_path / "quick")
-    monkeypatch.setattr(captured, "shadow_of", lambda *_: None)
+    monkeypatch.setattr(shadow, "_part_to_run", lambda *_: [])
     for one, other in zip(quick, runs(tmp_path / "replayed"), strict=True):
         assert list(one.records) == list(other.records) and one.non_finite == other.non_finite
         for record in one.with_values():

@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.graph import op_types
-from graphdbg.backends.tensorflow.graph.step_plan import Event
+from graphdbg.backends.tensorflow.graph import op_types, variables
+from graphdbg.backends.tensorflow.graph.step_plan import Event, may_write
 from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.private import serial_of
 from graphdbg.backends.tensorflow.replay.kernels import value_of
@@ -24,11 +24,6 @@ from graphdbg.backends.tensorflow.replay.kernels import value_of
 SPARE_BYTES = 1 << 25
 """Of tensors that a replay could compute, and that are held to save it the work."""
 _MOST_FRAMES_TO_A_GRADIENT = 16
-
-
-@cache
-def _is_a_write(op_type: str) -> bool:
-    return bool(op_types.WRITES.match(op_type))
 
 
 @cache
@@ -47,6 +42,8 @@ class OpLog:
         """The variables' values from before the step, by handle."""
         self.written: dict[int, Any] = {}
         """The handles of the variables that the step wrote."""
+        self.spared: set[int] = set()
+        """Those whose earlier values were let go, so that the update need not copy them."""
         self.of_the_tape: set[int] = set()
         """What was made under a tape or for a gradient, and all that is computed from that."""
         self.of_gradients: set[int] = set()
@@ -67,8 +64,8 @@ class OpLog:
     ) -> None:
         """`op` is a type or a function. `frame` is the one that ran it."""
         if not self._made.issuperset(map(serial_of, inputs)):
-            variables = private.variables_read_for(frame, len(inputs))
-            for variable, value in zip(variables, inputs, strict=True):
+            read = private.variables_read_for(frame, len(inputs))
+            for variable, value in zip(read, inputs, strict=True):
                 if variable is not None and value.dtype != tf.resource:
                     dtype = ("dtype", value.dtype)
                     self._add("ReadVariableOp", [variable.handle], dtype, [value], None, frame)
@@ -102,19 +99,18 @@ class OpLog:
         if not self.of_gradients.isdisjoint(given):
             self.of_gradients.update(made)
             self.has_updated = self.has_updated or event.may_write
-        if is_an_op and _is_a_write(op):
+        if is_an_op and may_write(op):
             self.written.update((serial_of(x), x) for x in inputs if x.dtype == tf.resource)
 
     def _keep(self, op: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         if op != "ReadVariableOp":
-            keep = (
-                self._hold_if_spare if isinstance(op, str) and _can_be_repeated(op) else self._hold
-            )
+            is_repeatable = isinstance(op, str) and _can_be_repeated(op)
+            keep = self._hold_if_spare if is_repeatable else self._hold
             for each in outputs:
                 keep(each)
             return
         handle, (value,) = serial_of(inputs[0]), outputs
-        is_first = handle not in self.before and handle not in self.written
+        is_first = not any(handle in each for each in (self.before, self.written, self.spared))
         # What is first read after the gradients is the optimizer's own, and large.
         is_for_the_update = bool(self.of_gradients) and not private.is_taping()
         if handle in self.before or is_for_the_update:
@@ -138,6 +134,18 @@ class OpLog:
             self._spare_bytes -= size
             self.values[serial_of(tensor)] = tensor
 
+    def holds_large_weights(self) -> bool:
+        held = (each for each in self.before.values() if each is not None)
+        return sum(map(private.bytes_of, held)) > variables.MOST_COPIED_BYTES
+
+    def spare_the_weights(self) -> None:
+        """Once the gradients are known to be finite."""
+        self.spared |= self.before.keys() - self.written.keys()
+        self.before = {key: x for key, x in self.before.items() if key not in self.spared}
+        for each in self.events:
+            if each.op == "ReadVariableOp" and each.inputs[0] in self.spared:
+                self.values.pop(each.outputs[0], None)
+
     def has_made_any_of(self, tensors: Iterable[Any]) -> bool:
         return not self._made.isdisjoint(map(serial_of, tensors))
 
@@ -147,13 +155,13 @@ class OpLog:
 
     def before_function(self, function: Any, arguments: Sequence[Any]) -> None:
         """What it does to its variables goes unseen, so each may be read and written."""
-        may_write = private.may_write(function)
+        is_a_writer = may_write(function.name.decode())
         for handle in arguments:
             if kind := private.variable_type(handle):
                 serial = serial_of(handle)
-                if serial not in self.written and serial not in self.before:
-                    self.before[serial] = value_of(handle, kind[0], convert=lambda tensor: tensor)
-                if may_write:
+                if not any(serial in each for each in (self.before, self.written, self.spared)):
+                    self.before[serial] = value_of(handle, kind[0])
+                if is_a_writer:
                     self.written[serial] = handle
 
     def _forward_op(self, frame: FrameType) -> int | None:

@@ -20,10 +20,10 @@ from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.intercept.eager.op_log import OpLog
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.private import serial_of
-from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of
+from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of, view_of
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import Op
-from graphdbg.model.values import Array, all_finite
+from graphdbg.model.values import Array, all_finite, is_finite
 
 
 @cache
@@ -126,11 +126,15 @@ class EagerStep:
         self.losses += filter(private.is_eager_tensor, tf.nest.flatten(target))
         self.gradients.append(gradients)
         self.log.of_gradients.update(map(serial_of, tensors_in("", gradients).values()))
-        source = next(iter(tf.nest.flatten(sources)), None)
-        if self.first_source is None and private.is_eager_tensor(
-            handle := private.handle_of(source)
-        ):
+        handle = private.handle_of(next(iter(tf.nest.flatten(sources)), None))
+        if self.first_source is None and private.is_eager_tensor(handle):
             self.first_source = serial_of(handle)
+        needs = self.needs
+        is_only_guarded = needs.exact and not (needs.waits or needs.keep or needs.gradient_norms)
+        if is_only_guarded and not self.hiding and self.log.holds_large_weights():
+            given = tensors_in("", [target, gradients]).values()
+            if all(is_finite(view_of(each)) for each in given):
+                self.log.spare_the_weights()
 
     @property
     def dropped_loss(self) -> Any:
@@ -187,11 +191,15 @@ class EagerStep:
         return self._names.of(list((self.handles | self.log.written).values()))
 
     def state_after(self) -> Iterable[tuple[int, Array]]:
-        """The written variables by handle, one at a time, since each is a copy."""
-        for serial, handle in self.log.written.items():
+        return self.values_of(self.log.written)
+
+    def values_of(self, variables: Iterable[int]) -> Iterable[tuple[int, Array]]:
+        """By handle, one at a time, since each may be a copy."""
+        for serial in variables:
+            handle = self.log.written.get(serial, self.log.values.get(serial))
             kind = private.variable_type(handle)
             if kind and (value := value_of(handle, kind[0])) is not None:
-                yield serial, value
+                yield serial, view_of(value)
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -203,4 +211,7 @@ class EagerStep:
     @cached_property
     def plan(self) -> StepPlan:
         log = self.log
-        return StepPlan(log.events, log.values, self.arguments, self.results, self.variable_names)
+        plan = StepPlan(log.events, log.values, self.arguments, self.results, self.variable_names)
+        is_single = len(self.losses) == 1 and not self.losses[0].shape.rank
+        plan.differentiated = plan.symbol_of(self.losses[0]) if is_single else None
+        return plan

@@ -1,36 +1,37 @@
-"""One call of a traced function, from eager code."""
+"""Makes and checks one call of a traced function, and keeps what a replay needs."""
 
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from graphdbg.backends.needs import Level, Needs
+from graphdbg.backends.needs import Level
 from graphdbg.backends.outcome import Reading
-from graphdbg.backends.rules.hidden_nans import Hidden
 from graphdbg.backends.shared import keras
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.check.findings import Findings, SayOnce
-from graphdbg.backends.tensorflow.check.hidden_nans import Lookout
-from graphdbg.backends.tensorflow.check.lost_updates import UpdateTest
-from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.backends.tensorflow.integrations import tf_data
-from graphdbg.backends.tensorflow.intercept.errors import GraphExecution
-from graphdbg.backends.tensorflow.intercept.function import state, taps
-from graphdbg.backends.tensorflow.intercept.function.instrumented import Extras, Instrumented
+from graphdbg.backends.tensorflow.intercept.function import long_loops, state
+from graphdbg.backends.tensorflow.intercept.function.instrumented import (
+    ALL,
+    STATE,
+    Instrumented,
+    copy_for,
+)
 from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
+from graphdbg.backends.tensorflow.intercept.graph_call import GraphCall, SayOnce
+from graphdbg.backends.tensorflow.replay.kept import READ_AFTER_A_FAILURE, KeptValues
 from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of
-from graphdbg.backends.tensorflow.replay.ledger import KeptValues
-from graphdbg.backends.tensorflow.replay.recipe import EagerRecipe
 from graphdbg.model.values import Array, all_finite, faults_in
 
 _CUT_SHORT = (
-    "A loop in {} takes over {} MiB of batches or random numbers in one call, and only those are "
-    "kept. A later fault is noticed, but cannot be traced to its line. Make fewer steps in a call."
+    "A loop in {} takes more batches or random numbers than the {} MiB that are kept. A fault "
+    "past those is noticed, but cannot be traced to its line. Make fewer steps in a call."
 )
+_RESTARTED = "Iterations of {} count from its iteration {:,}, since those before were not kept."
 _ALREADY_RUNNING = (
     "{} has seeded random ops, and may have run before graphdbg began to watch. Looking inside it "
     "would restart their sequence, so a replay must do without the random numbers and batches that "
@@ -38,7 +39,11 @@ _ALREADY_RUNNING = (
 )
 
 
-class FunctionCall:
+class FunctionCall(GraphCall):
+    _copy: Instrumented | None = None
+    _outputs: Any = None
+    _snapshot: Sequence[Any] = ()
+
     def __init__(
         self,
         plan: FunctionPlan,
@@ -48,87 +53,85 @@ class FunctionCall:
         say_once: SayOnce,
     ) -> None:
         """`call` takes the function or a copy of it, and the arguments."""
-        self.plan, self.function, self.given = plan, function, given
-        self._call, self.say_once = call, say_once
+        self._plan = self.program = plan
+        self._function, self._given, self._say_once = function, given, say_once
+        self._make: Callable[[Any], Any] = lambda each: call(each, *given)
+        self._read_before: dict[str, Array] = {}
+        self._sums: dict[str, float] = {}
 
     def fetch_names(self) -> Sequence[str]:
-        return self.plan.fetch_names
+        return self._plan.fetch_names
 
-    def inputs(self) -> dict[str, Any]:
-        pairs = zip(self.plan.inputs, self.given, strict=True)
+    def _inputs(self) -> dict[str, Any]:
+        pairs = zip(self._plan.inputs, self._given, strict=True)
         return {formal.name: each for formal, each in pairs if each.dtype != tf.resource}
 
     def feeds(self) -> Mapping[str, Array]:
-        constants = self.plan.constants
-        fed = (pair for pair in self.inputs().items() if pair[0][:-2] not in constants)
+        constants = self._plan.outline.constants
+        fed = (pair for pair in self._inputs().items() if pair[0][:-2] not in constants)
         return {name: to_array(each) for name, each in fed if is_readable(each)}
 
     def variables(self, names: Sequence[str]) -> dict[str, Array]:
-        """Their present values."""
-        plan = self.plan
-        values = ((x, value_of(self.given[plan.places[x]], plan.dtypes[x])) for x in names)
-        return {name: value for name, value in values if value is not None}
+        places, dtype_of = self._plan.places, self._plan.variables.dtype_of
+        values = ((name, value_of(self._given[places[name]], dtype_of(name))) for name in names)
+        return {name: to_array(value) for name, value in values if value is not None}
 
-    def make(self, function: Any) -> Any:
-        return self._call(function, *self.given)
+    def earlier(self) -> dict[str, Any]:
+        names = self._copy.snapshot if self._copy else ()
+        return self._read_before | dict(zip(names, self._snapshot, strict=False))
+
+    def values_of(self, name: str) -> Sequence[Any]:
+        copy, good = self._copy, self._plan.checklist.verdicts.get(name)
+        if name in self._plan.program.fed or copy is None:
+            return [self._inputs()[name]]
+        if good is None:
+            return [np.array(self._sums[name])] if name in self._sums else copy.taps.arrays(name)
+        if not self._sums[name]:  # the count of the elements that are not as in a healthy step
+            return [good]
+        return copy.taps.arrays(name) if name in copy.kept else [not good]
 
     def run_bare(self) -> Any:
-        return state.call_unwatched(self.function, self.make)
-
-    def execution(self, needs: Needs) -> "_FunctionExecution":
-        return _FunctionExecution(self, needs)
-
-
-class _FunctionExecution(GraphExecution):
-    def __init__(self, call: FunctionCall, needs: Needs) -> None:
-        self.call, self.needs = call, needs
-        self.program = call.plan
-        self.copy: Instrumented | None = None
-        self.outputs: Any = None
-        self.before: dict[str, Any] = {}
-        self.extras = Extras({}, math.nan)
-        self.findings = Findings()
+        return state.call_unwatched(self._function, self._make)
 
     def prepare(self) -> None:
-        call, plan = self.call, self.call.plan
-        copy = plan.instrumented(self.needs, call.given)
+        plan, needs = self._plan, self.needs
+        copy = copy_for(plan, needs, self._given)
         if len(copy.written) < len(plan.written):
-            self.before = call.variables([x for x in plan.written if x not in copy.written])
-        if self.needs.exact and self.needs.check:
-            plan.checklist.say_limits(call.say_once)
-        if not plan.can_be_copied and self.needs.may_ask_for_the_run:
-            call.say_once("seeded", _ALREADY_RUNNING.format(call.function.graph.name))
-        self.copy = copy
+            self._read_before = self.variables([x for x in plan.written if x not in copy.written])
+        if needs.exact and needs.check:
+            for kind, message in copy.limits.items():
+                self._say_once(kind, message)
+        if not plan.can_be_copied and needs.may_ask_for_the_run:
+            self._say_once("seeded", _ALREADY_RUNNING.format(self._function.graph.name))
+        self._copy = copy
 
     def run(self) -> Any:
-        assert self.copy is not None
-        outputs, self.extras = self.copy.call(self.call.function, self.call.make)
+        assert self._copy is not None
+        outputs, self._snapshot, self._sums = self._copy.call(self._function, self._make)
         return outputs
 
     def finish(self, result: Any) -> None:
-        self.outputs = result
-        self.before |= self.extras.before
-        if self.extras.is_cut_short and self.needs.may_ask_for_the_run:
-            self.call.say_once("cut short", self.cut_short_note())
+        self._outputs = result
 
-    def cut_short_note(self) -> str:
-        return _CUT_SHORT.format(self.call.function.graph.name, taps.MOST_KEPT_BYTES >> 20)
+    @property
+    def _cut_short(self) -> str | None:
+        if self._sums.get(long_loops.SPENT, 0) <= long_loops.MOST_KEPT_BYTES:
+            return None
+        return _CUT_SHORT.format(self._function.graph.name, long_loops.MOST_KEPT_BYTES >> 20)
 
     def read(self, is_last: bool) -> Reading:
-        call, plan, needs, findings = self.call, self.call.plan, self.needs, self.findings
+        plan, needs, findings = self._plan, self.needs, self.findings
         if needs.check:
             findings.results = faults_in(self._results)
             if not self._is_state_finite:
-                findings.state = faults_in(call.variables(plan.written))
-            if self.copy:
-                findings.sighted = plan.checklist.places.sighted(
-                    self._finds_a_fault, call.variables
-                )
-        if self.copy and needs.may_ask_for_the_run:
-            for test in plan.checklist.tests:
-                updates = test.updates(self._passes(test), self.before, call.variables)
-                findings.add_updates(test, list(updates))
-        weight = call.given[plan.places[plan.written[0]]] if plan.written else None
+                findings.state = faults_in(self.variables(plan.written))
+            if self._copy:
+                findings.sighted = plan.checklist.places.sighted(self.values_of, self.variables)
+        if self._copy and needs.may_ask_for_the_run:
+            findings.add_updates(plan.checklist, self)
+            if findings.is_clean and (message := self._cut_short):
+                self._say_once("cut short", message)
+        weight = self._given[plan.places[plan.written[0]]] if plan.written else None
         return Reading(
             suspects=findings.suspects(),
             all_finite=needs.check is Level.ALL and self._is_all_finite(),
@@ -140,98 +143,52 @@ class _FunctionExecution(GraphExecution):
 
     @cached_property
     def _results(self) -> dict[str, Array]:
-        pairs = zip(self.call.plan.result_names, self.outputs or (), strict=False)
+        pairs = zip(self._plan.result_names, self._outputs or (), strict=False)
         return {name: to_array(each) for name, each in pairs if is_readable(each)}
 
     @property
     def _is_state_finite(self) -> bool:
         """False may be a false alarm."""
-        has_probed_all = self.copy and len(self.copy.written) == len(self.call.plan.written)
-        return bool(has_probed_all) and math.isfinite(self.extras.state_sum)
+        has_probed_all = self._copy and len(self._copy.written) == len(self._plan.written)
+        return bool(has_probed_all) and math.isfinite(self._sums[STATE])
 
     def _is_all_finite(self) -> bool:
-        if not (self._is_state_finite and math.isfinite(self.extras.sum_of_all)):
+        if not (self._is_state_finite and math.isfinite(self._sums.get(ALL, math.nan))):
             return False
-        return all_finite(to_array(x) for x in self.call.inputs().values() if is_readable(x))
+        return all_finite(to_array(x) for x in self._inputs().values() if is_readable(x))
 
-    def _finds_a_fault(self, lookout: Lookout) -> bool:
-        assert self.copy is not None and lookout.tensor is not None
-        if lookout.tensor in self.call.plan.program.fed:
-            return lookout.finds_a_fault_in([self.call.inputs()[lookout.tensor]])
-        if lookout.through:
-            return lookout.finds_a_fault_in(self.copy.taps.arrays(lookout.tensor))
-        total = self.extras.sums[lookout.tensor]
-        return math.isnan(total) or (math.isinf(total) and Hidden.INFINITY in lookout.hidden)
-
-    def _passes(self, test: UpdateTest) -> list[bool] | None:
-        assert self.copy is not None
-        if not test.tested:
-            written = () if self._is_state_finite else self.call.plan.written
-            return [all_finite([*self._results.values(), *self.call.variables(written).values()])]
-        if not test.verdicts:
-            return None
-        if not any(self.extras.sums[name] for name in test.verdicts):
-            return [True]
-        (name, good), *others = test.verdicts.items()
-        if others or name not in self.copy.kept:
-            return [False]
-        return [bool(each) == good for each in self.copy.taps.arrays(name)]
-
-    def recipe(self, error: Exception | None) -> "_FunctionRecipe":
-        return _FunctionRecipe(self, error)
-
-
-class _FunctionRecipe(EagerRecipe):
-    def __init__(self, made: _FunctionExecution, error: Exception | None) -> None:
-        super().__init__(made.needs, error)
-        self._made, self._call = made, made.call
-
-    @property
-    def _plan(self) -> Plan:
-        return self._call.plan
-
-    def _feeds(self) -> Mapping[str, Array]:
-        return self._call.feeds()
-
-    def _dead_ends(self) -> Sequence[str]:
-        return self._made.findings.dead_ends()
-
-    def _position(self) -> keras.Position:
-        return keras.position_at(sys._getframe(), is_finished=True)
-
-    def _notes_on_a_fault(self) -> Sequence[str]:
-        return [self._made.cut_short_note()] if self._made.extras.is_cut_short else []
-
-    def _layout_key(self) -> object:
-        copy = self._made.copy
-        return copy if copy and copy.keeps_all else None
-
-    def _sources(self) -> Mapping[str, tf_data.Source]:
-        pairs = zip(self._call.plan.inputs, self._call.given, strict=True)
-        given = {x.op.name: each for x, each in pairs}
-        return tf_data.sources_of(given, sys._getframe(), tf_data.latest_batch())
-
-    def _gather(self) -> KeptValues:
-        made, call, plan = self._made, self._call, self._call.plan
+    def gather(self, has_failed: bool) -> KeptValues:
+        plan, copy = self._plan, self._copy
+        before = {name: to_array(each) for name, each in self.earlier().items()}
+        if copy:
+            before |= {x: value for x in copy.spared for value in copy.taps.arrays(f"{x}:0")}
         # After a failure the earlier values are lost, but most errors come before any write.
-        unchanged = (x for x in plan.used if self._error or x not in plan.written)
-        before = call.variables([name for name in unchanged if name not in made.before])
-        before |= {name: to_array(each) for name, each in made.before.items()}
-        known = call.inputs() | dict(zip(plan.call.outputs, made.outputs or (), strict=False))
-        left_out = plan.variables.large_optimizer_state - before.keys()
-        return KeptValues(
-            known={name: to_array(x) if is_readable(x) else x for name, x in known.items()},
-            before=before,
-            after={} if self._error else call.variables(plan.written),
-            uninitialized=set(plan.used) - before.keys() - left_out,
-            only_after=left_out,
-            executions=self._executions(),
-            failed=self._error is not None,
-            may_redraw=True,
-        )
+        unchanged = (x for x in plan.used if has_failed or x not in plan.written)
+        before |= self.variables([name for name in unchanged if name not in before])
+        known = self._inputs() | dict(zip(plan.call.outputs, self._outputs or (), strict=False))
+        known = {name: to_array(x) if is_readable(x) else x for name, x in known.items()}
+        kept = KeptValues(plan, self.feeds(), known, before, failed=has_failed, may_redraw=True)
+        kept.after = {} if has_failed else self.variables(plan.written)
+        kept.only_after = plan.variables.large_optimizer_state - before.keys()
+        kept.dead_ends = self.findings.dead_ends()
+        frame = sys._getframe()
+        kept.facts["step"], kept.facts["position"] = keras.position_at(frame, is_finished=True)
+        given = {x.op.name: each for x, each in zip(plan.inputs, self._given, strict=True)}
+        kept.pipelines = partial(tf_data.sources_of, given, tf_data.latest_batch())
+        if has_failed and plan.written:
+            kept.notes.append(READ_AFTER_A_FAILURE)
+        if copy:
+            self._add_the_taps(kept, copy)
+        kept.uninitialized = set(plan.used) - kept.before.keys() - kept.only_after
+        return kept
 
-    def _executions(self) -> dict[str, list[Any]]:
-        if (copy := self._made.copy) is None:
-            return {}
-        opaque = self._plan.program.opaque
-        return {x: copy.taps.tensors(x) if x in opaque else copy.taps.arrays(x) for x in copy.kept}
+    def _add_the_taps(self, kept: KeptValues, copy: Instrumented) -> None:
+        variables = self._plan.variables
+        kept.executions = {name: copy.taps.arrays(name) for name in copy.kept}
+        kept.start_from_updated(name for name in copy.spared if name not in kept.before)
+        for loop, (iteration, values) in copy.taps.starts().items():
+            kept.starts[loop] = values
+            kept.notes.append(_RESTARTED.format(loop.name, iteration))
+        kept.notes_on_a_fault += filter(None, [self._cut_short])
+        writes_once = not (variables.any_written_twice or variables.any_written_in_a_loop)
+        kept.layout = copy if copy.variant.collects and writes_once else None

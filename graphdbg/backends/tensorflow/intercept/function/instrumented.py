@@ -3,140 +3,197 @@
 All of it is done within the one call, since each further call into the runtime is slow.
 """
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
-from types import MappingProxyType
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, instructions_in
-from graphdbg.backends.tensorflow.graph.program import Program
-from graphdbg.backends.tensorflow.intercept.function.editing import Editor, after, calling
-from graphdbg.backends.tensorflow.intercept.function.taps import Taps
+from graphdbg.backends.tensorflow.check.screening import fused_away, telling
+from graphdbg.backends.tensorflow.graph import variables
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, written_by
+from graphdbg.backends.tensorflow.graph.training import in_differentiated_loops
+from graphdbg.backends.tensorflow.intercept import patches
+from graphdbg.backends.tensorflow.intercept.function.editing import Editor, after
+from graphdbg.backends.tensorflow.intercept.function.long_loops import CappedTaps
+from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
+from graphdbg.backends.tensorflow.intercept.function.taps import can_be_tapped, computed_inside
+
+ALL, STATE, UPDATES = "(all)", "(state)", "(updates)"
+"""The keys of the sums over every tensor, the written variables, and the spared ones' updates."""
 
 
-class Written(NamedTuple):
-    """A variable that the function writes."""
-
-    place: int
-    """Among the arguments."""
-    dtype: Any
-    is_used: bool
-    """Whether its earlier value matters."""
-
-
-class Probes(NamedTuple):
-    """The tensors whose squares the copy adds up, which shows a NaN or an infinity in them."""
-
-    each: Sequence[str] = ()
-    """Each has a sum of its own."""
-    inverted: Set[str] = frozenset()
-    """Of these the false elements are counted."""
-    together: Collection[str] | None = None
-    """These share one sum, which is finite only if every tensor of the call is."""
+class Variant(NamedTuple):
+    screens: bool
+    """It adds up every tensor."""
+    collects: bool
+    """It keeps every tensor, which pays where a loop would have to be replayed op by op."""
+    is_capped: bool
+    keeps_slots: bool
+    """It keeps the earlier values of an optimizer's large state too."""
+    spares_weights: bool
+    """Of very large weights it keeps an earlier value only if the update is not finite."""
 
 
-class Extras(NamedTuple):
-    """The copy's further results."""
-
-    before: Mapping[str, Any]
-    """The earlier values. The runtime copies a variable's memory only when it is written."""
-    state_sum: float
-    """Finite only if the written variables are."""
-    sums: Mapping[str, float] = MappingProxyType({})
-    """Of `Probes.each`."""
-    sum_of_all: float = math.nan
-    is_cut_short: bool = False
-    """Whether a loop made more values than could be kept."""
+def copy_for(plan: FunctionPlan, needs: Needs, arguments: Sequence[Any]) -> "Instrumented":
+    # The one copy of a function with seeded draws must suit all that the user may yet ask.
+    is_the_only = plan.has_seeded_draws
+    key = None if is_the_only else (threading.get_ident(), needs)
+    if (copy := plan.copies.get(key)) is None:
+        program, is_exact = plan.program, needs.exact
+        is_plain = not (is_exact or any(each.is_compiled for each in program))
+        screens = (
+            is_plain and plan.constants_are_finite and (needs.check is Level.ALL or is_the_only)
+        )
+        may_collect = is_plain and needs.keep and not (needs.thorough or is_the_only)
+        variant = Variant(
+            screens,
+            collects=may_collect and bool(program.in_loops) and not fused_away(program),
+            is_capped=is_the_only or not needs.keep,
+            keeps_slots=needs.waits or screens,
+            spares_weights=is_exact and not (needs.waits or needs.keep or needs.gradient_norms),
+        )
+        alike = (threading.get_ident(), variant)
+        copy = plan.copies.get(alike) or Instrumented(plan, variant, arguments)
+        plan.copies[key] = plan.copies[alike] = copy
+        if is_the_only and copy.name:
+            weakref.finalize(copy, patches.install_for_functions())
+            plan.state.diversion = copy.call_for_results
+    return copy  # type: ignore[no-any-return]
 
 
 class Instrumented:
-    def __init__(
-        self,
-        program: Program,
-        call: Instruction,
-        written: Mapping[str, Written],
-        kept: Sequence[str],
-        probes: Probes,
-        capped: Set[str],
-    ) -> None:
-        self.kept, self.written, self._probes = list(dict.fromkeys(kept)), written, probes
-        self.keeps_all = False
-        """Whether the taps hold every value, so that no replay is needed."""
-        sums = [*([name] for name in probes.each), *filter(None, [probes.together])]
-        self.taps = Taps(program, self.kept, sums, probes.inverted, capped=capped)
-        self._snapshot = [name for name, each in written.items() if each.is_used]
-        self._copy: Any = None
-        self.is_a_copy = bool(written or kept or sums)
-        """False if the function itself will do."""
-        if not self.is_a_copy:
-            return
-        definition, schedule = (
-            private.function_definition(call.op.get_attr("f").name),
-            call.bodies[""].schedule,
+    def __init__(self, plan: FunctionPlan, variant: Variant, arguments: Sequence[Any]) -> None:
+        self.name, self._copy = "", None
+        """No name if the function itself will do."""
+        self.variant = variant
+        # The call itself may be the one to give a variable its first value.
+        handles = ((name, arguments[plan.places[name]]) for name in plan.written)
+        self.written = [x for x, y in handles if tf.raw_ops.VarIsInitializedOp(resource=y)]
+        unkept = set() if variant.keeps_slots else plan.variables.large_optimizer_state
+        used = [name for name in self.written if name in plan.variables.used - unkept]
+        self.spared = _spared(plan, used) if variant.spares_weights else []
+        self.snapshot = [name for name in used if name not in self.spared]
+        self.limits = plan.variables.limit_on_a_copy(self.snapshot) | plan.checklist.limits
+        self.kept, sums = _kept(plan, variant), _sums(plan, variant, self.spared)
+        if not plan.can_be_copied:
+            self.written, self.spared, self.snapshot, self.kept, sums = [], [], [], [], {}
+        verdicts = plan.checklist.verdicts
+        held = in_differentiated_loops(plan.program)
+        capped = {
+            x for each in plan.program.in_loops - held for x in each.outputs
+        } - verdicts.keys()
+        self.taps = CappedTaps(
+            plan.program,
+            [*self.kept, *(f"{name}:0" for name in self.spared)],
+            sums,
+            inverted={name for name, good in verdicts.items() if good},
+            capped=capped.intersection(self.kept) if variant.is_capped else set(),
         )
-        is_compiled = private.must_compile(call.op)
-        editor = calling(definition) if is_compiled else Editor(definition)
-        writers: dict[str, list[Any]] = {name: [] for name in written}
+        if self.written or self.kept or sums:
+            self.name = self._edited(plan).register()
+
+    def _edited(self, plan: FunctionPlan) -> Editor:
+        call, schedule = plan.call.op, plan.call.bodies[""].schedule
+        definition = private.function_definition(call.get_attr("f").name)
+        is_compiled = private.must_compile(call)
+        editor = (Editor.compiling if is_compiled else Editor)(definition, self.taps.made)
+        writers: dict[str, list[Any]] = {name: [] for name in self.written}
         for each in (x for x in schedule if isinstance(x, Instruction)):
-            for name in _variables_written_by(each) & written.keys():
+            for name in written_by([each]) & writers.keys():
                 writers[name].append(
                     editor.definition.node_def[0] if is_compiled else editor.node_of(each)
                 )
-        sums_of_taps = self.taps.add_to(editor, schedule)
-        of_state = [
-            x for name in written for x in self._around(editor, written[name], writers[name])
-        ]
-        editor.give(editor.total(of_state), tf.float32)
-        if self.taps.has_sums:
-            editor.give(sums_of_taps, tf.float32)
-        self._name = self.taps.register(editor)
+        sums = self.taps.add_to(editor, schedule)
+        new_values = {}
+        for name, nodes in writers.items():
+            handle, dtype = editor.argument(plan.places[name]), plan.variables.dtype_of(name)
+            if name in self.snapshot:
+                # The runtime copies a variable's memory only when it is written.
+                editor.give(editor.add("ReadVariableOp", handle, dtype=dtype), dtype)
+                for node in nodes:
+                    node.input.append(editor.last())
+            # A dataset's function runs later than its own node, so then all effects are waited for.
+            is_lazy = any("Dataset" in node.op for node in nodes)
+            waits = editor.definition.control_ret.values() if is_lazy else [x.name for x in nodes]
+            if not (name in self.spared and _is_by_row(plan, name)):  # its read would be a copy
+                new_values[
+                    editor.add("ReadVariableOp", handle, *map(after, waits), dtype=dtype)
+                ] = dtype
+        editor.give(editor.probe_floats(new_values), tf.float32)
+        if self.taps.sums:
+            editor.give(sums, tf.float32)
+        return editor
 
-    @staticmethod
-    def _around(editor: Editor, variable: Written, writers: Sequence[Any]) -> list[str]:
-        """Reads the variable before its writes, and gives its probe after them."""
-        handle, dtype = editor.argument(variable.place), variable.dtype
-        if variable.is_used:
-            before = editor.add("ReadVariableOp", handle, dtype=dtype)
-            editor.give(before, dtype)
-            for node in writers:
-                node.input.append(after(before))
-        if not (dtype.is_floating or dtype.is_complex):
-            return []
-        # A dataset's function runs later than its own node, so then all effects are waited for.
-        is_lazy = any("Dataset" in node.op for node in writers)
-        names = editor.definition.control_ret.values() if is_lazy else (x.name for x in writers)
-        value = editor.add("ReadVariableOp", handle, *map(after, dict.fromkeys(names)), dtype=dtype)
-        return [editor.probe(value, dtype)]
-
-    def call(self, function: Any, call: Callable[[Any], Sequence[Any]]) -> tuple[Any, Extras]:
-        """The function's own results, and the further ones. `call` takes what is to be called."""
-        if not self.is_a_copy:
-            return call(function), Extras({}, 0.0, sum_of_all=self._sum_of_all(()))
-        count = len(self._snapshot) + 1 + self.taps.has_sums
-        self._copy = self._copy or private.renamed(function, self._name, count)
+    def call(
+        self, function: Any, call: Callable[[Any], Sequence[Any]]
+    ) -> tuple[Any, Sequence[Any], dict[str, float]]:
+        """Its own results, the snapshot, and the sums. `call` takes what is to be called."""
+        if not self.name:
+            return call(function), (), {STATE: 0.0}
+        count = len(self.snapshot) + 1 + bool(self.taps.sums)
+        self._copy = self._copy or private.renamed(function, self.name, count)
         outputs = call(self._copy)
         further = outputs[-count:]
-        sums = further[-1].numpy().tolist() if self.taps.has_sums else []
-        return outputs[:-count] or None, Extras(
-            before=dict(zip(self._snapshot, further, strict=False)),
-            state_sum=float(further[len(self._snapshot)]),
-            sums=dict(zip(self._probes.each, sums, strict=False)),
-            sum_of_all=self._sum_of_all(sums),
-            is_cut_short=self.taps.is_cut_short(sums),
-        )
+        sums = further[-1].numpy().tolist() if self.taps.sums else []
+        found = dict(zip(self.taps.sums, sums, strict=True))
+        found[STATE] = float(further[len(self.snapshot)]) + found.get(UPDATES, 0)
+        return outputs[:-count] or None, further, found
 
     def call_for_results(self, function: Any, call: Callable[[Any], Sequence[Any]]) -> Any:
         return self.call(function, call)[0]
 
-    def _sum_of_all(self, sums: Sequence[float]) -> float:
-        if self._probes.together is None:
-            return math.nan
-        return sums[len(self._probes.each)] if self._probes.together else 0.0
+
+def _kept(plan: FunctionPlan, variant: Variant) -> list[str]:
+    """What a replay could not compute, and what the check needs whole."""
+    program, checklist = plan.program, plan.checklist
+    external = [
+        name
+        for each in program
+        if each.role in (OpRole.EXTERNAL, OpRole.ELEMENT) and can_be_tapped(each)
+        for name in each.outputs
+        if name not in program.opaque or "Optional" in each.type or each.role is OpRole.ELEMENT
+    ]
+    looked_at = [x.tensor for x in checklist.places.lookouts if x.tensor and x.through]
+    scalars = [name for name in checklist.verdicts if program.tensor(name).shape.rank == 0]
+    in_loops = [name for name in scalars if program.producer(name) in program.in_loops]
+    names = [
+        *external,
+        *looked_at,
+        *in_loops,
+        *(computed_inside(program) if variant.collects else ()),
+    ]
+    return [name for name in dict.fromkeys(names) if name not in program.fed]
 
 
-def _variables_written_by(instruction: Instruction) -> set[str]:
-    writes = (each for each in instructions_in([instruction]) if each.role is OpRole.WRITE)
-    return {name for each in writes for name in each.variables.values()}
+def _sums(plan: FunctionPlan, variant: Variant, spared: list[str]) -> dict[str, Collection[str]]:
+    program, checklist = plan.program, plan.checklist
+    looked_at = [x.tensor for x in checklist.places.lookouts if x.tensor and not x.through]
+    names = (name for name in (*looked_at, *checklist.verdicts) if name not in program.fed)
+    sums: dict[str, Collection[str]] = {name: [name] for name in names}
+    if variant.screens:
+        sums[ALL] = telling(program, set(computed_inside(program)) - fused_away(program))
+    if spared:
+        sums[UPDATES] = [f"{name}:0" for name in spared]
+    return sums
+
+
+def _spared(plan: FunctionPlan, used: Sequence[str]) -> list[str]:
+    """The largest weights that can be spared, until the copies of the rest fit."""
+    program, size = plan.program, plan.variables.bytes_of
+    writes = (x for x in program if x.role is OpRole.WRITE and x not in program.in_loops)
+    written = {name for each in writes if can_be_tapped(each) for name in each.variables.values()}
+    found, left = [], sum(map(size, used))
+    for name in sorted(used, key=size, reverse=True):
+        if left > variables.MOST_COPIED_BYTES and name in written & plan.variables.written_once:
+            found.append(name)
+            left -= size(name)
+    return found
+
+
+def _is_by_row(plan: FunctionPlan, variable: str) -> bool:
+    users = (each for each in plan.program if variable in each.variables.values())
+    return any("Scatter" in each.type or "Sparse" in each.type for each in users)

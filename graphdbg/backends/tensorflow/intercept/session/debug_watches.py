@@ -9,8 +9,7 @@ import re
 import shutil
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -36,27 +35,13 @@ class DiskFolder:
     def __init__(self) -> None:
         self.path = str(temporary_folder(self))
 
-    def expect(self, node_names: Iterable[str]) -> None:
-        """A scan finds the files of any node."""
+    def files(self) -> list[str]:
+        return [os.path.join(folder, x) for folder, _, names in os.walk(self.path) for x in names]
 
-    def has_room(self) -> bool:
-        try:
-            return shutil.disk_usage(self.path).free > _SPARE_BYTES
-        except OSError:
-            return False
-
-    def files(self) -> Iterator[str]:
-        folders = [self.path]
-        while folders:
-            for entry in os.scandir(folders.pop()):
-                if entry.is_dir():
-                    folders.append(entry.path)
-                else:
-                    yield entry.path
-
-    def clear(self) -> None:
+    def make_room(self) -> bool:
         for path in self.files():
             os.unlink(path)
+        return shutil.disk_usage(self.path).free > _SPARE_BYTES
 
 
 class MemoryFolder:
@@ -64,31 +49,24 @@ class MemoryFolder:
 
     def __init__(self) -> None:
         self.path = f"ram://graphdbg/{uuid.uuid4().hex}"
-        self._depths = set(_NOTES)
-        self._value_depths: set[int] = set()
+        self.depths: set[int] = set()
+        """At which the values lie."""
         self._clearings = itertools.count()
         tf.io.gfile.makedirs(self.path)
-        weakref.finalize(self, _remove, self.path, self._depths).atexit = False
-
-    def expect(self, node_names: Iterable[str]) -> None:
-        """A node's files lie in its device's folder, and there in a folder for each scope."""
-        self._value_depths.update(name.count("/") + 2 for name in node_names)
-        self._depths |= self._value_depths
-
-    def has_room(self) -> bool:
-        return True
+        weakref.finalize(self, _remove, self.path, self.depths).atexit = False
 
     def files(self) -> list[str]:
         """With some folders among them."""
-        return _entries(self.path, self._depths)
+        return _entries(self.path, self.depths | _NOTES)
 
-    def clear(self) -> None:
+    def make_room(self) -> bool:
         """TensorFlow's notes are removed only now and then, since each search takes time."""
         is_a_sweep = next(self._clearings) % _RUNS_PER_SWEEP == 0
-        for path in _entries(self.path, self._depths if is_a_sweep else self._value_depths):
+        for path in self.files() if is_a_sweep else _entries(self.path, self.depths):
             tf.io.gfile.remove(path)
         # A watch crashes the process if it finds no folder at all above its file.
         tf.io.gfile.makedirs(self.path)
+        return True
 
 
 def _entries(folder: str, depths: Iterable[int]) -> list[str]:
@@ -97,7 +75,7 @@ def _entries(folder: str, depths: Iterable[int]) -> list[str]:
 
 
 def _remove(folder: str, depths: set[int]) -> None:
-    for path in _entries(folder, range(max(depths) + 1)):
+    for path in _entries(folder, range(max(depths | _NOTES) + 1)):
         tf.io.gfile.remove(path)
 
 
@@ -110,34 +88,36 @@ def fits_in_memory(program: Program, logged: Iterable[Instruction]) -> bool:
     return all(op_types.RANDOM.match(each.type) and each in kept for each in logged)
 
 
-def _folder_for(program: Program, logged: Iterable[Instruction]) -> DiskFolder | MemoryFolder:
-    if fits_in_memory(program, logged):
-        with suppress(tf.errors.UnimplementedError):  # a build may lack that file system
-            return MemoryFolder()
-    return DiskFolder()
-
-
 class DebugWatches:
     def __init__(
         self, program: Program, logged: Sequence[Instruction], prepare: Callable[[Any], object]
     ) -> None:
         """`prepare(options)` must make the runtime build the run's graph, and run nothing."""
-        self.folder = _folder_for(program, logged)
-        by_runtime_name = {instruction.runtime_name: instruction for instruction in logged}
         self._names: dict[tuple[str, int], str] = {}
+        try:
+            self._folder = MemoryFolder() if fits_in_memory(program, logged) else DiskFolder()
+        except OSError:
+            return
         # Bodies get their runtime names only when lowered. A watch makes the runtime list them.
         prepare(self._watching(tf.compat.v1.RunOptions(), [("", 0)]))
-        graphs = (x for x in self.folder.files() if os.path.basename(x).startswith("_tfdbg_graph_"))
-        for path in graphs:
-            graph = tf.compat.v1.GraphDef.FromString(_event(path).graph_def)
-            for node in graph.node:
-                instruction = instruction_for(node.name, by_runtime_name)
-                if instruction and node.op.removeprefix("_Mkl") == instruction.op.type:
-                    for slot, name in enumerate(instruction.outputs):
-                        if name not in program.opaque:
-                            self._names[node.name, slot] = name
-        self.folder.expect(node_name for node_name, _ in self._names)
-        self.folder.clear()
+        graphs = (x for x in self._folder.files() if "_tfdbg_graph_" in os.path.basename(x))
+        nodes = (tf.compat.v1.GraphDef.FromString(_event(x).graph_def).node for x in graphs)
+        by_runtime_name = {instruction.runtime_name: instruction for instruction in logged}
+        for node in itertools.chain(*nodes):
+            instruction = instruction_for(node.name, by_runtime_name)
+            if instruction and node.op.removeprefix("_Mkl") == instruction.op.type:
+                outputs = enumerate(instruction.outputs)
+                self._names |= {(node.name, k): x for k, x in outputs if x not in program.opaque}
+        if isinstance(self._folder, MemoryFolder):
+            # A node's files lie in its device's folder, and there in a folder for each scope.
+            self._folder.depths.update(name.count("/") + 2 for name, _ in self._names)
+
+    def make_room(self) -> bool:
+        """Removes the last run's files. False if this run must do without watches."""
+        try:
+            return bool(self._names) and self._folder.make_room()
+        except OSError:
+            return False
 
     def added_to(self, options: Any) -> Any:
         merged = tf.compat.v1.RunOptions()
@@ -153,7 +133,7 @@ class DebugWatches:
                 node_name=node_name or "graphdbg/none",
                 output_slot=slot,
                 debug_ops=["DebugIdentity"],
-                debug_urls=[f"file://{self.folder.path}"],
+                debug_urls=[f"file://{self._folder.path}"],
                 tolerate_debug_op_creation_failures=True,
             )
         return options
@@ -162,7 +142,7 @@ class DebugWatches:
         """The values written since the folder was cleared, in order."""
         timed = [
             ((int(stamp[1]), int(stamp[2] or 0)), _event(path))
-            for path in self.folder.files()
+            for path in self._folder.files()
             if (stamp := _TIMESTAMP.search(path))
         ]
         values: dict[str, list[Array]] = {}
@@ -171,7 +151,7 @@ class DebugWatches:
             node_name, slot, _ = entry.node_name.rsplit(":", 2)
             if (name := self._names.get((node_name, int(slot)))) and entry.tensor.dtype:
                 values.setdefault(name, []).append(to_array(tf.make_ndarray(entry.tensor)))
-        return values
+        return dict(sorted(values.items()))
 
 
 def _event(path: str) -> Any:

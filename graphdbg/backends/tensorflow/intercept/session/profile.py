@@ -34,10 +34,8 @@ def timings(program: Program, run_metadata: Any) -> list[Timing]:
     found = []
     for device, stats in entries:
         name = stats.node_name.partition(":")[0]
-        instruction, label = (
-            instruction_for(name, by_runtime_name),
-            _LABELLED_TYPE.search(stats.timeline_label),
-        )
+        instruction = instruction_for(name, by_runtime_name)
+        label = _LABELLED_TYPE.search(stats.timeline_label)
         found.append(
             Timing(
                 node=instruction.name if instruction else name,

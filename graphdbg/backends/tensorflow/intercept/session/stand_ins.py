@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.execution import observe
+from graphdbg.backends.execution import Trouble, observe
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.observers import StackedObservers
 from graphdbg.backends.shared.stand_in import SessionStandIn, StandIn, observe_instances
@@ -91,8 +91,14 @@ class TensorFlowSession(SessionStandIn):
         return call
 
     def _graphdbg_observe(self, flat: FlatCall, shown: Any, run_bare: Callable[[], Any]) -> Any:
-        observer = self._graphdbg_observer
-        call = SessionCall(self._graphdbg_runner, flat, shown, run_bare, observer.say_once)
+        observer, runner = self._graphdbg_observer, self._graphdbg_runner
+        call = SessionCall(runner, flat, shown, run_bare, observer.say_once)
+        if earlier := runner.waiting.pop(threading.get_ident(), None):
+            is_spoilt = True  # if this look fails, the reading makes its own
+            with Trouble():
+                is_spoilt = earlier.is_spoilt_before(call)
+            if is_spoilt:
+                observer.settle()
         return observe(observer, call)
 
     def partial_run(self, *arguments: Any, **keywords: Any) -> Any:
@@ -111,7 +117,7 @@ class _OneOfMany(TensorFlowSession):
     def close(self) -> None:
         session = self._graphdbg_target
         try:
-            if self._graphdbg_runner.awaiting:  # this is the last chance to read its variables
+            if self._graphdbg_runner.waiting:  # this is the last chance to read its variables
                 self._graphdbg_observer.settle()
         finally:
             session.__class__.close(session)

@@ -3,8 +3,7 @@ import pytest
 import tensorflow as tf
 
 import graphdbg
-from graphdbg.backends.tensorflow.intercept.function import taps
-from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
+from graphdbg.backends.tensorflow.intercept.function import call, long_loops
 from tests.backends.tensorflow.support import code, raised
 
 
@@ -136,7 +135,7 @@ def test_profiling(capsys):
 
 
 def test_a_search_that_could_not_look_does_not_say_that_it_found_nothing(monkeypatch, capsys):
-    monkeypatch.setattr(FunctionPlan, "instrumented", None)
+    monkeypatch.setattr(call, "copy_for", None)
     step = graphdbg.wrap(tf.function(tf.sqrt), commands=["run -f has_inf_or_nan -t 2"])
     assert np.isnan([step(tf.constant(-1.0)) for _ in range(2)]).all()
     assert "2 of 2 runs could not be captured, and went unchecked" in capsys.readouterr().err
@@ -158,7 +157,7 @@ def test_a_replay_that_keeps_a_nan_which_the_real_call_dropped_says_so():
 
 @pytest.mark.parametrize("loop", [over_a_dataset, over_an_iterator])
 def test_a_long_dataset_loop_keeps_only_its_first_batches_and_says_so(loop, monkeypatch, capsys):
-    monkeypatch.setattr(taps, "MOST_KEPT_BYTES", 5 * 4200)
+    monkeypatch.setattr(long_loops, "MOST_KEPT_BYTES", 5 * 4200)
     step, total = graphdbg.guard(tf.function(loop)), tf.Variable(0.0)
     step(batches(*[1.0] * 20), total)
     assert total == 20 and "only those are kept" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import pytest
 
 import graphdbg
 from graphdbg.backends.tensorflow.graph.instructions import OpRole
-from graphdbg.backends.tensorflow.graph.program import Program
+from graphdbg.backends.tensorflow.graph.reading import read_program
 from graphdbg.backends.tensorflow.intercept.session import debug_watches
 from tests.support import run_python, started
 
@@ -20,7 +20,7 @@ def noisy_loop(tf, start, name="loop"):
 
 
 def fits_in_memory(tf, *fetches):
-    program = Program(tf.get_default_graph(), fetches, (), (), {})
+    program = read_program(tf.get_default_graph(), fetches, (), (), {})
     taped = [each for each in program if each.role is OpRole.EXTERNAL]
     assert taped
     return debug_watches.fits_in_memory(program, taped)

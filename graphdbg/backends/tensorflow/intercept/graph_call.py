@@ -1,0 +1,62 @@
+"""What a session's run and a function's call have in common."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from graphdbg.backends.execution import Execution
+from graphdbg.backends.needs import Needs
+from graphdbg.backends.tensorflow.check.findings import Findings
+from graphdbg.backends.tensorflow.replay.kept import KeptValues
+from graphdbg.backends.tensorflow.replay.recipe import TensorFlowRecipe
+from graphdbg.model.values import Array
+
+SayOnce = Callable[[str, str], None]
+ENDS_THE_DATA = (StopIteration, tf.errors.OutOfRangeError)
+NOT_ABOUT_VALUES = (
+    MemoryError,
+    TimeoutError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnavailableError,
+)
+
+
+class GraphCall(Execution):
+    """The call and its execution in one object, since a small step feels the cost of each."""
+
+    needs: Needs
+    findings: Findings
+
+    def execution(self, needs: Needs) -> "GraphCall":
+        self.needs, self.findings = needs, Findings()
+        return self
+
+    @abstractmethod
+    def variables(self, names: Sequence[str]) -> Mapping[str, Array]:
+        """Their present values."""
+
+    @abstractmethod
+    def earlier(self) -> Mapping[str, Any]:
+        """The values from before the call that were kept of the written variables."""
+
+    @abstractmethod
+    def values_of(self, name: str) -> Sequence[Any]:
+        """Of a tensor on the checklist: each execution, or one number that is as bad as they."""
+
+    @abstractmethod
+    def gather(self, has_failed: bool) -> KeptValues: ...
+
+    def recipe(self, error: Exception | None) -> TensorFlowRecipe:
+        return TensorFlowRecipe(self.needs, error, self.gather)
+
+    def is_routine(self, error: Exception) -> bool:
+        """Any other error than an op's comes from bad arguments, before the graph has run."""
+        return isinstance(error, ENDS_THE_DATA) or not isinstance(error, tf.errors.OpError)
+
+    def can_replay(self, error: Exception) -> bool:
+        return not isinstance(error, NOT_ABOUT_VALUES)
