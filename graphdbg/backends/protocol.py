@@ -33,6 +33,10 @@ class Averaging(NamedTuple):
     is_training: bool
     is_sure: bool
     """False for a step function of the program's own, which may give them as they are."""
+    samples: Callable[[], float] | None = None
+    """Right after the call, gives how many samples the means are over, or 0 if unknown."""
+    may_be_short: bool = False
+    """Where the samples cannot be had: the batch may be smaller than those before it."""
 
 
 class Observer(Protocol):

@@ -196,7 +196,7 @@ class BaseObserver(ABC):
             values = {**values, **watched_in(outcome.recipe.run(thorough=False), turn.needs)}
         of_the_batch = turn.values = values
         if turn.averaging and LOSS not in values:
-            of_the_batch = self._means.undo(turn.averaging, values)
+            of_the_batch = self._means.undo(turn.averaging, values, turn.call.feeds)
             if LOSS in of_the_batch:
                 turn.values = {**values, LOSS: of_the_batch[LOSS]}
             elif self.options.spikes and values and not of_the_batch:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
@@ -17,6 +17,7 @@ TOO_COARSE = (
     "The trainer gives only the mean loss of the epoch, from which this batch's own cannot be "
     "worked out. A spike may go unseen until the next epoch."
 )
+Feeds = Callable[[], Mapping[str, Array]]
 _ROUNDING = 0.1
 _PRECISION = 2.0**-22
 
@@ -27,15 +28,14 @@ class RunningMeans:
     def __init__(self) -> None:
         self._series: dict[Hashable, _Series] = defaultdict(_Series)
 
-    def undo(self, averaging: Averaging, values: Mapping[str, Array]) -> dict[str, Array]:
+    def undo(
+        self, averaging: Averaging, values: Mapping[str, Array], feeds: Feeds = dict
+    ) -> dict[str, Array]:
         """The scalars of this batch alone, with `loss` among them if it is sure to be right."""
         series = self._series[averaging.is_training, *values]
-        numbers = series.of_the_batch(averaging.calls, scalar_floats(values))
-        if (
-            averaging.is_training
-            and averaging.is_sure
-            and (loss := loss_among(numbers)) is not None
-        ):
+        numbers = series.of_the_batch(averaging, scalar_floats(values), feeds)
+        is_trusted = averaging.is_training and averaging.is_sure
+        if is_trusted and (loss := loss_among(numbers)) is not None:
             numbers[LOSS] = loss
         return {tag: np.array(each) for tag, each in numbers.items()}
 
@@ -51,15 +51,29 @@ def name_the_loss(run: Run, loss: float) -> None:
 
 class _Series:
     def __init__(self) -> None:
-        self._count = 0
+        self._calls = 0
+        self._samples = self._rows = 0.0
+        """In the epoch so far, and in its latest batch."""
         self._before: Mapping[str, float] = {}
         self._no_means: set[str] = set()
         """What a program's own step function has turned out to give as it is."""
 
-    def of_the_batch(self, count: int, means: Mapping[str, float]) -> dict[str, float]:
-        before, follows_on = self._before, count == self._count + 1
-        self._count, self._before = count, means
-        if count == 1:
+    def _count(self, averaging: Averaging, feeds: Feeds) -> float:
+        """Returns how many batches like the latest the means are over."""
+        earlier = self._samples if averaging.calls > 1 else 0
+        if averaging.samples:
+            self._rows = max(averaging.samples() - earlier, 0)
+        elif averaging.calls == 1 or averaging.may_be_short:  # a look at the batch may copy it
+            self._rows = next((len(each) for each in feeds().values() if each.ndim), 0)
+        self._samples = earlier + self._rows
+        return self._samples / self._rows if self._rows and earlier else averaging.calls
+
+    def of_the_batch(
+        self, averaging: Averaging, means: Mapping[str, float], feeds: Feeds
+    ) -> dict[str, float]:
+        before, follows_on = self._before, averaging.calls == self._calls + 1
+        self._calls, self._before, count = averaging.calls, means, self._count(averaging, feeds)
+        if averaging.calls == 1:
             return dict(means)
         if not follows_on:
             return {}

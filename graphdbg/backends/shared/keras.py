@@ -221,10 +221,8 @@ def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Pos
         first = known.get("begin_step", known.get("step"))
         if name in ("fit", "evaluate", "predict") and not words and isinstance(first, int):
             last = first + _steps_per_execution(known["self"]) - 1
-            words = [
-                f"batch {first + 1}" if last == first else f"batches {first + 1} to {last + 1}"
-            ]
-            words[0] += f" of {name}" * (name != "fit")
+            batch = f"batch {first + 1}" if last == first else f"batches {first + 1} to {last + 1}"
+            words = [batch if name == "fit" else f"{batch} of {name}"]
             if name == "fit" and is_finished is not None:
                 step = _step_of(known["self"].optimizer, is_finished)
         if name == "fit" and "epoch" in known:
@@ -242,8 +240,12 @@ def averaging_at(frame: FrameType | None) -> Averaging | None:
         if isinstance(first := known.get("begin_step", known.get("step")), int):
             model = known["self"]
             module = getattr(model.train_step, "__module__", None) or ""
-            calls = first // _steps_per_execution(model) + 1
-            return Averaging(calls, name == "fit", module.partition(".")[0] in PACKAGES)
+            steps, is_sure = _steps_per_execution(model), module.partition(".")[0] in PACKAGES
+            found = Averaging(first // steps + 1, name == "fit", is_sure)
+            if (count := _sample_count(model)) is not None:
+                return found._replace(samples=lambda: float(count.numpy()))
+            batches = getattr(known.get("epoch_iterator"), "num_batches", None)
+            return found._replace(may_be_short=steps == 1 and first + 1 >= (batches or 0))
     return None
 
 
@@ -265,6 +267,15 @@ def _applications_of(layer: Any) -> list[Any]:
 
 def _layers_in(model: Any, is_deep: bool = True) -> list[Any]:
     return list(model._flatten_layers(include_self=is_deep, recursive=is_deep))
+
+
+def _sample_count(model: Any) -> Any:
+    """The variable behind the mean loss. None on JAX, where it has no value during a loop."""
+    if tracker := getattr(model, "_loss_tracker", None):
+        return tracker.count if _backend_of("keras") == "tensorflow" else None
+    return getattr(
+        getattr(getattr(model, "compiled_loss", None), "_total_loss_mean", None), "count", None
+    )
 
 
 def _steps_per_execution(model: Any) -> int:

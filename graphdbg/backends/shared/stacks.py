@@ -105,6 +105,12 @@ def is_in_a_loop() -> bool:
     )
 
 
+def is_in_a_line_search() -> bool:
+    """Whether SciPy is optimizing, and so will step back from a point at which it gets a NaN."""
+    modules = (str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(None))
+    return any(name.startswith("scipy.optimize") for name in modules)
+
+
 @lru_cache(256)
 def _loops_in(code: CodeType) -> list[tuple[int, int]]:
     return [(x.argval, x.offset) for x in dis.get_instructions(code) if "JUMP_BACKWARD" in x.opname]

@@ -56,6 +56,10 @@ are_tapes_paused = pywrap_tfe.TFE_Py_TapeSetIsStopped
 pause_tapes = pywrap_tfe.TFE_Py_TapeSetStopOnThread
 resume_tapes = pywrap_tfe.TFE_Py_TapeSetRestartOnThread
 is_taping = record.could_possibly_record
+op_definition = op_def_registry.get
+default_session = BaseSession.as_default
+run_public = BaseSession.run
+"""Past any subclass or attached debugger."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _ROOT = os.path.dirname(os.path.dirname(backprop.__file__))
@@ -91,10 +95,6 @@ def is_entered(session: Any) -> bool:
     return getattr(session, "_default_session_context_manager", None) is not None
 
 
-def default_session(session: Any) -> Any:
-    return BaseSession.as_default(session)
-
-
 def is_closed(session: Any) -> bool:
     return bool(session._closed)
 
@@ -123,11 +123,6 @@ def run_flat(session: Any, targets: Any, fetches: Any, feeds: Any) -> list[Any]:
     return session._do_run(None, targets, fetches, feeds, None, None)  # type: ignore[no-any-return]
 
 
-def run_public(session: Any, fetches: Any, feeds: Any, options: Any, run_metadata: Any) -> Any:
-    """`Session.run` itself, past any subclass or attached debugger."""
-    return BaseSession.run(session, fetches, feeds, options, run_metadata)
-
-
 def make_callable(
     session: Any,
     feeds: Sequence[str],
@@ -142,7 +137,7 @@ def make_callable(
     )
     for to_tensor, from_tensor in connections:
         wanted.tensor_connection.add(from_tensor=from_tensor, to_tensor=to_tensor)
-    prepared = session._make_callable_from_options(wanted)
+    prepared = session.__class__._make_callable_from_options(session, wanted)  # not our patch
 
     def call(values: Sequence[Any], run_metadata: Any = None) -> Any:
         return session._do_call(lambda: prepared(*values, run_metadata=run_metadata))
@@ -161,12 +156,8 @@ def is_ref(dtype: Any) -> bool:
     return bool(dtype._is_ref_dtype)
 
 
-def forward_op(op: Any) -> Any:
-    """The op that a gradient op differentiates, or None."""
-    forward = op._original_op
-    while forward is not None and forward._original_op is not None:
-        forward = forward._original_op
-    return forward
+forward_op = operator.attrgetter("_original_op")
+"""The op that a gradient op of `tf.gradients` differentiates, or None."""
 
 
 def gradient_function(op: Any) -> tuple[str, str] | None:
@@ -190,10 +181,6 @@ def function_graph(graph: Any, name: str, input_count: int) -> Any:
                 return function_def_to_graph.function_def_to_graph(function.cached_definition)
         graph = getattr(graph, "outer_graph", None)
     return None
-
-
-def op_definition(op_type: str) -> Any:
-    return op_def_registry.get(op_type)
 
 
 @contextmanager

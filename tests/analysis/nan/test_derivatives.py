@@ -27,3 +27,20 @@ def test_jax(outer):
 
     step = jax.jit(getattr(jax, outer)(jax.jacfwd(field)))
     assert only_origin(step, jax.numpy.zeros(2)) == "radius = jax.numpy.sqrt((x * x).sum())"
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_tensorflow(is_traced):
+    import tensorflow as tf
+
+    def step(x):
+        with tf.GradientTape() as outer:
+            outer.watch(x)
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                energy = x**1.5
+            force = inner.gradient(energy, x)
+        return outer.gradient(force, x)
+
+    target = tf.function(step, autograph=False) if is_traced else step
+    assert only_origin(target, tf.constant([0.0, 1.0])) == "energy = x**1.5"

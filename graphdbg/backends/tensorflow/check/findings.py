@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from graphdbg.backends.outcome import Role, Suspect, Update, suspects_from
+from graphdbg.backends.tensorflow.check.handed_over import HandedOver
 from graphdbg.backends.tensorflow.check.hidden_nans import HidingPlaces, IsVisible, Lookout
 from graphdbg.backends.tensorflow.check.lost_updates import update_tests
 from graphdbg.backends.tensorflow.graph.plan import Plan
@@ -24,6 +25,7 @@ class Checklist:
     def __init__(self, plan: Plan, is_visible: IsVisible) -> None:
         self.places = HidingPlaces(plan.program, plan.fetch_names, is_visible)
         self.tests = update_tests(plan, is_visible)
+        self.handed_over = HandedOver(plan)
         self.verdicts = {name: good for x in self.tests for name, good in x.verdicts.items()}
         self.limits: dict[str, str] = {}
         """What a guard has to tell the user, by kind."""
@@ -54,6 +56,8 @@ class Findings:
             if any(each.is_lost for each in updates):
                 self._rejected += test.tested
                 self._is_tested_later |= not test.tested
+        if call.needs.check:
+            self.updates += checklist.handed_over.updates(call)
 
     @property
     def shows_a_fault(self) -> bool:

@@ -13,9 +13,21 @@ _GRADIENT_SCOPE = re.compile(r"(?:^|/)gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?(?:/
 
 
 def forward_of(op: Any, prefix: str, body: tuple[str, Any] | None) -> tuple[str, Any] | None:
-    """The forward op and its name. `body` is what `forward_body` gave for the op's own graph."""
-    forward = private.forward_op(op)
-    if forward is not None:
+    """The forward op and its name. `body` is what `forward_body` gave for the op's own graph.
+
+    For a second derivative too, it is the op that the program itself has made.
+    """
+    found, seen = _differentiated_by(op, prefix, body), {op}
+    while found and found[1] not in seen and found[1].graph is op.graph:
+        seen.add(found[1])
+        found = _differentiated_by(found[1], prefix, body) or found
+    return found
+
+
+def _differentiated_by(
+    op: Any, prefix: str, body: tuple[str, Any] | None
+) -> tuple[str, Any] | None:
+    if (forward := private.forward_op(op)) is not None:
         return prefix + forward.name, forward
     # A gradient's body is a graph of its own, and only its ops' names lead back.
     if body and (match := _GRADIENT_SCOPE.search(op.name)):

@@ -36,6 +36,13 @@ class GraphCall(Execution):
         self.needs, self.findings = needs, Findings()
         return self
 
+    @property
+    @abstractmethod
+    def results(self) -> Mapping[str, Array]: ...
+
+    @abstractmethod
+    def feeds(self) -> Mapping[str, Array]: ...
+
     @abstractmethod
     def variables(self, names: Sequence[str]) -> Mapping[str, Array]:
         """Their present values."""

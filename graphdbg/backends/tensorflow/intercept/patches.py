@@ -3,12 +3,14 @@
 The patches are in place while anything needs them, and do nothing on a thread with no listener.
 """
 
+from __future__ import annotations
+
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial, wraps
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import tensorflow as tf
@@ -21,28 +23,10 @@ from graphdbg.backends.tensorflow.graph.training import note_losses
 from graphdbg.backends.tensorflow.integrations import keras_layers, tf_data
 from graphdbg.backends.tensorflow.intercept.function import state
 
+if TYPE_CHECKING:
+    from graphdbg.backends.tensorflow.intercept.step_finder import StepFinder
+
 _Result = TypeVar("_Result")
-
-
-class Listener(Protocol):
-    def on_function(self, function: Any, arguments: Any, call: Callable[..., Any]) -> Any: ...
-
-    def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
-
-    def on_replicas(self, proceed: Callable[[], Any], given: Any) -> Any: ...
-
-    def on_reduction(self, reduce_op: Any, given: Any, result: Any) -> None: ...
-
-    def on_tape(self) -> None: ...
-
-    def on_error(self, error: BaseException) -> None:
-        """One that has left a tape's block or a gradient's computation."""
-
-    def on_first_scale(self, scale: float) -> None: ...
-
-    def before_gradient(self) -> None: ...
-
-    def on_gradient(self, target: Any, sources: Any, gradients: Any) -> None: ...
 
 
 class _Thread(threading.local):
@@ -51,7 +35,7 @@ class _Thread(threading.local):
     A context manager would not do: a Ctrl-C can land on the way into its `__exit__`.
     """
 
-    listeners: tuple[Listener, ...] = ()
+    listeners: tuple[StepFinder, ...] = ()
     is_busy = False
     is_differentiating = False
     layers: tuple[Any, ...] = ()
@@ -59,12 +43,12 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-everywhere: list[Listener] = []
-_adopted: WeakKeyDictionary[Any, Listener] = WeakKeyDictionary()
+everywhere: list[StepFinder] = []
+_adopted: WeakKeyDictionary[Any, StepFinder] = WeakKeyDictionary()
 """The graphs into which a stand-in was traced, and the layers that it has put into other models."""
 
 
-def listener(last_resort: Listener | None = None) -> Listener | None:
+def listener(last_resort: StepFinder | None = None) -> StepFinder | None:
     """The innermost one, if this thread is running the program's own eager code."""
     is_heard = thread.listeners or everywhere or last_resort
     if thread.is_busy or not is_heard or not tf.executing_eagerly():
@@ -78,14 +62,14 @@ def listener(last_resort: Listener | None = None) -> Listener | None:
     return everywhere[-1] if everywhere else last_resort
 
 
-def adopt_the_trace(heard: Listener | None) -> None:
+def adopt_the_trace(heard: StepFinder | None) -> None:
     """Each call of the functions that are being traced is to be a run of this listener's."""
     if heard and not (thread.is_busy or tf.executing_eagerly()):
         for graph in private.graphs_being_traced():
             _adopted.setdefault(graph, heard)
 
 
-def adopt_the_layer(layer: Any, heard: Listener) -> None:
+def adopt_the_layer(layer: Any, heard: StepFinder) -> None:
     """A model that is built of a stand-in goes on to call the bare layer."""
     _adopted[layer] = heard
 
@@ -112,146 +96,104 @@ def busy(work: Callable[..., _Result], *arguments: Any) -> _Result:
             private.resume_tapes()
 
 
-def _patch_functions(undoing: ExitStack) -> None:
-    original, initialize = getattr(*private.FUNCTION_CALL), getattr(*private.FUNCTION_MAKING)
+def _around(undoing: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """The wrapper is given the original method, and then the arguments."""
+    original = getattr(owner, name)
 
+    @private.not_converted
     @wraps(original)
-    def call(function: Any, /, *arguments: Any) -> Any:
-        graph = private.traced_graph(function) if _adopted else None
-        adopter = None if graph is None else _adopted.get(graph)
-        if heard := listener(adopter):
-            return heard.on_function(function, arguments, original)
-        if tf.executing_eagerly():
-            return state.call_unwatched(function, lambda each: original(each, *arguments))
-        adopt_the_trace(adopter)
-        return original(function, *arguments)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
 
-    @wraps(initialize)
-    def initialize_and_note(function: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialize(function, *args, **kwargs)
-        state.note_made(function)
-
-    patch(undoing, *private.FUNCTION_CALL, call)
-    patch(undoing, *private.FUNCTION_MAKING, initialize_and_note)
+    patch(undoing, owner, name, patched)
 
 
-def _patch_tapes(undoing: ExitStack) -> None:
-    for kind in (tf.GradientTape, tf.autodiff.ForwardAccumulator):
-        patch(undoing, kind, "__enter__", _entering(kind.__enter__))
-        patch(undoing, kind, "__exit__", _leaving(kind.__exit__))
-    for name in ("gradient", "jacobian", "batch_jacobian"):
-        patch(undoing, tf.GradientTape, name, _differentiating(getattr(tf.GradientTape, name)))
+def _call_function(original: Any, function: Any, /, *arguments: Any) -> Any:
+    graph = private.traced_graph(function) if _adopted else None
+    adopter = None if graph is None else _adopted.get(graph)
+    if heard := listener(adopter):
+        return heard.on_function(function, arguments, original)
+    if tf.executing_eagerly():
+        return state.call_unwatched(function, lambda each: original(each, *arguments))
+    adopt_the_trace(adopter)
+    return original(function, *arguments)
 
 
-def _entering(enter: Any) -> Any:
-    @wraps(enter)
-    def tell_and_enter(tape: Any) -> Any:
-        if heard := listener():
-            heard.on_tape()
-        return enter(tape)
-
-    return tell_and_enter
+def _make_function(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(function, *args, **kwargs)
+    state.note_made(function)
 
 
-def _leaving(leave: Any) -> Any:
-    @wraps(leave)
-    def leave_and_tell(tape: Any, kind: Any, error: Any, traceback: Any) -> None:
-        leave(tape, kind, error, traceback)
-        if error is not None and (heard := listener()):
-            heard.on_error(error)
-
-    return leave_and_tell
+def _enter_tape(original: Any, tape: Any) -> Any:
+    if heard := listener():
+        heard.on_tape()
+    return original(tape)
 
 
-def _differentiating(differentiate: Any) -> Any:
-    @wraps(differentiate)
-    def differentiate_and_tell(tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        if thread.is_differentiating:  # it is a part of another gradient
-            return differentiate(tape, target, *args, **kwargs)
-        if heard := listener():
-            heard.before_gradient()
+def _leave_tape(original: Any, tape: Any, kind: Any, error: Any, traceback: Any) -> None:
+    original(tape, kind, error, traceback)
+    if error is not None and (heard := listener()):
+        heard.on_error(error)
+
+
+def _differentiate(original: Any, tape: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    if thread.is_differentiating:  # it is a part of another gradient
+        return original(tape, target, *args, **kwargs)
+    if heard := listener():
+        heard.before_gradient()
+    try:
         try:
-            try:
-                thread.is_differentiating = True
-                found = differentiate(tape, target, *args, **kwargs)
-            finally:
-                thread.is_differentiating = False
-        except BaseException as error:
-            if heard:
-                heard.on_error(error)
-            raise
+            thread.is_differentiating = True
+            found = original(tape, target, *args, **kwargs)
+        finally:
+            thread.is_differentiating = False
+    except BaseException as error:
         if heard:
-            sources = args[0] if args else kwargs.get("sources", kwargs.get("source"))
-            heard.on_gradient(target, sources, found)
-        elif not (tf.executing_eagerly() or private.is_taping()):
-            note_losses(filter(tf.is_symbolic_tensor, tf.nest.flatten(target)))
-        return found
-
-    return differentiate_and_tell
-
-
-def _patch_strategies(undoing: ExitStack) -> None:
-    owner = next(each for each in tf.distribute.Strategy.__mro__ if "run" in vars(each))
-    original = owner.run
-
-    @private.not_converted
-    @wraps(original)
-    def run(strategy: Any, fn: Any, args: Any = (), kwargs: Any = None, options: Any = None) -> Any:
-        proceed = partial(original, strategy, fn, args, kwargs, options)
-        heard = None if private.is_traced(fn) else listener()
-        return heard.on_replicas(proceed, args) if heard else proceed()
-
-    patch(undoing, owner, "run", run)
+            heard.on_error(error)
+        raise
+    if heard:
+        sources = args[0] if args else kwargs.get("sources", kwargs.get("source"))
+        heard.on_gradient(target, sources, found)
+    elif not (tf.executing_eagerly() or private.is_taping()):
+        note_losses(filter(tf.is_symbolic_tensor, tf.nest.flatten(target)))
+    return found
 
 
-def _patch_reductions(undoing: ExitStack) -> None:
-    original = tf.distribute.StrategyExtended.batch_reduce_to
-
-    @private.not_converted
-    @wraps(original)
-    def reduce(
-        extended: Any, reduce_op: Any, value_destination_pairs: Any, options: Any = None
-    ) -> Any:
-        made = original(extended, reduce_op, value_destination_pairs, options)
-        if heard := listener():
-            for (given, _), result in zip(value_destination_pairs, made, strict=False):
-                heard.on_reduction(reduce_op, given, result)
-        return made
-
-    patch(undoing, tf.distribute.StrategyExtended, "batch_reduce_to", reduce)
+def _run_replicas(original: Any, strategy: Any, fn: Any, *rest: Any, **named: Any) -> Any:
+    proceed = partial(original, strategy, fn, *rest, **named)
+    heard = None if private.is_traced(fn) else listener()
+    args = rest[0] if rest else named.get("args", ())
+    return heard.on_call("run", {"args": args}, proceed) if heard else proceed()
 
 
-def _patch_iterators(undoing: ExitStack) -> None:
-    original = getattr(*private.NEXT_BATCH)
-
-    @wraps(original)
-    def next_batch(iterator: Any) -> Any:
-        batch = original(iterator)
-        if not thread.is_busy and tf.executing_eagerly():  # a stand-in is given it later
-            tf_data.note_batch(iterator, batch)
-        return batch
-
-    patch(undoing, *private.NEXT_BATCH, next_batch)
+def _reduce(original: Any, extended: Any, *args: Any, **kwargs: Any) -> Any:
+    made = original(extended, *args, **kwargs)
+    if (heard := listener()) and (step := heard.step) and not private.is_taping():
+        with step.trouble:
+            reduce_op, pairs, *_ = *args, *kwargs.values()
+            for (given, _), result in zip(pairs, made, strict=False):
+                step.note_reduction(reduce_op, given, result)
+    return made
 
 
-def _patch_layer(undoing: ExitStack, layer_class: Any) -> None:
-    original = layer_class.__call__
-
-    @private.not_converted
-    @wraps(original)
-    def __call__(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not thread.layers and keras.are_symbolic(tf.nest.flatten(args)):
-            keras.note_applied(layer, sys._getframe(1))
-        if thread.layers and _adopted:
-            adopt_the_trace(_adopted.get(layer))
-        heard = None if thread.layers else listener()
-        proceed = partial(_call_layer, original, layer)
-        return heard.on_layer(layer, proceed, args, kwargs) if heard else proceed(*args, **kwargs)
-
-    patch(undoing, layer_class, "__call__", __call__)
+def _next_batch(original: Any, iterator: Any) -> Any:
+    batch = original(iterator)
+    if not thread.is_busy and tf.executing_eagerly():  # a stand-in is given it later
+        tf_data.note_batch(iterator, batch)
+    return batch
 
 
 def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not thread.layers and keras.are_symbolic(tf.nest.flatten(args)):
+        keras.note_applied(layer, sys._getframe(2))
+    if thread.layers and _adopted:
+        adopt_the_trace(_adopted.get(layer))
+    heard = None if thread.layers else listener()
+    proceed = partial(_run_layer, original, layer, args, kwargs)
+    return heard.on_layer(layer, proceed, args, kwargs) if heard else proceed()
+
+
+def _run_layer(original: Any, layer: Any, args: Any, kwargs: Any) -> Any:
     callers, outer = thread.layers, thread.layer
     described = keras.described_at_a_call(layer, callers)
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
@@ -263,36 +205,39 @@ def _call_layer(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         thread.layers, thread.layer = callers, outer
 
 
-def _patch_scaler(undoing: ExitStack, scaler_class: Any) -> None:
-    original = scaler_class.scale_loss
+def _scale_loss(original: Any, scaler: Any, loss: Any) -> Any:
+    if not scaler.built and (heard := listener()) and heard.step:
+        heard.step.first_scale = float(scaler.initial_scale)
+    return original(scaler, loss)
 
-    @private.not_converted
-    @wraps(original)
-    def scale_loss(scaler: Any, loss: Any) -> Any:
-        if not scaler.built and (heard := listener()):
-            heard.on_first_scale(float(scaler.initial_scale))
-        return original(scaler, loss)
 
-    patch(undoing, scaler_class, "scale_loss", scale_loss)
+def _patch_functions(undoing: ExitStack) -> None:
+    _around(undoing, *private.FUNCTION_CALL, _call_function)
+    _around(undoing, *private.FUNCTION_MAKING, _make_function)
 
 
 def _patch_all(undoing: ExitStack) -> None:
     patched: set[type] = set()
 
-    def patch_layers() -> None:
-        for each in set(keras_layers.classes()) - patched:
-            patched.add(each)
-            _patch_layer(undoing, each)
-        for each in set(keras.scaler_classes("tensorflow")) - patched:
-            patched.add(each)
-            _patch_scaler(undoing, each)
+    def patch_keras() -> None:
+        layers, scalers = keras_layers.classes(), keras.scaler_classes("tensorflow")
+        for each in set(layers) - patched:
+            _around(undoing, each, "__call__", _call_layer)
+        for each in set(scalers) - patched:
+            _around(undoing, each, "scale_loss", _scale_loss)
+        patched.update(layers, scalers)
 
     undoing.callback(install_for_functions())
-    _patch_tapes(undoing)
-    _patch_strategies(undoing)
-    _patch_reductions(undoing)
-    _patch_iterators(undoing)
-    keras.when_classes_exist(undoing, patch_layers)
+    for kind in (tf.GradientTape, tf.autodiff.ForwardAccumulator):
+        _around(undoing, kind, "__enter__", _enter_tape)
+        _around(undoing, kind, "__exit__", _leave_tape)
+    for name in ("gradient", "jacobian", "batch_jacobian"):
+        _around(undoing, tf.GradientTape, name, _differentiate)
+    strategy = next(each for each in tf.distribute.Strategy.__mro__ if "run" in vars(each))
+    _around(undoing, strategy, "run", _run_replicas)
+    _around(undoing, tf.distribute.StrategyExtended, "batch_reduce_to", _reduce)
+    _around(undoing, *private.NEXT_BATCH, _next_batch)
+    keras.when_classes_exist(undoing, patch_keras)
 
 
 install = Installation(_patch_all).acquire

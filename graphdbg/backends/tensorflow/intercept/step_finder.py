@@ -66,11 +66,16 @@ class StepFinder:
         self.was_idle = False
         """Whether the last step ran no op."""
 
+    @property
+    def step(self) -> EagerStep | None:
+        """This thread's."""
+        return self._state.step
+
     def on_function(self, function: Any, arguments: Any, call: Callable[..., Any]) -> Any:
-        step = self._state.step
+        step = self.step
         if step is not None and not step.log.goes_on_with(arguments):
             self._end_if_over()
-        if (step := self._state.step) is None:
+        if (step := self.step) is None:
             return patches.busy(self._as_a_run, function, arguments, call)
         with step.trouble:
             patches.busy(step.log.before_function, function, arguments)
@@ -90,7 +95,7 @@ class StepFinder:
         return observe(self.observer, FunctionCall(state.plan, function, arguments, call, say_once))
 
     def _plan(self, function: Any, arguments: Any) -> FunctionPlan | None:
-        if private.is_called_by_tensorflow(sys._getframe(4)) or private.is_initializer(function):
+        if private.is_called_by_tensorflow(sys._getframe(5)) or private.is_initializer(function):
             return None
         try:
             return FunctionPlan(function, arguments)
@@ -100,15 +105,18 @@ class StepFinder:
             self.observer.say_once(f"plan {name}", message)
             return None
 
-    def on_layer(self, layer: Any, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def on_layer(self, layer: Any, proceed: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         given = tf.nest.flatten([args, kwargs])
         if not any(private.is_eager_tensor(each) or type(each) is np.ndarray for each in given):
-            return proceed(*args, **kwargs)  # a model is being put together
-        self._end_if_over()
+            return proceed()  # a model is being put together
         named = {"inputs": args[0] if len(args) == 1 else args, **kwargs}
-        result = self.as_step(layer.name, named, partial(proceed, *args, **kwargs))
+        result = self.on_call(layer.name, named, proceed)
         self._note_output(result)
         return result
+
+    def on_call(self, name: str, given: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
+        self._end_if_over()
+        return self.as_step(name, given, proceed)
 
     def _note_output(self, result: Any) -> None:
         """Of a call that would be a run of its own, if no step had been left open."""
@@ -117,42 +125,8 @@ class StepFinder:
             step.outputs.append(result)
             step.log.held_bytes += sum(map(private.bytes_of, tensors_in("", result).values()))
 
-    def on_replicas(self, proceed: Callable[[], Any], given: Any) -> Any:
-        self._end_if_over()
-        return self.as_step("run", {"args": given}, proceed)
-
-    def on_reduction(self, reduce_op: Any, given: Any, result: Any) -> None:
-        """Collectives run on threads that no callback hears, so the sum is made again here."""
-        if (step := self._state.step) is None or private.is_taping():
-            return
-        with step.trouble:
-            terms, copies = (
-                list(x.values) if isinstance(x, tf.distribute.DistributedValues) else [x]
-                for x in (given, result)
-            )
-            is_sparse = all(isinstance(each, tf.IndexedSlices) for each in (*terms, *copies))
-            if is_sparse:
-                terms, copies = ([each.values for each in group] for group in (terms, copies))
-            is_eager = all(map(private.is_eager_tensor, (*terms, *copies)))
-            if is_eager and terms[0].dtype.is_floating and not step.log.has_made_any_of(copies):
-                total = (
-                    tf.concat(terms, 0, name="all_gather")
-                    if is_sparse
-                    else tf.add_n(terms, name="all_reduce")
-                )
-                is_a_mean = str(reduce_op).upper().endswith("MEAN")
-                total = total / len(terms) if is_a_mean else total
-                for each in copies:
-                    step.note(
-                        "Identity", [total], ("T", total.dtype), [each], None, sys._getframe()
-                    )
-
-    def on_first_scale(self, scale: float) -> None:
-        if (step := self._state.step) is not None:
-            step.first_scale = scale
-
     def on_tape(self) -> None:
-        last = self._state.step
+        last = self.step
         if last is not None and not _is_under_a_tape():
             log = last.log
             is_large = log.held_bytes > _MOST_HELD_BYTES or len(log.events) > _MOST_IDLE_EVENTS
@@ -164,7 +138,7 @@ class StepFinder:
         self._begin_a_found_step(last)
 
     def _begin_a_found_step(self, last: EagerStep | None) -> None:
-        if self._state.step is None and (step := self._begin(FoundCall(self.settle))):
+        if self.step is None and (step := self._begin(FoundCall(self.settle))):
             self._with_a_step.add(threading.current_thread())
             threads.when_done(self.settle)
             if last is not None:
@@ -184,13 +158,13 @@ class StepFinder:
         self._begin_a_found_step(None)
 
     def on_gradient(self, target: Any, sources: Any, gradients: Any) -> None:
-        if (step := self._state.step) is not None:
+        if (step := self.step) is not None:
             with step.trouble:
                 step.note_gradient(target, sources, gradients)
 
     def as_step(self, name: str, given: Mapping[str, Any], run: Callable[[], Any]) -> Any:
         """Makes the call as one step, unless it is part of one."""
-        if self._state.step is not None:
+        if self.step is not None:
             return run()
         call = EagerCall(name, given)
         try:
@@ -209,7 +183,7 @@ class StepFinder:
 
     @property
     def _found_step(self) -> EagerStep | None:
-        step = self._state.step
+        step = self.step
         return step if step is not None and isinstance(step.call, FoundCall) else None
 
     def _begin(self, call: EagerCall) -> EagerStep | None:
@@ -228,24 +202,18 @@ class StepFinder:
             raise
 
     def _on_op(
-        self,
-        step: EagerStep,
-        op: Any,
-        inputs: Any,
-        attrs: Any,
-        outputs: Any,
-        op_name: Any = None,
-        graph: Any = None,
+        self, step: EagerStep, op: Any, *given: Any, op_name: Any = None, graph: Any = None
     ) -> None:
         """Replicas' threads come here too, and have no state of their own."""
         if graph is not None or patches.thread.is_busy:
             return None
         if step.is_over:  # a Ctrl-C came before this callback was removed
             return self._stop_hearing()
-        op = op.decode() if isinstance(op, bytes) else op
+        inputs, attrs, outputs, name, *_ = *given, op_name
         with step.trouble:
-            step.note(op, inputs, attrs, outputs, op_name, sys._getframe(1))
-        return self._end_if_too_long(step) if step is self._state.step else None
+            op_type = op.decode() if isinstance(op, bytes) else op
+            step.note(op_type, inputs, attrs, outputs, name, sys._getframe(1))
+        return self._end_if_too_long(step) if step is self.step else None
 
     def _end_if_too_long(self, step: EagerStep) -> None:
         state, log, needs = self._state, step.log, step.needs
@@ -280,7 +248,7 @@ class StepFinder:
             self._state.callback = None
 
     def _end(self, result: Any, error: Exception | None) -> None:
-        if (step := self._state.step) is None:
+        if (step := self.step) is None:
             return
         try:
             self._close(step)
@@ -297,7 +265,7 @@ class StepFinder:
         self._with_a_step.discard(threading.current_thread())
 
     def _abandon(self, call: EagerCall) -> None:
-        if (step := self._state.step) is not None and step.call is call:
+        if (step := self.step) is not None and step.call is call:
             self._close(step)
         self.observer.abandon(call)
 

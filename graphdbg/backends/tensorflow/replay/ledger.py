@@ -58,13 +58,14 @@ class Ledger:
     def with_state(self, is_redrawn: bool) -> RunBuilder:
         """The records, with the values that the variables were found with after the run."""
         for variable, order in self._last_writes.items():
-            if variable in self._kept.after:
-                real, record = self._kept.after[variable], self.builder.records[order]
-                computed = self.builder.faults(order)
-                if record.shape is not None:
-                    self.verdicts[record.tensor_name] = verdict(count_non_finite(real), computed)
-                if is_redrawn and computed:
-                    continue  # other draws spoil other elements, which would look like a new fault
+            real, record = self._kept.after.get(variable), self.builder.records[order]
+            if real is None or real is self.builder.values[order]:
+                continue
+            computed = self.builder.faults(order)
+            if record.shape is not None:
+                self.verdicts[record.tensor_name] = verdict(count_non_finite(real), computed)
+            # Other draws spoil other elements, which would look like a new fault.
+            if not (is_redrawn and computed):
                 self.builder.fill(order, real)
         return self.builder
 

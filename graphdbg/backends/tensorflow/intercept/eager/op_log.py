@@ -89,7 +89,7 @@ class OpLog:
         stack, layer, replica = NotedStack(frame), patches.thread.layer, private.replica_number()
         event = Event(op, given, attrs, made, title, stack, layer, forward, replica)
         self.events.append(event)
-        if is_an_op and forward is None:
+        if is_an_op and (forward is None or private.is_taping()):
             self._undifferentiated.setdefault(op, []).append(len(self.events) - 1)
         self._keep(op, inputs, outputs)
         self._made.update(made)
@@ -140,6 +140,7 @@ class OpLog:
 
     def spare_the_weights(self) -> None:
         """Once the gradients are known to be finite."""
+        self._gradient = (None, None)  # its key holds the tensors of its op
         self.spared |= self.before.keys() - self.written.keys()
         self.before = {key: x for key, x in self.before.items() if key not in self.spared}
         for each in self.events:

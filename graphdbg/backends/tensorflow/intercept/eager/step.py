@@ -119,6 +119,21 @@ class EagerStep:
             if may_hide_a_fault(meaning, element, arrays_of(given)):
                 self.hiding.append(self.log.events[-1].name)
 
+    def note_reduction(self, reduce_op: Any, given: Any, result: Any) -> None:
+        """Collectives run on threads that no callback hears, so the sum is made again here."""
+        per_replica = tf.distribute.DistributedValues
+        terms, copies = (x.values if isinstance(x, per_replica) else [x] for x in (given, result))
+        is_sparse = all(isinstance(each, tf.IndexedSlices) for each in (*terms, *copies))
+        if is_sparse:
+            terms, copies = ([each.values for each in group] for group in (terms, copies))
+        is_eager = all(map(private.is_eager_tensor, (*terms, *copies)))
+        if not (is_eager and terms[0].dtype.is_floating) or self.log.has_made_any_of(copies):
+            return
+        total = tf.concat(terms, 0, "all_gather") if is_sparse else tf.add_n(terms, "all_reduce")
+        total = total / len(terms) if str(reduce_op).upper().endswith("MEAN") else total
+        for each in copies:
+            self.note("Identity", [total], ("T", total.dtype), [each], None, sys._getframe())
+
     def note_gradient(self, target: Any, sources: Any, gradients: Any) -> None:
         self.has_differentiated = True
         if private.is_taping():  # it is a part of the loss, such as a penalty

@@ -13,6 +13,7 @@ from graphdbg.backends.needs import Level
 from graphdbg.backends.outcome import Reading
 from graphdbg.backends.shared import keras
 from graphdbg.backends.tensorflow import private
+from graphdbg.backends.tensorflow.graph.instructions import OpRole
 from graphdbg.backends.tensorflow.integrations import tf_data
 from graphdbg.backends.tensorflow.intercept.function import long_loops, state
 from graphdbg.backends.tensorflow.intercept.function.instrumented import (
@@ -115,14 +116,14 @@ class FunctionCall(GraphCall):
 
     @property
     def _cut_short(self) -> str | None:
-        if self._sums.get(long_loops.SPENT, 0) <= long_loops.MOST_KEPT_BYTES:
+        if not (self._copy and self._copy.taps.is_cut_short(self._sums)):
             return None
         return _CUT_SHORT.format(self._function.graph.name, long_loops.MOST_KEPT_BYTES >> 20)
 
     def read(self, is_last: bool) -> Reading:
         plan, needs, findings = self._plan, self.needs, self.findings
         if needs.check:
-            findings.results = faults_in(self._results)
+            findings.results = faults_in(self.results)
             if not self._is_state_finite:
                 findings.state = faults_in(self.variables(plan.written))
             if self._copy:
@@ -135,14 +136,14 @@ class FunctionCall(GraphCall):
         return Reading(
             suspects=findings.suspects(),
             all_finite=needs.check is Level.ALL and self._is_all_finite(),
-            values={name: each for name, each in self._results.items() if each.size == 1},
+            values={name: each for name, each in self.results.items() if each.size == 1},
             lacks_watched=bool(needs.watch),
             updates=findings.updates,
             model=None if weight is None else private.serial_of(weight),
         )
 
     @cached_property
-    def _results(self) -> dict[str, Array]:
+    def results(self) -> dict[str, Array]:
         pairs = zip(self._plan.result_names, self._outputs or (), strict=False)
         return {name: to_array(each) for name, each in pairs if is_readable(each)}
 
@@ -188,7 +189,8 @@ class FunctionCall(GraphCall):
         kept.start_from_updated(name for name in copy.spared if name not in kept.before)
         for loop, (iteration, values) in copy.taps.starts().items():
             kept.starts[loop] = values
-            kept.notes.append(_RESTARTED.format(loop.name, iteration))
+            if any(each.role is OpRole.PURE for each in loop.inside()):
+                kept.notes.append(_RESTARTED.format(loop.name, iteration))
         kept.notes_on_a_fault += filter(None, [self._cut_short])
         writes_once = not (variables.any_written_twice or variables.any_written_in_a_loop)
         kept.layout = copy if copy.variant.collects and writes_once else None

@@ -23,9 +23,7 @@ from graphdbg.backends.tensorflow.intercept.function.taps import Taps
 from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array
 
 MOST_KEPT_BYTES = 1 << 26
-"""Of the batches and random numbers of one call's loops."""
-SPENT = "(spent)"
-"""The key of the sum of their bytes."""
+"""Of the batches and random numbers of one loop in one call."""
 _ITEM_BYTES = 1 << 12
 """Charged for each item besides its own size, since a long list is slow to add to."""
 _UNKNOWN_LENGTH = 32
@@ -41,14 +39,18 @@ class CappedTaps(Taps):
         capped: Set[str],
     ) -> None:
         """The `capped` tensors count towards the room."""
-        loops = (x for x in program if x.is_a_loop and x not in program.in_loops)
-        loops = (x for x in loops if any(not capped.isdisjoint(y.outputs) for y in x.inside()))
-        self._loops = [each for each in loops if _can_restart(program, each)]
-        counts = dict.fromkeys([SPENT, *(each.name for each in self._loops)], ()) if capped else {}
-        super().__init__(program, kept, {**sums, **counts}, inverted)
-        self._capped = capped
+        outermost = (x for x in program if x.is_a_loop and x not in program.in_loops)
+        inside = ((loop, name) for loop in outermost for x in loop.inside() for name in x.outputs)
+        self._spent = {name: f"{loop.name} bytes" for loop, name in inside if name in capped}
+        """For each capped tensor, the key of the sum of its loop's bytes."""
+        loops = [x for x in program if f"{x.name} bytes" in self._spent.values()]
+        counts = [*self._spent.values(), *(each.name for each in loops)]
+        super().__init__(program, kept, {**sums, **dict.fromkeys(counts, ())}, inverted)
         self._probed = [self.sums[key] for key in sums]
-        self._starts = {each: self._new_cell(tf.variant) for each in self._loops}
+        self._starts = {x: self._new_cell(tf.variant) for x in loops if _can_restart(program, x)}
+
+    def is_cut_short(self, sums: Mapping[str, float]) -> bool:
+        return any(sums.get(key, 0) > MOST_KEPT_BYTES for key in self._spent.values())
 
     def _clear_all(self, editor: Editor) -> list[str]:
         none = editor.add("OptionalNone", device=HOST)
@@ -65,12 +67,13 @@ class CappedTaps(Taps):
         return found
 
     def _begin_a_body(self, editor: Editor, owner: Instruction, key: str) -> Sequence[str]:
-        if owner not in self._loops or key != "body":
+        if owner not in self._starts or key != "body":
             return ()
-        state, count = self._state_of(owner), self.sums[owner.name]
+        state = self._state_of(owner)
+        count, spent = self.sums[owner.name], self.sums[f"{owner.name} bytes"]
         given = {editor.argument(k): tf.resource if k < 0 else x for k, x in state.values()}
-        spent = editor.on_cell("Read", self.sums[SPENT], tf.float32)
-        is_due = editor.add("Greater", spent, editor.constant(MOST_KEPT_BYTES / 2), T=tf.float32)
+        so_far = editor.on_cell("Read", spent, tf.float32)
+        is_due = editor.add("Greater", so_far, editor.constant(MOST_KEPT_BYTES / 2), T=tf.float32)
         with editor.when(is_due, given) as due:
             values = {}
             for place, (k, dtype) in enumerate(state.values()):
@@ -87,7 +90,7 @@ class CappedTaps(Taps):
                     "OptionalFromValue", *noted, Toutput_types=[*values.values(), tf.float32]
                 )
                 anew.on_cell("Assign", self._starts[owner], tf.variant, start)
-                anew.on_cell("Assign", self.sums[SPENT], tf.float32, anew.constant(0))
+                anew.on_cell("Assign", spent, tf.float32, anew.constant(0))
                 self._clear(anew, self._lists.keys() & self._tapped(owner.inside()))
         done = editor.last()
         for each in owner.bodies[key].schedule:
@@ -111,9 +114,9 @@ class CappedTaps(Taps):
 
     def _trimmed(self, editor: Editor, items: str, value: str, name: str) -> str:
         """Once the room is full the new item is dropped. So no list ever has a gap."""
-        if name not in self._capped:
+        if name not in self._spent:
             return items
-        dtype, spent = self._dtype_of(name), self.sums[SPENT]
+        dtype, spent = self._dtype_of(name), self.sums[self._spent[name]]
         if dtype == tf.variant:
             cost = editor.constant(_bytes_in_a_batch(self._program.producer(name).op))
         else:

@@ -114,8 +114,8 @@ class SessionCall(GraphCall):
     def finish(self, result: Any) -> None:
         needs, fetching, findings = self.needs, self._fetching, self.findings
         self._results = result
-        if needs.check and not all_finite(to_array(x) for x in result):
-            findings.results = faults_in(self._named_results())
+        if needs.check:
+            findings.results = faults_in(self.results)
         if fetching is None or not needs.may_ask_for_the_run:
             return
         plan = fetching.plan
@@ -205,7 +205,8 @@ class SessionCall(GraphCall):
     def values_of(self, name: str) -> Sequence[Any]:
         return [self._known[name]]
 
-    def _named_results(self) -> dict[str, Array]:
+    @property
+    def results(self) -> dict[str, Array]:
         pairs = zip(self._flat.fetches, self._results, strict=False)
         return {tensor.name: to_array(value) for tensor, value in pairs}
 
@@ -214,7 +215,7 @@ class SessionCall(GraphCall):
         """The fetched and the fed tensors."""
         names = self._fetching.fetched if self._fetching else ()
         further = dict(zip(names, map(to_array, self._further), strict=False))
-        return self._named_results() | further | dict(self.feeds())
+        return self.results | further | dict(self.feeds())
 
     def _faults_of(self, variables: tuple[str, ...]) -> dict[str, NonFinite]:
         values = self._runner.read(self._plan, variables)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -155,14 +157,62 @@ def test_a_replay_that_keeps_a_nan_which_the_real_call_dropped_says_so():
     assert total == 2 and "the real run had none" in report
 
 
-@pytest.mark.parametrize("loop", [over_a_dataset, over_an_iterator])
-def test_a_long_dataset_loop_keeps_only_its_first_batches_and_says_so(loop, monkeypatch, capsys):
-    monkeypatch.setattr(long_loops, "MOST_KEPT_BYTES", 5 * 4200)
+@pytest.fixture
+def little_room(monkeypatch):
+    """For ten small batches."""
+    monkeypatch.setattr(long_loops, "MOST_KEPT_BYTES", 10 * 4200)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("bad", [1, 22, 39])
+def test_a_fault_anywhere_in_a_long_loop_is_traced(loop, bad, little_room, capsys):
     step, total = graphdbg.guard(tf.function(loop)), tf.Variable(0.0)
+    step(batches(*[1.0] * 40), total)
+    assert total == 40 and "graphdbg" not in capsys.readouterr().err
+    error = raised(lambda: step(batches(*np.where(np.arange(40) == bad, -1.0, 1).tolist()), total))
+    origin, first = error.details["origin"], re.search(r"from its iteration (\d+)", error.report)
+    assert code(origin) == "y = tf.sqrt(x)" and not error.details["other_origins"]
+    assert origin["iteration"] + int(first[1] if first else 0) == bad
+
+
+def test_a_long_loop_is_replayed_with_the_weights_and_draws_that_it_had(little_room):
+    weight = tf.Variable(30.5)
+
+    @graphdbg.guard
+    @tf.function
+    def train():
+        for _ in tf.range(50):
+            weight.assign_sub(1 + 1e-9 * tf.sqrt(weight) * tf.random.uniform([]))
+
+    error = raised(train)
+    assert "square root of a negative number" in error.report and "-0.5" in error.report
+    assert "drawn anew" not in error.report
+
+
+def test_a_loop_in_a_loop_that_outgrows_the_room_says_so(little_room, capsys):
+    def epochs(dataset, total):
+        for _ in tf.range(1):
+            over_an_iterator(dataset, total)
+
+    step, total = graphdbg.guard(tf.function(epochs)), tf.Variable(0.0)
     step(batches(*[1.0] * 20), total)
-    assert total == 20 and "only those are kept" in capsys.readouterr().err
-    origin = raised(lambda: step(batches(1.0, -1, *[1.0] * 18), total)).details["origin"]
-    assert (code(origin), origin["iteration"]) == ("y = tf.sqrt(x)", 1)
-    total.assign(0)
+    assert total == 20 and "cannot be traced" in capsys.readouterr().err
     error = raised(lambda: step(batches(*[1.0] * 19, -1), total))
-    assert error.details["origin"] is None and "cannot be traced" in error.report
+    assert error.details["origin"] is None and "cannot be traced" in error.report, error.report
+
+
+def test_a_dict_batch_goes_by_its_keys_and_the_loss_is_loss():
+    weight = tf.Variable(1.0)
+
+    @graphdbg.guard
+    @tf.function
+    def step(batch, scale):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * batch["area"] / batch["price"]) + scale
+        weight.assign_sub(tape.gradient(loss, weight))
+        return loss
+
+    error = raised(lambda: step({"price": tf.range(2.0), "area": tf.ones(2)}, tf.ones(())))
+    run = graphdbg.open_dump(error.dump_path).latest
+    assert error.report.startswith("loss is inf") and run.tensor("loss") == np.inf
+    assert set(run.feeds) == {"batch.area:0", "batch.price:0", "scale:0"}

@@ -3,6 +3,7 @@ import gc
 import pytest
 
 import graphdbg
+from graphdbg.backends.shared.stand_in import observer_of
 from tests.support import started
 
 
@@ -108,3 +109,27 @@ def test_large_optimizer_state_is_checked_when_training_ends(tf, ending):
         session.run(step)
         with pytest.raises(graphdbg.NumericsError, match="the update overflows"):
             session.close() if ending == "close" else session.run(tf.no_op())
+
+
+def test_many_variables_are_checked_before_the_next_run_can_save_them(tf, tmp_path):
+    x, weights = tf.placeholder(tf.float32), [tf.Variable(1.0) for _ in range(50)]
+    step = tf.train.GradientDescentOptimizer(0.01).minimize(tf.sqrt(tf.add_n(weights) * x))
+    saver, session = tf.train.Saver(), graphdbg.guard(started(tf))
+    for value in (1, 1, 0):
+        session.run(step, {x: value})
+    with pytest.raises(graphdbg.NumericsError, match=r"(?s)in run #3.*gradient of Sqrt"):
+        saver.save(session, str(tmp_path / "model"))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("is_random", [False, True])
+def test_a_watch_under_guard_switches_off_no_rewrite(tf, is_random):
+    x, weight = tf.placeholder(tf.float32, [1, 2]), tf.Variable(1.0)
+    logits = x * weight + (tf.random_uniform([]) if is_random else 0)
+    y = tf.reduce_sum(tf.log(tf.nn.softmax(logits, name="chances")))
+    with tf.control_dependencies([y]):
+        shrink = weight.assign(0.0)
+    session = graphdbg.guard(started(tf), watch=["chances"])
+    assert session.run([y, shrink], {x: [[-200, 100]]})[0] == pytest.approx(-300)
+    (point,) = observer_of(session)._watches.history.series("chances:0", has_spread=True).points
+    assert (point.spread.min, point.spread.max) == (0, 1)

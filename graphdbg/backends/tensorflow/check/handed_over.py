@@ -1,0 +1,83 @@
+"""Tells whether a NaN that a graph has returned may yet be dropped by the program's Python code.
+
+That is presumed of a call in a loop that leaves the update to others: one that gives gradients,
+one that gives the loss before each update, and a function of its arguments alone that gives
+scalars, as for a sampler or a line search. The guard then waits to see if the program recovers.
+"""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from graphdbg.backends.outcome import Update
+from graphdbg.backends.shared import stacks
+from graphdbg.backends.tensorflow.graph.instructions import OpRole
+from graphdbg.backends.tensorflow.graph.plan import Plan
+from graphdbg.model.values import Array, all_finite
+
+if TYPE_CHECKING:
+    from graphdbg.backends.tensorflow.intercept.graph_call import GraphCall
+
+_OWNER = "Python"
+
+
+class HandedOver:
+    """For all calls of one graph."""
+
+    _updates: ClassVar[int] = 0
+    """How many calls of any graph have trained."""
+
+    def __init__(self, plan: Plan) -> None:
+        program, self._variables = plan.program, plan.variables
+        from_gradients = program.following(each for each in program if each.forward)
+        self._trains = any(each.role is OpRole.WRITE for each in from_gradients)
+        self._gives_gradients = bool(from_gradients)
+        self._updates_before: int | None = None
+        self._first_weights: list[Array | None] = []
+        """In the first two calls. If they differ, the program updates after each call."""
+        self._is_lost, self._was_fed_a_fault = False, False
+        self._weight_at_the_loss: Array | None = None
+
+    def updates(self, call: "GraphCall") -> list[Update]:
+        HandedOver._updates += self._trains
+        alternates = self._updates_before == HandedOver._updates - 1
+        self._updates_before, findings = HandedOver._updates, call.findings
+        if self._trains or findings.state or findings.updates:
+            return []
+        if self._gives_gradients and len(self._first_weights) < 2:
+            self._first_weights.append(self._a_weight(call))
+        if findings.results:
+            return self._of_a_fault(call, alternates)
+        if not self._is_lost or self._may_be_adding_up(call):
+            return []
+        self._is_lost = False
+        return [Update(False, owner=_OWNER)]
+
+    def _of_a_fault(self, call: "GraphCall", alternates: bool) -> list[Update]:
+        used, is_fed_a_fault = self._variables.used, not all_finite(call.feeds().values())
+        is_fed_back = is_fed_a_fault and (not used or (self._is_lost and not self._was_fed_a_fault))
+        is_a_score = not (self._variables.written or any(x.ndim for x in call.results.values()))
+        may_drop = self._gives_gradients or (
+            is_a_score and (alternates or self._is_lost or not used)
+        )
+        if is_fed_back or not (may_drop and stacks.is_in_a_loop()):
+            return []
+        if not all_finite(call.variables(sorted(used)).values()):
+            return []
+        self._is_lost, self._was_fed_a_fault = True, is_fed_a_fault
+        self._weight_at_the_loss, is_trial = self._a_weight(call), stacks.is_in_a_line_search()
+        return [Update(True, owner=_OWNER, is_trial=is_trial, is_presumed=not is_trial)]
+
+    def _may_be_adding_up(self, call: "GraphCall") -> bool:
+        """Whether the NaN may still lie in a sum of gradients, which no update has taken yet."""
+        if self._weight_at_the_loss is None or not np.array_equal(*self._first_weights):
+            return False
+        return np.array_equal(self._a_weight(call), self._weight_at_the_loss)
+
+    def _a_weight(self, call: "GraphCall") -> Array | None:
+        """The smallest variable that has the shape of a gradient that the call gives."""
+        variables = self._variables
+        shapes = {x.shape for x in call.results.values()} if self._gives_gradients else set()
+        alike = (x for x in sorted(variables.used) if variables.shape_of(x) in list(shapes))
+        names = sorted(alike, key=lambda x: (not variables.shape_of(x).rank, variables.bytes_of(x)))
+        return next(iter(call.variables(names[:1]).values()), None)

@@ -1,0 +1,74 @@
+"""Very large weights are not copied at each step, and a fault in them is still traced."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphdbg
+from graphdbg.backends.tensorflow.graph import variables
+from tests.backends.tensorflow.support import code, raised
+from tests.support import started
+
+
+@pytest.fixture(autouse=True)
+def small_budget(monkeypatch):
+    monkeypatch.setattr(variables, "MOST_COPIED_BYTES", 100)
+
+
+def address(variable):
+    return np.asarray(memoryview(variable.read_value())).ctypes.data
+
+
+def training():
+    first, second = tf.Variable(tf.ones(64), name="first"), tf.Variable(tf.ones(64), name="second")
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            hidden = tf.sqrt(first * x)
+            loss = tf.reduce_sum(hidden * second)
+        for weight, slope in zip(
+            (first, second), tape.gradient(loss, [first, second]), strict=True
+        ):
+            weight.assign_sub(0.01 * slope)
+        return loss
+
+    return step, first
+
+
+@pytest.mark.parametrize("form", [lambda step: step, tf.function], ids=["eager", "traced"])
+@pytest.mark.parametrize("bad", [-1.0, 0.0], ids=["forward", "gradient"])
+def test_the_update_is_made_in_place(form, bad, capsys):
+    (step, weight), (bare, expected) = training(), training()
+    guarded, place = graphdbg.guard(form(step)), address(weight)
+    assert guarded(tf.ones(())) == form(bare)(tf.ones(())) and np.array_equal(weight, expected)
+    assert address(weight) == place and "graphdbg" not in capsys.readouterr().err
+    details = raised(lambda: guarded(tf.constant(bad))).details
+    assert "tf.sqrt" in code(details["origin"]) and not details["other_origins"]
+
+
+@pytest.mark.parametrize("form", [lambda step: step, tf.function], ids=["eager", "traced"])
+def test_a_fault_beside_finite_updates_is_replayed_with_the_updated_weights(form):
+    step, _ = training()
+    error = raised(lambda: graphdbg.guard(form(lambda x: tf.math.log(-step(x))))(tf.ones(())))
+    assert "tf.math.log" in code(error.details["origin"]) and "updated values" in error.report
+
+
+def test_rows_of_a_table_in_keras():
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(99, 1)])
+    model.compile("sgd", lambda y, out: tf.sqrt(tf.abs(out) * y))
+    guarded = graphdbg.guard(model)
+    guarded.train_on_batch(np.arange(2), np.ones((2, 1)))
+    error = raised(lambda: guarded.train_on_batch(np.arange(2), np.zeros((2, 1))))
+    assert "tf.sqrt" in code(error.details["origin"])
+
+
+def test_the_copy_under_xla_is_said(capsys):
+    graphdbg.guard(tf.function(training()[0], jit_compile=True))(tf.ones(()))
+    assert "The guard holds a copy of" in capsys.readouterr().err
+
+
+def test_the_copy_in_a_session_is_said(tf, capsys):
+    step = tf.train.GradientDescentOptimizer(1).minimize(tf.nn.l2_loss(tf.Variable(tf.ones(64))))
+    graphdbg.guard(started(tf)).run(step)
+    assert "The guard holds a copy of" in capsys.readouterr().err
