@@ -105,6 +105,17 @@ def is_in_a_loop() -> bool:
     )
 
 
+def may_branch_on_the_result() -> bool:
+    """Whether the call in progress was made from a loop that goes on to make a decision."""
+    return any(
+        start <= each.f_lasti < x.offset <= end and "POP_JUMP" in x.opname
+        for each, _ in traceback.walk_stack(None)
+        if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK
+        for start, end in _loops_in(each.f_code)
+        for x in dis.get_instructions(each.f_code)
+    )
+
+
 def is_in_a_line_search() -> bool:
     """Whether SciPy is optimizing, and so will step back from a point at which it gets a NaN."""
     modules = (str(each.f_globals.get("__name__")) for each, _ in traceback.walk_stack(None))

@@ -5,7 +5,7 @@ one that gives the loss before each update, and a function of its arguments alon
 scalars, as for a sampler or a line search. The guard then waits to see if the program recovers.
 """
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from graphdbg.backends.outcome import Update
 from graphdbg.backends.shared import stacks
 from graphdbg.backends.tensorflow.graph.instructions import OpRole
 from graphdbg.backends.tensorflow.graph.plan import Plan
-from graphdbg.model.values import Array, all_finite
+from graphdbg.model.values import all_finite
 
 if TYPE_CHECKING:
     from graphdbg.backends.tensorflow.intercept.graph_call import GraphCall
@@ -33,10 +33,10 @@ class HandedOver:
         self._trains = any(each.role is OpRole.WRITE for each in from_gradients)
         self._gives_gradients = bool(from_gradients)
         self._updates_before: int | None = None
-        self._first_weights: list[Array | None] = []
+        self._first_weights: list[Any] = []
         """In the first two calls. If they differ, the program updates after each call."""
         self._is_lost, self._was_fed_a_fault = False, False
-        self._weight_at_the_loss: Array | None = None
+        self._weight_at_the_loss: Any = None
 
     def updates(self, call: "GraphCall") -> list[Update]:
         HandedOver._updates += self._trains
@@ -57,10 +57,12 @@ class HandedOver:
         used, is_fed_a_fault = self._variables.used, not all_finite(call.feeds().values())
         is_fed_back = is_fed_a_fault and (not used or (self._is_lost and not self._was_fed_a_fault))
         is_a_score = not (self._variables.written or any(x.ndim for x in call.results.values()))
-        may_drop = self._gives_gradients or (
-            is_a_score and (alternates or self._is_lost or not used)
-        )
-        if is_fed_back or not (may_drop and stacks.is_in_a_loop()):
+        if self._gives_gradients:
+            may_drop = stacks.is_in_a_loop()
+        else:
+            is_tried = is_a_score and (alternates or self._is_lost or not used)
+            may_drop = is_tried and stacks.may_branch_on_the_result()
+        if is_fed_back or not may_drop:
             return []
         if not all_finite(call.variables(sorted(used)).values()):
             return []
@@ -74,8 +76,8 @@ class HandedOver:
             return False
         return np.array_equal(self._a_weight(call), self._weight_at_the_loss)
 
-    def _a_weight(self, call: "GraphCall") -> Array | None:
-        """The smallest variable that has the shape of a gradient that the call gives."""
+    def _a_weight(self, call: "GraphCall") -> Any:
+        """The smallest variable that has the shape of a gradient that the call gives, or None."""
         variables = self._variables
         shapes = {x.shape for x in call.results.values()} if self._gives_gradients else set()
         alike = (x for x in sorted(variables.used) if variables.shape_of(x) in list(shapes))

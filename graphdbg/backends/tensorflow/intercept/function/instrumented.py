@@ -62,7 +62,7 @@ def copy_for(plan: FunctionPlan, needs: Needs, arguments: Sequence[Any]) -> "Ins
         if is_the_only and copy.name:
             weakref.finalize(copy, patches.install_for_functions())
             plan.state.diversion = copy.call_for_results
-    return copy  # type: ignore[no-any-return]
+    return copy
 
 
 class Instrumented:
