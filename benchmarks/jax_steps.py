@@ -1,13 +1,13 @@
 """The cost of a jitted training step, beside jax.debug_nans and checkify.
 
-python benchmarks/jax_steps.py [--run-ahead] [MODEL...]
+python benchmarks/jax_steps.py [--run-ahead] [--rounds N] [--models MODEL...] [--rows ROW...]
 
 The loop waits for each step's loss, or with --run-ahead only at the end of a stretch.
 """
 
+import argparse
 import contextlib
 import io
-import sys
 
 import jax
 from jax.experimental import checkify
@@ -16,20 +16,19 @@ from timing import print_table, ratios
 
 import graphdbg
 
-STEPS = 32
-"""In each timed stretch."""
-RUNS_AHEAD = "--run-ahead" in sys.argv
+STEPS = 64
+"""In each timed stretch. A guard copies donated arrays once in as many."""
 WARM_UP = 200
 """Steps that are not timed. A guard waits for the checks of its first calls."""
 
 
-def stretch_of(step, arguments, around=contextlib.nullcontext):
+def stretch_of(step, arguments, runs_ahead, around=contextlib.nullcontext):
     state = list(arguments)
 
     def stretch(count=STEPS):
         for _ in range(count):
             *state[:2], loss = step(*state)
-            if not RUNS_AHEAD:
+            if not runs_ahead:
                 loss.block_until_ready()
         jax.block_until_ready(loss)
 
@@ -50,36 +49,50 @@ def checkified(step):
     return call
 
 
-def measure(name):
-    step, arguments = training(name)
-    jitted, donating = jax.jit(step), jax.jit(step, donate_argnums=(0, 1))
-    filtered = graphdbg.wrap(jitted, commands=["run -f has_inf_or_nan"])
+def filtered(step):
+    return graphdbg.wrap(step, commands=["run -f has_inf_or_nan"])
+
+
+ROWS = {
+    "guard": ("`guard`", graphdbg.guard),
+    "clipping": ("`guard`, with clipping", graphdbg.guard),
+    "donation": ("`guard`, with donation", graphdbg.guard),
+    "filter": ("`run -f has_inf_or_nan`", filtered),
+    "debug_nans": ("`jax.debug_nans`", lambda step: step),
+    "checkify": ("`checkify`", checkified),
+}
+
+
+def measure(model, row, options):
+    """The bare step's time, and the row's ratio to it."""
+    step, arguments = training(model, clips=row == "clipping")
+    jitted = jax.jit(step, donate_argnums=(0, 1) if row == "donation" else ())
+    title, watched = ROWS[row]
+    around = (lambda: jax.debug_nans(True)) if row == "debug_nans" else contextlib.nullcontext
     variants = {
-        "bare": stretch_of(jitted, arguments()),
-        "`guard`": stretch_of(graphdbg.guard(jitted), arguments()),
-        "`run -f has_inf_or_nan`": stretch_of(filtered, arguments()),
-        "`jax.debug_nans`": stretch_of(jitted, arguments(), lambda: jax.debug_nans(True)),
-        "`checkify`": stretch_of(checkified(step), arguments()),
+        "bare": stretch_of(jitted, arguments(), options.run_ahead),
+        title: stretch_of(watched(jitted), arguments(), options.run_ahead, around),
     }
-    bare, found = ratios(variants, rounds=15)
-    variants = {
-        "bare": stretch_of(donating, arguments()),
-        "`guard`, with donation": stretch_of(graphdbg.guard(donating), arguments()),
-    }
-    found |= ratios(variants, rounds=15)[1]
-    step, arguments = training(name, clips=True)
-    clipping = jax.jit(step)
-    variants = {
-        "bare": stretch_of(clipping, arguments()),
-        "`guard`, with clipping": stretch_of(graphdbg.guard(clipping), arguments()),
-    }
-    return bare / STEPS, found | ratios(variants, rounds=15)[1]
+    bare, found = ratios(variants, options.rounds)
+    return bare / STEPS, found[title]
 
 
 def main():
-    with contextlib.redirect_stdout(io.StringIO()):
-        columns = {name: measure(name) for name in [x for x in sys.argv if x in MODELS] or MODELS}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--run-ahead", action="store_true")
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    options, columns, added = parser.parse_args(), {}, []
+    for model in options.models:
+        with contextlib.redirect_stdout(io.StringIO()):
+            found = {ROWS[row][0]: measure(model, row, options) for row in options.rows}
+        first_bare = next(iter(found.values()))[0]
+        columns[model] = first_bare, {title: ratio for title, (_, ratio) in found.items()}
+        added += [(model, title, bare, bare * (x - 1)) for title, (bare, x) in found.items()]
     print_table(columns)
+    for model, title, bare, seconds in added:
+        print(f"{model}, {title}: {seconds * 1e3:.2f} ms added to {bare * 1e3:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """Between JAX's arrays and NumPy's."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from graphdbg.backends.jax import private
-from graphdbg.backends.jax.graph.instructions import holds_floats
+from graphdbg.backends.jax.graph import instructions
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array, NonFinite, count_non_finite
 
@@ -66,21 +66,31 @@ def shown(value: Any) -> Array | None:
     return value if is_plain else None
 
 
-def is_finite(value: Any) -> bool:
-    return bool(np.isfinite(own_part(value)).all())
+def holds_floats(value: Any) -> bool:
+    return instructions.holds_floats(private.type_of(value))
+
+
+def have_the_same_bits(first: Any, second: Any) -> bool:
+    pair = (jax.random.key_data(x) if is_key(x) else x for x in (first, second))
+    return len({own_part(each).tobytes() for each in pair}) == 1
 
 
 def faults_by_place(values: Sequence[Any]) -> dict[int, NonFinite]:
     """None stands for a value that is gone."""
-    there = ((k, x) for k, x in enumerate(values) if x is not None)
-    counted = (
-        (k, count_non_finite(own_part(x))) for k, x in there if holds_floats(private.type_of(x))
-    )
+    floats = ((k, x) for k, x in enumerate(values) if x is not None and holds_floats(x))
+    counted = ((k, count_non_finite(own_part(x))) for k, x in floats)
     return {k: counts for k, counts in counted if counts}
 
 
-def with_copies(values: Sequence[Any], places: Collection[int]) -> list[Any]:
+@jax.jit  # type: ignore[untyped-decorator]
+def _copies(values: Sequence[Any]) -> list[Any]:
+    return [each.copy() for each in values]
+
+
+def with_copies(values: Sequence[Any], places: Iterable[int]) -> list[Any]:
     """For a call that donates those places. It does not wait for the device."""
-    return [
-        x.copy() if k in places and isinstance(x, jax.Array) else x for k, x in enumerate(values)
-    ]
+    kept = list(values)
+    if places := [k for k in places if isinstance(kept[k], jax.Array)]:
+        for k, copy in zip(places, _copies([kept[k] for k in places]), strict=True):
+            kept[k] = copy
+    return kept

@@ -3,12 +3,13 @@
 tests/backends/jax/test_private.py and the tests of the integrations pin each.
 """
 
+import inspect
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from jax._src.lib import _jax, jax_jit
 from jax._src.state import AbstractRef, discharge
 from jax._src.state.types import RefEffect
 from jax._src.traceback_util import api_boundary
+
+from graphdbg.backends.shared.stacks import locals_of
 
 Jitted = _jax.PjitFunction
 Array = array.ArrayImpl
@@ -97,20 +100,29 @@ class TracedFunction(NamedTuple):
     result_paths: Sequence[str]
     in_tree: Any
     out_tree: Any
-    donated: Sequence[bool]
+    parameters: dict[str, Any]
+    """Of the `jit` primitive."""
 
 
 def _traced(parameters: Any, hoisted: Sequence[Any], in_tree: Any, out_tree: Any) -> TracedFunction:
     jaxpr = parameters["jaxpr"]
     about, counts = jaxpr.jaxpr.debug_info, (len(jaxpr.in_avals), len(jaxpr.out_avals))
     paths = about.safe_arg_names(counts[0]), about.safe_result_paths(counts[1])
-    donated = parameters["donated_invars"]
-    return TracedFunction(jaxpr, hoisted, *paths, in_tree, out_tree, donated)
+    return TracedFunction(jaxpr, hoisted, *paths, in_tree, out_tree, parameters)
 
 
 def traced_by_user(stage: Any) -> TracedFunction:
     """From what `jitted.trace` has returned."""
     return _traced(stage._params, stage._consts, stage._in_tree, stage.out_tree)
+
+
+def donated_places(parameters: Mapping[str, Any]) -> list[int]:
+    return [k for k, is_donated in enumerate(parameters.get("donated_invars", ())) if is_donated]
+
+
+def call_again(traced: TracedFunction, given: Sequence[Any]) -> list[Any]:
+    """It waits, since each call that is under way holds memory."""
+    return list(jax.block_until_ready(pjit.jit_p.bind(*given, **traced.parameters)))
 
 
 class Definition:
@@ -425,6 +437,16 @@ def paths_in_graph(node: Any) -> list[str] | None:
                 yield "/".join((*path, str(key)))
 
     return list(below(()))
+
+
+def wrapped_by(frame: FrameType) -> Any:
+    """The program's function, if this is the frame of Equinox's or pmap's wrapper around it."""
+    place = frame.f_globals.get("__name__"), frame.f_code.co_name
+    if place == ("jax._src.pmap", "wrapped"):
+        return inspect.getclosurevars(locals_of(frame)["infer_params"]).nonlocals["wrapped_fun"].f
+    if place in (("equinox._jit", "__call__"), ("equinox._vmap_pmap", "__call__")):
+        return getattr(locals_of(frame)["self"], "__wrapped__", None)
+    return None
 
 
 def is_jitted_by_flax(target: object) -> bool:

@@ -1,19 +1,20 @@
 """What is worked out once for all calls of a jitted function with arguments of the same types."""
 
+import sys
 from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import private
-from graphdbg.backends.jax.check import evaluation, recovery, screening
+from graphdbg.backends.jax.check import results, slices
 from graphdbg.backends.jax.check.lookouts import Lookouts
 from graphdbg.backends.jax.graph import paths
 from graphdbg.backends.jax.graph.flatten import CALLBACKS
 from graphdbg.backends.jax.graph.instructions import Value, holds_floats
 from graphdbg.backends.jax.graph.outline import Outline
-from graphdbg.backends.jax.graph.tracebacks import calling_frame
-from graphdbg.backends.jax.integrations import keras
+from graphdbg.backends.jax.graph.tracebacks import frames_on_the_way
+from graphdbg.backends.jax.integrations import keras, wrappers
 from graphdbg.backends.jax.replay.saved_call import SavingPlan
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.shared.arguments import variables_in_reach
@@ -25,9 +26,11 @@ Taps = tuple[list[str], Callable[..., Any]]
 
 
 class Program:
-    def __init__(self, traced: private.TracedFunction, function: Any) -> None:
+    def __init__(self, traced: private.TracedFunction, function: Any, leaves: list[Any]) -> None:
         self.traced, self._function = traced, function
-        self._caller = NotedStack(calling_frame())
+        frames = frames_on_the_way(sys._getframe(1))
+        self._caller = NotedStack(frames[-1])
+        self._wrapper = wrappers.call_in(frames, leaves)
         self.keras_model = keras.running_model()
         equations = list(private.equations_in(traced.jaxpr))
         self.has_x64 = private.needs_x64(equations)
@@ -39,8 +42,9 @@ class Program:
         self._closed_over = list(traced.jaxpr.consts) if self._uses_references else []
         types = [*map(private.type_of, self._closed_over), *traced.jaxpr.in_avals]
         self.references = [k for k, each in enumerate(types) if private.is_reference(each)]
-        self.donated = [k for k, each in enumerate(traced.donated, len(self._closed_over)) if each]
-        self._is_tested_by_caller = recovery.loop_tests_for_nans(calling_frame())
+        self.donated = [
+            k + len(self._closed_over) for k in private.donated_places(traced.parameters)
+        ]
         self._taps: dict[Hashable, Taps | None] = {}
 
     def given(self, leaves: list[Any]) -> list[Any]:
@@ -57,7 +61,8 @@ class Program:
 
     @cached_property
     def result_names(self) -> list[str]:
-        return paths.leaf_names(self.traced.result_paths, self.traced.out_tree, "result")
+        names = paths.leaf_names(self.traced.result_paths, self.traced.out_tree, "result")
+        return list(map(self._wrapper.result_name, names)) if self._wrapper else names
 
     @cached_property
     def fetch_names(self) -> list[str]:
@@ -65,21 +70,24 @@ class Program:
 
     @cached_property
     def outline(self) -> Outline:
-        traced, in_reach = self.traced, list(variables_in_reach(self._function))
+        traced, wrapper = self.traced, self._wrapper
+        in_reach = list(variables_in_reach(wrapper.function if wrapper else self._function))
         known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
         names = paths.leaf_names(traced.argument_paths, traced.in_tree, "constant")
+        for k, name in (wrapper.names if wrapper else {}).items():
+            names[len(traced.hoisted) + k] = name
         for k, variable in self.keras_variables.items():
             names[k] = variable.path
         for k, each in enumerate(traced.hoisted):
             names[k] = known.get(id(each), names[k])
         names[:0] = [known.get(id(each), "constant") for each in self._closed_over]
         states = {*self.donated, *self.references}
-        results = [*self.result_names, *(f"{names[k]}/result" for k in self.references)]
+        made = [*self.result_names, *(f"{names[k]}/result" for k in self.references)]
         with private.on_our_own(self.has_x64):
             jaxpr = traced.jaxpr
             jaxpr = private.without_references(jaxpr) if self._uses_references else jaxpr
-            arguments = list(zip(names, jaxpr.in_avals, strict=True))
-            outline = Outline(jaxpr, arguments, results, states, self._caller.stack())
+        outline = Outline(jaxpr, names, made, self.has_x64, states, self._caller.stack())
+        outline.left_behind = outline.results[len(self.result_names) :]
         outline.names_of_constants = known
         outline.is_of_keras = self.keras_model is not None
         models = keras.models_among([self.keras_model, *(x for _, x in in_reach)])
@@ -88,7 +96,7 @@ class Program:
 
     @cached_property
     def saving(self) -> SavingPlan:
-        return SavingPlan(self.outline, self.donated, self.references)
+        return SavingPlan(self.outline, self.traced, self.donated)
 
     @cached_property
     def scalars(self) -> dict[str, int]:
@@ -104,7 +112,7 @@ class Program:
     @cached_property
     def results_to_check(self) -> list[int]:
         with Trouble():  # the same failure is reported where the outline is needed
-            return screening.results_to_check(self.outline)
+            return results.places_to_check(self.outline)
         return [k for k, each in enumerate(self.traced.jaxpr.out_avals) if holds_floats(each)]
 
     @cached_property
@@ -112,14 +120,8 @@ class Program:
         return Lookouts(self.outline)
 
     @cached_property
-    def may_recover(self) -> bool:
-        """Whether it trains, and leaves it to the loop around it to deal with a NaN."""
-        trains = self._is_tested_by_caller and self.outline.has_gradients
-        return trains and not self.lookouts.has_purposes
-
-    @cached_property
     def screen(self) -> Callable[..., Any]:
-        return evaluation.inside(self.outline, screening.telling(self.outline))
+        return results.screen_of(self.outline)
 
     def taps(self, needs: Needs) -> Taps | None:
         """None if only a replay gives the watched tensors."""
@@ -139,4 +141,4 @@ class Program:
         taps = [x.sources[0] if x.instruction.op_type == "result" else x for x in watched]
         if self.has_callbacks or any(x.instruction.context.owner for x in taps):
             return None
-        return [each.name for each in watched], evaluation.inside(outline, {}, taps)
+        return [each.name for each in watched], slices.values_of(outline, taps)

@@ -95,14 +95,20 @@ def users_line() -> Frame | None:
     return None
 
 
-def is_in_a_loop() -> bool:
-    """Whether the call in progress was made from a loop, so that another is likely to follow."""
-    return any(
-        start <= each.f_lasti <= end
-        for each, _ in traceback.walk_stack(None)
-        if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK
-        for start, end in _loops_in(each.f_code)
-    )
+def is_in_a_loop(that_branches: bool = False) -> bool:
+    """Whether the call in progress was made from a loop, so that another is likely to follow.
+
+    One `that_branches` has a condition between this call and the next pass.
+    """
+    for each, _ in traceback.walk_stack(None):
+        if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK:
+            jumps = [x for x in _jumps_in(each.f_code) if x.offset > each.f_lasti]
+            end = max((x.offset for x in jumps if x.argval <= each.f_lasti), default=None)
+            if any("_IF_" in x.opname and (end is None or x.offset < end) for x in jumps):
+                that_branches = False
+            if end is not None:
+                return not that_branches
+    return False
 
 
 def may_branch_on_the_result() -> bool:
@@ -123,8 +129,8 @@ def is_in_a_line_search() -> bool:
 
 
 @lru_cache(256)
-def _loops_in(code: CodeType) -> list[tuple[int, int]]:
-    return [(x.argval, x.offset) for x in dis.get_instructions(code) if "JUMP_BACKWARD" in x.opname]
+def _jumps_in(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if "JUMP" in each.opname]
 
 
 def stack_at(error: BaseException) -> Stack:

@@ -190,6 +190,8 @@ class Guard(BaseObserver):
     def _say_lost(self, number: int, scale: float | None, fault: Examined | None) -> None:
         if "lost" in self._said:
             return
+        for handed_over in self._handed_over.values():  # it knows the cause of a NaN that was fed
+            number, fault = handed_over.run.number, handed_over
         who = "The program" if scale is None else "The loss scaler"
         why = f": {fault.report.findings[0].title}" if fault else ""
         self.say_once(

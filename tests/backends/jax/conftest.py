@@ -1,7 +1,7 @@
 import pytest
 from jax._src import compiler
 
-from graphdbg.backends.jax.intercept import jitted_call
+from graphdbg.backends.jax.intercept import call
 
 _QUICK = {
     "xla_backend_optimization_level": 0,
@@ -31,4 +31,4 @@ def quick_compiler(request, monkeypatch):
 @pytest.fixture
 def late(monkeypatch):
     """Every call but a function's first is checked after the next, as in a long job."""
-    monkeypatch.setattr(jitted_call, "PATIENCE_SECONDS", 1e-12)
+    monkeypatch.setattr(call, "PATIENCE_SECONDS", 1e-12)

@@ -14,7 +14,8 @@ def test_a_trace_gives_paths_and_donation_and_serves_the_call_too():
     traces = []
     jitted = jax.jit(lambda a, b: traces.append(1) or {"y": a["w"] + b}, donate_argnums=1)
     traced = private.Definition(jitted).trace(({"w": ONES}, ONES), {})
-    assert tuple(traced.argument_paths) == ("a['w']", "b") and traced.donated == (False, True)
+    assert tuple(traced.argument_paths) == ("a['w']", "b")
+    assert private.donated_places(traced.parameters) == [1]
     assert tuple(traced.result_paths) == ("result['y']",)
     assert jitted({"w": ONES}, ONES + 0)["y"][0] == 2 and traces == [1]
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from graphdbg.backends.jax.check import screening
 from graphdbg.backends.jax.graph.instructions import (
     REARRANGING,
     Cond,
@@ -20,10 +19,11 @@ from graphdbg.backends.jax.graph.instructions import (
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.rules import hidden_nans
 from graphdbg.backends.rules.hidden_nans import GraphOp, Hidden
-from graphdbg.model.ops import unknown
+from graphdbg.model.ops import Flow, unknown
 from graphdbg.model.ordering import reachable
 
 _ANY_FAULT = Hidden.NAN | Hidden.INFINITY
+_KEEPS_THE_SIGN = ("add", "reduce_sum", "sqrt", *REARRANGING)
 _KEEPS_TRUE = ("or", "reduce_or", *REARRANGING)
 _KEEPS_FALSE = ("and", "reduce_and", *REARRANGING)
 
@@ -65,14 +65,14 @@ def hiding_places(outline: Outline) -> list[HidingPlace]:
     for each in tests:
         if each.value not in places and trials.is_one(each.op, each.value):
             places[each.value] = HidingPlace(each.op, each.value, Hidden.NAN, Handling.TRIAL)
-    shown = screening.shown_in_results(outline)
+    shown = reachable(outline.returned, _shown_in)
     for op, value, hidden in _by_the_shared_rule(outline):
         place = HidingPlace(op, value, hidden, sign=_sign_of(outline, value, hidden))
         if op.meaning.op.name == "compare" and trials.is_one(op, value):
             place = place._replace(purpose=Handling.TRIAL, sign=None)
         elif trials.chooses(op) and place.sign and _is_about_the_update(outline, place):
             place = place._replace(purpose=Handling.UPDATE)  # such as a limit on the gradient norm
-        elif hidden is Hidden.NAN and screening.only_passes_on_nans(value, shown):
+        elif hidden is Hidden.NAN and _only_passes_on_nans(value, shown):
             continue
         _add(places, place)
     for loop in (each for each in outline.inner if isinstance(each, While)):
@@ -121,7 +121,7 @@ class _Trials:
 def _is_an_earlier_value(value: Value) -> bool:
     while value.instruction.op_type in REARRANGING and len(value.sources) == 1:
         value = value.sources[0]
-    return value.instruction.op_type in ("argument", "carry")
+    return value.instruction.op_type in ("argument", "carry", "scan_slice")
 
 
 def _in_this_iteration(value: Value) -> Sequence[Value]:
@@ -243,3 +243,54 @@ def _is_about_the_update(outline: Outline, test: HidingPlace) -> bool:
     if any(x.is_transposed for x in contexts) or not origins.isdisjoint(outline.given_gradients):
         return not of_the_loss
     return of_the_loss and not test.value.aval.shape
+
+
+def _shown_in(value: Value) -> list[Value]:
+    if not value.holds_floats or value.instruction.meaning.op.flow is Flow.INDEX:
+        return []
+    return [each for each in value.sources if each.holds_floats]
+
+
+def _only_passes_on_nans(value: Value, shown: set[Value]) -> bool:
+    """Whether a NaN in it can only have come from a value that shows in the results anyway.
+
+    JAX spells out a norm or a softmax, whose parts could each make a NaN of other inputs.
+    """
+    earlier = reachable([value], lambda each: () if each in shown else _nan_sources(each) or ())
+    return all(each in shown or _nan_sources(each) is not None for each in earlier)
+
+
+def _nan_sources(value: Value) -> list[Value] | None:
+    """Those without whose fault it holds no NaN. None if its op can make one."""
+    instruction, floats = value.instruction, [x for x in value.sources if x.holds_floats]
+    if instruction.op_type == "literal":
+        return []
+    if not instruction.apply:
+        return None
+    if not instruction.meaning.op.makes_faults or _is_not_negative(value):
+        return floats
+    if instruction.op_type == "div" and floats[0].instruction.op_type == "exp":
+        shifted = floats[0].sources[0]
+        if shifted.instruction.op_type == "sub" and _is_a_fold(floats[1], "reduce_sum", floats[0]):
+            logits, largest = shifted.sources
+            return [logits] if _is_a_fold(largest, "reduce_max", logits) else None
+    return None
+
+
+def _is_not_negative(value: Value) -> bool:
+    def terms(each: Value) -> Sequence[Value]:
+        return each.sources if each.instruction.op_type in _KEEPS_THE_SIGN else ()
+
+    def is_a_size(each: Value) -> bool:
+        if each.instruction.op_type == "literal":
+            return bool(each.instruction.constant >= 0)
+        is_a_product = each.instruction.op_type == "mul" and len(set(each.sources)) == 1
+        return is_a_product or each.instruction.meaning.op.name in ("abs", "square")
+
+    return all(terms(x) or is_a_size(x) for x in reachable([value], terms))
+
+
+def _is_a_fold(value: Value, op_type: str, of: Value) -> bool:
+    while value.instruction.op_type in (*REARRANGING, "max"):
+        value = value.sources[-1]
+    return value.instruction.op_type == op_type and value.sources[0] == of

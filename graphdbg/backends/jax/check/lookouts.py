@@ -1,36 +1,41 @@
 """Looks at the values in a step's hiding places, by computing them a second time."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays
-from graphdbg.backends.jax.check import evaluation
 from graphdbg.backends.jax.check.hiding_places import Handling, HidingPlace, hiding_places
+from graphdbg.backends.jax.check.slices import Probe, Slice, compiled
 from graphdbg.backends.jax.check.witnesses import Witnesses
+from graphdbg.backends.jax.graph.instructions import Instruction, Value, While, all_in
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.rules.hidden_nans import Hidden
+from graphdbg.model.values import Array
+
+NOTICEABLE_WORK = 10**9
+"""In elements computed, which is about a second of a CPU."""
+_LEAST_WORK = 100
+"""Of an op, however small."""
+_NOTICEABLE_SHARE = 0.2
+_TWICE = (
+    "About {share:.0%} of a compiled function is computed twice, which makes it slower. Only that "
+    "shows whether a NaN vanishes in {name}, since the function does not return that op's input."
+)
+Say = Callable[[str, str], None]
 
 
 class Sighting(NamedTuple):
-    """How often a place held a fault. In a loop it has many executions."""
+    """A place that has held a fault. The arrays have an element for each chain of a sampler."""
 
-    in_some: float
-    """Of its elements."""
-    in_all: float
-    executions: float
-
-    @property
-    def is_known(self) -> bool:
-        """False if the place lies behind a callback, so that only a replay can tell."""
-        return not math.isnan(self.executions)
-
-
-Sightings = dict[HidingPlace, Sighting]
-_WIDTH = len(Sighting._fields)
+    place: HidingPlace
+    in_a_row: Array
+    """How many of its last executions did."""
+    is_unbroken: Array
+    """Whether all of them did."""
 
 
 class Lookouts:
@@ -38,65 +43,103 @@ class Lookouts:
 
     def __init__(self, outline: Outline) -> None:
         self.places = hiding_places(outline)
-        signs = dict.fromkeys(each.sign for each in self.places if each.sign)
-        self.witnesses = Witnesses(outline, signs)
-        witnessed = self.witnesses.signs
-        self.always = _Look(outline, [x for x in self.places if x.sign not in witnessed])
-        self.in_doubt = _Look(outline, [x for x in self.places if x.sign in witnessed])
         self.has_purposes = any(each.purpose is not Handling.NONE for each in self.places)
+        self._witnesses = Witnesses(outline, dict.fromkeys(x.sign for x in self.places if x.sign))
+        witnessed = self._witnesses.signs
+        self._always = _Look(outline, [x for x in self.places if x.sign not in witnessed])
+        self._in_doubt = _Look(outline, [x for x in self.places if x.sign in witnessed])
 
     def are_of_use(self, wants_suspects: bool) -> bool:
         """Lost updates are wanted in any case."""
         return bool(self.places) if wants_suspects else self.has_purposes
 
+    # Three stages serve one call, each with what the one before gave. Only the last one waits.
 
-class Lookout:
-    """The lookouts' work for one call. Nothing waits for the device until it is read."""
+    def before(self, given: Sequence[Any], say: Say) -> Any:
+        """The call may donate its arguments."""
+        predicted = self._witnesses.predict(given) if self._in_doubt.places else None
+        return self._always.start(given, say), predicted
 
-    def __init__(self, lookouts: Lookouts, given: Sequence[Any]) -> None:
-        """Before the call, which may donate its arguments."""
-        self._lookouts = lookouts
-        self._counts = lookouts.always.start(given)
-        self._predicted = lookouts.witnesses.predict(given) if lookouts.in_doubt.places else None
-        self._is_ruled_out: Any = None
+    def after(self, started: Any, results: Sequence[Any]) -> Any:
+        tallies, predicted = started
+        return tallies, None if predicted is None else self._witnesses.rule_out(predicted, results)
 
-    def note_results(self, results: Sequence[Any]) -> None:
-        if self._predicted is not None:
-            self._is_ruled_out = self._lookouts.witnesses.rule_out(self._predicted, results)
-
-    def read(self, arguments: Callable[[], Sequence[Any]]) -> Sightings:
-        always, in_doubt = self._lookouts.always, self._lookouts.in_doubt
-        found = always.read(self._counts)
-        if self._is_ruled_out is not None and not arrays.own_part(self._is_ruled_out):
-            found |= in_doubt.read(in_doubt.start(arguments()))
+    def read(self, pending: Any, given: Callable[[], Sequence[Any]], say: Say) -> list[Sighting]:
+        tallies, is_ruled_out = pending
+        found = list(self._always.read(tallies))
+        if is_ruled_out is not None and not arrays.own_part(is_ruled_out):
+            found += self._in_doubt.read(self._in_doubt.start(given(), say))
         return found
 
 
 class _Look:
+    """A tally has three rows: was the place ever bad, was it always, and how often of late."""
+
     def __init__(self, outline: Outline, places: Sequence[HidingPlace]) -> None:
-        self._outline, self.places = outline, places
+        self._outline, self.places = outline, {each.value: each for each in places}
+        self._slice = Slice(outline, self.places)
+        self._compute = compiled(self._tallies)
+        self._work, self._work_done = _work(self._slice.body), 0
+        self._share = self._work / _work(outline.body) if self._work else 0
 
-    @cached_property
-    def _compute(self) -> Callable[..., Any]:
-        count = len(self.places)
-        probes = {x.value: partial(_count, x.hidden, k, count) for k, x in enumerate(self.places)}
-        return evaluation.inside(
-            self._outline, probes, width=count * _WIDTH, probes_each_condition=False
-        )
+    def start(self, given: Sequence[Any], say: Say) -> Any:
+        if not self.places:
+            return None
+        self._work_done += self._work
+        if self._work_done > NOTICEABLE_WORK and self._share > _NOTICEABLE_SHARE:
+            self._outline.name_instructions()
+            name = next(iter(self.places.values())).op.name
+            say("twice", _TWICE.format(share=self._share, name=name))
+        return self._compute(self._slice.arguments_among(given))
 
-    def start(self, given: Sequence[Any]) -> Any:
-        return self._compute(given, ())[0] if self.places else None
+    def _tallies(self, arguments: Sequence[Any]) -> Any:
+        """They are joined, since each result of a compiled function costs time."""
+        first = [np.int32([[0], [1], [0]]).repeat(_chains(x), 1) for x in self.places.values()]
+        probe = Probe(self.places, first, self._add, sees_each_condition=False)
+        seen = self._slice.evaluate(arguments, probe).seen
+        return jnp.where(seen.is_blind, -1, jnp.concatenate(seen.tally, 1))
 
-    def read(self, counts: Any) -> Sightings:
-        if counts is None:
-            return {}
-        rows = arrays.own_part(counts).reshape(-1, _WIDTH)
-        return {x: Sighting(*y) for x, y in zip(self.places, rows.tolist(), strict=True) if y[0]}
+    def _add(self, tallies: Sequence[Any], values: Mapping[Value, Any]) -> list[Any]:
+        pairs = zip(tallies, self.places.values(), strict=True)
+        return [_added(x, y, values[y.value]) if y.value in values else x for x, y in pairs]
+
+    def read(self, tallies: Any) -> Iterator[Sighting]:
+        if tallies is None or not (tallies := arrays.own_part(tallies))[0].any():
+            return
+        self._outline.name_instructions()
+        ends = np.cumsum(list(map(_chains, self.places.values())))
+        for place, tally in zip(self.places.values(), np.split(tallies, ends, 1), strict=False):
+            ever, always, in_a_row = tally
+            if (ever < 0).any():  # only a replay can tell
+                yield Sighting(place._replace(purpose=Handling.NONE), in_a_row, always)
+            elif ever.any():
+                yield Sighting(place, _tries_lost(place.op, in_a_row, always), always > 0)
 
 
-def _count(hidden: Hidden, place: int, count: int, values: Sequence[Any]) -> Any:
-    (value,) = values
+def _chains(place: HidingPlace) -> int:
+    """Under `vmap` they lie along the first axis."""
+    shape = place.value.aval.shape
+    return int(shape[0]) if shape and place.purpose is Handling.TRIAL else 1
+
+
+def _added(tally: Any, place: HidingPlace, value: Any) -> Any:
     tests = {Hidden.NAN: jnp.isnan, Hidden.INFINITY: jnp.isinf}
-    is_bad = tests[hidden](value) if hidden in tests else ~jnp.isfinite(value)
-    row = jnp.stack([is_bad.any(), is_bad.all(), jnp.array(True)]).astype(jnp.float32)
-    return jnp.pad(row, (place * _WIDTH, (count - place - 1) * _WIDTH))
+    is_bad = tests[place.hidden](value) if place.hidden in tests else ~jnp.isfinite(value)
+    bad = is_bad.reshape(_chains(place), -1).any(1).astype(jnp.int32)
+    return jnp.stack([tally[0] | bad, tally[1] & bad, (tally[2] + 1) * bad])
+
+
+def _tries_lost(op: Instruction, in_a_row: Array, always: Array) -> Array:
+    """A `while` goes on with the chains that are done, so its iterations are no tries of theirs."""
+    if always.all() or not any(isinstance(each, While) for each in op.owners):
+        return in_a_row
+    return always * _repeats(op)
+
+
+def _repeats(instruction: Instruction) -> int:
+    return math.prod(each.attrs.get("length", 1) for each in instruction.owners)
+
+
+def _work(body: Iterable[Instruction]) -> int:
+    sizes = ((x, getattr(y, "size", 0)) for x in all_in(body) for y in x.avals)
+    return sum(max(size, _LEAST_WORK) * _repeats(each) for each, size in sizes)

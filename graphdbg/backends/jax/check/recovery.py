@@ -1,83 +1,60 @@
-"""A training loop that deals with a NaN outside the call that made it.
+"""Follows a NaN that a training step has handed to the loop around it.
 
-It may drop the step's results, or hand the gradients to an update that tests them. The call that
-made the NaN then looks like any faulty one, and only the next call shows the difference.
+The loop may drop the step's results, or mend the gradients before it applies them. No test of its
+can be heard, but the weights that it gives to the next calls show what it has done. The guard
+holds its report meanwhile.
 """
 
-import dis
-import inspect
-import re
-from collections.abc import Sequence
-from functools import lru_cache
-from types import CodeType, FrameType
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from graphdbg.backends.shared.stacks import locals_of, owner_of, source_of
-from graphdbg.model.graph import Owner
+import numpy as np
 
-_TESTS = re.compile(r"is_?(nan|inf|finite)$|nan_to_num|all_finite")
-_OPTIMIZERS_THAT_TEST = re.compile(r"apply_if_finite|zero_nans")
+from graphdbg.backends.jax import arrays
+from graphdbg.backends.jax.replay.saved_call import SavedCall
+from graphdbg.backends.outcome import Role, Suspect, Update
 
-
-def loop_tests_for_nans(frame: FrameType | None) -> bool:
-    """Whether the innermost loop of the program's around this frame names a test for NaNs.
-
-    Only then is a call's fault held back until the next call.
-    """
-    is_named = False
-    while frame is not None:
-        code = frame.f_code
-        if owner_of(code.co_filename) is Owner.USER:
-            in_loop = _names_in_loop(code, frame.f_lasti)
-            names = code.co_names if in_loop is None else in_loop
-            is_named = is_named or _leads_to_a_test(names, frame.f_globals | locals_of(frame))
-            if in_loop is not None:
-                return is_named or _has_an_optimizer_that_tests(code.co_filename)
-        frame = frame.f_back
-    return False
+_PRESUMED_LOST = Update(is_lost=True, owner="the loop", is_presumed=True)
 
 
-def function_tests_for_nans(function: Any) -> bool:
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not inspect.isfunction(function):
-        return False
-    return _leads_to_a_test(_names_in(function.__code__), function.__globals__)
+class Recovery:
+    """For the calls of one function."""
+
+    def __init__(self) -> None:
+        self._arguments: set[int] = set()
+        """The checksums of those from which the NaN came. Empty while none is being followed."""
+        self._unless_skipped: Sequence[Suspect] = ()
+        """Bad results that would leave the weights finite, so that only a skip excuses them."""
+
+    def judge(
+        self, call: SavedCall, suspects: Sequence[Suspect], may_be_dropped: bool
+    ) -> tuple[Sequence[Suspect], list[Update]]:
+        """Takes each call in turn, and gives its suspects and updates."""
+        if not (self._arguments or may_be_dropped):
+            return suspects, []
+        earlier, unless_skipped = self._arguments, self._unless_skipped
+        self._arguments, self._unless_skipped = set(), ()
+        outline, given = call.outline, call.arguments()
+        weights = [given[k] for k in outline.weights]
+        if faults := arrays.faults_by_place(weights):
+            names = [outline.arguments[k].name for k in outline.weights]
+            spoilt = [Suspect(names[k], Role.STATE, counts) for k, counts in faults.items()]
+            return ([*suspects, *spoilt] if earlier else suspects), []
+        has_moved_on = not earlier.issuperset(_checksums(weights))
+        if has_moved_on and unless_skipped:
+            return [*suspects, *unless_skipped], []
+        if may_be_dropped:
+            self._arguments = _checksums(given)
+            if all(each.role is Role.RESULT for each in suspects):
+                self._unless_skipped = [each._replace(role=Role.STATE) for each in suspects]
+            return [each._replace(role=Role.RESULT) for each in suspects], [_PRESUMED_LOST]
+        if not (has_moved_on or outline.writes):  # the loop may be adding up gradients
+            self._arguments = earlier
+            return suspects, []
+        return suspects, [_PRESUMED_LOST._replace(is_lost=False)]
 
 
-def _leads_to_a_test(names: Sequence[str], variables: dict[str, Any]) -> bool:
-    """Themselves, or in a function of the program's that one of them stands for."""
-    found = list(names)
-    for value in map(variables.get, names):
-        # A static look-up runs none of the program's code.
-        function = inspect.getattr_static(value, "__wrapped__", value)
-        if inspect.isfunction(function) and owner_of(function.__code__.co_filename) is Owner.USER:
-            found += _names_in(function.__code__)
-    return any(map(_TESTS.search, found))
-
-
-def _names_in(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
-
-
-@lru_cache(256)
-def _names_in_loop(code: CodeType, offset: int) -> Sequence[str] | None:
-    """None if that offset lies in no loop."""
-    instructions = list(dis.get_instructions(code))
-    jumps = [(x.argval, x.offset) for x in instructions if "JUMP_BACKWARD" in x.opname]
-    starts = [start for start, end in jumps if start <= offset <= end]
-    if not starts:
-        return None
-    end = max(end for start, end in jumps if start == max(starts))
-    names = []
-    for value in (x.argval for x in instructions if max(starts) <= x.offset <= end):
-        if isinstance(value, CodeType):
-            names += _names_in(value)
-        elif isinstance(value, str) and value.isidentifier():
-            names.append(value)
-    return names
-
-
-@lru_cache(256)
-def _has_an_optimizer_that_tests(file: str) -> bool:
-    return any(map(_OPTIMIZERS_THAT_TEST.search, source_of(file)))
+def _checksums(values: Iterable[Any]) -> set[int]:
+    floats = (arrays.own_part(each) for each in values if arrays.holds_floats(each))
+    return {zlib.crc32(np.ravel(each).view(np.uint8)) for each in floats}

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from graphdbg.backends.jax import private
 from graphdbg.backends.jax.graph import state
 from graphdbg.backends.jax.graph.flatten import CALLBACKS, Flattener
 from graphdbg.backends.jax.graph.gradients import link_gradients
-from graphdbg.backends.jax.graph.instructions import Instruction, Value, all_in, parts_first
+from graphdbg.backends.jax.graph.instructions import REARRANGING, Instruction, Value, all_in
 from graphdbg.backends.jax.graph.tracebacks import Tracebacks
 from graphdbg.backends.jax.integrations.keras import layer_of
 from graphdbg.backends.jax.ops import TRANSLATION
@@ -23,18 +24,20 @@ class Outline:
     def __init__(
         self,
         jaxpr: Any,
-        arguments: Sequence[tuple[str, Any]],
+        argument_names: Sequence[str],
         result_names: Sequence[str],
-        states: set[int],
-        caller: Stack,
+        has_x64: bool,
+        states: Collection[int] = (),
+        caller: Stack = (),
     ) -> None:
-        """`arguments` has a name and a type for each. Those at `states` are known to be state."""
+        """The arguments at `states` are known to be state."""
         self.arguments = [
-            Instruction("argument", [], [aval], kind=Kind.FEED, name=name)
-            for name, aval in arguments
+            Instruction("argument", [], [variable.aval], kind=Kind.FEED, name=name)
+            for name, variable in zip(argument_names, private.opened(jaxpr)[0].invars, strict=True)
         ]
-        flattener = Flattener()
-        made = flattener.flatten(jaxpr, list(map(Value, self.arguments)))
+        self.has_x64, flattener = has_x64, Flattener()
+        with private.on_our_own(has_x64):
+            made = flattener.flatten(jaxpr, list(map(Value, self.arguments)))
         self.body, self._constants = flattener.instructions, flattener.constants
         self.results = [
             Instruction("result", [value], [value.aval], name=name)
@@ -42,22 +45,22 @@ class Outline:
         ]
         self.inner = list(all_in(self.body))
         self.has_gradients = any(each.context.is_transposed for each in self.inner)
-        self.writes = self._find_state(states)
-        """The argument that each of these results is the new value of."""
         named = (x for x in self.arguments if state.is_named_as_gradients(x.name))
         self.given_gradients = [Value(each) for each in named if Value(each).holds_floats]
         """The arguments that an earlier call has computed as gradients."""
+        self.writes = self._find_state(states)
+        """The argument that each of these results is the new value of."""
         self.names_of_constants: Mapping[int, str] = {}
         self.layers: Mapping[str, keras.Layer] = {}
         self.is_of_keras = False
         """Whether it is one of Keras's own steps."""
         self.left_behind: Collection[Instruction] = ()
-        """The results of a plain function that it did not return, but stored."""
+        """The results that are not returned but stored, as in a `Ref`."""
         self.is_eager = False
         self._are_named = False
         self._tracebacks = Tracebacks(caller)
 
-    def _find_state(self, states: set[int]) -> dict[Instruction, Instruction]:
+    def _find_state(self, states: Collection[int]) -> dict[Instruction, Instruction]:
         for k, each in enumerate(self.arguments):
             if k in states or state.is_named_as_state(each.name):
                 each.kind = Kind.VARIABLE
@@ -69,6 +72,10 @@ class Outline:
             ):
                 free.remove(argument)
                 writes[result], argument.kind = argument, Kind.VARIABLE
+        if self.has_gradients and not self.weights:
+            gradients = [x for x in self.results if x.inputs[0] in self.after_gradients]
+            for each in state.differentiated(self.arguments, gradients):
+                each.kind = Kind.VARIABLE
         return writes
 
     @cached_property
@@ -107,30 +114,19 @@ class Outline:
             lambda value: [each for each in self.users.get(value, ()) if each.holds_floats],
         )
 
-    def order_of(self, value: Value) -> int:
-        """Outside loops, a value comes after those that it is made from."""
-        return self._order.get(value.instruction, -1)
-
-    @cached_property
-    def _order(self) -> dict[Instruction, int]:
-        return {each: k for k, each in enumerate(parts_first(self.body))}
-
     @cached_property
     def loss(self) -> Instruction | None:
-        """The scalar result that has been differentiated, or the likeliest of several."""
-        scalars = [
-            each
-            for each in self.results
-            if each.inputs[0].holds_floats and not each.avals[0].shape and each not in self.writes
-        ]
+        """The result that has been differentiated. It may have a number for each step or device."""
+        made = ((x, _one_of(x.inputs[0])) for x in self.results if x not in self.writes)
+        scalars = {x: y for x, y in made if y.holds_floats and not y.aval.shape}
         found = [x for x in scalars if x.name.endswith(f"/{LOSS}")]
-        found += [x for x in scalars if _is_differentiated(x.inputs[0])]
+        found += [x for x, y in scalars.items() if _is_differentiated(y)]
         return found[0] if found and self.has_gradients else None
 
     @property
     def name_of_loss(self) -> str | None:
         if not self.is_of_keras:
-            return Value(self.loss).name if self.loss else None
+            return Value(self.loss).name if self.loss and self.loss.avals[0].size == 1 else None
         # Keras returns a mean over the epoch, into which the batch's own loss goes last of all.
         for each in reversed(self.body):
             is_forward = each.context.is_differentiated and not each.context.is_transposed
@@ -159,20 +155,13 @@ class Outline:
 
     @property
     def weights(self) -> list[int]:
-        """Their places. If none is known, they are the first argument, as for `jax.grad`."""
-        known = [k for k, each in enumerate(self.arguments) if each.kind is Kind.VARIABLE]
-        if known or not self.has_gradients:
-            return known
-        roots = [each.name.partition("/")[0] for each in self.arguments]
-        return [k for k, root in enumerate(roots) if root == roots[0]]
+        """Their places, and those of other state."""
+        return [k for k, each in enumerate(self.arguments) if each.kind is Kind.VARIABLE]
 
     @property
     def batch(self) -> dict[str, int | None]:
         """Only Keras says which axis is the batch's."""
-        weights = set(self.weights)
-        fed = (x for k, x in enumerate(self.arguments) if k not in weights and x.avals[0].shape)
-        fed = (x for x in fed if not state.is_a_random_key(x) and not x.name.startswith("constant"))
-        return {Value(each).name: 0 if self.is_of_keras else None for each in fed}
+        return {Value(x).name: 0 if self.is_of_keras else None for x in state.fed(self.arguments)}
 
     def name_instructions(self) -> None:
         """It takes time, so it is left until a name is needed."""
@@ -253,10 +242,20 @@ class Outline:
         return Forward(forward.name, function or forward.op_type, stack)
 
 
+def _one_of(value: Value) -> Value:
+    """The last of the values that a loop's iterations or several devices have gathered."""
+    gathering = (*REARRANGING, "scan_stack", "scan_list")
+    while (
+        value.instruction.op_type in gathering and not value.instruction.context.is_in_a_derivative
+    ):
+        value = value.sources[-1]
+    return value
+
+
 def _is_differentiated(value: Value) -> bool:
-    """Or was, before a loss scaler took its scale out again."""
+    """Or was, before it was averaged over devices or a loss scaler took its scale out again."""
     instruction = value.instruction
-    if instruction.op_type == "div" and not instruction.context.is_in_a_derivative:
+    while instruction.op_type in ("add", "div") and not instruction.context.is_in_a_derivative:
         instruction = instruction.inputs[0].instruction
     return instruction.context.is_differentiated and not instruction.context.is_transposed
 

@@ -1,10 +1,12 @@
 """Tells weights and other state from batches. To JAX they are all just arguments."""
 
 import re
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 
-from graphdbg.backends.jax.graph.instructions import Cond, Instruction, Value
+from graphdbg.backends.jax.graph.instructions import REARRANGING, Cond, Instruction, Value
+from graphdbg.model.graph import Kind
+from graphdbg.model.ordering import grouped
 from graphdbg.model.values import NonFinite
 
 _STATE = re.compile(
@@ -12,8 +14,8 @@ _STATE = re.compile(
     r"|.*/(params|batch_stats|kernel|bias)(/|$)"
 )
 _KEEPING = frozenset(
-    ["add", "carry", "clamp", "concatenate", "convert_element_type", "max", "min", "scatter-add",
-     "scan_list", "scan_slice", "scan_stack", "select_n", "slice", "sub", "while_result"]
+    ["add", "carry", "clamp", "convert_element_type", "max", "min", "scatter-add", "scan_list",
+     "scan_slice", "scan_stack", "select_n", "slice", "sub", "while_result", *REARRANGING]
 )  # fmt: skip
 _GRADIENTS = re.compile(r"(\w+_)?(grads?|gradients?)(/|$)")
 _LEAST_DECAY = 0.5
@@ -27,7 +29,34 @@ def is_named_as_gradients(name: str) -> bool:
     return bool(_GRADIENTS.match(name))
 
 
-def is_a_random_key(argument: Instruction) -> bool:
+def _by_parameter(arguments: Iterable[Instruction]) -> list[list[Instruction]]:
+    """The leaves of each of the function's own arguments."""
+    own = (each for each in arguments if not each.name.startswith("constant"))
+    return list(grouped((each.name.partition("/")[0], each) for each in own).values())
+
+
+def differentiated(
+    arguments: Sequence[Instruction], gradients: Sequence[Instruction]
+) -> list[Instruction]:
+    """The leaves of the first argument that fits the returned gradients, or else of the first."""
+    trees = _by_parameter(each for each in arguments if Value(each).holds_floats)
+    shapes = Counter(each.avals[0].shape for each in gradients)
+    fitting = (x for x in trees if Counter(each.avals[0].shape for each in x) <= shapes)
+    return next(fitting, trees[0] if trees else [])
+
+
+def fed(arguments: Sequence[Instruction]) -> list[Instruction]:
+    """The batch. Weights that nothing else gives away come first, and lack the samples' axis."""
+    arrays = (x for x in arguments if x.avals[0].shape and not _is_a_random_key(x))
+    trees = _by_parameter(each for each in arrays if each.kind is Kind.FEED)
+    lengths = [{each.avals[0].shape[0] for each in tree} for tree in trees]
+    has_weights = any(each.kind is Kind.VARIABLE for each in arguments)
+    if not has_weights and trees[1:] and not lengths[0] <= set().union(*lengths[1:]):
+        del trees[0]
+    return [each for tree in trees for each in tree]
+
+
+def _is_a_random_key(argument: Instruction) -> bool:
     """Of the old kind too, which is a pair of unsigned integers."""
     aval = argument.avals[0]
     return str(aval.dtype).startswith("key<") or (

@@ -1,7 +1,6 @@
 """From the tracebacks of equations to Python stacks."""
 
 import os
-import sys
 from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -85,11 +84,12 @@ def _runs_a_rule(code: CodeType) -> bool:
     return code.co_name in ("_flatten_jvp", "_flatten_bwd") and _is_of_jax(code)
 
 
-def calling_frame() -> FrameType:
-    frame = sys._getframe()
-    while frame.f_back and _is_on_the_way(frame):
-        frame = frame.f_back
-    return frame
+def frames_on_the_way(frame: FrameType) -> list[FrameType]:
+    """From this one out to the program's call, which is the last."""
+    frames = [frame]
+    while (outer := frames[-1].f_back) and _is_on_the_way(frames[-1]):
+        frames.append(outer)
+    return frames
 
 
 def _is_on_the_way(frame: FrameType) -> bool:

@@ -1,40 +1,57 @@
-"""What jitted and plain calls have in common: their reading, and their link to the next call."""
+"""What jitted and plain calls have in common: their order, and their reading."""
 
 import re
 import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 
-from graphdbg.backends.execution import Execution
+from graphdbg.backends.execution import Execution, observe
 from graphdbg.backends.jax import arrays
-from graphdbg.backends.jax.check.inspection import Inspection, inspection_of, spoils_state
-from graphdbg.backends.jax.check.lookouts import Sightings
+from graphdbg.backends.jax.check import findings
+from graphdbg.backends.jax.check.hiding_places import Handling
+from graphdbg.backends.jax.check.lookouts import Sighting
+from graphdbg.backends.jax.check.recovery import Recovery
 from graphdbg.backends.jax.replay.recipe import JaxRecipe
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import NOTHING, Needs
-from graphdbg.backends.outcome import Reading, Recipe, Role, Update
+from graphdbg.backends.outcome import Reading, Recipe
 from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.stacks import is_in_a_loop
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import NonFinite
 
+PATIENCE_SECONDS = 0.1
 _NOT_ABOUT_VALUES = re.compile(
     "RESOURCE_EXHAUSTED|CANCELLED|DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|[Oo]ut of memory"
 )
 
 
-class Lineage:
-    """Tells when a step that has been taking its own results is given a new model."""
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+class Series:
+    """What is known of one function from its calls so far."""
 
     def __init__(self) -> None:
-        self._model = object()
+        self.calls = 0
+        self.patience = PATIENCE_SECONDS
+        """How much longer the host may wait in all, to check calls at once."""
+        self.loses_arrays = False
+        """A function that is not watched donates what this one takes or gives."""
+        self.recovery, self.rejections = Recovery(), findings.Rejections()
+        self._model, self._took_its_own = object(), False
         self._results: list[weakref.ref[Any]] = []
-        self._took_its_own = False
+
+    def note_losses(self, values: Sequence[Any]) -> None:
+        self.loses_arrays |= arrays.any_gone(values)
 
     def model_of(self, call: SavedCall) -> object:
-        """Takes each call in turn."""
+        """It changes when a step that has been taking its own results is given others."""
         takes_its_own = not {id(x()) for x in self._results}.isdisjoint(map(id, call.given))
         if self._took_its_own and not takes_its_own:
             self._model = object()
@@ -49,104 +66,120 @@ class CallOrder(threading.local):
     """Of one observer's calls on one thread."""
 
     def __init__(self) -> None:
-        self.previous: Callable[[], JaxCall | None] = lambda: None
+        self.series: weakref.WeakKeyDictionary[Any, Series] = weakref.WeakKeyDictionary()
+        self.latest: Callable[[], JaxCall | None] = lambda: None
         """It is held weakly, so it is gone once it has been read."""
+        self.last_donor: dict[Series, SavedCall] = {}
+        """The last call that donated, if the next one may build on its copies."""
         self.on_trial: Callable[[], None] | None = None
         """Holds the arrays of one of a function's first calls, to see whether they last."""
-        self.lineages: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()
-        self.has_recovered = False
-        """Whether the program has been seen to deal with a NaN between two calls."""
         self.give_back: Callable[[], None] | None = None
         """Undoes, for a report, what the call that was read last has done to a Keras model."""
 
 
+everywhere: list[Observer] = []
+"""The observers of the whole process, as opposed to those of one stand-in."""
 _orders: weakref.WeakKeyDictionary[Observer, CallOrder] = weakref.WeakKeyDictionary()
-
-
-def order_of(observer: Observer) -> CallOrder:
-    return _orders.get(observer) or _orders.setdefault(observer, CallOrder())
 
 
 class JaxCall(Execution):
     saved: SavedCall
     needs = NOTHING
-    must_be_read_first = False
+    may_donate = False
+    is_large = False
     """It holds too much memory to stay unread during the next call."""
-    may_recover = False
-    """It trains, in a loop that may deal with a NaN in its results."""
-    _following: "JaxCall | None" = None
-    _is_accounted_for = False
-    """The call before has reported the update that this one loses."""
+    faults: Mapping[int, NonFinite] = {}
+    """Of the results, by their places."""
+    _following: Sequence[Any] = ()
+    """The arguments of the function's next call, if that comes before this one is read."""
 
-    def __init__(self, order: CallOrder, function_key: Any) -> None:
-        self.order, self._function_key = order, function_key
+    def __init__(self, observer: Observer, function: Any) -> None:
+        order = _orders.get(observer) or _orders.setdefault(observer, CallOrder())
+        self.series = order.series.get(function) or order.series.setdefault(function, Series())
+        self.observer, self.order = observer, order
+        self.last_donor: SavedCall | None = None
+
+    def observed(self) -> Any:
+        """Makes the call, after reading the one before if that could not wait any longer."""
+        order = self.order
+        if order.on_trial:
+            order.on_trial()
+            order.on_trial = None
+        if self.may_donate:
+            self.last_donor, order.last_donor = order.last_donor.get(self.series), {}
+        try:
+            self._follow(order.latest())
+            order.latest = weakref.ref(self)
+            return observe(self.observer, self)
+        except GraphdbgError:
+            if order.give_back:
+                order.give_back()
+            raise
+        finally:
+            order.give_back = self.last_donor = None
+
+    def _follow(self, unread: "JaxCall | None") -> None:
+        if unread is not None and not unread.ready:
+            if unread.series is self.series:
+                unread._following = self.saved.given
+            if unread.is_large or self.may_donate:
+                self.observer.settle()
 
     def execution(self, needs: Needs) -> Self:
         self.needs = needs
         return self
 
+    @property
+    def is_only_guarded(self) -> bool:
+        return bool(self.needs.check) and not self.needs.waits
+
     @abstractmethod
     def run_bare(self) -> Any: ...
 
-    @abstractmethod
-    def faults(self) -> Mapping[int, NonFinite]:
-        """Of the results, by their places."""
+    def _reading(
+        self,
+        sightings: Sequence[Sighting],
+        can_lose_an_update: bool,
+        values: Mapping[str, Any],
+        **more: Any,
+    ) -> Reading:
+        saved, series, faults = self.saved, self.series, self.faults
+        suspects = findings.suspects_among(saved, faults, sightings)
+        rejections = series.rejections.updates(saved, sightings, bool(faults))
+        updates = findings.skipped_updates(saved, sightings) or rejections
+        if not updates:
+            suspects, updates = series.recovery.judge(saved, suspects, self._may_be_dropped())
+            updates = [findings.GOOD, *updates] if can_lose_an_update else updates
+        if sightings and not saved.outline.is_eager:
+            saved.tested = [
+                x.place.value for x in sightings if x.place.purpose is not Handling.NONE
+            ]
+        return Reading(
+            suspects,
+            values={x: arrays.own_part(y) for x, y in values.items() if not arrays.is_gone(y)},
+            updates=updates,
+            model=series.model_of(saved) if self.needs.gradient_norms else None,
+            **more,
+        )
 
-    def prepare(self) -> None:
-        order = self.order
-        look, order.on_trial = order.on_trial, None
-        if look:
-            look()
-        previous, order.previous = order.previous(), weakref.ref(self)
-        if previous is not None and not previous.ready:
-            previous._following, previous.saved.following = self, weakref.ref(self.saved)
-
-    def _wait_for_recovery(self) -> None:
-        """Only the next call shows whether the loop has dealt with a fault."""
-        if self.may_recover and self.faults():
-            self.ready = False
-            self.saved.move_to_the_host()
-
-    def _inspect(self, sightings: Sightings) -> Inspection:
-        saved, faults = self.saved, self.faults()
-        if self._is_accounted_for or not (faults or sightings):
-            return Inspection()
-        found = inspection_of(saved.outline, faults, sightings, saved.arguments)
-        spoils_training = any(x.role in (Role.STATE, Role.GRADIENT) for x in found.suspects)
-        if self.may_recover and spoils_training and not found.updates and self._has_recovered():
-            self.order.has_recovered = True
-            return Inspection(
-                [x._replace(role=Role.RESULT) for x in found.suspects], [Update(True)]
-            )
-        return found
-
-    def _has_recovered(self) -> bool:
-        following = self._following
-        if self._was_given_a_nan():
+    def _may_be_dropped(self) -> bool:
+        """Whether it is a training step whose bad results the program is still free to drop."""
+        if not (self.faults and self.is_only_guarded):
             return False
-        if following is None:  # the loop has ended, perhaps because of this NaN
-            return self.order.has_recovered
-        saved, bad = following.saved, {id(self.saved.results[k]) for k in self.faults()}
-        if bad.isdisjoint(map(id, saved.given)):
-            return not (saved.outline.has_gradients and following._was_given_a_nan())
-        if spoils_state(saved.outline, following.faults()):
+        outline, following = self.saved.outline, set(map(id, self._following))
+        pairs = zip(outline.results, self.saved.results, strict=True)
+        taken = {x for x, y in pairs if id(y) in following}.union(outline.left_behind)
+        if not outline.has_gradients or outline.is_of_keras:
             return False
-        following._is_accounted_for = not saved.outline.has_gradients
-        return True
-
-    def _was_given_a_nan(self) -> bool:
-        """In a weight or other state."""
-        given = self.saved.arguments()
-        faults = arrays.faults_by_place([given[k] for k in self.saved.outline.weights])
-        return any(counts.nan for counts in faults.values())
-
-    def _reading(self, found: Inspection, can_lose_an_update: bool, **more: Any) -> Reading:
-        self.saved.tested = found.tested
-        updates = found.updates or ([Update(False)] if can_lose_an_update else [])
-        if self.needs.gradient_norms:
-            lineage = self.order.lineages.setdefault(self._function_key, Lineage())
-            more["model"] = lineage.model_of(self.saved)
-        return Reading(found.suspects, updates=updates, **more)
+        if any(outline.results[k] in taken for k in self.faults) or (
+            outline.writes and taken.issuperset(outline.writes)
+        ):
+            return False
+        if not self.ready:
+            return True
+        # A stand-in has no end at which to raise, so it waits only for a loop that may well act.
+        updates_later = not outline.writes and (self.series.calls > 1 or outline.is_eager)
+        return is_in_a_loop(that_branches=not (self.observer in everywhere or updates_later))
 
     def recipe(self, error: Exception | None) -> Recipe:
         return JaxRecipe(self.saved, self.needs, error)

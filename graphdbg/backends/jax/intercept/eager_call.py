@@ -12,26 +12,31 @@ import numpy as np
 
 from graphdbg.backends.execution import Trouble, execute
 from graphdbg.backends.jax import arrays, private
-from graphdbg.backends.jax.check import probes, recovery
-from graphdbg.backends.jax.check.eager_lookouts import EagerLookouts
+from graphdbg.backends.jax.check.eager import EagerLookouts
+from graphdbg.backends.jax.check.results import holds_a_fault
 from graphdbg.backends.jax.graph import paths
 from graphdbg.backends.jax.integrations import keras
-from graphdbg.backends.jax.intercept.call import JaxCall, order_of
+from graphdbg.backends.jax.intercept.call import JaxCall, name_of
 from graphdbg.backends.jax.intercept.equation_log import EquationLog, Logged
 from graphdbg.backends.jax.replay.logged_program import LoggedProgram
 from graphdbg.backends.jax.replay.saved_call import SavedCall
-from graphdbg.backends.outcome import Outcome, Reading, Recipe, Replaced, Role, Update
+from graphdbg.backends.needs import NOTHING
+from graphdbg.backends.outcome import Outcome, Reading, Recipe, Replaced
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.model.graph import Graph
 from graphdbg.model.run import Failure, Run, RunBuilder
-from graphdbg.model.values import Array, NonFinite
+from graphdbg.model.values import Array
 
 MOST_EQUATIONS = 10_000
 MOST_NEW_BYTES = 1 << 25
 """Past either, a function that holds a whole training loop has its log begun anew."""
 _LOOKS_FOR_A_CLEAN_MOMENT = 20
+_NO_OPS = (
+    "{} ran no JAX op on its own thread, so nothing in it was checked. Give graphdbg the function "
+    "that runs the model, or call graphdbg.guard() with no target."
+)
 _BEGUN_ANEW = (
     "The call ran many more ops than these, which are its last. What the earlier ones made is "
     "shown as arguments."
@@ -39,19 +44,26 @@ _BEGUN_ANEW = (
 
 
 class EagerCall(JaxCall):
+    may_donate = True
+
     def __init__(
         self, observer: Observer, function: Any, args: Any, kwargs: Any, signed: Any = None
     ) -> None:
         """`signed` gives the arguments their names, if the function is only a wrapper."""
-        self._observer, self._signed = observer, signed or function
-        super().__init__(order_of(observer), getattr(self._signed, "__code__", type(self._signed)))
+        self._signed = signed or function
+        super().__init__(observer, getattr(self._signed, "__code__", type(self._signed)))
         self._function, self._args, self._kwargs = function, args, kwargs
         self.log = EquationLog()
         self._keras_models: list[Any] = []
-        self._faults: Mapping[int, NonFinite] = {}
         self._limits, self._unclean_looks = (MOST_EQUATIONS, MOST_NEW_BYTES), 0
         self._notes: list[str] = []
         self._save({}, ())
+
+    def observed(self) -> Any:
+        result = super().observed()
+        if self.needs is not NOTHING and not self.log.has_run_an_op:
+            self.observer.say_once("no ops", _NO_OPS.format(name_of(self._function)))
+        return result
 
     def fetch_names(self) -> Sequence[str]:
         return ["result"]
@@ -69,10 +81,6 @@ class EagerCall(JaxCall):
     def run_bare(self) -> Any:
         return call_from(sys._getframe(), self._function, *self._args, **self._kwargs)
 
-    @property
-    def _is_only_guarded(self) -> bool:
-        return bool(self.needs.check) and not self.needs.waits
-
     def prepare(self) -> None:
         log, in_reach = self.log, list(variables_in_reach(self._signed))
         log.known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
@@ -84,9 +92,10 @@ class EagerCall(JaxCall):
             log.add_argument(name, leaf)
         self._limits = (MOST_EQUATIONS, log.given_bytes + MOST_NEW_BYTES)
         # A guard looks into an error only if a NaN may have caused it.
-        log.explains_errors = not self._is_only_guarded
-        log.lookouts = EagerLookouts() if self.needs.may_ask_for_the_run else None
-        super().prepare()
+        log.explains_errors = not self.is_only_guarded
+        log.lookouts = (
+            EagerLookouts(self.observer.say_once) if self.needs.may_ask_for_the_run else None
+        )
 
     def run(self) -> Any:
         return self.log.listen_to(self.run_bare, None if self.needs.waits else self._keep_it_short)
@@ -98,7 +107,7 @@ class EagerCall(JaxCall):
             return
         with private.untraced():
             alive = log.alive()
-            bad = {variable for value, variable in alive if probes.holds_a_fault(value)}
+            bad = {variable for value, variable in alive if holds_a_fault(value)}
             if bad and self._unclean_looks < _LOOKS_FOR_A_CLEAN_MOMENT:
                 self._unclean_looks += 1
                 pause = MOST_EQUATIONS // _LOOKS_FOR_A_CLEAN_MOMENT + 1
@@ -108,7 +117,7 @@ class EagerCall(JaxCall):
                 # Any but a loss, a gradient or a weight may be one that is yet to be masked.
                 bad -= log.lookouts.of_the_update
                 self._save({}, [each for each in alive if each[1] not in bad])
-                self._observer.checkpoint(Outcome(self.read, super().recipe(None)))
+                self.observer.checkpoint(Outcome(self.read, super().recipe(None)))
         lasting = [*(x for x, _ in alive), *(x for x in log.given if id(x) in log.known)]
         self._limits = (MOST_EQUATIONS, sum(each.nbytes for each in lasting) + MOST_NEW_BYTES)
         self._notes, self._unclean_looks = [_BEGUN_ANEW], 0
@@ -125,50 +134,29 @@ class EagerCall(JaxCall):
             return [each for each in log.alive() if id(each[0]) not in identities]
 
         # Whatever outlives the call is state, unless it only waits for the collector.
-        if any(probes.holds_a_fault(value) for value, _ in left_behind()):
+        if any(holds_a_fault(value) for value, _ in left_behind()):
             gc.collect()
         self._save(returned, left_behind())
         self.program = tuple(each.primitive for each in log.equations)
-        if self._faults and self._is_only_guarded and self.saved.outline.has_gradients:
-            self.may_recover = recovery.loop_tests_for_nans(sys._getframe())
-            self._wait_for_recovery()
         if log.trouble.error:
             raise log.trouble.error
 
     def _save(self, returned: Mapping[str, Any], left_behind: Sequence[Logged]) -> None:
         program = LoggedProgram(self.log, returned, left_behind, self._keras_models)
-        self.saved = SavedCall(program, list(self.log.given), self.log.answers, self._notes)
+        self.saved = SavedCall(program.outline, list(self.log.given), self.log.answers, self._notes)
         self.saved.results, self._returned = program.results, returned
         if self.needs.check:
-            bad = [each if probes.holds_a_fault(each) else None for each in program.results]
-            self._faults = arrays.faults_by_place(bad)
-
-    def faults(self) -> Mapping[int, NonFinite]:
-        return self._faults
+            bad = [each if holds_a_fault(each) else None for each in program.results]
+            self.faults = arrays.faults_by_place(bad)
 
     def read(self, is_last: bool) -> Reading:
-        lookouts = self.log.lookouts
-        has_sightings = lookouts and lookouts.sightings
-        found = self._inspect(
-            lookouts.in_outline(self.saved.outline) if lookouts and has_sightings else {}
-        )
-        only_the_loss = {each.role for each in found.suspects} == {Role.RESULT}
-        if only_the_loss and not found.updates and self._skips_on_the_host():
-            found = found._replace(updates=[Update(True)])
-        pairs = zip(self._returned, self.saved.real_results(), strict=False)
-        scalars = {
-            x: y for x, y in pairs if y is not None and private.is_one_number(private.type_of(y))
-        }
+        lookouts, pairs = self.log.lookouts, zip(self._returned, self.saved.results, strict=False)
         return self._reading(
-            found,
+            list(lookouts.sightings.values()) if lookouts else [],
             can_lose_an_update=bool(lookouts and lookouts.of_the_update),
-            values={f"{name}:0": arrays.own_part(each) for name, each in scalars.items()},
+            values={f"{x}:0": y for x, y in pairs if private.is_one_number(private.type_of(y))},
             lacks_watched=bool(self.needs.watch),
         )
-
-    def _skips_on_the_host(self) -> bool:
-        trains = self.saved.outline.has_gradients and not self._was_given_a_nan()
-        return trains and recovery.function_tests_for_nans(self._function)
 
     def recipe(self, error: Exception | None) -> Recipe:
         if error:
@@ -191,7 +179,7 @@ class UntraceableCall(EagerCall):
         raise self._errors.pop()
 
     def recipe(self, error: Exception | None) -> Recipe:
-        unjitted = EagerCall(self._observer, self._function, self._args, self._kwargs)
+        unjitted = EagerCall(self.observer, self._function, self._args, self._kwargs)
         unjitted.log.is_dry, unjitted.needs = True, self.needs
         return _UnjittedRecipe(unjitted, Failure(type(error).__name__, str(error), None))
 
@@ -208,7 +196,7 @@ class _UnjittedRecipe:
             return execute(self._call, self._call.needs).recipe
 
     def run(self, thorough: bool) -> Run:
-        if self._call._is_only_guarded:  # no value can be the cause
+        if self._call.is_only_guarded:  # no value can be the cause
             return RunBuilder().build(Graph(()), (), {}, self._failure)
         run = self._recipe.run(thorough)
         return replace(run, error=self._failure._replace(node=run.error and run.error.node))

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import arrays, integrations, private
-from graphdbg.backends.jax.check.eager_lookouts import EagerLookouts
+from graphdbg.backends.jax.check.eager import EagerLookouts
 from graphdbg.backends.jax.graph.flatten import CALLBACKS
 from graphdbg.backends.jax.intercept import callbacks
 from graphdbg.backends.shared.patches import Installation, patch
@@ -79,7 +79,7 @@ class EquationLog:
         """Forgets the ops so far. What they have made comes from outside from now on."""
         self._start()
         if self.lookouts:
-            self.lookouts = EagerLookouts()
+            self.lookouts.forget()
 
     def add_argument(self, name: str, value: Any) -> Any:
         kept = value.copy() if isinstance(value, np.ndarray) else value
@@ -130,12 +130,10 @@ class EquationLog:
         return made if primitive.multiple_results else made[0]
 
     def _on_arrays(self, primitive: Any, args: Sequence[Any], parameters: Any) -> Any:
-        equation = None
+        equation, lasting = None, args
         with self.trouble:
             equation = private.new_equation(primitive, list(map(self.atom, args)), parameters)
-            self._save_from_donation(args, parameters.get("donated_invars", ()))
-            if self.lookouts and equation.outvars:
-                self.lookouts.before(equation, args)
+            lasting = self._saved_from_donation(args, private.donated_places(parameters))
         if equation is None:
             return self._run(primitive, args, parameters, None)
         if self.is_dry and (primitive.name in CALLBACKS or equation.effects):
@@ -146,9 +144,9 @@ class EquationLog:
             self.equations.append(equation)
             self.failed = []
         self._note(made, equation.outvars, args)
-        if self.lookouts:
+        if self.lookouts and equation.outvars:
             with self.trouble:
-                self.lookouts.after(equation, made)
+                self.lookouts.look_at(equation, lasting, made)
         return made
 
     def _note(self, made: Sequence[Any], variables: Sequence[Any], args: Sequence[Any]) -> None:
@@ -198,11 +196,14 @@ class EquationLog:
             self.failed, self.is_dry = [*self.equations[count:], *self.failed], False
             del self.equations[count:]
 
-    def _save_from_donation(self, args: Sequence[Any], donated: Sequence[bool]) -> None:
-        doomed = {id(each) for each, is_donated in zip(args, donated, strict=False) if is_donated}
-        if doomed and (places := {k for k, x in enumerate(self.given) if id(x) in doomed}):
-            with private.untraced():
-                self.given = arrays.with_copies(self.given, places)
+    def _saved_from_donation(self, args: Sequence[Any], donated: Sequence[int]) -> Sequence[Any]:
+        if not donated:
+            return args
+        with private.untraced():
+            lasting = arrays.with_copies(args, donated)
+        copies = {id(args[k]): lasting[k] for k in donated}
+        self.given = [copies.get(id(each), each) for each in self.given]
+        return lasting
 
     def listen_to(self, function: Callable[[], Any], after_each: Callable[[], None] | None) -> Any:
         trace, release = _thread.trace, _patches.acquire()

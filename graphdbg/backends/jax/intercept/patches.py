@@ -13,12 +13,9 @@ from typing import Any
 import jax
 
 from graphdbg.backends.jax import private
-from graphdbg.backends.jax.intercept.functions import (
-    CompiledFunction,
-    JittedFunction,
-    call_plain,
-    name_of,
-)
+from graphdbg.backends.jax.intercept.call import everywhere, name_of
+from graphdbg.backends.jax.intercept.eager_call import EagerCall
+from graphdbg.backends.jax.intercept.functions import CompiledFunction, JittedFunction
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.patches import Installation, census, patch
@@ -39,7 +36,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_everywhere: list[Observer] = []
 _stages: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """For a lowered function, what it was traced as; for a compiled one, its `CompiledFunction`."""
 
@@ -48,8 +44,8 @@ def _observer() -> Observer | None:
     """The runtime's own threads run callbacks in the midst of a call."""
     if _thread.observers:
         return _thread.observers[-1]
-    is_a_part = not _everywhere or threading.current_thread().name.startswith("Dummy-")
-    return None if is_a_part else _everywhere[-1]
+    is_a_part = not everywhere or threading.current_thread().name.startswith("Dummy-")
+    return None if is_a_part else everywhere[-1]
 
 
 def call_observed(observer: Observer, call: Callable[[], Any]) -> Any:
@@ -66,8 +62,8 @@ def find_runs(observer: Observer) -> Callable[[], None]:
     """On every thread, until the function that it returns is called."""
     undoing = ExitStack()
     undoing.callback(install())
-    _everywhere.append(observer)
-    undoing.callback(_everywhere.remove, observer)
+    everywhere.append(observer)
+    undoing.callback(everywhere.remove, observer)
     return undoing.close
 
 
@@ -86,7 +82,7 @@ def _patch_jit(undoing: ExitStack) -> None:
 
     def divert(jitted: Any) -> None:
         if private.is_from_jit(jitted):
-            function = JittedFunction(jitted)
+            function = JittedFunction(private.Definition(jitted))
             if private.is_the_programs(function.definition.function):
                 private.divert(jitted, partial(_on_call, function))
                 diverted.add(jitted)
@@ -133,7 +129,7 @@ def _as_a_run(function: Any, signed: Any = None) -> Any:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if (observer := _observer()) and private.is_top_level():
-            return call_plain(observer, function, args, kwargs, signed)
+            return EagerCall(observer, function, args, kwargs, signed).observed()
         return function(*args, **kwargs)
 
     return call

@@ -12,12 +12,9 @@ import jax
 
 from graphdbg.backends.jax import integrations, private
 from graphdbg.backends.jax.intercept import patches
-from graphdbg.backends.jax.intercept.functions import (
-    CompiledFunction,
-    JittedFunction,
-    call_plain,
-    name_of,
-)
+from graphdbg.backends.jax.intercept.call import name_of
+from graphdbg.backends.jax.intercept.eager_call import EagerCall
+from graphdbg.backends.jax.intercept.functions import CompiledFunction, JittedFunction
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.callers import call_from
@@ -88,7 +85,7 @@ class _Function(StandIn):
         return call_from(sys._getframe(), target, *args, **kwargs)
 
     def _graphdbg_run(self, args: Any, kwargs: Any) -> Any:
-        return call_plain(self._graphdbg_observer, self._graphdbg_target, args, kwargs)
+        return EagerCall(self._graphdbg_observer, self._graphdbg_target, args, kwargs).observed()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_bound = instance is not None and hasattr(type(self._graphdbg_target), "__get__")
@@ -102,7 +99,7 @@ class _Function(StandIn):
 class _Jitted(_Function):
     def __init__(self, target: Any, watch: _Watch) -> None:
         super().__init__(target, watch)
-        vars(self)["_graphdbg_function"] = JittedFunction(target)
+        vars(self)["_graphdbg_function"] = JittedFunction(private.Definition(target))
 
     def _graphdbg_run(self, args: Any, kwargs: Any) -> Any:
         function, observer = self._graphdbg_function, self._graphdbg_observer

@@ -31,12 +31,12 @@ class JaxRecipe:
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
-            with private.on_our_own(self._saved.program.has_x64):
+            with private.on_our_own(self._saved.outline.has_x64):
                 self._run = self._timed() if self._needs.timings else self._as_it_was()
         return self._run
 
     def replay(self, replaced: Replaced) -> Run:
-        with private.on_our_own(self._saved.program.has_x64):
+        with private.on_our_own(self._saved.outline.has_x64):
             return self._replayed(replaced)[0]
 
     def _timed(self) -> Run:

@@ -1,12 +1,17 @@
-"""The arguments and results of one call, saved for as long as a replay may need them."""
+"""The arguments and results of one call, saved for as long as a replay may need them.
 
-from collections.abc import Callable, Hashable, Sequence
+What a call donates is copied first. On a CPU that costs a small step as much as the step itself.
+But there a step always gives the same bits, so the copy is made only now and then, and at a fault
+the steps since are repeated. What they give is used only if it ends in the call's real results.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.graph.instructions import Instruction, Value
@@ -17,14 +22,16 @@ from graphdbg.model.graph import Kind
 
 LARGE_BYTES = 1 << 25
 """A call that takes and gives more is not held while the next one runs."""
-_MOST_PACKED_ELEMENTS = 1 << 15
+MOST_REPEATS = 64
 
 
 class SavingPlan:
     """Which of a program's arguments may not last, and so must be copied."""
 
-    def __init__(self, outline: Outline, donated: Sequence[int], references: Sequence[int]) -> None:
-        self.donated, self.references = donated, references
+    def __init__(
+        self, outline: Outline, traced: private.TracedFunction, donated: Sequence[int]
+    ) -> None:
+        self.traced, self.donated = traced, donated
         arguments, written = outline.arguments, set(outline.writes.values())
         batch = [k for k, x in enumerate(arguments) if x not in written and _may_be_a_batch(x)]
         batch = [k for k in batch if k not in donated]
@@ -33,13 +40,10 @@ class SavingPlan:
         self.borrowed = batch if jax.default_backend() == "cpu" else []
         """On a CPU, `device_put` may share the memory of a buffer that a loader then refills."""
         self.borrows_much = sum(_bytes_of(arguments[k]) for k in self.borrowed) > LARGE_BYTES
-        packs: dict[Hashable, list[int]] = {}
-        for k in donated:
-            aval = arguments[k].avals[0]
-            is_small = isinstance(aval.dtype, np.dtype) and aval.size < _MOST_PACKED_ELEMENTS
-            packs.setdefault((aval.shape, aval.dtype) if is_small else k, []).append(k)
-        self.packs = list(packs.values())
-        """Small donated arrays of one type are copied into one, as each new array costs time."""
+        self.sizes = list(map(_bytes_of, arguments))
+        self.scalars = [k for k, x in enumerate(outline.results) if private.is_one_number(*x.avals)]
+        is_alone_on_a_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
+        self.can_repeat = bool(donated) and is_alone_on_a_cpu and not self.is_large
 
 
 def _may_be_a_batch(argument: Instruction) -> bool:
@@ -53,20 +57,43 @@ def _bytes_of(instruction: Instruction) -> int:
     return int(aval.size * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
 
 
-@jax.jit  # type: ignore[untyped-decorator]
-def _packed(packs: Sequence[Sequence[Any]]) -> list[Any]:
-    return [
-        jnp.concatenate([x if x.ndim else x[None] for x in each]) if each[1:] else each[0].copy()
-        for each in packs
-    ]
+class _Links:
+    """Which arguments are results of the call before. That seldom changes from call to call."""
+
+    def __init__(self, plan: SavingPlan, given: Sequence[Any], results: Sequence[Any]) -> None:
+        places = {id(each): k for k, each in enumerate(results)}
+        self.plan = plan
+        self.sources = {k: places[id(x)] for k, x in enumerate(given) if id(x) in places}
+        self.others = [k for k in range(len(given)) if k not in self.sources]
+        self.donated = [k for k in plan.donated if k not in self.sources]
+        self.bytes = sum(plan.sizes[k] for k in self.others)
+
+    def fit(self, plan: SavingPlan, given: Sequence[Any], results: Sequence[Any]) -> bool:
+        taken = map(given.__getitem__, self.sources)
+        made = map(results.__getitem__, self.sources.values())
+        return plan is self.plan and bool(self.sources) and all(map(operator.is_, taken, made))
 
 
-class Replayable(Protocol):
-    @property
-    def outline(self) -> Outline: ...
+class _Step(NamedTuple):
+    """As much of an earlier call as it takes to repeat it."""
 
-    @property
-    def has_x64(self) -> bool: ...
+    links: _Links
+    kept: Mapping[int, Any]
+    results: Mapping[int, Any]
+    """Some of the real ones."""
+
+    def repeat(self, earlier_results: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Its arguments and its results."""
+        plan, linked = self.links.plan, self.links.sources.items()
+        found = {**self.kept, **{k: earlier_results[source] for k, source in linked}}
+        given = _not_gone([found[k] for k in range(len(found))])
+        made = private.call_again(plan.traced, arrays.with_copies(given, plan.donated))
+        real = ((made[k], x) for k, x in self.results.items() if not arrays.is_gone(x))
+        if not all(arrays.have_the_same_bits(x, y) for x, y in real):
+            raise GraphdbgError(
+                "it donated its arguments, and earlier steps did not repeat exactly"
+            )
+        return given, made
 
 
 class SavedCall:
@@ -76,79 +103,77 @@ class SavedCall:
 
     def __init__(
         self,
-        program: Replayable,
+        outline: Callable[[], Outline],
         given: list[Any],
         answers: Sequence[Answer] = (),
         notes: Sequence[str] = (),
     ) -> None:
-        self.program, self.answers, self.notes = program, list(answers), notes
+        self._outline, self.answers, self.notes = outline, list(answers), notes
         self.given = given
         """The program's own arrays, some of which the call may have donated."""
         self.results: list[Any] = []
-        self.following: Callable[[], SavedCall | None] = lambda: None
-        """The next call, held weakly. It has copied what it donates of this one's arrays."""
-        self._results_on_host: list[Any] = []
-        self._copies: dict[int, Any] = {}
-        self._packs: list[tuple[list[int], Any]] = []
-
-    @property
-    def outline(self) -> Outline:
-        return self.program.outline
-
-    def copy(self, plan: SavingPlan, is_read_late: bool) -> None:
-        """Before the call. It does not wait for the device."""
-        given = self.given
-        self._copies = {k: given[k][...] for k in plan.references}
-        if not {private.Array}.issuperset(map(type, given)):
-            self._copies |= {k: x.copy() for k, x in enumerate(given) if isinstance(x, np.ndarray)}
-        if is_read_late:
-            self._copies |= {k: np.array(given[k]) for k in plan.borrowed if _may_share(given[k])}
-        if plan.donated:
-            can_pack = is_read_late and _is_on_one_device(given[plan.donated[0]])
-            packs = plan.packs if can_pack else [[k] for k in plan.donated]
-            made = _packed([[given[k] for k in each] for each in packs])
-            self._packs = list(zip(packs, made, strict=True))
+        self._kept = list(given)
+        self._links: _Links | None = None
+        self._earlier: list[_Step] = []
+        """The calls since the last one that copied all that it donated."""
 
     @cached_property
-    def _saved(self) -> list[Any]:
-        saved = list(self.given)
-        for places, pack in self._packs:
-            parts = np.split(arrays.on_host(pack), len(places)) if places[1:] else [pack]
-            for k, part in zip(places, parts, strict=True):
-                saved[k] = part if np.ndim(saved[k]) or not places[1:] else part[0, ...]
-        for k, copy in self._copies.items():
-            saved[k] = copy
-        return saved
+    def outline(self) -> Outline:
+        return self._outline()
 
-    def move_to_the_host(self) -> None:
-        """For a replay after the next call, whatever becomes of the program's arrays by then."""
-        if all(map(arrays.is_whole, [*self._saved, *self.results])):
-            self._saved = [
-                arrays.on_host(x) if isinstance(x, jax.Array) else x for x in self._saved
-            ]
-            self._results_on_host = list(map(arrays.on_host, self.results))
+    def copy_donated(self, plan: SavingPlan, references: Sequence[int]) -> None:
+        """Before the call. It does not wait for the device."""
+        self._kept = arrays.with_copies(self.given, plan.donated)
+        for k in references:
+            self._kept[k] = self.given[k][...]
+
+    def link_to(self, plan: SavingPlan, last: "SavedCall | None") -> None:
+        """In place of `copy_donated`. The function's `last` call has been read."""
+        self._earlier = last._as_steps() if last else []
+        results, links = (last.results, last._links) if last and self._earlier else ([], None)
+        if not (links and links.fit(plan, self.given, results)):
+            links = _Links(plan, self.given, results)
+        self._links, self._kept = links, arrays.with_copies(self.given, links.donated)
+
+    def _as_steps(self) -> list[_Step]:
+        """Empty if it is time for a new copy."""
+        if self._links is None or len(self._earlier) + 1 >= MOST_REPEATS:
+            return []
+        steps = [*self._earlier, self._as_a_step(self._links, self._links.plan.scalars)]
+        is_too_much = sum(each.links.bytes for each in steps[1:]) > LARGE_BYTES
+        return [] if is_too_much or arrays.any_gone([*steps[-1].kept.values()]) else steps
+
+    def _as_a_step(self, links: _Links, results: Iterable[int]) -> _Step:
+        kept = {k: self._kept[k] for k in links.others}
+        return _Step(links, kept, {k: self.results[k] for k in results})
+
+    def copy_refillable(self, plan: SavingPlan) -> None:
+        """Before the program goes on, and may refill the memory behind a batch."""
+        if not {private.Array}.issuperset(map(type, self.given)):
+            self._kept = [x.copy() if isinstance(x, np.ndarray) else x for x in self._kept]
+        for k in plan.borrowed:
+            if _may_share(self.given[k]):
+                self._kept[k] = np.array(self.given[k])
 
     def arguments(self) -> Sequence[Any]:
         """As they were before the call."""
-        found = self._restored(self._saved)
-        if arrays.any_gone(found):
-            raise GraphdbgError("the program has deleted or donated an argument since the call")
-        return found
+        if self._links and self._earlier:
+            results: list[Any] = []
+            for step in (*self._earlier, self._as_a_step(self._links, range(len(self.results)))):
+                given, results = step.repeat(results)
+            self._kept, self._earlier = given, []
+        self._links = None  # the next call may well be asked too, so it makes a copy
+        return _not_gone(self._kept)
 
     def real_results(self) -> Sequence[Any]:
-        """With None for those that are gone for good."""
-        found = self._results_on_host or self._restored(self.results)
-        return [None if arrays.is_gone(each) else each for each in found]
+        """With None for those that the program has deleted or donated since."""
+        return [None if arrays.is_gone(each) else each for each in self.results]
 
-    def result(self, place: int) -> Any:
-        found = self.results[place]
-        return self.real_results()[place] if arrays.is_gone(found) else found
 
-    def _restored(self, values: list[Any]) -> list[Any]:
-        if (following := self.following()) is None or not arrays.any_gone(values):
-            return values
-        copies = dict(zip(map(id, following.given), following._saved, strict=True))
-        return [copies.get(id(x), x) if arrays.is_gone(x) else x for x in values]
+def _not_gone(arguments: list[Any]) -> list[Any]:
+    if arrays.any_gone(arguments):
+        raise GraphdbgError("the program has deleted or donated an argument since the call")
+    return arguments
 
 
 def _may_share(value: Any) -> bool:
@@ -156,7 +181,3 @@ def _may_share(value: Any) -> bool:
     if type(value) is not private.Array or value.is_deleted():  # `is_ready` would then crash
         return False
     return bool(value.is_fully_addressable and value.is_ready())
-
-
-def _is_on_one_device(value: Any) -> bool:
-    return type(value) is private.Array and value.sharding.num_devices == 1

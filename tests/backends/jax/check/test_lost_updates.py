@@ -61,7 +61,7 @@ def second_looks(monkeypatch):
     """Each time that a part of a step is computed again."""
     looks, start = [], lookouts._Look.start
     monkeypatch.setattr(
-        lookouts._Look, "start", lambda x, y: looks.extend(x.places[:1]) or start(x, y)
+        lookouts._Look, "start", lambda x, *y: looks.extend(list(x.places)[:1]) or start(x, *y)
     )
     return looks
 

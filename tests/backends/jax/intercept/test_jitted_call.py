@@ -53,12 +53,12 @@ def test_training_gives_the_same_bits(jitted, usual_compiler):
 
 
 @pytest.mark.parametrize("bad", [2, 7])
-def test_a_check_that_is_read_late_blames_the_right_run(jitted, bad):
-    stand_in = graphdbg.guard(jitted)
+def test_a_check_that_is_read_late_blames_the_right_run(jitted, bad, request):
+    stand_in, is_kept = graphdbg.guard(jitted), request.node.callspec.params["jitted"] == "kept"
     with pytest.raises(graphdbg.NumericsError) as raised:
         train(stand_in, 50, bad)
     run = graphdbg.open_dump(raised.value.dump_path).latest
-    assert (run.number, stand_in.run_call_count) == (bad, bad + 1)
+    assert (run.number, stand_in.run_call_count) == (bad, bad + is_kept)
     assert run.tensor("weights").tolist() == train(jitted, bad)[-1].tolist()
     assert blamed(raised.value).endswith("# the log") and not run.notes
 
@@ -77,9 +77,9 @@ def test_the_last_call_is_checked_when_the_stand_in_goes(jitted, tmp_path, capsy
 def test_the_last_call_is_checked_at_exit(tmp_path):
     source = """
     import graphdbg, jax
-    from graphdbg.backends.jax.intercept import jitted_call
+    from graphdbg.backends.jax.intercept import call
 
-    jitted_call.PATIENCE_SECONDS = 0
+    call.PATIENCE_SECONDS = 0
     step = graphdbg.guard(jax.jit(lambda x: jax.numpy.log(x)))
     print(step(1.0), step(-1.0))
     """
