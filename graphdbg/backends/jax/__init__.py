@@ -4,16 +4,16 @@ A jitted call is always made by the program's own executable, since any change t
 function can change its rounding. Its jaxpr comes from JAX's own cache, and `graph/` turns that
 into instructions, with calls inlined and `shard_map` spelt out for each shard.
 
-All else works from those instructions. `replay/` runs them one by one. `check/` traces them into
-small compiled functions, from which XLA drops whatever a check does not need. `program.py` holds
+All else works from those instructions. `replay/` runs them one by one. `check/` compiles the
+slices of them that a check needs. `program.py` holds
 what is worked out once for each signature.
 
 With no target, `intercept/` diverts each of the program's jitted functions in place, since most
 of them exist before the watching begins. A plain function runs under a JAX trace that makes no
 tracers and logs each primitive as an equation, so that the same replay serves it.
 
-Donated arguments are copied before every call. To recompute them at a fault would be cheaper on a
-CPU, but a replay could then be compared only with another recomputation.
+A call is read once the next has been dispatched, so that the host does not wait for the device.
+But if the next call donates, it is read just before: a replay is always held against real results.
 """
 
 import sys

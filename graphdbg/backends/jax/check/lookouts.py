@@ -21,6 +21,8 @@ NOTICEABLE_WORK = 10**9
 _LEAST_WORK = 100
 """Of an op, however small."""
 _NOTICEABLE_SHARE = 0.2
+_FIRST_TALLY = np.array([[0], [1], [0]], np.int32)
+"""Its rows say whether a place was ever bad, whether it always was, and how often of late."""
 _TWICE = (
     "About {share:.0%} of a compiled function is computed twice, which makes it slower. Only that "
     "shows whether a NaN vanishes in {name}, since the function does not return that op's input."
@@ -73,8 +75,6 @@ class Lookouts:
 
 
 class _Look:
-    """A tally has three rows: was the place ever bad, was it always, and how often of late."""
-
     def __init__(self, outline: Outline, places: Sequence[HidingPlace]) -> None:
         self._outline, self.places = outline, {each.value: each for each in places}
         self._slice = Slice(outline, self.places)
@@ -94,7 +94,7 @@ class _Look:
 
     def _tallies(self, arguments: Sequence[Any]) -> Any:
         """They are joined, since each result of a compiled function costs time."""
-        first = [np.int32([[0], [1], [0]]).repeat(_chains(x), 1) for x in self.places.values()]
+        first = [_FIRST_TALLY.repeat(_chains(each), 1) for each in self.places.values()]
         probe = Probe(self.places, first, self._add, sees_each_condition=False)
         seen = self._slice.evaluate(arguments, probe).seen
         return jnp.where(seen.is_blind, -1, jnp.concatenate(seen.tally, 1))

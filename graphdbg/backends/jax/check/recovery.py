@@ -9,8 +9,6 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.outcome import Role, Suspect, Update
@@ -57,4 +55,4 @@ class Recovery:
 
 def _checksums(values: Iterable[Any]) -> set[int]:
     floats = (arrays.own_part(each) for each in values if arrays.holds_floats(each))
-    return {zlib.crc32(np.ravel(each).view(np.uint8)) for each in floats}
+    return {zlib.crc32(each.tobytes()) for each in floats}

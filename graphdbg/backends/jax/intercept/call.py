@@ -3,13 +3,12 @@
 import re
 import threading
 import weakref
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 
-from graphdbg.backends.execution import Execution, observe
+from graphdbg.backends.execution import DirectCall, Execution, observe
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check import findings
 from graphdbg.backends.jax.check.hiding_places import Handling
@@ -82,7 +81,7 @@ everywhere: list[Observer] = []
 _orders: weakref.WeakKeyDictionary[Observer, CallOrder] = weakref.WeakKeyDictionary()
 
 
-class JaxCall(Execution):
+class JaxCall(Execution, DirectCall):
     saved: SavedCall
     needs = NOTHING
     may_donate = False
@@ -133,9 +132,6 @@ class JaxCall(Execution):
     def is_only_guarded(self) -> bool:
         return bool(self.needs.check) and not self.needs.waits
 
-    @abstractmethod
-    def run_bare(self) -> Any: ...
-
     def _reading(
         self,
         sightings: Sequence[Sighting],
@@ -175,11 +171,11 @@ class JaxCall(Execution):
             outline.writes and taken.issuperset(outline.writes)
         ):
             return False
-        if not self.ready:
-            return True
+        if not self.ready or self.observer in everywhere:
+            return not self.ready or is_in_a_loop()
         # A stand-in has no end at which to raise, so it waits only for a loop that may well act.
-        updates_later = not outline.writes and (self.series.calls > 1 or outline.is_eager)
-        return is_in_a_loop(that_branches=not (self.observer in everywhere or updates_later))
+        may_be_called_once = self.series.calls == 1
+        return not may_be_called_once and is_in_a_loop(that_branches=bool(outline.writes))
 
     def recipe(self, error: Exception | None) -> Recipe:
         return JaxRecipe(self.saved, self.needs, error)

@@ -3,14 +3,13 @@
 import gc
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
 
-from graphdbg.backends.execution import Trouble, execute
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.check.eager import EagerLookouts
 from graphdbg.backends.jax.check.results import holds_a_fault
@@ -21,12 +20,10 @@ from graphdbg.backends.jax.intercept.equation_log import EquationLog, Logged
 from graphdbg.backends.jax.replay.logged_program import LoggedProgram
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import NOTHING
-from graphdbg.backends.outcome import Outcome, Reading, Recipe, Replaced
+from graphdbg.backends.outcome import Outcome, Reading, Recipe
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
 from graphdbg.backends.shared.callers import call_from
-from graphdbg.model.graph import Graph
-from graphdbg.model.run import Failure, Run, RunBuilder
 from graphdbg.model.values import Array
 
 MOST_EQUATIONS = 10_000
@@ -178,28 +175,11 @@ class UntraceableCall(EagerCall):
         # Its traceback will hold this object, which must not hold it in turn.
         raise self._errors.pop()
 
-    def recipe(self, error: Exception | None) -> Recipe:
-        unjitted = EagerCall(self.observer, self._function, self._args, self._kwargs)
-        unjitted.log.is_dry, unjitted.needs = True, self.needs
-        return _UnjittedRecipe(unjitted, Failure(type(error).__name__, str(error), None))
+    def run(self) -> Any:
+        log, unjitted = self.log, super().run_bare
+        log.listen_to(lambda: log.find_the_failing_op(unjitted), None)
+        return self.run_bare()
 
-
-class _UnjittedRecipe:
-    """Only a run without `jit` shows what the op that raised was given."""
-
-    def __init__(self, call: EagerCall, failure: Failure) -> None:
-        self._call, self._failure = call, failure
-
-    @cached_property
-    def _recipe(self) -> Recipe:
-        with jax.disable_jit():
-            return execute(self._call, self._call.needs).recipe
-
-    def run(self, thorough: bool) -> Run:
-        if self._call.is_only_guarded:  # no value can be the cause
-            return RunBuilder().build(Graph(()), (), {}, self._failure)
-        run = self._recipe.run(thorough)
-        return replace(run, error=self._failure._replace(node=run.error and run.error.node))
-
-    def replay(self, replaced: Replaced) -> Run:
-        return self._recipe.replay(replaced)
+    def can_replay(self, error: Exception) -> bool:
+        """No value can be the cause, and a guard looks for nothing else."""
+        return not self.is_only_guarded
