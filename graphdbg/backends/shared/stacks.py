@@ -106,20 +106,9 @@ def is_in_a_loop(that_branches: bool = False) -> bool:
             end = max((x.offset for x in jumps if x.argval <= each.f_lasti), default=None)
             if any("_IF_" in x.opname and (end is None or x.offset < end) for x in jumps):
                 that_branches = False
-            if end is not None:
-                return not that_branches
+            if end is not None and not that_branches:
+                return True
     return False
-
-
-def may_branch_on_the_result() -> bool:
-    """Whether the call in progress was made from a loop that goes on to make a decision."""
-    return any(
-        start <= each.f_lasti < x.offset <= end and "POP_JUMP" in x.opname
-        for each, _ in traceback.walk_stack(None)
-        if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK
-        for start, end in _loops_in(each.f_code)
-        for x in dis.get_instructions(each.f_code)
-    )
 
 
 def is_in_a_line_search() -> bool:

@@ -61,7 +61,7 @@ class HandedOver:
             may_drop = stacks.is_in_a_loop()
         else:
             is_tried = is_a_score and (alternates or self._is_lost or not used)
-            may_drop = is_tried and stacks.may_branch_on_the_result()
+            may_drop = is_tried and stacks.is_in_a_loop(that_branches=True)
         if is_fed_back or not may_drop:
             return []
         if not all_finite(call.variables(sorted(used)).values()):
