@@ -3,7 +3,6 @@ import gc
 import os
 import signal
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -12,10 +11,8 @@ from hypothesis import HealthCheck, settings
 from graphdbg.session.debugger.observer import Debugger
 from graphdbg.session.process import exits
 
-pytest_plugins = ["tests.frameworks", "tests.forking", "tests.scheduling"]
+pytest_plugins = ["tests.frameworks", "tests.forking", "tests.savings", "tests.scheduling"]
 
-# With a worker on each core, idle threads that spin would only take time from the other worker.
-os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # A background job starts with these ignored, and the programs under test would inherit that.
@@ -32,36 +29,6 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """Importing the frameworks makes millions of objects, which the collector would go over."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.enable()
-
-
-@pytest.fixture(scope="module", autouse=True)
-def heap_stays_small():
-    """Hides what a file's tests have imported or cached, as `small_heap` does at the start."""
-    yield
-    gc.collect()
-    gc.freeze()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def small_heap():
-    """Hides the imported frameworks from the collector and from graphdbg's searches of the heap.
-
-    They are millions of objects, and each guard with no target would take seconds to pass them.
-    """
-    gc.freeze()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gc, "get_freeze_count", lambda: 0)
-        yield
-
-
 @pytest.fixture(scope="session", autouse=True)
 def quiet_exit():
     """Each debugger that a test has left in the midst of a search would say so at exit."""
@@ -74,13 +41,15 @@ def quiet_exit():
     atexit.unregister(exits._set_status)
 
 
-@pytest.fixture(autouse=True)
-def prompt_collection():
-    """To free a dataset's iterator can take TensorFlow as long as the iterator has lived."""
-    started = time.monotonic()
-    yield
-    if time.monotonic() - started > 0.5:
-        gc.collect()
+@pytest.fixture(scope="session", autouse=True)
+def no_hurry():
+    """What graphdbg says or gives up only when work takes long must not depend on the machine."""
+    from tests.forking import TIME_LIMITS
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [*TIME_LIMITS, "graphdbg.ui.screen.view._SCAN_SECONDS"]:
+            patch.setattr(name, 3600)
+        yield
 
 
 @pytest.fixture(autouse=True)

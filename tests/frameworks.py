@@ -79,13 +79,18 @@ def wanted_in(text, absent=ABSENT):
     return None
 
 
-def _skip_if_excused(report, error, outputs=()):
+def _excuse(error, outputs=()):
+    """The absent module for want of which a test has failed, if any."""
     texts = ["".join(traceback.format_exception(error)), *outputs]
     if name := next(filter(None, map(wanted_in, texts)), None):
         # A fixture of a whole module raises this same error for each later test.
         error.add_note(f"No module named '{name}'")
-        report.outcome = "skipped"
-        report.longrepr = (report.fspath, 1, f"Skipped: {name}{_NOT_INSTALLED}")
+    return name
+
+
+def _skip(report, name):
+    report.outcome = "skipped"
+    report.longrepr = (report.fspath, 1, f"Skipped: {name}{_NOT_INSTALLED}")
 
 
 def pytest_addoption(parser):
@@ -106,7 +111,8 @@ def pytest_make_collect_report():
     report = yield
     if report.failed and ABSENT:
         error = report.call.excinfo.value
-        _skip_if_excused(report, error.__cause__ or error)
+        if name := _excuse(error.__cause__ or error):
+            _skip(report, name)
     return report
 
 
@@ -116,10 +122,15 @@ def pytest_runtest_setup():
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(call):
+def pytest_runtest_makereport(item, call):
+    name = None
+    if ABSENT and call.excinfo and not call.excinfo.errisinstance(pytest.skip.Exception):
+        said = [text for _, kind, text in item._report_sections if kind == "stderr"]
+        if name := _excuse(call.excinfo.value, [*_outputs_of_children, *said]):
+            call.excinfo = None  # or pytest would take a tenth of a second to lay out the failure
     report = yield
-    if report.failed and call.excinfo and ABSENT:
-        _skip_if_excused(report, call.excinfo.value, [*_outputs_of_children, report.capstderr])
+    if name:
+        _skip(report, name)
     return report
 
 

@@ -3,9 +3,11 @@
 import gc
 import inspect
 import os
+import socket
 import subprocess
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pyte
 
 import graphdbg
 from graphdbg.commands.registry import console_for
+from graphdbg.commands.shell.console import PROMPT
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.display import Display
 from graphdbg.commands.state.run_source import DumpFolder, RunSource
@@ -25,6 +28,8 @@ from tests.forking import interpreter
 from tests.frameworks import note_output
 
 ROOT = Path(__file__).parents[1]
+PATIENCE_SECONDS = 300
+"""Only a test that fails waits this long, however busy the machine is."""
 
 
 def started(engine):
@@ -81,7 +86,7 @@ def script(folder, source, name="program.py"):
     return path
 
 
-def python(*arguments, typed="", timeout=240, preload=None, **options):
+def python(*arguments, typed="", timeout=PATIENCE_SECONDS, preload=None, **options):
     """With `preload`, a name in `forking.BUNDLES`, the program finds those modules imported."""
     done = subprocess.run(
         [*interpreter(preload, options.get("env")), *map(str, arguments)],
@@ -101,6 +106,8 @@ def shell(*arguments, **options):
 
 class Terminal:
     """A Python program in a pseudo-terminal, and the screen that it draws."""
+
+    prompt = PROMPT
 
     def __init__(self, *arguments, columns=100, lines=30, program=None, preload=None, **variables):
         environment = {**os.environ, "TERM": "xterm-256color", "LC_ALL": "C.UTF-8", **variables}
@@ -137,30 +144,54 @@ class Terminal:
         self._stream.feed(data)
         return True
 
+    @property
+    def typed(self):
+        """The cursor's line up to the cursor. None in the midst of drawing, which hides it."""
+        cursor = self.screen.cursor
+        return None if cursor.hidden else self.screen.display[cursor.y][: cursor.x]
+
     def wait_until(self, condition, what="the condition"):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while not condition():
             alive = self._read()
             assert condition() or (alive and time.monotonic() < deadline), f"{what}?\n{self.text}"
 
-    def expect(self, text):
-        self.wait_until(lambda: text in self.text, repr(text))
+    def expect(self, text="", typed=""):
+        """Waits until the text is on show, and the program has drawn all and waits at its prompt.
+
+        Only then, or after `exit_status`, may a test look at `text`, `screen` or `raw`.
+        """
+        line = self.prompt + typed
+        self.wait_until(lambda: self.typed == line and text in self.text, f"{text!r} and {line!r}")
 
     def press(self, keys):
         self.child.send(keys)
 
-    def enter(self, typed, expected):
-        self.press(typed + "\r")
+    def enter(self, typed, expected=""):
+        """Waits for the echo, so that the prompt before it cannot pass for the one after it."""
+        line = (self.typed or "").removeprefix(self.prompt) + typed
+        self.press(typed)
+        self.expect(typed=line)
+        self.press("\r")
         self.expect(expected)
 
     def exit_status(self):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while self._read():
             assert time.monotonic() < deadline, self.text
         self.child.close()
         return (
             self.child.exitstatus if self.child.signalstatus is None else -self.child.signalstatus
         )
+
+
+@contextmanager
+def reserved_port():
+    """On the loopback. A server may listen on it, but the system gives it to nobody else."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def run_python(folder, source, *launcher, **options):

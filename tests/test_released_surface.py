@@ -29,6 +29,10 @@ DOCUMENTED_MEMBERS = {
     "location": "file line function",
     "datum": "node_name output_slot tensor_name iteration op_type device_name watch_key timestamp "
     "dump_size_bytes get_tensor",
+    "graphdbg.DebugDumpDir": "dumped_tensor_data size t0 core_metadata run_fetches_info "
+    "run_feed_keys_info python_graph",
+    "graphdbg.DebugTensorDatum": "node_name output_slot tensor_name debug_op watch_key device_name "
+    "timestamp extended_timestamp file_path",
 }
 
 
@@ -119,6 +123,8 @@ def objects_of_a_hunt(root):
     run = dump.latest
     node = run.node("log")
     found = [error, wrapped, dump, run, run.graph, run.records[0], node, node.location, data[0]]
+    found.append(graphdbg.DebugDumpDir(root))
+    found.append(graphdbg.DebugTensorDatum(root, "_tfdbg_device_,job_a/x_0_DebugIdentity_1"))
     return dict(zip(DOCUMENTED_MEMBERS, found, strict=True))
 
 

@@ -53,66 +53,36 @@ def _load(root: Path, path: Path) -> Array | InconvertibleTensorProto:
 
 
 class DebugTensorDatum:
-    """One execution of one debug op on one tensor."""
+    """One execution of one debug op on one tensor.
+
+    `timestamp` is in microseconds since the epoch, and `extended_timestamp` adds a suffix where two
+    executions share it.
+    """
 
     def __init__(
         self, dump_root: str | os.PathLike[str], debug_dump_rel_path: str | os.PathLike[str]
     ) -> None:
         self._root = Path(dump_root)
-        self._file = files.tensor_file(self._root, Path(os.path.normpath(debug_dump_rel_path)))
-        self._file_path = os.path.join(dump_root, debug_dump_rel_path)
+        self._describe(files.tensor_file(self._root, Path(os.path.normpath(debug_dump_rel_path))))
+        self.file_path = os.path.join(dump_root, debug_dump_rel_path)
+
+    def _describe(self, file: files.TensorFile) -> None:
+        self.node_name, self.output_slot, self.debug_op = file.node, file.slot, file.debug_op
+        self.tensor_name = f"{file.node}:{file.slot}"
+        self.watch_key = f"{self.tensor_name}:{file.debug_op}"
+        self.timestamp, self.extended_timestamp = file.timestamp, file.extended_timestamp
+        self.device_name, self._path = file.device, file.path
 
     def __repr__(self) -> str:
         return f"<DebugTensorDatum {self.watch_key} on {self.device_name} at {self.timestamp}>"
 
     def get_tensor(self) -> Array | InconvertibleTensorProto:
-        return _load(self._root, self._file.path)
-
-    @property
-    def node_name(self) -> str:
-        return self._file.node
-
-    @property
-    def output_slot(self) -> int:
-        return self._file.slot
-
-    @property
-    def tensor_name(self) -> str:
-        return f"{self.node_name}:{self.output_slot}"
-
-    @property
-    def debug_op(self) -> str:
-        return self._file.debug_op
-
-    @property
-    def watch_key(self) -> str:
-        return f"{self.tensor_name}:{self.debug_op}"
-
-    @property
-    def device_name(self) -> str:
-        return self._file.device
-
-    @property
-    def timestamp(self) -> int:
-        """Microseconds since the epoch."""
-        return self._file.timestamp
-
-    @property
-    def extended_timestamp(self) -> str:
-        """The timestamp, with a suffix where two executions share it."""
-        return self._file.extended_timestamp
-
-    @property
-    def file_path(self) -> str:
-        return self._file_path
+        return _load(self._root, self._path)
 
     @property
     def dump_size_bytes(self) -> int | None:
         """None if the file is not there."""
-        try:
-            return self._file.path.stat().st_size
-        except OSError:
-            return None
+        return self._path.stat().st_size if self._path.exists() else None
 
 
 class RecordDatum(DebugTensorDatum):
@@ -121,13 +91,9 @@ class RecordDatum(DebugTensorDatum):
     def __init__(
         self, run: Run, record: TensorRecord, folder: Path, device: str, debug_op: str = files.VALUE
     ) -> None:
-        self._run = run
-        self._record = record
-        time = Datum(run, record).timestamp
-        self._file = files.TensorFile(
-            time, 0, record.node_name, record.output_slot, debug_op, device, str(time), folder
-        )
-        self._file_path = str(folder)
+        self._run, self._record, self.file_path = run, record, str(folder)
+        time, node, slot = Datum(run, record).timestamp, record.node_name, record.output_slot
+        self._describe(files.TensorFile(time, 0, node, slot, debug_op, device, str(time), folder))
 
     def get_tensor(self) -> Array | InconvertibleTensorProto:
         record = self._record
@@ -144,4 +110,4 @@ class RecordDatum(DebugTensorDatum):
         """What that debug op would have written; None if the tensor has no numbers."""
         if self._record.missing or not is_numeric(self._run.value(self._record).dtype):
             return None
-        return RecordDatum(self._run, self._record, self._file.path, self.device_name, debug_op)
+        return RecordDatum(self._run, self._record, self._path, self.device_name, debug_op)

@@ -29,7 +29,8 @@ class DebugDumpDir:
     """One dumped run. Given a root that holds several, the latest.
 
     `partition_graphs` stand in for graph files that the dump lacks. `validate` checks that each
-    dumped node is in its device's graph.
+    dumped node is in its device's graph. The data are oldest first, and `t0` is the first
+    timestamp. `core_metadata` and the two `_info` are lists, unless the folder holds exactly one.
     """
 
     def __init__(
@@ -41,8 +42,13 @@ class DebugDumpDir:
         folder = os.path.expanduser(dump_root)
         if not os.path.isdir(folder):
             raise FileNotFoundError(f"There is no dump folder at {folder}.")
-        self._contents = dump_contents.load(folder, list(partition_graphs or ()))
-        self._python_graph: Any = None
+        self._contents = contents = dump_contents.load(folder, list(partition_graphs or ()))
+        self.dumped_tensor_data, self.size = contents.data, len(contents.data)
+        self.t0 = contents.data[0].timestamp if contents.data else None
+        self.core_metadata = _one_or_all(contents.metadata)
+        self.run_fetches_info = _one_or_all(contents.fetches)
+        self.run_feed_keys_info = _one_or_all(contents.feed_keys)
+        self.python_graph: Any = None
         self._by_key: dict[str, list[DebugTensorDatum]] = {}
         self._by_node: dict[str, list[DebugTensorDatum]] = {}
         for datum in self._contents.data:
@@ -54,35 +60,6 @@ class DebugDumpDir:
                     f"{datum.file_path} belongs to no node in the graph of {datum.device_name}. "
                     "Pass validate=False to load it all the same."
                 )
-
-    # The run
-
-    @property
-    def dumped_tensor_data(self) -> list[DebugTensorDatum]:
-        """Oldest first."""
-        return self._contents.data
-
-    @property
-    def size(self) -> int:
-        return len(self._contents.data)
-
-    @property
-    def t0(self) -> int | None:
-        """The first timestamp."""
-        return self._contents.data[0].timestamp if self._contents.data else None
-
-    @property
-    def core_metadata(self) -> Any:
-        """Like the next two, a list unless the folder holds exactly one."""
-        return _one_or_all(self._contents.metadata)
-
-    @property
-    def run_fetches_info(self) -> Any:
-        return _one_or_all(self._contents.fetches)
-
-    @property
-    def run_feed_keys_info(self) -> Any:
-        return _one_or_all(self._contents.feed_keys)
 
     def devices(self) -> list[str]:
         return list(self._contents.devices)
@@ -268,24 +245,20 @@ class DebugDumpDir:
         partitions = self._contents.partitions
         return {device: each.plain_graph_def() for device, each in partitions.items()}
 
-    @property
-    def python_graph(self) -> Any:
-        return self._python_graph
-
     def set_python_graph(self, python_graph: Any) -> None:
-        self._python_graph = python_graph
+        self.python_graph = python_graph
 
     def node_traceback(self, element_name: str) -> tuple[tuple[Any, ...], ...]:
         """The stack that built a node, outermost first: (file, line, function, text)."""
         name, graph = split_name(element_name)[0], self._contents.graph
-        if self._python_graph is None and graph is None:
+        if self.python_graph is None and graph is None:
             raise LookupError("tfdbg's dumps hold no stacks. Call set_python_graph first.")
         if graph and name in graph.nodes:
             stack = graph.nodes[name].stack
             return tuple((*frame[:3], graph.source_line(frame)) for frame in stack)
-        if self._python_graph is None:
+        if self.python_graph is None:
             raise KeyError(f"The run has no node {name!r}.")
-        return tuple(map(tuple, self._python_graph.get_operation_by_name(name).traceback))
+        return tuple(map(tuple, self.python_graph.get_operation_by_name(name).traceback))
 
 
 def _on(device: str | None, data: Iterable[DebugTensorDatum]) -> list[DebugTensorDatum]:

@@ -72,6 +72,10 @@ _adam = updater("ApplyAdam", _ADAM_INPUTS, _adam_step, writes=3)
 
 
 class GradientDescentOptimizer:
+    _apply = staticmethod(_descend)
+    _slots: tuple[Any, ...] = ()
+    """What fills each variable that the optimizer keeps beside a trained one."""
+
     def __init__(self, learning_rate: Any, *, name: str = "GradientDescent") -> None:
         self._name, self._settings = name, {"learning_rate": learning_rate}
 
@@ -94,13 +98,20 @@ class GradientDescentOptimizer:
     def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
         updates = []
         for variable, grad in grads.items():
-            with name_scope(f"update_{variable.op.name}"):
-                updates.append(_descend(variable, cast(settings[0], variable.dtype), grad))
+            name = variable.op.name
+            with name_scope(None):
+                starts = (partial(each, variable.shape, variable.dtype) for each in self._slots)
+                slots = [Variable(each, False, name=f"{name}/{self._name}") for each in starts]
+            with name_scope(f"update_{name}"):
+                scalars = [cast(scalar, variable.dtype) for scalar in settings]
+                updates.append(self._apply(variable, *slots, *scalars, grad))
         return updates
 
 
 class AdamOptimizer(GradientDescentOptimizer):
     """Each `minimize` adds variables of its own, so make the initializer afterwards."""
+
+    _apply, _slots = staticmethod(_adam), (zeros, zeros)
 
     def __init__(
         self, learning_rate: Any = 1e-3, beta1: Any = 0.9, beta2: Any = 0.999, epsilon: Any = 1e-8
@@ -111,14 +122,7 @@ class AdamOptimizer(GradientDescentOptimizer):
     def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
         with name_scope(None):
             powers = [Variable(self._settings[b], False, name=f"{b}_power") for b in _BETAS]
-        updates = []
-        for variable, grad in grads.items():
-            start, name = partial(zeros, variable.shape, variable.dtype), variable.op.name
-            with name_scope(None):
-                moments = [Variable(start, False, name=f"{name}/{self._name}") for _ in range(2)]
-            with name_scope(f"update_{name}"):
-                scalars = [cast(scalar, variable.dtype) for scalar in [*powers, *settings]]
-                updates.append(_adam(variable, *moments, *scalars, grad))
+        updates = super()._updates(grads, [*powers, *settings])
         with control_dependencies(updates):
             return updates + [assign(p, p * b) for p, b in zip(powers, settings[1:3], strict=True)]
 
@@ -126,23 +130,13 @@ class AdamOptimizer(GradientDescentOptimizer):
 class RMSPropOptimizer(GradientDescentOptimizer):
     """Each `minimize` adds variables of its own, so make the initializer afterwards."""
 
+    _apply, _slots = staticmethod(_rms_prop), (ones, zeros)
+
     def __init__(
         self, learning_rate: Any, decay: Any = 0.9, momentum: Any = 0.0, epsilon: Any = 1e-10
     ) -> None:
         super().__init__(learning_rate, name="RMSProp")
         self._settings |= {"decay": decay, "momentum": momentum, "epsilon": epsilon}
-
-    def _updates(self, grads: dict[Variable, Tensor], settings: list[Tensor]) -> list[Tensor]:
-        updates = []
-        for variable, grad in grads.items():
-            name = variable.op.name
-            with name_scope(None):
-                starts = (partial(each, variable.shape, variable.dtype) for each in (ones, zeros))
-                slots = [Variable(each, False, name=f"{name}/{self._name}") for each in starts]
-            with name_scope(f"update_{name}"):
-                scalars = [cast(scalar, variable.dtype) for scalar in settings]
-                updates.append(_rms_prop(variable, *slots, *scalars, grad))
-        return updates
 
 
 def __getattr__(name: str) -> Any:

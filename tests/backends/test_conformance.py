@@ -17,6 +17,7 @@ from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.registry import adapters
+from graphdbg.backends.rules import budget
 from graphdbg.backends.shared.translation import Row
 from graphdbg.model.ops import OPS, UNREAD, Flow
 from graphdbg.session.base import BaseObserver
@@ -54,13 +55,23 @@ def every_kernel():
 
 
 @pytest.fixture(params=list(every_kernel()), ids=lambda pair: f"{pair[0]}-{pair[1].op_type}")
-def kernel(request):
+def kernel(request, monkeypatch):
     """The inputs of an ordinary call, and a function from inputs to the op's operations."""
     name, kernel = request.param
     collector = Collector(Options())
+    monkeypatch.setattr(budget, "_free_on_host", list)  # four files, for each of 30,000 runs
     call = kernels_of(name).prepare(kernel, collector)
 
+    known = {}
+
     def operations(arrays):
+        """The checks ask for some of the same calls."""
+        key = tuple(each.tobytes() for each in arrays)
+        if key not in known:
+            known[key] = made(arrays)
+        return known[key]
+
+    def made(arrays):
         call([each.copy() for each in arrays])
         run = collector.run
         records = [r for r in run.with_values() if run.node(r.node_name).op_type == kernel.op_type]

@@ -21,7 +21,7 @@ def latest(root):
     return graphdbg.open_dump(root).latest
 
 
-def test_results_are_the_bare_ones(kit, tmp_path):
+def test_results_are_the_bare_ones(kit, tmp_path, usual_compiler):
     bare = kit.step(kit.target, [1, 2])
     for stand_in in (
         graphdbg.record(kit.target, tmp_path),

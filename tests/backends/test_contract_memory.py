@@ -15,6 +15,7 @@ from tests.backends.ways import ALL, IN_PYTHON, Job
 from tests.backends.ways.shapes import SHAPES
 from tests.support import left_for_the_collector
 
+pytestmark = pytest.mark.usefixtures("usual_collector")
 ALL_KITS = KITS | TRAINING_KITS
 PACKAGE = os.path.dirname(graphdbg.__file__)
 LARGE = 2 * 10**6

@@ -36,13 +36,13 @@ def test_past_its_budget_a_replay_keeps_what_explains_the_fault(way, monkeypatch
 
 
 @on(["tensorflow", "tf.function", "torch", "jax", "onnx"])  # the others show the real values
-def test_a_replay_that_does_not_show_the_fault_blames_no_op(way):
+def test_a_replay_that_does_not_show_the_fault_blames_no_op(way, usual_compiler):
     with pytest.raises(graphdbg.NumericsError) as raised:
         way.unrepeatable().guarded()([0, 0])
     run = graphdbg.open_dump(raised.value.dump_path).latest
     (name,) = run.unreproduced
     assert not np.isfinite(run.tensor(name)).all()
-    assert run.records[min(run.non_finite)].tensor_name == name  # later ones are copies of it
+    assert [run.records[order].tensor_name for order in run.non_finite] == [name]
     assert "The replay does not show the real run's fault in" in " ".join(run.notes)
 
 

@@ -48,6 +48,7 @@ def values_on_line(run, comment):
     ]
 
 
+@pytest.mark.usefixtures("usual_compiler")
 @pytest.mark.parametrize("way", WAYS)
 def test_training_is_unchanged_and_each_effect_happens_once(make_kit, way, tmp_path, capsys):
     expected = trained_bare(make_kit)
@@ -104,6 +105,7 @@ def test_a_filter_stops_at_a_fault_that_reaches_only_the_state(make_kit, tmp_pat
     assert [run.number for run in graphdbg.open_dump(tmp_path).runs] == [2]
 
 
+@pytest.mark.usefixtures("usual_compiler")
 def test_a_replay_draws_the_same_numbers_and_leaves_no_trace(make_kit, capsys):
     expected = trained_bare(make_kit)
     kit = make_kit()

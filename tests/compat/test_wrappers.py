@@ -38,7 +38,7 @@ def test_ui_type_selects_the_front_end(tmp_path, ui_type, full_screen):
         graphdbg.LocalCLIDebugWrapperSession(tf.Session(), ui_type={ui_type!r}).run(tf.constant(1))
     """
     with Terminal(script(tmp_path, source)) as terminal:
-        terminal.expect("graphdbg>")
+        terminal.expect()
         assert ("F1 help" in terminal.text) == full_screen
 
 

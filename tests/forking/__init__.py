@@ -31,6 +31,11 @@ BUNDLES = {
     "onnx": ["onnx"],  # not onnxruntime, whose import starts a thread
 }
 """What each name of `preload` imports. Every server also imports graphdbg."""
+TIME_LIMITS = [
+    "graphdbg.session.guard.announcements._LONG_SECONDS",
+    "graphdbg.system.notices._LOG_SECONDS",
+]
+"""After these, graphdbg says that it is still at work. The tests and the servers lift them."""
 
 _HERE = Path(__file__).parent
 # No import reads these, so programs that differ only in them can share a server.
@@ -88,7 +93,7 @@ _servers = []  # held, since Python warns of a child that is dropped while it ru
 
 
 def _start_server(listener, modules, variables):
-    arguments = [str(listener.fileno()), os.environ["TESTS_OWNER"], *modules]
+    arguments = [str(listener.fileno()), os.environ["TESTS_OWNER"], ",".join(TIME_LIMITS), *modules]
     server = subprocess.Popen(
         [sys.executable, f"{_FOLDER}/server.pyc", *arguments],
         env={**variables, "TMPDIR": _FOLDER},

@@ -8,6 +8,9 @@ import sys
 
 FORWARDED = ["SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGWINCH", "SIGUSR1", "SIGUSR2"]
 
+# Held back until they can be passed on, since the program may be running before this knows of it.
+numbers = [getattr(signal, name) for name in FORWARDED]
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 address, *arguments = sys.argv[1:]
 connection = socket.socket(socket.AF_UNIX)
 connection.connect(address)
@@ -18,12 +21,15 @@ program = marshal.load(replies)
 
 
 def forward(number, frame):
-    if os.path.exists(f"/proc/{program}"):
+    try:  # noqa: SIM105 (to import contextlib would slow each start)
         os.kill(program, number)
+    except ProcessLookupError:
+        pass
 
 
-for name in FORWARDED:
-    signal.signal(getattr(signal, name), forward)
+for number in numbers:
+    signal.signal(number, forward)
+signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 status = marshal.load(replies)
 if status < 0:
     if -status != signal.SIGKILL:

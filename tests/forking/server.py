@@ -1,4 +1,4 @@
-"""Imports modules, then forks a process for each client: server.py LISTENER OWNER MODULE..."""
+"""Imports modules, then forks for each client: server.py LISTENER OWNER TIME_LIMITS MODULE..."""
 
 import builtins
 import gc
@@ -131,7 +131,9 @@ def run(arguments):
 INHERITED = dict(os.environ)
 THIS_MODULE = sys.modules["__main__"]
 listener, owner = socket.socket(fileno=int(sys.argv[1])), end_of(int(sys.argv[2]))
-is_safe = preload(sys.argv[3:])
+is_safe = preload(sys.argv[4:])
+for home, _, limit in (each.rpartition(".") for each in sys.argv[3].split(",")):
+    setattr(importlib.import_module(home), limit, 3600)
 streams, (arguments, folder, environment) = serve(listener, owner)
 take_over(streams, folder, environment)
 if not is_safe or not (arguments[0] in ("-m", "-c") or arguments[0].endswith(".py")):

@@ -41,7 +41,7 @@ def test_a_module_or_a_command(tmp_path):
 def test_ctrl_c_in_a_terminal_reaches_it():
     source = "import sys, time; print('tty', sys.stdin.isatty()); time.sleep(60)"
     with Terminal("-c", source, preload="graphdbg") as terminal:
-        terminal.expect("tty True")
+        terminal.wait_until(lambda: "tty True" in terminal.text)
         terminal.press("\x03")
         assert terminal.exit_status() == -signal.SIGINT
 

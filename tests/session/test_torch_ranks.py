@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 from functools import partial
 
 import pytest
@@ -39,8 +38,6 @@ def launch(tmp_path, monkeypatch):
 
     def arguments(stand_in, job=JOB, runner=(), forks=True):
         """Forked ranks need not import PyTorch again, but have no terminal."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
         path = script(tmp_path, job.format(stand_in=stand_in))
         where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
         where += ["--run-path", "--start-method=fork"] if forks else []
@@ -54,7 +51,8 @@ def launch(tmp_path, monkeypatch):
             tmp_path / "dump",
         ]
 
-    return arguments
+    with support.reserved_port() as port:
+        yield arguments
 
 
 def check_dump(root):
@@ -83,7 +81,7 @@ def test_record_lets_the_job_finish(launch, tmp_path):
 def test_one_rank_prompts_and_exit_leaves_none_hanging(launch, tmp_path):
     arguments = launch("graphdbg.wrap(step, dump_root=sys.argv[1], ui='plain')", forks=False)
     with Terminal(*arguments, preload="torch") as terminal:
-        terminal.expect("graphdbg>")
+        terminal.expect()
         terminal.enter("run -f has_inf_or_nan", "has_inf_or_nan in run #3")
         terminal.press("exit\r")
         assert terminal.exit_status() == 1 and terminal.raw.count(b"--- run-start") == 1

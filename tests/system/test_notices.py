@@ -25,4 +25,4 @@ def test_long_work_shows_that_it_goes_on(tmp_path):
             input()
     """
     with Terminal(script(tmp_path, source), preload="graphdbg") as terminal:
-        terminal.expect("graphdbg: Half way (")
+        terminal.wait_until(lambda: "graphdbg: Half way (" in terminal.text)

@@ -54,6 +54,6 @@ def test_a_closed_pipe(opening):
 def test_a_home_that_cannot_be_written(opening, ui):
     homes = dict.fromkeys(["HOME", "XDG_STATE_HOME", "XDG_CONFIG_HOME"], "/dev/null/home")
     with Terminal(*opening[-4:], "--ui", ui, **homes) as terminal:
-        terminal.expect("graphdbg>")
+        terminal.expect()
         terminal.enter("pt a[7]", "7.5")
         assert b"Traceback" not in terminal.raw

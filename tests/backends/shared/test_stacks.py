@@ -1,10 +1,10 @@
 """Source files as people really save them."""
 
 import pytest
-from jupyter_client.manager import start_new_kernel
+from jupyter_client.manager import KernelManager
 
 from graphdbg.backends.shared.stacks import frame_at
-from tests.support import python
+from tests.support import PATIENCE_SECONDS, python
 
 PROGRAM = """\
 import os, graphdbg, graphdbg.mini as tf
@@ -30,14 +30,20 @@ def test_the_line_is_shown_as_it_was_written(tmp_path, encoding, comment, then, 
     coding = f"# coding: {encoding.removesuffix('-sig')}\n"
     path = tmp_path / "程序 1.py"
     path.write_text(coding + PROGRAM.format(comment=comment, then=then), encoding, newline=newline)
-    assert f"程序 1.py:3   y = tf.log(tf.constant(-1.0))  # {comment}\n" in python(path).stderr
+    said = python(path, preload="graphdbg").stderr
+    assert f"程序 1.py:3   y = tf.log(tf.constant(-1.0))  # {comment}\n" in said
 
 
-def test_a_notebook_cell_in_a_real_kernel(tmp_path):
+def test_a_notebook_cell_in_a_real_kernel():
     typed = iter(["run", "ni -t Log", "run"])
     output = []
-    manager, client = start_new_kernel(cwd=str(tmp_path))
+    # Not over ports, which another process could take before the kernel does.
+    manager = KernelManager(transport="ipc", ip="kernel")
+    manager.start_kernel()
+    client = manager.client()
+    client.start_channels()
     try:
+        client.wait_for_ready(PATIENCE_SECONDS)
         for cell in (
             "import graphdbg, graphdbg.mini as tf\ny = tf.log(tf.constant(-1.0))  # in a cell",
             "graphdbg.wrap(tf.Session()).run(y)",
@@ -45,7 +51,7 @@ def test_a_notebook_cell_in_a_real_kernel(tmp_path):
             reply = client.execute_interactive(
                 cell,
                 allow_stdin=True,
-                timeout=120,
+                timeout=PATIENCE_SECONDS,
                 stdin_hook=lambda request: client.input(next(typed)),
                 output_hook=lambda message: output.append(message["content"].get("text", "")),
             )

@@ -72,20 +72,26 @@ def test_the_terminal_is_restored_and_the_dump_removed(program, private_home, en
 
 
 def test_suspend_resume_and_resize(program):
+    patient = (
+        "import graphdbg.ui.screen.device as d; d._ASKING_SECONDS = d._PATIENCE_SECONDS = 300\n"
+    )
+    program[0].write_text(patient + program[0].read_text())
     with Terminal("--norc", program="bash", PS1="shell$ ") as terminal:
-        terminal.expect("shell$")
+        terminal.wait_until(lambda: terminal.typed == "shell$ ")
         # As over a slow link, the replies to the screen's first queries come after the Ctrl-Z.
         replies = []
         terminal.screen.write_process_input = replies.append
-        terminal.enter(f"{sys.executable} {program[0]} {program[1]}", "run-start")
+        terminal.press(f"{sys.executable} {program[0]} {program[1]}\r")
+        terminal.expect("run-start")
         terminal.press("\x1a")
-        terminal.wait_until(lambda: "\x1b[0n" in replies or b"Stopped" in terminal.raw)
+        terminal.wait_until(lambda: "\x1b[0n" in replies)
         terminal.screen.write_process_input = terminal.child.send
         terminal.press("".join(replies))
-        terminal.wait_until(lambda: b"Stopped" in terminal.raw)
+        terminal.wait_until(lambda: b"Stopped" in terminal.raw and terminal.typed == "shell$ ")
         assert terminal.raw.rfind(LEAVE_SCREEN) > terminal.raw.rfind(ENTER_SCREEN)
         terminal.screen.reset()
-        terminal.enter("fg", "run-start")
+        terminal.press("fg\r")
+        terminal.expect("run-start")
         terminal.screen.resize(20, 70)
         terminal.child.setwinsize(20, 70)
         terminal.wait_until(lambda: terminal.screen.display[-3].endswith("mouse on "))

@@ -1,9 +1,7 @@
 """The largest absolute value in each of a run's tensors."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,8 +10,6 @@ from graphdbg.commands.state.display import Progress
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import chunks, is_numeric
 
-_MOST_THREADS = 8
-_BATCH = 16
 _known: WeakKeyDictionary[Run, dict[int, float | None]] = WeakKeyDictionary()
 
 
@@ -22,19 +18,10 @@ def magnitudes(
 ) -> Mapping[int, float | None]:
     """By place, of the finite elements. A run can hold gigabytes, so each is read only once."""
     known = _known.setdefault(run, {})
-    unread = [record for record in records if record.order not in known]
-
-    def read(start: int) -> None:
-        for record in unread[start : start + _BATCH]:
+    for position, record in enumerate(records, 1):
+        if record.order not in known:
+            progress(f"Reading tensor {position:,} of {len(records):,}")
             known[record.order] = _magnitude(run, record)
-
-    starts = range(0, len(unread), _BATCH)
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "graphdbg-magnitudes")
-    try:
-        for start, _ in zip(starts, pool.map(read, starts), strict=True):
-            progress(f"Reading tensor {start + 1:,} of {len(unread):,}")
-    finally:
-        pool.shutdown(cancel_futures=True)
     return known
 
 

@@ -1,9 +1,7 @@
-import socket
-
 import pytest
 
 import graphdbg
-from tests.support import ask, rows
+from tests.support import ask, reserved_port, rows
 
 
 def check_across(tf, session, root, first, second):
@@ -36,12 +34,8 @@ def test_two_devices(tf, tmp_path):
     check_across(tf, session, tmp_path, "/device:CPU:0", "/device:CPU:1")
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def test_a_parameter_server_and_a_worker(tf, tmp_path):
-    cluster = tf.train.ClusterSpec({"ps": [free_address()], "worker": [free_address()]})
-    _server, worker = (tf.train.Server(cluster, job_name=job) for job in ("ps", "worker"))
+    with reserved_port() as first, reserved_port() as second:
+        jobs = {"ps": [f"127.0.0.1:{first}"], "worker": [f"127.0.0.1:{second}"]}
+        _server, worker = (tf.train.Server(jobs, job_name=job) for job in jobs)
     check_across(tf, tf.Session(worker.target), tmp_path, "/job:ps/task:0", "/job:worker/task:0")
