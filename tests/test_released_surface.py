@@ -111,7 +111,8 @@ def objects_of_a_hunt(root):
     data = []
     with mini.Graph().as_default():
         x = mini.placeholder(mini.float32)
-        fetches = [mini.log(x, name="log"), mini.sqrt(x)]
+        fetches = [mini.log(x, name="log")]
+        fetches.append(mini.sqrt(x))  # on a line of its own, or the two would be one fault
         wrapped = graphdbg.wrap(mini.Session(), commands=["run -f mine -t 1"])
         wrapped.add_tensor_filter("mine", lambda datum, value: data.append(datum))
         wrapped.run(fetches, {x: 1})

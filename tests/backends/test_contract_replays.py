@@ -42,7 +42,10 @@ def test_a_replay_that_does_not_show_the_fault_blames_no_op(way, usual_compiler)
     run = graphdbg.open_dump(raised.value.dump_path).latest
     (name,) = run.unreproduced
     assert not np.isfinite(run.tensor(name)).all()
-    assert [run.records[order].tensor_name for order in run.non_finite] == [name]
+    bad = [run.records[order].tensor_name for order in run.non_finite]
+    # A tf.function's result is a node of its own, which only names its one input.
+    naming = [x for x in run.fetches if run.node(x).inputs == (name,) and x == "result:0"]
+    assert bad == [name, *naming]
     assert "The replay does not show the real run's fault in" in " ".join(run.notes)
 
 

@@ -1,5 +1,7 @@
 """A dump that is damaged, or that someone has made to do harm."""
 
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -12,11 +14,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import graphdbg
+from graphdbg.cli import main as cli
 from graphdbg.cli.main import main
 from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.store import layout
 from graphdbg.store.history_file import read_history
 from graphdbg.store.writer import DumpWriter
+from graphdbg.ui import plain
 from tests.store.test_format_1 import FIXTURE
 from tests.support import run_of
 
@@ -28,6 +32,11 @@ TOUR = [
     "tags", "plot loss", "hist -r w", "hist root", "heat w", "diff 1",
     "runs -f harmful_inf_or_nan",
 ]  # fmt: skip
+READERS = {
+    "sources": ["ni -a -d -t a", "why", "runs 2", "why", "ni -a -t root", "ls", "ps program.py"],
+    "history": ["why", "runs 2", "why", "tags", "plot loss", "hist -r w", "hist root"],
+}
+"""The commands of the tour that read these folders."""
 
 
 @pytest.fixture
@@ -35,8 +44,15 @@ def root(tmp_path):
     return shutil.copytree(FIXTURE, tmp_path / "dump")
 
 
-def tour(root, capsys):
-    main(["open", str(root), *(word for typed in TOUR for word in ("-c", typed))])
+@pytest.fixture(autouse=True)
+def quick_commands(monkeypatch):
+    """There are 10,000, and neither the parser nor the thread that shows progress reads a dump."""
+    monkeypatch.setattr(cli, "build_parser", functools.cache(cli.build_parser))
+    monkeypatch.setattr(plain, "ticking", lambda message: contextlib.nullcontext(lambda news: None))
+
+
+def tour(root, capsys, commands=TOUR):
+    main(["open", str(root), *(word for typed in commands for word in ("-c", typed))])
     main(["why", str(root), "--json"])
     output = "".join(capsys.readouterr())
     assert "graphdbg itself failed" not in output
@@ -112,7 +128,7 @@ def dumps(tmp_path_factory):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-@settings(max_examples=40)
+@settings(max_examples=100)
 @given(st.randoms(use_true_random=False), st.integers(0, 10**6), st.sampled_from(ODD))
 def test_any_field_of_any_file_may_be_anything(
     dumps, tmp_path, capsys, version, random, choice, value
@@ -129,10 +145,9 @@ def test_any_field_of_any_file_may_be_anything(
         for index in root.glob("*/index.json"):
             index.write_text(index.read_text().replace(path.stem, layout.digest_of(data)))
         path.rename(path.with_stem(layout.digest_of(data)))
-    assert "\x1b" not in tour(root, capsys)
+    assert "\x1b" not in tour(root, capsys, READERS.get(path.parent.name, TOUR))
 
 
-@settings(max_examples=25)
 @given(st.randoms(use_true_random=False))
 def test_any_byte_of_a_shard_may_be_anything(tmp_path, capsys, random):
     shutil.rmtree(tmp_path / "dump", ignore_errors=True)

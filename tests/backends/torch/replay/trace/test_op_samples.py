@@ -1,10 +1,7 @@
 """The adapter against PyTorch's own samples of each op, forward, backward and in place.
 
 Importing the samples changes global settings, so this file runs itself as a program.
-The test takes one sample of each op, and complex ones only of linear algebra and Fourier
-transforms. After a change to the tracer or a new PyTorch, run the file with no argument for twice
-the samples in both dtypes: `python -m tests.backends.torch.replay.trace.test_op_samples`. It also
-takes the names of ops, such as `add linalg.svd`.
+To look at a few ops: `python -m tests.backends.torch.replay.trace.test_op_samples add linalg.svd`.
 """
 
 import contextlib
@@ -16,9 +13,11 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import warnings
 from collections import Counter
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,8 +29,10 @@ from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.replay.trace.events import given_to
 from graphdbg.backends.torch.replay.trace.tracer import Tracer
 from graphdbg.session import base, dumping
+from graphdbg.system import notices
 from tests.support import ROOT, python
 
+SAMPLES_PER_OP = 2
 UNINITIALIZED = {
     "empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided",
 }  # fmt: skip
@@ -195,13 +196,13 @@ def with_nan(arguments):
     return None
 
 
-def cases_of(op, dtype, count):
+def cases_of(op, dtype):
     """Triples of a label, a function and its arguments."""
     with_grad = op.supports_autograd and op.supports_dtype(dtype, "cpu")
     with_grad = with_grad and dtype in op.supported_backward_dtypes("cpu")
     torch.manual_seed(0)
     samples = list(islice(op.sample_inputs("cpu", dtype, requires_grad=with_grad), 40))
-    chosen = random.Random(0).sample(range(len(samples)), min(count, len(samples)))
+    chosen = random.Random(0).sample(range(len(samples)), min(SAMPLES_PER_OP, len(samples)))
     planted = None
     takes_nan = "polynomial" not in op.name  # their kernels give no stable result for one
     for k in chosen:
@@ -215,7 +216,7 @@ def cases_of(op, dtype, count):
                     yield f"sample {k} in place, NaN", op.inplace_variant, copied(planted, False)
 
 
-def main(names, is_quick):
+def main(names, root):
     from torch.testing._internal import common_methods_invocations as samples
     from torch.testing._internal import common_utils
 
@@ -225,41 +226,44 @@ def main(names, is_quick):
     samples.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     common_utils.extract_test_fn = lambda: None  # a slow search of the stack, for each op
     base.remember_sources = lambda: None  # a walk over all modules, for each of many observers
-    if is_quick:
-        dumping.Dumper.write = lambda *_: None
+    # Each of 10,000 observers would start a thread to show progress, and store the sources anew.
+    idle = SimpleNamespace(start=lambda: None, join=lambda: None)
+    notices.threading = SimpleNamespace(Event=threading.Event, Thread=lambda **_: idle)
+    writer = dumping.DumpWriter(root, max_bytes=10**8)
+    dumping.DumpWriter = lambda *_, **__: writer
+    gc.set_threshold(20_000)
     problems, counts = {"results": [], "writes": [], "faults": [], "state": []}, Counter()
     for op in samples.op_db:
         if op.name in UNINITIALIZED or (names and op.name not in names):
             continue
         for dtype in (torch.float32, torch.complex64):
-            is_rare = dtype.is_complex and not op.name.startswith(("linalg.", "fft."))
-            if (is_quick and is_rare) or not op.supports_dtype(dtype, "cpu"):
+            if not op.supports_dtype(dtype, "cpu"):
                 continue
             print("at", op.full_name, dtype, file=sys.stderr)  # the last one tells of a crash
-            with tempfile.TemporaryDirectory() as root:
-                for label, function, arguments in cases_of(op, dtype, 1 if is_quick else 2):
-                    step = step_for(function)
-                    bare = Call(step, arguments)
-                    if bare.error:  # many ops refuse a NaN
-                        continue
-                    counts["cases"] += 1
-                    counts["faulty"] += holds(torch.isnan, [bare.result, bare.gradients])
-                    for check, problem in problems_of(op.name, step, arguments, bare, root):
-                        problems[check].append(f"{op.full_name} {dtype} {label}: {problem}")
-                        print(check, problems[check][-1], file=sys.stderr)
+            for label, function, arguments in cases_of(op, dtype):
+                step = step_for(function)
+                bare = Call(step, arguments)
+                if bare.error:  # many ops refuse a NaN
+                    continue
+                counts["cases"] += 1
+                counts["faulty"] += holds(torch.isnan, [bare.result, bare.gradients])
+                for check, problem in problems_of(op.name, step, arguments, bare, root):
+                    problems[check].append(f"{op.full_name} {dtype} {label}: {problem}")
+                    print(check, problems[check][-1], file=sys.stderr)
     print(json.dumps({**problems, **counts}), flush=True)
-    os._exit(0)  # each prompt that is still waiting for a fault would say so
 
 
 @pytest.mark.slow
 def test_every_op_is_left_as_it_is_and_every_fault_is_found():
     module = "tests.backends.torch.replay.trace.test_op_samples"
-    done = python("-m", module, "--quick", cwd=ROOT, timeout=900)
+    done = python("-m", module, cwd=ROOT, timeout=1800, preload="torch")
     assert done.returncode == 0, done.stderr[-2000:]
     found = json.loads(done.stdout.splitlines()[-1])
-    assert found.pop("cases") > 1400 and found.pop("faulty") > 500
+    assert found.pop("cases") > 3000 and found.pop("faulty") > 700
     assert found == {"results": [], "writes": [], "faults": [], "state": []}
 
 
 if __name__ == "__main__":
-    main([each for each in sys.argv[1:] if each != "--quick"], "--quick" in sys.argv)
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1:], folder)
+    os._exit(0)  # each prompt that is still waiting for a fault would say so
