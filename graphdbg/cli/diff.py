@@ -4,9 +4,9 @@ import argparse
 import json
 
 from graphdbg.analysis.compare.verdict import verdict_on
+from graphdbg.analysis.dumps import open_dump
 from graphdbg.commands.handlers.runs import TOLERANCES
-from graphdbg.store.dump import open_dump
-from graphdbg.system.notices import ticking
+from graphdbg.system.notices import notify, ticking
 from graphdbg.text.verdict import verdict_page
 from graphdbg.ui.plain import show, write
 
@@ -23,8 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with ticking("Comparing"):
-        a, b = open_dump(arguments.a).latest, open_dump(arguments.b).latest
-        verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
+        a, b = open_dump(arguments.a), open_dump(arguments.b)
+        verdict = verdict_on(a.latest, b.latest, arguments.rtol, arguments.atol)
+    for side, dump in (("A", a), ("B", b)):
+        if dump.verdict:
+            notify(f"{side}: {dump.verdict}")
     if arguments.json:
         write([json.dumps(verdict.as_json()), "\n"])
     else:

@@ -4,8 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
+from graphdbg.analysis.dumps import open_dump
 from graphdbg.export import export_dump
-from graphdbg.store.dump import open_dump
 from graphdbg.store.writer import explaining_failures
 from graphdbg.system.notices import Progress, first_problems, notify
 from graphdbg.text.words import counted
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     dump = open_dump(arguments.dir)
     folder = Path(arguments.logdir).expanduser()
-    problems: list[str] = []
+    problems = [dump.verdict] if dump.verdict else []
     try:
         with Progress() as update, explaining_failures(folder):
             exported = export_dump(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from graphdbg.analysis.dumps import open_dump
 from graphdbg.compat.dump_data import DebugTensorDatum, RecordDatum
 from graphdbg.compat.dump_graph import Partition, wiring_of_graph_def, wiring_of_nodes
 from graphdbg.formats.tfdbg import events, files
@@ -15,7 +16,6 @@ from graphdbg.model.errors import DumpError
 from graphdbg.model.graph import Graph
 from graphdbg.model.run import Missing
 from graphdbg.store import layout
-from graphdbg.store.dump import open_dump
 
 Content = TypeVar("Content")
 

@@ -14,7 +14,6 @@ from graphdbg.model.errors import DumpError, UnknownNameError
 from graphdbg.model.run import Run
 from graphdbg.store import layout
 from graphdbg.store.graphs import read_graph
-from graphdbg.store.processes import process_dumps
 from graphdbg.store.run_folder import read_run
 
 
@@ -109,11 +108,6 @@ def open_dump(path: str | os.PathLike[str]) -> Dump:
         return open_root(folder.parent, folder)
     if layout.is_root(folder):
         return open_root(folder)
-    if processes := process_dumps(folder):
-        names = ", ".join(str(each.folder.relative_to(folder)) for each in processes[:4])
-        raise DumpError(
-            f"{path} holds a dump for each process of a job. Give one of them: {names}."
-        )
     if tfdbg_files.is_run(folder) or tfdbg_files.is_root(folder):
         return _open_tfdbg(folder)
     if (folder / layout.INDEX).exists():

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Protocol
 
 from graphdbg.commands.handlers.running import EXIT, RUN
@@ -57,7 +57,7 @@ def choose_front_end(ui: str, commands: Iterable[str] | None = None) -> FrontEnd
     if not in_notebook() and not is_terminal(sys.stdin):
         return PlainFrontEnd(piped_commands())
     if ui == "plain" or in_notebook() or is_dumb() or not is_terminal(sys.stdout):
-        return PlainFrontEnd(_asked(), echo=False)
+        return PlainFrontEnd(iter(_ask, None), echo=False)  # a Ctrl-C would end a generator
     if ui != "line" and os.name == "posix":
         from graphdbg.ui.screen.front_end import ScreenFrontEnd
 
@@ -67,9 +67,8 @@ def choose_front_end(ui: str, commands: Iterable[str] | None = None) -> FrontEnd
     return LineFrontEnd()
 
 
-def _asked() -> Iterator[str]:
-    while True:
-        try:
-            yield input(PROMPT)
-        except (EOFError, NotImplementedError):  # the latter from a notebook run without a user
-            return
+def _ask() -> str | None:
+    try:
+        return input(PROMPT)
+    except (EOFError, NotImplementedError):  # the latter from a notebook run without a user
+        return None

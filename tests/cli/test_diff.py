@@ -63,3 +63,14 @@ def test_the_prompt_says_that_it_is_at_work(tmp_path):
     dump, said = graphdbg.open_dump(tmp_path), []
     console_on(dump.latest, dump=dump).execute("diff 1", Display(progress=said.append))
     assert said == ["Comparing the two runs"]
+
+
+def test_of_several_processes_it_takes_the_one_that_why_takes_and_says_so(tmp_path, capsys):
+    for root, faulty in (("a", 1), ("b", None)):
+        for rank in (0, 1):
+            run = run_of({"x": [np.nan if rank == faulty else 1.0]})
+            DumpWriter(tmp_path / root / f"rank-{rank}").write(run, rank == faulty)
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
+    said = capsys.readouterr().err
+    assert "A: The fault was born on rank 1" in said and "B: This is rank 0" in said
+    assert "This is rank 0" in ask(run, f"diff {tmp_path / 'b'}")

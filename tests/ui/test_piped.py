@@ -1,4 +1,5 @@
 import io
+import signal
 import sys
 
 import pytest
@@ -42,3 +43,11 @@ def test_the_program_shares_the_input(piped):
     commands = piped(b"ours\nlt\nours too\npt x\n")
     lines = [sys.stdin.readline(), next(commands), sys.stdin.readline(), next(commands)]
     assert lines == ["ours\n", "lt", "ours too\n", "pt x"]
+
+
+def test_a_ctrl_c_while_it_waits_does_not_end_the_commands(piped, monkeypatch):
+    commands = piped(b"lt\n")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(sys.stdin, "readline", lambda: signal.raise_signal(signal.SIGINT))
+        next(commands)
+    assert list(commands) == ["lt"]

@@ -7,7 +7,7 @@ import pytest
 
 from graphdbg.store.writer import DumpWriter
 from tests.forking import interpreter
-from tests.support import Terminal, run_of
+from tests.support import Terminal, run_of, script
 
 COMMANDS = "# look at it, café\r\n\r\ntfdbg> pt a[1]\r\n  graphdbg> pt a[2]\r\n"
 
@@ -57,3 +57,17 @@ def test_a_home_that_cannot_be_written(opening, ui):
         terminal.expect()
         terminal.enter("pt a[7]", "7.5")
         assert b"Traceback" not in terminal.raw
+
+
+def test_the_prompt_opens_again_after_a_ctrl_c(tmp_path):
+    source = """
+        import contextlib, graphdbg, graphdbg.mini as tf
+        session = graphdbg.guard(tf.Session(), prompt=True, ui="plain")
+        for number in (-1.0, -2.0):
+            with contextlib.suppress(KeyboardInterrupt):
+                session.run(tf.log(tf.constant(number)))
+    """
+    with Terminal(script(tmp_path, source)) as terminal:
+        terminal.expect("guard: run #1")
+        terminal.press("\x03")
+        terminal.expect("guard: run #2")

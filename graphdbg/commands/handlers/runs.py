@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
 
 from graphdbg.analysis.compare.verdict import verdict_on
+from graphdbg.analysis.dumps import open_dump
 from graphdbg.analysis.filters import matches
 from graphdbg.commands.handlers.running import EXCLUDE, check_exclusion, run_info
 from graphdbg.commands.shell import syntax
@@ -13,8 +13,8 @@ from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand, f
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
-from graphdbg.store.dump import Dump, RunEntry, open_dump
-from graphdbg.text.page import Line, Page, Span, chained, fitting, line
+from graphdbg.store.dump import Dump, RunEntry
+from graphdbg.text.page import Line, Page, Span, chained, fitting, headed, line, warning_lines
 from graphdbg.text.table import Cell, Column, table
 from graphdbg.text.verdict import verdict_page
 from graphdbg.text.words import counted
@@ -107,18 +107,24 @@ RUNS = Command(
 )
 
 
-def _run_named(context: Context, name: str) -> Run:
-    if name.removeprefix("#").isdecimal():
-        return _find_run(context.source.open_dump(), name)
-    return open_dump(name).latest
-
-
 def _diff(context: Context, arguments: Arguments) -> Page:
-    a = _run_named(context, arguments.a)
-    b = context.run if arguments.b is None else _run_named(context, arguments.b)
+    remarks = []
+
+    def named(name: str) -> Run:
+        if name.removeprefix("#").isdecimal():
+            return _find_run(context.source.open_dump(), name)
+        dump = open_dump(name)
+        remarks.extend([f"{name}: {dump.verdict}"] if dump.verdict else [])
+        return dump.latest
+
+    a, b = named(arguments.a), context.run if arguments.b is None else named(arguments.b)
     context.display.progress("Comparing the two runs")
     verdict = verdict_on(a, b, arguments.rtol, arguments.atol)
-    return fitting(partial(verdict_page, verdict, context.current), context.display.fit)
+
+    def page(width: int | None) -> Page:
+        return headed(warning_lines(remarks), verdict_page(verdict, context.current, width))
+
+    return fitting(page, context.display.fit)
 
 
 TOLERANCES = [

@@ -171,3 +171,48 @@ def test_of_a_model_that_cannot_be_read_the_results_are_checked(tmp_path, capsys
     assert capsys.readouterr().err.count("only its results are checked") == 1
     with pytest.raises(graphdbg.NumericsError, match="cause not found: y"):
         guarded.run(None, feed(-1))
+
+
+def of_text(text):
+    header = '<ir_version: 10, opset_import: ["": 20, "ai.onnx.ml": 3]>'
+    return InferenceSession(onnx.parser.parse_model(header + text).SerializeToString())
+
+
+ODD_FEEDS = {
+    "a map in, and maps out": (
+        """g(map(string, float[]) x) => (y) { v = ai.onnx.ml.DictVectorizer<
+            string_vocabulary=["a", "b"]>(x)  origin = Log(v)
+            y = ai.onnx.ml.ZipMap<classlabels_int64s=[0, 1]>(origin) }""",
+        {"a": 1.0, "b": -1.0},
+    ),
+    "a list of text": (
+        "g(string[2] x) => (y) { v = Cast<to=1>(x)  origin = Log(v)  y = ArgMax(origin) }",
+        ["1", "-1"],
+    ),
+    "a sequence": (
+        """g(seq(float[?]) x) => (y) <float one = {1}>
+            { all = SequenceMap<body = b(float[?] v) => (float[?] w) { w = Mul(v, one) }>(x)
+              v = ConcatFromSequence<axis=0>(all)  origin = Log(v)  y = ArgMax(origin) }""",
+        [np.float32([1]), np.float32([2, -1])],
+    ),
+    "an optional that is left out": (
+        """g(optional(float[1]) x) => (y) <float one = {1}> { has = OptionalHasElement(x)
+            v = Cast<to=1>(has)  w = Sub(v, one)  origin = Log(w)  y = Cast<to=7>(origin) }""",
+        None,
+    ),
+    "a strided array": (
+        """g(float[2] x) => (y)
+            { b = Cast<to=16>(x)  v = Cast<to=1>(b)  origin = Log(v)  y = Neg(origin) }""",
+        np.float32([1, 2, -1, 2])[::2],
+    ),
+}
+
+
+@pytest.mark.parametrize("form", ODD_FEEDS)
+def test_feeds_that_are_no_plain_arrays(form, capsys):
+    text, x = ODD_FEEDS[form]
+    with pytest.raises(graphdbg.NumericsError, match=r"Origin +origin \(Log"):
+        graphdbg.guard(of_text(text)).run(None, {"x": x})
+    graphdbg.wrap(of_text(text), commands=["run -f has_inf_or_nan"]).run(None, {"x": x})
+    said = "".join(capsys.readouterr())
+    assert "filter hit" in said and "goes on." not in said and "second session" not in said
