@@ -72,5 +72,5 @@ def test_of_several_processes_it_takes_the_one_that_why_takes_and_says_so(tmp_pa
             DumpWriter(tmp_path / root / f"rank-{rank}").write(run, rank == faulty)
     assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
     said = capsys.readouterr().err
-    assert "A: The fault was born on rank 1" in said and "B: This is rank 0" in said
+    assert "A: The fault was in rank 1" in said and "B: This is rank 0" in said
     assert "This is rank 0" in ask(run, f"diff {tmp_path / 'b'}")
