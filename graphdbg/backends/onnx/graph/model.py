@@ -15,7 +15,7 @@ from graphdbg.backends.onnx.replay.buffers import Copies, external_tensors
 from graphdbg.backends.onnx.values import dtype_of, is_native, is_small_float
 from graphdbg.model.values import Array, all_finite, is_finite
 
-KEPT_EXTERNAL_BYTES = 16 << 20
+_KEPT_EXTERNAL_BYTES = 16 << 20
 _RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
@@ -42,7 +42,7 @@ class Model:
         """By node. Large external ones are left out, unless they may be to blame."""
         blocks = self.outline.top.blocks()
         tensors = [item for block in blocks for item in block.weights.items() if item[1]]
-        kept, room = {}, KEPT_EXTERNAL_BYTES
+        kept, room = {}, _KEPT_EXTERNAL_BYTES
         for name, tensor in sorted(tensors, key=lambda item: math.prod(item[1].dims)):
             if not _is_external(tensor):
                 kept[name] = onnx.numpy_helper.to_array(tensor)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphdbg.backends.onnx.check.screening import Screen
-from graphdbg.backends.onnx.graph.model import KEPT_EXTERNAL_BYTES, Model
+from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.graph.records import Records
 from graphdbg.backends.onnx.replay.buffers import LOST
 from graphdbg.backends.onnx.replay.interpreter import Interpreter
@@ -20,6 +20,7 @@ from graphdbg.backends.onnx.replay.portions import Portions
 from graphdbg.backends.onnx.replay.segment import Plan, UnloadableError, feedable
 from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.graph import node_of
 from graphdbg.model.run import Failure, Timing
 from graphdbg.model.values import Array, all_finite, is_finite
 
@@ -99,19 +100,16 @@ class Twin:
 
     def _kept(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Copies, by tensor. As with a file's, large external ones are kept only if to blame."""
-        top = self.model.outline.top
-        weights = [each for block in top.blocks() for each in block.weights.items()]
-        nodes = list(top.inputs.items())
-        nodes += [(tensor.name, node) for node, tensor in weights if tensor]
-        found = {node: readable(values[value]) for value, node in nodes if value in values}
-        arrays = {node: each for node, each in found.items() if isinstance(each, np.ndarray)}
-        kept: dict[str, Any] = {f"{node}:0": None for node in found.keys() - arrays.keys()}
-        room = KEPT_EXTERNAL_BYTES
-        for node, array in sorted(arrays.items(), key=lambda item: item[1].nbytes):
-            room -= array.nbytes
-            is_shown = node in self.model.weights or node in top.inputs.values()
-            if room >= 0 or is_shown or not is_finite(array):
-                kept[f"{node}:0"] = array.copy()
+        outline, kept = self.model.outline, dict[str, Any]()
+        for tensor in outline.feeds | outline.initializers.keys():
+            if outline.names[tensor] not in values:
+                continue
+            array = readable(values[outline.names[tensor]])
+            is_shown = tensor in outline.feeds or node_of(tensor) in self.model.weights
+            if isinstance(array, np.ndarray) and (is_shown or not is_finite(array)):
+                kept[tensor] = array.copy()
+            elif is_shown:  # the file's value must not pass for it
+                kept[tensor] = None
         return kept
 
     def timings(self, feeds: Mapping[str, Any], call: CallOptions) -> list[Timing]:
