@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -81,36 +81,32 @@ class FilterError(GraphdbgError):
     """A user's filter raised."""
 
 
-class Filters:
+class Filters(dict[str, TensorFilter]):
     """The filters that `run -f` and `lt -f` know, by name."""
 
     def __init__(self) -> None:
-        self._by_name: dict[str, TensorFilter] = {
-            "has_inf_or_nan": has_inf_or_nan,
-            "has_nan_or_inf": has_inf_or_nan,
-            "harmful_inf_or_nan": harmful_inf_or_nan,
-            "overflows_float16": overflows_float16,
-            "spike": spike,
-        }
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._by_name)
+        super().__init__(
+            has_inf_or_nan=has_inf_or_nan,
+            has_nan_or_inf=has_inf_or_nan,
+            harmful_inf_or_nan=harmful_inf_or_nan,
+            overflows_float16=overflows_float16,
+            spike=spike,
+        )
 
     def add(self, name: str, tensor_filter: TensorFilter) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"A filter's name must be a non-empty string, not {name!r}.")
         if not callable(tensor_filter):
             raise TypeError(f"The filter {name!r} must be a function f(datum, tensor) -> bool.")
-        self._by_name[name] = tensor_filter
+        self[name] = tensor_filter
 
     def check_name(self, name: str) -> None:
-        if name not in self._by_name:
-            hint = f"There are {', '.join(self)}; add your own with add_tensor_filter."
-            raise unknown_name("filter", name, self, hint)
+        if name not in self:
+            self.__missing__(name)
 
-    def __getitem__(self, name: str) -> TensorFilter:
-        self.check_name(name)
-        return self._by_name[name]
+    def __missing__(self, name: str) -> NoReturn:
+        hint = f"There are {', '.join(self)}; add your own with add_tensor_filter."
+        raise unknown_name("filter", name, self, hint)
 
     def kind(self, name: str) -> "FilterKind":
         return kind_of(self[name])

@@ -55,7 +55,7 @@ class Reading(NamedTuple):
 
     suspects: Sequence[Suspect] = ()
     all_finite: bool = False
-    """Of every selected tensor, for `Level.ALL`. False may be a false alarm; True is final."""
+    """For `Level.ALL`: every selected tensor is finite. False may be a false alarm."""
     values: Mapping[str, Array] = MappingProxyType({})
     """The results that have one element, and the watched tensors, by name."""
     lacks_watched: bool = False
@@ -65,7 +65,7 @@ class Reading(NamedTuple):
     gradient_norms: Callable[[], Sequence[Leap]] = tuple
     """Each weight's gradient norm, beside its usual one. It is asked for only at a spike."""
     model: Hashable = None
-    """Tells the weights from those of an earlier model, whose losses say nothing of this one's."""
+    """Identifies the model, so that a rebuilt one's loss is not compared with the old one's."""
 
 
 class Recipe(Protocol):
@@ -126,7 +126,7 @@ class Outcome:
         self.can_replay = can_replay
         """False after an error that a replay would only repeat, such as a lack of memory."""
         self.program = program
-        """Tells the call's function from others whose results have the same names."""
+        """Identifies the function that was called, since two may name their results alike."""
 
     def read(self, is_last: bool = False) -> Reading:
         """`is_last` says that no call has followed one that was not ready."""

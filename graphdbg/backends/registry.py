@@ -55,7 +55,7 @@ def adapter_for(target: object) -> Adapter:
 
 
 def _for_function(function: object) -> Adapter | None:
-    """Of several frameworks, the one that the function refers to most, or else claims most."""
+    """The framework that a plain function refers to most. `claim_on_functions` breaks a tie."""
     candidates = [adapter for adapter in _in_use() if adapter.claim_on_functions]
     if len(candidates) < 2:
         return next(iter(candidates), None)
@@ -74,7 +74,7 @@ def _for_function(function: object) -> Adapter | None:
 
 
 def _packages_behind(item: object) -> set[str]:
-    """By its type alone, since asking a lazy object may run code."""
+    """The packages that an object comes from, by its type alone: a lazy one may run code."""
     if issubclass(type(item), ModuleType):
         return {str(vars(item).get("__name__")).partition(".")[0]}
     return {str(each.__module__).partition(".")[0] for each in type(item).__mro__}
@@ -90,7 +90,7 @@ def stand_in_for(target: object, observer: Observer) -> Any:
 
 
 def attach(observer: Observer) -> Callable[[], None]:
-    """To each framework, from when the program imports it. Returns the undoing."""
+    """Attaches to each framework once the program imports it. Returns a function to detach."""
     undoing = ExitStack()
 
     def attach_to(adapter: Adapter) -> None:

@@ -90,7 +90,7 @@ class Gradients:
         views = views_of(self._run, variable.node_name)
         users = views.union(*map(graph.recipients, views))
         made = (x for user in users for x in graph.gradient_nodes.get(user, ()))
-        # What goes on into another op's gradient is that of an input, which has the same shape.
+        # An input's gradient may have the weight's shape too, but it flows on to other ops.
         found = [
             record
             for name in made
@@ -101,7 +101,7 @@ class Gradients:
         return self._choose(variable, ends)
 
     def _accumulated(self, record: "TensorRecord", users: set[str]) -> "TensorRecord | None":
-        """The last of its sums and copies. None if the backward pass goes on from it."""
+        """Follows a gradient to its final total. None if it flows on into an earlier layer."""
         graph, run = self._graph, self._run
         while True:
             nodes = map(graph.nodes.__getitem__, graph.recipients(record.node_name))

@@ -88,7 +88,7 @@ class Series:
     def __init__(self, points: Iterable[Point] = ()) -> None:
         self.points = list(points)
         self.count = len(self.points)
-        """With those that were thinned out."""
+        """The number of points ever added, including those that were thinned out."""
 
     def add(self, point: Point) -> None:
         """A step that goes back is a restart, and takes the place of what came from there on."""
@@ -145,6 +145,11 @@ class History:
         self.is_full = False
         """Whether a series was refused, for being one too many."""
         self._counts = {False: 0, True: 0}
+
+    def finite_points(self, tag: str, until: int) -> list[Point]:
+        """A live program's finite points of a tag, up to and including a step."""
+        series = self.tags.get(tag, {}).get("")
+        return [x for x in series.points if x.step <= until and x.is_finite] if series else []
 
     def series(self, tag: str, source: str = "", has_spread: bool = False) -> Series:
         """Gives a series, new if need be. Beyond `MOST_SERIES`, a new one is not kept.

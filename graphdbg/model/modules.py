@@ -51,7 +51,7 @@ def _inputs_of(graph: Graph, name: str) -> Iterator[str]:
 def outputs_of_modules(graph: Graph, results: set[str], ranks: Mapping[str, int]) -> dict[str, str]:
     """By scope, the last tensor that leaves it. Of several passes, the first counts.
 
-    `ranks` has that of each tensor of floats. A batch goes before a statistic of it.
+    `ranks` gives each float tensor's rank, so that an activation is preferred to its mean.
     """
     forward = forward_pass(graph)
     scopes = {name: graph.scope(name) for name in forward}

@@ -151,11 +151,11 @@ class Run:
     unreproduced: tuple[str, ...] = ()
     """Tensors that were non-finite in the real run, though not in the replay that gave the rest."""
     timings: Sequence[Timing] = ()
-    """Of a run that was timed in place of being captured."""
+    """Only a profiled run has these, and it has no tensors."""
     step: int | None = None
     """The trainer's own step count."""
     micro_batch: tuple[int, int] | None = None
-    """Which one of its step's this is, and of how many."""
+    """With gradient accumulation: this micro-batch's number, and how many the step has."""
     position: str = ""
     """In the trainer's own words, such as `epoch 2, batch 5`."""
     skipped: Skipped | None = None
@@ -274,7 +274,7 @@ class Run:
         weights = (self.by_name[f"{x}:0"][0] for x in names if f"{x}:0" in self.by_name)
         found = ((x.node_name, search.of(x)) for x in weights if search.is_computed_with(x))
         gradients = {name: gradient for name, gradient in found if gradient}
-        # A running mean has the shape of the bias beside it, so a match by update goes first.
+        # A running mean has the shape of the bias beside it, and must not claim its gradient.
         taken = {gradient for name, gradient in gradients.items() if name in self.writes}
         sure = {x for x in gradients if x in self.writes or TRAINABLE in self.graph.nodes[x].attrs}
         return {name: each for name, each in gradients.items() if name in sure or each not in taken}

@@ -62,7 +62,7 @@ class BaseObserver(ABC):
         _observers.add(self)
 
     def for_a_child(self) -> Callable[[], "BaseObserver"] | None:
-        """What makes this observer's like in a spawned process. None leaves children alone."""
+        """A picklable maker of a child process's observer. None leaves children unwatched."""
         return None
 
     def after_fork(self) -> None:

@@ -120,7 +120,7 @@ def _among_temporary_files(options: Options) -> Path:
 
 
 def _job_folder(options: Options) -> str:
-    """Ranks that an outside launcher started have no job in common, so it goes by their launch."""
+    """One name for all of a job's processes. Ranks work it out from the launcher's variables."""
     if options.is_child or current_rank() is None:
         return options.job.name
     launch = [os.environ.get(name, "") for name in _LAUNCH_VARIABLES]

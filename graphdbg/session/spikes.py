@@ -29,12 +29,12 @@ class Spikes:
     def judge(
         self, turn: Turn, outcome: Outcome, values: Mapping[str, Array], is_final: bool
     ) -> Spike | None:
-        """Unless it `is_final`, the run is still in progress, and will be shown again."""
+        """Without `is_final`, the run is still in progress, and does not join the baseline."""
         numbers = scalar_floats(values)
         if not numbers:
             return None
         fetches = tuple(turn.call.fetch_names())
-        # A step that gives its new state is known by that, whatever the shape of its batch.
+        # A training step keeps one baseline, even if a new batch shape compiles a new program.
         is_known = len(fetches) > len(values) or GRADIENT_NORM in numbers
         kind = (fetches, None if is_known else outcome.program, outcome.read().model)
         with self._lock:

@@ -16,11 +16,11 @@ from graphdbg.store.capping import DEFAULT_MAX_BYTES
 Batch = TypeVar("Batch")
 
 _observers: WeakKeyDictionary[CodeType, dict[int, BaseObserver]] = WeakKeyDictionary()
-"""The latest of each line that calls `steps`."""
+"""For each line that calls `steps`, its observer, which the next epoch uses again."""
 
 
 class Steps(Generic[Batch]):
-    """Not its own iterator, so that the loop holds the only one, and drops it on leaving."""
+    """Only the loop holds the iterator, so that `break` frees it and ends the last step."""
 
     def __init__(self, batches: Iterable[Batch], observer: BaseObserver) -> None:
         self._batches, self._observer = batches, observer

@@ -12,13 +12,13 @@ from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.graph import LEAD, MODULE, Node, node_of
-from graphdbg.model.history import LOSS
+from graphdbg.model.history import LOSS, Point
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import is_numeric, summarize
 from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, joined, labelled, line, paragraph, warning_lines
 from graphdbg.text.source import quoted_frame, quoted_line
-from graphdbg.text.spike import finite_points, leap_text, sections
+from graphdbg.text.spike import leap_text, sections
 from graphdbg.text.words import (
     and_more,
     command,
@@ -36,7 +36,6 @@ _MOST_HARMLESS = 6
 _MOST_ALIKE = 2
 _LONGEST_MESSAGE = 300
 _PATH_ENDS = 5
-_TREND_WIDTH = 24
 
 
 def _name(shown: Run, run: Run, name: str) -> Span:
@@ -152,14 +151,14 @@ def _because_lines(run: Run, links: Sequence[BecauseLink], shown: Run) -> list[L
     return lines
 
 
-def _divergence_lines(finding: Finding) -> list[Line]:
-    lines = []
-    for tag, points in finding.trends:
-        values = [abs(each.value) for each in points]
-        bars = Span(sparkline(values, _TREND_WIDTH), "name", ("plot", "--", tag))
-        ends = (f"{number(points[k].value)} in run #{points[k].step}" for k in (0, -1))
-        lines += labelled("Trend", [line(f"{tag} ", bars, f"  from {' to '.join(ends)}")])
-    return lines
+def _from_to(points: Sequence[Point], values: Sequence[float]) -> str:
+    return "from " + " to ".join(f"{number(values[k])} in run #{points[k].step}" for k in (0, -1))
+
+
+def _divergence_line(tag: str, points: Sequence[Point]) -> Line:
+    values = [each.value for each in points]
+    bars = sparkline(list(map(abs, values)), "--", tag)
+    return line(Span("Trend   ", "strong"), f"{tag} ", bars, f"  {_from_to(points, values)}")
 
 
 def _input_lines(run: Run, user: Node, operand: OpInput, shown: Run) -> list[Line]:
@@ -192,7 +191,7 @@ def _failure_lines(report: Report) -> list[Line]:
     about = _node_lines(run, failed.node, run, None, failed.cause.text if failed.cause else "")
     label = "Origin" if failed.is_to_blame else "Seen at"
     lines = [*_error_lines(run), [], *labelled(label, about)]
-    for operand in report.failed_operands:
+    for operand in failed.operands:
         lines += labelled("Input", _input_lines(run, failed.node, operand, run))
     lines += _because_lines(run, failed.links, run)
     return lines + labelled("Try", [line(failed.cause.remedy)] if failed.cause else [])
@@ -211,7 +210,7 @@ def _normal_skip(run: Run) -> list[Line]:
 
 def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Line]:
     """An input's history. Of a tensor it draws the min or max, whichever side is at fault."""
-    points = finite_points(report.history, operand.name, finding.origin.run.number)
+    points = report.history.finite_points(operand.name, finding.origin.run.number)
     if len(points) < 2:
         return []
     spread = points[-1].spread
@@ -219,10 +218,8 @@ def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Lin
     values = [
         getattr(each.spread, statistic) if each.spread and spread else each.value for each in points
     ]
-    plot = ("plot", "--statistic", statistic, "--", operand.name)
-    link = Span(sparkline(values, _TREND_WIDTH), "name", plot)
-    ends = (f"{number(values[k])} in run #{points[k].step}" for k in (0, -1))
-    return [line(link, f"  {statistic} " if spread else "  ", f"from {' to '.join(ends)}")]
+    link = sparkline(values, "--statistic", statistic, "--", operand.name)
+    return [line(link, f"  {statistic} " if spread else "  ", _from_to(points, values))]
 
 
 def _path_line(finding: Finding, shown: Run) -> Line:
@@ -257,7 +254,7 @@ def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
 
 
 def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
-    """A diagnosis that began at one tensor cannot tell whether the others are harmless."""
+    """Leave `lists_harmless` off for a diagnosis of one tensor, which ignores the others."""
     diagnosis, run = report.diagnosis, report.diagnosis.run
     harmless = _harmless_lines(diagnosis) if lists_harmless else []
     notes = warning_lines([*run.notes, *diagnosis.doubts])
@@ -289,7 +286,8 @@ def full_report(report: Report, lists_harmless: bool = True) -> list[Line]:
         for operand in {each.name: each for each in operands}.values():
             lines += labelled("Input", _input_lines(origin.run, origin.node, operand, run))
             lines += labelled("Trend", _trend_lines(report, finding, operand))
-        lines += _because_lines(origin.run, finding.links, run) + _divergence_lines(finding)
+        lines += _because_lines(origin.run, finding.links, run)
+        lines += [_divergence_line(*each) for each in finding.trends]
         lines += labelled("Path", [_path_line(finding, run)])
         lines += labelled("Try", [line(finding.cause.remedy)])
     if others := diagnosis.origins[len(report.findings) :]:

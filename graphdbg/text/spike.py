@@ -2,9 +2,10 @@
 
 import math
 
+from graphdbg.analysis.nan.finding import RECENT_RUNS
 from graphdbg.analysis.spikes.explanation import MOST_LAYERS, SpikeReport
 from graphdbg.analysis.spikes.samples import Shares
-from graphdbg.model.history import History, Point
+from graphdbg.model.history import History
 from graphdbg.model.spike import Leap
 from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, line
@@ -12,7 +13,6 @@ from graphdbg.text.source import quoted_line
 from graphdbg.text.words import and_more, counted, first_few, print_link
 
 _MOST_SAMPLES = 5
-_TREND_RUNS = 24
 
 
 def leap_text(leap: Leap, where: str) -> str:
@@ -23,7 +23,7 @@ def leap_text(leap: Leap, where: str) -> str:
     return f"{text}, from a recent range of {leap.low:.3g} to {leap.high:.3g}"
 
 
-def sections(report: SpikeReport, history: History | None) -> list[tuple[str, list[Line]]]:
+def sections(report: SpikeReport, history: History) -> list[tuple[str, list[Line]]]:
     """The parts of the report, each with its label."""
     return [
         ("Trend", _trends(report, history)),
@@ -33,18 +33,12 @@ def sections(report: SpikeReport, history: History | None) -> list[tuple[str, li
     ]
 
 
-def finite_points(history: History | None, tag: str, until: int) -> list[Point]:
-    series = history.tags.get(tag, {}).get("") if history else None
-    return [x for x in series.points if x.step <= until and x.is_finite] if series else []
-
-
-def _trends(report: SpikeReport, history: History | None) -> list[Line]:
+def _trends(report: SpikeReport, history: History) -> list[Line]:
     lines: list[Line] = []
     for leap in report.spike.leaps:
-        points = finite_points(history, leap.name, report.run.number)[-_TREND_RUNS:]
+        points = history.finite_points(leap.name, report.run.number)[-RECENT_RUNS:]
         if len(points) > 1:
-            bars = sparkline([each.value for each in points], _TREND_RUNS)
-            link = Span(bars, "name", ("plot", "--", leap.name))
+            link = sparkline([each.value for each in points], "--", leap.name)
             lines.append(line(link, f"  {leap.name}, runs #{points[0].step} to #{points[-1].step}"))
     return lines
 

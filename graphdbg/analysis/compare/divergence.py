@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from graphdbg.analysis.compare.errors import relative_error
-from graphdbg.analysis.compare.omissions import are_left_out, identity_before
+from graphdbg.analysis.compare.omissions import are_left_out, identity_before, wrong_views
 from graphdbg.analysis.compare.pairing import Layout, Pair, Pairing, is_named_alike
 from graphdbg.analysis.compare.rounding import MARGIN, is_a_jump, set_expected_errors
 from graphdbg.analysis.compare.tensors import Tensor
@@ -101,7 +101,7 @@ class Divergence:
         return max((pairs[each].error for each in before), default=0.0)
 
     def _unpaired_before(self, tensor: Tensor) -> list[Tensor]:
-        """With the tensor itself, in the order of execution."""
+        """The tensor and the unpaired ones that lead to it, in the order of execution."""
         found = reachable([tensor], lambda each: self._pairing.free(each.inputs))
         return sorted(found, key=lambda each: each.record.order)
 
@@ -111,7 +111,7 @@ class Divergence:
 
     def _place_before(self, jump: Pair) -> Place:
         pairs = self._pairing.pairs
-        # What also goes into a pair that agrees is only computed in another way.
+        # An unpaired op that also feeds a pair that agrees is innocent.
         sound = [x for x, pair in pairs.items() if x.op and not is_a_jump(pair)]
         vouched = reachable(sound, lambda each: self._pairing.free(each.inputs))
         a, b = (
@@ -127,6 +127,8 @@ class Divergence:
             return replace(omission, surplus=ours or theirs)
         if ours or theirs:
             return Place(ours[:1] or a, theirs[:1] or b, jump, surplus=ours or theirs)
+        if views := wrong_views(a[0], b[0], self._pairing):
+            return Place(views[:1], views[1:], jump)
         counterparts = [each for each in b if each.count == a[-1].count]
         seen_at = jump
         if counterparts and len(self._pairing.free([a[-1], counterparts[-1]])) == 2:
@@ -166,7 +168,7 @@ def _kernel_of(layer: Tensor) -> Tensor:
 
 
 def _first_ops(unpaired: Sequence[Tensor], end: Tensor) -> list[Tensor]:
-    """The first that depends on a feed, with those that follow from it in its module."""
+    """The ops to show: the first that depends on a feed, and those after it in its module."""
     ops = [each for each in unpaired if each.op and not each.is_static] or [end]
     chain = ops[:1]
     for each in ops[1:]:
@@ -203,7 +205,7 @@ def _is_a_kernel(pair: Pair) -> bool:
 
 
 def _is_scaled_by_channel(pair: Pair) -> bool:
-    """One factor for all channels is no folding."""
+    """Whether the kernels differ by a factor for each channel. One factor for all is a bug."""
     x, y = pair.left.value(), pair.right.value()
     if x.size != y.size:
         return False

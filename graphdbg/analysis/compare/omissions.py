@@ -1,17 +1,22 @@
-"""Finds an op that one run leaves out, or has replaced by an identity.
+"""Finds an op that one run leaves out or has replaced by an identity, or a view that is wrong.
 
-An identity counts as the tensor that it copies. So on the side that lacks the op, the first tensor
-to differ is made by the next op, which is innocent.
+An identity or a view counts as the tensor that it copies. So the first tensor to differ is made by
+the next op, which is innocent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.pairing import Pairing, has_the_same_name
+from graphdbg.analysis.compare.rounding import is_a_jump
 from graphdbg.analysis.compare.tensors import Tensor
 from graphdbg.analysis.elements import Operation
 from graphdbg.model.graph import node_of
 from graphdbg.model.modules import forward_pass
-from graphdbg.model.run import Run
+from graphdbg.model.run import Run, TensorRecord
+
+_MISPLACED = 0.5
+"""The relative error beyond which two copies of one tensor must differ in their order."""
 
 
 def are_left_out(ops: Sequence[Tensor], other: Tensor, pairing: Pairing) -> bool:
@@ -48,15 +53,55 @@ def _are_counterparts(ours: Tensor, theirs: Tensor, pairing: Pairing) -> bool:
     return has_the_same_name(ours, theirs) or not weights[0].isdisjoint(weights[1])
 
 
+def _copies(source: Tensor, record: TensorRecord) -> list[Tensor]:
+    """The views and casts on the way from a tensor to one of its copies, the latest first."""
+    found = []
+    while record in source.copies:
+        operation = Operation(source.run, record)
+        found.append(Tensor(source.run, record, [source], operation.op, layouts=[record]))
+        record = operation.given[0]
+    return found
+
+
+def _ways_into(op: Tensor) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """For each input that depends on a feed: its tensor, and the copies by which it comes."""
+    for record in Operation(op.run, op.record).given:
+        for source in op.inputs:
+            if not source.is_static and (record is source.record or record in source.copies):
+                yield source, _copies(source, record)
+
+
 def identity_before(op: Tensor) -> Tensor | None:
     """The identity through which an op takes an input that depends on a feed, if there is one."""
-    run = op.run
-    for source in (each for each in op.inputs if not each.is_static):
-        for record in Operation(run, op.record).given:
-            while record in source.copies:
-                operation = Operation(run, record)
-                given = next(each for each in operation.given)
-                if operation.op == "identity" and given.shape == record.shape:
-                    return Tensor(run, record, [source], operation.op, layouts=[record])
-                record = given
+    copies = (each for _, way in _ways_into(op) for each in way if each.op == "identity")
+    return next(
+        (x for x in copies if Operation(x.run, x.record).given[0].shape == x.record.shape), None
+    )
+
+
+def wrong_views(a: Tensor, b: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor] | None:
+    """Where two like ops are given one tensor with its elements in different places."""
+    ways = zip(_ways_into(a), _ways_into(b), strict=False)
+    for (ours, left), (theirs, right) in ways:
+        pair = pairing.pairs.get(ours)
+        if a.op != b.op or pair is None or pair.b is not theirs or is_a_jump(pair):
+            continue
+        left, right = [*left, ours], [*right, theirs]
+        x, y = left[0].record, right[0].record
+        fits = x.size == y.size and (x.shape or ())[-2:] == (y.shape or ())[-2:]
+        if fits and x.dtype == y.dtype and _gap(left[0], right[0]) > _MISPLACED:
+            return _first_unlike(left, right) or a, _first_unlike(right, left) or b
+    return None
+
+
+def _gap(a: Tensor, b: Tensor) -> float:
+    return relative_error(a.run.value(a.record), b.run.value(b.record))
+
+
+def _first_unlike(way: Sequence[Tensor], other: Sequence[Tensor]) -> Tensor | None:
+    """The earliest view whose shape and order of elements the other side never has."""
+    for view in reversed(way[:-1]):
+        alike = (each for each in other if each.record.shape == view.record.shape)
+        if all(_gap(view, each) > _MISPLACED for each in alike):
+            return view
     return None

@@ -107,7 +107,7 @@ class Pairing:
         return {x: x.record.node_name for x in self.free(side.all) if x.node.kind is Kind.FEED}
 
     def _pair_ends(self, left: dict[Tensor, str], right: dict[Tensor, str]) -> list[Pair]:
-        """Of one size: by name, or else by value, or else in their order."""
+        """Pairs results or feeds of equal size: by name, or else by value, or else in order."""
         costs = []
         for (k, a), (j, b) in itertools.product(enumerate(left), enumerate(right)):
             is_named_alike = left[a] == right[b]
@@ -122,7 +122,7 @@ class Pairing:
         ]
 
     def _pair_by_name(self) -> None:
-        """Only where the op and its inputs are the same, since an added op shifts the names."""
+        """A name counts only if the op and its inputs match too, since an added op shifts names."""
         named = {(x.record.tensor_name, x.record.iteration): x for x in self.b.all}
         for a in self.free(self.a.all):
             b = named.get((a.record.tensor_name, a.record.iteration))
@@ -240,7 +240,7 @@ def _candidates(
 
 
 def _unlikeness(a: Tensor, b: Tensor) -> float:
-    """On the scale of the logarithm of the distance."""
+    """A penalty for unlike ops, modules and names, which is added to the log of the distance."""
     cost = 0.0 if a.op == b.op else 0.2
     if a.is_static != b.is_static:
         cost += 2.0

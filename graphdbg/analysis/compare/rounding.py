@@ -15,8 +15,8 @@ MARGIN = 3.0
 _LEAST_RESOLUTION = 1e-6
 """Kernels for functions such as erf are a few units in the last place apart."""
 _HARMLESS = 1e-3
-"""Up to this error, the estimates for ops that have no counterpart build on each other freely."""
-_MOST_LEVELLING = 2.0
+"""Below this error, the estimates of a row of unpaired ops may compound without a limit."""
+_LARGEST_SIZE_RATIO = 2.0
 
 
 class _Input(NamedTuple):
@@ -30,7 +30,7 @@ _Rule = Callable[[Sequence[_Input], float, int], float]
 
 
 def _absolute(inputs: Sequence[_Input], rms: float, count: int) -> float:
-    """Terms that cancel leave their errors behind."""
+    """For sums, whose absolute errors stay even where the terms cancel."""
     return math.hypot(*(each.error * each.rms for each in inputs)) / rms
 
 
@@ -39,12 +39,12 @@ def _relative(inputs: Sequence[_Input], rms: float, count: int) -> float:
 
 
 def _picking(inputs: Sequence[_Input], rms: float, count: int) -> float:
-    """The elements that come out may be the small ones."""
+    """For ops that pick elements, which may be small beside the input's error."""
     return max(*(each.error for each in inputs), _absolute(inputs, rms, count))
 
 
 def _placing(inputs: Sequence[_Input], rms: float, count: int) -> float:
-    """A part counts by its share of the elements."""
+    """For ops that put parts together, each of which counts by its share of the elements."""
     parts = [x._replace(rms=x.rms * math.sqrt(min(x.size / count, 1))) for x in inputs]
     return _picking(parts, rms, count)
 
@@ -65,7 +65,7 @@ def _sum(inputs: Sequence[_Input], rms: float, count: int) -> float:
 
 
 def _product(inputs: Sequence[_Input], rms: float, count: int) -> float:
-    """Of matrices. The two largest inputs are the factors."""
+    """For matrix products. The two largest inputs are taken to be the factors."""
     *others, a, b = sorted([*inputs] * (2 if len(inputs) < 2 else 1), key=lambda x: x.size)
     terms = math.sqrt(a.size * b.size / count)
     cancelling = max(a.rms * b.rms * math.sqrt(terms) / rms, 1)
@@ -73,7 +73,7 @@ def _product(inputs: Sequence[_Input], rms: float, count: int) -> float:
 
 
 def _attention(inputs: Sequence[_Input], rms: float, count: int) -> float:
-    """The scores are exponents, and the values cancel."""
+    """Takes the worse of the softmax's error and that of the weighted sum after it."""
     *_, second, first = sorted([1.0, 1.0, *(each.rms for each in inputs)])
     scores = sum(each.error for each in inputs) * max(first * second, 1)
     return max(scores, _absolute(inputs, rms, count))
@@ -133,13 +133,13 @@ def is_a_jump(pair: Pair) -> bool:
     """The error is relative to A, and the verdict should not depend on which run that is."""
     limit = MARGIN * pair.expected
     is_floats = pair.a.holds_floats and not (pair.a.is_quantized or pair.b.is_quantized)
-    if is_floats and limit / _MOST_LEVELLING < pair.error <= limit:
+    if is_floats and limit / _LARGEST_SIZE_RATIO < pair.error <= limit:
         return pair.error * pair.a.rms > limit * pair.b.rms
     return pair.error > limit
 
 
 def set_expected_errors(pairing: Pairing) -> set[Tensor]:
-    """Works out each along both graphs, and takes the larger. Returns the ends of detours."""
+    """Sets each pair's `expected` to the larger of two sides' estimates. Gives the detours."""
     detours = _ends_of_detours(pairing)
     for _ in range(2):  # a side's estimate builds on what the other side has allowed
         for side in (pairing.a, pairing.b):
@@ -148,10 +148,10 @@ def set_expected_errors(pairing: Pairing) -> set[Tensor]:
 
 
 def _ends_of_detours(pairing: Pairing) -> set[Tensor]:
-    """Those that come from the last pairs through more layers than their counterparts do."""
+    """The paired tensors that one side reaches through more layers than the other side does."""
     pairs = pairing.pairs
     layers: dict[Tensor, float] = {}
-    """On the longest way. A fused op may stand for any number."""
+    """The most layers between each tensor and the pairs before it. A fused op may hide many."""
     for tensor in (*pairing.a.all, *pairing.b.all):
         before = max((layers[x] for x in tensor.inputs if x not in pairs), default=0)
         layers[tensor] = math.inf if tensor.may_hide_layers else before + tensor.is_a_layer

@@ -86,7 +86,7 @@ class Tensor:
 
     @cached_property
     def packing_error(self) -> float:
-        """Of what its op quantizes inside, where the run does not show it."""
+        """The error of any quantizing inside its op, which no tensor of the run shows."""
         levels, weight = self.settings.get("levels"), self.settings.get("packing_error", 0.0)
         given = (x for x in self.inputs[:1] if levels and x.holds_floats)
         values = (self.run.value(each.layouts[0]) for each in given)

@@ -137,7 +137,7 @@ def verdict_on(a: Run, b: Run, rtol: float | None = None, atol: float | None = N
 
 
 def _is_one_graph(a: Run, b: Run) -> bool:
-    """In one precision. One may do more, as a first step does; one with no edges tells nothing."""
+    """Whether both ran the same ops in one precision. One may do more, as a first step does."""
     if not any(node.inputs for node in a.graph.nodes.values()):
         return True
 
@@ -154,7 +154,7 @@ def _is_one_graph(a: Run, b: Run) -> bool:
 
 
 def _goes_deeper(run: Run, other: Run) -> bool:
-    """From the same inputs, it goes through layers that the other lacks."""
+    """Whether `run` takes the same inputs through layers that the other lacks."""
     graph, theirs = run.graph, other.graph.nodes
     own = [x for x in graph.nodes if x not in theirs and graph.meaning(x).op.takes_weights]
     if not own or _used_feeds(run) != _used_feeds(other):
@@ -174,7 +174,7 @@ def _used_feeds(run: Run) -> list[str]:
 
 
 def _lone_inputs(a: Run, b: Run, paired: Sequence[set[str]]) -> list[tuple[str, str]]:
-    """Of the side that has more. `paired` are each side's nodes that have a counterpart."""
+    """The feeds that only the side with more has. `paired` gives each side's paired nodes."""
     sides = zip("AB", (_used_feeds(a), _used_feeds(b)), paired, strict=True)
     (_, fewer, _), (side, more, known) = sorted(sides, key=lambda each: len(each[1]))
     return [(side, name) for name in more if len(more) > len(fewer) and name not in known]
@@ -260,7 +260,7 @@ def _uncompared(verdict: Verdict) -> str:
 
 
 def _by_module(matches: Sequence[tuple[str, Match]]) -> dict[str, Match]:
-    """At the greatest depth that keeps the chart small, or shows a stack of layers at all."""
+    """The worst match in each module, opening modules as deep as a small chart allows."""
     paths = [tuple(filter(None, scope.split("/"))) for scope, _ in matches]
     depth, rows = 0, 0
     opened: set[tuple[str, ...]] = set()

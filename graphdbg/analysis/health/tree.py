@@ -20,11 +20,11 @@ class Module:
 
     scope: str
     place: int
-    """Of its first op, in the order of execution."""
+    """The position of its first op, in the order of execution."""
     output: TensorRecord | None = None
     activation: measures.Activation | None = None
     largest: float | None = None
-    """Of its output and of those of the modules in it."""
+    """The largest element in its output, or in that of a module inside it."""
     weights: list[Weight] = field(default_factory=list)
     flags: list[HealthFlag] = field(default_factory=list)
     children: list["Module"] = field(default_factory=list)
@@ -81,7 +81,7 @@ class Health:
         has_changed = any(each.is_written and each.update != 0 for each in weights)
         is_training = bool(weights and run.graph.gradient_nodes)
         self.lacks_an_update = is_training and not (has_changed or is_explained)
-        """It is no flag, since a step that only accumulates gradients looks the same."""
+        """No weight changed. That is no flag, since accumulating gradients looks the same."""
         idle = (x for x in weights if not (x.has_gradient or x.is_differentiated or x.is_written))
         unsure = (x for x in idle if x.is_trainable is None and run.node(x.name).may_learn)
         self.maybe_frozen = [each.name for each in unsure] if is_training else []

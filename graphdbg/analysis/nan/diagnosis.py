@@ -162,7 +162,7 @@ def _merged(origins: Sequence[Origin]) -> list[Origin]:
     codes: dict[Hashable, Code | None] = {}
     for origin in sorted(origins, key=lambda each: each.node.forward is not None):
         node = origin.node
-        # Working out thousands of causes would be slow, so later ones take that of their place.
+        # Thousands of causes would be slow to work out, so later origins reuse their line's.
         is_compared = len(keys) < _MOST_COMPARED and node.kind is Kind.OP and not node.forward
         code = cause_of(facts_of(origin)).code if is_compared else codes.get(origin.place)
         codes.setdefault(origin.place, code)

@@ -24,7 +24,7 @@ from graphdbg.model.history import GRADIENT_NORM, LOSS, History, Point
 from graphdbg.model.ordering import grouped
 from graphdbg.model.run import Run, TensorRecord
 
-_RECENT_RUNS = 24
+RECENT_RUNS = 24
 _MOST_TRENDS = 2
 _DIVERGENCE = 10.0
 _OF_TRAINING = (LOSS, GRADIENT_NORM)
@@ -45,26 +45,22 @@ class Trend(NamedTuple):
 
 def trends_before(run: Run, history: History) -> list[Trend]:
     """The recent history of a few scalars: those that diverged, then the gradient norm."""
-    found = []
-    for tag, sources in history.tags.items():
-        points = sources[""].points if "" in sources else []
-        points = [each for each in points if each.step <= run.number and each.is_finite]
-        if len(points) > 1 and not points[-1].spread:
-            found.append(Trend(tag, points[-_RECENT_RUNS:]))
+    recent = ((tag, history.finite_points(tag, run.number)[-RECENT_RUNS:]) for tag in history.tags)
+    found = [Trend(tag, points) for tag, points in recent if points[1:] and not points[-1].spread]
     found.sort(key=lambda each: (not each.has_diverged, each.tag != GRADIENT_NORM))
     return found[:_MOST_TRENDS]
 
 
 class Finding:
-    def __init__(self, origin: Origin, harm: Harm, history: History | None = None) -> None:
+    def __init__(self, origin: Origin, harm: Harm, history: History) -> None:
         self.origin = origin
         self.facts: Facts = facts_of(origin)
         cause, run = cause_of(self.facts), origin.run
         self.links = _links(self.facts, cause)
         # A replay may end at a bad loss, before any gradient. Then only the history shows training.
-        has_trained = history is not None and not history.tags.keys().isdisjoint(_OF_TRAINING)
+        has_trained = not history.tags.keys().isdisjoint(_OF_TRAINING)
         is_updated = has_trained or (remedies.is_training(run) and run.number > 1)
-        trends = trends_before(run, history) if history and is_updated else []
+        trends = trends_before(run, history) if is_updated else []
         is_of_a_weight = any(each.mechanism is Mechanism.WEIGHT for each in self.links)
         has_diverged = any(each.has_diverged for each in trends)
         self.trends = trends if has_diverged and (is_of_a_weight or cause.overflows) else []

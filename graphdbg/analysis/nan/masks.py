@@ -8,7 +8,7 @@ from graphdbg.model.run import Run, TensorRecord
 
 
 def masks_are_fixed(run: Run) -> bool:
-    """If they are, any overflow adds to their count. If not, one could pass for a mask."""
+    """Fixed masks have a fixed count of infinities, so an overflow shows as a change in it."""
     operations = (Operation(run, run.records[order]) for order in run.non_finite)
     placing = [
         each

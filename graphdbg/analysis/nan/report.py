@@ -1,12 +1,12 @@
 """A diagnosis with its causes worked out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from graphdbg.analysis.nan.because.links import BecauseLink
-from graphdbg.analysis.nan.causes.facts import OpInput, named_input
+from graphdbg.analysis.nan.causes.facts import OpInput
 from graphdbg.analysis.nan.causes.failure import FailedOp, failed_op
 from graphdbg.analysis.nan.diagnosis import Diagnosis
 from graphdbg.analysis.nan.finding import Finding
@@ -21,7 +21,7 @@ MOST_ORIGINS = 20
 @dataclass
 class Report:
     diagnosis: Diagnosis
-    history: History | None = None
+    history: History = field(default_factory=History)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -49,14 +49,6 @@ class Report:
         has_a_cause = bool(self.findings or (self.failed and self.failed.cause))
         return has_a_cause or bool(error and names_a_fault(error.message))
 
-    @property
-    def failed_operands(self) -> list[OpInput]:
-        if self.failed is None:
-            return []
-        inputs = zip(self.failed.node.inputs, self.failed.operation.inputs, strict=False)
-        operands = (OpInput(name, "", record, None, math.nan) for name, record in inputs)
-        return [named_input(self.diagnosis.run, each) for each in operands]
-
     def as_json(self) -> dict[str, Any]:
         diagnosis, run = self.diagnosis, self.diagnosis.run
         first, *others = list(map(_finding_json, self.findings)) or [self._without_a_nan()]
@@ -80,7 +72,7 @@ class Report:
             "origin": _place_json(failed.node, run, 0) if failed and failed.is_to_blame else None,
             "cause": cause.text if cause else run.error and run.error.message,
             "because": [_link_json(run, each) for each in failed.links] if failed else [],
-            "inputs": [_operand_json(run, each) for each in self.failed_operands],
+            "inputs": [_operand_json(run, each) for each in failed.operands] if failed else [],
             "path": [],
             "remedy": cause and cause.remedy,
         }

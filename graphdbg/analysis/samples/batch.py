@@ -64,14 +64,14 @@ class Batch:
         return [axis for axis in shared if axis != self._time_axis]
 
     def _name(self, record: TensorRecord, axis: int) -> str | None:
-        """The nearest feed is often a mask or the labels, but the batch is known by its input."""
+        """The feed to name: the model's input, even if the search ended at a mask or the labels."""
         size = (record.shape or ())[axis]
         alike = (x for x in self._fed if (x.shape or ())[axis : axis + 1] == (size,))
         return next((x.node_name for x in alike if x is record or axis in self.axes(x)), None)
 
     @cached_property
     def _time_axis(self) -> int | None:
-        """Of the batch's sequences, as shown by the first layer that mixes along one."""
+        """The batch's axis of time, as shown by the first layer that mixes along a sequence."""
         run = self._run
         made = (x for name in forward_pass(run.graph) for x in run.by_name.get(f"{name}:0", ())[:1])
         ends = next(filter(None, (_ends_of_a_sequence(Operation(run, x)) for x in made)), None)

@@ -162,7 +162,7 @@ class _Decisions(Generic[Tensor]):
             if each.is_always_finite:
                 continue
             outputs = self._carriers(each.outputs)
-            # With no input it is a variable or a constant of the program's. And counts can be 0/0.
+            # An op with no input reads a variable or a constant. Even integers can give 0/0.
             if not each.inputs or self._may_leave_its_domain(each):
                 roots += outputs
             for tensor in self._carriers(each.sources()):
@@ -187,7 +187,7 @@ def _is_a_nan_test(op: GraphOp[Tensor]) -> bool:
 def _on_norms(
     ops: Sequence[GraphOp[Tensor]], is_one_number: Callable[[Tensor], bool]
 ) -> Iterator[Lookout[Tensor]]:
-    """Of each sum over gradients that something is then divided by."""
+    """Finds the gradient norms that clipping divides by, where an infinity would vanish."""
     gradients: set[Tensor] = set()
     after_a_norm: set[Tensor] = set()
     for each in ops:

@@ -19,7 +19,7 @@ class Agreement(Enum):
 
 
 def verdict(real: NonFinite | None, replayed: NonFinite | None) -> Agreement:
-    """Of one tensor. An infinity in the replay may be a mask, so it does not explain a real NaN."""
+    """Compares one tensor. A replayed infinity may be a mask, so it explains no real NaN."""
     if real is None:
         return Agreement.AGREES if replayed is None else Agreement.ONLY_REPLAYED
     if replayed is None or (real.nan and not replayed.nan):

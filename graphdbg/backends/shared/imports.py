@@ -12,9 +12,9 @@ from graphdbg.model.errors import GraphdbgError, describe
 
 
 def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
-    """Importing it now would be too soon: a script may set up its environment first.
+    """Calls `action` once the program has imported the module. Returns a function to cancel that.
 
-    Returns a function that stops the waiting.
+    Importing it here would be too soon, since a script may set up its environment first.
     """
     finder = _Finder(name, action)
     if sys.modules.get(name):

@@ -22,7 +22,7 @@ from typing import Any, Literal
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.shared.stacks import NotedStack, graph_with_sources, stack_of
-from graphdbg.model.graph import LEAD, Graph, Node, user_frame
+from graphdbg.model.graph import LEAD, Graph, Node, Stack
 
 _MOST_LEADS = 32
 _NUMPY_WARNING = re.compile(
@@ -38,7 +38,7 @@ def note(op: str, made: Literal["nan", "inf"]) -> None:
     Call it only if the op's own inputs were free of that value.
     """
     stack = NotedStack(sys._getframe(1)).stack()
-    node = Node(op, op.rpartition(".")[2], attrs={LEAD: made}, stack=stack)
+    node = _node(op, made, stack)
     key = (op, made, node.location, node.library_location)
     if _leads.pop(key, None) is None and multiprocessing.parent_process():
         with suppress(OSError), open(_shared_file(), "a", opener=_private) as file:
@@ -48,15 +48,18 @@ def note(op: str, made: Literal["nan", "inf"]) -> None:
         _leads.pop(next(iter(_leads.copy())), None)
 
 
+def _node(op: str, made: str, stack: Stack) -> Node:
+    return Node(op, op.rpartition(".")[2], attrs={LEAD: made}, stack=stack)
+
+
 def heard_since(start: float) -> list[Node]:
     """The leads of this process and its children, the latest first."""
     heard = list(_leads.values())
     with suppress(OSError, ValueError):
         for when, op, made, stack in map(json.loads, _shared_file().read_text().splitlines()):
-            node = Node(op, op.rpartition(".")[2], attrs={LEAD: made}, stack=stack_of(stack))
-            heard.append((when, node))
+            heard.append((when, _node(op, made, stack_of(stack))))
     recent = [node for when, node in sorted(heard, key=lambda x: -x[0]) if when >= start]
-    distinct = {(x.name, x.attrs[LEAD], x.location): x for x in recent if user_frame(x.stack)}
+    distinct = {(x.name, x.attrs[LEAD], x.location): x for x in recent if x.location}
     return list(distinct.values())[:_MOST_LEADS]
 
 

@@ -128,7 +128,7 @@ def stack_at(error: BaseException) -> Stack:
 
 
 def drop_own_frames(error: BaseException) -> None:
-    """Those at the end of its traceback."""
+    """Cuts graphdbg's own frames off the end of an error's traceback."""
     last = entry = error.__traceback__
     while last and entry and (entry := entry.tb_next):
         if not Path(entry.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
@@ -142,7 +142,7 @@ _frames_at: dict[tuple[int, int], tuple[Frame, CodeType]] = {}
 
 
 def frame_at(code: CodeType, offset: int) -> Frame:
-    """A frame's own f_lineno searches this table anew each time, which is too slow for each op."""
+    """Finds an instruction's line, with a cache, since `f_lineno` is too slow for each op."""
     if known := _frames_at.get((id(code), offset)):
         return known[0]
     line = next((line or 0 for start, end, line in code.co_lines() if start <= offset < end), 0)

@@ -8,6 +8,7 @@ from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
 from graphdbg.commands.state.context import Context, tensor_names
 from graphdbg.model.errors import DumpError
+from graphdbg.model.history import History
 from graphdbg.model.run import TensorRecord
 from graphdbg.text.page import Page, line
 from graphdbg.text.report import full_report
@@ -22,7 +23,7 @@ def report_on(
     try:
         history = context.open_history()
     except DumpError:  # it only adds a trend, and `tags` tells what is wrong with it
-        history = None
+        history = History()
     run, ignored = context.run, context.stop.ignored
     diagnosis = diagnose(run, start, earlier, ignored)
     if start is None and not (diagnosis.origins or run.error):

@@ -47,7 +47,7 @@ class Guard(BaseObserver):
         self._accepted = Accepted()
         self._needless_replays = 0
         self._own_errors: Counter[tuple[type, str]] = Counter()
-        """Of the program's errors whose cause has turned out not to lie in the values."""
+        """Counts the program's errors that no value explains, which are not worth more replays."""
         self._announcements = Announcements()
         self._unrecovered: dict[Hashable, Examined] = {}
         """For each streak of lost updates, the fault to report if the program ends in it."""
@@ -252,7 +252,7 @@ class Guard(BaseObserver):
             self._response.to_unexplained(turn.number, leap.name, message)
 
     def _stop_at(self, turn: Turn) -> None:
-        """What is still unjudged would only show the same fault again."""
+        """Drops the runs that are still unjudged, since they would only repeat this fault."""
         turn.has_stopped = True
         self._unread.clear()
         self._unrecovered.clear()
@@ -287,5 +287,5 @@ class Guard(BaseObserver):
 
 
 def _shows_any_fault(examined: Examined | None) -> bool:
-    """Even one that is ignored, or that a lower loss scale will cure."""
+    """Whether the run has a bad value, even one that is ignored or that rescaling will cure."""
     return examined is not None and bool(examined.run.non_finite)

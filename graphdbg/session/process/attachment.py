@@ -51,7 +51,7 @@ class Attachment:
         self._undoing = ExitStack()
         self._is_closed = self._has_failed = self._has_children = False
         self._replaced = _attached.get(type(observer))
-        """It comes back if this one turns out to be for a `with` block."""
+        """The older attachment, which comes back if this one is used for a `with` block."""
         if self._replaced:
             self._replaced._give_way()
         self._attach()
@@ -108,7 +108,8 @@ class Attachment:
             self.settle()
         is_explained = self._has_failed or self._has_children or _is_in_a_child(self._observer)
         if not (self._observer.run_count or is_explained):
-            notify(_NO_RUN)
+            threads = self._observer.options.thread_name_filter
+            notify(f"{_NO_RUN} Only threads named {threads!r} count." if threads else _NO_RUN)
 
     def settle(self, has_failed: bool = False) -> None:
         """Checks what is still unchecked. After a failure, a fault is told and not raised."""
@@ -140,7 +141,7 @@ class Attachment:
 def attachment_in_child(
     kind: type, make_observer: Callable[[], BaseObserver], is_pooled: bool
 ) -> Attachment:
-    """A forked child has its parent's already. That saves a search of the heap, which is slow."""
+    """A forked child reuses the attachment that it inherited. A spawned one needs a new one."""
     attachment = _attached.get(kind)
     if attachment is None or attachment._process == os.getpid():
         attachment = Attachment(make_observer())
@@ -151,7 +152,7 @@ def attachment_in_child(
 
 
 def expect_runs(observer: BaseObserver) -> None:
-    """Of a stand-in's observer. If it has seen none when the program ends, that is said."""
+    """If this stand-in's observer has seen no run when the program ends, that is said."""
     _of_stand_ins.add(observer)
 
 

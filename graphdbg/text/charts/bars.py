@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from graphdbg.text.page import Line, Span
 from graphdbg.text.words import number
 
+_SPARKLINE_WIDTH = 24
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 
@@ -25,8 +26,10 @@ def histogram_bars(counts: Sequence[float], low: float, high: float, height: int
     return [*rows, [Span(f"{left} {right:>{max(len(counts) - len(left) - 1, 0)}}", "dim")]]
 
 
-def sparkline(values: Sequence[float], width: int) -> str:
-    count = min(width, len(values))
+def sparkline(values: Sequence[float], *plotted: str) -> Span:
+    """It is a link to `plot` with those arguments."""
+    count = min(_SPARKLINE_WIDTH, len(values))
     chosen = [values[round(k * (len(values) - 1) / max(count - 1, 1))] / 2 for k in range(count)]
     low, high = min(chosen), max(chosen)
-    return bars([max((each - low) / (high - low or 1), 0.01) for each in chosen])[0]
+    [row] = bars([max((each - low) / (high - low or 1), 0.01) for each in chosen])
+    return Span(row, "name", ("plot", *plotted))

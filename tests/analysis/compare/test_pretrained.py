@@ -14,16 +14,19 @@ import transformers
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-import graphdbg
+from graphdbg.analysis.compare import verdict
 from graphdbg.analysis.compare.verdict import verdict_on
+from graphdbg.backends.registry import stand_in_for
+from graphdbg.model.run import EVERYTHING
+from graphdbg.session.options import Options
+from graphdbg.session.recorder import Recorder
 from graphdbg.text.verdict import verdict_page
 
 pytestmark = pytest.mark.slow
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
 TEXTS = ["The loss turned to NaN on the third day, and nobody knew why.", "It was a log of zero."]
-DEPTH = 5
-"""The last layer, where the most rounding has built up."""
+DEPTHS = [0, 3, 5]
 
 
 class Encoder(torch.nn.Module):
@@ -36,7 +39,7 @@ class Encoder(torch.nn.Module):
 
 
 def cut_vocabulary(model, ids):
-    """The table is half of a dump, so only the used rows stay. Gives them, and the new ids."""
+    """The table is half of a run's bytes, so only the used rows stay. Gives them, and the new ids."""
     rows, new_ids = np.unique(np.append(ids, np.arange(64)), return_inverse=True)
     table = model.get_input_embeddings().weight.data
     table[: len(rows)] = table[rows]
@@ -44,10 +47,25 @@ def cut_vocabulary(model, ids):
     return rows, new_ids[: np.size(ids)].reshape(np.shape(ids))
 
 
-def latest_in(root):
-    run = graphdbg.open_dump(root).latest
-    run.load = functools.cache(run.load)
-    return run
+class Keeper(Recorder):
+    """Holds the run in memory, since writing and reading the weights is slow."""
+
+    def _write(self, run, fault=False):
+        self.run = run
+
+
+def run_of(target, call):
+    keeper = Keeper(Options(), lambda number, call: EVERYTHING)
+    with torch.no_grad():
+        call(stand_in_for(target, keeper))
+    return keeper.run
+
+
+@pytest.fixture(scope="module", autouse=True)
+def references_are_measured_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(verdict, "Tensors", functools.lru_cache(4)(verdict.Tensors))
+        yield
 
 
 class Lab:
@@ -63,24 +81,18 @@ class Lab:
         self._inputs = tuple(map(torch.tensor, self.feeds.values()))
         self.exported = torch.onnx.export(self.model, self._inputs, verbose=False).model_proto
         del self.exported.graph.value_info[:]
-        self.in_torch = self.of_module(self.model, "torch")
-        self.in_onnx = self.of_proto(self.exported, "onnx")
+        self.in_torch = self.of_module(self.model)
+        self.in_onnx = self.of_proto(self.exported)
 
-    def _root(self, name):
-        shutil.rmtree(self.folder / name, ignore_errors=True)
-        return self.folder / name
+    def of_module(self, module):
+        return run_of(module, lambda watched: watched(*self._inputs))
 
-    def of_module(self, module, name="other"):
-        with torch.no_grad():
-            graphdbg.record(module, root := self._root(name))(*self._inputs)
-        return latest_in(root)
-
-    def of_proto(self, proto, name="other", **more):
+    def of_proto(self, proto, **more):
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads = 1
         session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-        graphdbg.record(session, root := self._root(name)).run(None, self.feeds | more)
-        return latest_in(root)
+        return run_of(session, lambda watched: watched.run(None, self.feeds | more))
 
 
 @pytest.fixture(scope="module")
@@ -168,9 +180,8 @@ def test_an_export_and_its_conversions_agree(lab, conversions, precision):
         assert found["paired"]["tensors"] > 70
 
 
-@pytest.mark.parametrize(
-    ("precision", "depth"), [("float32", 3), ("float16", 5), ("int8", 0), ("int8", 5)]
-)
+@pytest.mark.parametrize("depth", DEPTHS)
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
 def test_a_swapped_op_is_found(lab, conversions, precision, depth):
     proto, module = copy.deepcopy(conversions[precision]), f"layer.{depth}.intermediate"
     if gelu := nodes_of(proto, module, "Gelu"):
@@ -182,8 +193,9 @@ def test_a_swapped_op_is_found(lab, conversions, precision, depth):
     assert module in answer(original, lab.of_proto(proto))["first"]["module"]
 
 
-def test_a_slightly_wrong_epsilon_in_an_export_is_found(lab):
-    proto, module = copy.deepcopy(lab.exported), f"layer.{DEPTH}.attention.output.LayerNorm"
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_a_slightly_wrong_epsilon_in_an_export_is_found(lab, depth):
+    proto, module = copy.deepcopy(lab.exported), f"layer.{depth}.attention.output.LayerNorm"
     (node,) = nodes_of(proto, module, "LayerNormalization")
     next(each for each in node.attribute if each.name == "epsilon").f = 1e-3
     first = answer(lab.in_torch, lab.of_proto(proto))["first"]
@@ -198,8 +210,9 @@ def test_a_weight_that_differs_is_said_first(lab):
     assert [each["a"] for each in found["weights_that_differ"]] == [f"{name}:0"]
 
 
-def test_a_wrong_quantization_scale_is_found(lab, conversions):
-    proto, module = copy.deepcopy(conversions["int8"]), f"layer.{DEPTH}.output.dense"
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_a_wrong_quantization_scale_is_found(lab, conversions, depth):
+    proto, module = copy.deepcopy(conversions["int8"]), f"layer.{depth}.output.dense"
     weight = nodes_of(lab.exported, module, "MatMul")[0].input[1]
     scaled(proto, f"{weight}_scale", 4)
     assert module in answer(lab.in_onnx, lab.of_proto(proto))["first"]["module"]
@@ -242,24 +255,19 @@ def test_an_export_that_spells_out_its_layer_norms_agrees(lab):
 
 
 @pytest.fixture(scope="module")
-def gpt(tmp_path_factory):
+def gpt():
     """Its activation is a row of eight ops, and a few huge values dwarf all others."""
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(GPT, use_cache=False).eval()
         tokens = transformers.AutoTokenizer.from_pretrained(GPT)(TEXTS[0], return_tensors="pt")
     except OSError as error:
         pytest.skip(f"{GPT} cannot be downloaded: {error}")
-    folder = tmp_path_factory.mktemp("gpt")
     ids = torch.tensor(cut_vocabulary(model, tokens.input_ids.numpy())[1])
 
-    def run_of(model, name="other"):
-        shutil.rmtree(folder / name, ignore_errors=True)
-        with torch.no_grad():
-            graphdbg.record(model, folder / name)(ids)
-        return latest_in(folder / name)
+    def run_on(model):
+        return run_of(model, lambda watched: watched(ids))
 
-    yield run_of(model, "float32"), model.bfloat16(), run_of
-    shutil.rmtree(folder)
+    return run_on(model), model.bfloat16(), run_on
 
 
 def overwrite_a_logit(module, given, logits):
@@ -276,9 +284,9 @@ def overwrite_a_logit(module, given, logits):
     ],
 )
 def test_a_row_of_unpaired_ops_excuses_no_bug_in_bfloat16(gpt, plant, module):
-    original, half, run_of = gpt
+    original, half, run_on = gpt
     plant(half := copy.deepcopy(half))
-    runs = original, run_of(half)
+    runs = original, run_on(half)
     for a, b in (runs, runs[::-1]):
         first = answer(a, b)["first"]
         assert first["module"].startswith(module) if module else first is None

@@ -228,6 +228,26 @@ def test_tolerances_hold_each_element_of_each_pair(run_of, export):
     assert "first part at act/relu" in text(a, run_of(swapped(export, "Relu", "Abs"), X), 0.1)[0]
 
 
+class Heads(torch.nn.Module):
+    def __init__(self, wrong=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.into, self.out, self.wrong = torch.nn.Linear(16, 16), torch.nn.Linear(16, 4), wrong
+
+    def forward(self, x):
+        x = self.into(x)
+        x = x.view(2, 8, 8) if self.wrong == "split" else x.view(8, 2, 8).transpose(0, 1)  # split
+        x = x.softmax(-2)
+        x = (x if self.wrong == "join" else x.transpose(0, 1)).reshape(8, 16)  # join
+        return self.out(x)
+
+
+@pytest.mark.parametrize("wrong", ["split", "join"])
+def test_a_wrong_view_is_named_and_not_the_op_that_takes_it(run_of, wrong):
+    found = text(run_of(Heads(), X), run_of(Heads(wrong), X))
+    assert found[3].endswith(f"# {wrong}") and found[5].endswith(f"# {wrong}"), found
+
+
 def test_a_training_step_in_bfloat16_agrees(tmp_path):
     for name, dtype in (("a", torch.float32), ("b", torch.bfloat16)):
         net = Net().to(dtype)
@@ -255,6 +275,9 @@ def test_json_and_the_links_at_the_prompt(run_of, export, capsys):
 KERAS = """
 import sys
 import graphdbg, keras, numpy as np
+
+# The weights are set below, and on JAX each random draw would be compiled first.
+keras.initializers.GlorotUniform.__call__ = keras.initializers.Zeros.__call__
 
 def record(root, epsilon=1e-3, activation="gelu"):
     x = keras.Input((8, 8, 3))

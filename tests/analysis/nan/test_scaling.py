@@ -42,7 +42,8 @@ def singular(y):
 FORMS = [{}, {"fused": True}, {"optimizers": 2}, {"clips": True}, {"fused": True, "clips": True}]
 
 
-@pytest.mark.parametrize(("form", "trace"), [*((x, False) for x in FORMS), (FORMS[-1], True)])
+@pytest.mark.parametrize("trace", [False, True])
+@pytest.mark.parametrize("form", FORMS)
 def test_a_fault_that_no_scale_cures(form, trace):
     def guarded():
         with graphdbg.guard(trace=trace):

@@ -30,7 +30,7 @@ class Judgement:
         """The records whose infinities all come from a literal, each with that literal."""
         self._walk, self._run, self._ignored = walk, walk.run, ignored
         self._spoilt: set[int] = set()
-        """Those of `intended` in which the literal is no mask any more."""
+        """The records of `intended` in which the infinity has stopped being a mask, as in a sum."""
         for here, there in writes.items():
             if earlier and there in earlier.harmful:
                 self.harmful.add(here)

@@ -114,7 +114,7 @@ def original_of(run: Run, record: TensorRecord) -> TensorRecord:
 
 
 def _before(run: Run, record: TensorRecord, is_same: bool) -> TensorRecord:
-    """Goes back through copies that the user has not named. With `is_same`, only exact ones."""
+    """Goes back through unnamed views, or with `is_same` only through unchanged copies."""
     while (operation := Operation(run, record)).op != "route":
         node, given = operation.node, operation.operand("x")
         if given is None or not node.is_unnamed or node.kind is not Kind.OP:

@@ -11,6 +11,7 @@ from graphdbg.analysis.nan.because.regions import Region
 from graphdbg.analysis.nan.because.story import because
 from graphdbg.analysis.nan.causes import operands
 from graphdbg.analysis.nan.causes.cause import Cause, Code
+from graphdbg.analysis.nan.causes.facts import OpInput, named_input
 from graphdbg.analysis.nan.causes.remedies import epsilon_for
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import OTHER
@@ -30,6 +31,12 @@ class FailedOp:
     @property
     def node(self) -> Node:
         return self.operation.node
+
+    @property
+    def operands(self) -> list[OpInput]:
+        inputs = zip(self.node.inputs, self.operation.inputs, strict=False)
+        found = (OpInput(name, "", record, None, np.nan) for name, record in inputs)
+        return [named_input(self.operation.run, each) for each in found]
 
 
 def failed_op(run: Run) -> FailedOp | None:

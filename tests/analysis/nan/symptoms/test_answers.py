@@ -76,10 +76,8 @@ def test_a_wrong_answer_in_a_step(name, trace):
     assert "finite but wrong in run #2" in error.report
 
 
-@pytest.mark.parametrize(
-    ("name", "healthy_calls"),
-    [*((name, 3) for name in WRONG if name != "lookup"), ("argmax", 0), ("text", 0)],
-)
+@pytest.mark.parametrize("healthy_calls", [0, 3])
+@pytest.mark.parametrize("name", sorted(WRONG.keys() - {"lookup"}))
 def test_a_wrong_answer_inside_a_module(name, healthy_calls):
     model = RootThen(WRONG[name])
 

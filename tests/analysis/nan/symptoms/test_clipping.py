@@ -48,14 +48,8 @@ def train(clip, size, micro_batches=1, **options):
             optimizer.step()
 
 
-@pytest.mark.parametrize(
-    ("clip", "options"),
-    [
-        *((clip, {}) for clip in (built_in, by_hand, in_python)),
-        (in_python, {"trace": True}),
-        (built_in, {"micro_batches": 3}),
-    ],
-)
+@pytest.mark.parametrize("options", [{}, {"trace": True}, {"micro_batches": 3}])
+@pytest.mark.parametrize("clip", [built_in, by_hand, in_python])
 def test_it_is_blamed_on_the_clipping(clip, options):
     train(clip, 1e15, **options)
     error = raised(lambda: train(clip, 1e22, **options))
