@@ -231,6 +231,37 @@ def summarize(array: Array) -> Summary:
     return Summary(negative, zero, count - negative - zero, low, high, mean, deviation)
 
 
+class Magnitude(NamedTuple):
+    rms: float
+    zeros: float
+    """Their share of the elements."""
+    largest: float
+
+
+@np.errstate(all="ignore")
+def magnitude(array: Array, masked: float = -math.inf) -> Magnitude:
+    """Leaves out what is not finite, or is at most `masked`. Far quicker than `summarize`."""
+    squares, zeros, largest, size = 0.0, 0, 0.0, array.size or 1
+    for _, piece in chunks(array):
+        piece = np.abs(piece) if piece.dtype.kind == "c" else piece
+        low, high = piece.min(), piece.max()
+        if not (low > masked and high < math.inf):
+            piece = piece[(piece > masked) & (piece < math.inf)]
+            low, high = piece.min(initial=0), piece.max(initial=0)
+        squares += sum_of_squares(piece)
+        zeros += piece.size - int(np.count_nonzero(piece))
+        largest = max(largest, -float(low), float(high))
+    return Magnitude(math.sqrt(squares / size), zeros / size, largest)
+
+
+def sum_of_squares(piece: Array) -> float:
+    """In the piece's own dtype, which is quicker, unless that would overflow or underflow."""
+    if piece.dtype.kind in "fc" and 1e-20 < (found := float(np.vdot(piece, piece).real)) < 1e30:
+        return found
+    wide = piece.astype(np.result_type(piece, np.float64))
+    return float(np.vdot(wide, wide).real)
+
+
 def index_of(flat_index: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(flat_index, shape))) if shape else ()
 

@@ -56,8 +56,7 @@ def wrap(
     With no target, this and `guard` and `record` watch all that the process runs from now on, or
     in a `with` block.
     """
-    options = Options(dump_root, watch, max_bytes, thread_name_filter, ui, commands)
-    return _observed(target, observer_for(options))
+    return _observed(target, observer_for(Options.among(locals())))
 
 
 def guard(
@@ -84,21 +83,7 @@ def guard(
     origin is reported and dumped once, and the program goes on. With `spikes`, a leap of the
     loss or the gradient norm out of its recent range is a fault too.
     """
-    options = Options(
-        dump_root,
-        watch,
-        max_bytes,
-        thread_name_filter,
-        ui,
-        commands,
-        guard=True,
-        ignore=ignore,
-        prompt=prompt,
-        trace=trace,
-        on_fault=on_fault,
-        spikes=spikes,
-    )
-    return _observed(target, observer_for(options))
+    return _observed(target, observer_for(Options.among(locals(), guard=True)))
 
 
 def record(
@@ -132,5 +117,4 @@ def record(
         compiled("op_type_filter", op_type_filter),
         compiled("tensor_dtype_filter", tensor_dtype_filter),
     )
-    options = Options(dump_root, watch, max_bytes, thread_name_filter)
-    return _observed(target, Recorder(options, Sampling(selection, every, runs)))
+    return _observed(target, Recorder(Options.among(locals()), Sampling(selection, every, runs)))

@@ -45,6 +45,7 @@ class BaseObserver(ABC):
 
     def __init__(self, options: Options) -> None:
         remember_sources()
+        leads.note_earlier_warnings()
         weakref.finalize(self, leads.NUMPY_WARNINGS.acquire())
         self.options = options
         self.filters = Filters()

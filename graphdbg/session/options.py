@@ -5,10 +5,10 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from graphdbg.store.capping import DEFAULT_MAX_BYTES
 
@@ -78,6 +78,12 @@ class Options:
         self.ignored = _name_matcher(self.ignore)
         self.thread_names = compiled(self.name_of("thread_name_filter"), self.thread_name_filter)
         self._refuse_what_cannot_act()
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **more: Any) -> Self:
+        """Takes the `locals()` of a public function, whose arguments have the fields' names."""
+        names = arguments.keys() & {each.name for each in fields(cls)}
+        return cls(**{name: arguments[name] for name in names}, **more)
 
     @property
     def prompts_at_a_fault(self) -> bool:

@@ -61,18 +61,7 @@ def steps(
         raise TypeError(
             f"graphdbg.steps needs something to loop over, not {type(batches).__name__}."
         )
-    options = Options(
-        dump_root,
-        watch,
-        max_bytes,
-        ui=ui,
-        commands=commands,
-        guard=guard,
-        ignore=ignore,
-        trace=trace,
-        on_fault=on_fault,
-        spikes=spikes,
-    )
+    options = Options.among(locals())
     loop = sys._getframe(1)
     by_line = _observers.setdefault(loop.f_code, {})
     if loop.f_lineno not in by_line or by_line[loop.f_lineno].options != options:

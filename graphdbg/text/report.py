@@ -12,8 +12,8 @@ from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
 from graphdbg.analysis.nan.symptoms.symptom import Harm, Symptom
 from graphdbg.model.graph import LEAD, MODULE, Node, node_of
-from graphdbg.model.history import LOSS, Point
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.history import Point
+from graphdbg.model.run import Run
 from graphdbg.model.values import is_numeric, summarize
 from graphdbg.text.charts.bars import sparkline
 from graphdbg.text.page import Line, Span, joined, labelled, line, paragraph, warning_lines
@@ -29,6 +29,7 @@ from graphdbg.text.words import (
     number,
     print_link,
     type_text,
+    usual_name,
 )
 
 _HARMLESS_WIDTH = 240
@@ -66,23 +67,13 @@ def _error_lines(run: Run) -> list[Line]:
     return [line(Span(headline, "error")), *(paragraph(message) if message else ())]
 
 
-def _usual_name(run: Run, record: TensorRecord) -> str:
-    """The loss goes by the program's name for it, and not by that of its last op."""
-    aliases, name = run.graph.aliases, record.tensor_name
-    if name not in (aliases.get(LOSS), aliases.get(run.loss or "", run.loss)):
-        return name
-    own = next((alias for alias, tensor in aliases.items() if tensor == name), None)
-    is_named = LOSS in name.lower() or not run.graph.nodes[record.node_name].is_unnamed
-    return own or (name if is_named or f"{LOSS}:0" in run.by_name else LOSS)
-
-
 def _headline(run: Run, symptom: Symptom) -> list[Line]:
     record, through = symptom.record, symptom.through
     word = Span(run.non_finite[record.order].word, "bad")
     if symptom.harm is not Harm.RESULT:
         record = original_of(run, record)
     if symptom.harm is Harm.ERROR:
-        return [*_error_lines(run), line(f"That is because {_usual_name(run, record)} is ", word)]
+        return [*_error_lines(run), line(f"That is because {usual_name(run, record)} is ", word)]
     if symptom.harm is Harm.WRONG_ANSWER and through and symptom.result:
         title = f"{symptom.result.tensor_name} is finite but wrong"
         how = line(node_link(through.node_name), " made an ordinary number of the ", word)
@@ -93,7 +84,7 @@ def _headline(run: Run, symptom: Symptom) -> list[Line]:
     if symptom.harm is Harm.NO_UPDATE:
         how = line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing")
         return [_in_run("Clipping made the gradients zero", run), how]
-    name = _usual_name(run, record)
+    name = usual_name(run, record)
     subject = f"The variable {record.variable} was left " if record.variable else f"{name} is "
     lines: list[Line] = [line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))]
     if skipped := run.skipped:

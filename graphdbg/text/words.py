@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import NonFinite
 from graphdbg.text.page import Link, Span
@@ -74,3 +75,13 @@ def record_link(run: Run, record: TensorRecord) -> list[Span]:
 
 def type_text(record: TensorRecord) -> str:
     return record.dtype if record.shape is None else f"{record.dtype} {record.shape}"
+
+
+def usual_name(run: Run, record: TensorRecord) -> str:
+    """The loss goes by the program's name for it, and not by that of its last op."""
+    aliases, name = run.graph.aliases, record.tensor_name
+    if name not in (aliases.get(LOSS), aliases.get(run.loss or "", run.loss)):
+        return name
+    own = next((alias for alias, tensor in aliases.items() if tensor == name), None)
+    is_named = LOSS in name.lower() or not run.graph.nodes[record.node_name].is_unnamed
+    return own or (name if is_named or f"{LOSS}:0" in run.by_name else LOSS)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphdbg.model.values import Array, chunks, is_inexact
+from graphdbg.model.values import Array, chunks, is_inexact, sum_of_squares, widened
 
 MASKED = -9e3
 """A value at or below this may be a mask's constant."""
@@ -15,14 +15,7 @@ _MOST_FITTED = 1 << 21
 _ROUNDING_IN_STEPS = 12**-0.5
 
 
-class Size(NamedTuple):
-    """Of the elements that are finite and no mask."""
-
-    rms: float
-    mean_abs: float
-
-
-def real(piece: Array) -> Array:
+def _real(piece: Array) -> Array:
     """In a dtype in which the squares of most values can be added up."""
     if piece.dtype.kind == "c":
         return piece.view(piece.real.dtype)
@@ -31,27 +24,11 @@ def real(piece: Array) -> Array:
 
 def _sums(piece: Array) -> Array:
     """Of the squares, and of the magnitudes."""
-    sizes = np.abs(piece)
-    squares = float(np.vdot(sizes, sizes))
-    if not 1e-20 < squares < 1e30:  # float32 is quicker, but would overflow or underflow
-        sizes = sizes.astype(np.float64)
-        squares = float(np.vdot(sizes, sizes))
-    return np.array([squares, float(sizes.sum())])
+    return np.array([sum_of_squares(piece), float(np.abs(piece).sum())])
 
 
 def _is_ordinary(piece: Array) -> bool:
     return bool(piece.min() > MASKED and piece.max() < math.inf)
-
-
-@np.errstate(all="ignore")
-def size_of(array: Array) -> Size:
-    sums = np.zeros(2)
-    for _, piece in chunks(array):
-        piece = real(piece)
-        if not _is_ordinary(piece):
-            piece = piece[(piece > MASKED) & (piece < math.inf)]
-        sums += _sums(piece)
-    return Size(math.sqrt(sums[0] / max(array.size, 1)), sums[1] / max(array.size, 1))
 
 
 @np.errstate(all="ignore")
@@ -65,7 +42,7 @@ def relative_error(a: Array, b: Array) -> float:
         return math.sqrt(np.count_nonzero(a.reshape(-1) != b.reshape(-1)) / max(a.size, 1))
     gaps, sizes = np.zeros(2), np.zeros(2)
     for (_, x), (_, y) in zip(chunks(a), chunks(b), strict=True):
-        x, y = real(x), real(y)
+        x, y = _real(x), _real(y)
         if x.size != y.size:  # only one is complex
             return math.inf
         if not (_is_ordinary(x) and _is_ordinary(y)):
@@ -123,7 +100,7 @@ def _fitted(q: Array, x: Array, axes: tuple[int, ...] | None) -> Dequantized:
 
 def rounding_to_levels(array: Array, levels: int) -> float:
     """The relative error of spreading so many levels over the array's range."""
-    size = size_of(array).mean_abs
+    size = float(np.abs(widened(array)).mean())
     error = _ROUNDING_IN_STEPS * float(array.max() - array.min()) / levels / size if size else 0.0
     return error if error < 1 else 1.0
 
@@ -131,5 +108,5 @@ def rounding_to_levels(array: Array, levels: int) -> float:
 def rounding_of_levels(levels: Array) -> float:
     """The relative error of a quantized tensor whose original is not at hand."""
     sample = levels.reshape(-1)[:: -(-levels.size // _MOST_FITTED)].astype(np.float32)
-    size = size_of(sample - np.median(sample))  # a zero point has one level, and so no size
-    return min(_ROUNDING_IN_STEPS / size.mean_abs, 1.0) if size.mean_abs else 0.0
+    size = float(np.abs(sample - np.median(sample)).mean())  # 0 for a zero point, with one level
+    return min(_ROUNDING_IN_STEPS / size, 1.0) if size else 0.0

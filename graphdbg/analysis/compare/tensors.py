@@ -14,7 +14,7 @@ from graphdbg.model.graph import Kind, Node
 from graphdbg.model.modules import dotted
 from graphdbg.model.ops import OPS, Trait
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, is_numeric, resolution, widened
+from graphdbg.model.values import Array, is_numeric, magnitude, resolution, widened
 
 _SAMPLES = 1024
 _QUANTIZED = ("int8", "uint8", "int4", "uint4")
@@ -82,7 +82,7 @@ class Tensor:
 
     @cached_property
     def rms(self) -> float:
-        return errors.size_of(self.run.value(self.layouts[0])).rms
+        return magnitude(self.run.value(self.layouts[0]), errors.MASKED).rms
 
     @cached_property
     def packing_error(self) -> float:

@@ -15,6 +15,7 @@ from graphdbg.model.notes import IDLE_OPTIMIZER
 from graphdbg.model.ops import Trait
 from graphdbg.model.ordering import grouped, reachable
 from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Magnitude
 
 _FEWEST_ELEMENTS = 8
 _DEAD_SHARE = 0.995
@@ -105,7 +106,7 @@ def _own_name(run: Run, node: str) -> str:
 def of_activations(
     run: Run,
     forward: Sequence[str],
-    outputs: Mapping[TensorRecord, measures.Activation | None],
+    outputs: Mapping[TensorRecord, Magnitude | None],
     weights: Sequence[Weight],
 ) -> Iterator[HealthFlag]:
     varying, graph = set(forward), run.graph

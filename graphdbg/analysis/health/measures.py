@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from graphdbg.model.gradients import users_of, views_of
 from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
 from graphdbg.model.modules import is_a_call
 from graphdbg.model.run import Run, TensorRecord
-from graphdbg.model.values import Array, chunks
+from graphdbg.model.values import Array, Magnitude, chunks, magnitude, sum_of_squares
 
 _MASK = -1e30
 _PIECE = 1 << 16
@@ -22,43 +21,15 @@ _PIECE = 1 << 16
 _THREADS = 4
 
 
-class Activation(NamedTuple):
-    """The size of a tensor's finite elements, without those that are a mask's constant."""
-
-    rms: float
-    zeros: float
-    """Their share."""
-    largest: float
-
-
-@np.errstate(all="ignore")
-def activation(run: Run, record: TensorRecord) -> Activation | None:
-    """Measures a tensor, or uses its stored statistics if the value was dropped."""
-    value, size = value_if_kept(run, record), record.size or 1
-    if value is None:
-        summary = run.summaries.get(record.order)
-        if summary is None or summary.min is None or summary.max is None:
-            return None
-        rms = math.hypot(summary.mean or 0, summary.std or 0)
-        return Activation(rms, summary.zero / size, max(-summary.min, summary.max))
-    squares, zeros, largest = 0.0, 0, 0.0
-    for _, piece in chunks(value):
-        piece = np.abs(piece) if piece.dtype.kind == "c" else piece
-        low, high = piece.min(), piece.max()
-        if not (low > _MASK and high < math.inf):
-            piece = piece[(piece > _MASK) & (piece < math.inf)]
-            low, high = piece.min(initial=0), piece.max(initial=0)
-        squares += _squares(piece)
-        zeros += piece.size - int(np.count_nonzero(piece))
-        largest = max(largest, -float(low), float(high))
-    return Activation(math.sqrt(squares / size), zeros / size, largest)
-
-
-def _squares(piece: Array) -> float:
-    found = float(np.vdot(piece, piece).real)
-    if not 1e-25 < found < 1e30 and piece.dtype == np.float32:  # it would underflow or overflow
-        return _squares(piece.astype(np.float64))
-    return found
+def activation(run: Run, record: TensorRecord) -> Magnitude | None:
+    """Measures a tensor without its masks, or uses its statistics if the value was dropped."""
+    if (value := value_if_kept(run, record)) is not None:
+        return magnitude(value, _MASK)
+    summary = run.summaries.get(record.order)
+    if summary is None or summary.min is None or summary.max is None:
+        return None
+    rms = math.hypot(summary.mean or 0, summary.std or 0)
+    return Magnitude(rms, summary.zero / (record.size or 1), max(-summary.min, summary.max))
 
 
 @np.errstate(all="ignore")
@@ -66,7 +37,7 @@ def _norm(run: Run, record: TensorRecord, value: Array | None = None) -> float |
     value = value_if_kept(run, record) if value is None else value
     if value is not None:
         flat = value.T if value.flags.f_contiguous else value
-        return math.sqrt(sum(_squares(piece) for _, piece in chunks(flat)))
+        return math.sqrt(sum(sum_of_squares(piece) for _, piece in chunks(flat)))
     if record.order in run.non_finite:
         return math.nan
     found = activation(run, record)
@@ -76,7 +47,7 @@ def _norm(run: Run, record: TensorRecord, value: Array | None = None) -> float |
 @np.errstate(all="ignore")
 def _distance(before: Array, after: Array) -> float:
     return math.sqrt(
-        sum(_squares(y - x) for x, y in zip(_pieces(before), _pieces(after), strict=True))
+        sum(sum_of_squares(y - x) for x, y in zip(_pieces(before), _pieces(after), strict=True))
     )
 
 

@@ -12,6 +12,7 @@ from graphdbg.analysis.nan.finding import Finding
 from graphdbg.analysis.nan.report import Report
 from graphdbg.model.modules import enclosing, forward_pass
 from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.values import Magnitude
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Module:
     place: int
     """The position of its first op, in the order of execution."""
     output: TensorRecord | None = None
-    activation: measures.Activation | None = None
+    activation: Magnitude | None = None
     largest: float | None = None
     """The largest element in its output, or in that of a module inside it."""
     weights: list[Weight] = field(default_factory=list)

@@ -15,6 +15,7 @@ from graphdbg.analysis.training import loss_of, number_in
 from graphdbg.model.ordering import grouped
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.spike import Leap, Spike
+from graphdbg.model.values import sum_of_squares
 
 MOST_LAYERS = 3
 _GROWTH = 2.0
@@ -63,8 +64,7 @@ class SpikeReport:
     def _gradients_of_the_run(self) -> Iterable[Leap]:
         for name, record in self.run.gradients.items():
             if (value := value_of(self.run, record)) is not None:
-                norm = math.sqrt(np.square(np.abs(value), dtype=float).sum())
-                yield Leap(name, norm, math.nan, math.nan)
+                yield Leap(name, math.sqrt(sum_of_squares(value)), math.nan, math.nan)
 
     def as_json(self) -> dict[str, Any]:
         rows = next((each for each in self.samples if not each.is_by_column), None)

@@ -14,6 +14,7 @@ import re
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -21,8 +22,8 @@ from typing import Any, Literal
 
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.patches import Installation, patch
-from graphdbg.backends.shared.stacks import NotedStack, graph_with_sources, stack_of
-from graphdbg.model.graph import LEAD, Graph, Node, Stack
+from graphdbg.backends.shared.stacks import NotedStack, graph_with_sources, owner_of, stack_of
+from graphdbg.model.graph import LEAD, Graph, Node, Owner, Stack
 
 _MOST_LEADS = 32
 _NUMPY_WARNING = re.compile(
@@ -37,7 +38,25 @@ def note(op: str, made: Literal["nan", "inf"]) -> None:
 
     Call it only if the op's own inputs were free of that value.
     """
-    stack = NotedStack(sys._getframe(1)).stack()
+    _remember(op, made, NotedStack(sys._getframe(1)).stack())
+
+
+def note_earlier_warnings() -> None:
+    """Python keeps each warning that it has shown in the globals of the module that caused it."""
+    namespaces = [getattr(each, "__dict__", {}) for each in list(sys.modules.values())]
+    for names in (*namespaces, *(each.f_globals for each, _ in traceback.walk_stack(None))):
+        for key in list(names.get("__warningregistry__", ())):
+            lead = _lead_in(key[0]) if isinstance(key, tuple) and names.get("__file__") else None
+            if lead and owner_of(names["__file__"]) is Owner.USER:
+                _remember(*lead, stack_of([(names["__file__"], key[2], "<module>")]))
+
+
+def _lead_in(warning: str) -> tuple[str, str] | None:
+    found = _NUMPY_WARNING.fullmatch(warning)
+    return found and (f"numpy.{found[2]}", "nan" if found[1] else "inf")
+
+
+def _remember(op: str, made: str, stack: Stack) -> None:
     node = _node(op, made, stack)
     key = (op, made, node.location, node.library_location)
     if _leads.pop(key, None) is None and multiprocessing.parent_process():
@@ -95,10 +114,10 @@ class _Listener:
         self.original, self.pattern = original, original.pattern if original else ""
 
     def match(self, message: str) -> object:
-        found = _NUMPY_WARNING.fullmatch(message)
-        if found and not str(sys._getframe(1).f_globals.get("__name__")).startswith("graphdbg."):
+        lead, frame = _lead_in(message), sys._getframe().f_back
+        if lead and frame and not str(frame.f_globals.get("__name__")).startswith("graphdbg."):
             with suppress(Exception):
-                note(f"numpy.{found[2]}", "nan" if found[1] else "inf")
+                _remember(*lead, NotedStack(frame).stack())
         return self.original is None or self.original.match(message)
 
     def __eq__(self, other: object) -> bool:

@@ -12,8 +12,7 @@ from graphdbg.commands.state.stop import Reason, Stop, Upcoming
 from graphdbg.model.errors import GraphdbgError, UnknownNameError
 from graphdbg.model.history import LOSS
 from graphdbg.session.base import BaseObserver
-from graphdbg.session.debugger.conditions import ConditionGoal
-from graphdbg.session.debugger.goals import FilterGoal, Goal, SpikeGoal
+from graphdbg.session.debugger.goals import ConditionGoal, FilterGoal, Goal, SpikeGoal
 from graphdbg.session.debugger.interrupts import Interrupts
 from graphdbg.session.means import name_the_loss
 from graphdbg.session.options import Options

@@ -39,7 +39,7 @@ class Encoder(torch.nn.Module):
 
 
 def cut_vocabulary(model, ids):
-    """The table is half of a run's bytes, so only the used rows stay. Gives them, and the new ids."""
+    """The table is half of the bytes, so only the used rows stay. Gives them, and the new ids."""
     rows, new_ids = np.unique(np.append(ids, np.arange(64)), return_inverse=True)
     table = model.get_input_embeddings().weight.data
     table[: len(rows)] = table[rows]

@@ -31,6 +31,11 @@ def quoted(error):
     return [linecache.getline(x["file"], x["line"]).strip() for x in error.details["because"]]
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_warnings():
+    globals().pop("__warningregistry__", None)
+
+
 def roots():
     return np.sqrt(np.float32([1, -1]))
 
@@ -112,6 +117,19 @@ def test_filters_act_compare_and_pickle_as_they_would_without_graphdbg(mini):
     assert guarded == bare and repr(guarded) == repr(bare)
     first, second = (each[1] for each in pickle.loads(pickle.dumps(guarded[0]))[:2])
     assert first.match("anything") and second == re.compile("Invalid VALUE", re.IGNORECASE)
+
+
+def test_a_warning_that_was_shown_before_the_guard_began_is_a_lead(tmp_path):
+    source = """
+        import numpy as np
+        import graphdbg, graphdbg.mini as tf
+
+        returns = np.log(np.float32([2, -1]))
+        x = tf.placeholder(tf.float32, [2], name="x")
+        graphdbg.guard(tf.Session()).run(x * 2, {x: returns})
+    """
+    done = python(script(tmp_path, source), preload="graphdbg")
+    assert "in x\n        program.py:5   returns = np.log(np.float32([2, -1]))" in done.stderr
 
 
 LOADER = """
