@@ -10,7 +10,7 @@ from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.pairing import Pairing, has_the_same_name
 from graphdbg.analysis.compare.rounding import is_a_jump
 from graphdbg.analysis.compare.tensors import Tensor
-from graphdbg.analysis.elements import Operation
+from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.model.graph import node_of
 from graphdbg.model.modules import forward_pass
 from graphdbg.model.run import Run, TensorRecord
@@ -89,7 +89,7 @@ def wrong_views(a: Tensor, b: Tensor, pairing: Pairing) -> tuple[Tensor, Tensor]
         left, right = [*left, ours], [*right, theirs]
         x, y = left[0].record, right[0].record
         fits = x.size == y.size and (x.shape or ())[-2:] == (y.shape or ())[-2:]
-        if fits and x.dtype == y.dtype and _gap(left[0], right[0]) > _MISPLACED:
+        if fits and holds_floats(x) and holds_floats(y) and _gap(left[0], right[0]) > _MISPLACED:
             return _first_unlike(left, right) or a, _first_unlike(right, left) or b
     return None
 

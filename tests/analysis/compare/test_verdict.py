@@ -244,7 +244,7 @@ class Heads(torch.nn.Module):
 
 @pytest.mark.parametrize("wrong", ["split", "join"])
 def test_a_wrong_view_is_named_and_not_the_op_that_takes_it(run_of, wrong):
-    found = text(run_of(Heads(), X), run_of(Heads(wrong), X))
+    found = text(run_of(Heads(), X), run_of(Heads(wrong).bfloat16(), X))
     assert found[3].endswith(f"# {wrong}") and found[5].endswith(f"# {wrong}"), found
 
 
