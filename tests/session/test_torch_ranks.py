@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from tests import support
+from tests.forking import interpreter
 from tests.support import ROOT, Terminal, script
 
 python = partial(support.python, preload="torch")
@@ -37,10 +38,13 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
 
     def arguments(stand_in, job=JOB, runner=(), forks=True):
-        """Forked ranks need not import PyTorch again, but have no terminal."""
+        """No rank imports PyTorch again. Those that torchrun itself forks have no terminal."""
         path = script(tmp_path, job.format(stand_in=stand_in))
         where = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-        where += ["--run-path", "--start-method=fork"] if forks else []
+        if forks:
+            where += ["--run-path", "--start-method=fork"]
+        else:
+            where += ["--no-python", *interpreter("torch")]
         return [
             "-m",
             "torch.distributed.run",
