@@ -47,6 +47,11 @@ class Observer(Protocol):
     def begin(self, call: Call) -> Needs | None:
         """None leaves the call alone; otherwise `end` or `abandon` follows on the same thread."""
 
+    def minds_only_faults(self) -> bool:
+        """Whether a call on this thread may be begun late, or if it is healthy only be counted."""
+
+    def count_call(self) -> None: ...
+
     def checkpoint(self, outcome: Outcome) -> None:
         """Shows a call so far, before it does harm. What this raises ends the call."""
 

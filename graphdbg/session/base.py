@@ -116,6 +116,12 @@ class BaseObserver(ABC):
         turn.needs = needs
         return needs
 
+    def minds_only_faults(self) -> bool:
+        return False
+
+    def count_call(self) -> None:
+        self._turns.skip()
+
     def checkpoint(self, outcome: Outcome) -> None:
         self._read(self._turns.current, outcome)
 

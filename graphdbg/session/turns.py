@@ -57,6 +57,10 @@ class Turns:
             turn = self._open[thread] = Turn(self.count, call)
         return turn
 
+    def skip(self) -> None:
+        with self._lock:
+            self.count += 1
+
     def give_way(self, error: Exception | None = None) -> None:
         """Ends this thread's turn, if that was only waiting for a sign of its end."""
         turn = self._open.get(threading.current_thread()) if self._open else None

@@ -199,7 +199,7 @@ def train_a_wide_head():
 
 
 def test_the_loss_of_a_large_step_is_split_whatever_the_budget(tight_budget):
-    spike = pytest.raises(graphdbg.NumericsError, match="sample 2 of the 8 in the batch carries")
+    spike = pytest.raises(graphdbg.NumericsError, match="sample 2 of the 8 in input carries")
     with spike, graphdbg.guard(spikes=True):
         train_a_wide_head()
 

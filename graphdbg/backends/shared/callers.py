@@ -37,34 +37,41 @@ def _disguised_as(frame: FrameType) -> CodeType:
     )
 
 
-def _programs_frame(frame: FrameType) -> FrameType:
+def programs_frame(frame: FrameType) -> FrameType:
     """The frame that would be the caller without graphdbg."""
     while (outer := frame.f_back) is not None:
-        if frame.f_code.co_name == _REDISPATCH:  # PyTorch has found our mode, and starts anew
+        code = frame.f_code
+        if code.co_name == _REDISPATCH:  # PyTorch has found our mode, and starts anew
             frame = outer.f_back or outer
-        elif frame.f_code.co_filename.startswith(_PACKAGE):
+        elif code.co_filename.startswith(_PACKAGE):
             frame = outer
         else:
             break
     return frame
 
 
-def call_from(frame: FrameType, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    frame = _programs_frame(frame)
+def caller_like(frame: FrameType) -> Callable[[Any, Any, Any], Any]:
+    """Takes a function with its arguments and keywords. If it raises, `drop_disguised_frame`."""
     key = id(frame.f_code), frame.f_lasti
     known = _known.get(key)
     if known is None:
+        if (outer := programs_frame(frame)) is not frame:
+            return caller_like(outer)
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
         known = _known[key] = _disguised_as(frame), frame.f_code
+    return FunctionType(known[0], frame.f_globals)
+
+
+def call_from(frame: FrameType, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return FunctionType(known[0], frame.f_globals)(function, args, kwargs)
+        return caller_like(frame)(function, args, kwargs)
     except BaseException as error:
-        _drop_disguised_frame(error)
+        drop_disguised_frame(error)
         raise
 
 
-def _drop_disguised_frame(error: BaseException) -> None:
+def drop_disguised_frame(error: BaseException) -> None:
     """Its line is in the traceback already."""
     ours = error.__traceback__
     if ours and ours.tb_next and ours.tb_next.tb_frame.f_code.co_name == DISGUISED:

@@ -32,6 +32,9 @@ class StackedObservers:
         self.run_count += 1
         return reduce(operator.or_, wanted.values())
 
+    def minds_only_faults(self) -> bool:
+        return False
+
     def checkpoint(self, outcome: Outcome) -> None:
         for observer in self._begun[threading.get_ident()]:
             observer.checkpoint(outcome)

@@ -40,7 +40,7 @@ class TorchAdapter(Adapter):
         return stand_in_for(target, observer)
 
     def attach(self, observer: Observer) -> Callable[[], None]:
-        from graphdbg.backends.torch.intercept.step_finder import find_steps
+        from graphdbg.backends.torch.intercept.glances import find_steps
 
         return find_steps(observer)
 

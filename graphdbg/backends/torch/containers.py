@@ -1,5 +1,6 @@
 """Finds the tensors in arguments and results, whatever holds them."""
 
+import math
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,11 +13,10 @@ import numpy as np
 import torch
 
 ATOMS = frozenset(
-    [int, float, bool, str, complex, type(None), type(...), torch.dtype, torch.device, torch.Size]
-)
-_WITHOUT_TENSORS = ATOMS | {
-    slice, torch.layout, torch.memory_format, torch.Generator, torch.ScriptObject
-}  # fmt: skip
+    [int, float, bool, str, complex, slice, type(None), type(...), torch.dtype, torch.device,
+     torch.Size, torch.layout, torch.memory_format]
+)  # fmt: skip
+_WITHOUT_TENSORS = ATOMS | {torch.Generator, torch.ScriptObject}
 _Tensor = torch.Tensor
 _LEAVES = (_Tensor, float, complex, np.ndarray, np.inexact)
 _DATA_SOURCES = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
@@ -48,10 +48,10 @@ def _may_hold_results(kind: type) -> bool:
 
 def _parts_of(item: Any, is_a_result: bool) -> Iterable[tuple[Any, Any]]:
     kind: type = type(item)
+    if isinstance(item, (list, tuple)):
+        return zip(getattr(item, "_fields", range(len(item))), item, strict=True)
     if isinstance(item, Mapping):
         return item.items()
-    if isinstance(item, list | tuple):
-        return zip(getattr(item, "_fields", range(len(item))), item, strict=True)
     if isinstance(item, deque | set | frozenset):
         return enumerate(tuple(item))  # a copy, since another thread may be adding to it
     if callable(item) or isinstance(item, ModuleType | torch.optim.Optimizer):
@@ -83,6 +83,8 @@ def leaves(name: str, item: Any, is_a_result: bool = False) -> Iterator[tuple[st
 
 
 def named_tensors(name: str, item: Any, is_a_result: bool = False) -> list[tuple[str, Any]]:
+    if type(item) is _Tensor:
+        return [(name, item)]
     return [pair for pair in leaves(name, item, is_a_result) if isinstance(pair[1], _Tensor)]
 
 
@@ -103,8 +105,17 @@ def tensors_in(item: Any, is_a_result: bool = False) -> list[Any]:
     return found
 
 
+def is_bad(numbers: Any) -> bool:
+    """Of what `item`, `numpy`, `tolist` or `format` has given."""
+    if type(numbers) is str:
+        return numbers.strip().lstrip("+-") in ("nan", "inf")
+    if type(numbers) is float or type(numbers) is int:
+        return not math.isfinite(numbers)
+    array = np.asarray(numbers)
+    return array.dtype.kind in "fc" and int(np.count_nonzero(np.isfinite(array))) < array.size
+
+
 def has_bad_number(result: Any) -> bool:
     """Among the floats and arrays, which are already on the host."""
     numbers = (x for _, x in leaves("", result, is_a_result=True) if not isinstance(x, _Tensor))
-    floats = (np.asarray(each) for each in numbers)
-    return any(each.dtype.kind in "fc" and not np.isfinite(each).all() for each in floats)
+    return result is not None and any(map(is_bad, numbers))

@@ -35,14 +35,13 @@ class EarlierSteps:
     norms: RecentNorms = field(default_factory=RecentNorms)
     deciding: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have held no float."""
-    looked_into: dict[bool, WeakSet[type]] = field(
-        default_factory=lambda: {True: WeakSet(), False: WeakSet()}
-    )
+    looked_into: dict[bool, set[type]] = field(default_factory=lambda: {True: set(), False: set()})
     """In training mode and out of it, the classes of modules whose code made no decision."""
     tested: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose evaluations the program itself tests for NaNs."""
     trained: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose results have gone into a backward pass."""
+    with_weights: WeakSet[object] = field(default_factory=WeakSet)
     optimizers: WeakSet[object] = field(default_factory=WeakSet)
     updated_weights: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)
     """By id, since tensors compare by value."""

@@ -48,6 +48,7 @@ count_users: Callable[[int], int] = _C._storage_Use_Count
 set_compiler_callback = eval_frame.set_eval_frame
 """Sets what dynamo does with new Python frames on this thread, and returns what it did."""
 
+_FORWARD_MODE = torch.autograd.forward_ad
 _COPY_SLICES = _C._functions.CopySlices
 _FAKE = _C._TorchDispatchModeKey.FAKE
 _LAZY_KEYS = (_C.DispatchKey.Conjugate, _C.DispatchKey.Negative)
@@ -69,26 +70,27 @@ _open = _OpenQuiet()
 
 
 class Quiet:
-    """A block whose ops no mode, no tensor subclass and no autograd sees."""
+    """A block whose ops no mode, no `__torch_function__` and no autograd sees."""
 
     __slots__ = ("_guards", "_had_grad")
 
     def __enter__(self) -> None:
         if _open.block is None:
-            functions, dispatch = _C.DisableTorchFunction(), _C._DisableTorchDispatch()
-            self._guards, self._had_grad = (functions, dispatch), torch.is_grad_enabled()
+            guards = [_C.DisableTorchFunction()]
+            if _C._len_torch_dispatch_stack():
+                guards.append(_C._DisableTorchDispatch())
+            self._guards, self._had_grad = guards, torch.is_grad_enabled()
             _open.block = self
-            functions.__enter__()
-            dispatch.__enter__()
+            for each in guards:
+                each.__enter__()
             _C._set_grad_enabled(False)
 
     def __exit__(self, *exception: object) -> None:
         # Each of these steps may be made twice, or without its counterpart.
         if _open.block is self:
             _C._set_grad_enabled(self._had_grad)
-            functions, dispatch = self._guards
-            dispatch.__exit__(None, None, None)
-            functions.__exit__(None, None, None)
+            for each in self._guards:
+                each.__exit__(None, None, None)
             _open.block = None
 
 
@@ -121,27 +123,32 @@ class ModeStack:
     """
 
     def __init__(self, size: Any, at: Any, push: Any, pop: Any) -> None:
-        self._size, self._at, self._push, self._pop = size, at, push, pop
+        self._size, self._at, self.push, self.pop = size, at, push, pop
 
     def modes(self) -> list[Any]:
-        return [self._at(k) for k in range(self._size())]
+        return list(map(self._at, range(self._size())))
+
+    def top(self) -> Any:
+        return self._at(size - 1) if (size := self._size()) else None
 
     def add(self, mode: Any) -> None:
         above: list[Any] = []
         # The default device's mode insists on the very bottom.
-        while (size := self._size()) and not isinstance(self._at(size - 1), DeviceContext):
-            above.append(self._pop())
-        for each in (mode, *reversed(above)):
-            self._push(each)
+        while self._size() and not isinstance(self.top(), DeviceContext):
+            above.append(self.pop())
+        self.push(mode)
+        while above:
+            self.push(above.pop())
 
     def remove(self, mode: Any) -> bool:
-        """Returns whether it was there."""
-        # After an interrupt it may be there twice.
+        """Returns whether it was there. After an interrupt it may be there twice."""
+        if self._size() == 1 and self._at(0) is mode:
+            return self.pop() is mode
         was_there = False
-        while self._size() and any(each is mode for each in self.modes()):
-            above, was_there = list(iter(self._pop, mode)), True
-            for each in reversed(above):
-                self._push(each)
+        while self._size() and mode in self.modes():
+            above, was_there = list(iter(self.pop, mode)), True
+            while above:
+                self.push(above.pop())
         return was_there
 
 
@@ -157,6 +164,12 @@ DISPATCH_MODES = ModeStack(
     _C._push_on_torch_dispatch_stack,
     lambda: _C._pop_torch_dispatch_stack(None),
 )
+
+
+def only_function_mode() -> Any:
+    """None unless just one is on."""
+    is_alone = _C._is_torch_function_mode_enabled() and _C._len_torch_function_stack() == 1
+    return _C._get_function_stack_at(0) if is_alone else None
 
 
 def not_compiled(function: _Function) -> _Function:
@@ -181,13 +194,27 @@ def is_fake() -> bool:
 
 def is_building_a_graph() -> bool:
     """Whether ops are being exported, compiled or traced, and not run for their values."""
-    return is_fake() or _C._is_tracing() or TracingContext.try_get() is not None
+    is_faked = _C._len_torch_dispatch_stack() and is_fake()
+    return bool(is_faked or _C._is_tracing() or TracingContext.try_get() is not None)
 
 
 def in_function_transform() -> bool:
     """Of torch.func or of forward-mode AD, neither of which a call log hears begin."""
-    is_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    is_forward_mode = _FORWARD_MODE._current_level >= 0
     return bool(is_forward_mode or _C._are_functorch_transforms_active())
+
+
+def is_plain_eager() -> bool:
+    """Whether ops are run for their values, outside any transform, capture or backward pass."""
+    return not (
+        _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or _C._current_graph_task_id() != -1
+        or _C._are_functorch_transforms_active()
+        or _FORWARD_MODE._current_level >= 0
+        or TracingContext.try_get() is not None
+        or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
+    )
 
 
 def in_backward() -> bool:
@@ -199,9 +226,9 @@ def forward_sequence_number(backward_node: Any) -> int:
     return int(backward_node._sequence_nr() - (type(backward_node) is _COPY_SLICES))
 
 
-def has_hooks(weight: Any) -> bool:
-    """Whether code of the program's may change its gradient during the backward pass."""
-    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+def hooks_of(weight: Any) -> dict[int, Any]:
+    """Those that are given its gradient, in their order. Autograd reads this very dict."""
+    return weight._backward_hooks or {}
 
 
 def overflow_flags(scaler: Any) -> list[Any]:
@@ -265,6 +292,11 @@ def compiled_from(module: Any) -> Any:
     """The module that `torch.compile` was given, or None."""
     submodules = vars(module).get("_modules")
     return submodules.get("_orig_mod") if type(submodules) is dict else None
+
+
+def example_of(node: Any) -> Any:
+    """The fake tensors that stand for what a node of dynamo's graph gives."""
+    return node.meta.get("example_value")
 
 
 def is_compiled(module: Any) -> bool:

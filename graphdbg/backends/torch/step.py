@@ -24,8 +24,9 @@ from graphdbg.backends.torch.check.hidden_nans import probes_of_call
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps, model_number
 from graphdbg.backends.torch.integrations import trainers
+from graphdbg.backends.torch.intercept.call_log.entries import GRADIENTS, Entry, External
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
-from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External
+from graphdbg.backends.torch.intercept.call_log.log import CallLog
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import silently, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits
@@ -59,6 +60,8 @@ class Step:
         self._shows_each_update = needs.gradient_norms and needs.check and needs.exact
         self._first_node = private.next_sequence_number()
         self._is_past_backward = self.is_in_a_bad_trial = False
+        self._has_gradients_of_parameters = False
+        """From `autograd.grad`. Those of other tensors may be a sampler's."""
         self._steps_in_backward: list[OptimizerStep] = []
         self._every_op: EveryOpCheck | None = None
         self._modes = ExitStack()
@@ -139,40 +142,64 @@ class Step:
     def note_exchange(self) -> None:
         self.record.exchanges = True
 
-    def before_inline(self, traits: Traits, entry: Entry, args: Any, frame: FrameType) -> None:
-        """Inside `internal`, before a torch function that tests for NaNs or replaces them."""
-        if entry.from_gradients:
-            self.checker.note_tested_gradient(args[0], entry.stack)
-        if traits.tests:
-            is_by_the_user = owner_of(frame.f_code.co_filename) is Owner.USER
-            self.checker.note_tested(args[0], entry.stack, is_by_the_user)
+    def before_inline(
+        self, traits: Traits, entry: Entry, args: Any, written: Sequence[External], frame: FrameType
+    ) -> None:
+        """Before a torch function that tests for NaNs, takes gradients or writes to old tensors."""
+        if args and (traits.tests or traits.cleans):
+            with self.internal():
+                if entry.from_gradients:
+                    self.checker.note_tested_gradient(args[0], entry.stack)
+                if traits.tests:
+                    is_by_the_user = owner_of(frame.f_code.co_filename) is Owner.USER
+                    self.checker.note_tested(args[0], entry.stack, is_by_the_user)
+        if written:
+            self._before_write(written)
+        elif traits.name == "zero" and entry.from_gradients:
+            self.note_dropped_gradients()
 
-    def after_inline(self, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
-        """Inside `internal`, after a torch function."""
+    def after_inline(
+        self, traits: Traits, entry: Entry, args: Any, result: Any, frame: FrameType
+    ) -> None:
+        is_a_float = type(result) is torch.Tensor and result.is_floating_point()
         if entry.callee is torch.autograd.grad:
-            self.checker.note_differentiated(tensors_in(args[:1]), entry.stack)
-        elif entry.from_gradients:
-            if type(result) is torch.Tensor and result.is_floating_point() and result.numel() == 1:
-                self.checker.note_norm(traits.name, result, entry.stack)
-        elif traits.may_decide:
+            with private.Quiet():
+                self._after_differentiation(entry, args, result)
+        elif entry.lineage & GRADIENTS:
+            if is_a_float and result.numel() == 1:
+                with private.Quiet():
+                    self.checker.note_norm(traits.name, result, entry.stack)
+        elif traits.may_decide and not is_a_float:
             # After a backward pass come the metrics, whose NaNs the loss has shown already.
             is_a_target = entry.from_weights and not entry.environment.has_grad
             if is_a_target or not self._is_past_backward:
-                self.checker.note_decisions(probes_of_call(traits, args, result))
+                self.checker.note_decisions(probes_of_call(traits, args, result, frame))
+        if entry.held or traits.name in ("mul", "clone"):
+            self._after_helpers_call(entry, args, result, frame)
 
-    def note_scalers_call(self, args: Any, result: Any, frame: FrameType) -> None:
-        """A GradScaler made the last call in the call log."""
-        with self.internal():
-            for held in self._log.entries[-1].held:
+    def _after_differentiation(self, entry: Entry, args: Any, gradients: Any) -> None:
+        """Unless its graph is kept, `autograd.grad` ends a forward pass as `backward` does."""
+        is_final = not (entry.kwargs.get("create_graph") or entry.kwargs.get("retain_graph"))
+        found = tensors_in(gradients) if is_final else []
+        self.checker.note_differentiated(tensors_in(args[0]), found, entry.stack)
+        if is_final:
+            self._log.finish_backward(entry)
+            self._has_gradients_of_parameters |= any(
+                isinstance(each, torch.nn.Parameter) for each in tensors_in(args[1])
+            )
+
+    def _after_helpers_call(self, entry: Entry, args: Any, result: Any, frame: FrameType) -> None:
+        """Of a GradScaler, or of a trainer that logs a value."""
+        if frame.f_code.co_filename.endswith(private.SCALER_FILES):
+            for held in entry.held:
                 held.is_scratch = True
             if isinstance(result, torch.Tensor) and result.requires_grad:
-                self.checker.scaling.note_scale(args[1], id(locals_of(frame).get("self")))
+                with private.Quiet():
+                    self.checker.scaling.note_scale(args[1], id(locals_of(frame).get("self")))
                 self.checker.scaling.note_scaled(result, args[0])
-
-    def note_logged(self, tensor: Any) -> None:
-        """An evaluation often returns nothing, and only logs its loss."""
-        with self.internal():
-            self.checker.note_unjudged(self.checker.results(tensor, CallStack(sys._getframe())))
+        elif trainers.is_logging(entry.callee, frame) and not torch.is_grad_enabled():
+            with private.Quiet():  # an evaluation often returns nothing, and only logs its loss
+                self.checker.note_unjudged(self.checker.results(args[0], entry.stack))
 
     # The backward pass.
 
@@ -185,6 +212,22 @@ class Step:
         given = [each for each in roots if isinstance(each, torch.Tensor)]
         losses = self.checker.note_backward(given, entry.stack, is_trial=not trains)
         entry.losses = [each.slot for each in losses]
+
+    def looking_before_hooks(self) -> ExitStack:
+        """Around a backward pass. A hook may clean a weight's gradient, where no mode hears it."""
+
+        def look(hook: Any, gradient: Any) -> Any:
+            with self.internal():
+                self.checker.note_hooked_gradient(gradient)
+            return hook(gradient)
+
+        undoing = ExitStack()
+        with self.internal():
+            for hooks in filter(None, map(private.hooks_of, self._log.weights())):
+                key, first = next(iter(hooks.items()))
+                hooks[key] = partial(look, first)
+                undoing.callback(_put_back, hooks, key, first)
+        return undoing
 
     def note_update_in_backward(self, optimizer: Any, frame: FrameType) -> None:
         """No replay can be made in the midst of a backward pass, so a fault waits for its end."""
@@ -221,9 +264,10 @@ class Step:
 
     # The update.
 
-    def before_write(self, written: Sequence[External]) -> None:
+    def _before_write(self, written: Sequence[External]) -> None:
         """A first write to a weight after a backward pass is an update that is made by hand."""
-        if self.went_backward and not self.has_updated and any(x.is_weight for x in written):
+        has_gradients = self.went_backward or self._has_gradients_of_parameters
+        if has_gradients and not self.has_updated and any(x.is_weight for x in written):
             self.before_update(self._log.weights(), None)
             thread.note_update()
 
@@ -288,8 +332,9 @@ class Step:
         """A step may hold many updates or batches. Each is checked, and then forgotten."""
         self._is_past_backward, log = False, self._log
         is_finished = self.has_updated or self.checker.findings.has_lost_an_update
-        with self.internal():
-            is_finished = is_finished or self.checker.check_skipped_batch()
+        if self.checker.has_tested_a_loss and not is_finished:
+            with self.internal():
+                is_finished = self.checker.check_skipped_batch()
         if is_finished or (self.went_backward and log.is_heavy and not log.awaits_backward):
             self.shorten(is_forced=False)
 
@@ -313,6 +358,7 @@ class Step:
 
     def _forget(self, is_forced: bool = False) -> None:
         self.has_updated = self.went_backward = self.is_in_a_bad_trial = False
+        self._has_gradients_of_parameters = False
         record = self.record
         with self.internal():
             is_long = record.live and len(record.live.trace.events) > _LONGEST_TRACE
@@ -324,7 +370,9 @@ class Step:
             if ends_the_trace:
                 self._modes.close()
                 self._trace()
-            if is_forced:  # what autograd has made so far is no stray
+            if is_forced:
+                record.call.forget_arguments()
+                # What autograd has made so far is no stray.
                 self._first_node = private.next_sequence_number()
 
     def _is_dirty(self) -> bool:
@@ -394,6 +442,11 @@ class Step:
             model=model,
             gradient_norms=lambda: checker.norms.leaps(record.names(findings).of),
         )
+
+
+def _put_back(hooks: dict[int, Any], key: int, hook: Any) -> None:
+    if key in hooks:  # it may have removed itself
+        hooks[key] = hook
 
 
 def _is_idle(step: OptimizerStep, weights: Sequence[Any]) -> bool:

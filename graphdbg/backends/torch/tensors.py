@@ -51,6 +51,8 @@ def has_memory(tensor: Any) -> bool:
     """FSDP frees a storage that tensors still point to, and reading one kills the process."""
     if (last := tensor.numel() - 1) < 0:
         return True
+    if not tensor.storage_offset():
+        return bool(tensor.data_ptr())
     if not tensor.is_contiguous():
         last = sum(
             (size - 1) * each for size, each in zip(tensor.shape, tensor.stride(), strict=True)
@@ -217,6 +219,20 @@ def measure(tensors: Sequence[Any]) -> Measurement:
         return Measurement(numbers, list(bad), are_moderate, squares)
 
 
+def are_finite(tensors: Sequence[Any]) -> bool:
+    """Inside `Quiet`. For a few small tensors it takes a fraction of the time of `measure`."""
+    others = []
+    for each in tensors:
+        is_plain = type(each) is torch.Tensor and private.has_storage(each) and not each.is_nested
+        if not (is_plain and CPU_IS_HOST and each.is_cpu and each.data_ptr()):
+            others.append(each)
+        elif each.dtype is torch.float32:
+            others += () if math.isfinite(each.sum().item()) else (each,)
+        elif each.dtype is not torch.int64:
+            others.append(each)
+    return not (others and measure(others).bad)
+
+
 def squares_of(tensors: Sequence[Any]) -> list[float]:
     """The sum of the squares of each, whatever its dtype and layout."""
     squares = measure(tensors).squares
@@ -249,6 +265,12 @@ def count_faults(tensor: Any) -> NonFinite:
         negative = int(((infinite.real if infinite.is_complex() else infinite) < 0).sum())
         first = int(bad.reshape(-1).view(torch.uint8).argmax())
         return NonFinite(nan, negative, infinite.numel() - negative, first)
+
+
+def faults_in(tensors: Sequence[Any]) -> list[NonFinite]:
+    """Of those that are not finite."""
+    parts = [part for each in tensors for part in float_parts(each)]
+    return [count_faults(parts[place]) for place in measure(parts).bad]
 
 
 def summarize(tensor: Any, faults: NonFinite | None) -> Summary:

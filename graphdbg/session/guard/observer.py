@@ -1,6 +1,7 @@
 """Decides which runs are replayed, and hands each fault to the response that the user chose."""
 
 import math
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -77,6 +78,10 @@ class Guard(BaseObserver):
 
     def _before(self, turn: Turn) -> Needs:
         return self._needs
+
+    def minds_only_faults(self) -> bool:
+        wants_more = self.options.trace or self._watches.patterns or self.reads_at_once
+        return not wants_more and self._observes(threading.current_thread())
 
     def checkpoint(self, outcome: Outcome) -> None:
         turn = self._turns.current

@@ -127,10 +127,10 @@ def test_quiet_can_be_left_from_outside():
 
 def test_hooks_owners_and_a_scalers_flags():
     weight, x = torch.ones(1, requires_grad=True), torch.full((1,), torch.inf)
-    assert not private.has_hooks(weight) and private.base_of(x[:1]) is x
+    assert not private.hooks_of(weight) and private.base_of(x[:1]) is x
     weight.register_hook(torch.clone)
     owners, loss = private.count_owners(x), weight * x
-    assert private.has_hooks(weight) and (owners, private.count_owners(x)) == (1, 2)
+    assert private.hooks_of(weight) and (owners, private.count_owners(x)) == (1, 2)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss).backward()
     scaler.step(torch.optim.SGD([weight]))

@@ -10,7 +10,7 @@ import torch
 from graphdbg.backends.rules.hidden_nans import Hidden
 from graphdbg.backends.torch import tensors
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.intercept.call_log.log import External, Produced
+from graphdbg.backends.torch.intercept.call_log.entries import External, Produced
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 from graphdbg.backends.torch.replay.trace.versions import Value
@@ -132,8 +132,7 @@ def measure_all(candidates: Sequence[Candidate]) -> tuple[list[Candidate], bool]
         candidate.number, candidate.squares = number, total
     bad = [candidates[place] for place in places]
     for candidate in bad:
-        parts = tensors.float_parts(candidate.tensor)
-        candidate.faults = tensors.count_faults(parts[tensors.measure(parts).bad[0]])
+        candidate.faults = tensors.faults_in([candidate.tensor])[0]
     return bad, are_moderate
 
 

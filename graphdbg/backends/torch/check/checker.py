@@ -23,16 +23,19 @@ from graphdbg.backends.torch.check.candidates import (
     suspects_among,
     tensors_of_optimizer,
 )
-from graphdbg.backends.torch.check.findings import Findings
+from graphdbg.backends.torch.check.findings import Findings, Question
 from graphdbg.backends.torch.check.grad_norms import GradientNorms
 from graphdbg.backends.torch.check.lost_updates import BackwardPass, LossScaling
-from graphdbg.backends.torch.containers import has_bad_number, named_tensors
-from graphdbg.backends.torch.intercept.call_log.log import External, Produced
+from graphdbg.backends.torch.containers import has_bad_number, is_bad, named_tensors, tensors_in
+from graphdbg.backends.torch.intercept.call_log.entries import External, Produced
 from graphdbg.backends.torch.replay.record import StepRecord
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 
 _MOST_TAKEN = 64
 _MOST_LOSSES = 1024
+_MOST_MICRO_BATCHES = 256
+_LONGEST_TRAJECTORY = 256
+"""So many gradients may a sampler take before it tests the point that it has come to."""
 _MOST_WAITING = 256
 _MOST_BYTES_WAITING = 1 << 22
 
@@ -62,6 +65,7 @@ class Checker:
         """Those that the program has tested for a NaN, and not gone backward from so far."""
         self._unjudged: list[Candidate] = []
         """Results that count only if no backward pass follows."""
+        self._unjudged_bytes = 0
         self._taken: list[Candidate] = []
         """Tensors whose numbers the program has brought to the host."""
 
@@ -85,7 +89,7 @@ class Checker:
         return Candidate(purpose, kept, name, slot, stack=stack, value=value)
 
     def results(self, result: Any, stack: CallStack) -> list[Candidate]:
-        named = named_tensors("result", result, is_a_result=True)
+        named = () if result is None else named_tensors("result", result, is_a_result=True)
         return [self.candidate(Purpose.RESULT, name, tensor, stack) for name, tensor in named]
 
     # What the step tells.
@@ -103,25 +107,32 @@ class Checker:
         self._unjudged, self._tested_losses = [], []
         return losses
 
-    def note_differentiated(self, outputs: list[Any], stack: CallStack) -> None:
+    def note_differentiated(
+        self, outputs: list[Any], gradients: list[Any], stack: CallStack
+    ) -> None:
         """By `autograd.grad`, as a sampler or an attack does. They are no loss of the step's."""
-        scalars = (each for each in outputs if each.numel() == 1)
-        tried = [self.candidate(Purpose.TRIED, "result", each, stack) for each in scalars]
+        named = [("loss", each) for each in outputs if each.numel() == 1]
+        named += [("gradient", each) for each in gradients]
+        tried = [self.candidate(Purpose.TRIED, name, each, stack) for name, each in named]
         if tried and not self._has_losses:
             self._passes.append(BackwardPass(tried, True, was_tested=bool(self._tested_losses)))
             self._unjudged, self._tested_losses = [], []
 
     def note_unjudged(self, results: Sequence[Candidate]) -> None:
+        if not self._unjudged:
+            self._unjudged_bytes = 0
         self._unjudged += results
-        readable = (each.tensor for each in self._unjudged if tensors.is_readable(each.tensor))
-        is_heavy = sum(each.nbytes for each in readable) > _MOST_BYTES_WAITING
-        if is_heavy or len(self._unjudged) > _MOST_WAITING:
-            self._unjudged = _bad_among(self._unjudged)[:1]
+        self._unjudged_bytes += sum(
+            x.tensor.nbytes for x in results if tensors.is_readable(x.tensor)
+        )
+        if self._unjudged_bytes > _MOST_BYTES_WAITING or len(self._unjudged) > _MOST_WAITING:
+            self._unjudged, self._unjudged_bytes = _bad_among(self._unjudged)[:1], 0
 
     def note_decisions(self, probes: Sequence[Candidate]) -> None:
         self._decisions += probes
         if len(self._decisions) > _MOST_WAITING:
-            bad = suspects_among(self._decisions, self._earlier)[0]
+            with private.Quiet():
+                bad = suspects_among(self._decisions, self._earlier)[0]
             self._decisions = list({each.name: each for each in bad}.values())
 
     def note_undecided(self) -> None:
@@ -157,16 +168,28 @@ class Checker:
             for part in tensors.float_parts(tensor)
         ]
 
-    def note_question(self, tensor: Any, frame: FrameType, is_a_branch: bool) -> None:
+    def note_hooked_gradient(self, gradient: Any) -> None:
+        """Before a hook of the program's is given it, which may clean it."""
+        self._tested_gradients += [
+            Candidate(Purpose.SIGN, tensors.magnitude(x)) for x in tensors.float_parts(gradient)
+        ]
+
+    def note_question(self, args: Any, frame: FrameType, is_a_branch: bool) -> None:
+        """It may be called outside `Step.internal`, since each `assert` of a tensor comes here."""
         if is_a_branch and self._passes:
             self._passes[-1].was_branched_on = True
-        if self._record.live or self._log.made(tensor):
-            self.findings.asked.append(self.candidate(Purpose.RESULT, "", tensor, CallStack(frame)))
+        live = self._record.live
+        for tensor in tensors_in(args):
+            if (made := self._log.made(tensor)) or live:
+                question = Question(made, None, CallStack(frame))
+                if live:
+                    with private.Quiet():
+                        question.value = live.value_of(tensor, question.stack.site())
+                self.findings.asked.append(question)
 
     def note_taken(self, tensor: Any, numbers: Any, frame: FrameType) -> Candidate | None:
         """Values that the program has brought to the host. Returns them if they are not finite."""
-        is_spelled = type(numbers) is str and numbers.strip().lstrip("+-") in ("nan", "inf")
-        if not (is_spelled or has_bad_number(numbers)):
+        if not is_bad(numbers):
             if self._record.live and len(self._taken) < _MOST_TAKEN:
                 self._take(tensor, CallStack(frame))
             return None
@@ -219,6 +242,19 @@ class Checker:
     def is_in_trials(self) -> bool:
         """Whether the last backward pass trained nothing, so that later ones may redeem it."""
         return bool(self._passes) and self._passes[-1].is_trial
+
+    def are_trials_over(self) -> bool:
+        """Whether the last one was good, or so many were bad that no look at them will come."""
+        passes = self._passes
+        if self._has_losses and len(passes) < _MOST_MICRO_BATCHES:
+            return False  # the first update may be yet to come
+        if not _bad_among(passes[-1].losses):
+            return True
+        return len(passes) >= _LONGEST_TRAJECTORY and not any(x.was_looked_at for x in passes)
+
+    @property
+    def has_tested_a_loss(self) -> bool:
+        return bool(self._tested_losses)
 
     def has_skipped_a_batch(self) -> bool:
         """Whether the program has tested a bad loss, and left out its backward pass."""
@@ -275,7 +311,7 @@ class Checker:
         # With several optimizers, only a GradScaler's own update tells whether all went well.
         is_alone = len(self._earlier.optimizers) < 2 or self._record.call.is_a_trainers
         if not scaling.is_on:
-            self._note_plain_update(weights, suspects)
+            self._note_plain_update(suspects)
         elif overflow.number or is_alone:
             self.note_updates(scaling.report(bool(overflow.number)))
         if step and overflow.number:
@@ -289,20 +325,17 @@ class Checker:
         self, weights: Sequence[Any], step: OptimizerStep | None, follows_a_bad_one: bool
     ) -> bool:
         earlier = list(self.findings.suspects)
-        is_bad = self.check_before_update(weights, step)
+        has_found = self.check_before_update(weights, step)
         if follows_a_bad_one:  # the first bad one explains the rest, and a good one ends the doubt
-            self.findings.suspects = earlier if is_bad else []
-        return is_bad
+            self.findings.suspects = earlier if has_found else []
+        return has_found
 
-    def _note_plain_update(self, weights: Sequence[Any], suspects: list[Candidate]) -> None:
-        purposes = {each.purpose for each in suspects}
-        if Purpose.GRADIENT in purposes:  # whatever the program has done so far was not enough
+    def _note_plain_update(self, suspects: list[Candidate]) -> None:
+        if any(each.purpose is Purpose.GRADIENT for each in suspects):
+            # Whatever the program has done so far was not enough.
             self.updates, self.findings.has_lost_an_update = [], False
             return
-        # A hook that cleans a gradient runs inside the backward pass, where nothing hears it.
-        is_cleaned_by_a_hook = Purpose.LOSS in purposes and any(map(private.has_hooks, weights))
-        is_cleaned = bool(self.findings.tested) or is_cleaned_by_a_hook
-        self.note_updates([lost_updates.LOST if is_cleaned else lost_updates.GOOD])
+        self.note_updates([lost_updates.LOST if self.findings.tested else lost_updates.GOOD])
 
     def check_scalers_update(self, overflows: Sequence[Any]) -> None:
         updates = self.scaling.finish(overflows)
@@ -407,7 +440,10 @@ class Checker:
         self, more: list[Candidate], with_norms: bool = False
     ) -> tuple[list[Candidate], bool]:
         """Reads these along with all that waits. Also gives `Measurement.are_moderate`."""
-        assert private.is_quiet()
+        if not (
+            more or with_norms or self._passes or self._optimizer_steps or self._tested_gradients
+        ):
+            return [], True
         losses = [loss for each in self._passes for loss in each.losses]
         steps, tested, live = self._optimizer_steps, self._tested_gradients, self._record.live
         updated = [x for each in steps for x in tensors_of_optimizer(each, Purpose.UPDATED)]

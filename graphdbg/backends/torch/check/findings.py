@@ -4,8 +4,21 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from graphdbg.backends.torch.check.candidates import STATE_PURPOSES, Candidate, Purpose
+from graphdbg.backends.torch.intercept.call_log.entries import Produced
+from graphdbg.backends.torch.replay.trace.sites import CallStack
+from graphdbg.backends.torch.replay.trace.versions import Value
 
 MOST_QUESTIONS = 4
+
+
+@dataclass(eq=False, slots=True)
+class Question:
+    """A tensor whose values Python code has looked at."""
+
+    slot: Produced | None
+    value: Value | None
+    """In the trace of a step that is being traced."""
+    stack: CallStack
 
 
 @dataclass(eq=False)
@@ -17,8 +30,7 @@ class Findings:
     results: list[Candidate] = field(default_factory=list)
     tested: list[Candidate] = field(default_factory=list)
     """The bad gradients for which the program has skipped or cleaned an update."""
-    asked: deque[Candidate] = field(default_factory=lambda: deque(maxlen=MOST_QUESTIONS))
-    """The last tensors whose values Python code has looked at."""
+    asked: deque[Question] = field(default_factory=lambda: deque(maxlen=MOST_QUESTIONS))
     first_nan: Candidate | None = None
     """In the part of a long step that the call log no longer has."""
     has_lost_an_update: bool = False

@@ -1,14 +1,17 @@
 """Notices a NaN that an op turns into an integer or a truth value, where no result shows it."""
 
+import inspect
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.distributions import constraints, distribution
 
+from graphdbg.backends.protocol import Observer
 from graphdbg.backends.rules.hidden_nans import Hidden, element_of_dtype, hidden_by
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.torch import private, tensors
@@ -16,7 +19,7 @@ from graphdbg.backends.torch.check.candidates import Candidate, Purpose
 from graphdbg.backends.torch.containers import leaves, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers
-from graphdbg.backends.torch.intercept.call_log.log import Entry, is_compiled
+from graphdbg.backends.torch.intercept.call_log.entries import Entry, is_compiled
 from graphdbg.backends.torch.intercept.function_mode import Heard, OwnMode, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits, traits_of
 from graphdbg.backends.torch.internal import Internal
@@ -26,21 +29,30 @@ from graphdbg.model.ops import OPS
 
 Take = Callable[[list[Candidate]], None]
 
+_DISTRIBUTIONS = (constraints.__file__, distribution.__file__)
+_DECISIONS = frozenset(["argmax", "argmin", "argsort", "bucketize", "searchsorted", "sort", "topk"])
+_STEPS_BETWEEN_LOOKS = 256
 _WITH_FAST_PATHS = (
     torch.nn.MultiheadAttention, torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer
 )  # fmt: skip
 
 
-def probes_of_call(traits: Traits, args: Any, result: Any) -> list[Candidate]:
-    """If a torch function has made integers of floats, a scalar for each that shows what it hid."""
-    results = tensors_in(result)
-    if not results or results[-1].is_floating_point() or results[-1].is_complex():
+def probes_of_call(traits: Traits, args: Any, result: Any, frame: FrameType) -> list[Candidate]:
+    """If a torch function has made integers of floats, a scalar for each that shows what it hid.
+
+    Those of `torch.distributions` are left out: they test its arguments, and raise at a NaN.
+    """
+    if frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
         return []
-    op = OPS["cast" if traits.is_a_cast else "compare"]
-    hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
-    probe = tensors.magnitude if Hidden.INFINITY in hidden else tensors.largest
-    parts = (part for each in tensors_in(args) for part in tensors.float_parts(each))
-    return [Candidate(Purpose.DECIDED, probe(each), traits.name, hidden=hidden) for each in parts]
+    with private.Quiet():
+        results = tensors_in(result)
+        if not results or results[-1].is_floating_point() or results[-1].is_complex():
+            return []
+        op = OPS["cast" if traits.is_a_cast else "compare"]
+        hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
+        probe = tensors.magnitude if Hidden.INFINITY in hidden else tensors.largest
+        parts = (part for each in tensors_in(args) for part in tensors.float_parts(each))
+        return [Candidate(Purpose.DECIDED, probe(x), traits.name, hidden=hidden) for x in parts]
 
 
 def holds_no_float(result: Any) -> bool:
@@ -71,7 +83,7 @@ class ModuleProber(OwnMode):
     heard from then on, and the others run with no mode.
     """
 
-    def __init__(self, wanted: set[type], known: WeakSet[type], take: Take) -> None:
+    def __init__(self, wanted: set[type], known: set[type], take: Take) -> None:
         """The `wanted` classes that decide nothing are added to `known`."""
         super().__init__()
         self._wanted, self._known, self._take = wanted, known, take
@@ -84,7 +96,7 @@ class ModuleProber(OwnMode):
             result = self.call(root, heard.proceed, heard.args, heard.kwargs)
         finally:
             thread.prober = None
-        self._known.update(self._wanted - self._deciding)
+        self._known.update(x for x in self._wanted - self._deciding if not _names_a_decision(x))
         return result
 
     @private.not_compiled
@@ -119,16 +131,25 @@ class ModuleProber(OwnMode):
             return function(*args, **(kwargs or {}))
         callback = private.set_compiler_callback(None)
         try:
-            result = call_from(sys._getframe(1), function, *args, **(kwargs or {}))
-            traits = traits_of(function)
-            if traits.may_decide and not (traits.is_question or private.is_building_a_graph()):
+            traits, frame = traits_of(function), sys._getframe(1)
+            if traits.job == "describes":
+                return function(*args, **(kwargs or {}))
+            result = call_from(frame, function, *args, **(kwargs or {}))
+            is_a_float = type(result) is torch.Tensor and result.is_floating_point()
+            if traits.may_decide and not (is_a_float or private.is_building_a_graph()):
                 with Internal():
-                    if probes := probes_of_call(traits, args, result):
+                    if probes := probes_of_call(traits, args, result, frame):
                         self.stay_in_this_module()
                         self._take(probes)
             return result
         finally:
             private.set_compiler_callback(callback)
+
+
+def _names_a_decision(kind: type) -> bool:
+    """Perhaps in a branch that has not run so far."""
+    code = getattr(inspect.unwrap(layers.forward_of_class(kind)), "__code__", None)
+    return code is not None and not _DECISIONS.isdisjoint(code.co_names)
 
 
 def _may_decide(kind: type) -> bool:
@@ -137,20 +158,59 @@ def _may_decide(kind: type) -> bool:
     return not (has_a_fast_path or layers.is_built_in_module(kind))
 
 
-def probed(entry: Entry, heard: Heard, earlier: EarlierSteps, take: Take) -> tuple[Heard, bool]:
+def _is_time_to_look(earlier: EarlierSteps) -> bool:
+    return earlier.count % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1
+
+
+def needs_no_probes(entry: Entry, earlier: EarlierSteps) -> bool:
+    root, snapshot = entry.callee, entry.snapshot
+    is_known = snapshot is None or snapshot.kinds <= earlier.looked_into[root.training]
+    return is_known and not (snapshot and (root in earlier.deciding or _is_time_to_look(earlier)))
+
+
+def probed(
+    entry: Entry, heard: Heard, earlier: EarlierSteps, take: Take, observer: Observer
+) -> tuple[Heard, bool]:
     """The call, giving probes to `take`; and whether those are of every decision in it."""
-    if entry.snapshot is None or thread.prober is not None:
+    if entry.snapshot is None or thread.prober is not None or is_compiled(entry):
         return heard, False
-    kinds, root = set(map(type, entry.snapshot.modules())), entry.callee
+    kinds, root = entry.snapshot.kinds, entry.callee
     known = earlier.looked_into[root.training]
-    new = kinds if root in earlier.deciding else [each for each in kinds if each not in known]
-    if not new or is_compiled(entry):
-        return heard, False
+    if _is_time_to_look(earlier):
+        known.clear()  # other branches may be running by now
+    new = kinds if root in earlier.deciding else kinds - known
     wanted = set(filter(_may_decide, new))
     known.update(each for each in new if each not in wanted)
     if wanted:
         heard = heard.through(ModuleProber(wanted, known, take).run, root)
-    return heard, not any(issubclass(each, torch.jit.ScriptModule) for each in kinds)
+    scripted = [x for x in entry.snapshot.modules() if isinstance(x, torch.jit.ScriptModule)]
+    code = " ".join(str(getattr(each, "code", "")) for each in scripted)
+    if root not in earlier.deciding and any(f".{name}(" in code for name in _DECISIONS):
+        say_of_compiled_decision(observer)
+    return heard, not scripted
+
+
+def say_of_compiled_decision(observer: Observer) -> None:
+    observer.say_once(
+        "compiled decision",
+        "Compiled or scripted code compares floats, or makes integers of them. If it also returns "
+        "floats, a NaN that only such an op takes is not seen.",
+    )
+
+
+def has_a_decision(graph: Any) -> bool:
+    """Whether a graph that dynamo has captured makes integers or truth values of floats."""
+
+    def is_float(node: Any) -> bool | None:
+        made = tensors_in(private.example_of(node))
+        return made[-1].is_floating_point() if made else None
+
+    return any(
+        is_float(node) is False
+        and any(map(is_float, node.all_input_nodes))
+        and not str(getattr(node.target, "__name__", node.target)).startswith(("is", "new_", "get"))
+        for node in graph.graph.nodes
+    )
 
 
 def loose_answers(trace: Trace, only_if_read: bool) -> list[Value]:

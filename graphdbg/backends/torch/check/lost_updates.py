@@ -35,6 +35,10 @@ class BackwardPass:
     """Python has asked a tensor for a truth value since."""
 
     @property
+    def was_looked_at(self) -> bool:
+        return self.was_tested or self.was_read or self.was_branched_on
+
+    @property
     def is_bad(self) -> bool:
         return any(each.faults for each in self.losses)
 
@@ -49,7 +53,7 @@ def judge_trials(passes: Sequence[BackwardPass], is_the_end: bool) -> list[Updat
     for each in passes:
         if each.is_bad:
             bad.append(each)
-        elif bad and not any(x.was_tested or x.was_read or x.was_branched_on for x in bad):
+        elif bad and not any(x.was_looked_at for x in bad):
             return None
         else:
             updates, bad = [GOOD_TRIAL], []

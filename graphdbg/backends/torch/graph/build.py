@@ -41,9 +41,18 @@ _OF_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
 
 class Description:
     def __init__(
-        self, trace: Trace, names: Names, feeds: Mapping[Value, str], state: Mapping[Value, Any]
+        self,
+        trace: Trace,
+        names: Names,
+        feeds: Mapping[Value, str],
+        state: Mapping[Value, Any],
+        called: Mapping[Value, str],
     ) -> None:
-        """`state` gives the tensor for the last value written to each lasting one."""
+        """`state` gives the tensor for the last value written to each lasting one.
+
+        An op whose result is `called` something by the program gets that name.
+        """
+        self._own_names = called
         self.names_of: dict[Value, str] = {}
         self.nodes_of: dict[Event, str] = {}
         self.timings: list[Timing] = []
@@ -111,7 +120,7 @@ class Description:
         schema = Schema()
         if event.arguments:
             name, op_type, kind = (
-                f"{self._scope(self._chain(event.site))}updated",
+                self._own_names.get(value) or f"{self._scope(self._chain(event.site))}updated",
                 "updated",
                 Kind.OP,
             )
@@ -148,12 +157,13 @@ class Description:
 
     def _add_op(self, event: Event) -> None:
         assert event.operator and event.autograd
-        op_type, (is_backward, number) = event.operator.name, event.autograd
+        op_type, (differentiated, number) = event.operator.name, event.autograd
+        is_backward = differentiated is not None
         if not event.outputs and not values_in(event.arguments):
             return  # the profiler's marks
         if event.operator.namespace in COLLECTIVE_NAMESPACES:
             self._sent = values_in(event.arguments)
-        forward = self._forwards.get(number) if is_backward else None
+        forward = None if differentiated is None else self._forwards.get(differentiated)
         scope = self._scope(self._chain(event.site))
         if is_backward:
             scope = f"backward/{forward.name}/" if forward else "backward/"
@@ -164,7 +174,8 @@ class Description:
             forward = forward._replace(stack=())
         module = self._module(event.site.modules)
         for arguments, outputs in _split(event):
-            name = self.nodes_of[event] = self._unique(event.name or scope + op_type)
+            own_name = self._own_names.get(outputs[0]) if len(outputs) == 1 else None
+            name = self.nodes_of[event] = self._unique(event.name or own_name or scope + op_type)
             is_literal = op_type in _LITERALS and event.operator.namespace == "aten"
             inputs, attrs, schema = self._inputs(name, event, arguments, is_literal)
             if module:
@@ -181,7 +192,9 @@ class Description:
             self._nodes.append(node := layers.placed(node, self._layer(event.site.modules)))
             for slot, (value, variable) in enumerate(zip(outputs, writes, strict=True)):
                 self._record(name, slot, value, event, variable)
-            if not is_backward and number >= 0:  # later ops with no gradient repeat the number
+            if forward and number >= 0:  # a second derivative belongs to the same forward op
+                self._forwards.setdefault(number, forward)
+            elif not is_backward and number >= 0:  # later ops with no gradient repeat the number
                 own = Forward(name, op_type, node.stack)
                 earliest = self._forwards.setdefault(number, own)
                 # An op in place may clone its input for the gradient, after it has got its number.

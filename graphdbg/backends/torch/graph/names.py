@@ -113,8 +113,13 @@ class Names:
     def real(self, tensor: Any) -> Any:
         return self._real.get(id(tensor), tensor)
 
+    def known(self, tensor: Any) -> str:
+        """Empty if the program has no name for it."""
+        found = self.tensors.get(id(tensor)) or self.others.get(id(tensor), "")
+        return "" if tensor is None else found
+
     def of(self, tensor: Any) -> str:
-        return self.tensors.get(id(tensor)) or self.others.get(id(tensor), "tensor")
+        return self.known(tensor) or "tensor"
 
     def innermost(self, modules: Sequence[Any]) -> str:
         """`encoder.layers.0.linear1 (Linear)` for a chain of calls."""

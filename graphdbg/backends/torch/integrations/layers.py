@@ -79,14 +79,14 @@ def optimizer_name(optimizer: Any) -> str:
     return optimizer.name if isinstance(optimizer, KerasOptimizer) else type(optimizer).__name__
 
 
+def forward_of_class(kind: Any) -> Any:
+    is_a_layer = keras.is_layer_class(kind)
+    return getattr(kind, "call", None) if is_a_layer else inspect.getattr_static(kind, "forward")
+
+
 def is_built_in_module(kind: Any) -> bool:
     """Whether calling one runs only its library's code."""
-    code = (
-        getattr(kind, "call", None)
-        if keras.is_layer_class(kind)
-        else inspect.getattr_static(kind, "forward")
-    )
-    return str(getattr(code, "__module__", "")).startswith(("torch.", "keras."))
+    return str(getattr(forward_of_class(kind), "__module__", "")).startswith(("torch.", "keras."))
 
 
 def is_built_in(optimizer: Any) -> bool:

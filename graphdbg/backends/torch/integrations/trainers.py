@@ -17,6 +17,7 @@ LOOP_METHODS = ("generate",)
 """Those that make many steps, perhaps on an inner model."""
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 _LIGHTNING_MODULES = tuple(f"{each}.core.module" for each in _LIGHTNINGS)
+_TRAINER_MODULES = ("transformers.trainer", *(f"{each}.trainer.trainer" for each in _LIGHTNINGS))
 
 
 class Position(NamedTuple):
@@ -37,12 +38,14 @@ def position_at(frame: FrameType | None) -> Position:
     """Of the innermost trainer on the stack."""
     if keras.is_in_use() and (found := position_in_keras(frame, is_finished=False)).text:
         return Position(found.step, text=found.text)
-    hugging_face = _class("transformers.trainer", "Trainer")
-    lightnings = tuple(_class(f"{each}.trainer.trainer", "Trainer") for each in _LIGHTNINGS)
-    homes = ("transformers.trainer", *(f"{each}.trainer.trainer" for each in _LIGHTNINGS))
-    while frame is not None and (hugging_face or any(lightnings)):
-        if frame.f_globals.get("__name__") in homes and frame.f_code.co_varnames[:1] == ("self",):
-            trainer = locals_of(frame).get("self")
+    if not any(map(sys.modules.__contains__, _TRAINER_MODULES)):
+        return Position()
+    hugging_face, *lightnings = (_class(each, "Trainer") for each in _TRAINER_MODULES)
+    while frame is not None:
+        if frame.f_globals.get("__name__") in _TRAINER_MODULES and frame.f_code.co_varnames[:1] == (
+            "self",
+        ):
+            trainer: Any = locals_of(frame).get("self")
             if isinstance(trainer, hugging_face) and trainer.is_in_train:
                 # It counts finished steps, and logs each under the count that includes it.
                 step = trainer.state.global_step + trainer.model.training
@@ -50,7 +53,7 @@ def position_at(frame: FrameType | None) -> Position:
                 return Position(
                     step, getattr(trainer, "current_gradient_accumulation_steps", usual)
                 )
-            if isinstance(trainer, lightnings):
+            if any(isinstance(trainer, each) for each in lightnings):
                 step, parts = (
                     private.lightnings_logged_step(trainer),
                     trainer.accumulate_grad_batches,
@@ -66,8 +69,10 @@ def is_data_parallel(module: Any) -> bool:
 
 def is_driver(module: Any) -> bool:
     """Whether calling it does more than compute, so that only its parts can be replayed."""
-    lightning = tuple(_class(each, "LightningModule") for each in _LIGHTNING_MODULES)
-    return is_data_parallel(module) or isinstance(module, lightning)
+    is_lightnings = hasattr(type(module), "training_step") and isinstance(
+        module, tuple(_class(each, "LightningModule") for each in _LIGHTNING_MODULES)
+    )
+    return is_lightnings or is_data_parallel(module)
 
 
 def is_logging(function: Any, frame: FrameType) -> bool:

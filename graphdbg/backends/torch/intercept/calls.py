@@ -31,6 +31,9 @@ class StepCall:
     def fetch_names(self) -> Sequence[str]:
         return [self.name]
 
+    def forget_arguments(self) -> None:
+        self._given = {}
+
     def fed_tensors(self) -> list[tuple[str, Any]]:
         return [pair for item in self._given.items() for pair in named_tensors(*item)]
 

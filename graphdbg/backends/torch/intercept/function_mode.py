@@ -53,7 +53,7 @@ class Heard(NamedTuple):
 
     def through(self, handler: Callable[[Any, "Heard"], Any], subject: Any) -> "Heard":
         """The same call, for `handler` to make."""
-        return self._replace(proceed=lambda *args, **kwargs: handler(subject, self))
+        return Heard(lambda *args, **kwargs: handler(subject, self), *self[1:])
 
 
 class OwnMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]

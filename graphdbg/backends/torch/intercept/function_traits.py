@@ -1,6 +1,8 @@
 """What can be told of a torch function or tensor method before it runs."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, Literal
 
 import torch
 
@@ -8,12 +10,13 @@ from graphdbg.backends.torch import private
 
 _QUESTIONS = frozenset(
     """
-    __get__ __len__ __repr__ __hash__ __bool__ __int__ __index__ data_ptr dim element_size
-    get_device is_complex is_contiguous is_floating_point is_inference is_pinned ndimension nelement
-    numel size storage_offset stride untyped_storage _set_grad_enabled _record_function_enter_new
-    _record_function_exit __reduce_ex__ __deepcopy__ _has_compatible_shallow_copy_type
+    __get__ __repr__ __hash__ data_ptr dim element_size get_device is_complex is_contiguous
+    is_floating_point is_inference is_pinned ndimension nelement numel size storage_offset stride
+    untyped_storage _set_grad_enabled _record_function_enter_new _record_function_exit
+    __reduce_ex__ __deepcopy__ _has_compatible_shallow_copy_type
     """.split()  # noqa: SIM905
 )
+_VIEW_PROPERTIES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
 _TAKERS = frozenset(["item", "tolist", "numpy", "__float__", "__array__", "__format__"])
 _ASKERS = frozenset(["__bool__", "__int__", "allclose", "equal"])
 _CASTS = frozenset(["byte", "char", "int", "long", "short", "to", "type", "type_as"])
@@ -23,85 +26,116 @@ _WRITERS = frozenset(
      "__ipow__", "__ifloordiv__", "__imod__", "__iand__", "__ior__", "__ixor__"]
 )  # fmt: skip
 _CONVERSIONS = frozenset(
-    ["bfloat16", "clone", "cpu", "cuda", "detach", "double", "float", "half", "to", "zeros_like"]
-)
-_GRAD = torch.Tensor.grad
+    ["bfloat16", "clone", "cpu", "cuda", "detach", "double", "float", "half", "to", "zeros_like",
+     "__get__", "__set__"]
+)  # fmt: skip
+_FILLERS = frozenset(
+    ["__getitem__", "__setitem__", "__iadd__", "add_", "copy_", "index_add_", "index_copy_",
+     "index_put_", "scatter_", "scatter_add_"]
+)  # fmt: skip
+_DISTRIBUTIONS = "torch.distributions"
 _MOST_KNOWN = 10_000
 
 
-class Traits(NamedTuple):
-    is_question: bool
-    """It changes nothing, so it goes in the call log only if it turns out to give a tensor."""
-    takes_numbers: bool
-    """It brings values to the host."""
+Job = Literal["computes", "describes", "takes", "asks", "uses grad", "hooks", "talks", "passes"]
+"""What a function does, where only "computes" goes in the call log as it is.
+
+It "describes" if it gives a shape or the like, "takes" if it brings values to the host, and "asks"
+if it gives Python a value to act on, as an `assert` needs. It "talks" to other processes. One that
+"passes" is of no interest, or a patch takes it from there.
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    job: Job
+    name: str
+    is_python: bool
     writes: bool
     """To its first argument."""
     may_draw: bool
-    is_collective: bool
-    is_about_grad: bool
-    """It gets or sets `.grad`."""
-    adds_hook: bool
-    is_backward: bool
-    is_copy: bool
     is_conversion: bool
     """It is no sign of a forward pass, even on a weight."""
-    asks: bool
-    """It gives Python a value to act on, as an `assert` needs."""
     may_decide: bool
     """If it makes integers of floats, it may have made them of a NaN."""
+    fills: bool
+    """It takes a part of a tensor, or copies or adds into one."""
     is_a_cast: bool
     tests: bool
     """For a NaN or an infinity."""
     cleans: bool
     """It replaces those with numbers."""
-    name: str
 
 
-_known: dict[Any, Traits] = {}
+known: dict[Any, Traits] = {}
+"""A property's getter is a new object each time, but it is equal to the last."""
 
 
 def traits_of(function: Any) -> Traits:
-    # A property's getter is a new object each time, bound to one descriptor.
-    owner = getattr(function, "__self__", None)
-    key = function if owner is None else (id(owner), function.__name__)
-    found = _known.get(key)
+    found = known.get(function)
     if found is None:
-        if len(_known) >= _MOST_KNOWN:  # a program may make a new function for each call
-            _known.clear()
-        found = _known[key] = _traits(function, owner)
+        if len(known) >= _MOST_KNOWN:  # a program may make a new function for each call
+            known.clear()
+        found = known[function] = _traits(function)
     return found
 
 
-def _traits(function: Any, owner: Any) -> Traits:
+def _traits(function: Any) -> Traits:
     name = getattr(function, "__name__", "").partition(".")[0]
     schema = private.schema_of(function)
     is_in_place = name.endswith("_") and not name.endswith("__")
-    home = str(getattr(function, "__module__", ""))
+    job = _job(function, name, schema)
+    keeps_floats = name.startswith(("is", "new_", "__get")) or name.endswith("_like")
+    keeps_floats = keeps_floats or name in ("clone", "contiguous", "cpu", "detach")
+    is_of_a_distribution = str(getattr(function, "__module__", "")).startswith(_DISTRIBUTIONS)
+    raises_at_a_nan = is_of_a_distribution or name == "multinomial"
     return Traits(
-        is_question=name in _QUESTIONS,
-        takes_numbers=name in _TAKERS,
+        job,
+        name=name.strip("_"),
+        is_python=isinstance(function, FunctionType),
         writes=name in _WRITERS or is_in_place or bool(schema and schema.is_mutable),
-        may_draw=_may_draw(function, name),
-        is_collective=home.startswith("torch.distributed")
-        or "c10d" in (schema.name if schema else home),
-        is_about_grad=owner is _GRAD,
-        adds_hook=name == "register_hook",
-        is_backward=name == "backward",
-        is_copy=name == "__deepcopy__",
-        is_conversion=name in _CONVERSIONS or is_in_place or name == "__set__",
-        asks=name in _TAKERS or name in _ASKERS,
-        may_decide=not (name.startswith(("is", "new_")) or name.endswith("_like")),
+        may_draw="sample" in name if is_of_a_distribution else _may_draw(function, name),
+        is_conversion=name in _CONVERSIONS or is_in_place,
+        may_decide=job == "computes" and not (keeps_floats or raises_at_a_nan),
+        fills=name in _FILLERS,
         is_a_cast=name in _CASTS,
         tests=name in _TESTS,
         cleans=name.startswith("nan_to_num"),
-        name=name.strip("_"),
     )
 
 
+def _job(function: Any, name: str, schema: Any) -> Job:
+    home = str(getattr(function, "__module__", ""))
+    attribute = getattr(getattr(function, "__self__", None), "__name__", "")
+    if attribute == "grad" and name in ("__get__", "__set__", "__delete__"):
+        return "uses grad"
+    if name in _QUESTIONS and attribute not in _VIEW_PROPERTIES:
+        return "describes"
+    if name in _TAKERS or name in _ASKERS:
+        return "takes" if name in _TAKERS else "asks"
+    if home.startswith("torch.distributed") or "c10d" in (schema.name if schema else home):
+        return "talks"
+    if name == "register_hook":
+        return "hooks"
+    return "passes" if name in ("backward", "__len__", "__index__") else "computes"
+
+
 def _may_draw(function: Any, name: str) -> bool:
+    if name.startswith("__"):
+        return False
+    if not isinstance(function, FunctionType):
+        return _draws(name) is not False
+    if function.__module__ not in ("torch.nn.functional", "torch.functional", "torch._tensor"):
+        return True
+    # These only wrap ops, some through a helper or a dispatcher whose name tells nothing.
+    names = function.__code__.co_names
+    return _draws(name) is not False or any(map(_draws, names))
+
+
+def _draws(name: str) -> bool | None:
+    """None if no op has that name."""
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
-    if not hasattr(packet, "overloads") or packet is None:
-        return not name.startswith("__")  # nothing is known of it
+    if packet is None or not hasattr(packet, "overloads"):
+        return None
     overloads = (getattr(packet, each) for each in packet.overloads())
-    is_python = hasattr(function, "__code__")
-    return is_python or any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+    return any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)

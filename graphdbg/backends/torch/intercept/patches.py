@@ -16,12 +16,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.imports import when_imported
 from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.check.hidden_nans import has_a_decision, say_of_compiled_decision
 from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
+from graphdbg.backends.torch.intercept.distributions import patch_distributions
 from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread
 
 if TYPE_CHECKING:
@@ -79,6 +82,7 @@ def _listeners(frame: FrameType) -> list["Listener"]:
         _join()
     for each in thread.listeners:
         each.optimizers.recover(frame)
+        each.filling.end()
     return [each for each in thread.listeners if not each.is_paused]
 
 
@@ -191,6 +195,9 @@ def _patch_compiler(undoing: ExitStack) -> None:
         compiled = original(output, graph, *args, **kwargs)
         if thread.prober is not None:  # without that mode, dynamo would compile the code again
             thread.prober.stay_in_this_module()
+        with Trouble():
+            if thread.listeners and has_a_decision(graph):
+                say_of_compiled_decision(thread.listeners[-1].observer)
         # Inside a module the whole call is logged. Dynamo keeps the two cases apart.
         if all(each.is_paused for each in thread.listeners):
             return compiled
@@ -273,6 +280,7 @@ def _patch_sharded_scaler(undoing: ExitStack) -> None:
 def _patch_all(undoing: ExitStack) -> None:
     _patch_modules(undoing)
     _patch_functions(undoing)
+    patch_distributions(undoing)
     patch_plainly(undoing, private.BACKWARD_ENGINE, "on_backward")
     patch_plainly(undoing, private.NEXT_BATCH, "on_batch")
     patch_plainly(undoing, (torch.optim.Optimizer, "zero_grad"), "on_zero_grad")

@@ -21,8 +21,8 @@ from graphdbg.backends.torch.check.candidates import gradients_of, weights_of
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept import patches
+from graphdbg.backends.torch.intercept.call_log.entries import Entry
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
-from graphdbg.backends.torch.intercept.call_log.log import Entry
 from graphdbg.backends.torch.intercept.call_logger import CallLogger
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread

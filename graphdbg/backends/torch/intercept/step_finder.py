@@ -5,10 +5,8 @@ needs no gradient, as in evaluation and generation, is a step of its own.
 """
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from itertools import chain
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
@@ -16,14 +14,20 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate
+from graphdbg.backends.torch.check.preparation import note_lead
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers
-from graphdbg.backends.torch.intercept import patches
-from graphdbg.backends.torch.intercept.call_log.log import Entry, Produced
+from graphdbg.backends.torch.intercept.call_log.entries import (
+    GRADIENTS,
+    UPDATED_WEIGHTS,
+    WEIGHTS,
+    Entry,
+    Produced,
+)
 from graphdbg.backends.torch.intercept.call_logger import CallLogger
 from graphdbg.backends.torch.intercept.calls import FoundCall, StepCall
-from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread
+from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt
 from graphdbg.backends.torch.intercept.function_traits import Traits
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.step import Step
@@ -31,6 +35,10 @@ from graphdbg.model.graph import Owner
 
 _MOST_CALLS_BETWEEN_STEPS = 256
 """So many are logged, since they may have made the next batch."""
+_MOST_CALLS_CHECKED = 2000
+"""Before the first step, for a NaN that is fed later."""
+_UNSET_OR_THE_SAME = ("empty", "empty_like", "empty_strided", "new_empty", "resize", "get")
+_MOST_STEPS_KEPT = 3
 _BAD_MIXTURE = (
     "Between two steps, {file}:{line} made a NaN in a new tensor that comes from the weights. If "
     "that is their moving average, it is spoilt. To stop there, update the average in place."
@@ -40,8 +48,9 @@ _BAD_MIXTURE = (
 class StepFinder(CallLogger):
     def __init__(self, observer: Observer, earlier: EarlierSteps) -> None:
         super().__init__(observer, earlier)
-        self._calls_between_steps = 0
-        self._is_evaluation = False
+        self._calls_between_steps = self._calls_checked = 0
+        self._is_evaluation = self._keeps_the_log = False
+        self._steps_in_the_log = 0
         self._unjudged_calls: list[Entry] = []
         """Of models, whose results have not gone into a backward pass so far."""
         self._evaluated: Any = None
@@ -55,6 +64,37 @@ class StepFinder(CallLogger):
     def _drop_step(self) -> None:
         self._unjudged_calls, self._evaluated = [], None
         super()._drop_step()
+
+    def restart_log(self, next_module: Any = None) -> None:
+        keeps, self._keeps_the_log = self._keeps_the_log, False
+        self._steps_in_the_log = self._steps_in_the_log + 1 if keeps else 0
+        if not keeps:
+            self.log.restart(next_module)
+        elif not self._is_evaluation:
+            self.log.drop(WEIGHTS | GRADIENTS)
+
+    def _end_if_over(self) -> None:
+        step = self.step
+        if step is None or not self._is_over(step):
+            return
+        trains = torch.is_grad_enabled()
+        with step.internal():
+            self._keeps_the_log = not step.raised and self._has_made_a_fault(trains)
+        self.end()
+
+    def _has_made_a_fault(self, trains_next: bool) -> bool:
+        """Whether inline calls have left a bad tensor, such as a target or the next batch.
+
+        The next step may use it, and then its replay needs those calls.
+        """
+        made = self.log.live_inline_results(0 if self._is_evaluation else WEIGHTS | GRADIENTS)
+        if not made or self._steps_in_the_log >= _MOST_STEPS_KEPT:
+            return False
+        if not (self._is_evaluation and trains_next):
+            # Generation masks with infinities, and no such step should wait for a device again.
+            made = [x for x in made if x.is_cpu]
+            return not tensors.are_finite(made) and any(x.nan for x in tensors.faults_in(made))
+        return not tensors.are_finite(made)
 
     def _give_way(self, error: Exception | None) -> None:
         try:
@@ -71,10 +111,11 @@ class StepFinder(CallLogger):
 
     def before_forward(self, callee: Any, heard: Heard) -> None:
         is_module = isinstance(callee, torch.nn.Module)
-        if is_module and not _has_weights(callee):
-            return  # a loss, a metric or a transform
-        if self.step is not None and self._is_over(self.step):
-            self.end()
+        if is_module and callee not in self.earlier.with_weights:
+            if next(chain(callee.parameters(), callee.buffers()), None) is None:
+                return  # a loss, a metric or a transform
+            self.earlier.with_weights.add(callee)
+        self._end_if_over()
         given = by_name(layers.forward_of(callee), heard.args, heard.kwargs) if is_module else {}
         if self.step is None:
             self._open(given)
@@ -90,10 +131,14 @@ class StepFinder(CallLogger):
             return False
         if step.has_updated or step.raised or checker.findings.has_lost_an_update:
             return True
-        with step.internal():
-            if checker.has_skipped_a_batch():
-                return True
+        if checker.has_tested_a_loss:
+            with step.internal():
+                if checker.has_skipped_a_batch():
+                    return True
         if checker.is_in_trials:
+            with step.internal():
+                is_training = any(each.awaits_backward for each in log.entries if each.snapshot)
+                return not is_training and checker.are_trials_over()
             return False
         if step.has_dropped_gradients and not log.awaits_backward:
             return True
@@ -126,20 +171,20 @@ class StepFinder(CallLogger):
         is_training = is_training and (state is None or state.root.training)
         if step is None or not has_weights or is_training or self.optimizers.in_progress:
             return
-        results = []
-        with step.internal():
-            results = step.checker.results(result, entry.stack)
-        if entry.awaits_backward or self.log.awaits_backward:
+        may_be_trained = entry.awaits_backward or self.log.awaits_backward
+        if may_be_trained:
             self._unjudged_calls.append(entry)
             if state and not state.root.training:
                 self._evaluated = state.root
         else:
             self._is_evaluation = True
-            if entry.callee not in self.earlier.tested:
-                step.check_now(results, is_an_answer=entry.callee in self.earlier.deciding)
-                return
+        results, can_wait = [], may_be_trained or entry.callee in self.earlier.tested
         with step.internal():
-            step.checker.note_unjudged(results)
+            results = step.checker.results(result, entry.stack)
+            if can_wait:
+                step.checker.note_unjudged(results)
+        if not can_wait:
+            step.check_now(results, is_an_answer=entry.callee in self.earlier.deciding)
 
     def on_bad_number(self, candidate: Candidate) -> None:
         """With no loss to go by, a number that comes from the model is the result."""
@@ -193,8 +238,6 @@ class StepFinder(CallLogger):
 
     def logs_between_steps(self, traits: Traits, args: Any) -> bool:
         log = self.log
-        if traits.is_collective or traits.adds_hook or private.in_function_transform():
-            return False
         if self.earlier.updated_weights and any(map(log.is_from_updated_weights, tensors_in(args))):
             return True
         self._calls_between_steps += 1
@@ -212,6 +255,16 @@ class StepFinder(CallLogger):
             self._restart_between_steps()
         return not (is_too_much or foreign)
 
+    def after_call_before_steps(self, traits: Traits, args: Any, result: Any) -> None:
+        """Data is mostly prepared before the first step, too long before for a replay to show."""
+        is_setting = traits.may_draw and not traits.is_python  # as of a new model's weights
+        if traits.fills or is_setting or traits.name in _UNSET_OR_THE_SAME:
+            return
+        self._calls_checked += 1
+        if self._calls_checked < _MOST_CALLS_CHECKED:
+            with Internal():
+                note_lead(traits, args, result)
+
     def _restart_between_steps(self) -> None:
         self.check_between_steps()
         with Internal():
@@ -227,7 +280,7 @@ class StepFinder(CallLogger):
             is_spoilt = bool(written and tensors.measure(written).bad)
             if not is_spoilt:
                 self._tell_of_bad_mixture()
-                log.drop_uses_of_updated_weights()
+                log.drop(UPDATED_WEIGHTS)
         if is_spoilt:
             self.begin(FoundCall({}, self._give_way), is_past=True)
             self.end()
@@ -236,7 +289,7 @@ class StepFinder(CallLogger):
         """A new tensor may be an average or a mere statistic, so it stops nothing."""
         mixtures = [
             (tensor, made.entry)
-            for tensor in self.log.live_tensors()
+            for tensor in self.log.live_inline_results()
             if (made := self.log.made(tensor)) and made.entry.from_updated_weights
             if tensor.ndim and len(made.entry.sources) + len(made.entry.held) > 1
         ]
@@ -244,32 +297,3 @@ class StepFinder(CallLogger):
             stack = mixtures[place][1].stack.stack()
             frame = next((x for x in reversed(stack) if x.owner is not Owner.FRAMEWORK), stack[-1])
             self.observer.say_once("mixture", _BAD_MIXTURE.format(file=frame.file, line=frame.line))
-
-
-def _has_weights(module: Any) -> bool:
-    return next(module.parameters(), None) is not None or next(module.buffers(), None) is not None
-
-
-def find_steps(observer: Observer) -> Callable[[], None]:
-    """On every thread, until the function that it returns is called."""
-    finders: WeakSet[StepFinder] = WeakSet()
-    earlier = EarlierSteps()
-
-    def join() -> StepFinder:
-        finder = StepFinder(observer, earlier)
-        finder.listen()
-        finders.add(finder)
-        return finder
-
-    def stop() -> None:
-        own = thread.joined.pop(join, None)
-        for finder in list(finders):
-            finder.stop_listening()
-        if own is not None:
-            own.check_between_steps()
-
-    undoing = ExitStack()
-    undoing.callback(patches.install())
-    undoing.callback(stop)
-    undoing.callback(patches.listen_on_every_thread(join))
-    return undoing.close

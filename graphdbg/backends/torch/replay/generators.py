@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from graphdbg.backends.shared.stacks import owner_of
+from graphdbg.backends.torch.intercept.call_log.entries import Entry, External, Produced
 from graphdbg.backends.torch.intercept.call_log.environment import GENERATOR_TYPES
-from graphdbg.backends.torch.intercept.call_log.log import Entry, External, Produced
 from graphdbg.model.graph import Owner
 
 _DEAD_ENDS = (
@@ -25,7 +25,7 @@ def generators_in_reach(entries: Iterable[Entry]) -> Iterator[Any]:
 
     A search of the whole process would also rewind the generators that other threads are using.
     """
-    pending = [x for each in entries for x in (each.callee, each.arguments)]
+    pending: list[Any] = [x for each in entries for x in (each.callee, each.args, each.kwargs)]
     seen: dict[int, Any] = {}
     while pending:
         item = pending.pop()

@@ -14,7 +14,7 @@ from graphdbg.backends.torch.check.checker import Checker
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.graph.build import Description
 from graphdbg.backends.torch.graph.raised import values_tested
-from graphdbg.backends.torch.intercept.call_log.log import (
+from graphdbg.backends.torch.intercept.call_log.entries import (
     CallKind,
     Entry,
     External,
@@ -247,11 +247,15 @@ class StepRecipe:
             outside = traced.trace.memory.outside.items()
             named = ((value, record.feed_name(names.real(tensor))) for value, tensor in outside)
             feeds: dict[Value, str] = {value: name for value, name in named if name}
-            description = Description(traced.trace, names, feeds, traced.state)
+            called = {value: names.known(slot.tensor()) for slot, value in traced.called.items()}
+            feeds |= {x: name for x, name in traced.feeds.items() if x in called}
+            called |= traced.feeds
+            description = Description(traced.trace, names, feeds, traced.state, called)
         notes = [*record.notes, *traced.notes, *traced.tracer.retention.notes]
         run, name_of = description.to_run(symptoms.values, notes), description.names_of
         # A step may be given its weights and counters too.
-        batch = (x for x, tensor in outside if x in feeds and x.shape and not tensor.requires_grad)
+        weights = {value for value, tensor in outside if tensor.requires_grad}
+        batch = (each for each in feeds | traced.feeds if each.shape and each not in weights)
         run = replace(
             run,
             loss=name_of.get(traced.losses[0]) if len(traced.losses) == 1 else None,

@@ -9,7 +9,8 @@ from graphdbg.backends.torch.check.findings import Findings
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.graph.names import Names, variables_on
 from graphdbg.backends.torch.integrations.trainers import Position
-from graphdbg.backends.torch.intercept.call_log.log import CallLog, Entry, External
+from graphdbg.backends.torch.intercept.call_log.entries import Entry, External
+from graphdbg.backends.torch.intercept.call_log.log import CallLog
 from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import thread
 from graphdbg.backends.torch.replay.trace.sites import CallStack

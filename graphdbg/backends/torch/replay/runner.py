@@ -1,26 +1,28 @@
 """Makes a call log's calls again under the tracer, and leaves the program as it was."""
 
+import random
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.check.candidates import Candidate
+from graphdbg.backends.torch.check.findings import Question
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, thaw
-from graphdbg.backends.torch.intercept.call_log.environment import EAGER, RandomState, saved_state
-from graphdbg.backends.torch.intercept.call_log.log import (
+from graphdbg.backends.torch.intercept.call_log.entries import (
     CallKind,
-    CallLog,
     Entry,
     External,
     Produced,
     is_compiled,
     results_of,
 )
+from graphdbg.backends.torch.intercept.call_log.environment import EAGER, RandomState, saved_state
+from graphdbg.backends.torch.intercept.call_log.log import CallLog
 from graphdbg.backends.torch.ops import UNTRACED
 from graphdbg.backends.torch.replay.generators import generators_in_reach
 from graphdbg.backends.torch.replay.replay_tracer import GraphRunner, Replacement, ReplayTracer
@@ -32,7 +34,6 @@ from graphdbg.backends.torch.replay.trace.versions import Value
 from graphdbg.model.ordering import reachable
 
 LARGE_WEIGHTS_BYTES = 1 << 26
-_COLLECTIVE = Operator("collective", "c10d", arguments=("tensors",))
 _AS_COMPILED = Operator("as_compiled", UNTRACED, arguments=("self",), written=(0,))
 _OTHER_NUMBERS = (
     "Compiled code drew random numbers. Its results here are the real ones, but the values inside "
@@ -79,7 +80,7 @@ class Replay:
         feeds: Sequence[External],
         wanted: Sequence[Produced | External],
         site: OpSite,
-        asked: Sequence[Candidate],
+        asked: Sequence[Question],
     ) -> Traced:
         """`wanted` are the step's results. `site` is where it was called from."""
         traced, memory = self._traced, self._tracer.trace.memory
@@ -93,8 +94,8 @@ class Replay:
         with self._undoing as undoing, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the real run has given them
             with private.Quiet():
-                undoing.callback(RandomState(with_others=True).restore)
-            for generator in generators_in_reach(self._entries):
+                undoing.callback(RandomState(with_others=False).restore)
+            for generator in (random, np.random, *generators_in_reach(self._entries)):
                 undoing.callback(saved_state(generator))
             undoing.callback(self._tracer.undo_writes)
             try:
@@ -141,16 +142,19 @@ class Replay:
         return any(each.kind is CallKind.BACKWARD for each in self._entries)
 
     def _replay(self, entry: Entry) -> None:
-        args, kwargs = thaw(entry.arguments, self._resolve)
+        args, kwargs = thaw((entry.args, entry.kwargs), self._resolve)
         site = entry.stack.site()
         callee = entry.callee
-        if entry.kind is CallKind.COLLECTIVE:
+        if entry.kind is CallKind.UNREPEATABLE:
+            operator, real = callee
             with private.Quiet():
-                self._results[entry] = [each.clone() for each in callee]
-            self._tracer.trace.add(_COLLECTIVE, [list(args)], self._results[entry], site)
+                self._results[entry] = [each.clone() for each in real]
+            self._tracer.trace.add(operator, [list(args)], self._results[entry], site)
             return
         if entry.snapshot:
             entry.snapshot.install(self._weight, self._resolve, self._undoing)
+            for made in (each for each in entry.sources if each.feed):
+                self._traced.feeds[self._traced.value_of(self._resolve(made), site)] = made.feed
         elif entry.kind is CallKind.GRAPH:
             callee = GraphRunner(callee.graph, self._tracer, site).run
         elif entry.kind is CallKind.BACKWARD and not self._before_backward(entry, args[0], site):
@@ -180,7 +184,7 @@ class Replay:
             tensor = self._resolve(item)
             return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-        args, kwargs = thaw(entry.arguments, fresh)
+        args, kwargs = thaw((entry.args, entry.kwargs), fresh)
         with ExitStack() as undoing, entry.environment.applied():
             if entry.snapshot:
                 real = self._traced.real
@@ -191,7 +195,7 @@ class Replay:
         trace = self._tracer.trace
         with private.Quiet():
             for eager, compiled in zip(self._results[entry], results, strict=True):
-                event = trace.before(_AS_COMPILED, [eager], site, (False, -1))
+                event = trace.before(_AS_COMPILED, [eager], site, (None, -1))
                 eager.data.copy_(compiled)
                 trace.after(event, [eager], None)
                 if retention.check(event.outputs) and not retention.check(event.arguments):
@@ -251,6 +255,7 @@ class Replay:
             results = self._results.get(item.entry, ())
             if item.index >= len(results):
                 raise Unrepeatable("a call gave other results than in the real run")
+            self._note_name(item, results[item.index])
             return self._as_weight(results[item.index], item.tensor())
         if type(item) is not External:
             return item
@@ -264,6 +269,14 @@ class Replay:
                 item.tensor, self._value_before(item), item.requires_grad
             )
         return self._copies[item]
+
+    def _note_name(self, slot: Produced, made: Any) -> None:
+        """The program may have a name for a weight or a constant that the step has made."""
+        entry, called = slot.entry, self._traced.called
+        is_a_literal = not (entry.sources or entry.held or entry.snapshot)
+        if (is_a_literal or (made.is_leaf and made.requires_grad)) and slot not in called:
+            memory = self._tracer.trace.memory
+            called[slot] = memory.read(made, entry.stack.site(), uses_contents=False)
 
     def _as_weight(self, made: Any, real: Any) -> Any:
         """A leaf that the step has made itself stands for the program's, like any other weight."""

@@ -40,7 +40,7 @@ def test_a_healthy_step_reads_from_the_device_twice(device, monkeypatch):
     monkeypatch.setattr(tensors, "_transfer", counted)
     with graphdbg.guard():
         train(network(device=device), device, after_step=lambda: reads.append(0))
-    assert reads[:4] == [2] * 4
+    assert reads[1:4] == [2] * 3  # the first count includes the making of the model
     assert_blames_the_mark(fault_of(lambda: train(network(device=device), device, 2)))
 
 

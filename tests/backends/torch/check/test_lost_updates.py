@@ -75,9 +75,10 @@ def scales(loss, model, optimizer):
 
 
 OF_GRADIENTS = [
-    skips_by_the_norm, skips_and_keeps_the_gradients_memory, cleans, cleans_with_a_mask, scales
+    skips_by_the_norm, skips_and_keeps_the_gradients_memory, cleans, cleans_with_a_mask,
+    cleans_in_a_hook, scales,
 ]  # fmt: skip
-CASES = [(x, root) for x in (skips_the_backward_pass, skips_the_update, cleans_in_a_hook)]
+CASES = [(x, root) for x in (skips_the_backward_pass, skips_the_update)]
 CASES += [(x, loss_of) for x in OF_GRADIENTS for loss_of in (root, distance)]
 
 

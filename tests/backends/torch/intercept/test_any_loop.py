@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import linecache
 import weakref
 
 import numpy as np
@@ -217,3 +218,100 @@ def test_the_making_of_a_batch_is_blamed_though_an_average_was_updated_before():
         model(x).sum().backward()
 
     assert_blames_the_mark(fault_of(program))
+
+
+def descends_by_grad(bad, done):
+    model = nn.Linear(2, 2)
+    for number in range(6):
+        loss = distance(model(torch.ones(2, 2)), number == bad)
+        gradients = torch.autograd.grad(loss, list(model.parameters()))
+        with torch.no_grad():
+            for weight, gradient in zip(model.parameters(), gradients, strict=True):
+                weight -= 0.1 * gradient
+        done.append(number)
+
+
+def attacks_by_sign(bad, done):
+    model, x = nn.Linear(2, 2).requires_grad_(False).eval(), torch.ones(2, 2)
+    for number in range(6):
+        x = x.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(distance(model(x), number == bad), x)
+        x = x + 0.01 * gradient.sign().nan_to_num()
+        done.append(number)
+
+
+@pytest.mark.parametrize(("loop", "last"), [(descends_by_grad, 2), (attacks_by_sign, 3)])
+def test_each_gradient_is_a_step_where_there_is_no_backward(loop, last, tmp_path):
+    with graphdbg.record(dump_root=tmp_path):
+        loop(None, [])
+    assert sum("backward/" in str(x.graph.nodes) for x in graphdbg.open_dump(tmp_path).runs) == 6
+    done = []
+    error = fault_of(lambda: loop(3, done))
+    assert_blames_the_mark(error)
+    assert error.details["run"] == 4 and done[-1] == last
+
+
+def test_bad_gradients_that_the_program_never_looks_at_stop_it_before_its_end():
+    done = []
+
+    def program():
+        x = torch.ones(2, requires_grad=True)
+        for number in range(1000):
+            (gradient,) = torch.autograd.grad(x.sqrt().sum(), x)  # origin
+            x = (x - gradient).detach().requires_grad_()
+            done.append(number)
+
+    assert_blames_the_mark(fault_of(program))
+    assert len(done) < 300
+
+
+@pytest.mark.parametrize("critics", [1, 2])
+def test_a_target_that_is_made_before_the_step_is_blamed(critics):
+    def program():
+        model, teacher = trained(), nn.Linear(64, 2)
+        with torch.no_grad():
+            target = (teacher(torch.ones(64)) - 99).log()  # origin
+            for _ in range(critics - 1):
+                target = target + teacher(torch.zeros(64))
+        (model(torch.ones(64)) - target).sum().backward()
+
+    assert_blames_the_mark(fault_of(program))
+
+
+def test_the_making_of_an_evaluations_later_batch_is_blamed():
+    @torch.no_grad()
+    def program():
+        model = nn.Linear(2, 2).eval()
+        for x in (torch.tensor([1.0, 2.0]), torch.ones(2)):
+            model((x - x.mean()) / x.std())  # origin
+
+    assert_blames_the_mark(fault_of(program))
+
+
+def test_the_making_of_a_batch_is_blamed_after_an_update_by_hand():
+    def program():
+        model = nn.Linear(2, 2)
+        for number in range(4):
+            x = torch.ones(3, 2)
+            x[1] = 2.5 - number
+            model(x.log()).sum().backward()  # origin
+            with torch.no_grad():
+                model.weight -= 0.1 * model.weight.grad
+
+    error = fault_of(program)
+    assert_blames_the_mark(error)
+    assert "negative number" in error.details["cause"]
+
+
+def test_data_that_was_prepared_long_before_is_a_lead():
+    def program():
+        table = torch.ones(9, 64)
+        table[7] = -1
+        table = table.log()  # root
+        model = trained()
+        for row in table.tolist():
+            model(torch.tensor(row)).sum().backward()
+            torch.optim.SGD(model.parameters(), 0.0).step()
+
+    links = fault_of(program).details["because"]
+    assert any(linecache.getline(__file__, x["line"]).endswith("# root\n") for x in links)

@@ -132,6 +132,28 @@ class Doubling(torch.autograd.Function):
         return gradient / 0  # origin
 
 
+class Adjoint(torch.autograd.Function):
+    """As in a solver, its backward pass runs the model again and differentiates that."""
+
+    @staticmethod
+    def forward(context, model, x):
+        context.model, context.x = model, x
+        return model(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        with torch.enable_grad():
+            x = context.x.detach().requires_grad_()
+            return None, *torch.autograd.grad(context.model(x), x, gradient)
+
+
+def test_a_backward_pass_that_differentiates_the_model_itself():
+    def step(x):
+        Adjoint.apply(lambda x: distance(x, spoil=True), x).backward()
+
+    assert_blames_the_mark(fault_in(step, torch.ones(2, 2, requires_grad=True)))
+
+
 doubling = Doubling.apply
 
 

@@ -1,11 +1,12 @@
 """What a call depends on besides its arguments: autograd's mode, autocast and random numbers."""
 
+import ctypes
 import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from graphdbg.backends.torch import private
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 _TORCH_STATE_BYTES, _NUMPY_STATE_BYTES, _PYTHON_STATE_BYTES = 6_000, 3_000, 25_000
+_MT19937_BYTES = 625 * 4
+"""Its words, and the position among them."""
 
 
 GENERATOR_TYPES = frozenset(
@@ -22,41 +25,72 @@ GENERATOR_TYPES = frozenset(
 
 
 def saved_state(generator: Any) -> Callable[[], None]:
-    """Of one of `GENERATOR_TYPES`. Returns the function that puts it back."""
+    """Of one of `GENERATOR_TYPES`, or of its module. Returns the function that puts it back."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, random.Random):
+    if generator is random or isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
-    if isinstance(generator, np.random.RandomState):
+    if generator is np.random or isinstance(generator, np.random.RandomState):
         return partial(generator.set_state, generator.get_state(legacy=False))
     return partial(generator.set_state, generator.get_state())
 
 
+def _memory_at(address: int, size: int) -> Any:
+    return (ctypes.c_char * size).from_address(address)
+
+
 def _state_of(generator: Any) -> bytes:
     """Not as a tensor: small tensors that outlive large ones break up the C library's heap."""
-    return bytes(generator.get_state().numpy())
+    state = generator.get_state()
+    return _memory_at(state.data_ptr(), state.nbytes).raw  # type: ignore[no-any-return]
+
+
+class _Others:
+    """The states of Python's and NumPy's generators, which calls share until one changes.
+
+    Asking for them takes as long as running a small model, so their memory is compared first.
+    """
+
+    def __init__(self) -> None:
+        self.python: Any = None
+        self.numpy: Any = None
+        self._python_bytes = self._numpy_bytes = b""
+        # The C class comes just before `object`, and its fields follow those of `object`.
+        generator, header = random.random.__self__, object.__basicsize__  # type: ignore[attr-defined]
+        size = type(generator).__mro__[-2].__basicsize__ - header
+        self._python_memory = _memory_at(id(generator) + header, size)
+
+    def refresh(self) -> int:
+        """Returns the bytes that are new."""
+        size, bits = 0, np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if (raw := self._python_memory.raw) != self._python_bytes:
+            self.python, self._python_bytes, size = random.getstate(), raw, _PYTHON_STATE_BYTES
+        is_usual = type(bits) is np.random.MT19937
+        raw = _memory_at(bits.ctypes.state_address, _MT19937_BYTES).raw if is_usual else b""
+        if not raw or raw != self._numpy_bytes:
+            self.numpy, self._numpy_bytes = np.random.get_state(legacy=False), raw
+            size += _NUMPY_STATE_BYTES
+        return size
+
+
+_others = _Others()
 
 
 class RandomState:
     """Of every device's default generator. Reading them waits for no device."""
 
     __slots__ = ("_generators", "_others", "size")
-    _latest_of_python: ClassVar[Any] = None
 
     def __init__(self, with_others: bool) -> None:
         """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
-        devices = (each for each in (torch.cuda, torch.xpu) if each.is_initialized())
-        generators = [torch.default_generator, *(g for d in devices for g in d.default_generators)]
+        generators = (
+            torch.default_generator,
+            *torch.cuda.default_generators,
+            *torch.xpu.default_generators,
+        )
         self._generators = [(each, _state_of(each)) for each in generators]
-        self._others = None
-        self.size = _TORCH_STATE_BYTES
-        if with_others:
-            # Python's state is large and seldom changes, so the calls share it.
-            if (state := random.getstate()) != RandomState._latest_of_python:
-                RandomState._latest_of_python = state
-                self.size += _PYTHON_STATE_BYTES
-            self._others = (RandomState._latest_of_python, np.random.get_state(legacy=False))
-            self.size += _NUMPY_STATE_BYTES
+        self.size = _TORCH_STATE_BYTES + (_others.refresh() if with_others else 0)
+        self._others = (_others.python, _others.numpy) if with_others else None
 
     def has_moved(self) -> bool:
         with private.Quiet():
@@ -102,12 +136,16 @@ class Environment(NamedTuple):
             yield
 
 
+_PLAIN = {each: Environment(each, False, (), None) for each in (False, True)}
+
+
 def environment(has_grad: bool, random_state: RandomState | None) -> Environment:
-    autocast: tuple[tuple[str, Any], ...] = ()
-    if private.any_autocast_enabled():
-        casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-        autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
-    return Environment(has_grad, torch.is_inference_mode_enabled(), autocast, random_state)
+    is_inference, is_casting = torch.is_inference_mode_enabled(), private.any_autocast_enabled()
+    if not (is_inference or is_casting or random_state):
+        return _PLAIN[has_grad]
+    casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES if is_casting else ())
+    autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
+    return Environment(has_grad, is_inference, autocast, random_state)
 
 
 def is_capturing() -> bool:

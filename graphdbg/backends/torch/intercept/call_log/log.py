@@ -1,32 +1,37 @@
-"""The short record of a step that is all a replay needs.
+"""The short record of a step that is all a replay needs, within a bound on its memory."""
 
-Each entry is one call that the program made outside any module: a torch function, an outermost
-module, a compiled graph, or `backward`. It names the results of earlier entries without holding
-them, so the call log keeps no activation alive.
-"""
-
-import sys
 import weakref
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Iterable
+from functools import partial
 from itertools import chain
 from types import FrameType
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.containers import named_tensors, tensors_in
+from graphdbg.backends.torch.containers import ATOMS, named_tensors, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.call_log.arguments import Freezer, remaking
+from graphdbg.backends.torch.intercept.call_log.entries import (
+    GRADIENTS,
+    UPDATED_WEIGHTS,
+    WEIGHTS,
+    CallKind,
+    Entry,
+    External,
+    Produced,
+    orphaned_bytes,
+    reached_by_gradients,
+    results_of,
+    with_ancestors,
+)
 from graphdbg.backends.torch.intercept.call_log.environment import Environment, environment
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
+from graphdbg.backends.torch.intercept.function_mode import Heard
+from graphdbg.backends.torch.replay.trace.schemas import Operator
 from graphdbg.backends.torch.replay.trace.sites import CallStack
-from graphdbg.model.ordering import reachable
 
 _ALWAYS_COPIED_BYTES = 1 << 16
 _COPY_ROOM_BYTES = 1 << 24
@@ -34,121 +39,16 @@ _COPY_ROOM_BYTES = 1 << 24
 _HEAVY_BYTES = 1 << 24
 _FULL_BYTES = 3 << 23
 """Of memory that the program would not use without the log."""
-_ENTRY_BYTES = 1500
 _MOST_FEEDS = 10_000
+_Tensor = torch.Tensor
+COLLECTIVE = Operator("collective", "c10d", arguments=("tensors",))
+
+_INLINE = (CallKind.FUNCTION, CallKind.GRAPH)
 
 
-class CallKind(Enum):
-    FUNCTION = auto()
-    MODULE = auto()
-    GRAPH = auto()
-    BACKWARD = auto()
-    COLLECTIVE = auto()
-    """Its callee is the list of what it really gave, since a replay must not communicate."""
-
-
-@dataclass(eq=False, slots=True)
-class External:
-    """A tensor that no entry made."""
-
-    tensor: Any
-    requires_grad: bool
-    version: int
-    was_lazy: bool
-    feed: str
-    """Its name, if the step was given it."""
-    copy: Any = None
-    """Its value when the step first used it."""
-    gradient_of: Any = None
-    is_inline: bool = False
-    """An op outside any module took it."""
-    is_scratch: bool = False
-    """It is a GradScaler's."""
-    is_written: bool = False
-    is_stale: bool = False
-    """It was written, and there was no room for a copy."""
-    follows_weights: bool = False
-    """It was written from the updated weights, as their moving average is."""
-
-    @property
-    def is_weight(self) -> bool:
-        tensor = self.tensor
-        if tensor.requires_grad and tensor.is_leaf:
-            return True
-        return isinstance(tensor, torch.nn.Parameter) and not layers.are_in_use()
-
-
-@dataclass(eq=False, slots=True)
-class Produced:
-    """One result of an entry."""
-
-    entry: "Entry"
-    index: int
-    tensor: weakref.ref[Any]
-    requires_grad: bool
-
-
-@dataclass(eq=False, slots=True, repr=False)
-class Entry:
-    kind: CallKind
-    callee: Any
-    stack: CallStack
-    environment: Environment
-    size: int
-    """Roughly, in bytes, without the tensors that it holds."""
-    number: int = 0
-    arguments: Any = None
-    sources: list[Produced] = field(default_factory=list)
-    held: list[External] = field(default_factory=list)
-    losses: Sequence[Produced | External | None] = ()
-    """Of a backward pass, as they were before any scaling."""
-    snapshot: ModuleSnapshot | None = None
-    has_raised: bool = False
-    awaits_backward: bool = False
-    from_gradients: bool = False
-    from_weights: bool = False
-    from_updated_weights: bool = False
-    """By inline calls alone, and from weights that are being trained."""
-
-
-def is_compiled(entry: Entry) -> bool:
-    modules = entry.snapshot.modules() if entry.snapshot else ()
-    return entry.kind is CallKind.GRAPH or any(map(private.is_compiled, modules))
-
-
-def results_of(entry: Entry, result: Any) -> list[Any]:
-    """With the losses that layers have kept aside."""
-    variables = entry.snapshot and entry.snapshot.variables
-    return tensors_in([result, variables.losses()] if variables else result, is_a_result=True)
-
-
-def with_ancestors(entries: Iterable[Entry]) -> list[Entry]:
-    found = reachable(entries, lambda entry: [made.entry for made in entry.sources])
-    return sorted(found, key=lambda entry: entry.number)
-
-
-def _reached_by_gradients(entries: Iterable[Entry]) -> set[Entry]:
-    return reachable(entries, lambda each: [m.entry for m in each.sources if m.requires_grad])
-
-
-def _orphaned_bytes(held: Iterable[External]) -> list[int]:
-    """The size of each storage that only these keep alive."""
-    by_storage: dict[int, list[External]] = {}
-    for each in dict.fromkeys(held):
-        if tensors.is_readable(each.tensor):
-            by_storage.setdefault(private.storage_key(each.tensor), []).append(each)
-    sizes = []
-    for key, sharing in by_storage.items():
-        holders = Counter(id(each.tensor) for each in sharing)
-        # The count of references includes the argument, and that of users the storage's object.
-        size = sharing[0].tensor.untyped_storage().nbytes()
-        if private.count_users(key) <= len(holders) + 1 and all(
-            sys.getrefcount(each.tensor) <= holders[id(each.tensor)] + 1
-            and private.count_owners(each.tensor) == 1
-            for each in sharing
-        ):
-            sizes.append(size)
-    return sizes
+def _note_weights(entry: Entry) -> None:
+    entry.lineage |= WEIGHTS
+    entry.awaits_backward = entry.environment.has_grad
 
 
 class CallLog:
@@ -157,6 +57,9 @@ class CallLog:
     def __init__(self, earlier: EarlierSteps) -> None:
         self._earlier = earlier
         self._count = 0
+        self._latest: dict[int, ModuleSnapshot] = {}
+        """By the id of the module, for a later call to share."""
+        self._is_inline = True
         self._made: dict[int, Produced] = {}
         self._feeds: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._clear()
@@ -176,20 +79,33 @@ class CallLog:
         self._by_storage: dict[int, list[External]] = {}
         self._gradients: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
-    def restart(self) -> None:
+    def restart(self, next_module: Any = None) -> None:
         """Forgets all but what a later backward pass may go through, such as a GAN's generator."""
-        self._made = {key: made for key, made in self._live() if made.entry.awaits_backward}
-        self._feeds = {key: feed for key, feed in self._feeds.items() if feed[0]() is not None}
+        shared = self._latest.get(id(next_module))
+        self._latest = {id(next_module): shared} if shared else {}
+        waiting = (pair for pair in self._made.items() if pair[1].entry.awaits_backward)
+        self._made = {key: made for key, made in waiting if made.tensor() is not None}
+        if self._feeds:
+            self._feeds = {key: feed for key, feed in self._feeds.items() if feed[0]() is not None}
         self._clear()
         if self._made and _is_too_much_to_carry(
             with_ancestors(x.entry for x in self._made.values())
         ):
             self._made = {}
 
-    def drop_uses_of_updated_weights(self) -> None:
-        """Between steps, once they are checked. The calls that made the next batch stay."""
-        self.entries = [each for each in self.entries if not each.from_updated_weights]
-        self.held = [each for each in self.held if not (each.is_weight or each.follows_weights)]
+    def drop(self, lineage: int) -> None:
+        """Between steps, forgets the calls that come from that. Those that made a batch stay."""
+        self.entries = [each for each in self.entries if not each.lineage & lineage]
+        self.snapshots = [each.snapshot for each in self.entries if each.snapshot]
+        self._made = {
+            key: made
+            for key, made in self._made.items()
+            if made.entry.awaits_backward or not made.entry.lineage & lineage
+        }
+        is_state = (
+            x.is_weight or x.follows_weights or x.gradient_of is not None for x in self.held
+        )
+        self.held = [each for each, drops in zip(self.held, is_state, strict=True) if not drops]
         self._current = {id(each.tensor): each for each in self.held}
         self._by_storage = {
             k: x for k, x in self._by_storage.items() if id(x[0].tensor) in self._current
@@ -209,7 +125,7 @@ class CallLog:
         """Whether it takes too much memory. What the program holds anyway does not count."""
         is_forced = self._next_look < 0
         self._next_look = self._own_bytes + self._bytes_held + _FULL_BYTES // 3
-        return is_forced or self._own_bytes + sum(_orphaned_bytes(self.held)) > _FULL_BYTES
+        return is_forced or self._own_bytes + sum(orphaned_bytes(self.held)) > _FULL_BYTES
 
     def make_full(self) -> None:
         """So that it lets go of what it can before the next call, as when memory has run out."""
@@ -218,8 +134,13 @@ class CallLog:
     def live_tensors(self) -> list[Any]:
         return [x for made in self._made.values() if (x := made.tensor()) is not None]
 
-    def _live(self) -> Iterator[tuple[int, Produced]]:
-        return (pair for pair in self._made.items() if pair[1].tensor() is not None)
+    def live_inline_results(self, but_from: int = 0) -> list[Any]:
+        return [
+            tensor
+            for made in self._made.values()
+            if not (made.entry.snapshot or made.entry.lineage & but_from)
+            if (tensor := made.tensor()) is not None
+        ]
 
     def made(self, tensor: Any) -> Produced | None:
         found = self._made.get(id(tensor))
@@ -229,12 +150,19 @@ class CallLog:
     def awaits_backward(self) -> bool:
         """Whether a result of this call log's own entries could still go into a backward pass."""
         first = self._first_number
-        return any(m.entry.awaits_backward and m.entry.number >= first for _, m in self._live())
+        for made in self._made.values():
+            if (
+                made.entry.awaits_backward
+                and made.entry.number >= first
+                and made.tensor() is not None
+            ):
+                return True
+        return False
 
     def is_abandoned(self, entry: Entry) -> bool:
         """Whether no backward pass can reach it any more."""
-        roots = (made.entry for _, made in self._live() if made.requires_grad)
-        return entry not in (_reached_by_gradients if entry.awaits_backward else with_ancestors)(
+        roots = (x.entry for x in self._made.values() if x.requires_grad and x.tensor() is not None)
+        return entry not in (reached_by_gradients if entry.awaits_backward else with_ancestors)(
             roots
         )
 
@@ -252,6 +180,8 @@ class CallLog:
         for full_name, tensor in named_tensors(name, nest):
             if not self.feed_name(tensor):
                 self._feeds[id(tensor)] = (weakref.ref(tensor), full_name)
+            if (made := self.made(tensor)) and not made.entry.from_weights:
+                made.feed = self.feed_name(tensor)
 
     def feed_name(self, tensor: Any) -> str:
         reference, name = self._feeds.get(id(tensor), (None, ""))
@@ -281,7 +211,7 @@ class CallLog:
             held.gradient_of = weight
         elif tensors.is_readable(tensor):
             self._by_storage.setdefault(private.storage_key(tensor), []).append(held)
-            if not isinstance(tensor, torch.nn.Parameter):
+            if not isinstance(tensor, Parameter):
                 self._bytes_held += tensor.nbytes
             if not held.is_weight:
                 # A module may write to it unannounced. The first step shows whether one does.
@@ -306,7 +236,7 @@ class CallLog:
 
     def held_under(self, tensor: Any) -> list[External]:
         """The tensors from outside that share its memory."""
-        is_known = tensors.is_readable(tensor)
+        is_known = private.has_storage(tensor) and not tensors.wraps_others(type(tensor))
         return self._by_storage.get(private.storage_key(tensor), []) if is_known else []
 
     def before_write(self, targets: list[Any]) -> list[External]:
@@ -314,7 +244,8 @@ class CallLog:
         written = [held for tensor in targets for held in self.held_under(tensor)]
         for held in written:
             if not held.is_written:
-                self._copy(held)
+                with private.Quiet():
+                    self._copy(held)
                 held.is_written, held.is_stale = True, held.copy is None
             if held.is_weight and held.copy is not None:
                 self.values_before.setdefault(id(held.tensor), held.copy)
@@ -332,58 +263,92 @@ class CallLog:
                 self.values_before[id(weight)] = weight.detach().clone()
 
     def add(
-        self,
-        kind: CallKind,
-        callee: Any,
-        arguments: Any,
-        frame: FrameType | None,
-        around: Environment,
+        self, callee: Any, args: Any, kwargs: Any, frame: FrameType | None, around: Environment
     ) -> Entry:
-        assert private.is_quiet()
-        is_inline = kind is CallKind.FUNCTION or kind is CallKind.GRAPH
-        size = _ENTRY_BYTES + (around.random.size if around.random else 0)
-        entry = Entry(kind, callee, CallStack(frame), around, size)
-        has_weights = False
-
-        def keep(tensor: Any) -> Produced | External:
-            nonlocal has_weights
-            made = self.made(tensor)
-            if made is None and type(tensor) not in tensors.PLAIN_TYPES:
-                made = self._made_unheard(tensor, frame)
-            if made is not None:
-                entry.sources.append(made)
-                has_weights = has_weights or (tensor.requires_grad and tensor.is_leaf)
-                return made
-            entry.held.append(held := self.hold(tensor))
-            held.is_inline |= is_inline
-            return held
-
-        entry.arguments = Freezer(keep).freeze(arguments)
-        if kind is CallKind.MODULE:
-            entry.snapshot = ModuleSnapshot(callee, self.hold, keep)
-            self.snapshots.append(entry.snapshot)
-            entry.size += entry.snapshot.size
-            has_weights = has_weights or entry.snapshot.has_weights
-        takes_gradients = comes_from_weights = from_updated = awaits_backward = False
-        for held in entry.held:  # in plain loops, since this runs for every inline op
-            if held.is_weight:
-                has_weights = True
-                from_updated = from_updated or self._earlier.have_updated(held.tensor)
-            takes_gradients = takes_gradients or held.gradient_of is not None
-        for made in entry.sources:
-            comes_from_weights = comes_from_weights or made.entry.from_weights
-            from_updated = from_updated or made.entry.from_updated_weights
-            takes_gradients = takes_gradients or made.entry.from_gradients
-            awaits_backward = awaits_backward or (made.requires_grad and made.entry.awaits_backward)
-        entry.from_weights = has_weights or comes_from_weights
-        entry.from_updated_weights = from_updated and kind is CallKind.FUNCTION
-        entry.from_gradients = takes_gradients
-        entry.awaits_backward = around.has_grad and (has_weights or awaits_backward)
-        self.has_used_updated_weights |= entry.from_updated_weights
+        """A torch function, unless its `kind` is changed."""
+        entry = Entry()
+        entry.callee, entry.stack, entry.environment = callee, CallStack(frame), around
+        entry.sources = []
+        entry.args = self._frozen(entry, args, frame)
+        if kwargs:
+            entry.kwargs = dict(
+                zip(kwargs, self._frozen(entry, kwargs.values(), frame), strict=True)
+            )
+        if around.random:
+            entry.size += around.random.size
+        if entry.lineage & UPDATED_WEIGHTS:
+            self.has_used_updated_weights = True
         self._own_bytes += entry.size
         self._count = entry.number = self._count + 1
         self.entries.append(entry)
         return entry
+
+    def add_code(self, kind: CallKind, callee: Any, heard: Heard, around: Environment) -> Entry:
+        """A call that runs more than one op."""
+        had_used_updated_weights, self._is_inline = self.has_used_updated_weights, kind in _INLINE
+        try:
+            entry = self.add(callee, heard.args, heard.kwargs, heard.frame, around)
+            if kind is CallKind.MODULE:
+                snapshot = self._latest.get(id(callee))
+                if snapshot is None or not snapshot.still_holds():
+                    keep = partial(self._keep, entry, heard.frame)
+                    snapshot = self._latest[id(callee)] = ModuleSnapshot(callee, self.hold, keep)
+                    entry.size += snapshot.size
+                    self._own_bytes += snapshot.size
+                entry.snapshot = snapshot
+                self.snapshots.append(snapshot)
+                if snapshot.has_weights:
+                    _note_weights(entry)
+        finally:
+            self._is_inline = True
+        entry.kind = kind
+        if kind is not CallKind.FUNCTION:
+            entry.lineage &= ~UPDATED_WEIGHTS
+            self.has_used_updated_weights = had_used_updated_weights
+        return entry
+
+    def _frozen(self, entry: Entry, items: Iterable[Any], frame: FrameType | None) -> list[Any]:
+        frozen = []
+        for item in items:
+            kind = type(item)
+            if kind is _Tensor or kind is Parameter:
+                item = self._keep(entry, frame, item)
+            elif kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, item))):
+                with private.Quiet():
+                    item = Freezer(partial(self._keep, entry, frame)).freeze(item, depth=2)
+            frozen.append(item)
+        return frozen
+
+    def _keep(self, entry: Entry, frame: FrameType | None, tensor: Any) -> Produced | External:
+        """Makes the tensor one of the entry's inputs."""
+        made = self._made.get(id(tensor))
+        if made is None or made.tensor() is not tensor:
+            with private.Quiet():
+                is_plain = type(tensor) in tensors.PLAIN_TYPES
+                if is_plain or (made := self._made_unheard(tensor, frame)) is None:
+                    return self._keep_external(entry, tensor)
+        entry.sources.append(made)
+        entry.lineage |= made.entry.lineage
+        if tensor.requires_grad:
+            if tensor.is_leaf:
+                _note_weights(entry)
+            elif made.entry.awaits_backward:
+                entry.awaits_backward = entry.environment.has_grad
+        return made
+
+    def _keep_external(self, entry: Entry, tensor: Any) -> External:
+        held = self.hold(tensor)
+        if not entry.held:
+            entry.held = []
+        entry.held.append(held)
+        held.is_inline |= self._is_inline
+        if held.is_weight:
+            _note_weights(entry)
+            if self._earlier.have_updated(tensor):
+                entry.lineage |= UPDATED_WEIGHTS
+        if held.gradient_of is not None:
+            entry.lineage |= GRADIENTS
+        return held
 
     def _made_unheard(self, tensor: Any, frame: FrameType | None) -> Produced | None:
         """No mode hears a tensor being wrapped in a subclass, so that call is logged afterwards."""
@@ -391,18 +356,23 @@ class CallLog:
         if remade is None or not any(map(self.made, remade[1])):
             return None
         around = environment(tensor.requires_grad, None)
-        self.finish(self.add(CallKind.FUNCTION, remade[0], (remade[1], {}), frame, around), tensor)
+        self.finish(self.add(*remade, None, frame, around), tensor)
         return self.made(tensor)
 
     def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> None:
         """Notes the entry's results."""
-        results = results_of(entry, result)
-        for index, tensor in enumerate(results):
-            if id(tensor) not in self._current and not isinstance(tensor, torch.nn.Parameter):
-                self._made[id(tensor)] = Produced(
-                    entry, index, weakref.ref(tensor), tensor.requires_grad
-                )
-        entry.awaits_backward = entry.awaits_backward and any(t.requires_grad for t in results)
+        is_single = type(result) is _Tensor and entry.snapshot is None
+        has_gradient = False
+        for index, tensor in enumerate((result,) if is_single else results_of(entry, result)):
+            requires_grad = tensor.requires_grad
+            has_gradient = has_gradient or requires_grad
+            is_a_weight = type(tensor) is not _Tensor and isinstance(tensor, Parameter)
+            if not (is_a_weight or id(tensor) in self._current):
+                self._made[id(tensor)] = Produced(entry, index, weakref.ref(tensor), requires_grad)
+        if not has_gradient:
+            entry.awaits_backward = False
+        if not (entry.held or entry.snapshot or written):
+            return
         state = entry.snapshot.held if entry.snapshot else ()
         for held in (*entry.held, *state, *written):
             if held.version != (version := private.version_of(held.tensor)):
@@ -411,9 +381,7 @@ class CallLog:
                     held.is_written, held.is_stale = True, held.copy is None
                     self._earlier.write_to_inputs |= held.is_stale and not held.is_weight
 
-    def add_collective(
-        self, given: Any, result: Any, frame: FrameType, around: Environment
-    ) -> None:
+    def add_collective(self, given: Any, result: Any, frame: FrameType) -> None:
         """Afterwards. Each tensor that it took or gave counts as one of its results."""
         taken = [x for x in tensors_in(given) if self.made(x) or id(x) in self._current]
         plain = (x for x in tensors_in([given, result]) if tensors.can_be_copied(x))
@@ -421,13 +389,21 @@ class CallLog:
         # One that returns something may still be at work, and its tensors are read later.
         is_small = sum(each.nbytes for each in touched) <= _ALWAYS_COPIED_BYTES
         real = [each.clone() for each in touched] if result is None and is_small else touched
-        entry = self.add(CallKind.COLLECTIVE, real, (tuple(taken), {}), frame, around)
-        for index, tensor in enumerate(touched):
+        self.add_unrepeatable(COLLECTIVE, taken, touched, real, frame)
+
+    def add_unrepeatable(
+        self, op: Operator, taken: list[Any], given: list[Any], real: list[Any], frame: Any
+    ) -> Entry:
+        """Work that a replay leaves out, and whose `real` results it uses for the `given` ones."""
+        heard = Heard(list, taken, {}, frame)
+        entry = self.add_code(CallKind.UNREPEATABLE, (op, real), heard, environment(False, None))
+        for index, tensor in enumerate(given):
             self._made[id(tensor)] = Produced(entry, index, weakref.ref(tensor), False)
+        return entry
 
     def finish_backward(self, entry: Entry) -> list[Entry]:
-        """Returns the entries that the gradients went through."""
-        reached = _reached_by_gradients([entry])
+        """Returns the entries that the gradients went through. `autograd.grad` may be the entry."""
+        reached = reached_by_gradients([entry])
         for each in reached:
             each.awaits_backward = False
             if each.number < self._first_number:  # it was carried over from before a restart
@@ -438,12 +414,13 @@ class CallLog:
         self._current = {
             key: held
             for key, held in self._current.items()
-            if held.is_weight or (held.is_inline and isinstance(held.tensor, torch.nn.Parameter))
+            if held.is_weight or (held.is_inline and isinstance(held.tensor, Parameter))
         }
         # A leaf that was made in this step and gets a gradient is a weight from now on.
-        for made in (made for each in reached for made in each.sources):
+        used = set(chain.from_iterable(each.sources for each in reached))
+        for made in list(self._made.values()):
             leaf = made.tensor()
-            if leaf is not None and leaf.is_leaf and leaf.requires_grad and self.made(leaf):
+            if leaf is not None and leaf.is_leaf and leaf.requires_grad and made in used:
                 del self._made[id(leaf)]
                 self.hold(leaf)
         return list(reached)
@@ -454,7 +431,7 @@ class CallLog:
         return next((each for each in chain(in_modules, inline) if each.requires_grad), None)
 
     def weights(self) -> list[Any]:
-        found = [each for state in self.snapshots for each in state.parameters()]
+        found = [each for state in dict.fromkeys(self.snapshots) for each in state.parameters()]
         found += [held.tensor for held in self.held if held.is_weight]
         return list({id(each): each for each in found}.values())
 
@@ -466,4 +443,4 @@ def _is_too_much_to_carry(entries: list[Entry]) -> bool:
     own += sum(each.copy.nbytes for each in held if each.copy is not None)
     if own + sum(x.tensor.nbytes for x in held if tensors.is_readable(x.tensor)) <= _FULL_BYTES:
         return False
-    return own + sum(sorted(_orphaned_bytes(held))[:-1]) > 2 * _FULL_BYTES
+    return own + sum(sorted(orphaned_bytes(held))[:-1]) > 2 * _FULL_BYTES

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, compress
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,8 @@ class ModuleSnapshot:
                 self._generators += map(saved_state, drawing)
         # `functional_call` puts other tensors in place of the parameters, for this call only.
         self._weights = [each.copy() if type(each) is dict else {} for each in parameters]
-        if _Tensor in map(type, chain.from_iterable(map(dict.values, self._weights))):
+        is_functional = _Tensor in map(type, chain.from_iterable(map(dict.values, self._weights)))
+        if is_functional:
             for own_weights in self._weights:
                 computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
                 own_weights.update({name: keep(each) for name, each in computed})
@@ -63,6 +65,20 @@ class ModuleSnapshot:
         self.has_weights = any(map(len, parameters)) or any(
             x.buffers for x in self._held_by.values()
         )
+        self.kinds = set(map(type, modules))
+        self._dicts: list[Any] = []
+        if not (self._held_by or self.variables or is_functional):
+            dicts = [*map(vars, modules), *parameters, *self._all_buffers]
+            dicts += map(private.submodules_of, modules)
+            self._dicts = dicts if {dict}.issuperset(map(type, dicts)) else []
+        self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
+
+    def still_holds(self) -> bool:
+        """Whether another call can share it, since no attribute of any module is another object."""
+        if not self._dicts:
+            return False
+        now = list(chain.from_iterable(map(dict.values, self._dicts)))
+        return len(now) == len(self._values) and all(map(is_, now, self._values))
 
     def modules(self) -> Iterator[Any]:
         return iter(self._modules)
@@ -109,17 +125,16 @@ class ModuleSnapshot:
 
 
 def _with_descendants(root: Any) -> list[Any]:
-    found, seen, pending = [], {id(root), id(None)}, [root]
-    has_layers = layers.are_in_use()
-    while pending:
-        found.append(module := pending.pop())
+    """`modules()` takes several times as long."""
+    found, seen, has_layers = [root], {id(root), id(None)}, layers.are_in_use()
+    for module in found:
         parts: Iterable[Any] = private.submodules_of(module).values()
         if has_layers:
             parts = [*parts, *layers.hidden_parts_of(module)]
         for each in parts:
             if id(each) not in seen:
                 seen.add(id(each))
-                pending.append(each)
+                found.append(each)
     return found
 
 

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.containers import tensors_in
@@ -24,13 +25,18 @@ def given_to(operator: Operator, args: Any, kwargs: Any) -> Any:
     return (*args, *map(kwargs.get, operator.arguments[len(args) :])) if kwargs else args
 
 
-def autograd_place(site: OpSite) -> tuple[bool, int]:
+def autograd_place(site: OpSite) -> tuple[int | None, int]:
     """For `Event.autograd`, of the op that is about to run."""
     node = private.running_backward_node()
-    # A checkpoint runs its forward ops again in the midst of the backward pass.
-    if node is None or (torch.is_grad_enabled() and site.passes_through(private.CHECKPOINT_FILE)):
-        return False, private.next_sequence_number() - 1
-    return True, private.forward_sequence_number(node)
+    if node is None or (torch.is_grad_enabled() and _is_a_new_forward_pass(node, site)):
+        return None, private.next_sequence_number() - 1
+    own = private.next_sequence_number() - 1 if torch.is_grad_enabled() else -1  # create_graph
+    return private.forward_sequence_number(node), own
+
+
+def _is_a_new_forward_pass(node: Any, site: OpSite) -> bool:
+    """A checkpoint or an adjoint solver runs the model again in the midst of the backward pass."""
+    return isinstance(node, BackwardCFunction) or site.passes_through(private.CHECKPOINT_FILE)
 
 
 class Trace:
@@ -44,19 +50,19 @@ class Trace:
         self, operator: Operator, given: list[Any], results: list[Any], site: OpSite, name: str = ""
     ) -> list[Value]:
         """An op that happened out of the tracer's sight. `given` may hold Values."""
-        event = self.before(operator, given, site, (False, -1))
+        event = self.before(operator, given, site, (None, -1))
         event.outputs, event.name = [self.memory.made(each) for each in results], name
         return event.outputs
 
     def add_same(self, operator: Operator, value: Value, site: OpSite, name: str) -> Value:
         """Gives a value a node of another name."""
-        event = Event(operator, [value], [copy.copy(value)], site, (False, -1), name)
+        event = Event(operator, [value], [copy.copy(value)], site, (None, -1), name)
         self.events.append(event)
         self.memory.held += event.outputs
         return event.outputs[0]  # type: ignore[no-any-return]
 
     def before(
-        self, operator: Operator, given: Any, site: OpSite, autograd: tuple[bool, int]
+        self, operator: Operator, given: Any, site: OpSite, autograd: tuple[int | None, int]
     ) -> Event:
         places = operator.written_in(given)
         read, uses = self.memory.read, not (operator.is_view or operator.leaves_uninitialized)

@@ -18,6 +18,10 @@ class Traced:
         self.losses: list[Value] = []
         self.by_slot: dict[object, Value] = {}
         """In a replay, the results by their places in the call log."""
+        self.feeds: dict[Value, str] = {}
+        """The parts of the batch that a replay has made, with their names."""
+        self.called: dict[Any, Value] = {}
+        """The weights and constants that it has made, by their places in the call log."""
         self.gradients: list[tuple[Any, Value]] = []
         """Each with the program's weight."""
         self.state: dict[Value, Any] = {}

@@ -53,8 +53,8 @@ class Event:
     outputs: list[Any]
     """Values, or lists of them."""
     site: OpSite
-    autograd: tuple[bool, int] | None = None
-    """Whether it is a backward op, and the sequence number that it shares with its partner."""
+    autograd: tuple[int | None, int] | None = None
+    """The sequence number of the op that it differentiates, if any, and its own, or else -1."""
     name: str = ""
     """For its node, in place of the usual one."""
     times: tuple[float, float] = (0.0, 0.0)

@@ -1,0 +1,55 @@
+"""Makes each method of the usual distributions one call for a function mode of ours.
+
+Drawing one action from a `Categorical` takes about forty small ops, most of which test arguments.
+"""
+
+from contextlib import ExitStack
+from functools import cache, wraps
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+from torch.distributions import Bernoulli, Categorical, Normal
+
+from graphdbg.backends.shared.patches import patch
+from graphdbg.backends.torch import private
+from graphdbg.backends.torch.intercept.function_mode import OwnMode
+
+_KINDS = (Bernoulli, Categorical, Normal)
+"""Their attributes are all tensors and numbers."""
+_METHODS = ("__init__", "sample", "rsample", "log_prob", "entropy")
+
+
+def patch_distributions(undoing: ExitStack) -> None:
+    for kind in _KINDS:
+        for name in filter(vars(kind).__contains__, _METHODS):
+            patch(undoing, kind, name, _as_one_call(kind, vars(kind)[name]))
+
+
+@cache
+def _as_one_call(kind: type, original: Any) -> Any:
+    @wraps(original)
+    def function(spelt: str, /, *items: Any, **kwargs: Any) -> Any:
+        """Takes the attributes and gives the new ones, so that a replay needs no object."""
+        distribution: Any = object.__new__(kind)
+        attributes, names = vars(distribution), spelt.split()
+        attributes.update(zip(names, items, strict=False))
+        result = original(distribution, *items[len(names) :], **kwargs)
+        new = list(attributes)[len(names) :]
+        return result, *map(attributes.get, new), " ".join(new)
+
+    @private.not_compiled
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mode = None if is_dynamo_compiling() else private.only_function_mode()
+        if type(self) is not kind or not isinstance(mode, OwnMode):
+            return original(self, *args, **kwargs)
+        attributes = vars(self)
+        private.FUNCTION_MODES.pop()
+        try:
+            items = (" ".join(attributes), *attributes.values(), *args)
+            result, *values, names = mode.__torch_function__(function, (), items, kwargs)
+        finally:
+            private.FUNCTION_MODES.push(mode)
+        attributes.update(zip(names.split(), values, strict=True))
+        return result
+
+    return wraps(original)(method)

@@ -1,0 +1,138 @@
+"""Puts off the step of an evaluation until something in it needs one.
+
+A policy in reinforcement learning is called once for each move, and beginning and ending a step
+would take longer than that call. So the call only goes in the call log, and its results get a quick
+look. The step is begun late at a bad value, a decision, an error or the like. If none comes before
+the next forward pass, the observer just counts the call.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.arguments import by_name
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.check.hidden_nans import needs_no_probes
+from graphdbg.backends.torch.containers import tensors_in
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.integrations import layers, trainers
+from graphdbg.backends.torch.intercept import patches
+from graphdbg.backends.torch.intercept.call_log.entries import CallKind
+from graphdbg.backends.torch.intercept.call_log.environment import RandomState, environment
+from graphdbg.backends.torch.intercept.calls import FoundCall
+from graphdbg.backends.torch.intercept.function_mode import Heard, thread
+from graphdbg.backends.torch.intercept.step_finder import StepFinder
+from graphdbg.backends.torch.internal import Internal
+from graphdbg.backends.torch.step import Step
+
+
+class GlancingFinder(StepFinder):
+    _glanced: tuple[Any, Any, Any] | None = None
+    """The module, with its arguments and keywords."""
+
+    def on_module(self, module: Any, heard: Heard) -> Any:
+        if not torch.is_grad_enabled() and module in self.earlier.with_weights:
+            self._end_if_over()
+            if self.step is None and self._can_glance_at(module):
+                return self._glance(module, heard)
+        return super().on_module(module, heard)
+
+    def _can_glance_at(self, module: Any) -> bool:
+        earlier = self.earlier
+        is_special = earlier.need_tracing or module in earlier.tested or trainers.is_driver(module)
+        is_plain = private.is_plain_eager() and not private.is_in_a_job()
+        return is_plain and not is_special and self.observer.minds_only_faults()
+
+    def _glance(self, module: Any, heard: Heard) -> Any:
+        entry, self._is_evaluation = None, True
+        self._count_the_glance(module)
+        self.check_between_steps()
+        with Internal():
+            around = environment(False, RandomState(with_others=True))
+            entry = self.log.add_code(CallKind.MODULE, module, heard, around)
+        if entry is None or entry.snapshot is None:
+            return super().on_module(module, heard)
+        self.is_glancing, self._glanced = True, (module, heard.args, heard.kwargs)
+        is_simple = not (entry.snapshot.held or self.log.awaits_backward)
+        try:
+            if not (is_simple and needs_no_probes(entry, self.earlier)):
+                step, self._is_evaluation = self.late_step(), False
+                return self._run_entry(step, entry, heard) if step else self.paused(heard)
+            result = self._run(entry, heard)
+        except Exception as error:
+            if entry.has_raised:
+                self.end(error=error)
+            raise
+        is_healthy = False
+        with Internal():
+            self.log.finish(entry, result)
+            results = tensors_in(result, is_a_result=True)
+            has_floats = any(map(torch.Tensor.is_floating_point, results))
+            is_healthy = has_floats and tensors.are_finite(results)
+        if not is_healthy and (step := self.late_step()):
+            with step.internal():
+                self._note_integers(step, entry, result, is_probed=False)
+            self.after_forward(entry, result)
+        return result
+
+    def late_step(self) -> Step | None:
+        if self._glanced:
+            module, args, kwargs = self._glanced
+            self.is_glancing, self._glanced = False, None
+            given = by_name(layers.forward_of(module), args, kwargs)
+            self.begin(FoundCall(given, self._give_way), is_past=True)
+        return self.step
+
+    def _count_the_glance(self, next_module: Any = None) -> None:
+        if not self._glanced:
+            return
+        self.is_glancing, self._glanced = False, None
+        self.observer.count_call()
+        self.earlier.count += 1
+        self.check_between_steps()
+        self._calls_between_steps = 0
+        trains = torch.is_grad_enabled()
+        with Internal():
+            self._keeps_the_log = self._has_made_a_fault(trains)
+            self.restart_log(next_module)
+
+    def _open(self, given: dict[str, Any]) -> None:
+        self._count_the_glance()
+        super()._open(given)
+
+    def _drop_step(self) -> None:
+        self.is_glancing, self._glanced = False, None
+        super()._drop_step()
+
+    def stop_listening(self) -> None:
+        super().stop_listening()
+        self._count_the_glance()
+
+
+def find_steps(observer: Observer) -> Callable[[], None]:
+    """On every thread, until the function that it returns is called."""
+    finders: WeakSet[GlancingFinder] = WeakSet()
+    earlier = EarlierSteps()
+
+    def join() -> GlancingFinder:
+        finder = GlancingFinder(observer, earlier)
+        finder.listen()
+        finders.add(finder)
+        return finder
+
+    def stop() -> None:
+        own = thread.joined.pop(join, None)
+        for finder in list(finders):
+            finder.stop_listening()
+        if own is not None:
+            own.check_between_steps()
+
+    undoing = ExitStack()
+    undoing.callback(patches.install())
+    undoing.callback(stop)
+    undoing.callback(patches.listen_on_every_thread(join))
+    return undoing.close

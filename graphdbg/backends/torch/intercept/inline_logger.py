@@ -1,0 +1,267 @@
+"""Logs the torch functions that one thread calls outside any module."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from graphdbg.backends.protocol import Observer
+from graphdbg.backends.shared.callers import (
+    call_from,
+    caller_like,
+    drop_disguised_frame,
+    programs_frame,
+)
+from graphdbg.backends.torch import errors, private
+from graphdbg.backends.torch.check.candidates import Candidate
+from graphdbg.backends.torch.containers import is_bad, tensors_in
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.intercept.call_log.entries import GRADIENTS, Entry, External
+from graphdbg.backends.torch.intercept.call_log.environment import (
+    RandomState,
+    environment,
+    is_capturing,
+)
+from graphdbg.backends.torch.intercept.call_log.log import CallLog
+from graphdbg.backends.torch.intercept.filling import FillingLoop
+from graphdbg.backends.torch.intercept.function_mode import (
+    Heard,
+    PausableMode,
+    repair_after_interrupt,
+)
+from graphdbg.backends.torch.intercept.function_traits import Traits, known, traits_of
+from graphdbg.backends.torch.internal import Internal
+from graphdbg.backends.torch.step import Step
+
+if TYPE_CHECKING:
+    from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
+
+TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
+_TO_CPU = torch.Tensor.cpu
+_HOOK = "a hook is put on a tensor outside any module"
+
+
+class InlineLogger(PausableMode):
+    optimizers: "OptimizerFollower"
+
+    def __init__(self, observer: Observer, earlier: EarlierSteps) -> None:
+        super().__init__()
+        self.observer, self.earlier = observer, earlier
+        self.log = CallLog(earlier)
+        self.step: Step | None = None
+        self.filling = FillingLoop(self)
+        self.is_glancing = False
+        """An evaluation is in the call log, and its step has not been begun. See `glances.py`."""
+
+    def stop_listening(self) -> None:
+        self.filling.end()
+        super().stop_listening()
+
+    def after_interrupt(self) -> None:
+        self.filling.end()
+        self.optimizers.in_progress = None
+        super().after_interrupt()
+
+    # A logger that finds its own steps overrides these.
+
+    def before_forward(self, callee: Any, heard: Heard) -> None:
+        """A forward pass begins or goes on: in a module, in a graph, or with None inline."""
+        if self.step is not None:
+            self.step.before_forward()
+
+    def late_step(self) -> Step | None:
+        """The step, begun now if that has been put off."""
+        return self.step
+
+    def on_bad_number(self, candidate: Candidate) -> None:
+        pass
+
+    def on_error(self, error: Exception) -> None:
+        """A logged call has raised. The program may catch that."""
+
+    def make_room(self) -> None:
+        if self.step is not None:
+            self.step.shorten(is_forced=True)
+
+    def logs_between_steps(self, traits: Traits, args: Any) -> bool:
+        return False
+
+    def after_call_before_steps(self, traits: Traits, args: Any, result: Any) -> None:
+        pass
+
+    # The calls.
+
+    @private.not_compiled
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if is_dynamo_compiling() or self.is_paused:
+            return function(*args, **(kwargs or {}))
+        traits = known.get(function)
+        if traits is not None and traits.job == "describes":
+            return function(*args, **kwargs) if kwargs else function(*args)
+        if function is _TO_CPU and not (types or kwargs) and args[0].is_cpu:
+            return args[0]
+        callback = private.set_compiler_callback(None)
+        try:
+            traits, frame = traits or traits_of(function), sys._getframe(1)
+            if traits.is_python:
+                frame = programs_frame(frame)
+            if traits.job == "computes" and private.is_plain_eager():
+                return self._compute(function, traits, args, kwargs or {}, frame)
+            return self._do_other_job(function, traits, args, kwargs or {}, frame)
+        except KeyboardInterrupt:
+            repair_after_interrupt()
+            raise
+        finally:
+            private.set_compiler_callback(callback)
+
+    def _compute(
+        self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
+    ) -> Any:
+        """This runs for each small op, where a few microseconds double the program's time."""
+        log, has_grad = self.log, torch.is_grad_enabled()
+        if log.may_be_full:
+            self._bound_the_log()
+        if has_grad and not traits.is_conversion and takes_a_weight(args):
+            self.before_forward(None, Heard(function, args, kwargs, frame))
+        step, entry = self.late_step() if traits.tests else self.step, None
+        written: Sequence[External] = ()
+        try:
+            if step or self.is_glancing or self.logs_between_steps(traits, args):
+                drawn = RandomState(with_others=False) if traits.may_draw else None
+                entry = log.add(function, args, kwargs, frame, environment(has_grad, drawn))
+                if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
+                    written = self._before_write(entry, traits, args, kwargs)
+        except Exception as trouble:
+            self._note_trouble(trouble)
+        if step and entry and (written or traits.tests or entry.lineage & GRADIENTS):
+            step.before_inline(traits, entry, args, written, frame)
+        self.is_paused = True
+        try:
+            result = caller_like(frame)(function, args, kwargs)
+        except Exception as error:
+            drop_disguised_frame(error)
+            self._note_error(entry, error)
+            raise
+        finally:
+            self.is_paused = self not in self._listeners
+        try:
+            if entry:
+                log.finish(entry, result, written)
+                is_a_float = type(result) is torch.Tensor and result.is_floating_point()
+                if traits.may_decide and not is_a_float and (entry.sources or entry.held):
+                    step = self.late_step()
+                if step:
+                    step.after_inline(traits, entry, args, result, frame)
+            if not (step or self.earlier.count):
+                self.after_call_before_steps(traits, args, result)
+            if entry and traits.fills and not (has_grad or kwargs):
+                self.filling.note(traits, args, frame)
+            elif self.filling.calls:
+                self.filling.end()
+        except Exception as trouble:
+            self._note_trouble(trouble)
+        return result
+
+    def _before_write(self, entry: Entry, traits: Traits, args: Any, kwargs: Any) -> list[External]:
+        targets = tensors_in(args[0] if args and kwargs.get("out") is None else kwargs.get("out"))
+        written = self.log.before_write(targets)
+        if written and entry.from_updated_weights and (not self.step or self.step.has_updated):
+            self.log.note_following_weights(targets, is_partial=traits.name == "setitem")
+        return written
+
+    def _note_trouble(self, trouble: Exception) -> None:
+        if self.step:
+            with self.step.internal():
+                raise trouble
+
+    def _do_other_job(
+        self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
+    ) -> Any:
+        job = traits.job
+        if job in ("describes", "passes"):
+            return call_from(frame, function, *args, **kwargs)
+        if self.filling.calls:
+            self.filling.end()
+        if job in ("asks", "takes", "uses grad"):
+            result = call_from(frame, function, *args, **kwargs)
+            self._after_look(traits, args, result, frame)
+            return result
+        self.late_step()
+        heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
+        if private.is_building_a_graph() or private.in_backward() or is_capturing():
+            return self.on_unwatched(None, heard._replace(proceed=function))
+        if job == "computes" and not private.in_function_transform():
+            return self._compute(function, traits, args, heard.kwargs, heard.frame)
+        if torch.is_grad_enabled() and job == "computes" and takes_a_weight(args):
+            self.before_forward(None, heard)
+        step = self.step
+        if step and private.in_function_transform():
+            step.trace_from_now(TRANSFORMS, is_late=False)
+        elif step and job == "hooks" and self.log.made(args[0]):
+            step.trace_from_now(_HOOK, is_late=True)
+        result = self.paused(heard)
+        if step and job == "talks":
+            step.note_exchange()
+            with step.internal():
+                self.log.add_collective([args, heard.kwargs], result, heard.frame)
+        return result
+
+    def _after_look(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
+        step = self.step
+        if traits.job == "uses grad":
+            if step and traits.writes and args[1] is None:
+                step.note_dropped_gradients()
+            elif step and result is not None:
+                self.log.note_gradient(result, args[0])
+            return
+        if not (step or self.is_glancing):
+            return
+        is_taken = traits.job == "takes" and not self.optimizers.in_progress
+        is_a_fault = is_taken and is_bad(result)
+        step = self.late_step() if is_a_fault or not is_taken else step
+        if step is None:
+            return
+        step.checker.note_question(args, frame, is_a_branch=traits.name == "bool")
+        bad = None
+        if is_a_fault or (is_taken and step.record.live):
+            with step.internal():
+                bad = step.checker.note_taken(args[0], result, frame)
+        if bad:
+            self.on_bad_number(bad)
+
+    def _bound_the_log(self) -> None:
+        if self.log.may_be_full and not self.optimizers.in_progress:
+            is_full = False
+            with Internal():
+                is_full = self.log.is_full()
+            if is_full:
+                self.late_step()
+                self.make_room()
+
+    def on_unwatched(self, _: Any, heard: Heard) -> Any:
+        if is_capturing():
+            self.observer.say_once("cuda graph", "What runs in a CUDA graph is not checked.")
+        return self.paused(heard)
+
+    def _note_error(self, entry: Entry | None, error: Exception) -> None:
+        # The error is not kept, since its traceback holds the tensors of the failed call.
+        if entry is not None:
+            entry.has_raised = True
+        self.late_step()
+        if errors.is_out_of_memory(error):
+            self.log.make_full()
+        self.on_error(error)
+
+
+def takes_a_weight(args: Any) -> bool:
+    """One that is being trained."""
+    for each in args:
+        if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
+            return True
+    return False
