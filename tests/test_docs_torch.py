@@ -5,4 +5,4 @@ from tests.transcripts import check, copy_examples, transcripts
 
 
 def test_the_readmes_report(tmp_path):
-    check(transcripts(ROOT / "README.md")[0], copy_examples(tmp_path))
+    check(transcripts(ROOT / "README.md")[0], copy_examples(tmp_path), "torch")

@@ -37,7 +37,7 @@ def test_ui_type_selects_the_front_end(tmp_path, ui_type, full_screen):
         import graphdbg, graphdbg.mini as tf
         graphdbg.LocalCLIDebugWrapperSession(tf.Session(), ui_type={ui_type!r}).run(tf.constant(1))
     """
-    with Terminal(script(tmp_path, source)) as terminal:
+    with Terminal(script(tmp_path, source), preload="graphdbg") as terminal:
         terminal.expect()
         assert ("F1 help" in terminal.text) == full_screen
 

@@ -1,6 +1,8 @@
 """Imports modules, then forks for each client: server.py LISTENER OWNER TIME_LIMITS MODULE..."""
 
+import atexit
 import builtins
+import ctypes
 import gc
 import importlib
 import io
@@ -128,6 +130,19 @@ def run(arguments):
         exec(compile(main.__loader__.get_data(path), path, "exec"), vars(main))
 
 
+def end_quickly():
+    """After every other exit handler. To take a framework's modules apart would take a second."""
+    if status is not None and len(sys._current_frames()) == 1:
+        vars(sys.modules["__main__"]).clear()  # the program's own objects are still finalized
+        gc.collect()
+        with suppress(OSError, ValueError):
+            sys.stdout.flush(), sys.stderr.flush()
+            LIBC.exit(status)  # which runs the handlers that the program gave the C library
+
+
+LIBC = ctypes.CDLL(None)
+status = None
+atexit.register(end_quickly)
 INHERITED = dict(os.environ)
 THIS_MODULE = sys.modules["__main__"]
 listener, owner = socket.socket(fileno=int(sys.argv[1])), end_of(int(sys.argv[2]))
@@ -138,8 +153,15 @@ streams, (arguments, folder, environment) = serve(listener, owner)
 take_over(streams, folder, environment)
 if not is_safe or not (arguments[0] in ("-m", "-c") or arguments[0].endswith(".py")):
     os.execve(sys.executable, [sys.executable, *arguments], environment)
+if hasattr(LIBC, "on_exit"):
+    LIBC.on_exit(LIBC._exit, None)  # but not those of the frameworks' own libraries
 try:
     run(arguments)
+    status = 0
 except BaseException as error:
+    if isinstance(error, SystemExit):
+        status = (error.code or 0) & 0xFF if isinstance(error.code, int | None) else 1
+    elif isinstance(error, Exception):
+        status = 1
     error.__traceback__ = error.__traceback__.tb_next.tb_next  # without the two frames above
     raise

@@ -11,10 +11,17 @@ from tests.support import Terminal, python, script
 LOOK_AROUND = """
 import atexit, os, sys, tempfile
 atexit.register(print, "at exit")
+last = type("Last", (), {"__del__": lambda self, say=os.write: say(2, b"finalized")})()
 print(__name__, sys.argv, sys.path[0], os.getcwd(), tempfile.gettempdir(), os.environ["COLUMNS"])
 print(input(), sys.stdin.seekable(), sys.stdout.isatty(), file=sys.stderr)
 """
-ENDINGS = ["1 / 0", "sys.exit('why')", "raise KeyboardInterrupt", "os.kill(os.getpid(), 9)"]
+ENDINGS = [
+    "1 / 0",
+    "sys.exit('why')",
+    "sys.exit(3)",
+    "raise KeyboardInterrupt",
+    "os.kill(os.getpid(), 9)",
+]
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -97,5 +97,7 @@ def test_the_temporary_dump_is_there_while_needed_and_gone_on_exit(tmp_path, pri
         print("shards:", len(glob.glob(os.environ["TMPDIR"] + "/*/run_*/*.safetensors")))
         {ending}
     """
-    assert "shards: 1" in python(script(tmp_path, program), typed="run\n").stdout
+    assert (
+        "shards: 1" in python(script(tmp_path, program), typed="run\n", preload="graphdbg").stdout
+    )
     assert not os.listdir(private_home / "TMPDIR")
