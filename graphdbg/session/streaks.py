@@ -62,6 +62,8 @@ class Streak(NamedTuple):
 class Streaks:
     def __init__(self) -> None:
         self.current: dict[Hashable, Streak] = {}
+        self.trials: set[Hashable] = set()
+        """The keys under which a trial was lost."""
         self._has_updated = False
 
     def count(self, kind: Hashable, updates: Sequence[Update]) -> Streak | None:
@@ -74,6 +76,8 @@ class Streaks:
             if not update.is_lost:
                 self._has_updated = True
                 continue
+            if update.is_trial:
+                self.trials.add(key)
             streak = streak or Streak(key, 0, 0, update, update.scale, self._has_updated)
             earlier = min(streak.length, before.get(key, 0))
             streak = streak._replace(

@@ -98,16 +98,16 @@ def users_line() -> Frame | None:
 def is_in_a_loop(that_branches: bool = False) -> bool:
     """Whether the call in progress was made from a loop, so that another is likely to follow.
 
-    One `that_branches` has a condition between this call and the next pass.
+    One `that_branches` has a condition between this call and the innermost loop's next pass.
     """
     for each, _ in traceback.walk_stack(None):
         if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK:
             jumps = [x for x in _jumps_in(each.f_code) if x.offset > each.f_lasti]
             end = max((x.offset for x in jumps if x.argval <= each.f_lasti), default=None)
-            if any("_IF_" in x.opname and (end is None or x.offset < end) for x in jumps):
+            if any("_IF_" in x.opname and (end is None or x.offset <= end) for x in jumps):
                 that_branches = False
-            if end is not None and not that_branches:
-                return True
+            if end is not None:
+                return not that_branches
     return False
 
 

@@ -285,6 +285,9 @@ def capture_count(graph: Any) -> int:
 
 
 def call_in_graph(function: Any, inputs: Sequence[Any], graph: Any) -> Any:
+    for each, formal in zip(inputs, function.graph.inputs, strict=False):
+        with suppress(ValueError):  # some ops refuse to infer their shapes from unknown ones
+            each.set_shape(formal.shape)
     with graph.as_default():
         options = context.context().function_call_options.as_attrs()
         atomic_function.make_call_op_in_graph(function, list(inputs), options)

@@ -54,6 +54,7 @@ class Guard(BaseObserver):
         """For each streak of lost updates, the fault to report if the program ends in it."""
         self._handed_over: dict[Hashable, Examined] = {}
         """For each streak of presumed losses, its first fault, which the program may yet use."""
+        self._has_dropped_a_nan = False
 
     def _first_response(self) -> Raise:
         # With no cycle, the guard is freed, and sums up, as soon as the program drops it.
@@ -123,7 +124,9 @@ class Guard(BaseObserver):
             del self._unrecovered[recovered]
         for recovered in self._handed_over.keys() - self._streaks.current.keys():
             dropped = self._handed_over.pop(recovered)
-            self._say_lost(dropped.run.number, None, dropped)
+            self._has_dropped_a_nan = True
+            if recovered not in self._streaks.trials:
+                self._say_lost(dropped.run.number, None, dropped)
         if turn.has_stopped:
             return
         suspects = [each for each in reading.suspects if not self._is_ignored(each.name)]
@@ -179,6 +182,7 @@ class Guard(BaseObserver):
         examined = self._examine(turn, outcome) if is_first or streak.needs_a_look else None
         fault = examined if examined and examined.report.findings else None
         if fault and (streak.is_hopeless or (is_unusual and self._response.goes_on)):
+            fault = self._handed_over.get(streak.key, fault)  # later ones may only repeat its NaN
             self._stop_at(turn)
             self._response.to_fault(fault)
         elif streak.is_hopeless and streak.needs_a_look and not _shows_any_fault(examined):
@@ -208,7 +212,7 @@ class Guard(BaseObserver):
     def _judge_the_ending(self) -> None:
         # Only a program that has skipped an update before is trusted to have dropped this NaN.
         handed_over, self._handed_over = self._handed_over, {}
-        if handed_over and "lost" not in self._said:
+        if handed_over and not (self._has_dropped_a_nan or "lost" in self._said):
             self._unrecovered.clear()
             self._response.to_fault(handed_over.popitem()[1])
         while self._unrecovered:

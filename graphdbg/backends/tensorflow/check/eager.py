@@ -27,6 +27,11 @@ class AcrossSteps:
         self.names = VariableNames()
         self.always_updates: bool | None = None
         """Whether each healthy step that took gradients has applied them. None before the first."""
+        self.has_a_bad_trial = False
+        self.has_fed_on_a_fault = False
+        """A bad trial has given its NaN to another, and no test of the program's has met it yet."""
+        self.has_rejected = self.tests_its_trials = False
+        """A test has met a trial's NaN; and a good trial has followed."""
 
 
 class EagerCheck:
@@ -100,6 +105,8 @@ class EagerCheck:
                 yield from self._of_a_scaler(serial, handle)
         elif step.first_scale:
             yield Update(not all_finite(arrays_of(self._gradients)), step.first_scale)
+        elif step.has_differentiated and step.first_source is None and not step.log.written:
+            yield from self._of_a_trial()
         elif step.has_differentiated:
             yield Update(False)  # ends a streak of losses that were never differentiated
             yield self._of_the_program()
@@ -136,6 +143,22 @@ class EagerCheck:
             is_lost = is_bad and bool(across.always_updates)
             if not is_bad:
                 across.always_updates = False
-        # What is differentiated by no variable is a sampler's position, or an attack's input.
-        is_trial = step.first_source is None and not step.log.written
-        return Update(is_lost, owner=step.first_source or "input", is_trial=is_trial)
+        return Update(is_lost, owner=step.first_source)
+
+    def _of_a_trial(self) -> Iterator[Update]:
+        """What is differentiated by no variable is a sampler's position, or an attack's input.
+
+        A test may come only some steps later, as at the end of a Hamiltonian trajectory.
+        """
+        step, across = self._step, self._across
+        if not step.rejected and all_finite(arrays_of([*step.losses, *self._gradients])):
+            across.tests_its_trials, across.has_a_bad_trial = across.has_rejected, False
+            if not across.has_fed_on_a_fault:
+                yield Update(False)
+            return
+        is_fed_on = across.has_a_bad_trial and not all_finite(arrays_of(step.sources))
+        is_tested = bool(step.rejected or step.hiding)
+        across.has_fed_on_a_fault = (across.has_fed_on_a_fault or is_fed_on) and not is_tested
+        across.has_a_bad_trial, across.has_rejected = True, across.has_rejected or is_tested
+        if step.rejected or step.is_in_a_loop:
+            yield Update(True, is_trial=True, is_presumed=not across.tests_its_trials)

@@ -49,7 +49,7 @@ class Findings:
 
     def add_updates(self, checklist: Checklist, call: "GraphCall") -> None:
         """Once the results and the state have been looked at."""
-        for test in checklist.tests:
+        for test in (x for x in checklist.tests if not (x.is_a_search and self.results)):
             passes = test.passes(call.values_of) if test.tested else [not self.shows_a_fault]
             updates = list(test.updates(passes, call.earlier, call.variables))
             self.updates += updates

@@ -67,8 +67,9 @@ class HandedOver:
         if not all_finite(call.variables(sorted(used)).values()):
             return []
         self._is_lost, self._was_fed_a_fault = True, is_fed_a_fault
-        self._weight_at_the_loss, is_trial = self._a_weight(call), stacks.is_in_a_line_search()
-        return [Update(True, owner=_OWNER, is_trial=is_trial, is_presumed=not is_trial)]
+        self._weight_at_the_loss = self._a_weight(call)
+        is_trial = not used or stacks.is_in_a_line_search()
+        return [Update(True, owner=_OWNER, is_trial=is_trial, is_presumed=True)]
 
     def _may_be_adding_up(self, call: "GraphCall") -> bool:
         """Whether the NaN may still lie in a sum of gradients, which no update has taken yet."""

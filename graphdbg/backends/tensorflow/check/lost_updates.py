@@ -40,6 +40,8 @@ class UpdateTest:
     witnesses: list[str] = field(default_factory=list)
     """The variables that are written only if the tests pass, the smallest first."""
     is_trial: bool = False
+    is_a_search: bool = False
+    """The call tries many points in a loop, so that its results must be finite in the end."""
 
     @property
     def is_blind(self) -> bool:
@@ -47,10 +49,11 @@ class UpdateTest:
 
     def passes(self, values_of: Callable[[str], Sequence[Any]]) -> list[bool] | None:
         """One entry for each step of the call, or None if the tests cannot be seen."""
+        bad = [[np.asarray(x) != good for x in values_of(k)] for k, good in self.verdicts.items()]
         found = [
-            [bool(np.all(x == good)) for x in values_of(k)] for k, good in self.verdicts.items()
+            list(_by_chain(each)) if self.is_trial else [not x.any() for x in each] for each in bad
         ]
-        return [all(map(all, found))] if len(found) > 1 else next(iter(found), None)
+        return max(found, key=lambda each: each.count(False), default=None)
 
     def updates(
         self,
@@ -82,6 +85,18 @@ class UpdateTest:
         )
 
 
+def _by_chain(steps: Sequence[Any]) -> Iterator[bool]:
+    """Failures make a streak only while one element, such as a sampler's chain, is in each."""
+    stuck = np.array(True)
+    for bad in steps:
+        stuck = bad & stuck if bad.shape == stuck.shape else bad
+        if not stuck.any():
+            yield True
+            stuck = bad
+        if stuck.any():
+            yield False
+
+
 def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
     program = plan.program
     scales = plan.scales
@@ -106,6 +121,7 @@ def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
     found = []
     for branch, group in groups.items():
         verdicts = _verdicts(program, group)
+        is_a_search = not plan.variables.written and not program.in_loops.isdisjoint(group)
         written = {name for each in sides[branch] for side in each for name in side}
         witnesses = {name for each in sides[branch] for name in _only_on_the_larger_side(each)}
         found.append(
@@ -114,7 +130,8 @@ def update_tests(plan: Plan, is_visible: IsVisible) -> list[UpdateTest]:
                 verdicts=verdicts if all(map(is_visible, verdicts)) else {},
                 scale=next((name for name in scales if name in written), None),
                 witnesses=sorted(witnesses, key=lambda x: (plan.variables.bytes_of(x), x)),
-                is_trial=is_a_sampler,
+                is_trial=is_a_sampler or is_a_search,
+                is_a_search=is_a_search,
             )
         )
     return found

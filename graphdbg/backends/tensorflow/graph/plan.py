@@ -32,9 +32,11 @@ class Plan:
     def graph(self) -> Graph:
         graph = self.outline.described(self.program) if self.outline else describe(self.program)
         facts = training.loss_facts(self.program, self.differentiated, 1 if self.scales else None)
-        if not (loss := facts.get("loss")) or LOSS in graph.nodes:
+        if not (loss := facts.get("loss")):
             return graph
         name, _, slot = training.loss_among(self.program, loss, self.fetch_names).rpartition(":")
+        if LOSS in graph.nodes and name != LOSS:
+            return graph
         return graph.with_nodes([graph.nodes[name]._replace(aliases=(*[""] * int(slot), LOSS))])
 
     @cached_property

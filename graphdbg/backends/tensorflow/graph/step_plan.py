@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence, Set
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
 from graphdbg.backends.shared import stacks
 from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.keras import Layer
@@ -55,9 +57,9 @@ class StepPlan(Plan):
         values: Mapping[int, Any],
         arguments: Mapping[str, Any],
         results: Mapping[str, Any],
-        variables: Mapping[int, str],
+        names: Mapping[int, str],
     ) -> None:
-        """`values` are the kept tensors, and `variables` the names of handles, by serial number."""
+        """`values` are the kept tensors, and `names` those in the program, by serial number."""
         outline = self.outline = self._outline = Outline()
         self.known: dict[str, Any] = {}
         self.outside: dict[str, Any] = {}
@@ -66,7 +68,7 @@ class StepPlan(Plan):
         self._original_lines = private.original_lines()
         named = (*arguments.values(), *results.values())
         self._values = {**values, **{private.serial_of(each): each for each in named}}
-        self._variables = variables
+        self._names = names
         for name, tensor in arguments.items():
             self._symbol(private.serial_of(tensor), name)
         ops: list[Any] = []
@@ -87,8 +89,8 @@ class StepPlan(Plan):
 
     def _symbol(self, serial: int, argument: str = "") -> Any:
         if serial not in self._symbols:
-            tensor, variable = self._values[serial], self._variables.get(serial)
-            symbol = self._outline.given(argument or "tensor", tensor, variable, bool(argument))
+            tensor, name = self._values[serial], self._names.get(serial)
+            symbol = self._outline.given(argument or name or "tensor", tensor, name, bool(argument))
             self._symbols[serial] = symbol
             if symbol.op.type == "VarHandleOp":
                 self.variable_names[serial] = symbol.op.name
@@ -117,7 +119,8 @@ class StepPlan(Plan):
             outline.replicas[op] = event.replica
         outline.layers[op] = event.layer
         for symbol, serial in zip(op.outputs, event.outputs, strict=False):
-            if op.type != "VarHandleOp" and serial not in self._variables:
+            is_a_variable = symbol.dtype == tf.resource and serial in self._names
+            if op.type != "VarHandleOp" and not is_a_variable:
                 self._symbols[serial] = symbol
                 if serial in self._values:
                     self.known[symbol.name] = self._values[serial]

@@ -62,7 +62,7 @@ def test_a_nan_that_is_added_to_later_gradients_gets_its_origin(capsys):
     assert blames_the_root(error, 1) and "skipped" not in capsys.readouterr().err
 
 
-def test_a_sampler_that_rejects_in_numpy():
+def test_a_sampler_that_rejects_in_numpy(capsys):
     density = tf.function(lambda x: tf.math.log(x) - x)
 
     def sample(proposals, rejects=True):
@@ -73,8 +73,15 @@ def test_a_sampler_that_rejects_in_numpy():
 
     with graphdbg.guard():
         sample([0.5, -9.0, 0.5, -9.0, -9.0, 0.1])
+    assert "graphdbg" not in capsys.readouterr().err
     error = found(lambda: sample([0.5, -9.0, 0.5, 0.5], rejects=False))
     assert "tf.math.log" in code(error.details["origin"]) and "run #2" in error.report
+
+
+def test_a_loop_that_makes_no_decision_cannot_have_dropped_a_score():
+    score = graphdbg.guard(tf.function(tf.sqrt))
+    for _ in range(1):
+        assert raised(lambda: [score(tf.constant(x)) for x in BATCHES]) or "this loop decides"
 
 
 def test_a_validation_loss_is_a_fault_at_once():

@@ -194,3 +194,30 @@ def test_in_a_session(tf, control_flow, policy, capsys):
     assert capsys.readouterr().err.count("skipped the update of run #2") == 1
     error = raised(lambda: [session.run(train, {x: 0}) for _ in range(HOPELESS + 1)])
     assert "tf.sqrt" in code(error.details["origin"])
+
+
+@tf.function
+def search(starts, tries):
+    """Each chain tries its points in turn, and keeps the last at which the gradient is finite."""
+    for each in tries:
+        with tf.GradientTape() as tape:
+            tape.watch(each)
+            height = tf.sqrt(each)
+        starts = tf.where(tf.math.is_finite(tape.gradient(height, each)), each, starts)
+    return tf.math.log(starts)
+
+
+def test_chains_that_take_turns_to_fail_within_one_call_are_healthy(capsys):
+    graphdbg.guard(search)(tf.ones(2), tf.constant([[1.0, -1], [-1, 1]] * HOPELESS))
+    assert "graphdbg" not in capsys.readouterr().err
+
+
+def test_a_chain_that_is_stuck_within_one_call():
+    tries = tf.constant([[1.0, -1]] * HOPELESS)
+    error = raised(lambda: graphdbg.guard(search)(tf.ones(2), tries))
+    assert "tf.sqrt" in code(error.details["origin"])
+
+
+def test_a_search_that_ends_in_a_nan_is_not_excused_by_its_tests():
+    error = raised(lambda: graphdbg.guard(search)(-tf.ones(2), -tf.ones((2, 2))))
+    assert "tf.math.log" in code(error.details["origin"])

@@ -142,7 +142,7 @@ def test_an_unedited_eager_loop():
                 )
 
     error = raised(train)
-    assert error.report.startswith("loss:0 is nan in run #3") and "root (Lambda)" in error.report
+    assert error.report.startswith("loss is nan in run #3") and "root (Lambda)" in error.report
 
 
 def test_a_shared_layer_is_blamed_where_it_was_applied_to_the_bad_input(library):

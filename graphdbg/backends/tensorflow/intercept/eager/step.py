@@ -1,6 +1,7 @@
 """One step of eager ops: what it was given, what it made, and how to replay it."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from types import FrameType
@@ -11,7 +12,7 @@ import tensorflow as tf
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.rules.hidden_nans import element_of_dtype, may_hide_a_fault
-from graphdbg.backends.shared import keras
+from graphdbg.backends.shared import keras, stacks
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.outline import VariableNames, named_leaves, op_name
 from graphdbg.backends.tensorflow.graph.step_plan import Event, StepPlan
@@ -21,9 +22,11 @@ from graphdbg.backends.tensorflow.intercept.eager.op_log import OpLog
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.private import serial_of
 from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array, value_of, view_of
-from graphdbg.model.graph import Node
+from graphdbg.model.graph import Node, Owner
 from graphdbg.model.ops import Op
 from graphdbg.model.values import Array, all_finite, is_finite
+
+_MOST_KEYS = 64
 
 
 @cache
@@ -46,6 +49,24 @@ def arrays_of(tensors: Iterable[Any]) -> Iterable[Array]:
 
 def as_feeds(tensors: Mapping[str, Any]) -> dict[str, Array]:
     return {f"{op_name(name)}:0": to_array(x) for name, x in tensors.items() if is_readable(x)}
+
+
+def _tensors_by_their_names() -> dict[int, str]:
+    """By serial number, the local variables of the code that begins a step, and their items."""
+    frames = (each for each, _ in traceback.walk_stack(None))
+    frame = next(
+        (x for x in frames if stacks.owner_of(x.f_code.co_filename) is not Owner.FRAMEWORK), None
+    )
+    found = {}
+    known = stacks.locals_of(frame) if frame else {}
+    for name, value in known.items():
+        if private.is_eager_tensor(value):
+            found[serial_of(value)] = name
+        elif type(value) is dict and len(value) <= _MOST_KEYS:
+            found |= {
+                serial_of(x): f"{name}.{k}" for k, x in value.items() if private.is_eager_tensor(x)
+            }
+    return found
 
 
 class EagerCall:
@@ -76,7 +97,9 @@ class EagerStep:
         self.is_over = False
         self.losses: list[Any] = []
         self.gradients: list[Any] = []
-        self.has_differentiated = False
+        self.sources: list[Any] = []
+        """The tensors that it differentiated by."""
+        self.has_differentiated = self.is_in_a_loop = False
         self.first_source: int | None = None
         """The serial number of the first weight that it differentiated by."""
         self.outputs: list[Any] = []
@@ -92,6 +115,7 @@ class EagerStep:
         self.results: dict[str, Any] = {}
         self.position = keras.position_at(sys._getframe(), is_finished=False)
         self.batch = tf_data.latest_batch()  # the next one has come by the time of the check
+        self._names_in_the_program = _tensors_by_their_names()
         self._tested: set[int] = set()
         self._last_scalar: Any = None
 
@@ -141,7 +165,10 @@ class EagerStep:
         self.losses += filter(private.is_eager_tensor, tf.nest.flatten(target))
         self.gradients.append(gradients)
         self.log.of_gradients.update(map(serial_of, tensors_in("", gradients).values()))
-        handle = private.handle_of(next(iter(tf.nest.flatten(sources)), None))
+        sources = tf.nest.flatten(sources)
+        self.sources += filter(private.is_eager_tensor, sources)
+        self.is_in_a_loop = bool(self.sources) and stacks.is_in_a_loop()
+        handle = private.handle_of(next(iter(sources), None))
         if self.first_source is None and private.is_eager_tensor(handle):
             self.first_source = serial_of(handle)
         needs = self.needs
@@ -226,7 +253,8 @@ class EagerStep:
     @cached_property
     def plan(self) -> StepPlan:
         log = self.log
-        plan = StepPlan(log.events, log.values, self.arguments, self.results, self.variable_names)
+        names = self._names_in_the_program | self.variable_names
+        plan = StepPlan(log.events, log.values, self.arguments, self.results, names)
         is_single = len(self.losses) == 1 and not self.losses[0].shape.rank
         plan.differentiated = plan.symbol_of(self.losses[0]) if is_single else None
         return plan

@@ -24,6 +24,7 @@ from graphdbg.backends.tensorflow.intercept.function.taps import can_be_tapped, 
 
 ALL, STATE, UPDATES = "(all)", "(state)", "(updates)"
 """The keys of the sums over every tensor, the written variables, and the spared ones' updates."""
+_LARGEST_VERDICT = 1024
 
 
 class Variant(NamedTuple):
@@ -158,8 +159,9 @@ def _kept(plan: FunctionPlan, variant: Variant) -> list[str]:
         if name not in program.opaque or "Optional" in each.type or each.role is OpRole.ELEMENT
     ]
     looked_at = [x.tensor for x in checklist.places.lookouts if x.tensor and x.through]
-    scalars = [name for name in checklist.verdicts if program.tensor(name).shape.rank == 0]
-    in_loops = [name for name in scalars if program.producer(name) in program.in_loops]
+    sizes = ((name, program.tensor(name).shape.num_elements()) for name in checklist.verdicts)
+    small = (name for name, size in sizes if size and size <= _LARGEST_VERDICT)
+    in_loops = [name for name in small if program.producer(name) in program.in_loops]
     names = [
         *external,
         *looked_at,

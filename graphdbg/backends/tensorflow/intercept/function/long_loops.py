@@ -25,7 +25,7 @@ from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array
 MOST_KEPT_BYTES = 1 << 26
 """Of the batches and random numbers of one loop in one call."""
 _ITEM_BYTES = 1 << 12
-"""Charged for each item besides its own size, since a long list is slow to add to."""
+"""Charged for each item besides its own size, since a replay's time grows with their number."""
 _UNKNOWN_LENGTH = 32
 
 

@@ -205,7 +205,12 @@ class Taps:
     def _keep(self, editor: Editor, value: str, name: str, first: Sequence[str]) -> None:
         cell, dtype = self._lists[name], self._dtype_of(name)
         so_far = editor.on_cell("Read", cell, tf.variant, after(value), *first)
-        longer = editor.add("TensorListPushBack", so_far, value, device=HOST, element_dtype=dtype)
+        # A list that the cell still held would be copied whole.
+        editor.on_cell(
+            "Assign", cell, tf.variant, editor.add("OptionalNone", device=HOST), after(so_far)
+        )
+        given = (so_far, value, editor.last())
+        longer = editor.add("TensorListPushBack", *given, device=HOST, element_dtype=dtype)
         editor.on_cell("Assign", cell, tf.variant, self._trimmed(editor, longer, value, name))
 
     def _trimmed(self, editor: Editor, items: str, value: str, name: str) -> str:

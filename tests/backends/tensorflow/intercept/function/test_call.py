@@ -216,3 +216,11 @@ def test_a_dict_batch_goes_by_its_keys_and_the_loss_is_loss():
     run = graphdbg.open_dump(error.dump_path).latest
     assert error.report.startswith("loss is inf") and run.tensor("loss") == np.inf
     assert set(run.feeds) == {"batch.area:0", "batch.price:0", "scale:0"}
+
+
+def test_an_op_that_needs_its_inputs_shapes():
+    def diagonal(x):
+        return tf.linalg.diag(tf.sqrt(tf.linalg.diag_part(x)), num_rows=2, num_cols=2)
+
+    error = raised(lambda: graphdbg.guard(tf.function(diagonal))(-tf.eye(2)))
+    assert "tf.sqrt" in code(error.details["origin"])

@@ -1,0 +1,60 @@
+"""Loops that take gradients and have no optimizer: samplers, searches and attacks."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import graphdbg
+from tests.backends.tensorflow.support import code, found
+
+
+def slope(x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        height = tf.sqrt(x)
+    return height, tape.gradient(height, x)
+
+
+def walk(starts, rejects):
+    """From each start, three steps downhill, which may cross zero."""
+    for start in starts:
+        x = tf.constant(start)
+        for _ in range(3):
+            height, gradient = slope(x)
+            x -= gradient
+        if rejects:
+            tf.where(tf.math.is_finite(height), x, start)
+
+
+def test_a_trajectory_that_is_tested_only_at_its_end(capsys):
+    with graphdbg.guard():
+        walk([9.0, 0.1, 9.0, 0.1, 0.1, 9.0, 0.1], rejects=True)
+    assert "graphdbg" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("starts", "rejects"), [([9.0, 0.1, 9.0], False), ([9.0] + [-1.0] * 12, True)]
+)
+def test_a_nan_that_no_test_meets_or_that_never_ends_has_its_first_origin(starts, rejects):
+    error = found(lambda: walk(starts, rejects))
+    assert "tf.sqrt" in code(error.details["origin"]) and not error.details["other_origins"]
+    assert f"in run #{4 if rejects else 5}" in error.report
+
+
+def test_a_proposal_that_numpy_rejects(capsys):
+    with graphdbg.guard():
+        kept = [x for x in (1.0, -1.0, -2.0, 1.0) if np.isfinite(slope(tf.constant(x))[0])]
+    assert len(kept) == 2 and "graphdbg" not in capsys.readouterr().err
+
+
+def test_tensors_from_outside_go_by_the_programs_names():
+    weight = tf.Variable(1.0)
+
+    def train(batch, floor):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(weight * floor / batch["price"])
+        weight.assign_sub(tape.gradient(loss, weight))
+
+    error = found(lambda: train({"price": tf.zeros(2)}, tf.ones(2)))
+    assert error.report.startswith("loss is inf") and "Input   batch.price:0" in error.report
+    assert "floor" in graphdbg.open_dump(error.dump_path).latest.graph.nodes
