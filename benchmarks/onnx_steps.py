@@ -43,15 +43,6 @@ def polygraphy_step(path, feeds):
         yield step
 
 
-def quantized_ratios(feeds):
-    """Each of its quantizing nodes could hide a NaN, so `guard` runs this model twice."""
-    bare = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model_quantized.onnx"))
-    guarded = graphdbg.guard(bare)
-    return ratios(
-        {"bare": lambda: bare.run(None, feeds), "guard": lambda: guarded.run(None, feeds)}
-    )
-
-
 def main():
     path, feeds = hf_hub_download(MODEL, "onnx/model.onnx"), sentence()
     bare = onnxruntime.InferenceSession(path)
@@ -63,7 +54,7 @@ def main():
     # Apart, since it takes seconds a step and its threads spin into the next variant's turn.
     with polygraphy_step(path, feeds) as peer:
         against |= ratios(steps | {"Polygraphy": peer}, rounds=3)[1]
-    print_table({"MiniLM, 1x128": (seconds, against), "quantized": quantized_ratios(feeds)})
+    print_table({"MiniLM, 1x128": (seconds, against)})
     return int(any(against[name] > limit for name, limit in LIMITS.items()))
 
 
