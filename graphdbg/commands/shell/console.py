@@ -13,6 +13,7 @@ from graphdbg.commands.state.resume import Resume
 from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Link, Page, chained, error_page, headed
+from graphdbg.text.words import usual_name
 
 PROMPT = "graphdbg> "
 _PLAIN = Display()
@@ -53,7 +54,10 @@ class Console:
         if context.current and context.current.error:
             return f"{text}: {context.current.error.type}"
         more = f" and {len(call.fetches) - 2} more" if len(call.fetches) > 2 else ""
-        return f"{text}: {', '.join(call.fetches[:2])}{more}"
+        names, run = call.fetches[:2], context.current
+        if run:
+            names = [usual_name(run, run.by_name[x][-1]) if x in run.by_name else x for x in names]
+        return f"{text}: {', '.join(names)}{more}"
 
     def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
         """Labels with their links. An item has none without the node or run that it needs."""

@@ -2,7 +2,7 @@ import pytest
 
 import graphdbg
 from graphdbg.commands.registry import COMMANDS
-from tests.support import ask, console_on
+from tests.support import ask, console_on, run_of
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
@@ -43,3 +43,9 @@ def test_save_keeps_the_run(run, tmp_path):
 )
 def test_completion(run, typed, expected):
     assert console_on(run).complete(typed)[1] == expected
+
+
+def test_the_title_calls_the_loss_what_the_report_does():
+    run = run_of({"mean": 1.0, "count": 2}, fetches=("mean:0", "count:0"), loss="mean:0")
+    run.graph.nodes["mean"] = run.graph.nodes["mean"]._replace(op_type="mean")
+    assert console_on(run).title == "dump: run #1: loss, count:0"
