@@ -11,9 +11,7 @@ from graphdbg.analysis.compare.pairing import Pairing, has_the_same_name
 from graphdbg.analysis.compare.rounding import is_a_jump
 from graphdbg.analysis.compare.tensors import Tensor
 from graphdbg.analysis.elements import Operation, holds_floats
-from graphdbg.model.graph import node_of
-from graphdbg.model.modules import forward_pass
-from graphdbg.model.run import Run, TensorRecord
+from graphdbg.model.run import TensorRecord
 
 _MISPLACED = 0.5
 """The relative error beyond which two copies of one tensor must differ in their order."""
@@ -27,19 +25,6 @@ def are_left_out(ops: Sequence[Tensor], other: Tensor, pairing: Pairing) -> bool
         for each in ops
         for user in each.users
     )
-
-
-def goes_around_an_op(run: Run, other: Run) -> bool:
-    """Whether a node of both runs takes, in `run`, what the other first puts through an op."""
-    nodes, theirs = run.graph.nodes, other.graph.nodes
-    for name in forward_pass(other.graph):
-        if name not in nodes:
-            continue
-        for ours, given in zip(nodes[name].inputs, theirs[name].inputs, strict=False):
-            between = theirs.get(node_of(given))
-            if between and between.name not in nodes and ours in between.inputs:
-                return True
-    return False
 
 
 def _are_counterparts(ours: Tensor, theirs: Tensor, pairing: Pairing) -> bool:

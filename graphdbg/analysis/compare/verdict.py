@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from graphdbg.analysis.compare.changes import Comparison, compare, pairs
 from graphdbg.analysis.compare.divergence import Divergence, Place
 from graphdbg.analysis.compare.errors import relative_error
-from graphdbg.analysis.compare.omissions import goes_around_an_op
 from graphdbg.analysis.compare.pairing import Pair, Pairing
 from graphdbg.analysis.compare.rounding import is_a_jump
 from graphdbg.analysis.compare.tensors import Tensors, results_of
@@ -150,22 +149,15 @@ def _is_one_graph(a: Run, b: Run) -> bool:
     is_nested = bool(left & right) and (left <= right or right <= left)
     if not is_nested or dtypes[0] != dtypes[1]:
         return False
-    return not any(_goes_deeper(x, y) or goes_around_an_op(x, y) for x, y in ((a, b), (b, a)))
+    return not (_alters_the_model(a, b) or _alters_the_model(b, a))
 
 
-def _goes_deeper(run: Run, other: Run) -> bool:
-    """Whether `run` takes the same inputs through layers that the other lacks."""
-    graph, theirs = run.graph, other.graph.nodes
-    own = [x for x in graph.nodes if x not in theirs and graph.meaning(x).op.takes_weights]
-    if not own or _used_feeds(run) != _used_feeds(other):
-        return False
-    scopes, forward = set(map(other.graph.scope, theirs)), set(forward_pass(graph))
-    layers = [x for x in own if x in forward and graph.scope(x) not in scopes]
-    reached = reachable(layers, graph.recipients)
-    if not forward.isdisjoint(reached & theirs.keys()):
-        return True
-    # Or its result comes from them, in place of the other's.
-    return bool(layers) and set(other.fetches).isdisjoint(run.fetches)
+def _alters_the_model(run: Run, other: Run) -> bool:
+    """Whether `run` has forward ops of its own, on which shared ops or all its results depend."""
+    forward = set(forward_pass(run.graph))
+    own = forward - other.graph.nodes.keys()
+    reaches_shared = bool(reachable(own, run.graph.recipients) & (forward - own))
+    return reaches_shared or (bool(own) and set(other.fetches).isdisjoint(run.fetches))
 
 
 def _used_feeds(run: Run) -> list[str]:
