@@ -14,7 +14,6 @@ import re
 import sys
 import tempfile
 import time
-import traceback
 import warnings
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -22,8 +21,13 @@ from typing import Any, Literal
 
 from graphdbg.backends.shared.names import UniqueNames
 from graphdbg.backends.shared.patches import Installation, patch
-from graphdbg.backends.shared.stacks import NotedStack, graph_with_sources, owner_of, stack_of
-from graphdbg.model.graph import LEAD, Graph, Node, Owner, Stack
+from graphdbg.backends.shared.stacks import (
+    NotedStack,
+    graph_with_sources,
+    stack_of,
+    users_namespaces,
+)
+from graphdbg.model.graph import LEAD, Graph, Node, Stack
 
 _MOST_LEADS = 32
 _NUMPY_WARNING = re.compile(
@@ -43,11 +47,10 @@ def note(op: str, made: Literal["nan", "inf"]) -> None:
 
 def note_earlier_warnings() -> None:
     """Python keeps each warning that it has shown in the globals of the module that caused it."""
-    namespaces = [getattr(each, "__dict__", {}) for each in list(sys.modules.values())]
-    for names in (*namespaces, *(each.f_globals for each, _ in traceback.walk_stack(None))):
+    for names in users_namespaces():
         for key in list(names.get("__warningregistry__", ())):
             lead = _lead_in(key[0]) if isinstance(key, tuple) and names.get("__file__") else None
-            if lead and owner_of(names["__file__"]) is Owner.USER:
+            if lead:
                 _remember(*lead, stack_of([(names["__file__"], key[2], "<module>")]))
 
 

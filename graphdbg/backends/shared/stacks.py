@@ -10,6 +10,7 @@ import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from itertools import compress
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -180,7 +181,8 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 _sources: dict[str, Sequence[str]] = {}
-_remembered_modules: set[str] = set()
+_is_users: dict[str, bool] = {}
+"""By the name of each module."""
 
 
 def source_of(file: str) -> Sequence[str]:
@@ -191,18 +193,33 @@ def source_of(file: str) -> Sequence[str]:
     return _sources[file]
 
 
+def users_namespaces() -> list[dict[str, Any]]:
+    """The globals of the user's own modules, and of the user's code that is running."""
+    if len(sys.modules) != len(_is_users):  # there may be thousands to go through
+        _is_users.clear()
+        _is_users.update({name: _is_users_module(x) for name, x in list(sys.modules.items())})
+    modules = (sys.modules.get(name) for name in compress(_is_users, _is_users.values()))
+    frames = (each for each, _ in traceback.walk_stack(sys._getframe()))
+    running = [each.f_globals for each in frames if _is_users_file(each.f_code.co_filename)]
+    return [*(vars(each) for each in modules if each), *running]
+
+
+def _is_users_module(module: object) -> bool:
+    return _is_users_file(getattr(module, "__dict__", {}).get("__file__"))
+
+
+def _is_users_file(file: object) -> bool:
+    if not (isinstance(file, str) and file.endswith(".py")):
+        return False
+    # The first test is only quicker than the second.
+    return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep)) and owner_of(file) is Owner.USER
+
+
 def remember_sources() -> None:
     """Reads the user's files now, since the first capture may be days and many edits away."""
-    new = dict(sys.modules).keys() - _remembered_modules
-    _remembered_modules.update(new)
-    files = {getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in new}
-    files |= {each.f_code.co_filename for each, _ in traceback.walk_stack(sys._getframe())}
-    for file in files:
-        if not isinstance(file, str) or not file.endswith(".py"):
-            continue
-        # The first test is only quicker than the second, for thousands of installed modules.
-        if _INSTALL_FOLDERS.isdisjoint(file.split(os.sep)) and owner_of(file) == Owner.USER:
-            source_of(file)
+    for names in users_namespaces():
+        if _is_users_file(names.get("__file__")):
+            source_of(names["__file__"])
 
 
 def graph_with_sources(nodes: Sequence[Node], translation: Translation) -> Graph:
