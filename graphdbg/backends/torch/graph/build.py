@@ -219,7 +219,9 @@ class Description:
         tensor = self._state.get(value)
         if tensor is None:
             return None
-        return self._variables.get(id(tensor)) or self._names.tensors.get(id(tensor))
+        name = self._variables.get(id(tensor)) or self._names.tensors.get(id(tensor))
+        # A weight that the step has made itself has no variable's node.
+        return name or (self._names.of(tensor) if tensor.requires_grad else None)
 
     def _inputs(
         self, name: str, event: Event, arguments: list[Any], is_literal: bool
@@ -235,7 +237,9 @@ class Description:
                 if key == "indices" and type(item) is list:
                     attrs[INDEXED_AXES] = [each is not None for each in item]
             elif (
-                type(item) in (int, float) and key in event.operator.takes_values and not is_literal
+                type(item) in (int, float, bool)
+                and key in event.operator.takes_values
+                and not is_literal
             ):
                 literal = self._unique(f"{name}/{key}")
                 self._nodes.append(

@@ -95,9 +95,8 @@ class GlancingFinder(StepFinder):
         self.earlier.count += 1
         self.check_between_steps()
         self._calls_between_steps = 0
-        trains = torch.is_grad_enabled()
+        self._keep_what_made_a_fault(has_trained=False)
         with Internal():
-            self._keeps_the_log = self._has_made_a_fault(trains)
             self.restart_log(next_module)
 
     def _open(self, given: dict[str, Any]) -> None:

@@ -49,7 +49,9 @@ class StepFinder(CallLogger):
     def __init__(self, observer: Observer, earlier: EarlierSteps) -> None:
         super().__init__(observer, earlier)
         self._calls_between_steps = self._calls_checked = 0
-        self._is_evaluation = self._keeps_the_log = False
+        self._is_evaluation = False
+        self._lost_at_the_end: int | None = None
+        """The lineage of the calls that the log then forgets. With None it forgets all."""
         self._steps_in_the_log = 0
         self._unjudged_calls: list[Entry] = []
         """Of models, whose results have not gone into a backward pass so far."""
@@ -66,35 +68,36 @@ class StepFinder(CallLogger):
         super()._drop_step()
 
     def restart_log(self, next_module: Any = None) -> None:
-        keeps, self._keeps_the_log = self._keeps_the_log, False
-        self._steps_in_the_log = self._steps_in_the_log + 1 if keeps else 0
-        if not keeps:
+        lost, self._lost_at_the_end = self._lost_at_the_end, None
+        self._steps_in_the_log = 0 if lost is None else self._steps_in_the_log + 1
+        if lost is None:
             self.log.restart(next_module)
-        elif not self._is_evaluation:
-            self.log.drop(WEIGHTS | GRADIENTS)
+        elif lost:
+            self.log.drop(lost)
 
     def _end_if_over(self) -> None:
         step = self.step
-        if step is None or not self._is_over(step):
-            return
-        trains = torch.is_grad_enabled()
-        with step.internal():
-            self._keeps_the_log = not step.raised and self._has_made_a_fault(trains)
-        self.end()
+        if step is not None and self._is_over(step):
+            if not step.raised:
+                self._keep_what_made_a_fault(has_trained=step.has_updated or step.went_backward)
+            self.end()
 
-    def _has_made_a_fault(self, trains_next: bool) -> bool:
-        """Whether inline calls have left a bad tensor, such as a target or the next batch.
+    def _keep_what_made_a_fault(self, has_trained: bool) -> None:
+        """Inline calls may have left a bad tensor, such as a target or the next batch.
 
         The next step may use it, and then its replay needs those calls.
         """
-        made = self.log.live_inline_results(0 if self._is_evaluation else WEIGHTS | GRADIENTS)
+        lost = WEIGHTS | GRADIENTS if has_trained else 0
+        made = self.log.live_inline_results(but_from=lost)
         if not made or self._steps_in_the_log >= _MOST_STEPS_KEPT:
-            return False
-        if not (self._is_evaluation and trains_next):
-            # Generation masks with infinities, and no such step should wait for a device again.
-            made = [x for x in made if x.is_cpu]
-            return not tensors.are_finite(made) and any(x.nan for x in tensors.faults_in(made))
-        return not tensors.are_finite(made)
+            return
+        # Generation masks with infinities, and should not wait for a device once more.
+        is_thorough = torch.is_grad_enabled() and not has_trained
+        with Internal():
+            made = [each for each in made if is_thorough or each.is_cpu]
+            faults = [] if tensors.are_finite(made) else tensors.faults_in(made)
+            if any(is_thorough or each.nan for each in faults):
+                self._lost_at_the_end = lost
 
     def _give_way(self, error: Exception | None) -> None:
         try:

@@ -303,6 +303,24 @@ def test_the_making_of_a_batch_is_blamed_after_an_update_by_hand():
     assert "negative number" in error.details["cause"]
 
 
+def samples_and_then_learns(model):
+    x = torch.ones(64, requires_grad=True)
+    (gradient,) = torch.autograd.grad(model(x).sum(), x)
+    model((x - gradient / 0).detach()).sum().backward()  # origin
+
+
+def attacks_through_data(model):
+    noise = torch.zeros(64, requires_grad=True)
+    for _ in range(2):
+        model(noise).mul(0).sum().backward()
+        noise.data = noise.data + noise.grad / noise.grad.norm()  # origin
+
+
+@pytest.mark.parametrize("program", [samples_and_then_learns, attacks_through_data])
+def test_a_fault_in_what_is_made_of_a_gradient(program):
+    assert_blames_the_mark(fault_of(lambda: program(trained())))
+
+
 def test_data_that_was_prepared_long_before_is_a_lead():
     def program():
         table = torch.ones(9, 64)
