@@ -12,6 +12,7 @@ from graphdbg.model.graph import Kind
 from graphdbg.model.run import Run, TensorRecord
 
 _TOLERANCES = (1e-6, 1e-4, 0.02)
+_NO_INPUT = re.compile("mask|label|target")
 _ACCUMULATOR = re.compile("gradient_accumulator|acc_grads")
 """Where Keras and Optax add up gradients over the steps that leave the weights alone."""
 
@@ -36,14 +37,14 @@ def loss_of(run: Run, value: float | None = None) -> TensorRecord | None:
 
 
 def batch_of(run: Run) -> dict[TensorRecord, int | None]:
-    """The tensors of the batch, masks last, each with its batch axis if that is known."""
+    """The tensors of the batch, inputs first, each with its batch axis if that is known."""
     aliases = run.graph.aliases
     reported = ((run.by_name.get(aliases.get(x, x), ()), axis) for x, axis in run.batch.items())
     found = {record: axis for records, axis in reported for record in records}
     if not found:
         found = dict.fromkeys(each for each in run.records if _is_fed(run, each))
     records = [each for each in found if each.shape and max(each.shape[:2]) > 1]
-    records.sort(key=lambda each: ("mask" in each.node_name, each.order))
+    records.sort(key=lambda each: (bool(_NO_INPUT.search(each.node_name)), each.order))
     return {each: found[each] for each in records}
 
 

@@ -80,6 +80,8 @@ class Trait(Flag):
     """The size of its result does not depend on the size of `x`."""
     ACTIVATES = auto()
     """It may be a layer's activation function."""
+    TAMES = auto()
+    """It gives a sound, finite result for -inf, so that programs rely on that."""
     LOGARITHM = auto()
     UPDATES = auto()
     """It is an optimizer's step."""
@@ -125,7 +127,7 @@ _ZERO_AND_ONE = Trait.KEEPS_ZERO | Trait.KEEPS_ONE
 _ONE_AND_SIGN = Trait.KEEPS_ONE | Trait.KEEPS_SIGN
 _OFFSET = _ONE_AND_SIGN | Trait.TAKES_AN_EPSILON
 _TOTAL = Trait.ADDS | Trait.FOLDS | Trait.KEEPS_SIGN
-_EXTREME = Trait.FOLDS | _ONE_AND_SIGN
+_EXTREME = Trait.FOLDS | Trait.TAMES | _ONE_AND_SIGN
 
 _TABLE = (
     # Its settings may still tell how it rounds. `normalizes` marks a batch norm or its like. A
@@ -141,7 +143,7 @@ _TABLE = (
     _elementwise("abs", shows="x", traits=_ZERO_AND_ONE),  # of a complex number it can overflow
     _elementwise("cast", decides=True, traits=Trait.CONVERTS | _ONE_AND_SIGN),
     Op("requantize", "x", decides=True),  # from floats to levels, or back
-    _elementwise("exp"),
+    _elementwise("exp", traits=Trait.TAMES),
     _elementwise("log", shows="x", traits=Trait.LOGARITHM),
     _elementwise("log1p", shows="x", traits=Trait.LOGARITHM),
     _elementwise("sqrt", shows="x", traits=Trait.KEEPS_ZERO),
@@ -167,10 +169,10 @@ _TABLE = (
     Op("prod", "x", Flow.REDUCE, traits=Trait.MULTIPLIES),
     Op("norm", "x", Flow.REDUCE, traits=Trait.FOLDS),
     Op("extreme", "x", Flow.REDUCE, all_outputs=True, decides=True, traits=_EXTREME),
-    Op("logsumexp", "x", Flow.REDUCE),
+    Op("logsumexp", "x", Flow.REDUCE, traits=Trait.TAMES),
     Op("variance", "x", Flow.REDUCE, all_outputs=True),
     Op("accumulate", "x", Flow.ALONG),
-    Op("softmax", "x", Flow.ALONG, traits=Trait.RESCALES),
+    Op("softmax", "x", Flow.ALONG, traits=Trait.RESCALES | Trait.TAMES),
     Op("layer_norm", "x scale bias", Flow.ALONG, shows="x scale bias", traits=Trait.RESCALES),
     Op("attention", "x* mask"),
     # Losses. Classes lie along `axes`, and a label that equals `ignored` does not count.

@@ -1,8 +1,9 @@
 """The answer to `why`."""
 
+import posixpath
 import textwrap
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 
 from graphdbg.analysis.elements import value_of
 from graphdbg.analysis.nan.because.links import BecauseLink
@@ -37,6 +38,7 @@ _MOST_HARMLESS = 6
 _MOST_ALIKE = 2
 _LONGEST_MESSAGE = 300
 _PATH_ENDS = 5
+_LONGEST_SHARED_SCOPE = 30
 
 
 def _name(shown: Run, run: Run, name: str) -> Span:
@@ -213,6 +215,16 @@ def _trend_lines(report: Report, finding: Finding, operand: OpInput) -> list[Lin
     return [line(link, f"  {statistic} " if spread else "  ", _from_to(points, values))]
 
 
+def _abbreviated(names: Sequence[Span]) -> list[Span]:
+    """Leaves out a long scope that a name shares with the one before it."""
+    spans = list(names[:1])
+    for before, name in pairwise(names):
+        shared = posixpath.commonprefix([before.text, name.text]).rpartition("/")[0]
+        is_long = len(shared) > _LONGEST_SHARED_SCOPE
+        spans.append(name._replace(text=f"...{name.text[len(shared) :]}") if is_long else name)
+    return spans
+
+
 def _path_line(finding: Finding, shown: Run) -> Line:
     path = finding.origin.path
     long = len(path) > 2 * _PATH_ENDS + 1
@@ -226,7 +238,7 @@ def _path_line(finding: Finding, shown: Run) -> Line:
             name = name._replace(text=f"{name.text} in run #{run.number}")
         spans.append(name)
         previous = run
-    return joined(spans, " > ")
+    return joined(_abbreviated(spans), " > ")
 
 
 def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
@@ -240,7 +252,12 @@ def _harmless_lines(diagnosis: Diagnosis) -> list[Line]:
     links = [Span(each.tensor_name, "name", print_link(run, each)) for each in shown]
     more = and_more(len(records) - len(shown))
     return [
-        line(Span("Harmless ", "good"), "(they reach no result or variable): ", joined(links), more)
+        line(
+            Span("Harmless ", "good"),
+            "(they reach no result or variable): ",
+            joined(_abbreviated(links)),
+            more,
+        )
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
-from graphdbg.analysis.elements import is_a_literal
+from graphdbg.analysis.elements import Operation, is_a_literal
 from graphdbg.analysis.nan.blame.judgement import Judgement
 from graphdbg.analysis.nan.blame.leaks import leak_of
 from graphdbg.analysis.nan.blame.walk import Earlier, Walk
@@ -20,6 +20,7 @@ from graphdbg.analysis.nan.symptoms.symptom import Harm, Ignored, Symptom, count
 from graphdbg.model.bulk import collector_paused
 from graphdbg.model.graph import Kind
 from graphdbg.model.notes import Note
+from graphdbg.model.ops import Trait
 from graphdbg.model.ordering import grouped, reachable
 from graphdbg.model.run import Run, Skipped, TensorRecord
 
@@ -130,6 +131,7 @@ def traced_back(
             origin = Origin(walk.run, walk.run.records[order], elements, walk.path_from(order))
             origins.append(origin if is_asked else leak_of(origin, walk) or origin)
     ranked = [first for first, *_ in grouped((x.record.node_name, x) for x in origins).values()]
+    ranked = [origin for origin in ranked if not _is_a_bystander(origin)] or ranked
     if run.skipped and not is_asked:
         ranked = [origin for origin in ranked if not _is_cured_by_scaling(origin, run.skipped)]
     ranked.sort(key=lambda origin: (origin.is_unreproduced, _looks_like_a_mask(origin)))
@@ -142,6 +144,18 @@ def harmful_places(run: Run) -> set[int]:
     if run not in _harmful:
         _harmful[run] = diagnose(run).harmful if run.non_finite else set()
     return _harmful[run]
+
+
+def _is_a_bystander(origin: Origin) -> bool:
+    """Whether an infinity meets another origin's NaN, before an op such as exp could tame it."""
+    for met, (run, record) in enumerate(origin.path):
+        if (counts := run.non_finite.get(record.order)) and counts.nan:
+            given = (run.non_finite.get(each.order) for each in Operation(run, record).given)
+            if not (met and any(each and each.nan for each in given)):
+                return False
+            later = (Operation(*each).row for each in origin.path[met:])
+            return any(op.has(Trait.TAMES) for op in later)
+    return False
 
 
 def _looks_like_a_mask(origin: Origin) -> bool:

@@ -47,9 +47,6 @@ class StackedObservers:
             for observer in rest:
                 observer.end(outcome)
 
-    def minds_only_faults(self) -> bool:
-        return False
-
     def __getattr__(self, name: str) -> Callable[..., None]:
         """Any other call goes to both, but a message is given only once."""
         hearing = self._observers[-1:] if name in ("say_once", "report_late") else self._observers

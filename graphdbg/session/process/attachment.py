@@ -120,7 +120,10 @@ class Attachment:
     def _at_exit(self) -> None:
         self._has_failed = self._has_failed or has_crashed()
         self._observer.close_unattended()
-        self.close()
+        try:
+            self.close()
+        except NumericsError as error:  # an adapter may end its last step only as it detaches
+            self._observer.report_late(error)
 
     def __enter__(self) -> Self:
         return self

@@ -102,3 +102,30 @@ def test_the_loss_goes_by_that_name(engine):
     error = caught.value
     assert error.report.startswith("loss is inf in run #1")
     assert graphdbg.open_dump(error.dump_path).latest.tensor("loss") == float("inf")
+
+
+def error_of(made, feeds):
+    with pytest.raises(graphdbg.NumericsError) as caught:
+        graphdbg.guard(tf.Session()).run(made, feeds)
+    return caught.value
+
+
+@pytest.mark.parametrize(("then", "others"), [(tf.exp, []), (tf.identity, ["Log"])])
+def test_an_infinity_beside_a_nan_is_a_fault_only_if_it_would_last(mini, then, others):
+    x = tf.placeholder(tf.float32, [], name="x")
+    answer = error_of(then(tf.sqrt(x) + tf.log(x + 1)), {x: -1}).details
+    found = [each["origin"]["node"] for each in (answer, *answer["other_origins"])]
+    assert found == ["Sqrt", *others]
+
+
+def test_the_square_of_zeros_is_no_empty_mask(mini):
+    x = tf.placeholder(tf.float32, [2], name="x")
+    links = error_of(1 / tf.reduce_sum(x * x), {x: [0, 0]}).details["because"]
+    assert [x["what"] for x in links] == ["Sum is 0, as are all 2 elements that it is made of"]
+
+
+def test_a_path_names_a_long_scope_once(mini):
+    x, scope = tf.placeholder(tf.float32, [], name="x"), "solver/while/body/cond/branch_1/step"
+    with tf.name_scope(scope):
+        made = tf.exp(tf.log(x))
+    assert f"Path    {scope}/Log > .../Exp\n" in error_of(made, {x: -1}).report

@@ -105,6 +105,8 @@ class _Story:
         """Explains a zero product, first by a factor that is zero where the other is not."""
         factors, operation = region.sources(), region.operation
         values = [operation.spread(k) for k, _ in operation.read()]
+        if len({each.uncopied().record for each in factors}) == 1:  # a square, and not a mask
+            self._fold = None
         if len(factors) != 2 or values[0] is None or values[-1] is None:
             return self._zero_from(region, factors)
         alone = [
