@@ -7,7 +7,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -267,6 +267,19 @@ def equation_without_references(
     given = [*jaxpr.consts, *args]
     call = {"call_jaxpr": without_references(jaxpr)}
     return given, new_equation(core.closed_call_p, list(map(atom_of, given)), call)
+
+
+def spelt_out(equation: Any) -> Any:
+    """A library's own primitive is often written in JAX's ops. None if this one is not."""
+    primitive, inputs = equation.primitive, [each.aval for each in equation.invars]
+    if isinstance(primitive.impl, partial) or not is_the_programs(primitive.impl):
+        return None
+    with suppress(Exception):  # such as one that is written in NumPy
+        jaxpr = jax.make_jaxpr(lambda *given: primitive.impl(*given, **equation.params))(*inputs)
+        shapes = [each.aval.shape for each in equation.outvars]
+        is_new = all(each.primitive is not primitive for each in equations_in(jaxpr))
+        return jaxpr if is_new and [each.shape for each in jaxpr.out_avals] == shapes else None
+    return None
 
 
 def has_effects(part: Any) -> bool:

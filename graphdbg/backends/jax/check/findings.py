@@ -1,6 +1,6 @@
 """Turns what the checks of one call have seen into suspects and lost updates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check.hiding_places import Handling, HidingPlace
@@ -49,19 +49,28 @@ def skipped_updates(call: SavedCall, sightings: Sequence[Sighting]) -> list[Upda
     return earlier + [lost] * min(max(int(x.in_a_row.max()) for x in tests), _MOST_UPDATES)
 
 
+def trials_among(
+    call: SavedCall, faults: Collection[int], sightings: Sequence[Sighting], may_go_on: bool
+) -> list[Sighting]:
+    """None count if the call returns a NaN that may be more than a proposal which it rejected."""
+    trials = [each for each in sightings if each.place.purpose is Handling.TRIAL]
+    if not (trials and faults):
+        return trials
+    outline, is_all_lost = call.outline, all(each.is_unbroken.all() for each in trials)
+    if any(outline.results[k] is outline.loss for k in faults):
+        return []
+    # Where some got through, the state must be known, so that it is known to be finite.
+    return trials if (may_go_on if is_all_lost else outline.writes) else []
+
+
 class Rejections:
     """Follows each chain of a sampler from call to call. The one that is stuck longest counts."""
 
     def __init__(self) -> None:
         self._in_a_row: dict[HidingPlace, Array] = {}
 
-    def updates(
-        self, call: SavedCall, sightings: Sequence[Sighting], returns_a_nan: bool
-    ) -> list[Update]:
+    def updates(self, trials: Sequence[Sighting], returns_a_nan: bool) -> list[Update]:
         """Takes each call in turn."""
-        trials = [each for each in sightings if each.place.purpose is Handling.TRIAL]
-        if trials and returns_a_nan and not call.outline.writes:  # that may be a chain's state
-            trials = [each for each in trials if each.is_unbroken.all()]
         earlier, before = self._in_a_row, self._longest()
         self._in_a_row = {
             x.place: x.in_a_row + x.is_unbroken * earlier.get(x.place, 0) for x in trials
@@ -69,7 +78,6 @@ class Rejections:
         now = self._longest()
         if now > before and any(each.is_unbroken.any() for each in trials):
             return [_LOST_TRIAL] * min(now - before, _MOST_UPDATES)
-        # A sampler may return what it has rejected, beside a state that is known to be finite.
         excuse = [_LOST_TRIAL] if returns_a_nan else []
         return [*excuse, GOOD, *[_LOST_TRIAL] * min(now, _MOST_UPDATES)] if trials else []
 

@@ -102,7 +102,7 @@ class _Trials:
             if each.op_type not in ("select_n", "cond") or each.context.is_in_a_derivative:
                 continue
             for verdict, *options in (x.sources for x in each.outputs if x.holds_floats):
-                proposals = [x for x in options if not _is_an_earlier_value(x)]
+                proposals = [x for x in options if not _is_an_earlier_value(x, each)]
                 if proposals and len(proposals) < len(options):
                     if verdict not in cones:
                         cones[verdict] = reachable([verdict], _in_this_iteration)
@@ -118,10 +118,12 @@ class _Trials:
         return not reachable([judged], _in_this_iteration).isdisjoint(proposals)
 
 
-def _is_an_earlier_value(value: Value) -> bool:
+def _is_an_earlier_value(value: Value, choice: Instruction) -> bool:
+    """After its loop, a carry is something new."""
     while value.instruction.op_type in REARRANGING and len(value.sources) == 1:
         value = value.sources[0]
-    return value.instruction.op_type in ("argument", "carry", "scan_slice")
+    op_type, loop = value.instruction.op_type, value.instruction.context.owner
+    return op_type == "argument" or (op_type in ("carry", "scan_slice") and loop in choice.owners)
 
 
 def _in_this_iteration(value: Value) -> Sequence[Value]:

@@ -132,6 +132,8 @@ class Flattener:
         name, parameters = equation.primitive.name, equation.params
         if name in _CHANGE_NO_VALUE or _is_an_idle_cast(equation):
             return given
+        if name == "select_n" and all(len(set(each[1:])) == 1 for each in given):
+            return [each[-1:] for each in given]  # `vmap` gives a `cond` its operands so
         if name in _CALLED:
             scope = (
                 parameters["name"].strip("_<>")
@@ -149,6 +151,8 @@ class Flattener:
             return self._shard_map(parameters, lanes, given)
         if lanes[0].place and (name == "axis_index" or name in shards.COLLECTIVES):
             return [self._collective(equation, lane, lanes, given) for lane in lanes]
+        if jaxpr := private.spelt_out(equation):
+            return self._inline(jaxpr, lanes, given)
         control = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name)
         if control and len(lanes) > 1 and _has_collectives(equation):
             return control(equation, lanes, given)

@@ -25,11 +25,20 @@ def link_gradients(instructions: Sequence[Instruction], tracebacks: Tracebacks) 
         keys = tracebacks.keys(each.context)
         sought = () if each in primal else keys[:1] if each.context.is_recomputed else keys
         candidates = next(filter(None, map(written_at.get, sought)), None)
+        # One place has one op. JAX leaves others there, unused, in a second derivative.
+        if not candidates and keys and not tracebacks.is_in_a_rule(each.context):
+            candidates = [x for x in written_at.get(keys[0], [])[-1:] if _are_unlike(x, each)]
         if candidates:
             each.forward = _likeliest(each, candidates, order)
         elif not each.context.is_transposed and each.op_type not in _PLUMBING:
             for key in keys:
                 written_at.setdefault(key, []).append(each)
+
+
+def _are_unlike(*ops: Instruction) -> bool:
+    """`vmap` adds ops that only move elements about."""
+    is_arithmetic = all(each.meaning.op.makes_faults and each.apply for each in ops)
+    return is_arithmetic and len({each.op_type for each in ops}) > 1
 
 
 def _primal(instructions: Sequence[Instruction]) -> set[Instruction]:

@@ -13,7 +13,7 @@ from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check import findings
 from graphdbg.backends.jax.check.hiding_places import Handling
 from graphdbg.backends.jax.check.lookouts import Sighting
-from graphdbg.backends.jax.check.recovery import Recovery
+from graphdbg.backends.jax.check.recovery import Recovery, is_a_score
 from graphdbg.backends.jax.replay.recipe import JaxRecipe
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import NOTHING, Needs
@@ -141,7 +141,9 @@ class JaxCall(Execution, DirectCall):
     ) -> Reading:
         saved, series, faults = self.saved, self.series, self.faults
         suspects = findings.suspects_among(saved, faults, sightings)
-        rejections = series.rejections.updates(saved, sightings, bool(faults))
+        may_go_on = bool(faults) and (not self.ready or is_in_a_loop())
+        trials = findings.trials_among(saved, faults, sightings, may_go_on)
+        rejections = series.rejections.updates(trials, bool(faults))
         updates = findings.skipped_updates(saved, sightings) or rejections
         if not updates:
             suspects, updates = series.recovery.judge(saved, suspects, self._may_be_dropped())
@@ -159,23 +161,23 @@ class JaxCall(Execution, DirectCall):
         )
 
     def _may_be_dropped(self) -> bool:
-        """Whether it is a training step whose bad results the program is still free to drop."""
-        if not (self.faults and self.is_only_guarded):
+        """Whether it has bad results that a loop of the program's is still free to drop."""
+        if not (self.faults and self.is_only_guarded) or self.saved.outline.is_of_keras:
             return False
         outline, following = self.saved.outline, set(map(id, self._following))
         pairs = zip(outline.results, self.saved.results, strict=True)
         taken = {x for x, y in pairs if id(y) in following}.union(outline.left_behind)
-        if not outline.has_gradients or outline.is_of_keras:
+        is_fed_back = any(outline.results[k] in taken for k in self.faults)
+        if is_fed_back or (outline.writes and taken.issuperset(outline.writes)):
             return False
-        if any(outline.results[k] in taken for k in self.faults) or (
-            outline.writes and taken.issuperset(outline.writes)
-        ):
-            return False
-        if not self.ready or self.observer in everywhere:
-            return not self.ready or is_in_a_loop()
         # A stand-in has no end at which to raise, so it waits only for a loop that may well act.
-        may_be_called_once = self.series.calls == 1
-        return not may_be_called_once and is_in_a_loop(that_branches=bool(outline.writes))
+        has_an_end = self.observer in everywhere
+        if self.series.calls == 1 and not has_an_end:
+            return False
+        if not outline.has_gradients:
+            is_tried = self.series.recovery.has_recovered or is_in_a_loop(that_branches=True)
+            return is_tried and is_a_score(outline)
+        return not self.ready or is_in_a_loop(that_branches=bool(outline.writes) and not has_an_end)
 
     def recipe(self, error: Exception | None) -> Recipe:
         return JaxRecipe(self.saved, self.needs, error)

@@ -169,3 +169,13 @@ def test_a_scaler_that_stays_at_its_minimum_is_a_fault():
 def test_an_overflow_that_is_applied_is_a_fault():
     with pytest.raises(graphdbg.NumericsError, match=r"(?s)run #1\b.*overflows float16"):
         train_in_float16(squared, skips=False)
+
+
+def test_a_scan_that_loses_all_its_later_updates_is_a_fault():
+    step, state = SKIPPING["apply_if_finite"]()
+
+    def steps(params, state, batches):
+        return *lax.scan(lambda x, y: (step(*x, y)[:2], None), (params, state), batches)[0], None
+
+    with pytest.raises(graphdbg.NumericsError, match=r"(?s)run #1\b.*sqrt is singular"):
+        train(steps, state, [np.stack([GOOD] * 5 + [SINGULAR] * 35)])

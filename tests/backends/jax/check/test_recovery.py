@@ -31,8 +31,24 @@ def dropping_the_results(batches):
     step, weights = jax.jit(plain_step), jnp.ones(2)
     for x in batches:
         new, loss = step(weights, x)
-        if not math.isnan(loss):
+        if loss < 99:
             weights = new
+
+
+def choosing_with_no_branch(batches):
+    step, weights = jax.jit(plain_step), jnp.ones(2)
+    for x in batches:
+        new, loss = step(weights, x)
+        weights = jnp.where(loss == loss, new, weights)
+
+
+def rolling_back(batches):
+    step, weights = jax.jit(plain_step, donate_argnums=0), jnp.ones(2)
+    for x in batches:
+        checkpoint = np.array(weights)
+        weights, loss = step(weights, x)
+        if str(loss) == "nan":
+            weights = jnp.array(checkpoint)
 
 
 def without_jit(batches):
@@ -65,7 +81,15 @@ def in_a_plain_function(batches):
 
 
 @pytest.mark.parametrize(
-    "train", [dropping_the_results, without_jit, in_two_calls, in_a_plain_function]
+    "train",
+    [
+        dropping_the_results,
+        choosing_with_no_branch,
+        rolling_back,
+        without_jit,
+        in_two_calls,
+        in_a_plain_function,
+    ],
 )
 def test_it_is_stopped_only_if_it_does_not_recover(train, capsys):
     def watched(batches):
@@ -75,8 +99,9 @@ def test_it_is_stopped_only_if_it_does_not_recover(train, capsys):
     watched([BAD, GOOD, GOOD, BAD, BAD, GOOD, BAD])
     said = capsys.readouterr().err
     assert said.count("graphdbg:") == 1 and "square root of a negative number" in said
-    with pytest.raises(graphdbg.NumericsError, match="32 times in a row") as raised:
-        watched([GOOD] + [BAD] * 40)
+    with pytest.raises(graphdbg.NumericsError, match=r"run #[23]\b") as raised:
+        watched(batches := iter([GOOD] + [BAD] * 40))
+    assert 6 <= len(list(batches)) <= 8
     assert blamed(raised.value).endswith("# the root")
 
 
@@ -88,4 +113,39 @@ def test_a_loop_that_only_notices_the_nan_is_stopped_at_its_origin(leaves):
             weights, loss = step(weights, x)
             if math.isnan(loss) and leaves:
                 break
+    assert blamed(raised.value).endswith("# the root")
+
+
+def test_a_nan_that_waits_in_a_sum_of_gradients_keeps_its_origin(capsys):
+    gradient_of, weights = jax.jit(jax.grad(loss_of)), jnp.ones(2)
+    with pytest.raises(graphdbg.NumericsError, match=r"run #4\b") as raised, graphdbg.guard():
+        for batches in ([GOOD] * 3, [BAD, GOOD, GOOD], [GOOD] * 3):
+            weights -= sum(gradient_of(weights, x) for x in batches) / 100
+    assert blamed(raised.value).endswith("# the root") and "skipped" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_nan_loss_with_finite_gradients_is_excused_only_by_a_skip(skips):
+    step, weights = jax.jit(jax.value_and_grad(lambda w, x: jnp.log(w * x).sum())), jnp.ones(2)
+    ending = nullcontext() if skips else pytest.raises(graphdbg.NumericsError, match=r"run #2\b")
+    with ending, graphdbg.guard():
+        for x in (GOOD, BAD, GOOD, GOOD):
+            loss, gradient = step(weights, x)
+            if loss > -9 or not skips:
+                weights -= gradient / 100
+    assert not skips or weights[0] == pytest.approx(0.97, abs=1e-3)
+
+
+def test_a_sampler_in_python_is_stopped_only_if_every_proposal_is_nan(capsys):
+    def sample(jumps):
+        density, x = jax.jit(lambda x: loss_of(1, x)), 1.0
+        with graphdbg.guard():
+            for jump in jumps:
+                if density(x + jump) > 0:
+                    x += jump
+        return x
+
+    assert sample([1, -99, -99] * 9) == 10 and not capsys.readouterr().err
+    with pytest.raises(graphdbg.NumericsError) as raised:
+        sample([1, -99, 1] + [-99] * 40)
     assert blamed(raised.value).endswith("# the root")

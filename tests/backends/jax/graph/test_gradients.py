@@ -123,3 +123,20 @@ def test_the_rule_of_one_of_jaxs_functions_is_put_down_to_that_function():
 
     error, _ = fault_of(jax.grad(solved), 0.0)
     assert "the gradient of odeint" in error.report, error.report
+
+
+def test_the_constants_inside_a_test_of_finiteness_are_never_listed():
+    def step(x):
+        kept = jnp.isfinite(x) & ~jnp.isinf(x) & ~jnp.isneginf(x) & (abs(x) < jnp.inf)
+        return jnp.log(jnp.nan_to_num(x) * kept) + jax.nn.logsumexp(x) + jnp.nanmax(x)
+
+    error, _ = fault_of(step, ZERO)
+    assert "Harmless" not in error.report and not error.details["other_origins"]
+
+
+def test_a_fault_in_a_second_derivative_is_told_once_and_names_its_op():
+    def slope(w):
+        return jax.vmap(jax.grad(lambda x: abs(w * x) ** 1.5))(ZERO).sum()
+
+    error, _ = fault_of(jax.grad(slope), 2.0)
+    assert "the gradient of pow is singular" in error.report and not error.details["other_origins"]

@@ -6,6 +6,7 @@ import pytest
 from jax import numpy as jnp
 
 import graphdbg
+from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.replay import saved_call
 from tests.backends.jax.support import blamed
 
@@ -56,15 +57,33 @@ def test_a_batch_that_shares_a_refilled_buffer_is_replayed_as_it_was():
     assert blamed(raised.value).endswith("# the log")
 
 
-def test_small_donated_arrays_come_back_from_their_packs():
-    def advance(state, x):
-        return jax.tree.map(lambda each: each + 1, state), jnp.log(x)
+def advance(state, x):
+    return jax.tree.map(lambda each: each + 1, state), jnp.log(x)
 
-    state = {"a": jnp.zeros(2), "b": jnp.ones(2), "c": jnp.int32(3), "d": jnp.int32(5)}
+
+@pytest.mark.parametrize("count", [3, 6, 7, 8])
+def test_a_small_donated_state_is_seldom_copied_and_comes_back_exactly(count, monkeypatch):
+    monkeypatch.setattr(saved_call, "MOST_REPEATS", 4)
+    copies, copy = [], arrays._copies
+    monkeypatch.setattr(arrays, "_copies", lambda x: copies.append(1) or copy(x))
+    state, batch = {"a": jnp.zeros(2), "b": jnp.int32(3)}, np.ones((), np.float32)
     guarded = graphdbg.guard(jax.jit(advance, donate_argnums=0))
+    for _ in range(count):
+        state, _ = guarded(state, batch)
+    assert len(copies) == (3 if count < 7 else 4)
+    batch[...] = -1
     with pytest.raises(graphdbg.NumericsError) as raised:
-        for x in (1.0, 1.0, -1.0, 1.0):
-            state, _ = guarded(state, x)
+        for _ in range(2):
+            state, _ = guarded(state, batch)
     run = graphdbg.open_dump(raised.value.dump_path).latest
-    assert [run.tensor(f"state/{x}").tolist() for x in "abcd"] == [[2, 2], [3, 3], 5, 7]
-    assert run.tensor("result/0/b").tolist() == [4, 4]
+    assert [run.tensor(f"state/{x}").tolist() for x in "ab"] == [[count] * 2, count + 3]
+    assert run.tensor("result/0/a").tolist() == state["a"].tolist() == [count + 1] * 2
+
+
+def test_steps_that_do_not_repeat_exactly_are_not_passed_off_as_the_real_ones(monkeypatch):
+    again = private.call_again
+    monkeypatch.setattr(private, "call_again", lambda *x: [y + 1e-3 for y in again(*x)])
+    guarded, state = graphdbg.guard(jax.jit(advance, donate_argnums=0)), jnp.zeros(2)
+    with pytest.raises(graphdbg.NumericsError, match="did not repeat exactly"):
+        for x in np.float32([1, 1, 1, 1, 1, -1, 1]):
+            state, _ = guarded(state, x)
