@@ -7,7 +7,7 @@ inside one. Those calls go into the *call log*, with the random state and the bu
 began from. The log names activations without holding them, and forgets when it grows too large.
 
 Hearing a call costs more than a small op does, so three things spare small loops: a method of a
-distribution is one call, a loop that fills a tensor is skipped, and an evaluation's step is put off.
+distribution is one call, a loop that fills a tensor is skipped, and an evaluation's step waits.
 
 `step.py` takes one step through its life. `check/` looks at the losses and gradients before an
 update, and at the state after it. A checkpoint shows the observer a fault at once, so that it can

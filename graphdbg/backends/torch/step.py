@@ -213,21 +213,9 @@ class Step:
         losses = self.checker.note_backward(given, entry.stack, is_trial=not trains)
         entry.losses = [each.slot for each in losses]
 
-    def looking_before_hooks(self) -> ExitStack:
-        """Around a backward pass. A hook may clean a weight's gradient, where no mode hears it."""
-
-        def look(hook: Any, gradient: Any) -> Any:
-            with self.internal():
-                self.checker.note_hooked_gradient(gradient)
-            return hook(gradient)
-
-        undoing = ExitStack()
+    def note_hooked_gradient(self, gradient: Any) -> None:
         with self.internal():
-            for hooks in filter(None, map(private.hooks_of, self._log.weights())):
-                key, first = next(iter(hooks.items()))
-                hooks[key] = partial(look, first)
-                undoing.callback(_put_back, hooks, key, first)
-        return undoing
+            self.checker.note_hooked_gradient(gradient)
 
     def note_update_in_backward(self, optimizer: Any, frame: FrameType) -> None:
         """No replay can be made in the midst of a backward pass, so a fault waits for its end."""
@@ -442,11 +430,6 @@ class Step:
             model=model,
             gradient_norms=lambda: checker.norms.leaps(record.names(findings).of),
         )
-
-
-def _put_back(hooks: dict[int, Any], key: int, hook: Any) -> None:
-    if key in hooks:  # it may have removed itself
-        hooks[key] = hook
 
 
 def _is_idle(step: OptimizerStep, weights: Sequence[Any]) -> bool:

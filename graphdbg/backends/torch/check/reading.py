@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.outcome import Role, Suspect
 from graphdbg.backends.torch.check.candidates import (
     STATE_PURPOSES,
@@ -37,7 +38,9 @@ def name_of(candidate: Candidate, names: Names) -> str:
 def suspects_in(findings: Findings, record: StepRecord) -> list[Suspect]:
     found: dict[str, Suspect] = {}
     if findings.suspects:
-        names = record.names(findings)
+        names = Names((), (), (), ())
+        with Trouble():  # a fault must be reported even if its tensor cannot be named
+            names = record.names(findings)
         for each in findings.suspects:
             name, role = name_of(each, names), _ROLES.get(each.purpose, Role.RESULT)
             found[name] = Suspect(name, role, None if role is Role.HIDING_PLACE else each.faults)

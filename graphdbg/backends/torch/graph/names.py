@@ -5,6 +5,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from graphdbg.backends.shared.callers import DISGUISED
 from graphdbg.backends.shared.stacks import locals_of, owner_of
@@ -45,7 +46,7 @@ class Names:
         owned = set(map(id, loose))
         reach = list(in_reach)
         # `issubclass`, since asking a lazy object for its `__class__` may run code.
-        named = [(name, x) for name, x in reach if issubclass(type(x), torch.nn.Module)]
+        named = [(name, x) for name, x in reach if issubclass(type(x), Module)]
         known = {_key(module): name for name, module in reversed(named)}
         modules = {_key(each): each for each in roots}
         used = {_key(part) for root in modules.values() for part in root.modules()}
@@ -84,11 +85,13 @@ class Names:
         return self.tensors.setdefault(id(tensor), name)
 
     def _add_module(self, root: Any, prefix: str) -> None:
-        for path, module in root.named_modules(prefix=prefix):
+        """Through `Module`'s own methods, since libraries override them with other arguments."""
+        for path, module in Module.named_modules(root, prefix=prefix):
             self._paths.setdefault(_key(module), _plain(path))
-        for name, tensor in [*root.named_parameters(prefix), *root.named_buffers(prefix)]:
+        parameters = list(Module.named_parameters(root, prefix, remove_duplicate=False))
+        for name, tensor in [*parameters, *Module.named_buffers(root, prefix)]:
             self._add(tensor, _plain(name))
-        for name, tensor in root.named_parameters(prefix, remove_duplicate=False):
+        for name, tensor in parameters:
             if _plain(name) != self.tensors[id(tensor)] and not layers.are_in_use():
                 self.second_names.setdefault(id(tensor), (_plain(name),))
 

@@ -1,5 +1,6 @@
 """Logs the modules, graphs and backward passes that one thread calls, one step at a time."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from graphdbg.backends.torch.intercept.function_mode import (
     silently,
     thread,
 )
+from graphdbg.backends.torch.intercept.hooks import looking_before_hooks
 from graphdbg.backends.torch.intercept.inline_logger import TRANSFORMS, InlineLogger, takes_a_weight
 from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
 from graphdbg.backends.torch.intercept.patches import CompiledGraph
@@ -187,7 +189,7 @@ class CallLogger(InlineLogger):
         return batch
 
     def on_backward(self, _: None, heard: Heard) -> Any:
-        step, entry = self.step_for_backward(), None
+        step, entry, looking = self.step_for_backward(), None, ExitStack()
         if step is None:
             return self.paused(heard)
         with step.internal():
@@ -198,8 +200,9 @@ class CallLogger(InlineLogger):
             self.earlier.trained.update({x.callee for x in reached if x.kind in _MODELS})
             if any(step.made_unheard(held) for each in reached for held in each.held):
                 step.trace_from_now(_STRAY, is_late=True)
+            looking = looking_before_hooks(self.log.weights(), step.note_hooked_gradient)
         try:
-            with step.looking_before_hooks():
+            with looking:
                 result = self._run(entry, heard)
         finally:
             thread.backward_passes += self.is_outermost

@@ -34,6 +34,7 @@ from graphdbg.backends.torch.intercept.function_mode import (
     repair_after_interrupt,
 )
 from graphdbg.backends.torch.intercept.function_traits import Traits, known, traits_of
+from graphdbg.backends.torch.intercept.hooks import LoggedHook
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.step import Step
 
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
 
 TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
 _TO_CPU = torch.Tensor.cpu
-_HOOK = "a hook is put on a tensor outside any module"
 
 
 class InlineLogger(PausableMode):
@@ -131,12 +131,13 @@ class InlineLogger(PausableMode):
             self.before_forward(None, Heard(function, args, kwargs, frame))
         step, entry = self.late_step() if traits.tests else self.step, None
         written: Sequence[External] = ()
+        given = args or tuple(kwargs.values())  # `nn.init` passes its tensor by keyword
         try:
-            if step or self.is_glancing or self.logs_between_steps(traits, args):
+            if step or self.is_glancing or self.logs_between_steps(traits, given):
                 drawn = RandomState(with_others=False) if traits.may_draw else None
                 entry = log.add(function, args, kwargs, frame, environment(has_grad, drawn))
                 if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
-                    written = self._before_write(entry, traits, args, kwargs)
+                    written = self._before_write(entry, traits, given, kwargs)
         except Exception as trouble:
             self._note_trouble(trouble)
         if step and entry and (written or traits.tests or entry.lineage & GRADIENTS):
@@ -204,7 +205,10 @@ class InlineLogger(PausableMode):
         if step and private.in_function_transform():
             step.trace_from_now(TRANSFORMS, is_late=False)
         elif step and job == "hooks" and self.log.made(args[0]):
-            step.trace_from_now(_HOOK, is_late=True)
+            hook = LoggedHook(args[1])
+            heard = heard._replace(args=(args[0], hook))
+            with step.internal():
+                self.log.add(hook.register_again, args[:1], None, frame, environment(True, None))
         result = self.paused(heard)
         if step and job == "talks":
             step.note_exchange()

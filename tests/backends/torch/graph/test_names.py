@@ -39,3 +39,13 @@ def test_a_weight_and_a_constant_that_no_module_has():
 
     run = graphdbg.open_dump(fault_of(program).dump_path).latest
     assert run.tensor("pose").tolist() == run.tensor("goal").tolist() == [1, 0]
+
+
+def test_a_module_that_lists_its_weights_in_a_way_of_its_own():
+    class Loss(nn.Linear):
+        def named_parameters(self, prefix="", recurse=True):
+            yield from super().named_parameters(prefix, recurse)
+
+    error = fault_of(lambda: Loss(2, 2)(torch.ones(2)).mul(0).sqrt().sum().backward())
+    assert "weight/grad" in error.report and error.details["origin"]["op_type"] == "div"
+    assert "too large" not in error.report  # the layer's initialisation is no part of the step
