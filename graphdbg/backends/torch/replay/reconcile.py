@@ -164,7 +164,7 @@ class Symptoms:
             if each.purpose is Purpose.UPDATED and not self._record.live:
                 continue  # it gets a node of its own
             if each.purpose is Purpose.GRADIENT:
-                is_shown = self._shows_a_gradient or self._traced.skipped_backward
+                is_shown = self._shows_a_gradient or any(x.faults for x in self._traced.losses)
             elif each.purpose in (Purpose.LOSS, Purpose.RESULT, Purpose.TRIED):
                 replayed = shown[0].faults if shown else None
                 agrees = verdict(each.faults, replayed) is Agreement.AGREES

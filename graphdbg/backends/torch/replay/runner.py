@@ -224,8 +224,7 @@ class Replay:
         if self._manner.spares_the_loss:
             self._tracer.retention.spare_terms_of(losses)
         if self._is_large and retention.check(losses):
-            traced.skipped_backward = True  # its gradients would all be NaN, and say nothing more
-            return False
+            return False  # its gradients would all be NaN, and say nothing more
         self._went_backward = True
         nodes = (each.grad_fn for each in roots if getattr(each, "grad_fn", None))
         graph = reachable(nodes, lambda node: (each for each, _ in node.next_functions if each))

@@ -32,7 +32,7 @@ class Traced:
         """Results of compiled code that are not finite, although its eager form's were."""
         self.questions: list[Event] = []
         """Of Python code outside any module, which no op need stand for."""
-        self.skipped_backward = self.has_allocated = False
+        self.has_allocated = False
         self.notes: list[str] = []
         self.symptoms: Any = None
 
