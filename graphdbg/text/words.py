@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from graphdbg.model.graph import scope_in_name
 from graphdbg.model.history import LOSS
 from graphdbg.model.run import Run, TensorRecord
 from graphdbg.model.values import NonFinite
@@ -83,5 +84,6 @@ def usual_name(run: Run, record: TensorRecord) -> str:
     if name not in (aliases.get(LOSS), aliases.get(run.loss or "", run.loss)):
         return name
     own = next((alias for alias, tensor in aliases.items() if tensor == name), None)
-    is_named = LOSS in name.lower() or not run.graph.nodes[record.node_name].is_unnamed
+    node = run.graph.nodes[record.node_name]
+    is_named = LOSS in scope_in_name(node) or not node.is_unnamed
     return own or (name if is_named or f"{LOSS}:0" in run.by_name else LOSS)

@@ -83,6 +83,8 @@ def _division(facts: Facts, top: str | None = "x", bottom: str = "y") -> Cause |
     dividend = 1.0 if top is None else facts[top]
     if math.isinf(dividend) and math.isinf(facts[bottom]):
         return Cause(Code.INFINITIES_MET, "inf / inf", FINITE_MASK)
+    if 0 < abs(facts[bottom]) < 1 / max(abs(dividend), 1):  # the divisor is the more extreme
+        return _overflow(facts, f"keep the divisor away from zero: it is {facts[bottom]:.3g}")
     if facts[bottom] != 0:
         return None
     suspect = (bottom, Defect.ZERO)

@@ -143,3 +143,8 @@ def test_uninitialised_memory():
     assert "uninitialised memory" in cause(layer, torch.ones(6))
     layer.weight.data = torch.tensor([[0, 0.5, NAN, 0, -1, 2]])
     assert "uninitialised" not in cause(layer, torch.ones(6))
+
+
+def test_an_overflow_by_a_tiny_divisor_is_put_down_to_the_divisor():
+    assert "divisor away from zero" in fault(torch.div, 2.0, 1e-44).details["remedy"]
+    assert "scale the inputs down" in fault(torch.div, 3e38, 0.5).details["remedy"]
