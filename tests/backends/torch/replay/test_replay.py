@@ -95,6 +95,23 @@ def test_a_fault_that_it_does_not_show_is_blamed_on_nothing():
     assert "division by zero" in fault_in(model, torch.ones(2), trace=True).report
 
 
+class Unrolled(nn.Linear):
+    def forward(self, x):
+        return x @ self.history[-1][0]
+
+
+def test_a_module_that_keeps_its_updated_weights_in_a_list():
+    def step(model):
+        model.history = [[model.weight]]
+        for number in range(3):
+            loss = (model(torch.ones(2)) * (number != 2)).square().sum().sqrt()  # origin
+            (gradient,) = torch.autograd.grad(loss, model.history[-1], create_graph=True)
+            model.history.append([model.history[-1][0] - 0.1 * gradient])
+        model(torch.ones(2)).sum().backward()
+
+    assert_blames_the_mark(fault_in(step, Unrolled(2, 2)))
+
+
 class Cache:
     def __init__(self):
         self.layers = [Layer()]

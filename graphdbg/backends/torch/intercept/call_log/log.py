@@ -291,7 +291,7 @@ class CallLog:
             if kind is CallKind.MODULE:
                 snapshot = self._latest.get(id(callee))
                 if snapshot is None or not snapshot.still_holds():
-                    keep = partial(self._keep, entry, heard.frame)
+                    keep = partial(self._keep_if_known, entry, heard.frame)
                     snapshot = self._latest[id(callee)] = ModuleSnapshot(callee, self.hold, keep)
                     entry.size += snapshot.size
                     self._own_bytes += snapshot.size
@@ -335,6 +335,11 @@ class CallLog:
             elif made.entry.awaits_backward:
                 entry.awaits_backward = entry.environment.has_grad
         return made
+
+    def _keep_if_known(self, entry: Entry, frame: FrameType, tensor: Any) -> Any:
+        """A module may have put activations aside, which are of no use to a replay."""
+        is_known = tensor.is_leaf or self.made(tensor)
+        return self._keep(entry, frame, tensor) if is_known else tensor
 
     def _keep_external(self, entry: Entry, tensor: Any) -> External:
         held = self.hold(tensor)

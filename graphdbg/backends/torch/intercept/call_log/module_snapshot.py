@@ -10,10 +10,12 @@ import torch
 
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.integrations import layers
+from graphdbg.backends.torch.intercept.call_log.arguments import thaw
 from graphdbg.backends.torch.intercept.call_log.environment import GENERATOR_TYPES, saved_state
 
 _Tensor = torch.Tensor
-_CHANGING_TYPES = GENERATOR_TYPES | {_Tensor}
+_CHANGING_TYPES = GENERATOR_TYPES | {_Tensor, list}
+_LONGEST_LIST = 64
 _BYTES_PER_MODULE = 800
 _CONTAINERS = (list, dict, set)
 
@@ -22,7 +24,7 @@ class _OwnTensors(NamedTuple):
     buffers: dict[str, Any]
     """What `hold` gave for each."""
     tensors: dict[str, Any]
-    """Likewise, for plain attributes."""
+    """Likewise for plain attributes, and copies of short lists."""
 
 
 _NONE_HELD = _OwnTensors({}, {})
@@ -32,7 +34,10 @@ class ModuleSnapshot:
     """It is made for each generated token, so a module with no tensor to hold costs one copy."""
 
     def __init__(self, root: Any, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> None:
-        """`hold` is given its lasting tensors, and `keep` those that stand in for weights."""
+        """`hold` is given its lasting tensors, and `keep` those that may stand in for weights.
+
+        What `keep` does not know, it gives back.
+        """
         self.root = root
         self._generators: list[Callable[[], None]] = []
         self.held: list[Any] = []
@@ -49,6 +54,10 @@ class ModuleSnapshot:
                     {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
                 )
                 self.held += [*own.buffers.values(), *own.tensors.values()]
+                lists = (pair for pair in attributes.items() if type(pair[1]) is list)
+                own.tensors.update(
+                    (n, _copied(x, keep)) for n, x in lists if len(x) <= _LONGEST_LIST
+                )
                 drawing = (x for x in attributes.values() if type(x) in GENERATOR_TYPES)
                 self._generators += map(saved_state, drawing)
         # `functional_call` puts other tensors in place of the parameters, for this call only.
@@ -115,13 +124,20 @@ class ModuleSnapshot:
             undoing.callback(_set_attributes, module, vars(module).copy())
             # Copies, so that what the replay appends to a list is dropped with it.
             own = {n: x.copy() if type(x) in _CONTAINERS else x for n, x in attributes.items()}
-            own |= {name: resolve(held) for name, held in plain.items()}
+            own |= {name: thaw(held, resolve) for name, held in plain.items()}
             weights = {
                 name: weight(each) if isinstance(each, _Tensor) else resolve(each)
                 for name, each in (then or parameters).items()
             }
             state = {n: resolve(buffers[n]) if n in buffers else None for n in all_buffers}
             _set_attributes(module, private.with_parts(own, weights, state))
+
+
+def _copied(item: Any, keep: Callable[[Any], Any], depth: int = 2) -> Any:
+    """A learner that unrolls its updates keeps each set of weights in a list."""
+    if type(item) is list and depth and len(item) <= _LONGEST_LIST:
+        return [_copied(each, keep, depth - 1) for each in item]
+    return keep(item) if isinstance(item, _Tensor) and item.requires_grad else item
 
 
 def _with_descendants(root: Any) -> list[Any]:
