@@ -20,6 +20,7 @@ _LAST_TO_BE_COLLECTED = ["tensorflow", "keras", "tf_keras", "jax", "flax.nnx", "
 # With a worker on each core, idle threads that spin would only take time from the other worker.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -23,6 +23,7 @@ def outcomes(tmp_path_factory):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_each_case(outcomes):
     """As one test, since each worker of a parallel run would start the process anew."""
     assert list(outcomes) == re.findall(r"^def (case_\w+)", CASES.read_text(), re.MULTILINE)

@@ -94,6 +94,7 @@ def test_a_fault_is_blamed_on_its_line(part):
     assert_blames_the_mark(fault_of(lambda: loop(network(), "aot_eager", part, bad=2)))
 
 
+@pytest.mark.slow
 def test_inductors_random_numbers():
     """The fault needs one mask in many, which eager code would not draw from the same seed."""
     torch.manual_seed(0)
