@@ -26,8 +26,8 @@ from graphdbg.backends.shared.stacks import locals_of
 Jitted = _jax.PjitFunction
 Array = array.ArrayImpl
 MAKE_JITTED = (pjit, "_cpp_pjit")
-VALUE_AND_GRAD = ((api, "value_and_grad"), (jax, "value_and_grad"))
-"""`jax.grad` calls the first."""
+VALUE_AND_GRAD = (api, "value_and_grad")
+"""A `grad` that was imported by name calls this one."""
 CALLBACKS = ((callback, "pure_callback_impl"), (callback, "io_callback_impl"))
 """What compiled code calls, with the `callback` parameter of the equation as a keyword."""
 TRACE_JITTED = (pjit, "_infer_params")

@@ -17,7 +17,7 @@ _EQUINOX_RESULT = re.compile(r"result/1(?=/|$)")
 
 class WrappedCall(NamedTuple):
     function: Any
-    """The program's own."""
+    """The program's own. None for a module, whose first weights must not be kept alive."""
     names: dict[int, str]
     """By the places of the jitted function's leaves."""
     is_of_equinox: bool
@@ -40,5 +40,6 @@ def call_in(frames: Sequence[FrameType], leaves: Sequence[Any]) -> WrappedCall |
             trees = [*bound.arguments.items(), (getattr(function, "__name__", "model"), function)]
             known = grouped((id(leaf), name) for name, leaf in paths.named_leaves(trees))
             names = {k: known[id(x)].pop(0) for k, x in enumerate(leaves) if known.get(id(x))}
+            function = function if inspect.isfunction(function) else None
             return WrappedCall(function, names, frame.f_globals["__name__"] == "equinox._jit")
     return None

@@ -15,11 +15,10 @@ from graphdbg.backends.jax.check.eager import EagerLookouts
 from graphdbg.backends.jax.check.results import holds_a_fault
 from graphdbg.backends.jax.graph import paths
 from graphdbg.backends.jax.integrations import keras
-from graphdbg.backends.jax.intercept.call import JaxCall, name_of
+from graphdbg.backends.jax.intercept.call import JaxCall
 from graphdbg.backends.jax.intercept.equation_log import EquationLog, Logged
 from graphdbg.backends.jax.replay.logged_program import LoggedProgram
 from graphdbg.backends.jax.replay.saved_call import SavedCall
-from graphdbg.backends.needs import NOTHING
 from graphdbg.backends.outcome import Outcome, Reading, Recipe
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
@@ -30,10 +29,6 @@ MOST_EQUATIONS = 10_000
 MOST_NEW_BYTES = 1 << 25
 """Past either, a function that holds a whole training loop has its log begun anew."""
 _LOOKS_FOR_A_CLEAN_MOMENT = 20
-_NO_OPS = (
-    "{} ran no JAX op on its own thread, so nothing in it was checked. Give graphdbg the function "
-    "that runs the model, or call graphdbg.guard() with no target."
-)
 _BEGUN_ANEW = (
     "The call ran many more ops than these, which are its last. What the earlier ones made is "
     "shown as arguments."
@@ -55,12 +50,6 @@ class EagerCall(JaxCall):
         self._limits, self._unclean_looks = (MOST_EQUATIONS, MOST_NEW_BYTES), 0
         self._notes: list[str] = []
         self._save({}, ())
-
-    def observed(self) -> Any:
-        result = super().observed()
-        if self.needs is not NOTHING and not self.log.has_run_an_op:
-            self.observer.say_once("no ops", _NO_OPS.format(name_of(self._function)))
-        return result
 
     def fetch_names(self) -> Sequence[str]:
         return ["result"]

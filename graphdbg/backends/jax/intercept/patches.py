@@ -67,13 +67,19 @@ def find_runs(observer: Observer) -> Callable[[], None]:
     return undoing.close
 
 
+def _observer_of(function: Any) -> Observer | None:
+    """Of a call that is a run if nothing is tracing it."""
+    observer = _observer()
+    if observer is None or private.is_top_level():
+        return observer
+    if private.is_transforming_eagerly():
+        observer.say_once("transformed", _UNDER_A_TRANSFORMATION.format(name_of(function)))
+    return None
+
+
 def _on_call(function: JittedFunction, twin: Any, args: Any, kwargs: Any) -> Any:
-    if observer := _observer():
-        if private.is_top_level():
-            return function.call(observer, twin, args, kwargs)
-        if private.is_transforming_eagerly():
-            name = name_of(function.definition.function)
-            observer.say_once("transformed", _UNDER_A_TRANSFORMATION.format(name))
+    if observer := _observer_of(function.definition.function):
+        return function.call(observer, twin, args, kwargs)
     return twin(*args, **kwargs)
 
 
@@ -128,24 +134,35 @@ def _patch_stages(undoing: ExitStack) -> None:
 def _as_a_run(function: Any, signed: Any = None) -> Any:
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (observer := _observer()) and private.is_top_level():
+        if observer := _observer_of(function):
             return EagerCall(observer, function, args, kwargs, signed).observed()
         return function(*args, **kwargs)
 
+    call.graphdbg_is_a_run = True  # type: ignore[attr-defined]
     return call
 
 
+def _making_runs(transform: Any, applies_to: Callable[[Any], bool] = callable) -> Any:
+    @wraps(transform)
+    def transformed(fun: Any, *options: Any, **more: Any) -> Any:
+        made = transform(fun, *options, **more)
+        return _as_a_run(made, fun) if applies_to(fun) else made
+
+    return transformed
+
+
+def _is_a_run(function: Any) -> bool:
+    is_jitted = isinstance(function, private.Jitted) and private.is_the_programs(function)
+    return is_jitted or hasattr(function, "graphdbg_is_a_run")
+
+
 def _patch_eager_steps(undoing: ExitStack) -> None:
-    """Outside `jit`, a call of a gradient function is the step, and so is a compiled loop."""
-    original = getattr(*private.VALUE_AND_GRAD[0])
-
-    @wraps(original)
-    def value_and_grad(fun: Any, *options: Any, **more: Any) -> Any:
-        return _as_a_run(original(fun, *options, **more), fun)
-
-    for place in private.VALUE_AND_GRAD:
-        patch(undoing, *place, value_and_grad)
-    for name in ("fori_loop", "scan", "while_loop"):
+    """Outside `jit`, a step is a call of a derivative, a compiled loop, or a `vmap` of a step."""
+    patch(undoing, *private.VALUE_AND_GRAD, _making_runs(getattr(*private.VALUE_AND_GRAD)))
+    for name in ("grad", "hessian", "jacfwd", "jacobian", "jacrev", "value_and_grad"):
+        patch(undoing, jax, name, _making_runs(getattr(jax, name)))
+    patch(undoing, jax, "vmap", _making_runs(jax.vmap, _is_a_run))
+    for name in ("fori_loop", "map", "scan", "while_loop"):
         patch(undoing, jax.lax, name, _as_a_run(getattr(jax.lax, name)))
 
 

@@ -15,11 +15,16 @@ from graphdbg.backends.jax.intercept import patches
 from graphdbg.backends.jax.intercept.call import name_of
 from graphdbg.backends.jax.intercept.eager_call import EagerCall
 from graphdbg.backends.jax.intercept.functions import CompiledFunction, JittedFunction
+from graphdbg.backends.needs import NOTHING
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.stand_in import StandIn
 
+_NO_OPS = (
+    "{} ran no JAX op on its own thread, so nothing in it was checked. Give graphdbg the function "
+    "that runs the model, or call graphdbg.guard() with no target."
+)
 _ONLY_A_PART = (
     "{} is being traced into another function, and such calls are not checked. Give graphdbg the "
     "outermost function, or call graphdbg.guard() with no target."
@@ -85,7 +90,11 @@ class _Function(StandIn):
         return call_from(sys._getframe(), target, *args, **kwargs)
 
     def _graphdbg_run(self, args: Any, kwargs: Any) -> Any:
-        return EagerCall(self._graphdbg_observer, self._graphdbg_target, args, kwargs).observed()
+        call = EagerCall(self._graphdbg_observer, self._graphdbg_target, args, kwargs)
+        result = call.observed()
+        if call.needs is not NOTHING and not call.log.has_run_an_op:
+            call.observer.say_once("no ops", _NO_OPS.format(name_of(self._graphdbg_target)))
+        return result
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         is_bound = instance is not None and hasattr(type(self._graphdbg_target), "__get__")

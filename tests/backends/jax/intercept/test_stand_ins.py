@@ -114,6 +114,9 @@ FOUND = {
     "compiled ahead of time": lambda earlier, x: earlier.lower(x).compile()(x),
     "pmap": lambda _, x: jax.pmap(lambda y: jnp.log(y))(x),
     "scan without jit": lambda _, x: jax.lax.scan(lambda y, _: (jnp.log(y), None), x, length=1),
+    "vmap of a jitted function": lambda earlier, x: jax.vmap(earlier)(x),
+    "vmap of a gradient": lambda _, x: jax.vmap(jax.grad(lambda y: jnp.log(y) ** 2))(x),
+    "hessian without jit": lambda _, x: jax.hessian(lambda y: jnp.log(y) ** 2)(x),
     "gradient without jit": lambda _, x: jax.value_and_grad(lambda y: jnp.log(y).sum())(x),
 }
 
