@@ -136,7 +136,9 @@ def traced_back(
         ranked = [origin for origin in ranked if not _is_cured_by_scaling(origin, run.skipped)]
     ranked.sort(key=lambda origin: (origin.is_unreproduced, _looks_like_a_mask(origin)))
     harmful = judgement.harmful if judgement and ranked else set()
-    return Diagnosis(run, _merged(ranked), harmful, by_place)
+    merged = _merged(ranked)
+    merged[1:] = [x for x in merged[1:] if x.run is not run or not _is_an_aftermath(x, harmful)]
+    return Diagnosis(run, merged, harmful, by_place)
 
 
 def harmful_places(run: Run) -> set[int]:
@@ -156,6 +158,15 @@ def _is_a_bystander(origin: Origin) -> bool:
             later = (Operation(*each).row for each in origin.path[met:])
             return any(op.has(Trait.TAMES) for op in later)
     return False
+
+
+def _is_an_aftermath(origin: Origin, harmful: set[int]) -> bool:
+    """Whether it comes of a loop's state that another fault had spoilt, if only through a test."""
+    run, first = origin.run, min(harmful, default=0)
+    before = reachable(
+        [origin.record], lambda each: [x for x in run.inputs_of(each) if x and x.order >= first]
+    )
+    return any(each.source and each.order in harmful for each in before)
 
 
 def _looks_like_a_mask(origin: Origin) -> bool:

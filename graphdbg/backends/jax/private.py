@@ -57,7 +57,7 @@ def is_on_own_devices(value: Any) -> bool:
 
 _OUR_OPTIONS = {
     **dict.fromkeys([config.debug_nans, config.debug_infs, config.debug_key_reuse], False),
-    config.no_tracing: False,
+    **dict.fromkeys([config.check_tracer_leaks, config.no_tracing], False),
     config.numpy_dtype_promotion: "standard",
     config.numpy_rank_promotion: "allow",
     config.transfer_guard_host_to_device: "allow",
@@ -282,6 +282,11 @@ def spelt_out(equation: Any) -> Any:
     return None
 
 
+def source_of_callback(callback: Any) -> Any:
+    """It is the same in each tracing, of which `spelt_out` makes one more than the compiler."""
+    return getattr(callback.callback_func, "__code__", None) or callback
+
+
 def has_effects(part: Any) -> bool:
     """Whether an equation or a jaxpr has any that a second execution would repeat."""
     return any(not isinstance(each, core.NamedAxisEffect) for each in part.effects)
@@ -457,7 +462,7 @@ def wrapped_by(frame: FrameType) -> Any:
     place = frame.f_globals.get("__name__"), frame.f_code.co_name
     if place == ("jax._src.pmap", "wrapped"):
         return inspect.getclosurevars(locals_of(frame)["infer_params"]).nonlocals["wrapped_fun"].f
-    if place in (("equinox._jit", "__call__"), ("equinox._vmap_pmap", "__call__")):
+    if place in [(f"equinox.{each}", "__call__") for each in ("_ad", "_jit", "_vmap_pmap")]:
         return getattr(locals_of(frame)["self"], "__wrapped__", None)
     return None
 

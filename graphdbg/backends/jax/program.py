@@ -30,15 +30,12 @@ class Program:
         self.traced, self._function = traced, function
         frames = frames_on_the_way(sys._getframe(1))
         self._caller = NotedStack(frames[-1])
-        self._wrapper = wrappers.call_in(frames, leaves)
+        self.wrapper = wrappers.call_in(frames, leaves)
         self.keras_model = keras.running_model()
         equations = list(private.equations_in(traced.jaxpr))
         self.has_x64 = private.needs_x64(equations)
-        self.has_callbacks = any(x.primitive.name in CALLBACKS for x in equations)
         self._uses_references = any(map(private.uses_references, equations))
-        self.has_effects = (
-            self.has_callbacks or self._uses_references or private.has_effects(traced.jaxpr)
-        )
+        self._has_effects = self._uses_references or private.has_effects(traced.jaxpr)
         self._closed_over = list(traced.jaxpr.consts) if self._uses_references else []
         types = [*map(private.type_of, self._closed_over), *traced.jaxpr.in_avals]
         self.references = [k for k, each in enumerate(types) if private.is_reference(each)]
@@ -62,7 +59,7 @@ class Program:
     @cached_property
     def result_names(self) -> list[str]:
         names = paths.leaf_names(self.traced.result_paths, self.traced.out_tree, "result")
-        return list(map(self._wrapper.result_name, names)) if self._wrapper else names
+        return list(map(self.wrapper.result_name, names)) if self.wrapper else names
 
     @cached_property
     def fetch_names(self) -> list[str]:
@@ -70,7 +67,7 @@ class Program:
 
     @cached_property
     def outline(self) -> Outline:
-        traced, wrapper = self.traced, self._wrapper
+        traced, wrapper = self.traced, self.wrapper
         in_reach = list(variables_in_reach(wrapper.function if wrapper else self._function))
         known = {id(leaf): name for name, leaf in paths.named_leaves(in_reach)}
         names = paths.leaf_names(traced.argument_paths, traced.in_tree, "constant")
@@ -93,6 +90,14 @@ class Program:
         models = keras.models_among([self.keras_model, *(x for _, x in in_reach)])
         outline.layers = keras.layers_by_path(models)
         return outline
+
+    @cached_property
+    def has_callbacks(self) -> bool:
+        return any(each.op_type in CALLBACKS for each in self.outline.inner)
+
+    @property
+    def has_effects(self) -> bool:
+        return self._has_effects or self.has_callbacks
 
     @cached_property
     def saving(self) -> SavingPlan:

@@ -1,3 +1,4 @@
+import graphdbg
 from tests.libraries.trial import assert_blamed, assert_silent
 
 PROGRAM = """
@@ -42,3 +43,7 @@ def test_a_healthy_program_is_left_alone():
 
 def test_a_fault_is_blamed_on_its_line():
     assert_blamed(PROGRAM, "jax")
+    run = graphdbg.open_dump("dump").latest
+    assert {"model/head/weight", "model/cell/weight_hh"} <= run.writes.keys()
+    assert set(run.batch) == {"batch/inputs:0", "batch/counts:0"}
+    assert run.record("loss").tensor_name == "result/2:0"

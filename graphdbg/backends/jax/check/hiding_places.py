@@ -142,7 +142,14 @@ def _by_the_shared_rule(outline: Outline) -> Iterator[tuple[Instruction, Value, 
     ops = [GraphOp("", unknown(0), (), [x], is_backward=True) for x in outline.given_gradients]
     ops += [op for k, each in enumerate(instructions) for op in _graph_ops(str(k), each)]
     results = [each.inputs[0] for each in outline.results]
-    for each in hidden_nans.lookouts(ops, results, _element_of, lambda x: x.aval.size == 1):
+    shown = reachable(results, lambda x: [x.sources[k] for k in x.instruction.meaning.shown])
+
+    def may_be_a_norm(value: Value) -> bool:
+        """That of each row too, unless its infinity would show in a result, as Adafactor's does."""
+        is_of_rows = value.instruction.op_type == "reduce_sum" and value not in shown
+        return is_of_rows or value.aval.size == 1
+
+    for each in hidden_nans.lookouts(ops, results, _element_of, may_be_a_norm):
         yield instructions[int(each.node)], each.tensor, each.hidden
     # In eager code the sum that made a norm lies in an earlier op.
     divisions = [each for each in outline.inner if each.meaning.op.name == "div"]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from graphdbg.backends.jax import arrays, private
+from graphdbg.backends.jax.graph import state
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.outcome import Role, Suspect, Update
@@ -19,9 +20,9 @@ _GOOD = Update(is_lost=False, owner="the loop")
 
 
 def is_a_score(outline: Outline) -> bool:
-    """Whether it makes one number of a proposal, as for a sampler or a line search."""
+    """Whether it makes one number of one argument, as for a sampler or a line search."""
     is_one_number = [private.is_one_number(*each.avals) for each in outline.results] == [True]
-    return is_one_number and len(outline.batch) <= 1 and not outline.weights
+    return is_one_number and len(state.by_parameter(outline.arguments)) == 1
 
 
 class Recovery:
@@ -45,20 +46,24 @@ class Recovery:
         outline, given = call.outline, call.arguments()
         places = outline.weights if outline.has_gradients else range(len(given))
         weights = [given[k] for k in places]
-        if faults := arrays.faults_by_place(weights):
+        is_searching = is_in_a_line_search()  # which may make its next try of the NaN itself
+        if (faults := arrays.faults_by_place(weights)) and not (earlier and is_searching):
             names = [outline.arguments[k].name for k in places]
             spoilt = [Suspect(names[k], Role.STATE, counts) for k, counts in faults.items()]
             return ([*suspects, *spoilt] if earlier else suspects), []
         has_moved_on = not earlier.issuperset(_checksums(weights))
         if has_moved_on and unless_skipped:
             return [*suspects, *unless_skipped], []
-        is_trial = not outline.has_gradients or is_in_a_line_search()
+        is_trial = not outline.has_gradients or is_searching
         if may_be_dropped:
             self._arguments = _checksums(given)
             if not is_trial and all(each.role is Role.RESULT for each in suspects):
                 self._unless_skipped = [each._replace(role=Role.STATE) for each in suspects]
-            is_presumed = not (is_trial and self.has_recovered)
-            lost = _GOOD._replace(is_lost=True, is_trial=is_trial, is_presumed=is_presumed)
+            # A score may be a validation loss for all that is known, so its first NaN is told.
+            is_routine = is_trial and self.has_recovered
+            lost = _GOOD._replace(
+                is_lost=True, is_trial=is_routine or is_searching, is_presumed=not is_routine
+            )
             return [each._replace(role=Role.RESULT) for each in suspects], [lost]
         if not (has_moved_on or outline.writes or is_trial):  # the loop may be adding up gradients
             self._arguments = earlier

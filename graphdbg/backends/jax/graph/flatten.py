@@ -166,6 +166,8 @@ class Flattener:
         made = Instruction(name, inputs, avals, lane.context, _attributes(equation))
         if name in CALLBACKS:
             made.constant = equation.params["callback"]
+            # One that raises in a branch is an assertion, so `why` must find what it has tested.
+            made.inputs = [*inputs, *(x.inputs[0] for x in made.owners[:1] if isinstance(x, Cond))]
         elif not private.has_effects(equation):
             made.apply = private.binding(equation)
         self.instructions.append(made)

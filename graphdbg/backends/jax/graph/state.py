@@ -29,7 +29,7 @@ def is_named_as_gradients(name: str) -> bool:
     return bool(_GRADIENTS.match(name))
 
 
-def _by_parameter(arguments: Iterable[Instruction]) -> list[list[Instruction]]:
+def by_parameter(arguments: Iterable[Instruction]) -> list[list[Instruction]]:
     """The leaves of each of the function's own arguments."""
     own = (each for each in arguments if not each.name.startswith("constant"))
     return list(grouped((each.name.partition("/")[0], each) for each in own).values())
@@ -39,7 +39,7 @@ def differentiated(
     arguments: Sequence[Instruction], gradients: Sequence[Instruction]
 ) -> list[Instruction]:
     """The leaves of the first argument that fits the returned gradients, or else of the first."""
-    trees = _by_parameter(each for each in arguments if Value(each).holds_floats)
+    trees = by_parameter(each for each in arguments if Value(each).holds_floats)
     shapes = Counter(each.avals[0].shape for each in gradients)
     fitting = (x for x in trees if Counter(each.avals[0].shape for each in x) <= shapes)
     return next(fitting, trees[0] if trees else [])
@@ -48,7 +48,7 @@ def differentiated(
 def fed(arguments: Sequence[Instruction]) -> list[Instruction]:
     """The batch. Weights that nothing else gives away come first, and lack the samples' axis."""
     arrays = (x for x in arguments if x.avals[0].shape and not _is_a_random_key(x))
-    trees = _by_parameter(each for each in arrays if each.kind is Kind.FEED)
+    trees = by_parameter(each for each in arrays if each.kind is Kind.FEED)
     lengths = [{each.avals[0].shape[0] for each in tree} for tree in trees]
     has_weights = any(each.kind is Kind.VARIABLE for each in arguments)
     if not has_weights and trees[1:] and not lengths[0] <= set().union(*lengths[1:]):

@@ -10,23 +10,31 @@ import numpy as np
 
 from graphdbg.backends.jax import private
 from graphdbg.backends.shared.patches import Installation, patch
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.values import Array
 
 
 class Answer(NamedTuple):
     callback: Any
     given: list[Array]
-    returned: list[Array]
+    returned: list[Array] | str
+    """Or the words of the error that it raised."""
 
 
 _logs: dict[int, list[Answer]] = {}
 
 
 def _call_and_note(original: Any, /, *given: Any, **parameters: Any) -> Any:
-    returned = original(*given, **parameters)
-    for log in list(_logs.values()):
-        copies = [list(map(np.array, each)) for each in (given, returned)]
-        log.append(Answer(parameters["callback"], *copies))
+    def note(returned: list[Array] | str) -> None:
+        for log in list(_logs.values()):
+            log.append(Answer(parameters["callback"], list(map(np.array, given)), returned))
+
+    try:
+        returned = original(*given, **parameters)
+    except Exception as error:
+        note(str(error))
+        raise
+    note(list(map(np.array, returned)))
     return returned
 
 
@@ -58,5 +66,11 @@ def take_answer(log: list[Answer], callback: Any, given: Sequence[Array]) -> lis
         return all(x.shape == y.shape and np.allclose(x, y, equal_nan=True) for x, y in pairs)
 
     places = [k for k, each in enumerate(log) if each.callback == callback]
+    if not places:
+        source = private.source_of_callback(callback)
+        places = [k for k, x in enumerate(log) if private.source_of_callback(x.callback) == source]
     place = next((k for k in places if fits(log[k])), places[0] if places else None)
-    return None if place is None else log.pop(place).returned
+    returned = None if place is None else log.pop(place).returned
+    if isinstance(returned, str):
+        raise GraphdbgError(returned)
+    return returned

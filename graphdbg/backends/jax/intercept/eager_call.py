@@ -14,7 +14,8 @@ from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.check.eager import EagerLookouts
 from graphdbg.backends.jax.check.results import holds_a_fault
 from graphdbg.backends.jax.graph import paths
-from graphdbg.backends.jax.integrations import keras
+from graphdbg.backends.jax.graph.tracebacks import frames_on_the_way
+from graphdbg.backends.jax.integrations import keras, wrappers
 from graphdbg.backends.jax.intercept.call import JaxCall
 from graphdbg.backends.jax.intercept.equation_log import EquationLog, Logged
 from graphdbg.backends.jax.replay.logged_program import LoggedProgram
@@ -57,7 +58,10 @@ class EagerCall(JaxCall):
     @cached_property
     def _leaves(self) -> dict[str, Any]:
         leaves = paths.named_leaves(by_name(self._signed, self._args, self._kwargs).items())
-        return {name: x for name, x in leaves if isinstance(x, jax.Array | jax.Ref | np.ndarray)}
+        found = [(x, y) for x, y in leaves if isinstance(y, jax.Array | jax.Ref | np.ndarray)]
+        wrapper = wrappers.call_in(frames_on_the_way(sys._getframe()), [x for _, x in found])
+        names = wrapper.names if wrapper else {}
+        return {names.get(k, name): value for k, (name, value) in enumerate(found)}
 
     def feeds(self) -> Mapping[str, Array]:
         there = ((x, y) for x, y in self._leaves.items() if not isinstance(y, jax.Ref))

@@ -50,6 +50,16 @@ class JittedCall(JaxCall):
         self._watched: dict[str, Any] | None = {}
         """None if only a replay gives the watched tensors."""
 
+    def observed(self) -> Any:
+        try:
+            return super().observed()
+        except Exception as error:
+            if self.program.wrapper and self.program.wrapper.is_of_equinox:  # it raises its own
+                for note in getattr(error, "__notes__", ()):
+                    if note.startswith("graphdbg: "):
+                        self.observer.say_once("error", note.removeprefix("graphdbg: "))
+            raise
+
     def fetch_names(self) -> Sequence[str]:
         return self.program.fetch_names
 
@@ -64,6 +74,7 @@ class JittedCall(JaxCall):
 
     def prepare(self) -> None:
         program, needs, saved = self.program, self.needs, self.saved
+        self._calls_back = program.has_callbacks
         if program.keras_model is not None:
             saved.position = position_at(sys._getframe()).text
         if not (needs.may_ask_for_the_run or needs.watch):
@@ -99,7 +110,7 @@ class JittedCall(JaxCall):
         self._is_kept_long = is_late or is_linked
 
     def run(self) -> Any:
-        if not self.program.has_callbacks:
+        if not self._calls_back:
             return self._proceed()
         with callbacks.noted(self.saved.answers):
             return jax.block_until_ready(self._proceed())

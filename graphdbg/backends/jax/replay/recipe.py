@@ -5,6 +5,7 @@ from typing import Any
 
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.graph import state
+from graphdbg.backends.jax.graph.flatten import CALLBACKS
 from graphdbg.backends.jax.graph.instructions import Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.replay.runner import Replay
@@ -50,7 +51,10 @@ class JaxRecipe:
             node = run.error.node if run.error else None
             if self._saved.outline.is_eager and node is None:
                 return with_raise(replace(run, error=None), self._error)
-            return replace(run, error=Failure(type(self._error).__name__, str(self._error), node))
+            # JAX buries the words of a callback's error in a whole traceback.
+            is_buried = run.error and node and run.graph.nodes[node].op_type in CALLBACKS
+            message = run.error.message if run.error and is_buried else str(self._error)
+            return replace(run, error=Failure(type(self._error).__name__, message, node))
         pairs = zip(self._saved.outline.results, self._saved.real_results(), strict=True)
         shown = {Value(x).name: _on_host(y) for x, y in pairs if y is not None}
         real = {name: value for name, value in shown.items() if value is not None}

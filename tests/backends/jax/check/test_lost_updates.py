@@ -105,6 +105,16 @@ def test_an_infinite_norm_is_found_and_a_finite_one_costs_no_second_gradient(
     assert len(second_looks) == 1
 
 
+def test_an_infinite_norm_of_one_row_is_found():
+    def step(params, state, x):
+        gradient = jax.grad(lambda w: (w * x).sum())(params["b"] * jnp.eye(2))
+        rows = jnp.linalg.norm(gradient, axis=1, keepdims=True)
+        return params | {"b": params["b"] - (gradient / jnp.maximum(rows, 1)).sum(0)}, state, None
+
+    with pytest.raises(graphdbg.NumericsError, match=r"(?s)run #2\b.*overflow"):
+        train(step, (), [GOOD, HUGE, GOOD])
+
+
 def test_an_infinite_norm_is_found_where_the_update_is_a_function_of_its_own():
     @jax.jit
     def update(params, grads):

@@ -145,7 +145,7 @@ def test_a_sampler_in_python_is_stopped_only_if_every_proposal_is_nan(capsys):
                     x += jump
         return x
 
-    assert sample([1, -99, -99] * 9) == 10 and not capsys.readouterr().err
+    assert sample([1, -99, -99] * 9) == 10 and capsys.readouterr().err.count("graphdbg:") == 1
     with pytest.raises(graphdbg.NumericsError) as raised:
         sample([1, -99, 1] + [-99] * 40)
     assert blamed(raised.value).endswith("# the root")

@@ -226,6 +226,13 @@ def test_no_key_is_consumed_by_a_check(prepare, capsys):
     assert guarded == bare and not capsys.readouterr().err
 
 
+def test_a_check_leaks_no_tracer(capsys):
+    step = jax.jit(lambda x: jax.lax.map(lambda y: jnp.exp(y).argmax(), x))
+    with jax.checking_leaks():
+        assert graphdbg.guard(step)(np.eye(2)).tolist() == [0, 1]
+    assert not capsys.readouterr().err
+
+
 def test_a_rebuilt_model_is_no_spike():
     def fit(weights, x):
         loss, gradient = jax.value_and_grad(lambda w: jnp.square(w - x).sum() + 1)(weights)

@@ -208,3 +208,26 @@ def test_a_block_in_float64_is_replayed_as_such(prepare):
 
     error, run = fault_of(step, BAD, prepare=prepare)
     assert blamed(error).endswith("# the log") and run.tensor("exp")[0] > 1e40
+
+
+def test_a_callback_that_raises_on_a_nan_gets_its_origin():
+    def refuse():
+        raise ValueError("the solution is not finite")
+
+    def step(x):
+        y = log(x)
+        return lax.cond(jnp.isfinite(y).all(), lambda: y, lambda: jax.pure_callback(refuse, y))
+
+    with pytest.raises(jax.errors.JaxRuntimeError) as raised:
+        graphdbg.guard(jax.jit(step))(BAD)
+    (note,) = (each for each in raised.value.__notes__ if each.startswith("graphdbg"))
+    assert "# the log" in note and "the solution is not finite" in note and "Traceback" not in note
+
+
+def test_what_later_iterations_make_of_a_spoilt_state_is_no_second_origin():
+    def advance(state, x):
+        chance = jnp.where(state > -9, state, -jnp.inf)
+        return state + log(x), chance - chance
+
+    error, _ = fault_of(lambda x: lax.scan(advance, 0.0, x), jnp.array([1.0, -1, 1]))
+    assert blamed(error).endswith("# the log") and not error.details["other_origins"]
