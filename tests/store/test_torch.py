@@ -45,3 +45,21 @@ def test_every_dtype_reads_back_or_says_why_it_has_no_value(tmp_path):
     run = graphdbg.open_dump(tmp_path / "half").latest
     assert run.value(run.records[-1]).tolist() == [1.5 + 2j, np.inf]
     assert "1.5" in ask(run, f"pt {run.records[-1].tensor_name}")
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32_as_a_feed_a_frozen_weight_and_a_conjugate_view(tmp_path):
+    class Rotation(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("phase", torch.full((100, 100), 1j).chalf().T)
+
+        def forward(self, x):
+            return torch.view_as_real((x * self.phase).conj().resolve_conj())
+
+    recorded = graphdbg.record(Rotation(), tmp_path)
+    for _ in range(2):
+        recorded(torch.tensor([2 + 0j]).chalf())
+    run = graphdbg.open_dump(tmp_path).latest
+    values = {complex(run.value(x).flat[0]) for x in run.with_values() if "complex" in x.dtype}
+    assert values == {2, 1j, 2j, -2j} and [x.tolist() for x in run.feeds.values()] == [[2]]
