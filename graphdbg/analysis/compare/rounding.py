@@ -109,6 +109,8 @@ def _expected_error(tensor: Tensor, errors: Sequence[float], resolution: float) 
     """`errors` are those of its inputs."""
     own = _own_rounding(tensor, resolution)
     pairs = list(zip(tensor.inputs, errors, strict=True))
+    if tensor.packing_error:  # which already stands for all the parts of the packed weight
+        pairs = [(each, error) for each, error in pairs if not each.is_static]
     rule = _RULES.get(tensor.op, _either)
     if "normalizes" in tensor.settings or tensor.packing_error:  # it has a scale of its own
         rule = _relative

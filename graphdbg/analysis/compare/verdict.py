@@ -12,7 +12,7 @@ from graphdbg.analysis.compare.errors import relative_error
 from graphdbg.analysis.compare.pairing import Pair, Pairing
 from graphdbg.analysis.compare.rounding import is_a_jump
 from graphdbg.analysis.compare.tensors import Tensors, results_of
-from graphdbg.analysis.elements import holds_floats
+from graphdbg.analysis.elements import Operation, holds_floats
 from graphdbg.model.graph import Kind
 from graphdbg.model.modules import dotted, forward_pass
 from graphdbg.model.ordering import reachable
@@ -65,7 +65,20 @@ class Verdict:
     @property
     def notes(self) -> list[str]:
         sides = (("A", self.a), ("B", self.b))
-        return [f"{side}: {note}" for side, run in sides for note in run.notes]
+        found = [f"{side}: {note}" for side, run in sides for note in run.notes]
+        for (side, run), record in zip(sides, self._first or (), strict=False):
+            for each in Operation(run, record).given:
+                if each.missing and not Operation(run, each).is_made:
+                    found.append(f"{side}: {each.node_name} was not kept, and may be what differs.")
+        return found
+
+    @property
+    def _first(self) -> tuple[TensorRecord, TensorRecord] | None:
+        """Where the runs part, on each side."""
+        if self.place:
+            return self.place.a[0].record, self.place.b[0].record
+        changes = self.by_tolerance.changes if self.by_tolerance else []
+        return changes[0][:2] if changes else None
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -83,18 +96,14 @@ class Verdict:
         }
 
     def _first_json(self) -> dict[str, Any] | None:
-        expected = None
-        if place := self.place:
-            a, b, module = place.a[0].record, place.b[0].record, place.module
-            error, expected = place.seen_at.error, place.seen_at.expected
-        elif self.by_tolerance and self.by_tolerance.changes:
-            a, b, _ = self.by_tolerance.changes[0]
-            module, error = (
-                dotted(self.a.graph.scope(a.node_name)),
-                _matched(self.a, self.b, a, b).error,
-            )
-        else:
+        if self._first is None:
             return None
+        (a, b), expected = self._first, None
+        if place := self.place:
+            module, error, expected = place.module, place.seen_at.error, place.seen_at.expected
+        else:
+            module = dotted(self.a.graph.scope(a.node_name))
+            error = _matched(self.a, self.b, a, b).error
         sides = {"a": _side_json(self.a, a), "b": _side_json(self.b, b)}
         return {"module": module, "error": _number(error), "expected": expected, **sides}
 

@@ -12,7 +12,7 @@ from graphdbg.analysis.nan.blame.judgement import Judgement
 from graphdbg.analysis.nan.blame.leaks import leak_of
 from graphdbg.analysis.nan.blame.walk import Earlier, Walk
 from graphdbg.analysis.nan.causes.cause import Code
-from graphdbg.analysis.nan.causes.facts import facts_of
+from graphdbg.analysis.nan.causes.facts import facts_of, original_of
 from graphdbg.analysis.nan.causes.rules import cause_of
 from graphdbg.analysis.nan.origin import Origin
 from graphdbg.analysis.nan.symptoms.finders import symptoms
@@ -185,14 +185,19 @@ def _merged(origins: Sequence[Origin]) -> list[Origin]:
             forward.setdefault(origin.node.location or object(), origin)
     keys: dict[Origin, Hashable] = {}
     codes: dict[Hashable, Code | None] = {}
+    by_input: dict[Hashable, Hashable] = {}
     for origin in sorted(origins, key=lambda each: each.node.forward is not None):
-        node = origin.node
+        node, place = origin.node, origin.place
         # Thousands of causes would be slow to work out, so later origins reuse their line's.
-        is_compared = len(keys) < _MOST_COMPARED and node.kind is Kind.OP and not node.forward
-        code = cause_of(facts_of(origin)).code if is_compared else codes.get(origin.place)
-        codes.setdefault(origin.place, code)
+        if len(keys) < _MOST_COMPARED and node.kind is Kind.OP:
+            cause = cause_of(facts := facts_of(origin))
+            if not node.forward:
+                codes[place] = cause.code
+            elif cause.suspect and (given := facts.operation.operand(cause.suspect[0])):
+                # A second derivative breaks in other ops than the first, but on the same value.
+                place = by_input.setdefault((node.location, original_of(origin.run, given)), place)
         own = node.forward and (forward.get(node.forward.name) or forward.get(node.location))
-        keys[origin] = keys[own] if own else (origin.place, code)
+        keys[origin] = keys[own] if own else (place, codes.get(place))
     groups = grouped((key, origin) for origin, key in keys.items())
     for first, *others in groups.values():
         first.alike = others

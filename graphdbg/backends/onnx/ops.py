@@ -138,6 +138,9 @@ ROWS: dict[str, Entry] = {
 _DOMAINS: dict[str, dict[str, Entry]] = {
     "": ROWS,
     "com.microsoft": {
+        "MatMulNBits": lambda node: Row(
+            "unknown", packing_error=0.64 / 2 ** node.attrs.get("bits", 4)
+        ),
         **rows("AllGather AllReduce AllToAll", Row("collective")),
         **rows("DequantizeLinear QuantizeLinear", _REQUANTIZE),
     },
