@@ -1,5 +1,7 @@
 """on_fault="warn": each origin is told once, and the job goes on as it would alone."""
 
+import re
+
 import pytest
 
 import graphdbg
@@ -29,7 +31,8 @@ def test_origins_are_told_once_and_summed_up(tmp_path, capsys):
         weight = train(batches, skips=True)
     told, summary = capsys.readouterr().err.split("The program went on past 2 origins")
     assert told.count("square root of a negative") == told.count("log of zero") == 1
-    assert "2 runs (#2 to #6): sqrt at test_tally.py" in summary and "1 run (#4): log" in summary
+    assert re.search(r"2 runs \(#2 to #6\): \w+ at test_tally.py:\d+, square root", summary)
+    assert "1 run (#4): log" in summary
     assert weight.equal(train(batches, skips=True))
     assert len(graphdbg.open_dump(tmp_path).entries) == 2
 
