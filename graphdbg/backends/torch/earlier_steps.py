@@ -28,8 +28,10 @@ class EarlierSteps:
     """A module wrote to a large argument or buffer, of which there was no copy."""
     test_gradients: bool = False
     """The program tests or cleans its gradients before an update."""
-    bad_buffers: set[int] = field(default_factory=set)
-    """The ids of those that were not finite before, such as masks."""
+    bad_buffers: dict[int, int] = field(default_factory=dict)
+    """By id, the versions of those that were not finite before, such as masks."""
+    unread_update: Any = None
+    """What tells whether the last update on a device has spoilt anything."""
     infinite_weights: dict[int, int] = field(default_factory=dict)
     """By id, how many infinities an optimizer's tensor had before its first step."""
     norms: RecentNorms = field(default_factory=RecentNorms)

@@ -13,6 +13,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(each in str(error) for each in phrases)
 
 
+def is_a_device_assert(error: BaseException | None) -> bool:
+    return isinstance(error, RuntimeError) and "device-side assert" in str(error)
+
+
 def can_replay(error: BaseException) -> bool:
     """After the others a replay could not succeed, and might make matters worse."""
-    return not (is_out_of_memory(error) or isinstance(error, (TimeoutError, _DISTRIBUTED)))
+    is_stuck = is_out_of_memory(error) or is_a_device_assert(error)
+    return not (is_stuck or isinstance(error, (TimeoutError, _DISTRIBUTED)))

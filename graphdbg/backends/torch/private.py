@@ -42,6 +42,8 @@ next_sequence_number = torch.autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
 any_autocast_enabled = _C._is_any_autocast_enabled
 has_storage = _C._has_storage
+accelerator = _C._get_accelerator
+"""The CPU if there is none. The public function may start the driver, which breaks `fork`."""
 storage_key: Callable[[Any], int] = _C._storage_id
 count_users: Callable[[int], int] = _C._storage_Use_Count
 """By a `storage_key`: the tensors on that storage, and its Python object if it has one."""
@@ -265,6 +267,13 @@ def norms(tensors: list[Any]) -> list[Any]:
     """Of tensors of one dtype and device, in a few kernel launches."""
     is_narrow = tensors[0].element_size() < 4
     return list(torch._foreach_norm(tensors, 2, dtype=torch.float32 if is_narrow else None))
+
+
+def copies(tensors: list[Any]) -> list[Any]:
+    """Of tensors of one dtype and device, in a few kernel launches."""
+    made = list(map(torch.empty_like, tensors))
+    torch._foreach_copy_(made, tensors)
+    return made
 
 
 def schema_of(op: Any) -> Any:

@@ -19,6 +19,7 @@ from graphdbg.backends.torch import errors, private
 from graphdbg.backends.torch.check import lost_updates, reading
 from graphdbg.backends.torch.check.candidates import Candidate, OptimizerStep, weights_of
 from graphdbg.backends.torch.check.checker import Checker
+from graphdbg.backends.torch.check.device_asserts import advice_after_an_assert
 from graphdbg.backends.torch.check.every_op import EveryOpCheck
 from graphdbg.backends.torch.check.hidden_nans import probes_of_call
 from graphdbg.backends.torch.containers import tensors_in
@@ -28,7 +29,7 @@ from graphdbg.backends.torch.intercept.call_log.entries import GRADIENTS, Entry,
 from graphdbg.backends.torch.intercept.call_log.environment import EAGER
 from graphdbg.backends.torch.intercept.call_log.log import CallLog
 from graphdbg.backends.torch.intercept.calls import StepCall
-from graphdbg.backends.torch.intercept.function_mode import silently, thread
+from graphdbg.backends.torch.intercept.function_mode import silently, steps_going_backward, thread
 from graphdbg.backends.torch.intercept.function_traits import Traits
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.recipe import StepRecipe
@@ -166,7 +167,7 @@ class Step:
             with private.Quiet():
                 self._after_differentiation(entry, args, result)
         elif entry.lineage & GRADIENTS:
-            if is_a_float and result.numel() == 1:
+            if is_a_float and result.numel() == 1 and result is not next(iter(args), None):
                 with private.Quiet():
                     self.checker.note_norm(traits.name, result, entry.stack)
         elif traits.may_decide and not is_a_float:
@@ -219,6 +220,8 @@ class Step:
 
     def note_update_in_backward(self, optimizer: Any, frame: FrameType) -> None:
         """No replay can be made in the midst of a backward pass, so a fault waits for its end."""
+        if len(steps_going_backward) > 1 and not self._has_weights_of(optimizer):
+            return  # another thread is training another model
         step = OptimizerStep(optimizer, CallStack(frame))
         self._steps_in_backward.append(step)
         with self.internal():
@@ -226,6 +229,9 @@ class Step:
                 self._log.keep_values(weights_of(optimizer))
             else:
                 self.record.weights_changed = True
+
+    def _has_weights_of(self, optimizer: Any) -> bool:
+        return not set(map(id, self._log.weights())).isdisjoint(map(id, weights_of(optimizer)))
 
     def after_backward(self) -> None:
         if live := self.record.live:
@@ -288,7 +294,10 @@ class Step:
                 record.weights_changed |= step is not None and step.is_opaque
 
     def after_update(self, step: OptimizerStep) -> None:
-        self.checker.note_optimizer_step(step)
+        is_alone = len(self._earlier.optimizers) == 1 and not (self.needs.waits or self.record.live)
+        may_wait = is_alone and self.record.call.is_found
+        with self.internal():
+            self.checker.note_optimizer_step(step, may_wait and not self.checker.findings.suspects)
         self.record.optimizer_steps.append(step)
         self.record.optimizers[id(step.optimizer)] = step.optimizer
         if self.is_in_a_bad_trial:  # the session sees whether it has spoilt the weights
@@ -397,6 +406,12 @@ class Step:
             with self.internal():
                 self.checker.check_at_the_end(result)
                 self._earlier.count += 1
+        if errors.is_a_device_assert(error or self._trouble.error):
+            advice, self._trouble.error = advice_after_an_assert(self._log.entries), None
+            if error:
+                error.add_note(f"graphdbg: {advice}")
+            else:
+                self._observer.say_once("assert", advice)
         silently(self._observer.end, self._outcome(result, error))
 
     def _outcome(self, result: Any, error: Exception | None) -> Outcome:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,8 +23,6 @@ _PACKED_DTYPES = frozenset(
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
 _MODERATE = 1e15
 _SMALL = 4096  # elements; the call costs more than the reading
-CPU_IS_HOST = True
-"""Its numbers are read one by one, with no queue to wait for. Tests pass it off as a device."""
 
 
 def dtype_of(tensor: Any) -> str:
@@ -82,6 +80,21 @@ def alias(tensor: Any) -> Any:
     """The same memory, in an object that keeps its shape and storage if the tensor's change."""
     with private.Quiet():
         return tensor.data
+
+
+def copies(tensors: Sequence[Any]) -> list[Any]:
+    """On a device, with one launch for each dtype."""
+    made: list[Any] = []
+    groups: dict[Any, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        is_alone = len(tensors) == 1 or tensor.is_cpu
+        made.append(tensor.clone() if is_alone else None)
+        if not is_alone:
+            groups.setdefault((tensor.device, tensor.dtype), []).append(place)
+    for places in groups.values():
+        for place, copy in zip(places, private.copies([tensors[k] for k in places]), strict=True):
+            made[place] = copy
+    return made
 
 
 def to_host(tensor: Any, is_ours: bool = False) -> Array:
@@ -149,19 +162,15 @@ def read(scalars: Sequence[Any]) -> list[float]:
     numbers = [0.0] * len(scalars)
     queued: dict[Any, list[int]] = {}
     for place, scalar in enumerate(scalars):
-        if CPU_IS_HOST and scalar.is_cpu:
+        if scalar.is_cpu:
             numbers[place] = scalar.item()
         else:
             queued.setdefault(scalar.device, []).append(place)
     for places in queued.values():
         stacked = torch.stack([scalars[place] for place in places])
-        for place, number in zip(places, _transfer(stacked), strict=True):
+        for place, number in zip(places, stacked.tolist(), strict=True):
             numbers[place] = number
     return numbers
-
-
-def _transfer(stacked: Any) -> list[float]:
-    return stacked.tolist()  # type: ignore[no-any-return]
 
 
 def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
@@ -175,8 +184,8 @@ def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
     for place, tensor in enumerate(tensors):
         size, dtype = tensor.numel(), tensor.dtype
         if size == 1:
-            found[place] = probe(tensor)
-        elif not (CPU_IS_HOST and tensor.is_cpu) or (size <= _SMALL and dtype is torch.float32):
+            found[place] = tensor.view(()) if dtype is torch.float32 else probe(tensor)
+        elif not tensor.is_cpu or (size <= _SMALL and dtype is torch.float32):
             groups.setdefault((tensor.device, dtype), []).append(place)
         elif dtype is torch.float32 and tensor.is_contiguous():
             flat = tensor.view(-1)
@@ -190,6 +199,11 @@ def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
     return found, powers
 
 
+def probes_of(tensors: Sequence[Any]) -> list[Any]:
+    """As `probe` gives, in few launches."""
+    return _sizes([part for each in tensors for part in float_parts(each)])[0]
+
+
 class Measurement(NamedTuple):
     numbers: list[float | None]
     """The value of each tensor that is one real float."""
@@ -201,7 +215,8 @@ class Measurement(NamedTuple):
     """The sum of each tensor's squares; NaN where that was not found on the way."""
 
 
-def measure(tensors: Sequence[Any]) -> Measurement:
+def measure(tensors: Sequence[Any], masks: Container[int] = ()) -> Measurement:
+    """At the places in `masks` infinities are expected, and only a NaN is bad."""
     with private.Quiet():
         parts = [(k, part) for k, each in enumerate(tensors) for part in float_parts(each)]
         probes, powers = _sizes([part for _, part in parts])
@@ -214,7 +229,8 @@ def measure(tensors: Sequence[Any]) -> Measurement:
                 numbers[place] = number
             if not abs(number) < _MODERATE:
                 are_moderate = False
-                if not math.isfinite(number) and not _is_finite(part):
+                is_expected = math.isinf(number) and place in masks
+                if not (math.isfinite(number) or is_expected or _is_finite(part)):
                     bad[place] = None
         return Measurement(numbers, list(bad), are_moderate, squares)
 
@@ -224,7 +240,7 @@ def are_finite(tensors: Sequence[Any]) -> bool:
     others = []
     for each in tensors:
         is_plain = type(each) is torch.Tensor and private.has_storage(each) and not each.is_nested
-        if not (is_plain and CPU_IS_HOST and each.is_cpu and each.data_ptr()):
+        if not (is_plain and each.is_cpu and each.data_ptr()):
             others.append(each)
         elif each.dtype is torch.float32:
             others += () if math.isfinite(each.sum().item()) else (each,)

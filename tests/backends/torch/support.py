@@ -31,7 +31,7 @@ def state_of(*modules):
     ]
 
 
-def network(*more, device="cpu"):
+def network(*more, device=None):
     torch.manual_seed(0)
     layers = [nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 2), *more]
     return nn.Sequential(*layers).to(device)

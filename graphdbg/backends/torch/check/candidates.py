@@ -1,6 +1,6 @@
 """The tensors of a step that must be finite, and the look at them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from graphdbg.backends.rules.hidden_nans import Hidden
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.intercept.call_log.entries import External, Produced
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
@@ -53,6 +53,8 @@ class OptimizerStep:
     is_opaque: bool = True
     """Its ops are not in the call log."""
     has_moderate_gradients: bool = False
+    has_its_gradients: bool = True
+    """The weights still hold those that it was given."""
     closure_calls: int = 0
 
 
@@ -122,12 +124,14 @@ def buffers_of(states: Iterable[ModuleSnapshot]) -> list[Candidate]:
     return list(found.values())
 
 
-def measure_all(candidates: Sequence[Candidate]) -> tuple[list[Candidate], bool]:
+def measure_all(
+    candidates: Sequence[Candidate], masks: Container[int] = ()
+) -> tuple[list[Candidate], bool]:
     """Gives those that are not finite, and `Measurement.are_moderate`.
 
     Each scalar gets its `number`. It reads from each device once, if all are finite.
     """
-    numbers, places, are_moderate, squares = tensors.measure([each.tensor for each in candidates])
+    numbers, places, are_moderate, squares = tensors.measure([x.tensor for x in candidates], masks)
     for candidate, number, total in zip(candidates, numbers, squares, strict=True):
         candidate.number, candidate.squares = number, total
     bad = [candidates[place] for place in places]
@@ -140,7 +144,15 @@ def suspects_among(
     candidates: Sequence[Candidate], earlier: EarlierSteps
 ) -> tuple[list[Candidate], bool]:
     """Like `measure_all`, less the faults that do no harm."""
-    bad, are_moderate = measure_all(candidates)
+    known = earlier.bad_buffers
+    # Counting a mask's infinities anew would wait for its device several times.
+    masks = {
+        place
+        for place, each in enumerate(candidates if known else ())
+        if each.purpose is Purpose.STATE and not each.tensor.is_cpu
+        if known.get(id(each.tensor)) == private.version_of(each.tensor)
+    }
+    bad, are_moderate = measure_all(candidates, masks)
     return [x for x in bad if x.faults and _is_new(x, x.faults, earlier)], are_moderate
 
 
@@ -159,7 +171,7 @@ def _is_new(candidate: Candidate, faults: NonFinite, earlier: EarlierSteps) -> b
     if candidate.purpose is not Purpose.STATE or not isinstance(held, External):
         return True
     was_bad = key in earlier.bad_buffers
-    earlier.bad_buffers.add(key)
+    earlier.bad_buffers[key] = private.version_of(candidate.tensor)
     if held.copy is None:
         return held.is_written or (earlier.count > 0 and not was_bad)
     now, before = held.tensor.detach(), held.copy

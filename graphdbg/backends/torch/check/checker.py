@@ -26,6 +26,7 @@ from graphdbg.backends.torch.check.candidates import (
 from graphdbg.backends.torch.check.findings import Findings, Question
 from graphdbg.backends.torch.check.grad_norms import GradientNorms
 from graphdbg.backends.torch.check.lost_updates import BackwardPass, LossScaling
+from graphdbg.backends.torch.check.unread_update import UnreadUpdate, can_be_read_late
 from graphdbg.backends.torch.containers import has_bad_number, is_bad, named_tensors, tensors_in
 from graphdbg.backends.torch.intercept.call_log.entries import External, Produced
 from graphdbg.backends.torch.replay.record import StepRecord
@@ -53,8 +54,7 @@ class Checker:
         """Those that the observer has not been told of."""
         self._record, self._log, self._earlier = record, record.log, record.earlier
         self._has_losses = self._has_lost_earlier = self._has_tested_results = False
-        self._last_snapshot: object = None
-        """Of the last module call whose buffers have been checked."""
+        self._snapshots_seen = 0
         # What waits for the next check.
         self._passes: list[BackwardPass] = []
         self._optimizer_steps: list[OptimizerStep] = []
@@ -79,6 +79,7 @@ class Checker:
         self.findings = Findings(first_nan=old.first_nan)
         self._norms, self._tested_gradients, self._tested_losses, self._taken = [], [], [], []
         self._decisions.clear()
+        self._snapshots_seen = 0
         self.scaling.restart()
 
     def candidate(self, purpose: Purpose, name: str, tensor: Any, stack: CallStack) -> Candidate:
@@ -206,8 +207,11 @@ class Checker:
         )
         return self._taken[-1]
 
-    def note_optimizer_step(self, step: OptimizerStep) -> None:
-        self._optimizer_steps.append(step)
+    def note_optimizer_step(self, step: OptimizerStep, may_wait: bool) -> None:
+        if may_wait and self._earlier.unread_update is None and can_be_read_late(step):
+            self._earlier.unread_update = UnreadUpdate(step)
+        else:
+            self._optimizer_steps.append(step)
 
     def note_updates(self, updates: Sequence[Update]) -> None:
         self.updates += updates
@@ -289,7 +293,7 @@ class Checker:
     def check_before_update(self, weights: Sequence[Any], step: OptimizerStep | None) -> bool:
         scaling, norms = self.scaling, self._norms
         gradients = [] if scaling.is_on else gradients_of(weights)
-        more = [*gradients, *self._take_decisions()]
+        more = [*gradients, *self._take_decisions(), *self._buffers()]
         # A fused optimizer is called even if it is to skip the update, and is given this flag.
         flag = getattr(step.optimizer, "found_inf", None) if step else None
         overflow = Candidate(Purpose.SIGN, flag)
@@ -414,11 +418,14 @@ class Checker:
         taken, self._decisions = self._decisions, []
         return taken
 
+    def _buffers(self) -> list[Candidate]:
+        """Of the module calls since the last look."""
+        snapshots, seen = self._log.snapshots, self._snapshots_seen
+        self._snapshots_seen = len(snapshots)
+        return buffers_of(snapshots[seen:])
+
     def _state(self) -> list[Candidate]:
-        snapshots = self._log.snapshots
-        first = next((k + 1 for k, x in enumerate(snapshots) if x is self._last_snapshot), 0)
-        found = {id(each.tensor): each for each in buffers_of(snapshots[first:])}
-        self._last_snapshot = snapshots[-1] if snapshots else None
+        found = {id(each.tensor): each for each in self._buffers()}
         for held in filter(self._is_state, self._log.held):
             found.setdefault(id(held.tensor), Candidate(Purpose.STATE, held.tensor, slot=held))
         return list(found.values())
@@ -450,7 +457,12 @@ class Checker:
         self._passes, self._optimizer_steps, self._tested_gradients = [], [], []
         if with_norms:
             more, self._norms = [*more, *self._norms], []
+        unread, self._earlier.unread_update = self._earlier.unread_update, None
+        more = [*more, *unread.signs] if unread else more
         suspects, are_moderate = suspects_among([*losses, *more, *tested, *updated], self._earlier)
+        if unread and (late := unread.candidates()):
+            # All else that is wrong in this step follows from those.
+            suspects = suspects_among(late, self._earlier)[0] or suspects
         for each in suspects:
             each.slot = each.slot or self._log.made(each.tensor)
             if live and each.purpose is Purpose.GRADIENT:

@@ -19,6 +19,7 @@ from graphdbg.backends.torch.intercept.calls import StepCall
 from graphdbg.backends.torch.intercept.function_mode import (
     Heard,
     silently,
+    steps_going_backward,
     thread,
 )
 from graphdbg.backends.torch.intercept.hooks import looking_before_hooks
@@ -203,6 +204,8 @@ class CallLogger(InlineLogger):
             looking = looking_before_hooks(self.log.weights(), step.note_hooked_gradient)
         try:
             with looking:
+                steps_going_backward.append(step)
+                looking.callback(steps_going_backward.remove, step)
                 result = self._run(entry, heard)
         finally:
             thread.backward_passes += self.is_outermost

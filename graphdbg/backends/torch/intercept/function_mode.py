@@ -37,6 +37,8 @@ class ThreadState(threading.local):
 
 _IS_PAUSED = attrgetter("is_paused")
 thread = ThreadState()
+steps_going_backward: list[Any] = []
+"""Of all threads, since a backward pass on a device runs on a thread of autograd's."""
 
 
 class Heard(NamedTuple):

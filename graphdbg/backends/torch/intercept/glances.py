@@ -129,6 +129,7 @@ def find_steps(observer: Observer) -> Callable[[], None]:
             finder.stop_listening()
         if own is not None:
             own.check_between_steps()
+            own.check_last_update()
 
     undoing = ExitStack()
     undoing.callback(patches.install())

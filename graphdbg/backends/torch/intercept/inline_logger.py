@@ -83,6 +83,9 @@ class InlineLogger(PausableMode):
     def on_error(self, error: Exception) -> None:
         """A logged call has raised. The program may catch that."""
 
+    def check_last_update(self) -> None:
+        pass
+
     def make_room(self) -> None:
         if self.step is not None:
             self.step.shorten(is_forced=True)
@@ -129,6 +132,8 @@ class InlineLogger(PausableMode):
             self._bound_the_log()
         if has_grad and not traits.is_conversion and takes_a_weight(args):
             self.before_forward(None, Heard(function, args, kwargs, frame))
+        if self.earlier.unread_update and traits.name == "detach":
+            self.check_last_update()  # `state_dict` calls that, before a checkpoint is written
         step, entry = self.late_step() if traits.tests else self.step, None
         written: Sequence[External] = ()
         given = args or tuple(kwargs.values())  # `nn.init` passes its tensor by keyword

@@ -25,7 +25,12 @@ from graphdbg.backends.torch.check.hidden_nans import has_a_decision, say_of_com
 from graphdbg.backends.torch.integrations import layers, trainers
 from graphdbg.backends.torch.intercept.call_log.environment import is_capturing
 from graphdbg.backends.torch.intercept.distributions import patch_distributions
-from graphdbg.backends.torch.intercept.function_mode import Heard, repair_after_interrupt, thread
+from graphdbg.backends.torch.intercept.function_mode import (
+    Heard,
+    repair_after_interrupt,
+    steps_going_backward,
+    thread,
+)
 
 if TYPE_CHECKING:
     from graphdbg.backends.torch.intercept.call_logger import CallLogger as Listener
@@ -221,13 +226,14 @@ def _optimizer_frame() -> FrameType:
 
 def before_update(optimizer: Any, frame: FrameType, closure: Any) -> Any:
     """Returns the closure to use. `frame` lasts for as long as the update."""
+    if private.in_backward() and steps_going_backward:
+        for step in list(steps_going_backward):
+            step.note_update_in_backward(optimizer, frame)
+        return closure
     if not (thread.listeners or _joiners):
         for look in list(unheard_update_checks.values()):
             look(optimizer)
         return closure
-    if private.in_backward() and not thread.is_silenced:
-        for step in filter(None, (each.step for each in thread.listeners)):
-            step.note_update_in_backward(optimizer, frame)
     for listener in _listeners(frame):
         closure = listener.optimizers.begin(optimizer, frame, closure)
     return closure

@@ -288,6 +288,18 @@ class StepFinder(CallLogger):
             self.begin(FoundCall({}, self._give_way), is_past=True)
             self.end()
 
+    def check_last_update(self) -> None:
+        """No step may follow it. If it has spoilt the weights, it makes a step of its own."""
+        unread, is_spoilt = self.earlier.unread_update, False
+        if self.step is not None or unread is None:
+            return
+        with Internal():
+            is_spoilt = not tensors.are_finite([each.tensor for each in unread.signs])
+        if is_spoilt and (step := self.begin(FoundCall({}, self._give_way), is_past=True)):
+            step.check_now(unread.signs)
+            self.end()
+        self.earlier.unread_update = None
+
     def _tell_of_bad_mixture(self) -> None:
         """A new tensor may be an average or a mere statistic, so it stops nothing."""
         mixtures = [

@@ -1,5 +1,6 @@
 """Makes the run of a PyTorch step: from its live trace, or by a replay of its call log."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +9,7 @@ from graphdbg.backends.needs import Level, Needs
 from graphdbg.backends.outcome import Replaced, one_value_each
 from graphdbg.backends.rules.raised import with_raise
 from graphdbg.backends.rules.reconcile import Agreement, with_verdicts
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import errors, private, tensors
 from graphdbg.backends.torch.check.candidates import UNCERTAIN_PURPOSES, Purpose, weights_of
 from graphdbg.backends.torch.check.checker import Checker
 from graphdbg.backends.torch.containers import tensors_in
@@ -39,6 +40,10 @@ _POISONED = (
     "reads it unset."
 )
 _NOT_SHOWN = "With `trace=True` (or `--trace`), every step is traced and none needs a replay."
+_ON_THE_CPU = (
+    "The device was too full for the replay, so that ran on the CPU, with other random numbers "
+    "and rounding."
+)
 _NEW_WEIGHTS = "The optimizer had already stepped, so the replay used the new weights."
 
 
@@ -214,9 +219,19 @@ class StepRecipe:
             spares_the_loss=self._is_about_a_loss,
             spares_weights=self._is_about_a_loss and self._needs.replayable,
         )
-        replay = Replay(record.log, entries, manner)
         asked = list(self._findings.asked) if self._error else []
-        traced = replay.run(record.feeds, wanted, record.stack.site(), asked)
+        for each in (manner, manner._replace(is_frugal=True), manner._replace(on_the_cpu=True)):
+            try:
+                replay = Replay(record.log, entries, each)
+                traced = replay.run(record.feeds, wanted, record.stack.site(), asked)
+                break
+            except Exception as error:
+                if each.on_the_cpu or not errors.is_out_of_memory(error):
+                    raise
+            del replay
+            gc.collect()  # a trace holds its tensors in cycles
+        if each.on_the_cpu:
+            traced.notes.append(_ON_THE_CPU)
         if record.weights_changed and any(each.from_weights for each in entries):
             traced.notes.append(_NEW_WEIGHTS)
         if self._is_about_a_loss and self._is_one_of_several_passes(entries):

@@ -14,6 +14,7 @@ from graphdbg.backends.torch.check.candidates import (
 from graphdbg.backends.torch.check.findings import Findings
 from graphdbg.backends.torch.check.hidden_nans import loose_answers
 from graphdbg.backends.torch.check.reading import name_of
+from graphdbg.backends.torch.check.unread_update import READ_LATE
 from graphdbg.backends.torch.graph.names import Names
 from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.ops import GRADIENT, OPTIMIZER, UNTRACED
@@ -141,6 +142,9 @@ class Symptoms:
         gradient = self._gradients.get(id(weight)) or next(
             iter(tensors.float_parts(weight.grad) if weight.grad is not None else ()), None
         )
+        if not update.has_its_gradients:
+            gradient = None
+            self._traced.notes.append(READ_LATE)
         name = layers.optimizer_name(update.optimizer)
         values = self._traced.trace.add(
             Operator(name, OPTIMIZER, arguments=("grad", *settings)),

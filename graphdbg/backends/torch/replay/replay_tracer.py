@@ -11,7 +11,7 @@ import torch
 from graphdbg.backends.shared.stacks import stack_of
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.containers import tensors_in
-from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable
+from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, thaw
 from graphdbg.backends.torch.intercept.call_log.environment import saved_state
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES
 from graphdbg.backends.torch.replay.trace.events import given_to
@@ -38,16 +38,21 @@ class Replacement:
 class ReplayTracer(Tracer):
     """Backs up what the replay writes to of the program's own, and applies injections."""
 
-    def __init__(self, injections: Sequence[Replacement], poisons: bool) -> None:
+    def __init__(self, injections: Sequence[Replacement], poisons: bool, on_the_cpu: bool) -> None:
         """With `poisons`, new memory is filled with NaN, which shows where it is read unset."""
         super().__init__(keeps_statistics=True)
         self.has_allocated = False
-        self._poisons = poisons
+        self._poisons, self._on_the_cpu = poisons, on_the_cpu
         self._injections = list(injections)
         """Those that are still to be applied."""
         self._backups: dict[int, tuple[Any, Any]] = {}
         self._generators: list[Callable[[], None]] = []
         """Each puts back a generator that an op was given."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._on_the_cpu:
+            args, kwargs = thaw((args, kwargs), _on_the_cpu)
+        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def operator_of(self, op: Any) -> Operator:
         operator = super().operator_of(op)
@@ -110,6 +115,12 @@ class ReplayTracer(Tracer):
             self.trace.memory.before_write(tensor)
             if tensor.untyped_storage().nbytes() == backup.nbytes():  # the step may have freed it
                 tensor.untyped_storage().copy_(backup)
+
+
+def _on_the_cpu(item: Any) -> Any:
+    if isinstance(item, torch.device):
+        return torch.device("cpu")
+    return item.cpu() if isinstance(item, torch.Tensor) else item
 
 
 class GraphRunner(torch.fx.Interpreter):  # type: ignore[misc]

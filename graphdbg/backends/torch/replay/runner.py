@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import errors, private, tensors
 from graphdbg.backends.torch.check.findings import Question
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, thaw
 from graphdbg.backends.torch.intercept.call_log.entries import (
@@ -54,6 +54,9 @@ class Manner(NamedTuple):
     """What it is folded from stays, whatever the budget, so that it can be split by sample."""
     spares_weights: bool = False
     """They and their gradients stay too."""
+    is_frugal: bool = False
+    """The device has next to no room, so whatever is kept goes to the host at once."""
+    on_the_cpu: bool = False
 
 
 class Replay:
@@ -63,8 +66,13 @@ class Replay:
         self._manner = manner
         self._log, self._entries = log, entries
         size = sum(each.nbytes for each in log.weights() if tensors.is_readable(each))
-        self._is_large = size > LARGE_WEIGHTS_BYTES and not manner.keeps_gradients
-        self._tracer = ReplayTracer(manner.injections, manner.poisons)
+        self._is_large = (
+            size > LARGE_WEIGHTS_BYTES or manner.is_frugal
+        ) and not manner.keeps_gradients
+        self._tracer = ReplayTracer(manner.injections, manner.poisons, manner.on_the_cpu)
+        if manner.is_frugal:
+            self._tracer.retention.most_bytes_held = 0
+            self._tracer.retention.keeps_on_the_host = True
         self._tracer.retention.keeps_what_fits = manner.spares_the_loss
         self._tracer.retention.spares_weights = manner.spares_weights
         self._traced = Traced(self._tracer)
@@ -168,6 +176,8 @@ class Replay:
         except Unrepeatable:
             raise
         except Exception as error:
+            if errors.is_out_of_memory(error) and not entry.has_raised:
+                raise
             if not entry.has_raised:
                 raise Unrepeatable(f"it raised {type(error).__name__}: {error}") from error
         for place, now in self._buffers_of(entry).items():
@@ -322,6 +332,8 @@ class Replay:
         if torch.nn.parameter.is_lazy(value) or not (is_odd or tensors.can_be_copied(value)):
             return real
         with private.Quiet(), torch.inference_mode(False):
+            if self._manner.on_the_cpu:
+                value = value.detach().cpu()
             if is_odd:  # a write to a sparse tensor, say, could not be undone
                 made = value.detach().clone().requires_grad_(requires_grad)
             else:

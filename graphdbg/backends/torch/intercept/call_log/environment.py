@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 
 from graphdbg.backends.torch import private
 
-_AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
+_HAS_MPS = torch.backends.mps.is_built()
 _TORCH_STATE_BYTES, _NUMPY_STATE_BYTES, _PYTHON_STATE_BYTES = 6_000, 3_000, 25_000
 _MT19937_BYTES = 625 * 4
 """Its words, and the position among them."""
@@ -43,6 +44,19 @@ def _state_of(generator: Any) -> bytes:
     """Not as a tensor: small tensors that outlive large ones break up the C library's heap."""
     state = generator.get_state()
     return _memory_at(state.data_ptr(), state.nbytes).raw  # type: ignore[no-any-return]
+
+
+def _generators_of(device_type: str) -> Any:
+    if device_type == "cpu":
+        return ()
+    module = torch.get_device_module(device_type)
+    if hasattr(module, "default_generators") or not hasattr(module, "get_rng_state"):
+        return getattr(module, "default_generators", ())  # there are none before its first use
+    return (SimpleNamespace(get_state=module.get_rng_state, set_state=module.set_rng_state),)
+
+
+def _device_types() -> set[str]:
+    return {"cpu", private.accelerator().type}
 
 
 class _Others:
@@ -83,11 +97,7 @@ class RandomState:
 
     def __init__(self, with_others: bool) -> None:
         """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
-        generators = (
-            torch.default_generator,
-            *torch.cuda.default_generators,
-            *torch.xpu.default_generators,
-        )
+        generators = (torch.default_generator, *_generators_of(private.accelerator().type))
         self._generators = [(each, _state_of(each)) for each in generators]
         self.size = _TORCH_STATE_BYTES + (_others.refresh() if with_others else 0)
         self._others = (_others.python, _others.numpy) if with_others else None
@@ -122,7 +132,7 @@ class Environment(NamedTuple):
             # The cache would outlive the replay, inside a block of the program's.
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
-            for device in _AUTOCAST_DEVICES:
+            for device in _device_types():
                 stack.callback(
                     torch.set_autocast_enabled, device, torch.is_autocast_enabled(device)
                 )
@@ -141,9 +151,10 @@ _PLAIN = {each: Environment(each, False, (), None) for each in (False, True)}
 
 def environment(has_grad: bool, random_state: RandomState | None) -> Environment:
     is_inference, is_casting = torch.is_inference_mode_enabled(), private.any_autocast_enabled()
+    is_casting = is_casting or (_HAS_MPS and torch.is_autocast_enabled("mps"))  # not among "any"
     if not (is_inference or is_casting or random_state):
         return _PLAIN[has_grad]
-    casting = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES if is_casting else ())
+    casting = filter(torch.is_autocast_enabled, _device_types() if is_casting else ())
     autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
     return Environment(has_grad, is_inference, autocast, random_state)
 

@@ -60,6 +60,7 @@ class CallLog:
         self._latest: dict[int, ModuleSnapshot] = {}
         """By the id of the module, for a later call to share."""
         self._is_inline = True
+        self._uncopied: list[External] = []
         self._made: dict[int, Produced] = {}
         self._feeds: dict[int, tuple[weakref.ref[Any], str]] = {}
         self._clear()
@@ -198,6 +199,13 @@ class CallLog:
         self._gradients[id(gradient)] = (weakref.ref(gradient), weight)
 
     def hold(self, tensor: Any) -> External:
+        held = self._hold(tensor)
+        if self._uncopied:
+            self._make_copies()
+        return held
+
+    def _hold(self, tensor: Any) -> External:
+        """Its copy is left to `_make_copies`."""
         held, version = self._current.get(id(tensor)), private.version_of(tensor)
         if held is not None and held.version == version:
             return held
@@ -228,11 +236,21 @@ class CallLog:
             and (is_free or tensor.nbytes <= self.copy_room)
             and tensors.has_memory(tensor)
         ):
-            held.copy = tensor.detach().clone()
+            held.copy = tensor.detach()
+            self._uncopied.append(held)
             if is_free:
                 self._own_bytes += tensor.nbytes
             else:
                 self.copy_room -= tensor.nbytes
+
+    def _make_copies(self) -> None:
+        """Together, since a model may have hundreds of small buffers."""
+        uncopied, self._uncopied = self._uncopied, []
+        with private.Quiet():
+            for held, copy in zip(
+                uncopied, tensors.copies([x.copy for x in uncopied]), strict=True
+            ):
+                held.copy = copy
 
     def held_under(self, tensor: Any) -> list[External]:
         """The tensors from outside that share its memory."""
@@ -246,6 +264,7 @@ class CallLog:
             if not held.is_written:
                 with private.Quiet():
                     self._copy(held)
+                self._make_copies()
                 held.is_written, held.is_stale = True, held.copy is None
             if held.is_weight and held.copy is not None:
                 self.values_before.setdefault(id(held.tensor), held.copy)
@@ -292,7 +311,8 @@ class CallLog:
                 snapshot = self._latest.get(id(callee))
                 if snapshot is None or not snapshot.still_holds():
                     keep = partial(self._keep_if_known, entry, heard.frame)
-                    snapshot = self._latest[id(callee)] = ModuleSnapshot(callee, self.hold, keep)
+                    snapshot = self._latest[id(callee)] = ModuleSnapshot(callee, self._hold, keep)
+                    self._make_copies()
                     entry.size += snapshot.size
                     self._own_bytes += snapshot.size
                 entry.snapshot = snapshot

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from graphdbg.backends.rules import budget
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.versions import FREED, Event, Value, values_in
 from graphdbg.model.ordering import reachable
@@ -18,9 +18,11 @@ _LATEST_OPS = 4
 
 
 def _free_on_device() -> float:
+    module = torch.get_device_module(private.accelerator().type)
+    is_in_use = hasattr(module, "mem_get_info") and module.is_initialized()
     # Asking about a device that holds nothing would make a context on it.
-    if torch.cuda.is_initialized() and (reserved := torch.cuda.memory_reserved()):
-        return float(torch.cuda.mem_get_info()[0] + reserved - torch.cuda.memory_allocated())
+    if is_in_use and (reserved := module.memory_reserved()):
+        return float(module.mem_get_info()[0] + reserved - module.memory_allocated())
     return math.inf
 
 
@@ -63,6 +65,7 @@ class Retention:
         self.keeps_what_fits = False
         """From the start, since no fault will come to need the room."""
         self.spares_weights = False
+        self.keeps_on_the_host = False
         self._judged = 0
         self._explaining: set[Value] = set()
         self._has_met_a_nan = False
@@ -97,6 +100,9 @@ class Retention:
             if value not in self._explaining and (is_final or value not in latest):
                 self._let_go(value, is_final)
         memory.held = [value for value in held if value.tensor is not None]
+        if self.keeps_on_the_host:
+            for value in self._explaining.intersection(memory.held):
+                value.tensor = value.tensor.detach().cpu()
         memory.held_bytes = 0
         memory.forget_storages()
 

@@ -90,6 +90,7 @@ class OpSites:
         self._last: tuple[FrameType, OpSite] | None = None
         self.latest = OpSite(None, 0, None, ())
         """Of the last op that had a frame on the thread that is being traced."""
+        self._in_autograd = self.latest
 
     def at(self, frame: FrameType) -> OpSite:
         last = self._last
@@ -98,6 +99,12 @@ class OpSites:
         site = self._of(frame) or self._in_new(frame)
         self._last = (frame, site)
         return site
+
+    def in_autograd(self) -> OpSite:
+        """Where the traced thread waits for autograd's own."""
+        if self._in_autograd.caller is not self.latest:
+            self._in_autograd = OpSite(private.BACKWARD.__code__, 0, self.latest, ())
+        return self._in_autograd
 
     def stand_in(self, frame: FrameType, site: OpSite) -> None:
         """Lets a frame of a replay, and all above it, pass for the program's own site."""

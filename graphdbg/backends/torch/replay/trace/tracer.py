@@ -69,11 +69,9 @@ class Tracer(private.DispatchMode):
         """The op has run, and its values are in the trace."""
 
     def _site(self) -> OpSite:
-        """On autograd's own thread there may be no frame above ours."""
         frame = sys._getframe(1).f_back
-        if frame is None:
+        if frame is not None and threading.get_ident() == self._thread:
+            self.sites.latest = self.sites.at(frame)
             return self.sites.latest
-        site = self.sites.at(frame)
-        if threading.get_ident() == self._thread:
-            self.sites.latest = site
-        return site
+        # Autograd has a thread for each device, with no frame of the program's on it.
+        return self.sites.at(frame) if frame else self.sites.in_autograd()
