@@ -4,19 +4,21 @@ All three ways of running become a `graph.program.Program`: the ops that a call 
 bodies of loops, branches and functions spelled out. One replay then walks it with eager kernels, on
 copies of the variables, and computes whatever the real call did not keep. That serves the guard,
 `inject`, failed runs and the insides of bodies. On a GPU its values may differ by rounding.
+What a call has kept is a `replay.kept.KeptValues`, from which the one recipe makes its run.
 
-**Sessions.** The call is made through a cached callable with a few more fetches, since
-`Session.run` with 2,000 fetches costs ten bare steps. A callable's arrays share memory with
-variables, so the program gets copies. The session's graph is never added to: that would show in
-what the program exports, and would shift the seeds of its later ops. So the outputs of stateful
-ops inside bodies, which cannot be fetched, come from debug watches. Those could see all of a
-loop, but only after the runtime has fused and renamed its ops. For `record` and `run -f`,
-`check/shadow.py` runs the bodies once more as one compiled function instead.
+**Sessions.** Under the guard the call is the bare one, between two reads of the written variables,
+unless something must be fetched. Further fetches go through a cached callable, since `Session.run`
+with 2,000 fetches costs ten bare steps. A callable's arrays share memory with variables, so the
+program gets copies. The session's graph is never added to: that would show in what the program
+exports, and would shift the seeds of its later ops. So the outputs of stateful ops inside bodies,
+which cannot be fetched, come from debug watches. Those could see all of a loop, but only after the
+runtime has fused and renamed its ops. For `record` and `run -f`, `check/shadow.py` runs the bodies
+once more as one compiled function instead.
 
-`run -f has_inf_or_nan` does not fetch what can be recomputed bit for bit, and scans only the
-tensors whose faults would not show in a later one. A product vouches for its inputs only if no
-factor can be folded to zero, since the graph optimizer would then drop it. A gradient that is only
-waited for, such as a feed's, is pruned by the runtime, so on large models it is listed as unused.
+`run -f has_inf_or_nan` looks only at the tensors whose faults would not show in a later one. A
+product vouches for its inputs only if no factor can be folded to zero, since the graph optimizer
+would then drop it. A gradient that is only waited for, such as a feed's, is pruned by the runtime,
+so on large models it is listed as unused.
 
 **Functions.** A copy of the traced function is called in its place. It has the same nodes, and
 more that give the variables' earlier values, a sum over their new ones, and the tapped tensors.

@@ -6,7 +6,7 @@ import pytest
 import tf_keras
 
 from graphdbg.backends.shared.keras import _layers_in, _step_of, _steps_per_execution
-from tests.support import run_python, script, shell
+from tests.support import script, shell
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])
@@ -27,9 +27,7 @@ def test_a_step_counts_from_its_first_accumulated_batch(accumulated, batches, st
     assert _step_of(optimizer, is_finished=True) == step
 
 
-IMPORTS_KERAS_FIRST = """
-import keras, numpy as np
-
+APPLIES_LAYERS = """
 def dense(x, spread):
     first = keras.initializers.RandomNormal(0, spread, seed=0)
     return keras.layers.Dense(8, "exponential", kernel_initializer=first)(x)  # applied
@@ -38,43 +36,48 @@ x = keras.Input((4,))
 keras.Model(x, dense(dense(x, 0.1), 999)).predict(np.ones((2, 4)), verbose=0)
 keras.layers.Dense(1), keras.layers.Dense(1)
 """
+IS_FOLLOWED = """
+weight = tf.Variable(1.0)
+scaler = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=2.0**17)
+scale = getattr(scaler, "get_scaled_loss", None) or scaler.scale_loss
+with tf.GradientTape() as tape:
+    loss = scale(tf.cast(tf.cast(weight, tf.float16), tf.float32))
+scaler.apply_gradients([(tape.gradient(loss, weight), weight)])
+print("skipped", float(weight))
+
+model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(tf.sqrt, name="root")])
+try:
+    model.predict(-tf.ones([2, 1]), verbose=0)
+except ArithmeticError as error:
+    print("the layer root" in str(error))
+"""
 
 
-@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
-def test_layers_are_known_where_keras_is_the_one_to_import_its_back_end(backend, tmp_path):
+def guarded(folder, source, backend):
+    """In a new process, where the guard begins before any framework is imported."""
     importlib.import_module(backend)
-    program = script(tmp_path, IMPORTS_KERAS_FIRST)
-    done = shell("run", "--guard", program, env={**os.environ, "KERAS_BACKEND": backend})
-    assert "# applied" in done.stderr and "in the layer dense_1 (Dense)" in done.stderr
+    environment = {**os.environ, "KERAS_BACKEND": backend}
+    return shell("run", "--guard", script(folder, source), env=environment)
 
 
-IMPORTS = {
-    "tf_keras": "import tf_keras as keras, tensorflow as tf",
-    "keras first": "import keras, tensorflow as tf",
-    "tensorflow first": "import tensorflow as tf; keras = tf.keras",
-}
+def knows_the_layers(done):
+    return "# applied" in done.stderr and "in the layer dense_1 (Dense)" in done.stderr
 
 
-@pytest.mark.parametrize("imports", IMPORTS.values(), ids=IMPORTS)
-def test_a_keras_that_is_imported_under_a_guard_is_followed(imports, tmp_path):
-    source = f"""
-    import graphdbg
+def test_keras_is_the_one_to_import_tensorflow(tmp_path):
+    source = f"import keras, numpy as np, tensorflow as tf{IS_FOLLOWED}{APPLIES_LAYERS}"
+    done = guarded(tmp_path, source, "tensorflow")
+    assert done.stdout == "skipped 1.0\nTrue\n" and "unchecked" not in done.stderr
+    assert knows_the_layers(done)
 
-    with graphdbg.guard():
-        {imports}
 
-        weight = tf.Variable(1.0)
-        inner = keras.optimizers.SGD()
-        scaler = keras.mixed_precision.LossScaleOptimizer(inner, initial_scale=2.0**17)
-        scale = getattr(scaler, "get_scaled_loss", None) or scaler.scale_loss
-        with tf.GradientTape() as tape:
-            loss = scale(tf.cast(tf.cast(weight, tf.float16), tf.float32))
-        scaler.apply_gradients([(tape.gradient(loss, weight), weight)])
-        print("skipped", float(weight))
+def test_keras_is_the_one_to_import_jax(tmp_path):
+    # Keras would import TensorFlow too, which takes long.
+    imports = "import sys; sys.modules['tensorflow'] = None; import keras, numpy as np"
+    assert knows_the_layers(guarded(tmp_path, imports + APPLIES_LAYERS, "jax"))
 
-        model = keras.Sequential([keras.Input((1,)), keras.layers.Lambda(tf.sqrt, name="root")])
-        model.predict(-tf.ones([2, 1]), verbose=0)
-    """
-    done = run_python(tmp_path, source)
-    assert done.stdout == "skipped 1.0\n" and "the layer root" in done.stderr
-    assert "unchecked" not in done.stderr
+
+def test_each_keras_is_imported_after_tensorflow(tmp_path):
+    source = f"import tensorflow as tf; keras = tf.keras{IS_FOLLOWED}import tf_keras as keras"
+    done = guarded(tmp_path, source + IS_FOLLOWED, "tensorflow")
+    assert done.stdout == "skipped 1.0\nTrue\n" * 2 and "unchecked" not in done.stderr

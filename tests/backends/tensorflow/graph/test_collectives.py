@@ -28,20 +28,24 @@ def printed(tmp_path, program):
 
 def test_results_are_unchanged_and_the_replica_is_named(tmp_path):
     program = """
-        def train(watch, x):
+        def built():
             keras.utils.set_random_seed(0)
             with strategy.scope():
                 log = keras.layers.Lambda(lambda x: keras.ops.log(x))
                 model = keras.Sequential([keras.Input((2,)), log, keras.layers.Dense(1)])
                 model.compile("sgd", "mse")
-            watch(model).fit(x, np.ones(8), batch_size=4, shuffle=False, verbose=0)
+            return model
+
+        def train(model, x):
+            model.set_weights([np.ones((2, 1)), np.zeros(1)])
+            model.fit(x, np.ones(8), batch_size=4, shuffle=False, verbose=0)
             return model.get_weights()[0]
 
-        x = np.arange(1.0, 17).reshape(8, 2)
-        print((train(graphdbg.guard, x) == train(lambda model: model, x)).all())
+        x, guarded = np.arange(1.0, 17).reshape(8, 2), graphdbg.guard(built())
+        print((train(guarded, x) == train(built(), x)).all())
         for row in (4, 7):
             try:
-                train(graphdbg.guard, np.where(np.arange(8)[:, None] == row, -1, x))
+                train(guarded, np.where(np.arange(8)[:, None] == row, -1, x))
             except graphdbg.NumericsError as error:
                 print(error.report)
     """
@@ -54,11 +58,13 @@ def test_results_are_unchanged_and_the_replica_is_named(tmp_path):
 def test_a_sparse_gradient_is_followed_to_the_replica_whose_batch_is_bad(tmp_path, is_eager):
     """Of 15 rows, the replicas' last shares are unequal, and are padded to be gathered."""
     program = f"""
+        with strategy.scope():
+            layers = [keras.layers.Embedding(9, 4), keras.layers.Dense(1)]
+            model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
+            model.compile("sgd", "mse", run_eagerly={is_eager})
+        first = model.get_weights()
         for rows, bad in (16, 9), (16, 14), (15, 14):
-            with strategy.scope():
-                layers = [keras.layers.Embedding(9, 4), keras.layers.Dense(1)]
-                model = keras.Sequential([keras.Input((), dtype="int32"), *layers])
-                model.compile("sgd", "mse", run_eagerly={is_eager})
+            model.set_weights(first)
             weights = np.where(np.arange(rows) == bad, np.nan, 1)
             try:
                 graphdbg.guard(model).fit(

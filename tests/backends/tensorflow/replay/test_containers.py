@@ -3,7 +3,6 @@
 import pytest
 
 import graphdbg
-from tests.support import started
 
 
 def mapped(tf, body, rows):
@@ -36,7 +35,6 @@ def read_twice(tf, body, rows):
     return body(array.read(1)) + array.read(1) + array.stack()
 
 
-@pytest.mark.parametrize("factor", [-1.0, 0.0], ids=["forward", "gradient"])
 @pytest.mark.parametrize(
     "through",
     [
@@ -49,7 +47,7 @@ def read_twice(tf, body, rows):
         read_twice,
     ],
 )
-def test_only_the_root_is_blamed(tf, control_flow, through, factor):
+def test_only_the_root_is_blamed(tf, control_flow, through):
     def body(value):
         return value + tf.sqrt(value * scale, name="root")
 
@@ -57,8 +55,12 @@ def test_only_the_root_is_blamed(tf, control_flow, through, factor):
     rows = tf.Variable([[1.0, 2.0], [3.0, 4.0]]) * 1.0
     loss = tf.reduce_mean(tf.square(through(tf, body, rows)))
     step = tf.train.GradientDescentOptimizer(0.1).minimize(loss)
-    with pytest.raises(graphdbg.NumericsError) as raised:
-        graphdbg.guard(started(tf)).run([loss, step], {scale: factor})
-    details = raised.value.details
-    blamed = [each["origin"]["node"] for each in (details, *details["other_origins"])]
-    assert all("root" in name for name in blamed), raised.value.report
+    bare, start = tf.Session(), tf.global_variables_initializer()
+    session = graphdbg.guard(bare)
+    for factor in (-1.0, 0.0):  # a fault in the forward pass, and one in the gradient
+        bare.run(start)
+        with pytest.raises(graphdbg.NumericsError) as raised:
+            session.run([loss, step], {scale: factor})
+        details = raised.value.details
+        blamed = [each["origin"]["node"] for each in (details, *details["other_origins"])]
+        assert all("root" in name for name in blamed), raised.value.report
