@@ -48,6 +48,7 @@ FlatRun = Callable[[list[Any], list[Any], dict[Any, Any]], list[Any]]
 """Takes target ops, fetched tensors, and converted feeds by tensor reference."""
 FUNCTION_CALL = (atomic_function.AtomicFunction, "call_flat")
 FUNCTION_MAKING = (atomic_function.AtomicFunction, "__init__")
+VARIABLE = resource_variable_ops.ResourceVariable
 NEXT_BATCH = (OwnedIterator, "_next_internal")
 
 add_op_callback = op_callbacks.add_op_callback

@@ -1,10 +1,11 @@
-"""Steps in where a program calls a traced function, opens a gradient tape or calls a layer.
+"""Steps in where a program calls a traced function, a tape, a layer or a variable.
 
 The patches are in place while anything needs them, and do nothing on a thread with no listener.
 """
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.training import note_losses
 from graphdbg.backends.tensorflow.integrations import keras_layers, tf_data
 from graphdbg.backends.tensorflow.intercept.function import state
+from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.model.values import count_non_finite
 
 if TYPE_CHECKING:
     from graphdbg.backends.tensorflow.intercept.step_finder import StepFinder
@@ -205,6 +208,24 @@ def _run_layer(original: Any, layer: Any, args: Any, kwargs: Any) -> Any:
         thread.layers, thread.layer = callers, outer
 
 
+def _assign(original: Any, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Outside any step, as for a moving average, a write is a run only if it takes a fault."""
+    proceed = partial(original, variable, *args, **kwargs)
+    heard = listener() if args and private.is_eager_tensor(args[0]) else None
+    if heard and not heard.step and busy(_would_spoil, args[0], original.__name__ == "assign"):
+        return heard.as_step(original.__name__, {"value": args[0]}, proceed)
+    return proceed()
+
+
+def _would_spoil(value: Any, overwrites: bool) -> bool:
+    """To assign -inf, or nothing but infinities, is to make a mask or to reset a best score."""
+    if not value.dtype.is_floating or math.isfinite(tf.reduce_sum(value)):
+        return False
+    counts = count_non_finite(to_array(value))
+    is_meant = counts and not counts.nan and counts.positive_inf in (0, value.shape.num_elements())
+    return bool(counts) and not (overwrites and is_meant)
+
+
 def _scale_loss(original: Any, scaler: Any, loss: Any) -> Any:
     if not scaler.built and (heard := listener()) and heard.step:
         heard.step.first_scale = float(scaler.initial_scale)
@@ -236,6 +257,8 @@ def _patch_all(undoing: ExitStack) -> None:
     strategy = next(each for each in tf.distribute.Strategy.__mro__ if "run" in vars(each))
     _around(undoing, strategy, "run", _run_replicas)
     _around(undoing, tf.distribute.StrategyExtended, "batch_reduce_to", _reduce)
+    for name in ("assign", "assign_add", "assign_sub"):
+        _around(undoing, private.VARIABLE, name, _assign)
     _around(undoing, *private.NEXT_BATCH, _next_batch)
     keras.when_classes_exist(undoing, patch_keras)
 

@@ -24,7 +24,8 @@ _FUSED = "A fused kernel, such as a dense layer's with its ReLU, can drop a NaN.
 _STALE = "the real run, since this op must not run twice"
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
 _WORDY_PARTS = re.compile(
-    r"Graph execution error:\s*|Detected at node .*?\nNode: '[^\n]*'\n"
+    r"Graph execution error:\s*|\{\{function_node [^}]*\}\}|Detected at node .*?\nNode: '[^\n]*'\n"
+    r"|Detected at node [^\n]* defined at \(most recent call last\):(\s*\n +[^\n]*)*|\s*\[Op:\w+\]"
     r"|\s*\[\[\{\{node [^} ]+\}\}\]\]|\s*Original stack trace for .*",
     re.DOTALL,
 )

@@ -58,3 +58,20 @@ def test_tensors_from_outside_go_by_the_programs_names():
     error = found(lambda: train({"price": tf.zeros(2)}, tf.ones(2)))
     assert error.report.startswith("loss is inf") and "Input   batch.price:0" in error.report
     assert "floor" in graphdbg.open_dump(error.dump_path).latest.graph.nodes
+
+
+@pytest.mark.parametrize(
+    ("method", "bad"), [("assign", np.nan), ("assign", np.inf), ("assign_add", -np.inf)]
+)
+def test_a_variable_that_is_spoilt_between_steps(method, bad):
+    average = tf.Variable([1.0, 1], name="average")
+    error = found(lambda: getattr(average, method)(tf.constant([1, bad])))
+    assert "average" in error.report and "getattr(average" in code(error.details["origin"])
+
+
+def test_a_mask_or_a_reset_between_steps_is_no_fault_and_no_run():
+    best = tf.Variable([1.0, 1])
+    with graphdbg.guard() as block:
+        for value in ([np.inf, np.inf], [0, -np.inf], [3e38, 3e38]):
+            best.assign(tf.constant(value))
+        assert block._observer.run_count == 0

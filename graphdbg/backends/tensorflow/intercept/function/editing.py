@@ -78,10 +78,7 @@ class Editor:
     def register(self) -> str:
         """Returns the name of the edited copy."""
         signature = self.definition.signature
-        signature.name, signature.is_stateful = (
-            f"{signature.name}_{unique_name()}".lstrip("_"),
-            True,
-        )
+        signature.name, signature.is_stateful = f"{signature.name}_{unique_name()}", True
         private.register_function(self.definition)
         self.made.append(signature.name)
         return str(signature.name)

@@ -227,3 +227,17 @@ def test_an_op_that_needs_its_inputs_shapes():
 
     error = raised(lambda: graphdbg.guard(tf.function(diagonal))(-tf.eye(2)))
     assert "tf.sqrt" in code(error.details["origin"])
+
+
+def test_an_op_that_raises_on_a_nan_from_python():
+    def load():
+        return np.float32([1, np.nan])
+
+    step = tf.function(
+        lambda: tf.debugging.check_numerics(tf.numpy_function(load, [], "float32"), "x")
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError) as caught:
+        graphdbg.guard(step)()
+    (note,) = caught.value.__notes__
+    assert "InvalidArgumentError\nx : Tensor had NaN values\n" in note
+    assert "came from the Python function load" in note
