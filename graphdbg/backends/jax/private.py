@@ -434,6 +434,11 @@ def is_transforming_eagerly() -> bool:
 
 # Libraries.
 
+_WRAPPERS = {
+    ("jax._src.pmap", "wrapped"),
+    *((f"equinox.{each}", "__call__") for each in ("_ad", "_jit", "_vmap_pmap")),
+}
+
 
 def paths_in_graph(node: Any) -> list[str] | None:
     """For the tree of a module that nnx has taken apart: the path of each variable, in order."""
@@ -457,14 +462,18 @@ def paths_in_graph(node: Any) -> list[str] | None:
     return list(below(()))
 
 
-def wrapped_by(frame: FrameType) -> Any:
-    """The program's function, if this is the frame of Equinox's or pmap's wrapper around it."""
+def wrapped_call(frame: FrameType) -> tuple[Any, Sequence[Any], Any] | None:
+    """The program's function and arguments, if this is the frame of Equinox's or pmap's wrapper."""
     place = frame.f_globals.get("__name__"), frame.f_code.co_name
-    if place == ("jax._src.pmap", "wrapped"):
-        return inspect.getclosurevars(locals_of(frame)["infer_params"]).nonlocals["wrapped_fun"].f
-    if place in [(f"equinox.{each}", "__call__") for each in ("_ad", "_jit", "_vmap_pmap")]:
-        return getattr(locals_of(frame)["self"], "__wrapped__", None)
-    return None
+    if place not in _WRAPPERS:
+        return None
+    known = locals_of(frame)
+    if place[0] == "jax._src.pmap":
+        function = inspect.getclosurevars(known["infer_params"]).nonlocals["wrapped_fun"].f
+    else:
+        function = known["self"].__wrapped__
+    differentiated = [known["x"]] if "x" in known else []  # `filter_grad` has split it off
+    return function, [*differentiated, *known["args"]], known["kwargs"]
 
 
 def is_jitted_by_flax(target: object) -> bool:

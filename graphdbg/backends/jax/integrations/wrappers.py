@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from graphdbg.backends.jax import private
 from graphdbg.backends.jax.graph import paths
-from graphdbg.backends.shared.stacks import locals_of
 from graphdbg.model.ordering import grouped
 
 _EQUINOX_RESULT = re.compile(r"result/1(?=/|$)")
@@ -33,10 +32,10 @@ def call_in(frames: Sequence[FrameType], leaves: Sequence[Any]) -> WrappedCall |
     """The outermost wrapper still has the same arrays, in the program's own structures."""
     for frame in reversed(frames):
         with suppress(AttributeError, LookupError, TypeError, ValueError):  # an unknown version
-            if (function := private.wrapped_by(frame)) is None:
+            if (call := private.wrapped_call(frame)) is None:
                 continue
-            given = locals_of(frame)
-            bound = inspect.signature(function).bind(*given["args"], **given["kwargs"])
+            function, args, kwargs = call
+            bound = inspect.signature(function).bind(*args, **kwargs)
             trees = [*bound.arguments.items(), (getattr(function, "__name__", "model"), function)]
             known = grouped((id(leaf), name) for name, leaf in paths.named_leaves(trees))
             names = {k: known[id(x)].pop(0) for k, x in enumerate(leaves) if known.get(id(x))}

@@ -11,7 +11,6 @@ import jax
 from graphdbg.backends.execution import DirectCall, Execution, observe
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check import findings
-from graphdbg.backends.jax.check.hiding_places import Handling
 from graphdbg.backends.jax.check.lookouts import Sighting
 from graphdbg.backends.jax.check.recovery import Recovery, is_a_score
 from graphdbg.backends.jax.replay.recipe import JaxRecipe
@@ -148,10 +147,6 @@ class JaxCall(Execution, DirectCall):
         if not updates:
             suspects, updates = series.recovery.judge(saved, suspects, self._may_be_dropped())
             updates = [findings.GOOD, *updates] if can_lose_an_update else updates
-        if sightings and not saved.outline.is_eager:
-            saved.tested = [
-                x.place.value for x in sightings if x.place.purpose is not Handling.NONE
-            ]
         return Reading(
             suspects,
             values={x: arrays.own_part(y) for x, y in values.items() if not arrays.is_gone(y)},

@@ -91,7 +91,7 @@ class JaxRecipe:
         scale = None if place is None else given.get(outline.arguments[place])
         run = replay.builder.build(
             _with_start_values(outline, replay),
-            [*fetches, *(each.name for each in self._saved.tested)],
+            fetches,
             feeds,
             failure,
             notes,

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from graphdbg.backends.jax import arrays, private
-from graphdbg.backends.jax.graph.instructions import Instruction, Value
+from graphdbg.backends.jax.graph.instructions import Instruction
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.intercept.callbacks import Answer
 from graphdbg.model.errors import GraphdbgError
@@ -98,8 +98,6 @@ class _Step(NamedTuple):
 
 class SavedCall:
     position = ""
-    tested: Sequence[Value] = ()
-    """Values whose fault the program has found and dealt with. They count as results."""
 
     def __init__(
         self,
