@@ -66,7 +66,11 @@ def _tested(run: Run) -> Iterator[Symptom]:
         for each in takers(run, name):
             # The derivative of `nan_to_num` repeats its test.
             is_repeated = each.node.forward and not each.has(Trait.MASKS)
-            if not is_repeated and (each.is_a_test or each.has(Trait.HANDLES_FAULTS)):
+            # A NaN also fails a limit on the gradient norm.
+            is_a_limit = (
+                each.op == "compare" and each.record.size == 1 and name in run.graph.backward
+            )
+            if not is_repeated and (each.is_a_test or is_a_limit or each.has(Trait.HANDLES_FAULTS)):
                 bad = (
                     x for x in each.given if x.order in run.non_finite and not is_a_literal(run, x)
                 )

@@ -16,7 +16,7 @@ from graphdbg.model.graph import Stack
 _JAX = os.path.join(jax.__path__[0], "")
 _ENTRIES = ("bind", "cache_miss", "__call__")
 """Below JAX's functions of these names, an op and its derivative take different ways."""
-_ON_THE_WAY = ("graphdbg.backends.", "jax.", "flax.nnx.", "equinox.")
+_ON_THE_WAY = ("graphdbg.backends.", "jax.", "flax.nnx.", "equinox.", "functools")
 """The modules between a program's call and the jitted function."""
 
 

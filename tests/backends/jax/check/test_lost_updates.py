@@ -189,3 +189,12 @@ def test_a_scan_that_loses_all_its_later_updates_is_a_fault():
 
     with pytest.raises(graphdbg.NumericsError, match=r"(?s)run #1\b.*sqrt is singular"):
         train(steps, state, [np.stack([GOOD] * 5 + [SINGULAR] * 35)])
+
+
+def test_a_limit_on_the_norm_is_seen_in_a_step_that_a_plain_function_calls():
+    step, state = SKIPPING["a limit on the norm"]()
+    jitted = jax.jit(step)
+    guarded = graphdbg.guard(lambda params, state, x: jitted(params, state, x))
+    with pytest.raises(graphdbg.NumericsError, match=r"(?s)run #32\b.*sqrt is singular"):
+        for _ in range(40):
+            guarded(PARAMS, state, SINGULAR)
