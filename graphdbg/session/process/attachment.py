@@ -70,7 +70,7 @@ class Attachment:
     def _give_way(self) -> None:
         """A fault that is still unread is told, since the program has moved on from it."""
         self._replaced = None
-        with self._undoing, _telling_a_fault():
+        with _telling_a_fault(), self._undoing:
             self._observer.close()
 
     def _note_child(self) -> None:
@@ -104,8 +104,8 @@ class Attachment:
         self._is_closed = True
         if not self._is_attached:
             return
-        with self._undoing:
-            self.settle()
+        with _telling_a_fault() if self._has_failed else nullcontext(), self._undoing:
+            self._observer.close()
         is_explained = self._has_failed or self._has_children or _is_in_a_child(self._observer)
         if not (self._observer.run_count or is_explained):
             threads = self._observer.options.thread_name_filter

@@ -51,3 +51,21 @@ def test_a_break_out_of_steps_on_torch_fails_the_process(tmp_path):
     """
     done = run_python(tmp_path, source, preload="torch")
     assert done.returncode == 1 and "Origin" in done.stderr
+
+
+@pytest.mark.parametrize(("ending", "status"), [("", 1), ("graphdbg.guard().close()", 0)])
+def test_a_fault_that_shows_only_as_the_guard_detaches_is_told(tmp_path, ending, status):
+    source = f"""
+        import graphdbg, torch
+        graphdbg.guard()
+        model, average = torch.nn.Linear(1, 1), torch.ones(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model(torch.ones(1)).backward()
+        optimizer.step()
+        with torch.no_grad():
+            average.add_(model.bias / 0)
+        {ending}
+    """
+    done = run_python(tmp_path, source, preload="torch")
+    assert "division by zero" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == status
