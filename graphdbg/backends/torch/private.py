@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch._C._dynamo import eval_frame
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
 from torch._guards import TracingContext
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_optimizer_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_optimizer_step
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["after_optimizer_step", "before_optimizer_step"]
+__all__ = ["after_optimizer_step", "before_optimizer_step", "outside_transforms"]
 
 _C = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -217,6 +218,14 @@ def is_plain_eager() -> bool:
         or TracingContext.try_get() is not None
         or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
     )
+
+
+def layers_of(tensor: Any) -> list[Any]:
+    """A tensor in a transform, and then what it wraps, down to the plain one."""
+    found = [tensor]
+    while _C._functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(_C._functorch.get_unwrapped(found[-1]))
+    return found
 
 
 def in_backward() -> bool:

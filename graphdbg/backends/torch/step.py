@@ -151,7 +151,9 @@ class Step:
             with self.internal():
                 if entry.from_gradients:
                     self.checker.note_tested_gradient(args[0], entry.stack)
-                if traits.tests:
+                if traits.cleans and self.checker.is_in_trials:
+                    self.checker.note_tested(args[0], entry.stack, is_by_the_user=False)
+                elif traits.tests:
                     is_by_the_user = owner_of(frame.f_code.co_filename) is Owner.USER
                     self.checker.note_tested(args[0], entry.stack, is_by_the_user)
         if written:
@@ -188,6 +190,17 @@ class Step:
             self._has_gradients_of_parameters |= any(
                 isinstance(each, torch.nn.Parameter) for each in tensors_in(args[1])
             )
+
+    def after_gradients_in_a_transform(
+        self, outputs: Any, gradients: Any, frame: FrameType
+    ) -> None:
+        """Inside `internal`. They end a forward pass unless they are differentiated in turn."""
+        losses, found = (
+            [private.layers_of(x) for x in tensors_in(each)] for each in (outputs, gradients)
+        )
+        if not any(x.requires_grad for each in losses for x in each[1:]):
+            plain = ([each[-1] for each in losses], [each[-1] for each in found])
+            self.checker.note_differentiated(*plain, CallStack(frame))
 
     def _after_helpers_call(self, entry: Entry, args: Any, result: Any, frame: FrameType) -> None:
         """Of a GradScaler, or of a trainer that logs a value."""

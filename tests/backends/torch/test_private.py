@@ -145,3 +145,29 @@ def test_the_users_of_a_storage_are_counted():
         held.append(make())
         counts.append(private.count_users(key))
     assert counts == [2, 3, 4, 5]
+
+
+def test_the_layers_of_a_tensor_in_transforms():
+    x, seen = torch.ones(2, 3), []
+
+    def look(row):
+        with private.outside_transforms():
+            seen.append((private.layers_of(row), private.in_function_transform()))
+        return row.sum()
+
+    torch.func.vmap(torch.func.grad(look))(x)
+    ((layers, is_inside),) = seen
+    assert len(layers) == 3 and layers[-1] is x and not is_inside
+
+
+def test_copies_and_the_only_function_mode():
+    given = [torch.ones(2), torch.zeros(3)]
+    copies = private.copies(given)
+    assert all(map(torch.equal, given, copies)) and copies[0].data_ptr() != given[0].data_ptr()
+    assert private.only_function_mode() is None and private.is_plain_eager()
+    with torch.device("cpu"):
+        assert private.only_function_mode() is private.FUNCTION_MODES.top() is not None
+    assert (
+        private.accelerator().type
+        == (torch.accelerator.current_accelerator() or copies[0].device).type
+    )

@@ -23,7 +23,7 @@ from graphdbg.backends.torch.intercept.function_mode import (
     thread,
 )
 from graphdbg.backends.torch.intercept.hooks import looking_before_hooks
-from graphdbg.backends.torch.intercept.inline_logger import TRANSFORMS, InlineLogger, takes_a_weight
+from graphdbg.backends.torch.intercept.inline_logger import InlineLogger, takes_a_weight
 from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
 from graphdbg.backends.torch.intercept.patches import CompiledGraph
 from graphdbg.backends.torch.internal import Internal
@@ -132,15 +132,15 @@ class CallLogger(InlineLogger):
 
     def on_module(self, module: Any, heard: Heard) -> Any:
         self._bound_the_log()
+        if private.in_function_transform():
+            return self._in_a_transform(module, heard, begins=True)
         self.before_forward(module, heard)
         step = self.late_step()
         if trainers.is_driver(module):
             if step is not None:
                 step.note_driver(module)
             return heard.make()
-        if step is not None and private.in_function_transform():
-            step.trace_from_now(TRANSFORMS, is_late=False)
-        elif step is not None:
+        if step is not None:
             return self._run_programs_code(step, CallKind.MODULE, module, heard)
         return self.paused(heard)
 

@@ -31,10 +31,14 @@ def _as_one_call(kind: type, original: Any) -> Any:
     def function(spelt: str, /, *items: Any, **kwargs: Any) -> Any:
         """Takes the attributes and gives the new ones, so that a replay needs no object."""
         distribution: Any = object.__new__(kind)
-        attributes, names = vars(distribution), spelt.split()
-        attributes.update(zip(names, items, strict=False))
-        result = original(distribution, *items[len(names) :], **kwargs)
-        new = list(attributes)[len(names) :]
+        attributes, given = vars(distribution), dict(zip(spelt.split(), items, strict=False))
+        attributes.update(given)
+        result = original(distribution, *items[len(given) :], **kwargs)
+        new = [
+            name
+            for name, each in attributes.items()
+            if name not in given or given[name] is not each
+        ]
         return result, *map(attributes.get, new), " ".join(new)
 
     @private.not_compiled

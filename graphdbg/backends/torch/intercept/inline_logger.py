@@ -41,7 +41,7 @@ from graphdbg.backends.torch.step import Step
 if TYPE_CHECKING:
     from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
 
-TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
+_TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
 _TO_CPU = torch.Tensor.cpu
 
 
@@ -54,6 +54,7 @@ class InlineLogger(PausableMode):
         self.log = CallLog(earlier)
         self.step: Step | None = None
         self.filling = FillingLoop(self)
+        self._is_in_a_transform = False
         self.is_glancing = False
         """An evaluation is in the call log, and its step has not been begun. See `glances.py`."""
 
@@ -145,7 +146,11 @@ class InlineLogger(PausableMode):
                     written = self._before_write(entry, traits, given, kwargs)
         except Exception as trouble:
             self._note_trouble(trouble)
-        if step and entry and (written or traits.tests or entry.lineage & GRADIENTS):
+        if (
+            step
+            and entry
+            and (written or traits.tests or traits.cleans or entry.lineage & GRADIENTS)
+        ):
             step.before_inline(traits, entry, args, written, frame)
         self.is_paused = True
         try:
@@ -202,14 +207,18 @@ class InlineLogger(PausableMode):
         heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
         if private.is_building_a_graph() or private.in_backward() or is_capturing():
             return self.on_unwatched(None, heard._replace(proceed=function))
-        if job == "computes" and not private.in_function_transform():
-            return self._compute(function, traits, args, heard.kwargs, heard.frame)
-        if torch.is_grad_enabled() and job == "computes" and takes_a_weight(args):
-            self.before_forward(None, heard)
+        was_in_a_transform, self._is_in_a_transform = (
+            self._is_in_a_transform,
+            private.in_function_transform(),
+        )
+        if self._is_in_a_transform:
+            goes_on = bool(self.step) and not was_in_a_transform
+            begins = goes_on or (torch.is_grad_enabled() and takes_a_weight(args))
+            return self._in_a_transform(function, heard, begins)
+        if job == "computes":
+            return self._compute(function, traits, args, kwargs, frame)
         step = self.step
-        if step and private.in_function_transform():
-            step.trace_from_now(TRANSFORMS, is_late=False)
-        elif step and job == "hooks" and self.log.made(args[0]):
+        if step and job == "hooks" and self.log.made(args[0]):
             hook = LoggedHook(args[1])
             heard = heard._replace(args=(args[0], hook))
             with step.internal():
@@ -219,6 +228,22 @@ class InlineLogger(PausableMode):
             step.note_exchange()
             with step.internal():
                 self.log.add_collective([args, heard.kwargs], result, heard.frame)
+        return result
+
+    def _in_a_transform(self, function: Any, heard: Heard, begins: bool) -> Any:
+        """Of torch.func. Its tensors are wrappers, so only a trace can follow them.
+
+        With `begins`, a forward pass may begin here.
+        """
+        if begins:
+            with private.outside_transforms():
+                self.before_forward(function, heard)
+        if self.step:
+            self.step.trace_from_now(_TRANSFORMS, is_late=False)
+        result = self.paused(heard)
+        if self.step and function is torch.autograd.grad:
+            with private.outside_transforms(), self.step.internal():
+                self.step.after_gradients_in_a_transform(heard.args[0], result, heard.frame)
         return result
 
     def _after_look(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:

@@ -66,6 +66,13 @@ def cleans_in_a_hook(loss, model, optimizer):
     optimizer.step()
 
 
+def cleans_what_grad_gives(loss, model, optimizer):
+    weights = list(model.parameters())
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient.nan_to_num()
+    optimizer.step()
+
+
 def scales(loss, model, optimizer):
     scaler = vars(model).setdefault("scaler", torch.amp.GradScaler("cpu", 128.0))
     optimizer.zero_grad()
@@ -76,7 +83,7 @@ def scales(loss, model, optimizer):
 
 OF_GRADIENTS = [
     skips_by_the_norm, skips_and_keeps_the_gradients_memory, cleans, cleans_with_a_mask,
-    cleans_in_a_hook, scales,
+    cleans_in_a_hook, cleans_what_grad_gives, scales,
 ]  # fmt: skip
 CASES = [(x, root) for x in (skips_the_backward_pass, skips_the_update)]
 CASES += [(x, loss_of) for x in OF_GRADIENTS for loss_of in (root, distance)]
@@ -178,6 +185,15 @@ def test_a_sampler_may_reject_a_proposal(capsys):
 )
 def test_a_sampler_that_does_not_recover(options):
     assert_blames_the_mark(fault_of(lambda: sample(**options)))
+
+
+def test_an_attack_may_clean_its_gradient(capsys):
+    model, x = nn.Linear(2, 2).requires_grad_(False), torch.ones(2, 2)
+    with graphdbg.guard():
+        for number in range(5):
+            (gradient,) = torch.autograd.grad(distance(model(x.requires_grad_()), number == 2), x)
+            x = (x + gradient.nan_to_num()).detach()
+    assert x.isfinite().all() and not capsys.readouterr().err
 
 
 def test_a_sampler_that_tests_what_a_model_gives(capsys):

@@ -236,7 +236,7 @@ def attacks_by_sign(bad, done):
     for number in range(6):
         x = x.detach().requires_grad_()
         (gradient,) = torch.autograd.grad(distance(model(x), number == bad), x)
-        x = x + 0.01 * gradient.sign().nan_to_num()
+        x = x + 0.01 * (gradient > 0)
         done.append(number)
 
 
@@ -249,6 +249,29 @@ def test_each_gradient_is_a_step_where_there_is_no_backward(loop, last, tmp_path
     error = fault_of(lambda: loop(3, done))
     assert_blames_the_mark(error)
     assert error.details["run"] == 4 and done[-1] == last
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_loop_of_torch_func(is_mapped):
+    model = nn.Linear(2, 1)
+
+    def loss_of(weights, x, y):
+        wanted = y.log()  # origin
+        return (torch.func.functional_call(model, weights, x) - wanted).square().mean()
+
+    def program(bad):
+        weights, gradients_of = dict(model.state_dict()), torch.func.grad(loss_of)
+        if is_mapped:
+            gradients_of = torch.func.vmap(gradients_of, (None, 0, 0))
+        for number in range(5):
+            found = gradients_of(weights, torch.ones(3, 2), torch.ones(3, 1) * (number != bad))
+            weights = {k: x - 0.1 * found[k].sum_to_size(x.shape) for k, x in weights.items()}
+
+    with graphdbg.guard():
+        program(None)
+    error = fault_of(lambda: program(3))
+    assert_blames_the_mark(error)
+    assert error.details["run"] == 4
 
 
 def test_bad_gradients_that_the_program_never_looks_at_stop_it_before_its_end():

@@ -68,3 +68,10 @@ def test_the_programs_own_mode_hears_the_ops():
     with graphdbg.guard(), Listening():
         Categorical(torch.ones(2)).sample()
     assert "multinomial" in heard and "sample" not in heard
+
+
+def test_one_that_is_initialised_again():
+    with graphdbg.guard():
+        normal = Normal(0.0, 1.0)
+        normal.__init__(torch.tensor(5.0), 1e-9)
+        assert normal.sample() == 5

@@ -80,6 +80,23 @@ def test_it_repeats_the_step_and_leaves_no_trace():
     assert graphdbg.open_dump(error.dump_path).latest.tensor("mean") == np.float32(bare[-1][0])
 
 
+@pytest.mark.parametrize("draw", [random.random, np.random.rand])
+def test_each_call_starts_from_its_own_state_of_pythons_and_numpys_generators(draw):
+    class Drawing(nn.Module):
+        def forward(self, x):
+            return x * draw()
+
+    def step(model):
+        for _ in range(700):  # past the point at which the generator renews its words
+            draw()
+        drawn[:] = [model(torch.ones(())) for _ in range(2)]
+        return (drawn[0] + drawn[1]) / 0
+
+    drawn = []
+    run = graphdbg.open_dump(fault_in(step, Drawing()).dump_path).latest
+    assert run.tensor("add") == (drawn[0] + drawn[1]).item()
+
+
 class Once(nn.Module):
     def forward(self, x):
         return x / next(self.divisors)

@@ -70,7 +70,7 @@ class _Others:
         self.numpy: Any = None
         self._python_bytes = self._numpy_bytes = b""
         # The C class comes just before `object`, and its fields follow those of `object`.
-        generator, header = random.random.__self__, object.__basicsize__  # type: ignore[attr-defined]
+        generator, header = random.getstate.__self__, object.__basicsize__  # type: ignore[attr-defined]
         size = type(generator).__mro__[-2].__basicsize__ - header
         self._python_memory = _memory_at(id(generator) + header, size)
 

@@ -1,0 +1,132 @@
+"""The tensors that a step takes from outside, with copies of those that may change."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch.nn.parameter import Parameter, is_lazy
+
+from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.intercept.call_log.entries import (
+    External,
+)
+
+ALWAYS_COPIED_BYTES = 1 << 16
+_COPY_ROOM_BYTES = 1 << 24
+"""For copies of larger tensors, in one step."""
+
+
+class Externals:
+    def __init__(self, earlier: EarlierSteps) -> None:
+        self._earlier = earlier
+        self._feeds: dict[int, tuple[weakref.ref[Any], str]] = {}
+        self._uncopied: list[External] = []
+        self._clear()
+
+    def _clear(self) -> None:
+        self.held: list[External] = []
+        self.values_before: dict[int, Any] = {}
+        """Copies of weights that the step has written since, by id."""
+        self.copy_room: float = _COPY_ROOM_BYTES
+        self._bytes_held = self._own_bytes = 0
+        self._current: dict[int, External] = {}
+        self._by_storage: dict[int, list[External]] = {}
+        self._gradients: dict[int, tuple[weakref.ref[Any], Any]] = {}
+
+    def feed_name(self, tensor: Any) -> str:
+        reference, name = self._feeds.get(id(tensor), (None, ""))
+        return name if reference and reference() is tensor else ""
+
+    def is_scratch(self, tensor: Any) -> bool:
+        """Whether it is no state, although it outlasts the step."""
+        held = self._current.get(id(tensor))
+        return bool(
+            self.feed_name(tensor) or (held and (held.is_scratch or held.gradient_of is not None))
+        )
+
+    def note_gradient(self, gradient: Any, weight: Any) -> None:
+        self._gradients[id(gradient)] = (weakref.ref(gradient), weight)
+
+    def hold(self, tensor: Any) -> External:
+        held = self._hold(tensor)
+        if self._uncopied:
+            self._make_copies()
+        return held
+
+    def _hold(self, tensor: Any) -> External:
+        """Its copy is left to `_make_copies`."""
+        held, version = self._current.get(id(tensor)), private.version_of(tensor)
+        if held is not None and held.version == version:
+            return held
+        held = External(
+            tensor, tensor.requires_grad, version, is_lazy(tensor), self.feed_name(tensor)
+        )
+        self._current[id(tensor)] = held
+        self.held.append(held)
+        reference, weight = self._gradients.get(id(tensor), (None, None))
+        if reference and reference() is tensor:
+            held.gradient_of = weight
+        elif tensors.is_readable(tensor):
+            self._by_storage.setdefault(private.storage_key(tensor), []).append(held)
+            if not isinstance(tensor, Parameter):
+                self._bytes_held += tensor.nbytes
+            if not held.is_weight:
+                # A module may write to it unannounced. The first step shows whether one does.
+                is_cautious = self._earlier.write_to_inputs or not self._earlier.count
+                if is_cautious or tensor.nbytes <= ALWAYS_COPIED_BYTES:
+                    self._copy(held)
+        return held
+
+    def _copy(self, held: External) -> None:
+        tensor = held.tensor
+        is_free = tensor.nbytes <= ALWAYS_COPIED_BYTES
+        if (
+            held.copy is None
+            and (is_free or tensor.nbytes <= self.copy_room)
+            and tensors.has_memory(tensor)
+        ):
+            held.copy = tensor.detach()
+            self._uncopied.append(held)
+            if is_free:
+                self._own_bytes += tensor.nbytes
+            else:
+                self.copy_room -= tensor.nbytes
+
+    def _make_copies(self) -> None:
+        """Together, since a model may have hundreds of small buffers."""
+        uncopied, self._uncopied = self._uncopied, []
+        with private.Quiet():
+            for held, copy in zip(
+                uncopied, tensors.copies([x.copy for x in uncopied]), strict=True
+            ):
+                held.copy = copy
+
+    def held_under(self, tensor: Any) -> list[External]:
+        """The tensors from outside that share its memory."""
+        is_known = private.has_storage(tensor) and not tensors.wraps_others(type(tensor))
+        return self._by_storage.get(private.storage_key(tensor), []) if is_known else []
+
+    def before_write(self, targets: list[Any]) -> list[External]:
+        """Returns the tensors from outside that are about to change."""
+        written = [held for tensor in targets for held in self.held_under(tensor)]
+        for held in written:
+            if not held.is_written:
+                with private.Quiet():
+                    self._copy(held)
+                self._make_copies()
+                held.is_written, held.is_stale = True, held.copy is None
+            if held.is_weight and held.copy is not None:
+                self.values_before.setdefault(id(held.tensor), held.copy)
+        return written
+
+    def note_following_weights(self, targets: list[Any], is_partial: bool) -> None:
+        """They are written from the weights. A single number or a row is only a statistic."""
+        for tensor in targets:
+            for held in self.held_under(tensor):
+                held.follows_weights |= held.is_weight or (tensor.ndim > 0 and not is_partial)
+
+    def keep_values(self, weights: Iterable[Any]) -> None:
+        for weight in weights:
+            if id(weight) not in self.values_before and tensors.can_be_copied(weight):
+                self.values_before[id(weight)] = weight.detach().clone()
