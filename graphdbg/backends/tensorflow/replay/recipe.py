@@ -25,7 +25,7 @@ _STALE = "the real run, since this op must not run twice"
 _FAILED_NODE = re.compile(r"\{\{node ([^} ]+)\}\}")
 _WORDY_PARTS = re.compile(
     r"Graph execution error:\s*|\{\{function_node [^}]*\}\}|Detected at node .*?\nNode: '[^\n]*'\n"
-    r"|Detected at node [^\n]* defined at \(most recent call last\):(\s*\n +[^\n]*)*|\s*\[Op:\w+\]"
+    r"|Detected at node [^\n]* defined at \(most recent call last\):(\s*\n +[^\n]*)*|\s*\[Op:\S+\]"
     r"|\s*\[\[\{\{node [^} ]+\}\}\]\]|\s*Original stack trace for .*",
     re.DOTALL,
 )
