@@ -45,13 +45,13 @@ def probes_of_call(traits: Traits, args: Any, result: Any, frame: FrameType) -> 
     if frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
         return []
     with private.Quiet():
-        results = tensors_in(result)
+        parts = [part for each in tensors_in(args) for part in tensors.float_parts(each)]
+        results = tensors_in(result) if parts else []
         if not results or results[-1].is_floating_point() or results[-1].is_complex():
             return []
         op = OPS["cast" if traits.is_a_cast else "compare"]
         hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
         probe = tensors.magnitude if Hidden.INFINITY in hidden else tensors.largest
-        parts = (part for each in tensors_in(args) for part in tensors.float_parts(each))
         return [Candidate(Purpose.DECIDED, probe(x), traits.name, hidden=hidden) for x in parts]
 
 

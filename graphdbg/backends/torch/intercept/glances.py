@@ -36,8 +36,16 @@ class GlancingFinder(StepFinder):
 
     def on_module(self, module: Any, heard: Heard) -> Any:
         if not torch.is_grad_enabled() and module in self.earlier.with_weights:
-            self._end_if_over()
-            if self.step is None and self._can_glance_at(module):
+            try:
+                self._next_module = module
+                self._end_if_over()
+                can_glance = self.step is None and self._can_glance_at(module)
+                if can_glance:
+                    self._is_evaluation = True
+                    self._count_the_glance()
+            finally:
+                self._next_module = None
+            if can_glance:
                 return self._glance(module, heard)
         return super().on_module(module, heard)
 
@@ -48,8 +56,7 @@ class GlancingFinder(StepFinder):
         return is_plain and not is_special and self.observer.minds_only_faults()
 
     def _glance(self, module: Any, heard: Heard) -> Any:
-        entry, self._is_evaluation = None, True
-        self._count_the_glance(module)
+        entry = None
         self.check_between_steps()
         with Internal():
             around = environment(False, RandomState(with_others=True))
@@ -87,7 +94,7 @@ class GlancingFinder(StepFinder):
             self.begin(FoundCall(given, self._give_way), is_past=True)
         return self.step
 
-    def _count_the_glance(self, next_module: Any = None) -> None:
+    def _count_the_glance(self) -> None:
         if not self._glanced:
             return
         self.is_glancing, self._glanced = False, None
@@ -97,7 +104,7 @@ class GlancingFinder(StepFinder):
         self._calls_between_steps = 0
         self._keep_what_made_a_fault(has_trained=False)
         with Internal():
-            self.restart_log(next_module)
+            self.restart_log()
 
     def _open(self, given: dict[str, Any]) -> None:
         self._count_the_glance()

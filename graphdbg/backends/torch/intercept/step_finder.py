@@ -53,6 +53,8 @@ class StepFinder(CallLogger):
         self._lost_at_the_end: int | None = None
         """The lineage of the calls that the log then forgets. With None it forgets all."""
         self._steps_in_the_log = 0
+        self._next_module: Any = None
+        """While an evaluation that is about to begin ends the one before."""
         self._unjudged_calls: list[Entry] = []
         """Of models, whose results have not gone into a backward pass so far."""
         self._evaluated: Any = None
@@ -67,11 +69,11 @@ class StepFinder(CallLogger):
         self._unjudged_calls, self._evaluated = [], None
         super()._drop_step()
 
-    def restart_log(self, next_module: Any = None) -> None:
+    def restart_log(self) -> None:
         lost, self._lost_at_the_end = self._lost_at_the_end, None
         self._steps_in_the_log = 0 if lost is None else self._steps_in_the_log + 1
         if lost is None:
-            self.log.restart(next_module)
+            self.log.restart(self._next_module)
         elif lost:
             self.log.drop(lost)
 
@@ -95,8 +97,8 @@ class StepFinder(CallLogger):
         is_thorough = torch.is_grad_enabled() and not has_trained
         with Internal():
             made = [each for each in made if is_thorough or each.is_cpu]
-            faults = [] if tensors.are_finite(made) else tensors.faults_in(made)
-            if any(is_thorough or each.nan for each in faults):
+            masks = () if is_thorough else range(len(made))
+            if not tensors.are_finite(made) and tensors.measure(made, masks).bad:
                 self._lost_at_the_end = lost
 
     def _give_way(self, error: Exception | None) -> None:

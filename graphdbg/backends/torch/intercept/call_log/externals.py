@@ -50,8 +50,7 @@ class Externals:
 
     def hold(self, tensor: Any) -> External:
         held = self._hold(tensor)
-        if self._uncopied:
-            self._make_copies()
+        self._make_copies()
         return held
 
     def _hold(self, tensor: Any) -> External:
@@ -95,6 +94,8 @@ class Externals:
 
     def _make_copies(self) -> None:
         """Together, since a model may have hundreds of small buffers."""
+        if not self._uncopied:
+            return
         uncopied, self._uncopied = self._uncopied, []
         with private.Quiet():
             for held, copy in zip(

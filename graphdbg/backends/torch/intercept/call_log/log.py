@@ -184,6 +184,8 @@ class CallLog(Externals):
             entry.kwargs = dict(
                 zip(kwargs, self._frozen(entry, kwargs.values(), frame), strict=True)
             )
+        if self._uncopied:
+            self._make_copies()
         if around.random:
             entry.size += around.random.size
         if entry.lineage & UPDATED_WEIGHTS:
@@ -199,13 +201,14 @@ class CallLog(Externals):
         try:
             entry = self.add(callee, heard.args, heard.kwargs, heard.frame, around)
             if kind is CallKind.MODULE:
-                snapshot = self._latest.get(id(callee))
-                if snapshot is None or not snapshot.still_holds():
-                    keep = partial(self._keep_if_known, entry, heard.frame)
+                keep = partial(self._keep_if_known, entry, heard.frame)
+                latest = self._latest.get(id(callee))
+                snapshot = latest and latest.again(self._hold, keep)
+                if not snapshot:
                     snapshot = self._latest[id(callee)] = ModuleSnapshot(callee, self._hold, keep)
-                    self._make_copies()
                     entry.size += snapshot.size
                     self._own_bytes += snapshot.size
+                self._make_copies()
                 entry.snapshot = snapshot
                 self.snapshots.append(snapshot)
                 if snapshot.has_weights:
@@ -253,7 +256,7 @@ class CallLog(Externals):
         return self._keep(entry, frame, tensor) if is_known else tensor
 
     def _keep_external(self, entry: Entry, tensor: Any) -> External:
-        held = self.hold(tensor)
+        held = self._hold(tensor)
         if not entry.held:
             entry.held = []
         entry.held.append(held)

@@ -1,10 +1,12 @@
 """A module and all its submodules as they were at the start of a call."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, compress
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -31,7 +33,7 @@ _NONE_HELD = _OwnTensors({}, {})
 
 
 class ModuleSnapshot:
-    """It is made for each generated token, so a module with no tensor to hold costs one copy."""
+    """It is needed for each generated token, so calls share all of it that has not changed."""
 
     def __init__(self, root: Any, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> None:
         """`hold` is given its lasting tensors, and `keep` those that may stand in for weights.
@@ -39,27 +41,19 @@ class ModuleSnapshot:
         What `keep` does not know, it gives back.
         """
         self.root = root
-        self._generators: list[Callable[[], None]] = []
-        self.held: list[Any] = []
         self._modules = modules = _with_descendants(root)
+        self.kinds = set(map(type, modules))
+        self.size = _BYTES_PER_MODULE * len(modules)
         parameters, self._all_buffers = zip(*map(private.weights_of, modules), strict=True)
         self._attributes: list[dict[str, Any]] = [vars(each).copy() for each in modules]
-        self._held_by: dict[int, _OwnTensors] = {}
-        for module, buffers, attributes in zip(
-            modules, self._all_buffers, self._attributes, strict=True
-        ):
-            if len(buffers) or not _CHANGING_TYPES.isdisjoint(map(type, attributes.values())):
-                own = self._held_by[id(module)] = _OwnTensors(
-                    {n: hold(each) for n, each in buffers.items() if each is not None},
-                    {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
-                )
-                self.held += [*own.buffers.values(), *own.tensors.values()]
-                lists = (pair for pair in attributes.items() if type(pair[1]) is list)
-                own.tensors.update(
-                    (n, _copied(x, keep)) for n, x in lists if len(x) <= _LONGEST_LIST
-                )
-                drawing = (x for x in attributes.values() if type(x) in GENERATOR_TYPES)
-                self._generators += map(saved_state, drawing)
+        self._with_state = [
+            (module, buffers, own)
+            for module, buffers, own in zip(
+                modules, self._all_buffers, self._attributes, strict=True
+            )
+            if len(buffers) or not _CHANGING_TYPES.isdisjoint(map(type, own.values()))
+        ]
+        self._hold_state(hold, keep)
         # `functional_call` puts other tensors in place of the parameters, for this call only.
         self._weights = [each.copy() if type(each) is dict else {} for each in parameters]
         is_functional = _Tensor in map(type, chain.from_iterable(map(dict.values, self._weights)))
@@ -67,27 +61,44 @@ class ModuleSnapshot:
             for own_weights in self._weights:
                 computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
                 own_weights.update({name: keep(each) for name, each in computed})
-        self.size = _BYTES_PER_MODULE * len(modules)
         self.variables = layers.variables_of(modules, hold)
         self.held += self.variables.held if self.variables else ()
         self.has_buffers = any(map(len, self._all_buffers))
         self.has_weights = any(map(len, parameters)) or any(
             x.buffers for x in self._held_by.values()
         )
-        self.kinds = set(map(type, modules))
-        self._dicts: list[Any] = []
-        if not (self._held_by or self.variables or is_functional):
-            dicts = [*map(vars, modules), *parameters, *self._all_buffers]
-            dicts += map(private.submodules_of, modules)
-            self._dicts = dicts if {dict}.issuperset(map(type, dicts)) else []
+        dicts = [*map(vars, modules), *parameters, *self._all_buffers]
+        dicts += map(private.submodules_of, modules)
+        are_plain = {dict, OrderedDict}.issuperset(map(type, dicts))
+        self._dicts = dicts if are_plain and not (self.variables or is_functional) else []
         self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
 
-    def still_holds(self) -> bool:
-        """Whether another call can share it, since no attribute of any module is another object."""
-        if not self._dicts:
-            return False
+    def _hold_state(self, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> None:
+        self._generators: list[Callable[[], None]] = []
+        self.held: list[Any] = []
+        self._held_by: dict[int, _OwnTensors] = {}
+        for module, buffers, attributes in self._with_state:
+            own = self._held_by[id(module)] = _OwnTensors(
+                {n: hold(each) for n, each in buffers.items() if each is not None},
+                {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
+            )
+            self.held += [*own.buffers.values(), *own.tensors.values()]
+            for name, each in attributes.items():
+                if type(each) is list and len(each) <= _LONGEST_LIST:
+                    own.tensors[name] = _copied(each, keep)
+                elif type(each) in GENERATOR_TYPES:
+                    self._generators.append(saved_state(each))
+
+    def again(self, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> Self | None:
+        """For a later call. None if any attribute of any module is another object by now."""
         now = list(chain.from_iterable(map(dict.values, self._dicts)))
-        return len(now) == len(self._values) and all(map(is_, now, self._values))
+        if not now or len(now) != len(self._values) or not all(map(is_, now, self._values)):
+            return None
+        if not self._with_state:
+            return self
+        other = copy.copy(self)
+        other._hold_state(hold, keep)
+        return other
 
     def modules(self) -> Iterator[Any]:
         return iter(self._modules)
