@@ -67,7 +67,7 @@ class ModuleSnapshot:
         self.has_weights = any(map(len, parameters)) or any(
             x.buffers for x in self._held_by.values()
         )
-        dicts = [*map(vars, modules), *parameters, *self._all_buffers]
+        dicts: list[Any] = [*map(vars, modules), *parameters, *self._all_buffers]
         dicts += map(private.submodules_of, modules)
         are_plain = {dict, OrderedDict}.issuperset(map(type, dicts))
         self._dicts = dicts if are_plain and not (self.variables or is_functional) else []
