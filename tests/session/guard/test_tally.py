@@ -76,7 +76,7 @@ def test_the_sum_comes_at_exit(tmp_path, launcher, line):
             model(x)
         print("done")
     """
-    done = run_python(tmp_path, script, *launcher)
+    done = run_python(tmp_path, script, *launcher, preload="torch")
     assert (done.returncode, done.stdout) == (0, "done\n")
     assert done.stderr.count("went on past 1 origin") == 1 and "3 runs" in done.stderr
 
