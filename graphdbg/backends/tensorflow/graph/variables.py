@@ -30,6 +30,7 @@ class Variables:
         self._program, self._fetch_names = program, tuple(fetch_names)
         self._fetched = {program.variable_of.get(name, "") for name in self._fetch_names} - {""}
         self.declarations = {each.name: each for each in program if each.role is OpRole.VARIABLE}
+        self._dtypes = {name: x.op.get_attr("dtype") for name, x in self.declarations.items()}
         self.has_references = any(each.type != "VarHandleOp" for each in self.declarations.values())
         writers = (each for each in program if each.role is OpRole.WRITE)
         self._write_counts = Counter(name for each in writers for name in each.variables.values())
@@ -42,8 +43,12 @@ class Variables:
         sizes = list(map(self.bytes_of, names))
         return len(sizes) <= MANY_VARIABLES and sum(sizes) <= _SMALL_STATE_BYTES
 
+    @cached_property
+    def are_all_small(self) -> bool:
+        return self.are_small(self.declarations)
+
     def dtype_of(self, name: str) -> Any:
-        return self.declarations[name].op.get_attr("dtype")
+        return self._dtypes[name]
 
     def shape_of(self, name: str) -> Any:
         return tf.TensorShape(self.declarations[name].op.get_attr("shape"))

@@ -286,7 +286,7 @@ class SessionCall(GraphCall):
             return kept
         kept.suspects, kept.dead_ends = set(findings.results), findings.dead_ends()
         kept.read_after = partial(self.variables, variables.written)
-        if findings.state or variables.are_small(variables.declarations):
+        if findings.state or variables.are_all_small:
             kept.after = kept.read_after()
         if findings.state.keys() - kept.before.keys() and fetching.plan.schedule.leaves_some:
             kept.notes_on_a_fault = [] if self._row_faults else [_LATE]

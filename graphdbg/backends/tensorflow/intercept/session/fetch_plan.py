@@ -50,7 +50,7 @@ class FetchPlan:
         self._sort_the_watched()
 
         is_replayable = needs.may_ask_for_the_run or bool(self.replayed_watches)
-        keeps_all = is_thorough or variables.are_small(variables.declarations)
+        keeps_all = is_thorough or variables.are_all_small
         kept = variables.used if keeps_all else variables.needed_to_replay
         kept = kept if is_replayable else set()
         self.read_before = tuple(x for x in variables.written if x in kept | self.watched_variables)
