@@ -78,7 +78,8 @@ class Instrumented:
         used = [name for name in self.written if name in plan.variables.used - unkept]
         self.spared = _spared(plan, used) if variant.spares_weights else []
         self.snapshot = [name for name in used if name not in self.spared]
-        self.limits = plan.variables.limit_on_a_copy(self.snapshot) | plan.checklist.limits
+        copied = self.snapshot if plan.can_be_copied else plan.written
+        self.limits = plan.variables.limit_on_a_copy(copied) | plan.checklist.limits
         self.kept, sums = _kept(plan, variant), _sums(plan, variant, self.spared)
         if not plan.can_be_copied:
             self.written, self.spared, self.snapshot, self.kept, sums = [], [], [], [], {}
