@@ -4,6 +4,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import jax
@@ -145,7 +146,8 @@ class JaxCall(Execution, DirectCall):
         rejections = series.rejections.updates(trials, bool(faults))
         updates = findings.skipped_updates(saved, sightings) or rejections
         if not updates:
-            suspects, updates = series.recovery.judge(saved, suspects, self._may_be_dropped())
+            with suppress(GraphdbgError):  # an argument is gone, which must not hide the suspects
+                suspects, updates = series.recovery.judge(saved, suspects, self._may_be_dropped())
             updates = [findings.GOOD, *updates] if can_lose_an_update else updates
         return Reading(
             suspects,

@@ -131,6 +131,9 @@ class SavedCall:
         results, links = (last.results, last._links) if last and self._earlier else ([], None)
         if not (links and links.fit(plan, self.given, results)):
             links = _Links(plan, self.given, results)
+        doomed = {id(self.given[k]) for k in links.donated}
+        if doomed and any(id(x) in doomed for each in self._earlier for x in each.kept.values()):
+            self._earlier, links = [], _Links(plan, self.given, [])
         self._links, self._kept = links, arrays.with_copies(self.given, links.donated)
 
     def _as_steps(self) -> list[_Step]:

@@ -87,3 +87,12 @@ def test_steps_that_do_not_repeat_exactly_are_not_passed_off_as_the_real_ones(mo
     with pytest.raises(graphdbg.NumericsError, match="did not repeat exactly"):
         for x in np.float32([1, 1, 1, 1, 1, -1, 1]):
             state, _ = guarded(state, x)
+
+
+def test_an_argument_that_the_next_call_donates_is_not_relied_on():
+    guarded = graphdbg.guard(jax.jit(lambda old, new, x: step(old + new, x), donate_argnums=0))
+    old, new = jnp.zeros(2), jnp.ones(2)
+    with pytest.raises(graphdbg.NumericsError, match=r"run #7\b") as raised:
+        for x in np.float32([1] * 6 + [-1, 1]):
+            old, new = new, guarded(old, new, x)
+    assert blamed(raised.value).endswith("# the log")
