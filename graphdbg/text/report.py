@@ -82,18 +82,22 @@ def _headline(run: Run, symptom: Symptom) -> list[Line]:
         return [_in_run(title, run), line(how, f" in {record.tensor_name}")]
     if symptom.harm is Harm.CAUGHT and through:
         how = line(node_link(through.node_name), " found the ", word, f" in {record.tensor_name}")
-        return [_in_run("The program caught a fault", run), how]
+        return [_in_run("The program caught a fault", run), how, *_scaler_lines(run)]
     if symptom.harm is Harm.NO_UPDATE:
         how = line(f"Their norm, {record.tensor_name}, is ", word, ", so the step teaches nothing")
         return [_in_run("Clipping made the gradients zero", run), how]
     name = usual_name(run, record)
     subject = f"The variable {record.variable} was left " if record.variable else f"{name} is "
-    lines: list[Line] = [line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))]
-    if skipped := run.skipped:
-        steps = f"{skipped.in_a_row:,} steps in a row" if skipped.in_a_row > 1 else "this step"
-        text = f"The loss scaler has skipped {steps}, at a scale of {skipped.scale:g} now."
-        lines.append(line(f"{text} No scale cures this fault."))
-    return [*lines, *_error_lines(run)]
+    first = line(Span(subject, "strong"), word, Span(f" in {_where(run)}", "strong"))
+    return [first, *_scaler_lines(run), *_error_lines(run)]
+
+
+def _scaler_lines(run: Run) -> list[Line]:
+    if not (skipped := run.skipped):
+        return []
+    steps = f"{skipped.in_a_row:,} steps in a row" if skipped.in_a_row > 1 else "this step"
+    text = f"The loss scaler has skipped {steps}, at a scale of {skipped.scale:g} now."
+    return [line(f"{text} No scale cures this fault.")]
 
 
 def _source_lines(run: Run, node: Node) -> list[Line]:
