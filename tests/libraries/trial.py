@@ -1,10 +1,11 @@
 """Runs a small program on someone else's library under the guard, as its user would.
 
 The program is a string. It reads the name `FAULTY` to decide whether to plant its fault, and its
-last line of output shows its result. Two comments say what the report must hold:
+last line of output shows its result. These comments say what the report must hold:
 
     # origin: WORDS    the line to blame, and optionally some words of the cause
     # because          a line that a `Because` link must name
+    # traced           the guard may say that, because of this line, it traces every step
 """
 
 import json
@@ -42,7 +43,10 @@ def assert_silent(source, preload=None):
     guarded = shell("run", "--guard", "--dump-root", "dump", program, preload=preload)
     assert guarded.returncode == 0, guarded.stderr
     assert guarded.stdout.splitlines()[-1] == bare.stdout.splitlines()[-1]
-    assert not re.search(r"^graphdbg", guarded.stderr, re.M), guarded.stderr
+    said = re.findall(r"^graphdbg.*", guarded.stderr, re.M)
+    if _marks(program, "traced"):
+        said = [each for each in said if "each is traced" not in each]
+    assert not said, guarded.stderr
     assert not list(Path("dump").rglob("run_*"))
 
 

@@ -101,7 +101,7 @@ TORCHOPT = """
 
     for step in range(4):
         x, y = torch.randn(8, 3), torch.rand(8, 1) * (not (FAULTY and step == 2))
-        gradients, loss = torch.func.grad_and_value(loss_of)(weights, x, y)
+        gradients, loss = torch.func.grad_and_value(loss_of)(weights, x, y)  # traced
         updates, state = optimizer.update(gradients, state, inplace=False)
         weights = torchopt.apply_updates(weights, updates, inplace=False)
     print(loss.item())

@@ -21,7 +21,7 @@ PYRO = """
 
     guide = pyro.infer.autoguide.AutoNormal(model)
     svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 0.05}), pyro.infer.Trace_ELBO())
-    print([svi.step() for _ in range(5)])
+    print([svi.step() for _ in range(5)])  # traced
 """
 
 BOTORCH = """
