@@ -181,7 +181,7 @@ class Description:
             if module:
                 attrs[MODULE] = module
             writes = [self._variable(value) for value in outputs]
-            is_of_a_loop = not any(writes) and scope != "optimizer/"
+            is_of_a_loop = not (own_name or any(writes)) and scope != "optimizer/"
             if is_of_a_loop and (first := self._repeats.first(name, event, outputs, forward)):
                 attrs[REPEATS] = first
             device = next((str(v.tensor.device) for v in outputs if v.tensor is not None), "")

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import graphdbg
+from graphdbg.model.graph import REPEATS
 from tests.backends.torch.support import fault_of
 
 
@@ -22,12 +23,14 @@ class Tagger(nn.Module):
 def test_a_batch_that_is_made_just_before_the_step(trace):
     def program():
         mask = [[1, 1, 0], [1, 0, 0], [0, 0, 0], [1, 1, 1], [1, 1, 1]]
-        batch = {"input_ids": torch.tensor([[1, 2, 3]] * 5), "attention_mask": torch.tensor(mask)}
+        lists = {"input_ids": [[1, 2, 3]] * 5, "attention_mask": mask}
+        batch = {name: torch.tensor(each) for name, each in lists.items()}
         Tagger()(**batch).mean().backward()
 
     error = fault_of(program, trace=trace)
     run = graphdbg.open_dump(error.dump_path).latest
     assert set(run.batch) == {"input_ids:0", "attention_mask:0"}
+    assert REPEATS not in run.node("attention_mask").attrs  # though one line has made both
     assert "sample 2" in error.report and "lift_fresh" not in error.report
 
 
