@@ -27,7 +27,7 @@ class AcrossSteps:
         self.names = VariableNames()
         self.always_updates: bool | None = None
         """Whether each healthy step that took gradients has applied them. None before the first."""
-        self.has_a_bad_trial = False
+        self.has_had_a_good_trial = self.has_a_bad_trial = False
         self.has_fed_on_a_fault = False
         """A bad trial has given its NaN to another, and no test of the program's has met it yet."""
         self.has_rejected = self.tests_its_trials = False
@@ -153,6 +153,7 @@ class EagerCheck:
         step, across = self._step, self._across
         if not step.rejected and all_finite(arrays_of([*step.losses, *self._gradients])):
             across.tests_its_trials, across.has_a_bad_trial = across.has_rejected, False
+            across.has_had_a_good_trial = True
             if not across.has_fed_on_a_fault:
                 yield Update(False)
             return
@@ -160,5 +161,6 @@ class EagerCheck:
         is_tested = bool(step.rejected or step.hiding)
         across.has_fed_on_a_fault = (across.has_fed_on_a_fault or is_fed_on) and not is_tested
         across.has_a_bad_trial, across.has_rejected = True, across.has_rejected or is_tested
+        is_seen = across.tests_its_trials or (step.rejected and across.has_had_a_good_trial)
         if step.rejected or step.is_in_a_loop:
-            yield Update(True, is_trial=True, is_presumed=not across.tests_its_trials)
+            yield Update(True, is_trial=True, is_presumed=not is_seen)

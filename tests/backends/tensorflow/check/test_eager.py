@@ -41,6 +41,24 @@ def test_a_nan_that_no_test_meets_or_that_never_ends_has_its_first_origin(starts
     assert f"in run #{4 if rejects else 5}" in error.report
 
 
+def test_a_search_may_end_on_a_try_that_it_has_rejected():
+    with graphdbg.guard():
+        kept = [x for x in (1.0, -1.0) if tf.math.is_finite(slope(tf.constant(x))[0])]
+    assert kept == [1]
+
+
+def test_a_trajectory_in_tensorflows_own_loop():
+    def trajectory(start):
+        def descend(count, x):
+            return count + 1, x - slope(x)[1]
+
+        end = tf.while_loop(lambda count, _: count < 3, descend, [0, tf.constant(start)])[1]
+        return bool(tf.math.is_finite(end))
+
+    with graphdbg.guard():
+        assert (trajectory(9.0), trajectory(0.1), trajectory(9.0)) == (True, False, True)
+
+
 def test_a_proposal_that_numpy_rejects(capsys):
     with graphdbg.guard():
         kept = [x for x in (1.0, -1.0, -2.0, 1.0) if np.isfinite(slope(tf.constant(x))[0])]

@@ -51,6 +51,12 @@ def as_feeds(tensors: Mapping[str, Any]) -> dict[str, Array]:
     return {f"{op_name(name)}:0": to_array(x) for name, x in tensors.items() if is_readable(x)}
 
 
+def _is_in_a_loop() -> bool:
+    """Python's own, or a `tf.while_loop`, which runs eagerly as one."""
+    functions = (each.f_code.co_name for each, _ in traceback.walk_stack(None))
+    return stacks.is_in_a_loop() or "while_loop" in functions
+
+
 def _tensors_by_their_names() -> dict[int, str]:
     """By serial number, the local variables of the code that begins a step, and their items."""
     frames = (each for each, _ in traceback.walk_stack(None))
@@ -167,7 +173,7 @@ class EagerStep:
         self.log.of_gradients.update(map(serial_of, tensors_in("", gradients).values()))
         sources = tf.nest.flatten(sources)
         self.sources += filter(private.is_eager_tensor, sources)
-        self.is_in_a_loop = bool(self.sources) and stacks.is_in_a_loop()
+        self.is_in_a_loop = bool(self.sources) and _is_in_a_loop()
         handle = private.handle_of(next(iter(sources), None))
         if self.first_source is None and private.is_eager_tensor(handle):
             self.first_source = serial_of(handle)
