@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -46,8 +47,11 @@ has_storage = _C._has_storage
 accelerator = _C._get_accelerator
 """The CPU if there is none. The public function may start the driver, which breaks `fork`."""
 storage_key: Callable[[Any], int] = _C._storage_id
-count_users: Callable[[int], int] = _C._storage_Use_Count
-"""By a `storage_key`: the tensors on that storage, and its Python object if it has one."""
+count_users: Callable[[int], int] = getattr(_C, "_storage_Use_Count", lambda key: 0)
+"""By a `storage_key`: the tensors on that storage, and its Python object if it has one.
+
+Before 2.8 a build for the CPU cannot tell, and it gives 0.
+"""
 set_compiler_callback = eval_frame.set_eval_frame
 """Sets what dynamo does with new Python frames on this thread, and returns what it did."""
 
@@ -60,9 +64,21 @@ _LAZY_KEYS = (_C.DispatchKey.Conjugate, _C.DispatchKey.Negative)
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
     supports_higher_order_operators = True
 
+    def __init__(self) -> None:
+        super().__init__()
+        if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+            # Before 2.8, an op such as `cond` needs a rule for each class of mode.
+            for op in torch._ops._higher_order_ops.values():
+                if type(self) not in op.python_key_table:
+                    op.py_impl(type(self))(partial(_dispatch, op))
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled while we watch, so that wrapper would be pure cost
+
+
+def _dispatch(op: Any, mode: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return mode.__torch_dispatch__(op, (), args, kwargs)
 
 
 class _OpenQuiet(threading.local):

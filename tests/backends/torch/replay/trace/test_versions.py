@@ -1,6 +1,7 @@
 import gc
 
 import numpy as np
+import pytest
 import torch
 
 from graphdbg.backends.torch.replay.trace.versions import Versions, left_to_us
@@ -28,6 +29,7 @@ def test_storages_may_die_by_a_collection_while_they_are_gone_through():
     assert not memory._storages
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot count the users of a storage")
 def test_only_memory_that_the_program_has_let_go_of_is_left_to_us():
     size, memory = 100_000, Versions([])
     kept, array = torch.ones(size), np.ones(size)
