@@ -172,8 +172,8 @@ class FunctionCall(GraphCall):
         kept.after = {} if has_failed else self.variables(plan.written)
         kept.only_after = plan.variables.large_optimizer_state - before.keys()
         kept.dead_ends = self.findings.dead_ends()
-        frame = sys._getframe()
-        kept.facts["step"], kept.facts["position"] = keras.position_at(frame, is_finished=True)
+        position = keras.position_at(sys._getframe(), is_finished=True)
+        kept.facts["step"], kept.facts["position"] = position
         given = {x.op.name: each for x, each in zip(plan.inputs, self._given, strict=True)}
         kept.pipelines = partial(tf_data.sources_of, given, tf_data.latest_batch())
         if has_failed and plan.written:
