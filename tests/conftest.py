@@ -53,6 +53,12 @@ def no_hurry():
 
 
 @pytest.fixture(autouse=True)
+def usual_ctrl_c():
+    """A debugger that an earlier test has left in the midst of a search still takes the signal."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
     """Keeps history, settings and dumps out of the real home and out of the checkout."""
     # Not `mktemp`, which lists all the folders before it to find a number.
