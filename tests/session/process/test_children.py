@@ -50,9 +50,7 @@ WORKERS = """
         ("fork", "pool", "[0.0]"),
     ],
 )
-def test_a_fault_in_a_child_is_found_and_why_names_it(tmp_path, method, way, printed, monkeypatch):
-    if method == "forkserver":  # its socket's path may have at most about 100 characters
-        monkeypatch.delenv("TMPDIR")
+def test_a_fault_in_a_child_is_found_and_why_names_it(tmp_path, method, way, printed):
     path, root = script(tmp_path, WORKERS), tmp_path / "dump"
     done = shell("run", "--guard", "--dump-root", root, path, method, way, preload="graphdbg")
     assert done.stdout.strip() == printed
