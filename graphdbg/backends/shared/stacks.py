@@ -102,6 +102,8 @@ def is_in_a_loop(that_branches: bool = False) -> bool:
     One `that_branches` has a condition between this call and the innermost loop's next pass.
     """
     for each, _ in traceback.walk_stack(None):
+        if str(each.f_globals.get("__name__")).partition(".")[0] in _LAUNCHERS:
+            break  # the loop of a test runner or a notebook is not the program's
         if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK:
             jumps = [x for x in _jumps_in(each.f_code) if x.offset > each.f_lasti]
             end = max((x.offset for x in jumps if x.argval <= each.f_lasti), default=None)
