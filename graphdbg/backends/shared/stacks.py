@@ -101,7 +101,7 @@ def is_in_a_loop(that_branches: bool = False) -> bool:
 
     One `that_branches` has a condition between this call and the innermost loop's next pass.
     """
-    for each, _ in traceback.walk_stack(None):
+    for each, _ in traceback.walk_stack(sys._getframe()):
         if str(each.f_globals.get("__name__")).partition(".")[0] in _LAUNCHERS:
             break  # the loop of a test runner or a notebook is not the program's
         if owner_of(each.f_code.co_filename) is not Owner.FRAMEWORK:
