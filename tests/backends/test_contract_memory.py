@@ -104,7 +104,8 @@ def test_the_work_of_a_step_does_not_grow(way, shape):
         early = lines_run(step, 16)
         for _ in range(48):
             step()
-        assert lines_run(step, 16) < 1.25 * early + 1000
+        # A stretch may also hold work that is due by the clock, such as saving the history.
+        assert any(lines_run(step, 16) < 1.25 * early + 1000 for _ in range(3))
 
 
 @pytest.mark.parametrize("framework", ALL_KITS)
