@@ -16,25 +16,32 @@ def _around(step):
     return getattr(step, "around", contextlib.nullcontext)()
 
 
-def ratios(variants, rounds=15, seconds_per_turn=0.1, is_enough=lambda: False):
-    """Each variant's median time against the first's in the same round, and the first's time."""
+def ratios(variants, rounds=15, seconds_per_turn=0.1, is_enough=lambda: False, wait=lambda: None):
+    """Each variant's median time against the first's in the same round, and the first's time.
+
+    `wait` waits for a device. It is called only around a turn, so that steps can overlap.
+    """
+
+    def seconds(step, times):
+        wait()
+        started = time.perf_counter()
+        for _ in range(times):
+            step()
+        wait()
+        return (time.perf_counter() - started) / times
+
     repeats = {}
     for name, step in variants.items():
         with _around(step):
-            for _ in range(3):
-                started = time.perf_counter()
-                step()
-            repeats[name] = max(1, round(seconds_per_turn / (time.perf_counter() - started)))
+            warm = [seconds(step, 1) for _ in range(3)][-1]
+            repeats[name] = max(1, round(seconds_per_turn / warm))
     order = random.Random(0)
     times = {name: [] for name in variants}
     for _ in range(rounds):
         # In a new order each round, or one variant would always pay for what another left behind.
         for name, step in order.sample(list(variants.items()), len(variants)):
             with _around(step):
-                started = time.perf_counter()
-                for _ in range(repeats[name]):
-                    step()
-                times[name].append((time.perf_counter() - started) / repeats[name])
+                times[name].append(seconds(step, repeats[name]))
         if is_enough():
             break
     bare, *others = times

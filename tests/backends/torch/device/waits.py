@@ -13,10 +13,13 @@ import graphdbg
 from graphdbg.backends.shared.stand_in import observer_of
 from graphdbg.session.base import BaseObserver
 from graphdbg.store.history_file import read_history
-from tests.backends.torch.device import loops
+from tests.backends.torch.device import counting, loops
 from tests.backends.torch.support import assert_blames_the_mark, fault_of
 
 FORMS = ["no target", "step function", "steps"]
+can_count = pytest.mark.skipif(
+    torch.get_default_device().type not in ("toy", "cuda"), reason="this device does not tell"
+)
 
 
 def run(form, step, batches, before_each=lambda: None):
@@ -27,22 +30,16 @@ def run(form, step, batches, before_each=lambda: None):
             step(batch)
 
 
-def costs(state, form, step):
-    """The waits and the launches of the last whole step."""
-    counts = []
-
-    def count():
-        counts.append((state.waits, state.launches))
-
-    run(form, step, [torch.randn(3, 4)] * 4, count)
-    return [now - before for before, now in zip(*counts[-2:], strict=True)]
+def costs(form, step):
+    return counting.costs(lambda count: run(form, step, [torch.randn(3, 4)] * 4, count), steps=4)
 
 
+@can_count
 @pytest.mark.parametrize("make", loops.LOOPS)
-def test_a_healthy_step_waits_once_and_adds_few_launches(make, simulated, capsys):
+def test_a_healthy_step_waits_once_and_adds_few_launches(make, capsys):
     def added(forms, layers):
-        bare = costs(simulated, "bare", make(layers))
-        found = (costs(simulated, each, make(layers)) for each in forms)
+        bare = costs("bare", make(layers))
+        found = (costs(each, make(layers)) for each in forms)
         return [(waits - bare[0], launches - bare[1]) for waits, launches in found]
 
     found = added(FORMS, layers=1)
@@ -50,9 +47,10 @@ def test_a_healthy_step_waits_once_and_adds_few_launches(make, simulated, capsys
     assert added(FORMS[:1], layers=2) == found[:1] and not capsys.readouterr().err
 
 
-def test_a_guarded_model_waits_once_and_tells_of_a_bad_gradient(simulated, capsys):
+@can_count
+def test_a_guarded_model_waits_once_and_tells_of_a_bad_gradient(capsys):
     model = graphdbg.guard(loops.network(1))
-    bare, guarded = (costs(simulated, "", loops.training(x)) for x in (loops.network(1), model))
+    bare, guarded = (costs("", loops.training(x)) for x in (loops.network(1), model))
     assert guarded[0] - bare[0] == 1
     loops.training(model, lambda: model[0].bias.grad.fill_(torch.nan) is None)(torch.randn(3, 4))
     with pytest.raises(graphdbg.NumericsError):
