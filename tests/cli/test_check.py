@@ -166,6 +166,7 @@ def test_the_replicas_of_a_pmap_are_compared(tmp_path):
         import jax
         import numpy as np
 
+        jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 2)
 
         @functools.partial(jax.pmap, axis_name="devices")
@@ -176,4 +177,4 @@ def test_the_replicas_of_a_pmap_are_compared(tmp_path):
         step(np.stack([np.random.randn(8, 3)] * 2), np.random.randn(2, 6, 8))
     """
     _, result = check(tmp_path, source, preload="jax")
-    assert [(each["kind"], each["line"]) for each in result["findings"]] == [("ranks", 11)]
+    assert [(each["kind"], each["line"]) for each in result["findings"]] == [("ranks", 12)]

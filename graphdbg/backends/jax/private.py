@@ -95,13 +95,15 @@ _OUR_OPTIONS = {
 }
 
 
-def on_our_own(has_x64: bool) -> ExitStack:
+def on_our_own(has_x64: bool, device: Any = None) -> ExitStack:
     """Outside whatever the program is tracing, and free of its debugging options.
 
     It is no generator, since one that Ctrl-C had left suspended would undo it at any later time.
     """
     with ExitStack() as block:
         block.enter_context(untraced())
+        if device:
+            block.enter_context(jax.default_device(device))
         for option, value in (*_OUR_OPTIONS.items(), (config.enable_x64, has_x64)):
             block.enter_context(option(value))
         return block.pop_all()

@@ -4,6 +4,10 @@ import pytest
 import graphdbg
 
 
+def two_devices():
+    return jax.devices()[:2] if jax.device_count() > 1 else jax.devices("cpu")[:2]
+
+
 def fault_of(function, *arguments, prepare=jax.jit):
     """The error of one guarded call, and its run."""
     with pytest.raises(graphdbg.NumericsError) as raised:

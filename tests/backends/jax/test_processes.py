@@ -15,6 +15,7 @@ reserved = socket.socket()
 reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
 reserved.bind(("127.0.0.1", 0))
 address, rank = "%s:%d" % reserved.getsockname(), int(not os.fork())
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 with graphdbg.guard():  # which must leave the back end unstarted
     jax.distributed.initialize(

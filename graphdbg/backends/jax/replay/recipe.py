@@ -1,13 +1,15 @@
 """Makes the run of a call from a replay, and holds that against the call's real results."""
 
+import re
 from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.graph import state
 from graphdbg.backends.jax.graph.flatten import CALLBACKS
-from graphdbg.backends.jax.graph.instructions import Value
+from graphdbg.backends.jax.graph.instructions import Instruction, Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.replay.partial_replay import PartialReplay
 from graphdbg.backends.jax.replay.runner import Replay
@@ -17,11 +19,12 @@ from graphdbg.backends.outcome import Replaced
 from graphdbg.backends.rules.raised import with_raise
 from graphdbg.backends.rules.reconcile import reconcile
 from graphdbg.model.errors import describe
-from graphdbg.model.graph import MAKES_A_MASK, ONLY_COMPILED, Graph, Kind
+from graphdbg.model.graph import MAKES_A_MASK, ONLY_COMPILED, Graph, Kind, Schema
 from graphdbg.model.probe import Values
 from graphdbg.model.run import Failure, Run
 from graphdbg.model.values import Array
 
+_FULL_PRECISION = re.compile(r"\b(HIGHEST|F32_F32_F32)\b")
 _STEP_COUNTERS = ("step", "iteration")
 _WHY_IT_DIFFERS = "Compiled ops are fused, and round differently from single ones."
 _OLD_ANSWERS = "Callbacks were not called again: each gave what it had given in the real run."
@@ -35,20 +38,23 @@ class JaxRecipe:
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
-            with private.on_our_own(self._saved.outline.has_x64):
+            with self._on_its_device():
                 self._run = self._timed() if self._needs.timings else self._as_it_was()
         return self._run
 
     def replay(self, replaced: Replaced) -> Run:
-        with private.on_our_own(self._saved.outline.has_x64):
+        with self._on_its_device():
             return self._replayed(replaced)[0]
 
     def values(self, replaced: Replaced, names: Collection[str], width: int | None) -> Values:
         saved = self._saved
         saved.outline.name_instructions()
-        with private.on_our_own(saved.outline.has_x64):
+        with self._on_its_device():
             replay = PartialReplay(saved.outline, saved.answers, replaced, names, width)
             return replay.values(saved.arguments())
+
+    def _on_its_device(self) -> ExitStack:
+        return private.on_our_own(self._saved.outline.has_x64, self._saved.device)
 
     def _timed(self) -> Run:
         self._replayed({})  # which compiles each op
@@ -100,7 +106,7 @@ class JaxRecipe:
         place = outline.loss_scale
         scale = None if place is None else given.get(outline.arguments[place])
         run = replay.builder.build(
-            _with_start_values(outline, replay),
+            _marked(outline, replay, self._saved.device.platform),
             fetches,
             feeds,
             failure,
@@ -114,15 +120,25 @@ class JaxRecipe:
         return run, replay
 
 
-def _with_start_values(outline: Outline, replay: Replay) -> Graph:
-    """The graph, in which the arguments that hold an infinity on purpose are marked as masks."""
-    graph, marked = outline.graph, []
+def _marked(outline: Outline, replay: Replay, platform: str) -> Graph:
+    """The graph, with the products that round to TF32, and the arguments that are masks."""
+    graph = outline.graph
+    coarse = filter(_may_use_tf32, outline.inner) if platform == "gpu" else ()
+    marked = [graph.node(each.name)._replace(schema=Schema(tags=("tf32",))) for each in coarse]
     for place, argument in enumerate(outline.arguments[: len(replay.builder.records)]):
         if argument.kind is Kind.FEED and (counts := replay.builder.faults(place)):
             users = [each.instruction for each in outline.users.get(Value(argument), ())]
             if state.is_a_start_value(users, counts):
                 marked.append(graph.node(argument.name)._replace(attrs={MAKES_A_MASK: True}))
     return graph.with_nodes(marked) if marked else graph
+
+
+def _may_use_tf32(op: Instruction) -> bool:
+    """On a GPU, that is the default for float32."""
+    if op.op_type not in ("dot_general", "conv_general_dilated"):
+        return False
+    is_exact = _FULL_PRECISION.search(str(op.attrs["precision"]))
+    return op.inputs[0].aval.dtype in ("float32", "complex64") and not is_exact
 
 
 def _on_host(value: Any) -> Array | None:

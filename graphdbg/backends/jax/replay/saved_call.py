@@ -126,6 +126,13 @@ class SavedCall:
     def outline(self) -> Outline:
         return self._outline()
 
+    @property
+    def device(self) -> Any:
+        """One of those on which the call ran."""
+        placed = (x for x in (*self.results, *self.given) if isinstance(x, jax.Array))
+        own = (x for each in placed for x in each.sharding.addressable_devices)
+        return next(own, jax.local_devices()[0])
+
     def copy_donated(self, plan: SavingPlan, references: Sequence[int]) -> None:
         """Before the call. It does not wait for the device."""
         self._kept = arrays.with_copies(self.given, plan.donated)

@@ -11,14 +11,15 @@ from jax import numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import graphdbg
-from tests.backends.jax.support import blamed, fault_of
+from tests.backends.jax.support import blamed, fault_of, two_devices
 
 ROWS, WHOLE = PartitionSpec("data"), PartitionSpec()
 
 
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def mesh(request):
-    with jax.set_mesh(made := jax.make_mesh((2,), ("data",), (request.param,))):
+    made = jax.make_mesh((2,), ("data",), (request.param,), devices=two_devices())
+    with jax.set_mesh(made):
         yield made
 
 

@@ -5,7 +5,7 @@ import pytest
 from jax import numpy as jnp
 
 import graphdbg
-from tests.backends.jax.support import fault_of
+from tests.backends.jax.support import fault_of, two_devices
 
 W, X = jnp.ones((3, 2)), -jnp.ones((5, 3))
 
@@ -38,7 +38,7 @@ def test_pmap_keeps_the_names_of_the_weights_the_batch_and_the_loss():
 
     twice = jax.tree.map(lambda x: jnp.stack([x, x]), ({"head": W}, {"x": X}))
     with pytest.raises(graphdbg.NumericsError, match=r"^loss is nan") as raised, graphdbg.guard():
-        jax.pmap(step, "devices")(*twice)
+        jax.pmap(step, "devices", devices=two_devices())(*twice)
     run = graphdbg.open_dump(raised.value.dump_path).latest
     assert list(run.writes) == ["layers/head"] and list(run.batch) == ["fed/x:0"]
     assert run.tensor("loss").shape == (2,)

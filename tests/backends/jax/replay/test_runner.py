@@ -8,6 +8,8 @@ from jax import numpy as jnp
 from jax.experimental import io_callback
 
 import graphdbg
+from graphdbg.analysis.compare.tensors import is_tf32
+from graphdbg.backends.jax.replay import recipe
 from graphdbg.backends.rules import budget
 from tests.backends.jax.support import blamed, fault_of, recorded, values
 
@@ -231,3 +233,22 @@ def test_what_later_iterations_make_of_a_spoilt_state_is_no_second_origin():
 
     error, _ = fault_of(lambda x: lax.scan(advance, 0.0, x), jnp.array([1.0, -1, 1]))
     assert blamed(error).endswith("# the log") and not error.details["other_origins"]
+
+
+def test_products_are_marked_as_tf32_on_a_gpu_unless_they_ask_for_more(tmp_path, monkeypatch):
+    def products(x):
+        with jax.default_matmul_precision("float32"):
+            exact = x @ x
+        halves = x.astype("bfloat16")
+        named = (jnp.dot(x, x, precision=each) for each in ("high", "highest", "F32_F32_F32"))
+        return x @ x, exact, halves @ halves, *named
+
+    def marks(platform):
+        marked = recipe._marked
+        with monkeypatch.context() as patch:
+            patch.setattr(recipe, "_marked", lambda *given: marked(*given[:2], platform))
+            _, run = recorded(products, tmp_path / platform, jnp.eye(2))
+        return [is_tf32(x) for x in run.graph.nodes.values() if x.op_type == "dot_general"]
+
+    assert marks("gpu") == [False, True, False, True, False, False]
+    assert not any(marks("cpu"))
