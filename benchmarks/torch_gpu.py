@@ -8,6 +8,8 @@ The bare steps never wait for the device, which makes a wait as costly as it can
 import contextlib
 import io
 import sys
+import tempfile
+import time
 import warnings
 
 import torch
@@ -26,10 +28,10 @@ def training(model, compiled=False, **batch):
     forward = torch.compile(model) if compiled else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 
-    def step():
+    def step(gain=1):
         optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16):
-            loss = forward(**batch).loss
+            loss = (forward(**batch).loss * gain).sqrt()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
@@ -84,10 +86,21 @@ def usage(step, watch):
     return *counts, torch.cuda.max_memory_allocated()
 
 
+def time_to_explain(step):
+    """A fault in the gradients, for which the whole step is replayed."""
+    started = time.perf_counter()
+    try:
+        with tempfile.TemporaryDirectory() as folder, graphdbg.guard(dump_root=folder):
+            step(gain=0)
+    except graphdbg.NumericsError as error:
+        assert "sqrt" in error.details["origin"]["node"], error.report
+    return f"{time.perf_counter() - started:.1f} s"
+
+
 def main():
     warnings.simplefilter("ignore")
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
-    columns, usages = {}, {}
+    columns, usages, faults = {}, {}, []
     for name in sys.argv[1:] or MODELS:
         with torch.device("cuda"):
             step = MODELS[name]()
@@ -95,6 +108,7 @@ def main():
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             columns[name] = ratios(variants, 5, seconds_per_turn=0.4, wait=torch.cuda.synchronize)
             usages[name] = usage(step, contextlib.nullcontext), usage(step, graphdbg.guard)
+            faults.append("" if name in ("encoder", "generate") else time_to_explain(step))
     print_table(columns)
     rows = {
         "waits, launches: bare": lambda bare, _: f"{bare[0]}, {bare[1]}",
@@ -103,6 +117,7 @@ def main():
     }
     for row, cell in rows.items():
         print(f"| {row} | " + " | ".join(cell(*each) for each in usages.values()) + " |")
+    print("| to explain a fault | " + " | ".join(faults) + " |")
 
 
 if __name__ == "__main__":

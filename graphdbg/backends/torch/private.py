@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Container
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter
 from types import FunctionType
@@ -255,6 +256,13 @@ def is_capturing() -> bool:
 def current_stream() -> Any:
     """None if the accelerator is not in use, or has no streams."""
     return DEVICE_MODULE.current_stream() if _HAS_STREAMS and is_device_in_use() else None
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """By way of a twin that shares its state, or cuDNN would seed the dropout of its RNNs anew."""
+    with suppress(RuntimeError):  # only some devices' generators have one
+        generator = getattr(generator, "graphsafe_get_state", lambda: generator)()
+    generator.set_state(state)
 
 
 def multiplies_in_tf32(is_a_convolution: bool) -> bool:

@@ -23,6 +23,7 @@ _PACKED_DTYPES = frozenset(
 """They hold raw bits or several numbers in a byte, and have next to no kernels."""
 _READ_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
+_PIECE_ON_A_DEVICE = 1 << 23  # each piece costs a few waits
 _MODERATE = 1e15
 _SMALL = 4096  # elements; the call costs more than the reading
 
@@ -332,7 +333,8 @@ def summarize(tensor: Any, faults: NonFinite | None) -> Summary:
         return Summary(0, 0, 0, None, None, None, None)
     with private.Quiet():
         by_stride = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-        for piece in tensor.permute(by_stride).reshape(-1).split(_PIECE):
+        flat = tensor.permute(by_stride).reshape(-1)
+        for piece in flat.split(_PIECE if tensor.is_cpu else _PIECE_ON_A_DEVICE):
             piece = piece.abs() if piece.is_complex() else piece
             piece = piece if piece.dtype is torch.float64 else piece.float()
             piece = piece[piece.isfinite()] if faults else piece

@@ -15,7 +15,7 @@ from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, t
 from graphdbg.backends.torch.intercept.call_log.environment import saved_state
 from graphdbg.backends.torch.ops import COLLECTIVE_NAMESPACES
 from graphdbg.backends.torch.replay.trace.events import given_to
-from graphdbg.backends.torch.replay.trace.schemas import Operator
+from graphdbg.backends.torch.replay.trace.schemas import CUDNN_RNN, Operator
 from graphdbg.backends.torch.replay.trace.sites import OpSite
 from graphdbg.backends.torch.replay.trace.tracer import Tracer
 from graphdbg.backends.torch.replay.trace.versions import Event, values_in
@@ -43,7 +43,7 @@ class ReplayTracer(Tracer):
 
     def __init__(self, manner: "Manner") -> None:
         super().__init__(keeps_statistics=not manner.is_for_a_probe)
-        self.has_allocated = False
+        self.has_allocated = self.has_other_masks = False
         self._poisons, self._on_the_cpu = manner.poisons, manner.on_the_cpu
         self._before_op = manner.before_op
         self._injections = list(manner.injections)
@@ -79,6 +79,7 @@ class ReplayTracer(Tracer):
         self._generators += [saved_state(x) for x in given if isinstance(x, torch.Generator)]
         for tensor in tensors_in([given[place] for place in operator.written_in(given)]):
             self._back_up(tensor)
+            self.has_other_masks |= operator.name == CUDNN_RNN
         number = len(self.trace.events) - 1
         # Tensors from outside have events of their own, just before the op that first takes them.
         self._apply([each for each in self._injections if each.event < number])

@@ -41,6 +41,10 @@ _OTHER_NUMBERS = (
     "Compiled code drew random numbers. Its results here are the real ones, but the values inside "
     "it are from other draws."
 )
+_OTHER_MASKS = (
+    "cuDNN keeps the random state of an RNN's dropout to itself, so the replay dropped other "
+    "elements. With `trace=True` (or `--trace`), the real values are kept."
+)
 
 
 class FarEnough(Unrepeatable):
@@ -147,6 +151,8 @@ class Replay:
                 if held in self._copies:  # it may have been assigned through `.data`
                     traced.note_rebound(self._copies[held], self._copies[held], site)
             traced.note_state(self._weights, site, self._log.is_scratch)
+        if self._tracer.has_other_masks:
+            traced.notes.append(_OTHER_MASKS)
         traced.has_allocated = self._tracer.has_allocated
         if self._tracer.trouble:
             raise self._tracer.trouble

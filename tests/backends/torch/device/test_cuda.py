@@ -58,6 +58,19 @@ def test_a_fault_is_blamed(job, fault, trace):
     assert "differ" not in error.report, error.report
 
 
+@pytest.mark.parametrize("job", JOBS)
+def test_a_search_passes_over_what_kernels_keep_for_themselves(job, capsys):
+    """Such as padding and workspaces, which hold whatever was in the memory before."""
+    for size in (1 << 7, 1 << 14, 1 << 22):
+        leftovers = [torch.full((size,), torch.nan, device=GPU) for _ in range(64)]
+        del leftovers
+    if job != "loss_scaler":
+        with graphdbg.wrap(commands=["run -f has_inf_or_nan", "lt -f has_inf_or_nan"]):
+            run(job, jobs.batches(count=2))
+    printed = capsys.readouterr()
+    assert "filter hit" not in printed.out and "could not" not in printed.err, printed.out
+
+
 def test_a_whole_step_in_a_cuda_graph_is_unchanged_and_said_to_go_unchecked(capsys):
     def job():
         torch.manual_seed(0)

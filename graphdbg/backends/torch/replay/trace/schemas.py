@@ -22,6 +22,7 @@ _UNINITIALIZED = frozenset(
         "resize_",
     ]
 )
+CUDNN_RNN = "_cudnn_rnn"
 _UNDECLARED_WRITES = {
     **dict.fromkeys(
         [
@@ -37,8 +38,9 @@ _UNDECLARED_WRITES = {
         ["batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"], ((3, 4), 0)
     ),
     "batch_norm_update_stats": ((1, 2), 0),
+    CUDNN_RNN: ((15,), 11),
 }
-"""The places of running statistics, and of an argument that is False if they are left alone."""
+"""The places of running statistics or a random state, and of the switch that turns the writes on."""
 _PARTIAL_WRITERS = frozenset(
     ["index_add_", "index_copy_", "index_fill_", "index_put_", "_index_put_impl_", "scatter_",
      "scatter_add_", "masked_scatter_"]
