@@ -40,7 +40,7 @@ _UNDECLARED_WRITES = {
     "batch_norm_update_stats": ((1, 2), 0),
     CUDNN_RNN: ((15,), 11),
 }
-"""The places of running statistics or a random state, and of the switch that turns the writes on."""
+"""The places of running statistics or a random state, and of the switch for the writes."""
 _PARTIAL_WRITERS = frozenset(
     ["index_add_", "index_copy_", "index_fill_", "index_put_", "_index_put_impl_", "scatter_",
      "scatter_add_", "masked_scatter_"]
