@@ -175,10 +175,10 @@ def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Ite
     by_scope = grouped((each.scope, each) for each in weights)
     gradients = {scope: total([x.gradient for x in own]) for scope, own in by_scope.items()}
     last = next((x for x in reversed(gradients.values()) if x and math.isfinite(x)), None)
-    scale = loss_scale_of(run)
+    is_unscaled = loss_scale_of(run) is not None
     for scope, own in by_scope.items():
-        size = total([each.norm for each in own]) or 0.0
-        if found := _about_a_gradient(gradients[scope], last, size, scale, has_overflowed):
+        size = (total([each.norm for each in own]) or 0.0) if is_unscaled else math.inf
+        if found := _about_a_gradient(gradients[scope], last, size, has_overflowed):
             largest = max(own, key=lambda each: each.gradient or 0)
             yield HealthFlag(scope, *found, f"{largest.name}.grad")
         yield from _about_missing_gradients(run, own)
@@ -186,7 +186,7 @@ def of_weights(run: Run, weights: Sequence[Weight], has_overflowed: bool) -> Ite
 
 
 def _about_a_gradient(
-    norm: float | None, last: float | None, size: float, scale: float | None, has_overflowed: bool
+    norm: float | None, last: float | None, size: float, has_overflowed: bool
 ) -> tuple[FlagCode, str] | None:
     """Compares its norm with the last layer's, and with the `size` of its weights."""
     if norm is None:
@@ -199,8 +199,8 @@ def _about_a_gradient(
     if last and not _VANISHING * last <= norm <= _EXPLODING * last:
         code = FlagCode.VANISHING if norm < last else FlagCode.EXPLODING
         return code, f"its norm is {norm:.2g}, and the last layer's is {last:.2g}"
-    if scale and norm / scale > _EXPLODING_AGAINST_THE_WEIGHT * max(size, 1):
-        return FlagCode.EXPLODING, f"its norm is {norm / scale:.2g}, and the weights' is {size:.2g}"
+    if norm > _EXPLODING_AGAINST_THE_WEIGHT * max(size, 1):
+        return FlagCode.EXPLODING, f"its norm is {norm:.2g}, and the weights' is {size:.2g}"
     return None
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from graphdbg.analysis.elements import holds_floats, value_if_kept
+from graphdbg.analysis.training import loss_scale_of
 from graphdbg.model.gradients import users_of, views_of
 from graphdbg.model.graph import BUFFER, TRAINABLE, Kind, scope_in_name
 from graphdbg.model.modules import is_a_call
@@ -78,7 +79,7 @@ class Weight:
     norm: float | None = None
     gradient: float | None = None
     update: float | None = None
-    """Each of these three is a 2-norm, or None if a value was not kept."""
+    """These three are 2-norms, or None if a value was not kept. A loss scale is taken out."""
 
     @property
     def name(self) -> str:
@@ -99,7 +100,7 @@ def weights_of(run: Run, forward: set[str]) -> list[Weight]:
         if (layer := each.name.rpartition("/")[0]) in layers and each.scope.startswith(f"{layer}/"):
             each.scope = layer
     with ThreadPoolExecutor(_THREADS) as pool:  # weights are most of a run's bytes
-        list(pool.map(partial(_measure, run), found))
+        list(pool.map(partial(_measure, run, loss_scale_of(run) or 1), found))
     return found
 
 
@@ -133,11 +134,12 @@ def _found(run: Run, forward: set[str], order: dict[str, int]) -> Iterator[Weigh
             )
 
 
-def _measure(run: Run, weight: Weight) -> None:
+def _measure(run: Run, loss_scale: float, weight: Weight) -> None:
     before = value_if_kept(run, weight.record)
     weight.norm = _norm(run, weight.record, before)
     if weight.has_gradient:
-        weight.gradient = _norm(run, run.gradients[weight.name])
+        scaled = _norm(run, run.gradients[weight.name])
+        weight.gradient = scaled and scaled / loss_scale
     if weight.is_written and before is not None:
         after = value_if_kept(run, run.writes[weight.name][-1])
         if after is not None and after.shape == before.shape:

@@ -409,3 +409,20 @@ def test_a_nan_is_flagged_first_and_only_an_overflow_explodes(loss_of, word, tmp
     torch.manual_seed(0)
     found = torch_flags(torch.nn.Sequential(torch.nn.Linear(8, 8)), tmp_path, loss_of)
     assert [each for each, _ in found] == ["NaN or infinity", word]
+
+
+@pytest.mark.parametrize("command", ["run", 'run -f "`loss` > 0"'])
+def test_a_gradient_is_measured_without_the_loss_scale(command, tmp_path):
+    import torch
+
+    from graphdbg.analysis.health.measures import weights_of
+
+    model, scaler = torch.nn.Linear(4, 1, bias=False), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters())
+    with graphdbg.wrap(commands=[command], dump_root=tmp_path):
+        scaler.scale(model(torch.ones(4)).sum() + 9).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    run = graphdbg.open_dump(tmp_path).latest
+    (weight,) = weights_of(run, set(run.graph.nodes) - set(run.graph.backward))
+    assert weight.gradient == pytest.approx(2)
