@@ -85,18 +85,15 @@ def _stands_at(frame: FrameType, place: Frame) -> bool:
 
 
 def _open_on_the_inputs(run: Run, node: Node) -> None:
-    variables: dict[str, Any] = {}
-    made = run.by_name.get(f"{node.name}:0", [])
+    made, variables, meanings = run.by_name.get(f"{node.name}:0", []), dict[str, Any](), []
     # In a loop: the first execution that went wrong.
-    record = next((each for each in made if each.order in run.non_finite), next(iter(made), None))
-    order = record.order if record else len(run.records)
-    meanings = []
-    for tensor in dict.fromkeys(node.inputs or [f"{node.name}:0"]):
-        given = run.seen_by(order, tensor) if node.inputs else record
+    record = max(made, key=lambda each: each.order in run.non_finite, default=None)
+    inputs = [run.seen_by(record.order if record else len(run.records), x) for x in node.inputs]
+    for given in dict.fromkeys(inputs or [record]):
         if given and not given.missing:
-            name = _variable_for(tensor, variables)
+            name = _variable_for(given.tensor_name, variables)
             variables[name] = run.value(given)
-            meanings.append(f"{name} ({tensor})")
+            meanings.append(f"{name} ({given.tensor_name})")
     notify(
         f"No Python frame is left for {node.name}, so the variables are its inputs, as NumPy "
         f"arrays: {', '.join(meanings) or 'none was kept'}."
@@ -136,17 +133,23 @@ def _break(
             notify(_NO_STEPPING)
             debugger.set_step()
 
-    calls: list[Any] = [
-        sys.breakpointhook,
-        sys.gettrace,
-        partial(sys.settrace, None),
-        show_the_frame,
-    ]
+    calls: list[Any] = [_hook(), sys.gettrace, partial(sys.settrace, None), show_the_frame]
     start = partial(results.extend, map(operator.call, calls))
     code = compile("__graphdbg__()", place.file, "eval")
     code = code.replace(co_name=place.function, co_firstlineno=max(place.line, 1))
     with _leaving_no_trace(), suppress(bdb.BdbQuit):
         eval(code, {**names, "__graphdbg__": start}, variables)
+
+
+def _hook() -> object:
+    """From Python 3.14 on, pdb's own hook installs no tracer, and leaving it kills the process."""
+    import pdb
+
+    is_unchanged = (
+        sys.breakpointhook is sys.__breakpointhook__ and pdb.set_trace.__module__ == "pdb"
+    )
+    is_unnamed = os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace")
+    return pdb.Pdb().set_trace if is_unchanged and is_unnamed else sys.breakpointhook
 
 
 def _asks_for_a_step(debugger: Any) -> bool:

@@ -9,6 +9,7 @@ import sys
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from _pytest.debugging import pytestPDB
 
 import graphdbg
 from graphdbg.system import terminal
@@ -28,8 +29,9 @@ SCRIPT = """
 def typing(monkeypatch, capsys):
     """`with typing(lines) as shown:` pipes the lines in, and afterwards `shown` has the output."""
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)
+    monkeypatch.setenv("HOME", os.getcwd())  # which has no .pdbrc
     monkeypatch.setattr(pdb.Pdb, "use_rawinput", False)
-    monkeypatch.setattr(pdb, "set_trace", set_trace)
+    monkeypatch.setattr(pdb, "set_trace", pytestPDB._saved[0][0])  # pytest has replaced it
 
     @contextmanager
     def typing(*lines):
@@ -43,11 +45,6 @@ def typing(monkeypatch, capsys):
         shown += capsys.readouterr()
 
     return typing
-
-
-def set_trace():
-    """As Python's own, which pytest replaces."""
-    pdb.Pdb(readrc=False).set_trace(sys._getframe(1))
 
 
 def train(forward, x, **options):
