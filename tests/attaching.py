@@ -1,10 +1,10 @@
 """Asks this process for a step, as `graphdbg attach` would from another."""
 
-import fcntl
 import os
 import sys
 import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -13,10 +13,22 @@ from graphdbg.system import mailbox
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="attach needs Linux")
 
 
+class Asked(mailbox.Request):
+    @property
+    def problem(self):
+        """Empty if the step was handed over, and None while the job has not answered."""
+        return None if self.ticket.exists() else Path(self.folder, "kept").read_text()
+
+
 @contextmanager
 def asking(times=1):
-    request = mailbox.Request(tempfile.mkdtemp(), 1, times)
-    with open(f"{request.folder}/lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        mailbox.job_of(os.getpid()).send(request)
+    request = Asked(tempfile.mkdtemp(), 1, times)
+    request.ticket.touch()
+    Path(request.folder, "kept").hardlink_to(request.ticket)
+    mailbox.job_of(os.getpid()).send(request)
+    try:
         yield request
+    finally:
+        if request.problem is None:
+            request.ticket.write_text("It was never answered.")
+            request.ticket.unlink()

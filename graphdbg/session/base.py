@@ -217,9 +217,8 @@ class BaseObserver(ABC):
             return self._completed(turn, outcome.recipe.run(thorough=True))
 
         kind = (outcome.program, *turn.call.fetch_names(), *turn.values)
-        history, max_bytes = self._watches.history, self.options.max_bytes
-        for request in turn.requests:
-            Handover.of_this_process().give(request, kind, make_run, history, max_bytes)
+        for search in turn.requests:
+            search.offer(kind, make_run, self._watches.history, self.options.max_bytes)
 
     def _keep_values(self, turn: Turn, outcome: Outcome, reading: Reading) -> None:
         values = reading.values

@@ -9,8 +9,8 @@ from graphdbg.backends.needs import NOTHING, Needs
 from graphdbg.backends.protocol import Averaging, Call, OpenEnded
 from graphdbg.model.spike import Spike
 from graphdbg.model.values import Array
+from graphdbg.session.process.handover import Search
 from graphdbg.session.streaks import Streak
-from graphdbg.system.mailbox import Request
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +29,7 @@ class Turn:
     spike: Spike | None = None
     streak: Streak | None = None
     """The lost updates in a row, if this call has lost one."""
-    requests: Sequence[Request] = ()
+    requests: Sequence[Search] = ()
     """Of each `graphdbg attach` that wants this call."""
 
 

@@ -1,11 +1,8 @@
 """How `graphdbg attach` reaches a job, with no thread, signal or socket in that job.
 
 The job holds a file that lies only in memory. Another process can open it only through the job's
-folder in /proc, which Linux allows to the same user alone. The file goes when the job does, so
-a process that has none is no job of ours.
-
-`attach` appends a request and sets the first byte, which the job looks at before each call. A
-request holds two numbers and a folder. The job writes its step there, and never waits for a reader.
+folder in /proc, which Linux allows to the same user alone. `attach` appends a request to it and
+sets the first byte, which the job looks at before each call.
 """
 
 import ctypes
@@ -14,15 +11,10 @@ import mmap
 import os
 import re
 import shlex
-import sys
-import threading
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-
-if sys.platform != "win32":
-    import fcntl
 
 _NAME = "graphdbg-mailbox-"
 _LINK = re.compile(rf"/memfd:{_NAME}(\d*) \(deleted\)")
@@ -31,8 +23,8 @@ _CLOSE_ON_EXEC = 1
 
 class Request(NamedTuple):
     folder: str
+    """A path through the descriptor that `attach` holds, so it leads nowhere once that has left."""
     serial: int
-    """Tells apart the requests of one `attach`, of which only the latest counts."""
     times: int
     """How many calls from now."""
 
@@ -41,26 +33,9 @@ class Request(NamedTuple):
         return Path(self.folder, "dump")
 
     @property
-    def answer(self) -> Path:
-        """It appears once the step is written. It is empty, or says what went wrong."""
-        return Path(self.folder, f"answer-{self.serial:d}")
-
-    def is_awaited(self) -> bool:
-        """Whether its `attach` still runs, and is this user's."""
-        try:
-            with open(Path(self.folder, "lock"), "rb", opener=_without_waiting) as file:
-                is_ours = os.fstat(file.fileno()).st_uid == os.geteuid()
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return is_ours
-        except (OSError, ValueError):
-            pass
-        return False
-
-
-def _without_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NONBLOCK)
+    def ticket(self) -> Path:
+        """It is there while `attach` waits. The job writes any problem in it, and removes it."""
+        return Path(self.folder, f"request-{self.serial:d}")
 
 
 class Mailbox:
@@ -69,7 +44,6 @@ class Mailbox:
     def __init__(self, rank: int | None) -> None:
         self.bell: mmap.mmap | bytearray = bytearray(1)
         """Its one byte is set while there are requests to collect."""
-        self._offset, self._lock = 1, threading.Lock()
         # Where there is no such file, the bell never rings.
         with suppress(OSError, AttributeError, TypeError):
             name = f"{_NAME}{'' if rank is None else rank}".encode()
@@ -77,17 +51,13 @@ class Mailbox:
             self._file = ctypes.CDLL(None).memfd_create(name, _CLOSE_ON_EXEC)
             os.fchmod(self._file, 0o600)
             weakref.finalize(self, os.close, self._file).atexit = False
-            os.ftruncate(self._file, 1)
+            os.write(self._file, b"\0")
             self.bell = mmap.mmap(self._file, 1)
 
     def collect(self) -> list[Request]:
         """The new requests. Anything else that has been written is passed over."""
-        with self._lock:
-            self.bell[0] = 0
-            data = os.pread(self._file, os.fstat(self._file).st_size, self._offset)
-            self._offset += len(data)
-        requests = []
-        for text in data.splitlines():
+        self.bell[0], requests = 0, []
+        for text in os.read(self._file, os.fstat(self._file).st_size).splitlines():
             with suppress(ValueError, TypeError, OverflowError):
                 folder, serial, times = json.loads(text)
                 requests.append(Request(str(folder), int(serial), int(times)))
@@ -108,17 +78,10 @@ class Job(NamedTuple):
 
     def send(self, request: Request) -> None:
         # Opened before the test, so that nothing is written to a file that has taken its number.
-        with open(self.mailbox, "r+b", buffering=0, opener=_without_waiting) as file:
+        with suppress(FileNotFoundError, ProcessLookupError), open(self.mailbox, "a+b", 0) as file:
             if _rank_in(Path(f"/proc/self/fd/{file.fileno()}")) is not None:
-                fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
                 file.write(f"{json.dumps(request)}\n".encode())
-                fcntl.fcntl(file, fcntl.F_SETFL, 0)
-                os.pwrite(file.fileno(), b"\1", 0)
-
-
-def hold_lock(folder: Path) -> None:
-    """Until this process ends, which is how the job learns that nobody waits any more."""
-    fcntl.flock(os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+                mmap.mmap(file.fileno(), 1)[0] = 1
 
 
 def _rank_in(link: Path) -> str | None:
@@ -132,14 +95,8 @@ def job_of(pid: int) -> Job | None:
     """None unless the process is this user's, and runs under graphdbg. It is only looked at."""
     process = Path("/proc", str(pid))
     with suppress(OSError):
-        links = (process / "fd").iterdir() if process.stat().st_uid == os.geteuid() else iter(())
-        for link in links:
-            if (rank := _rank_in(link)) is not None:
+        for link in (process / "fd").iterdir():
+            if (rank := _rank_in(link)) is not None and process.stat().st_uid == os.geteuid():
                 words = os.fsdecode((process / "cmdline").read_bytes()).rstrip("\0").split("\0")
                 return Job(pid, rank, shlex.join([Path(words[0]).name, *words[1:]]), link)
     return None
-
-
-def jobs() -> list[Job]:
-    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
-    return list(filter(None, map(job_of, pids)))

@@ -40,7 +40,7 @@ def test_a_step_is_handed_over_and_the_results_are_the_bare_ones(way, observer, 
         watched = results(job, range(3))
         request = stack.enter_context(asking())
         watched += results(job, range(3, 7))
-        assert request.answer.read_text() == ""
+        assert request.problem == ""
     assert watched == bare and capsys.readouterr().err == ""
     dump = graphdbg.open_dump(request.dump_root)
     (run,) = dump.runs

@@ -164,7 +164,7 @@ def test_only_what_is_watched_is_listed_and_another_process_is_left_alone(start,
     listed = {row.split()[0] for row in capsys.readouterr().out.splitlines()}
     assert listed & {str(each.pid) for each in (job, bare, closed)} == {str(job.pid)}
     assert main(["attach", str(bare.pid)]) == 2
-    assert "is no job of yours that runs under graphdbg" in capsys.readouterr().err
+    assert f"no process {bare.pid} of yours that runs under graphdbg" in capsys.readouterr().err
     bare.train(1)
     assert bare.ends_well()
 

@@ -161,7 +161,7 @@ ASKED = """
                 optimizer.step()
                 found.append(loss.item())
         if is_asked:
-            assert request.answer.read_text() == ""
+            assert request.problem == ""
             assert graphdbg.open_dump(request.dump_root).latest.graph.gradient_nodes
         return found
 

@@ -82,14 +82,9 @@ class DumpFolder(RunSource):
 class RunningJob(DumpFolder):
     """The steps that another process has handed over."""
 
-    def __init__(self, dump: Dump, fetch: Callable[[int, Progress], Dump]) -> None:
-        super().__init__(dump)
-        self._fetch = fetch
-
+    @abstractmethod
     def fetch(self, times: int, progress: Progress) -> Run:
         """Waits for the step that comes so many calls from now."""
-        self._dump = self._fetch(times, progress)
-        return self._dump.latest
 
 
 class EventFiles(RunSource):

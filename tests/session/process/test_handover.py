@@ -32,9 +32,9 @@ def test_a_call_that_trains_is_preferred(job):
     job(), job(False)
     with asking() as request:
         job(False), job(False)
-        assert not request.answer.exists()
+        assert request.problem is None
         job(), job()
-    assert request.answer.exists() and numbers(request) == [3, 5]
+    assert request.problem == "" and numbers(request) == [3, 5]
 
 
 def test_if_none_trains_in_time_another_call_will_do(job, monkeypatch):
@@ -42,7 +42,7 @@ def test_if_none_trains_in_time_another_call_will_do(job, monkeypatch):
     job()
     with asking() as request:
         job(False), job(False)
-    assert request.answer.exists() and numbers(request) == [2]
+    assert request.problem == "" and numbers(request) == [2]
 
 
 def test_each_of_two_gets_its_own_step(job):
@@ -55,14 +55,7 @@ def test_a_request_that_nobody_waits_for_is_dropped(job):
     with asking() as request:
         pass
     job()
-    assert os.listdir(request.folder) == ["lock"]
-
-
-def test_another_users_request_is_dropped(job, monkeypatch):
-    with asking() as request:
-        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-        job()
-    assert os.listdir(request.folder) == ["lock"]
+    assert not request.dump_root.exists()
 
 
 def test_another_user_finds_no_job_and_could_not_open_its_mailbox(job, monkeypatch):
@@ -75,7 +68,7 @@ def test_a_step_that_cannot_be_written_is_told_to_attach_alone(job, capsys):
     with asking() as request:
         request.dump_root.touch()
         job()
-    assert "A file is in the way" in request.answer.read_text() and not capsys.readouterr().err
+    assert "A file is in the way" in request.problem and not capsys.readouterr().err
 
 
 def test_anything_but_a_request_is_passed_over(job):
@@ -90,7 +83,6 @@ def test_until_it_is_asked_a_job_does_not_look_in_its_mailbox(job, monkeypatch):
     threads = set(threading.enumerate())
     job()  # which drops what earlier tests have asked
     monkeypatch.delattr(mailbox.Mailbox, "collect")
-    monkeypatch.delattr(mailbox.Request, "is_awaited")
     assert job()[0] < 2.5 and set(threading.enumerate()) <= threads
 
 
@@ -104,5 +96,5 @@ def test_a_policy_on_torch_that_is_only_glanced_at_is_handed_over():
         with asking() as request:
             for _ in range(4):
                 policy(torch.ones(2))
-            assert request.answer.read_text() == ""
+            assert request.problem == ""
     assert numbers(request) == [6]
