@@ -34,7 +34,7 @@ def saved_state(generator: Any) -> Callable[[], None]:
         return partial(generator.setstate, generator.getstate())
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return partial(generator.set_state, generator.get_state(legacy=False))
-    return partial(generator.set_state, generator.get_state())
+    return partial(private.set_state, generator, generator.get_state())
 
 
 def _memory_at(address: int, size: int) -> Any:
@@ -106,7 +106,7 @@ class RandomState:
     def restore(self) -> None:
         with private.Quiet():
             for generator, state in self._generators:
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+                private.set_state(generator, torch.frombuffer(bytearray(state), dtype=torch.uint8))
         if self._others:
             random.setstate(self._others[0])
             np.random.set_state(self._others[1])
