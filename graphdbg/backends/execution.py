@@ -48,6 +48,10 @@ class Execution(ABC):
     @abstractmethod
     def recipe(self, error: Exception | None) -> Recipe: ...
 
+    def can_wait(self) -> bool:
+        """As in `Outcome`."""
+        return False
+
     def is_routine(self, error: Exception) -> bool:
         return isinstance(error, StopIteration)
 
@@ -85,6 +89,7 @@ def execute(call: DirectCall, needs: Needs) -> Outcome:
         result=result,
         trouble=trouble.error,
         ready=execution.ready,
+        can_wait=execution.can_wait,
         program=execution.program,
     )
 

@@ -109,6 +109,7 @@ class Outcome:
     """A call that has ended, or at a checkpoint the call so far.
 
     It stays valid until the thread's next call begins, or if it is not ready, until that ends.
+    One that `can_wait` then stays valid during one more call, and is asked again.
     """
 
     def __init__(
@@ -120,6 +121,7 @@ class Outcome:
         error: BaseException | None = None,
         trouble: Exception | None = None,
         ready: bool = True,
+        can_wait: Callable[[], bool] = bool,
         is_routine: bool = False,
         can_replay: bool = True,
         program: Hashable = None,
@@ -134,6 +136,8 @@ class Outcome:
         """The debugger's own failure, for which the call was made without capture."""
         self.ready = ready
         """False if it is cheaper to read after the next call, as while a device is at work."""
+        self.can_wait = can_wait
+        """Whether it is still cheaper to leave it unread, though a later call has ended."""
         self.is_routine = is_routine
         """The error is no fault, as at the end of a dataset."""
         self.can_replay = can_replay
