@@ -56,21 +56,19 @@ def test_trainer_hunt(tmp_path):
     transformers.GPT2Tokenizer(letters, []).save_pretrained(tmp_path)
     config = transformers.GPT2Config(vocab_size=300, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    done = shell(
-        "run", "--guard", ROOT / "examples/trainer_hunt.py", tmp_path, preload="transformers"
-    )
+    done = shell("run", "--guard", ROOT / "examples/trainer_hunt.py", tmp_path, preload="torch")
     assert done.returncode == 1 and re.search(r"step \d, micro-batch \d of 4", done.stderr)
     assert re.search(r"trainer_hunt.py:\d+ +return total / \(labels", done.stderr)
 
 
 def test_keras_hunt():
-    done = python(ROOT / "examples" / "keras_hunt.py", preload="tf_keras")
+    done = python(ROOT / "examples" / "keras_hunt.py", preload="tensorflow")
     assert done.returncode == 1 and "epoch 1, batch 4" in done.stderr
     assert "division by zero" in done.stderr and "estimate / price" in done.stderr
 
 
 def test_jax_hunt():
-    done = python(ROOT / "examples" / "jax_hunt.py", preload="flax")
+    done = python(ROOT / "examples" / "jax_hunt.py", preload="jax")
     assert done.returncode == 1 and "in run #7 (step 7)" in done.stderr
     assert "in sample 20 of x" in done.stderr and "jnp.linalg.norm" in done.stderr
 

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from graphdbg.model.graph import Frame, Graph
@@ -25,7 +26,6 @@ class GraphFiles:
         self._max_source_bytes = max_source_bytes
         self._known: weakref.WeakKeyDictionary[Graph, StoredGraph] = weakref.WeakKeyDictionary()
         self._structures: dict[str, tuple[StoredGraph, list[str]]] = {}
-        self._sources: dict[str, tuple[list[str], str, bytes]] = {}
 
     def of(self, graph: Graph) -> StoredGraph:
         if graph not in self._known:
@@ -55,7 +55,7 @@ class GraphFiles:
 
     def _fitted_sources(self, graph: Graph) -> dict[str, tuple[str, bytes]]:
         """If they are too large, only the lines that stacks name: first of frameworks' files."""
-        sources = {file: self._source(file, lines) for file, lines in graph.sources.items()}
+        sources = {file: _encoded_source(tuple(lines)) for file, lines in graph.sources.items()}
         excess = sum(len(data) for _, data in sources.values()) - self._max_source_bytes
         if excess <= 0:
             return sources
@@ -69,12 +69,12 @@ class GraphFiles:
             sources[file] = (layout.digest_of(data), data)
         return sources
 
-    def _source(self, file: str, lines: Sequence[str]) -> tuple[str, bytes]:
-        lines = list(lines)
-        if file not in self._sources or self._sources[file][0] != lines:
-            data = layout.encode_json(lines)
-            self._sources[file] = (lines, layout.digest_of(data), data)
-        return self._sources[file][1:]
+
+@lru_cache(256)
+def _encoded_source(lines: tuple[str, ...]) -> tuple[str, bytes]:
+    """Its digest and its file. Each graph of a program has much the same sources."""
+    data = layout.encode_json(lines)
+    return layout.digest_of(data), data
 
 
 def _frames_by_file(graph: Graph) -> defaultdict[str, list[Frame]]:

@@ -151,7 +151,8 @@ def test_the_first_of_a_launchers_ranks_sums_up(tmp_path):
 
     def rank(number):
         place = {"RANK": str(number), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-        return python("-m", "graphdbg", "check", path, cwd=tmp_path, env=os.environ | place)
+        words = ["-m", "graphdbg", "check", path]
+        return python(*words, cwd=tmp_path, env=os.environ | place, preload="torch")
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(rank, range(2))

@@ -18,16 +18,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+_KERAS = ["keras", "tensorflow", "tensorflow.compat.v1", "tf_keras"]
 BUNDLES = {
     "graphdbg": [],
     "torch": ["torch", "torch._dynamo"],  # the first optimizer imports the latter
-    "transformers": ["torch", "torch._dynamo", "transformers.trainer"],
-    "lightning": ["torch", "torch._dynamo", "lightning"],
-    "tensorflow": ["tensorflow", "tensorflow.compat.v1"],
+    "tensorflow": _KERAS,  # which imports Keras
+    "keras": _KERAS,  # on any back end, its first `fit` imports TensorFlow
     "jax": ["jax", "jax.numpy"],
-    "flax": ["jax", "flax.linen", "flax.nnx", "optax"],
-    "keras": ["keras", "tensorflow"],  # on any back end, its first `fit` imports the latter
-    "tf_keras": ["tensorflow", "keras", "tf_keras"],
     "onnx": ["onnx"],  # not onnxruntime, whose import starts a thread
 }
 """What each name of `preload` imports. Every server also imports graphdbg."""
@@ -38,10 +35,12 @@ TIME_LIMITS = [
 """After these, graphdbg says that it is still at work. The tests and the servers lift them."""
 
 _HERE = Path(__file__).parent
-# No import reads these, so programs that differ only in them can share a server.
-_READ_LATER = ("TMPDIR", "XDG_", "PYTEST_", "TESTS_", "COLUMNS", "TERM", "NO_COLOR")
-# Frameworks set these for themselves, in the test's process too.
-_SET_BY_IMPORTS = ("TORCHINDUCTOR_CACHE_DIR", "TF2_BEHAVIOR", "TPU_ML_", "KMP_", "CRC32C_")
+_first_environment = dict(os.environ)
+
+
+def pytest_configure():
+    """Later, tests and frameworks set variables that no server should keep."""
+    _first_environment.update(os.environ)
 
 
 def _servers_folder():
@@ -62,19 +61,18 @@ _FOLDER = _servers_folder() if _IS_ON else None
 def interpreter(preload=None, environment=None):
     """The start of a command, in place of `[sys.executable]`.
 
-    `preload` is a name in BUNDLES. Give `environment` if the command will get one of its own.
+    `preload` is a name in BUNDLES. Give `environment` if the command will get one of its own. The
+    program sees all of that, but the preloaded modules have seen only its KERAS_BACKEND.
     """
     if preload is None or not _IS_ON:
         return [sys.executable]
-    variables = os.environ if environment is None else environment
-    ignored = _READ_LATER + _SET_BY_IMPORTS
-    variables = {name: text for name, text in variables.items() if not name.startswith(ignored)}
-    key = hashlib.sha256(repr(sorted(variables.items())).encode()).hexdigest()[:8]
-    address = f"{_FOLDER}/{preload}-{key}"
+    backend = (environment or os.environ).get("KERAS_BACKEND", "tensorflow")
+    modules = ["graphdbg.cli.main", *BUNDLES[preload]]
+    modules += BUNDLES["torch"] if backend == "torch" else []
+    address = f"{_FOLDER}/{hashlib.sha256(f'{backend}{modules}'.encode()).hexdigest()[:8]}"
     with socket.socket(socket.AF_UNIX) as listener:
         if _bind(listener, address):
-            more = BUNDLES["torch"] if variables.get("KERAS_BACKEND") == "torch" else []
-            _start_server(listener, ["graphdbg.cli.main", *BUNDLES[preload], *more], variables)
+            _start_server(listener, modules, {**_first_environment, "KERAS_BACKEND": backend})
     return [sys.executable, "-I", "-S", str(_HERE / "client.py"), address]
 
 

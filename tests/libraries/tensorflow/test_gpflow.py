@@ -23,5 +23,5 @@ print(float(model.training_loss()))
 
 
 def test_a_regression():
-    assert_silent(PROGRAM, preload="tf_keras")
-    assert_blamed(PROGRAM, preload="tf_keras")
+    assert_silent(PROGRAM, preload="tensorflow")
+    assert_blamed(PROGRAM, preload="tensorflow")

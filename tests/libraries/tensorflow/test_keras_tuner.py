@@ -24,5 +24,5 @@ print(tuner.oracle.get_best_trials()[0].score)
 
 
 def test_a_search():
-    assert_silent(PROGRAM, preload="tf_keras")
-    assert_blamed(PROGRAM, preload="tf_keras")
+    assert_silent(PROGRAM, preload="tensorflow")
+    assert_blamed(PROGRAM, preload="tensorflow")

@@ -61,4 +61,4 @@ PROGRAMS = {
 @pytest.mark.parametrize("judge", [assert_silent, assert_blamed])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program(name, judge):
-    judge(IMPORTS + PROGRAMS[name], preload="tf_keras")
+    judge(IMPORTS + PROGRAMS[name], preload="tensorflow")

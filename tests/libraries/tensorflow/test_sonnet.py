@@ -38,5 +38,5 @@ print(float(loss))
 @pytest.mark.parametrize("form", ["tf.function", "(lambda each: each)"])
 def test_training(form):
     program = PROGRAM.replace("FORM", form)
-    assert_silent(program, preload="tf_keras")
-    assert "batch.price" in str(assert_blamed(program, preload="tf_keras"))
+    assert_silent(program, preload="tensorflow")
+    assert "batch.price" in str(assert_blamed(program, preload="tensorflow"))

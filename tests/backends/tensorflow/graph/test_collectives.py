@@ -20,7 +20,7 @@ LEAVE_AT_ONCE = "import os, sys; sys.stdout.flush(); os._exit(0)"
 
 def printed(tmp_path, program):
     source = TWO_DEVICES + textwrap.dedent(program) + LEAVE_AT_ONCE
-    done = run_python(tmp_path, source, preload="tf_keras")
+    done = run_python(tmp_path, source, preload="tensorflow")
     assert "goes on" not in done.stderr and "Origin" in done.stdout, done.stderr
     assert "another process" not in done.stdout and "independent" not in done.stdout
     return done.stdout

@@ -127,7 +127,7 @@ def test_a_replay_starts_its_runtime_with_the_sessions_gpu_options(tmp_path):
         found = context.context().config.gpu_options
         print(found.per_process_gpu_memory_fraction, found.allow_growth)
     """
-    assert run_python(tmp_path, program, preload="tf_keras").stdout == "0.25 True\n"
+    assert run_python(tmp_path, program, preload="tensorflow").stdout == "0.25 True\n"
 
 
 def test_the_scratch_space_of_a_cudnn_kernel_is_no_value(tf):

@@ -19,6 +19,7 @@ import graphdbg
 
 with graphdbg.guard():  # before the imports, as under `graphdbg run`
     gc.set_threshold(50_000)  # they and the compiler make millions of objects
+    sys.modules["tensorflow"] = None  # Keras would take seconds to import it, to no purpose
     import keras
     import torch
     from keras import layers, ops

@@ -95,4 +95,4 @@ def test_a_long_job_outlasts_the_limit_on_watches_and_the_loss_of_its_folder(tmp
         for each in found:
             tf.io.gfile.remove(each)
     """
-    assert run_python(tmp_path, source, preload="tf_keras").stdout == "3" * 9
+    assert run_python(tmp_path, source, preload="tensorflow").stdout == "3" * 9
