@@ -57,8 +57,8 @@ class BaseObserver(ABC):
         self._streaks = Streaks()
         self._spikes: Spikes | None = None
         self._said: set[str] = set()
-        self._unread: dict[int, tuple[Turn, Outcome]] = {}
-        """For each thread, its last outcome if that was not ready."""
+        self._unread: dict[int, list[tuple[Turn, Outcome]]] = {}
+        """For each thread, the outcomes that were not ready, in order."""
         self.reads_at_once = False
         """No outcome is left unread, since the process may end without warning."""
         self._handover: Handover | None = Handover.of_this_process()
@@ -142,14 +142,15 @@ class BaseObserver(ABC):
                 cause = describe(outcome.trouble)
                 self._complain("capture", f"A run could not be captured ({cause}).")
             with self._finishing_first():
-                if earlier := self._unread.pop(thread, None):
-                    self._take(*earlier, is_last=False)
+                is_late = outcome.error is None and not outcome.ready
+                while (due := self._unread.get(thread)) and not (is_late and due[0][1].can_wait()):
+                    self._take(*due.pop(0), is_last=False)
                 if outcome.is_routine:
                     return
                 if outcome.error is None and outcome.ready:
                     self._take(turn, outcome, is_last=False)
-                elif outcome.error is None:
-                    self._unread[thread] = (turn, outcome)
+                elif is_late:
+                    self._unread.setdefault(thread, []).append((turn, outcome))
                     close_at_exit(self)
                 self._after(turn, outcome)
             self._save_history(only_if_due=True)
@@ -160,8 +161,10 @@ class BaseObserver(ABC):
         self._turns.close(call)
 
     def settle(self) -> None:
-        while self._unread:
-            self._take(*self._unread.popitem()[1], is_last=True)
+        for thread in list(self._unread):
+            while due := self._unread.get(thread):
+                self._take(*due.pop(0), is_last=not due)
+            self._unread.pop(thread, None)
 
     def fail(self, error: Exception) -> None:
         """The program has raised, perhaps in the midst of a step."""
