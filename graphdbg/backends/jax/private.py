@@ -102,8 +102,8 @@ def on_our_own(has_x64: bool, device: Any = None) -> ExitStack:
     """
     with ExitStack() as block:
         block.enter_context(untraced())
-        if device:
-            block.enter_context(jax.default_device(device))
+        if device and device != (jax.config.jax_default_device or jax.local_devices()[0]):
+            block.enter_context(jax.default_device(device))  # JAX then compiles all anew
         for option, value in (*_OUR_OPTIONS.items(), (config.enable_x64, has_x64)):
             block.enter_context(option(value))
         return block.pop_all()

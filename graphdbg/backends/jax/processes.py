@@ -36,6 +36,9 @@ class SpreadCall(NamedTuple):
     group: _Group
     number: int
 
+    def holds_for_all(self, title: str, own: bool) -> bool:
+        return set(_swap(self.group, f"{self.number}/{title}", bytes([own]))) == {bytes([True])}
+
     def whole(self, title: str, values: Sequence[Any]) -> list[Any]:
         """Those that are spread come back on the host, or as they are if some part is not had."""
         found = [arrays.on_host(x) if _is_spread(x) and arrays.is_whole(x) else x for x in values]

@@ -95,13 +95,9 @@ class Program:
     def has_callbacks(self) -> bool:
         return any(each.op_type in CALLBACKS for each in self.outline.inner)
 
-    @property
-    def has_effects(self) -> bool:
-        return self._has_effects or self.has_callbacks
-
     @cached_property
     def saving(self) -> SavingPlan:
-        return SavingPlan(self.outline, self.traced, self.donated)
+        return SavingPlan(self.outline, self.traced, self.donated, self._has_effects)
 
     @cached_property
     def scalars(self) -> dict[str, int]:

@@ -288,11 +288,10 @@ class Guard(BaseObserver):
             self._response.to_unexplained(turn.number, leap.name, message)
 
     def _stop_at(self, turn: Turn) -> None:
-        """Drops the runs that are still unjudged, since they would only repeat this fault."""
         turn.has_stopped = True
-        self._unread.clear()
         self._deferred.clear()
         if not self._response.goes_on:
+            self._unread.clear()  # they would only repeat this fault
             self._announcements = Announcements()
             # A call that stops at a checkpoint has no later reading.
             self._watches.take(turn.number, turn.values)

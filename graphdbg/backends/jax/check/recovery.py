@@ -7,8 +7,11 @@ variables show it.
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from types import CodeType, FrameType
 from typing import Any
 
 import jax
@@ -19,10 +22,18 @@ from graphdbg.backends.jax.graph import paths, state
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.outcome import Role, Suspect, Update
-from graphdbg.backends.shared.result_use import ResultUse, is_in_a_line_search, names_in_the_call
+from graphdbg.backends.shared.result_use import (
+    ResultUse,
+    is_in_a_line_search,
+    names_in_the_call,
+    result_use,
+)
 from graphdbg.backends.shared.stacks import locals_of
 
 _GOOD = Update(is_lost=False, owner="the loop")
+_MOST_LEAVES = 20_000
+"""Of one variable, which may hold a whole dataset."""
+_watcher = ThreadPoolExecutor(1, "graphdbg")
 
 
 def is_a_score(outline: Outline) -> bool:
@@ -39,6 +50,9 @@ class Recovery:
         self._unless_skipped: Sequence[Suspect] = ()
         """Bad results that would leave the weights finite, so that only a skip excuses them."""
         self.has_recovered = self._was_ever_finite = False
+        self.loop_code: CodeType | None = None
+        self._holders: dict[str, set[str]] = {}
+        """For that loop's variables, the paths at which they hold the weights."""
 
     def judge(
         self, call: SavedCall, suspects: Sequence[Suspect], use: ResultUse | None
@@ -75,11 +89,10 @@ class Recovery:
             lost = _GOOD._replace(
                 is_lost=True, is_trial=is_routine or is_searching, is_presumed=not is_routine
             )
-            if use.loop and use.is_tested and self._was_ever_finite and not use.may_end_the_loop:
-                held = [x for k, x in enumerate(call.given) if k in places]
-                unchanged = self._arguments if self._unless_skipped else None
-                was_dropped = (lambda: True) if is_trial else _follow(use.loop, held, unchanged)
-                lost = lost._replace(was_dropped=was_dropped)
+            if use.loop and self._was_ever_finite and not use.may_end_the_loop:
+                held = [call.given[k] for k in places]
+                is_dropped = partial(bool, use.is_tested) if is_trial else self._sequel(use, held)
+                lost = lost._replace(was_dropped=is_dropped)
             return [each._replace(role=Role.RESULT) for each in suspects], [lost]
         if not (has_moved_on or outline.writes or is_trial):  # the loop may be adding up gradients
             self._arguments = earlier
@@ -87,26 +100,58 @@ class Recovery:
         self.has_recovered = True
         return suspects, [_GOOD]
 
+    def find_weights(self, loop: FrameType, call: SavedCall, looks_everywhere: bool) -> None:
+        """Notes which of the loop's variables hold the weights. The loop must be in the call."""
+        self.loop_code, variables = loop.f_code, loop.f_globals | locals_of(loop)
+        weights = {id(call.given[k]) for k in call.outline.weights}
 
-def _follow(
-    loop: FrameType, weights: Sequence[Any], unchanged: set[int] | None
-) -> Callable[[], bool]:
-    """Tells later on whether the loop's variables that now hold these weights are still sound."""
-    identities, passed = set(map(id, weights)), names_in_the_call(loop)
-    names = {name for name, leaf in _variables_of(loop) if id(leaf) in identities}
-    names = {each for each in names if each.partition("/")[0] in passed} or names
+        def among(roots: Iterable[str]) -> dict[str, set[str]]:
+            found = {x: {k for k, y in _leaves(x, variables) if id(y) in weights} for x in roots}
+            return {root: names for root, names in found.items() if names}
 
-    def are_sound() -> bool:
-        now = [leaf for name, leaf in _variables_of(loop) if name in names]
-        if not now or arrays.any_gone(now) or not all(isinstance(x, jax.Array) for x in now):
-            return False
-        return _checksums(now) <= unchanged if unchanged else not any(map(holds_a_fault, now))
+        self._holders = among(names_in_the_call(loop))
+        if looks_everywhere and not self._holders:
+            self._holders = among(variables)
 
-    return are_sound
+    def _sequel(self, use: ResultUse, weights: Sequence[Any]) -> Callable[[], bool]:
+        """Tells later on whether the loop's variables that held the weights are still sound."""
+        holders, loop = self._holders, use.loop
+        unchanged = self._arguments if self._unless_skipped else None
+
+        def are_sound() -> bool:
+            variables = loop.f_globals | locals_of(loop) if loop else {}
+            now = [y for x in holders for k, y in _leaves(x, variables) if k in holders[x]]
+            if not now or arrays.any_gone(now) or not all(isinstance(x, jax.Array) for x in now):
+                return False
+            # With no test in its code, only new weights show that the loop has dealt with the NaN.
+            if not use.is_tested and set(map(id, now)) <= set(map(id, weights)):
+                return False
+            return _checksums(now) <= unchanged if unchanged else not any(map(holds_a_fault, now))
+
+        return are_sound
 
 
-def _variables_of(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    return paths.named_leaves((frame.f_globals | locals_of(frame)).items(), opens_objects=True)
+class LateLoop:
+    """The loop around a call that is read late, whose variables matter if no other call follows."""
+
+    use = ResultUse()
+
+    def keep(self, recovery: Recovery, call: SavedCall, are_finite: Any) -> None:
+        """A frame keeps its variables alive, so a thread lets go of it once the call is sound."""
+        use = self.use = result_use()
+        if use.loop and use.loop.f_code is not recovery.loop_code:
+            recovery.find_weights(use.loop, call, looks_everywhere=use.is_tested)
+        if use.loop:
+            _watcher.submit(self._let_go_if, are_finite)
+
+    def _let_go_if(self, are_finite: Any) -> None:
+        if arrays.own_part(are_finite):
+            self.use = ResultUse()
+
+
+def _leaves(name: str, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    found = paths.named_leaves([(name, variables.get(name))], opens_objects=True)
+    return islice(found, _MOST_LEAVES)
 
 
 def _checksums(values: Iterable[Any]) -> set[int]:

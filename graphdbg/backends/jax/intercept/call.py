@@ -10,10 +10,10 @@ from typing import Any, Self
 import jax
 
 from graphdbg.backends.execution import DirectCall, Execution, observe
-from graphdbg.backends.jax import arrays
+from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.check import findings
 from graphdbg.backends.jax.check.lookouts import Sighting
-from graphdbg.backends.jax.check.recovery import Recovery, is_a_score
+from graphdbg.backends.jax.check.recovery import LateLoop, Recovery, is_a_score
 from graphdbg.backends.jax.replay.recipe import JaxRecipe
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import NOTHING, Needs
@@ -25,6 +25,8 @@ from graphdbg.model.graph import Kind
 from graphdbg.model.values import NonFinite
 
 PATIENCE_SECONDS = 0.1
+MOST_UNREAD = 32
+_FOLLOWED_RESULTS = 8
 _NOT_ABOUT_VALUES = re.compile(
     "RESOURCE_EXHAUSTED|CANCELLED|DEADLINE_EXCEEDED|UNAVAILABLE|ABORTED|[Oo]ut of memory"
 )
@@ -41,27 +43,28 @@ class Series:
         self.calls, self.is_new = 0, True
         self.patience = PATIENCE_SECONDS
         """How much longer the host may wait in all, to check calls at once."""
-        self.is_awaited = False
-        """The program branches on each call's result, so that to wait for it costs nothing."""
         self.loses_arrays = False
         """A function that is not watched donates what this one takes or gives."""
         self.recovery, self.rejections = Recovery(), findings.Rejections()
-        self._model, self._took_its_own = object(), False
+        self.use = ResultUse()
+        """Less the loop's frame, which would keep the program's variables alive."""
+        self.takes_its_own = False
+        """Its latest call was given the weights that the one before had made."""
+        self.model = object()
+        """It changes when a step that has been taking its own results is given others."""
         self._results: list[weakref.ref[Any]] = []
 
     def note_losses(self, values: Sequence[Any]) -> None:
         self.loses_arrays |= arrays.any_gone(values)
 
-    def model_of(self, call: SavedCall) -> object:
-        """It changes when a step that has been taking its own results is given others."""
-        takes_its_own = not {id(x()) for x in self._results}.isdisjoint(map(id, call.given))
-        if self._took_its_own and not takes_its_own:
-            self._model = object()
-        self._took_its_own = takes_its_own
-        self._results = [
-            weakref.ref(x) for x in call.results if isinstance(x, jax.Array) and x.ndim
-        ]
-        return self._model
+    def follow_weights(self, call: SavedCall) -> None:
+        """Takes each call in turn. A few of its results stand for all."""
+        took_its_own, earlier = self.takes_its_own, {id(each()) for each in self._results}
+        self.takes_its_own = not earlier.isdisjoint(map(id, call.given))
+        if took_its_own and not self.takes_its_own:
+            self.model = object()
+        some = call.results[:: len(call.results) // _FOLLOWED_RESULTS + 1]
+        self._results = [weakref.ref(x) for x in some if type(x) is private.Array and x.ndim]
 
 
 class CallOrder(threading.local):
@@ -69,14 +72,19 @@ class CallOrder(threading.local):
 
     def __init__(self) -> None:
         self.series: weakref.WeakKeyDictionary[Any, Series] = weakref.WeakKeyDictionary()
-        self.latest: Callable[[], JaxCall | None] = lambda: None
-        """It is held weakly, so it is gone once it has been read."""
+        self.late: list[weakref.ref[JaxCall]] = []
+        """The calls that were not ready. The observer holds them until it has read them."""
         self.last_donor: dict[Series, SavedCall] = {}
         """The last call that donated, if the next one may build on its copies."""
         self.on_trial: Callable[[], None] | None = None
         """Holds the arrays of one of a function's first calls, to see whether they last."""
         self.give_back: Callable[[], None] | None = None
         """Undoes, for a report, what the call that was read last has done to a Keras model."""
+
+    def unread(self) -> list["JaxCall"]:
+        calls = [call for each in self.late if (call := each()) and call.is_unread]
+        self.late = list(map(weakref.ref, calls))
+        return calls
 
 
 everywhere: list[Observer] = []
@@ -87,8 +95,8 @@ _with_a_fault: weakref.WeakSet[Observer] = weakref.WeakSet()
 
 def has_met_a_fault(observer: Observer) -> bool:
     """In a run so far, or in one of this thread's that is still unread."""
-    latest = _orders[observer].latest() if observer in _orders else None
-    results = latest.saved.own_results() if latest else ()
+    unread = _orders[observer].unread() if observer in _orders else []
+    results = [x for call in unread for x in call.saved.own_results()]
     return observer in _with_a_fault or bool(arrays.faults_by_place(results))
 
 
@@ -96,13 +104,13 @@ class JaxCall(Execution, DirectCall):
     saved: SavedCall
     needs = NOTHING
     may_donate = False
-    lends_its_copies = False
-    """Of all that it donates, so that the call before can be read after it all the same."""
-    is_large = False
-    """It holds too much memory to stay unread during the next call."""
+    is_unread = False
+    model: object = None
+    held_bytes = 0
+    """What it keeps alive on each device while it is unread."""
     faults: Mapping[int, NonFinite] = {}
     """Of the results, by their places."""
-    _following: Sequence[Any] = ()
+    _following: Sequence[Any] | None = None
     """The arguments of the function's next call, if that comes before this one is read."""
 
     def __init__(self, observer: Observer, function: Any) -> None:
@@ -110,10 +118,11 @@ class JaxCall(Execution, DirectCall):
         self.series = order.series.get(function) or order.series.setdefault(function, Series())
         self.observer, self.order = observer, order
         self.last_donor: SavedCall | None = None
-        self.unread: SavedCall | None = None
+        self.unread: list[JaxCall] = []
+        self.loop = LateLoop()
 
     def observed(self) -> Any:
-        """Makes the call, after reading the one before if that could not wait any longer."""
+        """Makes the call, after reading the earlier ones if they could not wait any longer."""
         order = self.order
         if order.on_trial:
             order.on_trial()
@@ -121,24 +130,39 @@ class JaxCall(Execution, DirectCall):
         if self.may_donate:
             self.last_donor, order.last_donor = order.last_donor.get(self.series), {}
         try:
-            self._follow(order.latest())
-            order.latest = weakref.ref(self)
+            self._follow(order.unread())
             return observe(self.observer, self)
         except GraphdbgError:
             if order.give_back:
                 order.give_back()
             raise
         finally:
-            order.give_back = self.last_donor = self.unread = None
+            order.give_back = self.last_donor = None
+            self.unread = []
 
-    def _follow(self, unread: "JaxCall | None") -> None:
-        if unread is not None and not unread.ready:
-            if unread.series is self.series:
-                unread._following = self.saved.given
-            if unread.is_large or (self.may_donate and not self.lends_its_copies):
-                self.observer.settle()
-            else:
-                self.unread = unread.saved
+    def _follow(self, unread: list["JaxCall"]) -> None:
+        for each in unread:
+            if each.series is self.series and each._following is None:
+                each._following = self.saved.given
+        if not unread or self._can_overlap(sum(each.held_bytes for each in unread)):
+            self.unread = unread
+        else:
+            self.order.late = []
+            self.observer.settle()
+
+    def _can_overlap(self, held_bytes: int) -> bool:
+        """Whether it can be made while earlier calls that hold so much are unread."""
+        return False
+
+    def can_wait(self) -> bool:
+        """To wait for a step when only a small call is queued after it would idle the device."""
+        return self._following is None and len(self.order.unread()) <= MOST_UNREAD
+
+    def _note_results(self) -> None:
+        self.series.follow_weights(self.saved)
+        self.model, self.is_unread = self.series.model, not self.ready
+        if self.is_unread:
+            self.order.late.append(weakref.ref(self))
 
     def execution(self, needs: Needs) -> Self:
         self.needs = needs
@@ -160,7 +184,9 @@ class JaxCall(Execution, DirectCall):
         is_first, series.is_new = series.is_new and self.observer in everywhere, False
         if faults or sightings or not self.needs.check or (is_first and self._takes_a_nan()):
             _with_a_fault.add(self.observer)
-        use = result_use() if faults and self.ready else ResultUse()
+        use = result_use() if faults and self.ready else self.loop.use
+        if faults and self.ready and use.loop:
+            series.recovery.find_weights(use.loop, saved, looks_everywhere=use.is_tested)
         may_go_on = bool(faults) and (not self.ready or use.loop is not None)
         trials = findings.trials_among(saved, faults, sightings, may_go_on)
         rejections = series.rejections.updates(trials, bool(faults))
@@ -176,7 +202,7 @@ class JaxCall(Execution, DirectCall):
             suspects,
             values={x: arrays.own_part(y) for x, y in values.items() if not arrays.is_gone(y)},
             updates=updates,
-            model=series.model_of(saved) if self.needs.gradient_norms else None,
+            model=self.model if self.needs.gradient_norms else None,
             **more,
         )
 
@@ -192,14 +218,14 @@ class JaxCall(Execution, DirectCall):
         """Whether it has bad results that a loop of the program's is still free to drop."""
         if not self.is_only_guarded or self.saved.outline.is_of_keras:
             return False
-        outline, following = self.saved.outline, set(map(id, self._following))
+        outline, following = self.saved.outline, set(map(id, self._following or ()))
         pairs = zip(outline.results, self.saved.results, strict=True)
         taken = {x for x, y in pairs if id(y) in following}.union(outline.left_behind)
         is_fed_back = any(outline.results[k] in taken for k in self.faults)
         if is_fed_back or (outline.writes and taken.issuperset(outline.writes)):
             return False
         if not outline.has_gradients:
-            is_tested = use.is_tested if self.ready else result_use().is_tested
+            is_tested = use.is_tested or (not self.ready and result_use().is_tested)
             return (is_tested or self.series.recovery.has_recovered) and is_a_score(outline)
         # A stand-in has no end at which to raise, so it waits only for a loop that may well act.
         may_act = use.is_tested or not (outline.writes or self.series.calls == 1)

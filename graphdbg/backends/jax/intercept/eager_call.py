@@ -140,6 +140,7 @@ class EagerCall(JaxCall):
         if any(holds_a_fault(value) for value, _ in left_behind()):
             gc.collect()
         self._save(returned, left_behind())
+        self._note_results()
         self.program = tuple(each.primitive for each in log.equations)
         if log.trouble.error:
             raise log.trouble.error

@@ -18,6 +18,7 @@ from graphdbg.backends.jax.integrations import keras
 from graphdbg.backends.jax.intercept import callbacks
 from graphdbg.backends.jax.intercept.call import JaxCall
 from graphdbg.backends.jax.program import Program
+from graphdbg.backends.jax.replay.room import Room
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import Level
 from graphdbg.backends.outcome import Reading, Role, Suspect
@@ -31,6 +32,10 @@ from graphdbg.model.values import Array
 _ALONE = (
     "Not every process of this job is guarded, so this one checks only its own part of the "
     "results, and on the host. Start graphdbg in every process."
+)
+_NO_ROOM = (
+    "The device has no room for another copy of a step's weights, so each call is checked before "
+    "the next is dispatched, and the device idles during that dispatch."
 )
 _CALLS_ON_TRIAL = 2
 """In which it shows whether an unwatched function donates what this one takes or gives."""
@@ -70,10 +75,10 @@ class JittedCall(JaxCall):
                         self.observer.say_once("error", note.removeprefix("graphdbg: "))
             raise
 
-    @property
-    def lends_its_copies(self) -> bool:  # type: ignore[override]
+    def _can_overlap(self, held_bytes: int) -> bool:
         with Trouble():  # the same failure is reported where the plan is needed
-            return not (self.program.saving.can_repeat or self.program.saving.is_large)
+            plan = self.program.saving
+            return not plan.can_repeat and plan.has_room_for(held_bytes, self.saved)
         return False
 
     def fetch_names(self) -> Sequence[str]:
@@ -120,22 +125,22 @@ class JittedCall(JaxCall):
         """How depends on whether the call can be read after the next, or repeated later still."""
         program, series, plan = self.program, self.series, self.program.saving
         is_wanted_now = self.needs.waits or self._watched is None
-        may_be_lost = program.has_effects or series.loses_arrays or plan.borrows_much
-        can_wait = not (is_wanted_now or may_be_lost)
+        may_be_lost = program.has_callbacks or series.loses_arrays or plan.borrows_much
+        may_wait = not (is_wanted_now or may_be_lost)
         if series.calls.bit_count() == 1 and program.keras_model is None:  # now and then
-            series.is_awaited = result_use().is_awaited
-        is_impatient = series.patience <= 0 and not series.is_awaited
-        is_late = can_wait and is_impatient and bool(program.results_to_check)
+            series.use = result_use()._replace(loop=None)
+        is_impatient = series.patience <= 0 and not series.use.is_awaited
+        is_late = may_wait and is_impatient
         is_routine = self.needs.check is Level.SYMPTOMS and series.calls >= _CALLS_ON_TRIAL
-        is_linked = can_wait and is_routine and plan.can_repeat
+        is_linked = may_wait and is_routine and plan.can_repeat
         if is_linked:
             self.saved.link_to(plan, self.last_donor)
             self.order.last_donor = {series: self.saved}
         elif program.donated or program.references:
             self.saved.copy_donated(plan, program.references)
-            if self.unread:
-                self.unread.borrow_copies(self.saved)
-        self.ready, self.is_large = not is_late, plan.is_large
+            for each in self.unread:
+                each.saved.borrow_copies(self.saved)
+        self.ready = not is_late
         self._is_kept_long = is_late or is_linked
 
     def run(self) -> Any:
@@ -158,9 +163,18 @@ class JittedCall(JaxCall):
                 self._lookouts_work = program.lookouts.after(self._lookouts_work, results)
             if self._is_kept_long:
                 saved.copy_refillable(program.saving)
+        self._note_results()
+        if self.is_unread:
+            plan = program.saving
+            plan.room = plan.room or Room(saved.devices)
+            self.held_bytes = plan.bytes_held_by(saved)
+            if plan.room.is_lacking:
+                self.observer.say_once("room", _NO_ROOM)
+            if self._are_finite is not None and self._may_be_mended():
+                self.loop.keep(series.recovery, saved, self._are_finite)
         if self.ready and series.patience > 0:
             started = time.perf_counter()
-            jax.block_until_ready(self._are_finite)
+            jax.block_until_ready([self._are_finite, *results[:1]])
             series.patience -= time.perf_counter() - started
         series.calls += 1
         if self.needs.check and series.calls <= _CALLS_ON_TRIAL:
@@ -168,8 +182,14 @@ class JittedCall(JaxCall):
             lasting = [x for k, x in enumerate(saved.given) if k not in donated]
             self.order.on_trial = partial(series.note_losses, [*lasting, *results])
 
+    def _may_be_mended(self) -> bool:
+        """Whether the program's loop tests the results, or works on them before the next call."""
+        series, outline = self.series, self.program.outline
+        is_worked_on = outline.has_gradients and not series.takes_its_own
+        return not outline.is_of_keras and (series.use.is_tested or is_worked_on)
+
     def read(self, is_last: bool) -> Reading:
-        program, saved = self.program, self.saved
+        program, saved, self.is_unread = self.program, self.saved, False
         if program.keras_model is not None and self.needs.may_ask_for_the_run:
             model, variables = program.keras_model, program.keras_variables
             self.order.give_back = partial(

@@ -54,7 +54,7 @@ class JaxRecipe:
             return replay.values(saved.arguments())
 
     def _on_its_device(self) -> ExitStack:
-        return private.on_our_own(self._saved.outline.has_x64, self._saved.device)
+        return private.on_our_own(self._saved.outline.has_x64, self._saved.devices[0])
 
     def _timed(self) -> Run:
         self._replayed({})  # which compiles each op
@@ -106,7 +106,7 @@ class JaxRecipe:
         place = outline.loss_scale
         scale = None if place is None else given.get(outline.arguments[place])
         run = replay.builder.build(
-            _marked(outline, replay, self._saved.device.platform),
+            _marked(outline, replay, self._saved.devices[0].platform),
             fetches,
             feeds,
             failure,

@@ -17,11 +17,12 @@ from graphdbg.backends.jax import arrays, private, processes
 from graphdbg.backends.jax.graph.instructions import Instruction
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.intercept.callbacks import Answer
+from graphdbg.backends.jax.replay.room import Room, bytes_on_a_device
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind
 
 LARGE_BYTES = 1 << 25
-"""A call that takes and gives more is not held while the next one runs."""
+"""Calls that hold more stay unread during the next one only on a device that has room."""
 MOST_REPEATS = 64
 _FILLED = (
     "The other processes did not give their rows, so the replay has copies of this process's "
@@ -33,21 +34,41 @@ class SavingPlan:
     """Which of a program's arguments may not last, and so must be copied."""
 
     def __init__(
-        self, outline: Outline, traced: private.TracedFunction, donated: Sequence[int]
+        self,
+        outline: Outline,
+        traced: private.TracedFunction,
+        donated: Sequence[int],
+        has_effects: bool,
     ) -> None:
         self.traced, self.donated = traced, donated
         arguments, written = outline.arguments, set(outline.writes.values())
         batch = [k for k, x in enumerate(arguments) if x not in written and _may_be_a_batch(x)]
-        batch = [k for k in batch if k not in donated]
-        changing = [*(arguments[k] for k in {*batch, *donated}), *outline.results]
-        self.is_large = sum(map(_bytes_of, changing)) > LARGE_BYTES
-        self.borrowed = batch if jax.default_backend() == "cpu" else []
+        self._batch = [k for k in batch if k not in donated]
+        self.borrowed = self._batch if jax.default_backend() == "cpu" else []
         """On a CPU, `device_put` may share the memory of a buffer that a loader then refills."""
-        self.borrows_much = sum(_bytes_of(arguments[k]) for k in self.borrowed) > LARGE_BYTES
         self.sizes = list(map(_bytes_of, arguments))
+        self.borrows_much = sum(self.sizes[k] for k in self.borrowed) > LARGE_BYTES
         self.scalars = [k for k, x in enumerate(outline.results) if private.is_one_number(*x.avals)]
         is_alone_on_a_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
-        self.can_repeat = bool(donated) and is_alone_on_a_cpu and not self.is_large
+        is_small = sum(self.sizes[k] for k in (*self._batch, *donated)) <= LARGE_BYTES // 2
+        self.can_repeat = bool(donated) and is_alone_on_a_cpu and is_small and not has_effects
+        self._held_bytes: int | None = None
+        self.room: Room | None = None
+        """None until a call has shown the allocator how much the program needs."""
+
+    def bytes_held_by(self, call: "SavedCall") -> int:
+        """On each device: the batch, and the old weights, which are as large as the new ones."""
+        if self._held_bytes is None:
+            batch, donated = ([call.given[k] for k in x] for x in (self._batch, self.donated))
+            weights = max(bytes_on_a_device(donated), bytes_on_a_device(call.results))
+            self._held_bytes = bytes_on_a_device(batch) + weights
+        return self._held_bytes
+
+    def has_room_for(self, held_bytes: int, call: "SavedCall") -> bool:
+        """During this call, beside what it needs itself."""
+        if held_bytes <= LARGE_BYTES:
+            return True
+        return self.room is not None and self.room.fits(held_bytes, call.spread)
 
 
 def _may_be_a_batch(argument: Instruction) -> bool:
@@ -116,8 +137,8 @@ class SavedCall:
         """The program's own arrays, some of which the call may have donated."""
         self.results: list[Any] = []
         self._kept = list(given)
-        self._copies: Mapping[int, Any] = {}
-        """By identity, the next call's copies of what it has donated."""
+        self._copies: dict[int, Any] = {}
+        """By identity, the later calls' copies of what they have donated."""
         self._links: _Links | None = None
         self._earlier: list[_Step] = []
         """The calls since the last one that copied all that it donated."""
@@ -127,11 +148,11 @@ class SavedCall:
         return self._outline()
 
     @property
-    def device(self) -> Any:
-        """One of those on which the call ran."""
+    def devices(self) -> list[Any]:
+        """This process's, on which the call ran."""
         placed = (x for x in (*self.results, *self.given) if isinstance(x, jax.Array))
-        own = (x for each in placed for x in each.sharding.addressable_devices)
-        return next(own, jax.local_devices()[0])
+        own = next((each.sharding.addressable_devices for each in placed), None)
+        return sorted(own or jax.local_devices()[:1], key=lambda each: each.id)
 
     def copy_donated(self, plan: SavingPlan, references: Sequence[int]) -> None:
         """Before the call. It does not wait for the device."""
@@ -140,7 +161,7 @@ class SavedCall:
             self._kept[k] = self.given[k][...]
 
     def borrow_copies(self, following: "SavedCall") -> None:
-        self._copies = dict(zip(map(id, following.given), following._kept, strict=True))
+        self._copies.update(zip(map(id, following.given), following._kept, strict=True))
 
     def _lasting(self, values: Sequence[Any]) -> list[Any]:
         return [self._copies.get(id(x), x) if arrays.is_gone(x) else x for x in values]

@@ -1,6 +1,9 @@
 """Training loops that deal with a NaN outside the call that made it."""
 
 import math
+import threading
+import weakref
+from collections import deque
 from contextlib import nullcontext
 
 import jax
@@ -16,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("late")
 
 GOOD, BAD = np.float32([[1, 2], [-1, 2]])
 OPTIMIZER = optax.apply_if_finite(optax.sgd(0.01), 99)
+MENDING = optax.chain(optax.zero_nans(), optax.sgd(0.01))
 
 
 def loss_of(weights, x):
@@ -105,12 +109,82 @@ def test_it_is_stopped_only_if_it_does_not_recover(train, capsys):
     assert blamed(raised.value).endswith("# the root")
 
 
-@pytest.mark.parametrize("train", [dropping_the_results, rolling_back, without_jit])
+def keep_if_finite(new, old):
+    return jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(x), x, y), new, old)
+
+
+def choosing_in_a_helper(batches):
+    step, weights = jax.jit(plain_step), jnp.ones(2)
+    for x in batches:
+        weights = keep_if_finite(step(weights, x)[0], weights)
+
+
+def with_an_eager_optimizer(batches, optimizer=MENDING):
+    gradient_of, weights = jax.jit(jax.grad(loss_of)), jnp.ones(2)
+    state = optimizer.init(weights)
+    for x in batches:
+        changes, state = optimizer.update(gradient_of(weights, x), state)
+        weights = optax.apply_updates(weights, changes)
+
+
+def rolling_back_after_logging(batches):
+    step, weights = jax.jit(plain_step), jnp.ones(2)
+    for number, x in enumerate(batches):
+        earlier = weights
+        weights, loss = step(weights, x)
+        if number == 99:
+            print(loss)
+        if math.isnan(loss):
+            weights = earlier
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        dropping_the_results,
+        rolling_back,
+        without_jit,
+        choosing_with_no_branch,
+        choosing_in_a_helper,
+        with_an_eager_optimizer,
+        rolling_back_after_logging,
+    ],
+)
 def test_the_only_bad_batch_may_be_the_last(train, capsys):
     with graphdbg.guard():
         train([GOOD] * 3 + [BAD])
     said = capsys.readouterr().err
     assert said.count("graphdbg:") == 1 and "skipped the update of run #4" in said
+
+
+def adding_up(batches):
+    gradient_of, weights, total = jax.jit(jax.grad(loss_of)), jnp.ones(2), 0
+    for x in batches:
+        total += gradient_of(weights, x)
+
+
+def choosing_wrongly(batches):
+    step, weights = jax.jit(plain_step), jnp.ones(2)
+    for x in batches:
+        new, loss = step(weights, x)
+        weights = jnp.where(loss > 99, weights, new)
+
+
+@pytest.mark.parametrize(
+    "train", [adding_up, choosing_wrongly, lambda x: with_an_eager_optimizer(x, optax.sgd(0.01))]
+)
+def test_a_last_batch_that_is_not_mended_is_a_fault(train):
+    with pytest.raises(graphdbg.NumericsError, match=r"run #4\b"), graphdbg.guard():
+        train([GOOD] * 3 + [BAD])
+
+
+def test_the_variables_of_a_loop_that_has_ended_are_freed():
+    with graphdbg.guard():
+        batches = deque([GOOD] * 3)
+        weakref.finalize(batches, (freed := threading.Event()).set)
+        choosing_in_a_helper(batches)
+        del batches
+        assert freed.wait(60)
 
 
 def test_a_last_batch_that_is_tested_and_taken_is_a_fault():

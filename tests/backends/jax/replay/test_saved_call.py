@@ -1,5 +1,7 @@
 """What is kept of a jitted call, and for how long."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ from jax import numpy as jnp
 
 import graphdbg
 from graphdbg.backends.jax import arrays, private
-from graphdbg.backends.jax.replay import saved_call
+from graphdbg.backends.jax.intercept import call
+from graphdbg.backends.jax.replay import room, saved_call
 from tests.backends.jax.support import blamed
 
 pytestmark = pytest.mark.usefixtures("late")
@@ -42,6 +45,55 @@ def test_a_large_call_is_read_before_the_next_is_made(donated, bare, monkeypatch
         for x in np.float32([1, 1, 1, 1, -1, 1]):
             weights = guarded(weights, x)
     assert guarded.run_call_count == 5 and max(counts) == bare + (donated == 0)
+
+
+@pytest.mark.parametrize("donated", [(), 0])
+@pytest.mark.parametrize("spare", [SIZE * 5, SIZE * 3])
+def test_on_a_device_with_room_a_large_call_is_read_after_the_next(
+    donated, spare, monkeypatch, capsys
+):
+    monkeypatch.setattr(saved_call, "LARGE_BYTES", SIZE)
+    monkeypatch.setattr(room, "spare_bytes", lambda device: spare)
+    guarded, weights = graphdbg.guard(jax.jit(step, donate_argnums=donated)), jnp.zeros(SIZE)
+    with pytest.raises(graphdbg.NumericsError, match=r"run #5\b") as raised:
+        for x in np.float32([3, 1, 1, 1, -1, 1]):
+            weights = guarded(weights, x)
+    run, has_room = graphdbg.open_dump(raised.value.dump_path).latest, spare > SIZE * 4
+    assert guarded.run_call_count == 5 + has_room and not run.notes
+    assert run.tensor("weights")[0] == pytest.approx(np.log(3))
+    assert ("no room" in capsys.readouterr().err) != has_room
+
+
+def test_the_room_that_a_held_call_has_taken_is_not_asked_for_twice():
+    stats = {"bytes_limit": 1000, "peak_bytes_in_use": 500}
+    device = room.Room([SimpleNamespace(memory_stats=lambda: stats)])
+    assert not device.fits(401, None) and device.fits(300, None)
+    stats["peak_bytes_in_use"] += 300
+    assert device.fits(300, None) and not device.fits(500, None)
+    stats["peak_bytes_in_use"] = 950
+    assert not device.fits(300, None)
+
+
+@pytest.mark.parametrize("donated", [(), 0])
+def test_small_calls_after_a_step_do_not_wait_for_it(donated, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    jitted, weights, done = jax.jit(step, donate_argnums=donated), jnp.zeros(2), []
+    count, total = jax.jit(lambda x: x + 1, donate_argnums=donated), jnp.int32(0)
+    with pytest.raises(graphdbg.NumericsError, match=r"run #10\b") as raised, graphdbg.guard():
+        for x in np.float32([1, 1, 1, -1, 1]):
+            weights = jitted(weights, x)
+            done.append(total := count(count(total)))
+    assert len(done) == 4 and blamed(raised.value).endswith("# the log")
+
+
+def test_a_call_does_not_stay_unread_for_ever(monkeypatch):
+    monkeypatch.setattr(call, "MOST_UNREAD", 3)
+    jitted, other, calls = jax.jit(step), jax.jit(lambda x: x + 1), iter(range(9))
+    with pytest.raises(graphdbg.NumericsError, match=r"run #3\b"), graphdbg.guard():
+        other(0.0), jitted(0.0, 1.0), jitted(0.0, -1.0)
+        for _ in calls:
+            other(0.0)
+    assert next(calls) == 3
 
 
 def test_off_a_cpu_a_small_donating_call_is_made_before_the_last_is_read(monkeypatch):
