@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,7 @@ from jax._src.state import AbstractRef, discharge
 from jax._src.state.types import RefEffect
 from jax._src.traceback_util import api_boundary
 
+from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.shared.stacks import locals_of
 
 Jitted = _jax.PjitFunction
@@ -39,6 +40,8 @@ Array = array.ArrayImpl
 MAKE_JITTED = (pjit, "_cpp_pjit")
 VALUE_AND_GRAD = (api, "value_and_grad")
 """A `grad` that was imported by name calls this one."""
+VJP, VMAP = (api, "vjp"), (api, "vmap")
+"""And these are called by a derivative that was made before the watching began."""
 CALLBACKS = ((callback, "pure_callback_impl"), (callback, "io_callback_impl"))
 """What compiled code calls, with the `callback` parameter of the equation as a keyword."""
 TRACE_JITTED = (pjit, "_infer_params")
@@ -47,7 +50,7 @@ TRACE_STATE = (core.OpaqueTraceState, "__init__")
 TO_HOST = (Array, "_value")
 """The property behind `float`, `print` and `device_get`."""
 EXPECTED = (
-    *(MAKE_JITTED, VALUE_AND_GRAD, TRACE_JITTED, TO_HOST, *CALLBACKS),
+    *(MAKE_JITTED, VALUE_AND_GRAD, VJP, VMAP, TRACE_JITTED, TO_HOST, *CALLBACKS),
     (jax.jit(lambda: None), "_fun", "_jit_info", "_cache_miss", "_cache_size"),
     (jax.stages.Traced, "_params", "_consts", "_in_tree"),
 )
@@ -498,6 +501,32 @@ def is_transforming_eagerly() -> bool:
     while not isinstance(trace, partial_eval.DynamicJaxprTrace) and hasattr(trace, "parent_trace"):
         trace = trace.parent_trace
     return trace is core.eval_trace
+
+
+def after_each_call(undoing: ExitStack, hear: Callable[[Any, Any], None]) -> None:
+    """Shows it the arguments and results of each jitted function, and so of each eager op.
+
+    It takes the hook of `debug_nans` while that is off. Only Python 3.11 needs this.
+    """
+    hook, first_call, unset = api._post_hook_state, pjit._run_python_pjit, config.config_ext.unset
+
+    def run(found: Any, given: Any, *rest: Any) -> Any:
+        made = first_call(found, given, *rest)
+        hear(given, made[0])
+        return made
+
+    def ours(_: Any, args: Any, kwargs: Any, made: Any) -> None:
+        hear((args, kwargs), made)
+
+    shared = SimpleNamespace(
+        set_global=lambda theirs: hook.set_global(theirs or ours),
+        set_local=lambda theirs: hook.set_local(theirs or unset),
+    )
+    undoing.callback(api._update_debug_special_global, None)
+    patch(undoing, pjit, "_run_python_pjit", run)
+    patch(undoing, api, "_post_hook_state", shared)
+    api._update_debug_special_global(None)
+    api._update_debug_special_thread_local(None)
 
 
 # Libraries.

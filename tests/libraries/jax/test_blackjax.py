@@ -14,7 +14,7 @@ PROGRAM = """
         return blackjax.hmc(log_density, size, jnp.ones(2), 3).step(key, state)
 
     sizes = jnp.array([0.6, 0.6, 99 if FAULTY else 0.6, 0.6])
-    states = jax.jit(jax.vmap(lambda x: blackjax.hmc.init(x, log_density)))(jnp.full((4, 2), 3.0))
+    states = jax.vmap(lambda x: blackjax.hmc.init(x, log_density))(jnp.full((4, 2), 3.0))
     for keys in jax.random.split(jax.random.key(0), (60, 4)):
         states, _ = step(keys, states, sizes)
     print(states.position.sum())

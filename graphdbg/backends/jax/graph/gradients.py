@@ -34,9 +34,13 @@ def link_gradients(instructions: Sequence[Instruction], tracebacks: Tracebacks) 
         # One place has one op. JAX leaves others there, unused, in a second derivative.
         if not candidates and keys and not tracebacks.is_in_a_rule(each.context):
             candidates = [x for x in within.get(keys[0], [])[-1:] if _are_unlike(x, each)]
-        if candidates:
+        # The rule of a factorization puts many ops at its place, some before the op itself.
+        factorization = tracebacks.factorization(each.context)
+        is_the_op = each.op_type == factorization
+        is_forward = not each.context.is_transposed
+        if candidates and not (is_the_op and is_forward and not each.context.is_recomputed):
             each.forward = _likeliest(each, candidates, order)
-        elif not each.context.is_transposed and each.op_type not in _PLUMBING:
+        elif is_forward and each.op_type not in _PLUMBING and (is_the_op or not factorization):
             for key in keys:
                 within.setdefault(key, []).append(each)
             for key in keys[:1]:

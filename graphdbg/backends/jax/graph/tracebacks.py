@@ -14,6 +14,8 @@ from graphdbg.backends.shared.stacks import frame_at
 from graphdbg.model.graph import Stack
 
 _JAX = os.path.join(jax.__path__[0], "")
+_LINALG = os.path.join(_JAX, "_src", "lax", "linalg.py")
+_PATCHES = os.path.join(os.path.dirname(private.__file__), "intercept", "patches.py")
 _ENTRIES = ("bind", "cache_miss", "__call__")
 """Below JAX's functions of these names, an op and its derivative take different ways."""
 _ON_THE_WAY = ("graphdbg.backends.", "jax.", "flax.nnx.", "equinox.", "functools")
@@ -28,6 +30,8 @@ class _Place(NamedTuple):
     """Whether it lies in a derivative rule that someone has written."""
     in_any_rule: bool
     """Or in one that JAX has for a function of its own."""
+    factorization: str
+    """The primitive of linear algebra that is bound here, if any."""
 
 
 class Tracebacks:
@@ -58,6 +62,9 @@ class Tracebacks:
     def is_in_any_rule(self, context: Provenance) -> bool:
         return any(each.in_any_rule for each in self._of(context))
 
+    def factorization(self, context: Provenance) -> str:
+        return "".join(each.factorization for each in self._of(context)[-1:])
+
     def function_of_jax(self, context: Provenance) -> str:
         """The one that the program has called, if the op lies inside its jaxpr."""
         places = self._of(context)
@@ -70,7 +77,8 @@ def _is_of_jax(code: CodeType) -> bool:
 
 
 def _read(traceback: Any) -> _Place:
-    places = [each for each in private.places_in(traceback) if each[0].co_name != DISGUISED]
+    every = private.places_in(traceback)
+    places = [x for x in every if x[0].co_name != DISGUISED and x[0].co_filename != _PATCHES]
     inside = [_is_of_jax(code) for code, _ in places]
     # Of JAX's own frames, only the first that the program has called tells anything.
     kept = [x for k, x in enumerate(places) if not (inside[k] and k and inside[k - 1])]
@@ -81,9 +89,12 @@ def _read(traceback: Any) -> _Place:
     if rule is not None:
         last = max((k for k in own if k < rule), default=-1)
     entries = (k for k in range(last + 1, len(places)) if places[k][0].co_name in _ENTRIES)
-    key = tuple((id(code), offset) for code, offset in places[: next(entries, len(places))])
+    outer = places[: next(entries, len(places))]
+    key = tuple((id(code), offset) for code, offset in outer)
+    binder = next((code.co_name for code, _ in outer[-1:] if code.co_filename == _LINALG), "")
     in_any_rule = any(_runs_a_rule(code) for code, _ in places)
-    return _Place(tuple(frame_at(*each) for each in kept), key, rule is not None, in_any_rule)
+    stack = tuple(frame_at(*each) for each in kept)
+    return _Place(stack, key, rule is not None, in_any_rule, binder)
 
 
 def _runs_a_rule(code: CodeType) -> bool:

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -56,6 +56,8 @@ class EagerCall(JaxCall):
         super().__init__(observer, getattr(self._signed, "__code__", type(self._signed)))
         self._function, self._args, self._kwargs = function, args, kwargs
         self.log = EquationLog()
+        self.is_a_step: Callable[[], bool] = lambda: True
+        """Or else its ops are loose ones, whose NaN the program may be about to mask."""
         self._keras_models: list[Any] = []
         self._limits, self._unclean_looks = (MOST_EQUATIONS, MOST_NEW_BYTES), 0
         self._notes: list[str] = []
@@ -154,6 +156,8 @@ class EagerCall(JaxCall):
             self.faults = arrays.faults_by_place(bad)
 
     def read(self, is_last: bool) -> Reading:
+        if not self.is_a_step():
+            return Reading()
         lookouts, pairs = self.log.lookouts, zip(self._returned, self.saved.results, strict=False)
         return self._reading(
             list(lookouts.sightings.values()) if lookouts else [],

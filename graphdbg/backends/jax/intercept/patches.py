@@ -21,6 +21,7 @@ from graphdbg.backends.jax.intercept.functions import CompiledFunction, JittedFu
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared import keras
 from graphdbg.backends.shared.patches import Installation, census, patch
+from graphdbg.backends.shared.stacks import users_line
 
 _FORWARD = "graphdbg_forward_pass"
 """Each function whose calls are runs has this attribute. A derivative's may have a log in it."""
@@ -37,11 +38,15 @@ _COMPILED_EARLIER = (
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.observers: list[Observer] = []
+        self.nested_steps = 0
+        """Counts the calls that would have been runs, had nothing been tracing them."""
 
 
 _thread = _Thread()
 _stages: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """For a lowered function, what it was traced as; for a compiled one, its `CompiledFunction`."""
+_loose_vmaps: weakref.WeakKeyDictionary[Observer, set[Any]] = weakref.WeakKeyDictionary()
+"""By line and function, those whose last call held no step."""
 
 
 def _observer() -> Observer | None:
@@ -77,6 +82,7 @@ def _observer_of(function: Any) -> Observer | None:
     observer = _observer()
     if observer is None or private.is_top_level():
         return observer
+    _thread.nested_steps += 1
     if private.is_transforming_eagerly():
         observer.say_once("transformed", _UNDER_A_TRANSFORMATION.format(name_of(function)))
     return None
@@ -147,11 +153,45 @@ def _as_a_run(function: Any, signed: Any = None, forward: EquationLog | None = N
     return call
 
 
-def _making_runs(transform: Any, applies_to: Callable[[Any], bool] = callable) -> Any:
+def _as_a_run_if_it_holds_a_step(function: Any, signed: Any) -> Any:
+    """Only a call can show that, so the first one from each line is logged. Most hold none."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not (private.is_top_level() and (observer := _observer())):
+            return function(*args, **kwargs)
+        place, before = (users_line(), getattr(signed, "__code__", None)), _thread.nested_steps
+        loose = _loose_vmaps.setdefault(observer, set())
+        try:
+            if place in loose:
+                return function(*args, **kwargs)
+            mapped = EagerCall(observer, function, args, kwargs, signed)
+            mapped.is_a_step = lambda: _thread.nested_steps > before
+            return mapped.observed()
+        finally:
+            (loose.discard if _thread.nested_steps > before else loose.add)(place)
+
+    return call
+
+
+def _making_runs(transform: Any) -> Any:
     @wraps(transform)
     def transformed(fun: Any, *options: Any, **more: Any) -> Any:
-        made = transform(fun, *options, **more)
-        return _as_a_run(made, fun, _marks_on(fun).get(_FORWARD)) if applies_to(fun) else made
+        return _as_a_run(transform(fun, *options, **more), fun, _marks_on(fun).get(_FORWARD))
+
+    return transformed
+
+
+def _mapping(vmap: Any, is_public: bool) -> Any:
+    """JAX's own code maps many functions, of which only a pullback is of interest."""
+
+    @wraps(vmap)
+    def transformed(fun: Any, *options: Any, **more: Any) -> Any:
+        made, marks = vmap(fun, *options, **more), _marks_on(fun)
+        if _FORWARD in marks:
+            return _as_a_run(made, fun, marks[_FORWARD])
+        is_the_programs = is_public and private.is_the_programs(fun)
+        return _as_a_run_if_it_holds_a_step(made, fun) if is_the_programs else made
 
     return transformed
 
@@ -177,11 +217,6 @@ def _marks_on(function: Any) -> dict[str, Any]:
     return getattr(private.behind_a_pullback(function), "__dict__", {})
 
 
-def _is_a_run(function: Any) -> bool:
-    is_jitted = isinstance(function, private.Jitted) and private.is_the_programs(function)
-    return is_jitted or _FORWARD in _marks_on(function)
-
-
 def _patch_eager_steps(undoing: ExitStack) -> None:
     """Outside `jit`, a step is a call of a derivative, a compiled loop, or a `vmap` of a step."""
     patch(undoing, *private.VALUE_AND_GRAD, _making_runs(getattr(*private.VALUE_AND_GRAD)))
@@ -189,9 +224,10 @@ def _patch_eager_steps(undoing: ExitStack) -> None:
         patch(undoing, jax, name, _making_runs(getattr(jax, name)))
     patch(undoing, jax, "linear_transpose", _making_runs(jax.linear_transpose))
     patch(undoing, jax, "jvp", _as_a_run(jax.jvp))
-    for name in ("linearize", "vjp"):
-        patch(undoing, jax, name, _linearizing(getattr(jax, name)))
-    patch(undoing, jax, "vmap", _making_runs(jax.vmap, _is_a_run))
+    for owner, name in ((jax, "linearize"), (jax, "vjp"), private.VJP):
+        patch(undoing, owner, name, _linearizing(getattr(owner, name)))
+    patch(undoing, jax, "vmap", _mapping(jax.vmap, is_public=True))
+    patch(undoing, *private.VMAP, _mapping(getattr(*private.VMAP), is_public=False))
     for name in ("fori_loop", "map", "scan", "while_loop"):
         patch(undoing, jax.lax, name, _as_a_run(getattr(jax.lax, name)))
 

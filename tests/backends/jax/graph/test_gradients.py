@@ -34,6 +34,24 @@ def test_an_op_that_only_the_gradient_needs_is_still_a_forward_op():
     assert error.details["cause"].startswith("the gradient of sqrt is singular")
 
 
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.value_and_grad])
+@pytest.mark.parametrize(
+    ("name", "vectors", "singular"),
+    [
+        ("eigh", lambda x: jnp.linalg.eigh(x)[1], jnp.eye(2)),
+        ("svd", lambda x: jnp.linalg.svd(x, full_matrices=False)[0], jnp.eye(2)),
+        ("qr", lambda x: jnp.linalg.qr(x)[0], jnp.diag(ZERO)),
+    ],
+)
+def test_the_gradient_of_a_factorization_names_it(name, vectors, singular, differentiate):
+    def loss(x):
+        return sum(vectors(x + each)[0].sum() for each in (jnp.diag(ZERO + 2), 0))
+
+    error, run = fault_of(differentiate(loss), singular)
+    forward = run.node(error.details["origin"]["node"]).forward
+    assert (forward.name, forward.op_type) == (f"{name}/{name}_1", name)
+
+
 def test_of_the_ops_of_one_line_in_a_python_loop_the_right_one_is_named():
     def loss(x):
         for shift in (1, 2, -jnp.sqrt(jnp.sqrt(1.0) + 2), 1):

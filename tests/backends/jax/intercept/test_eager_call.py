@@ -1,5 +1,6 @@
 """Plain functions."""
 
+import sys
 import warnings
 from dataclasses import dataclass
 
@@ -89,6 +90,14 @@ def test_each_eager_derivative_is_a_run(name, capsys):
         assert blamed(raised.value).endswith("# the root")
 
 
+@pytest.mark.parametrize("differentiate", [jax.grad, jax.jacrev])
+def test_a_derivative_that_was_made_earlier_is_checked(differentiate):
+    derivative = differentiate(root)
+    with pytest.raises(graphdbg.NumericsError) as raised, graphdbg.guard():
+        derivative(jnp.zeros(2))
+    assert blamed(raised.value).endswith("# the root")
+
+
 def test_a_pullback_is_still_a_pytree_and_its_residuals_are_no_results(capsys):
     with graphdbg.guard():
         jax.vjp(root, jnp.zeros(2))
@@ -96,7 +105,7 @@ def test_a_pullback_is_still_a_pytree_and_its_residuals_are_no_results(capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("use", "said"), [(str, "the program read"), (np.asarray, "In the end")])
+@pytest.mark.parametrize(("use", "said"), [(str, "the program read"), (id, "In the end")])
 def test_a_nan_from_outside_any_run_is_told(use, said, capsys):
     with graphdbg.guard():
         positive = jax.jit(jnp.abs)(jax.jit(lambda x: x)(BAD))
@@ -104,6 +113,22 @@ def test_a_nan_from_outside_any_run_is_told(use, said, capsys):
         assert not capsys.readouterr().err
         use(stray := jnp.log(BAD))
     assert capsys.readouterr().err.count(said) == 1 and np.isnan(stray[1])
+
+
+@pytest.mark.parametrize("read", [np.asarray, np.array, np.exp, np.atleast_2d])
+@pytest.mark.parametrize("size", [3, 1 << 20])
+def test_a_stray_that_only_numpy_reads_is_told_though_it_is_freed(read, size, capsys):
+    with graphdbg.guard():
+        x = -jnp.ones(size)
+        assert not np.isnan(read(jnp.where(x > 0, jnp.sqrt(x), 0))).any()
+        line = sys._getframe().f_lineno + 1
+        assert np.isnan(read(jnp.sqrt(x))).all()
+    assert capsys.readouterr().err.count(f"At test_eager_call.py:{line} the program") == 1
+
+
+def test_debug_nans_still_works_under_a_guard():
+    with graphdbg.guard(), jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jnp.log(jnp.ones(2)), jnp.log(-jnp.ones(2))
 
 
 def test_data_with_missing_values_is_no_stray(capsys):

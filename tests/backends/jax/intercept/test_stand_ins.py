@@ -116,6 +116,8 @@ FOUND = {
     "scan without jit": lambda _, x: jax.lax.scan(lambda y, _: (jnp.log(y), None), x, length=1),
     "vmap of a jitted function": lambda earlier, x: jax.vmap(earlier)(x),
     "vmap of a gradient": lambda _, x: jax.vmap(jax.grad(lambda y: jnp.log(y) ** 2))(x),
+    "vmap around a gradient": lambda _, x: jax.vmap(lambda y: jax.jvp(jnp.log, [y], [y]))(x),
+    "vmaps around a jit": lambda earlier, x: jax.vmap(jax.vmap(lambda y: earlier(y) + 1))(x[None]),
     "hessian without jit": lambda _, x: jax.hessian(lambda y: jnp.log(y) ** 2)(x),
     "gradient without jit": lambda _, x: jax.value_and_grad(lambda y: jnp.log(y).sum())(x),
 }
@@ -128,6 +130,14 @@ def test_with_no_target_each_kind_of_call_is_found(way):
     with pytest.raises(graphdbg.NumericsError, match="log of a negative"), graphdbg.guard():
         FOUND[way](earlier, -ONES)
     assert np.isnan(earlier(-ONES)).all()
+
+
+def test_a_vmap_is_a_run_for_as_long_as_it_holds_a_step(capsys):
+    with pytest.raises(graphdbg.NumericsError, match=r"run #4\b"), graphdbg.guard():
+        for x in (ONES, ONES, ONES * 0):
+            logs = jax.vmap(jax.vmap(lambda y: jnp.log(y)))(-ONES[None])
+            assert not jnp.nan_to_num(logs).any() and not capsys.readouterr().err
+            jax.vmap(lambda y: jax.grad(jnp.sqrt)(y) + 1)(x)
 
 
 def test_only_the_outermost_jitted_calls_of_the_program_are_runs(tmp_path):
