@@ -164,6 +164,8 @@ class EveryOpCheck(private.DispatchMode):
             is_single = tensor.dtype is _FLOAT32
             if operator.leaves_uninitialized or (is_single and not must_look):
                 continue
+            if operator.has_workspaces and tensor is not outputs[0]:
+                continue
             may_wait = key and key not in waiting and is_ordinary and is_single
             if may_wait and (not operator.written or _is_whole(tensor)):
                 waiting[key] = tensor

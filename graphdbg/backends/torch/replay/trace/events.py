@@ -87,6 +87,8 @@ class Trace:
         is_partial = event.operator.writes_a_part
         written = [given[place] for place in event.operator.written_in(given)]
         targets = set(map(id, tensors_in(written)))
+        if event.operator.has_workspaces:
+            memory.note_workspaces(tensors_in(result)[1:])
         new = (each for each in tensors_in(result) if id(each) not in targets)
         made = [memory.made(each, unset, event.operator.is_view) for each in new]
         event.outputs = [made] if type(result) is list and made else list(made)

@@ -46,6 +46,7 @@ _PARTIAL_WRITERS = frozenset(
      "scatter_add_", "masked_scatter_"]
 )  # fmt: skip
 _PRODUCTS = re.compile(r"(mm_?|matmul|^linear|_rnn(_backward)?)$|conv(olution|_transpose|\dd)")
+_WITH_WORKSPACES = re.compile(r"(flash|efficient|cudnn)_attention(_for_cpu|_forward)?$|^_ctc_loss$")
 _VALUE_TYPES = frozenset(["Tensor", "number", "Optional[number]", "List[number]"])
 
 
@@ -68,6 +69,8 @@ class Operator(NamedTuple):
     draws: bool = False
     is_a_product: bool = False
     """Of matrices, or a convolution."""
+    has_workspaces: bool = False
+    """Its later results serve only its gradient, and may be padded with infinities."""
 
     def written_in(self, values: Any) -> tuple[int, ...]:
         if not self.written or (self.written_unless and not values[self.written_unless]):
@@ -124,6 +127,7 @@ def _from_schema(op: Any) -> Operator:
         writes_a_part=namespace == "aten" and name in _PARTIAL_WRITERS,
         draws=torch.Tag.nondeterministic_seeded in op.tags,
         is_a_product=namespace == "aten" and bool(_PRODUCTS.search(name)),
+        has_workspaces=namespace == "aten" and bool(_WITH_WORKSPACES.search(name)),
         written_unless=switch,
         leaves_uninitialized=namespace == "aten" and name in _UNINITIALIZED,
     )

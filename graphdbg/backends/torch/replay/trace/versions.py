@@ -19,6 +19,7 @@ from graphdbg.model.values import NonFinite, Summary
 
 FREED = "its memory was freed"
 ONLY_VIEWED = "not kept: it was being filled part by part"
+WORKSPACE = "a kernel's workspace"
 _SMALL_BYTES = 1 << 12
 _WORTH_SHARING = 1 << 16
 
@@ -80,6 +81,7 @@ class Storage:
         self.may_have_gaps = uninitialized
         """No op has set all of it, although one such as `index_copy_` may have given the whole."""
         self.partial_writes = 0
+        self.is_a_workspace = False
 
 
 def _forget(storages: dict[int, Storage], key: int, reference: object) -> None:
@@ -142,6 +144,8 @@ class Versions:
         key, geometry = tensor.untyped_storage(), _geometry(tensor)
         storage = self._storages.get(id(key))
         value = storage.current.get(geometry) if storage else None
+        if value and value.missing is WORKSPACE:
+            return value
         if writes and storage and storage.uninitialized:
             uses_contents = False
         if value is None:
@@ -192,12 +196,20 @@ class Versions:
             storage = self._storages[id(key)] = Storage(key, uninitialized)
             self.held_bytes += key.nbytes()
         is_lazy = is_view or storage.uninitialized
-        value = self._new(tensor, _unless_needed(storage, tensor) if is_lazy else None)
+        if storage.is_a_workspace:
+            value = Value(None, tensor.dtype, tensor.shape, WORKSPACE, is_checked=True)
+        else:
+            value = self._new(tensor, _unless_needed(storage, tensor) if is_lazy else None)
         geometry = _geometry(tensor)
         if (same := storage.current.get(geometry)) is not None:
             storage.current[same] = same  # no longer looked up, but still to be cloned
         storage.current[geometry] = value
         return value
+
+    def note_workspaces(self, results: list[Any]) -> None:
+        """Before they are `made`. A real fault in one shows in its op's first result too."""
+        for key in (x.untyped_storage() for x in results if tensors.is_readable(x)):
+            self._storages.setdefault(id(key), Storage(key)).is_a_workspace = True
 
     def _copy_or_absence(self, tensor: Any, uninitialized: bool) -> Value:
         if uninitialized or not tensor.is_mkldnn:

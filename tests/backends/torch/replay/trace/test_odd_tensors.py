@@ -458,3 +458,19 @@ def test_what_a_tensor_held_before_it_was_filled_is_no_fault(watch, name, empty_
 
     assert torch.equal(watch.passes(step, healthy()), step(healthy()))
     watch.catches(step, faulty())
+
+
+@pytest.mark.parametrize("trace", [False, True])
+def test_the_infinities_in_a_kernels_workspace_are_no_faults(trace, tmp_path, capsys):
+    def step(scores):
+        labels, sizes = torch.tensor([[1, 2]]), ([5], [2])
+        nn.functional.ctc_loss(scores.log_softmax(2), labels, *sizes).backward()
+
+    scores = torch.randn(5, 1, 3, requires_grad=True)
+    if trace:
+        graphdbg.record(step, tmp_path)(scores)
+        run = graphdbg.open_dump(tmp_path).latest
+        assert not run.non_finite and any("workspace" in (x.missing or "") for x in run.records)
+    else:
+        graphdbg.wrap(step, commands=["run -f has_inf_or_nan"])(scores)
+        assert "filter hit" not in capsys.readouterr().out
