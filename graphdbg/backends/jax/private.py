@@ -6,9 +6,10 @@ tests/backends/jax/test_private.py and the tests of the integrations pin each.
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
+from operator import attrgetter
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -96,6 +97,7 @@ _OUR_OPTIONS = {
     config.transfer_guard_device_to_host: "allow",
     config.transfer_guard_device_to_device: "allow",
 }
+_value_of, _AS_IT_IS = attrgetter("value"), nullcontext()
 
 
 def on_our_own(has_x64: bool, device: Any = None) -> ExitStack:
@@ -114,12 +116,14 @@ def on_our_own(has_x64: bool, device: Any = None) -> ExitStack:
 
 def apart_from_options(has_x64: bool) -> AbstractContextManager[Any]:
     """As `on_our_own`, but at less cost if the program has set no option that is in the way."""
-    is_in_the_way = any(x.value not in (ours, None) for x, ours in _OUR_OPTIONS.items())
-    return (
-        on_our_own(has_x64)
-        if is_in_the_way or config.enable_x64.value != has_x64
-        else nullcontext()
-    )
+    values = (has_x64, config.enable_x64.value, *map(_value_of, _OUR_OPTIONS))
+    return on_our_own(has_x64) if _are_in_the_way(values) else _AS_IT_IS
+
+
+@cache
+def _are_in_the_way(values: tuple[Any, ...]) -> bool:
+    pairs = zip(values[2:], _OUR_OPTIONS.values(), strict=True)
+    return values[0] != values[1] or any(x not in (ours, None) for x, ours in pairs)
 
 
 # Jitted functions.
@@ -165,24 +169,34 @@ class Definition:
     def __init__(self, jitted: Any) -> None:
         self.function, self._options = jitted._fun, jitted._jit_info
 
-    def signature(self, args: Any, kwargs: Any) -> tuple[Hashable, list[Any]]:
+    def signature(self, args: Any, kwargs: Any, last: Any = None) -> tuple[Any, list[Any]]:
         """All on which JAX's own choice of a jaxpr depends, and the leaves of the arguments."""
-        options = self._options
-        structure, leaves = jax_jit.parse_arguments(
-            args,
-            tuple(kwargs.values()),
-            tuple(kwargs),
-            options.static_argnums,
-            options.static_argnames,
-            tree_util.tracing_registry,
-        )
-        types = [x.aval if type(x) is Array else type_of(x) for x in leaves]
-        return (structure, *types, config.trace_context()), leaves
+        statics = self._options.static_argnums, self._options.static_argnames
+        if any(statics):
+            named, registry = (tuple(kwargs.values()), tuple(kwargs)), tree_util.tracing_registry
+            structure, leaves = jax_jit.parse_arguments(args, *named, *statics, registry)
+            return _signed(structure, leaves)
+        if last:  # to follow its structure takes half as long as to make and compare a new one
+            with suppress(TypeError, ValueError):
+                return _signed(last[0], last[0].flatten_up_to((args, kwargs)))
+        leaves, structure = tree_util.tracing_registry.flatten((args, kwargs))
+        return _signed(structure, leaves)
 
     def trace(self, args: Any, kwargs: Any) -> TracedFunction:
         """The call itself then finds the jaxpr in JAX's cache, so the Python code runs once."""
         found, _ = api_boundary(pjit._infer_params)(self.function, self._options, args, kwargs)
         return _traced(found.params, found.consts, found.in_tree, found.out_tree)
+
+
+def _signed(structure: Any, leaves: list[Any]) -> tuple[Any, list[Any]]:
+    types = [x.aval if type(x) is Array else _type_of_a_leaf(x) for x in leaves]
+    return (structure, config.trace_context(), *types), leaves
+
+
+def _type_of_a_leaf(value: Any) -> Any:
+    if tree_util.tracing_registry.flatten_one_level(value):  # such as a sparse array
+        raise TypeError("it is a pytree")
+    return type_of(value)
 
 
 def is_from_jit(jitted: Any) -> bool:

@@ -20,15 +20,23 @@ def test_a_trace_gives_paths_and_donation_and_serves_the_call_too():
     assert jitted({"w": ONES}, ONES + 0)["y"][0] == 2 and traces == [1]
 
 
-def test_a_signature_tells_apart_what_jax_does():
-    definition = private.Definition(jax.jit(lambda x, mode: x, static_argnums=1))
+@pytest.mark.parametrize("statics", [1, ()])
+def test_a_signature_tells_apart_what_jax_does(statics):
+    definition = private.Definition(jax.jit(lambda x, mode: x, static_argnums=statics))
+    last = definition.signature((ONES, 0), {})[0]
 
     def signature(*args):
-        return definition.signature(args, {})[0]
+        return definition.signature(args, {}, last)[0]
 
     with jax.default_matmul_precision("highest"):
         precise = signature(ONES, 0)
-    others = [signature(ONES, 1), signature(ONES[:1], 0), signature([ONES], 0), precise]
+    others = [
+        signature(ONES, 0.5),
+        signature(None, 0),
+        signature(ONES[:1], 0),
+        signature([ONES], 0),
+        precise,
+    ]
     assert signature(ONES * 2, 0) == signature(ONES, 0) not in others
 
 

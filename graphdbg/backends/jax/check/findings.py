@@ -67,12 +67,12 @@ class Rejections:
     """Follows each chain of a sampler from call to call. The one that is stuck longest counts."""
 
     def __init__(self) -> None:
-        self._in_a_row: dict[HidingPlace, Array] = {}
+        self.in_a_row: dict[HidingPlace, Array] = {}
 
     def updates(self, trials: Sequence[Sighting], returns_a_nan: bool) -> list[Update]:
         """Takes each call in turn."""
-        earlier, before = self._in_a_row, self._longest()
-        self._in_a_row = {
+        earlier, before = self.in_a_row, self._longest()
+        self.in_a_row = {
             x.place: x.in_a_row + x.is_unbroken * earlier.get(x.place, 0) for x in trials
         }
         now = self._longest()
@@ -82,4 +82,4 @@ class Rejections:
         return [*excuse, GOOD, *[_LOST_TRIAL] * min(now, _MOST_UPDATES)] if trials else []
 
     def _longest(self) -> int:
-        return max((int(each.max()) for each in self._in_a_row.values()), default=0)
+        return max((int(each.max()) for each in self.in_a_row.values()), default=0)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import jax
@@ -45,11 +45,11 @@ class Recovery:
     """For the calls of one function."""
 
     def __init__(self) -> None:
-        self._arguments: set[int] = set()
+        self.arguments: set[int] = set()
         """The checksums of those from which the NaN came. Empty while none is being followed."""
         self._unless_skipped: Sequence[Suspect] = ()
         """Bad results that would leave the weights finite, so that only a skip excuses them."""
-        self.has_recovered = self._was_ever_finite = False
+        self.has_recovered = self.was_ever_finite = False
         self.loop_code: CodeType | None = None
         self._holders: dict[str, set[str]] = {}
         """For that loop's variables, the paths at which they hold the weights."""
@@ -61,11 +61,11 @@ class Recovery:
 
         `use` is given if the call has bad results that the loop is still free to drop.
         """
-        self._was_ever_finite |= not suspects
-        if not (self._arguments or use):
+        self.was_ever_finite |= not suspects
+        if not (self.arguments or use):
             return suspects, []
-        earlier, unless_skipped = self._arguments, self._unless_skipped
-        self._arguments, self._unless_skipped = set(), ()
+        earlier, unless_skipped = self.arguments, self._unless_skipped
+        self.arguments, self._unless_skipped = set(), ()
         outline, given = call.outline, call.arguments()
         has_one_argument = len(state.by_parameter(outline.arguments)) == 1
         is_of_a_point = has_one_argument and not outline.has_gradients
@@ -81,7 +81,7 @@ class Recovery:
             return [*suspects, *unless_skipped], []
         is_trial = not outline.has_gradients or is_searching
         if use:
-            self._arguments = _checksums(given)
+            self.arguments = _checksums(given)
             if not is_trial and all(each.role is Role.RESULT for each in suspects):
                 self._unless_skipped = [each._replace(role=Role.STATE) for each in suspects]
             # A score may be a validation loss for all that is known, so its first NaN is told.
@@ -89,19 +89,21 @@ class Recovery:
             lost = _GOOD._replace(
                 is_lost=True, is_trial=is_routine or is_searching, is_presumed=not is_routine
             )
-            if use.loop and self._was_ever_finite and not use.may_end_the_loop:
+            if use.loop and self.was_ever_finite and not use.may_end_the_loop:
                 held = [call.given[k] for k in places]
                 is_dropped = partial(bool, use.is_tested) if is_trial else self._sequel(use, held)
                 lost = lost._replace(was_dropped=is_dropped)
             return [each._replace(role=Role.RESULT) for each in suspects], [lost]
         if not (has_moved_on or outline.writes or is_trial):  # the loop may be adding up gradients
-            self._arguments = earlier
+            self.arguments = earlier
             return suspects, []
         self.has_recovered = True
         return suspects, [_GOOD]
 
-    def find_weights(self, loop: FrameType, call: SavedCall, looks_everywhere: bool) -> None:
+    def find_weights(self, use: ResultUse, call: SavedCall) -> None:
         """Notes which of the loop's variables hold the weights. The loop must be in the call."""
+        loop = use.loop
+        assert loop is not None
         self.loop_code, variables = loop.f_code, loop.f_globals | locals_of(loop)
         weights = {id(call.given[k]) for k in call.outline.weights}
 
@@ -110,13 +112,13 @@ class Recovery:
             return {root: names for root, names in found.items() if names}
 
         self._holders = among(names_in_the_call(loop))
-        if looks_everywhere and not self._holders:
+        if use.is_tested and not self._holders:
             self._holders = among(variables)
 
     def _sequel(self, use: ResultUse, weights: Sequence[Any]) -> Callable[[], bool]:
         """Tells later on whether the loop's variables that held the weights are still sound."""
         holders, loop = self._holders, use.loop
-        unchanged = self._arguments if self._unless_skipped else None
+        unchanged = self.arguments if self._unless_skipped else None
 
         def are_sound() -> bool:
             variables = loop.f_globals | locals_of(loop) if loop else {}
@@ -140,7 +142,7 @@ class LateLoop:
         """A frame keeps its variables alive, so a thread lets go of it once the call is sound."""
         use = self.use = result_use()
         if use.loop and use.loop.f_code is not recovery.loop_code:
-            recovery.find_weights(use.loop, call, looks_everywhere=use.is_tested)
+            recovery.find_weights(use, call)
         if use.loop:
             _watcher.submit(self._let_go_if, are_finite)
 

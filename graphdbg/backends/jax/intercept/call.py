@@ -17,7 +17,7 @@ from graphdbg.backends.jax.check.recovery import LateLoop, Recovery, is_a_score
 from graphdbg.backends.jax.replay.recipe import JaxRecipe
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import NOTHING, Needs
-from graphdbg.backends.outcome import Reading, Recipe
+from graphdbg.backends.outcome import Reading, Recipe, Suspect, Update
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.result_use import ResultUse, result_use
 from graphdbg.model.errors import GraphdbgError
@@ -64,7 +64,7 @@ class Series:
         if took_its_own and not self.takes_its_own:
             self.model = object()
         some = call.results[:: len(call.results) // _FOLLOWED_RESULTS + 1]
-        self._results = [weakref.ref(x) for x in some if type(x) is private.Array and x.ndim]
+        self._results = [weakref.ref(x) for x in some if type(x) is private.Array and x.aval.shape]
 
 
 class CallOrder(threading.local):
@@ -179,32 +179,38 @@ class JaxCall(Execution, DirectCall):
         values: Mapping[str, Any],
         **more: Any,
     ) -> Reading:
+        series = self.series
+        is_first, series.is_new = series.is_new and self.observer in everywhere, False
+        if self.faults or sightings or not self.needs.check or (is_first and self._takes_a_nan()):
+            _with_a_fault.add(self.observer)
+        if self.faults or sightings or series.recovery.arguments or series.rejections.in_a_row:
+            suspects, updates = self._judged(sightings, can_lose_an_update)
+        else:
+            series.recovery.was_ever_finite = True
+            suspects, updates = (), [findings.GOOD] if can_lose_an_update else []
+        there = {x: arrays.own_part(y) for x, y in values.items() if not arrays.is_gone(y)}
+        model = self.model if self.needs.gradient_norms else None
+        return Reading(suspects, values=there, updates=updates, model=model, **more)
+
+    def _judged(
+        self, sightings: Sequence[Sighting], can_lose_an_update: bool
+    ) -> tuple[Sequence[Suspect], list[Update]]:
         saved, series, faults = self.saved, self.series, self.faults
         suspects = findings.suspects_among(saved, faults, sightings)
-        is_first, series.is_new = series.is_new and self.observer in everywhere, False
-        if faults or sightings or not self.needs.check or (is_first and self._takes_a_nan()):
-            _with_a_fault.add(self.observer)
         use = result_use() if faults and self.ready else self.loop.use
-        if faults and self.ready and use.loop:
-            series.recovery.find_weights(use.loop, saved, looks_everywhere=use.is_tested)
         may_go_on = bool(faults) and (not self.ready or use.loop is not None)
         trials = findings.trials_among(saved, faults, sightings, may_go_on)
         rejections = series.rejections.updates(trials, bool(faults))
-        updates = findings.skipped_updates(saved, sightings) or rejections
-        if not updates:
-            with suppress(GraphdbgError):  # an argument is gone, which must not hide the suspects
-                may_be_dropped = may_go_on and self._may_be_dropped(use)
-                suspects, updates = series.recovery.judge(
-                    saved, suspects, use if may_be_dropped else None
-                )
-            updates = [findings.GOOD, *updates] if can_lose_an_update else updates
-        return Reading(
-            suspects,
-            values={x: arrays.own_part(y) for x, y in values.items() if not arrays.is_gone(y)},
-            updates=updates,
-            model=self.model if self.needs.gradient_norms else None,
-            **more,
-        )
+        if updates := findings.skipped_updates(saved, sightings) or rejections:
+            return suspects, updates
+        with suppress(GraphdbgError):  # an argument is gone, which must not hide the suspects
+            may_be_dropped = may_go_on and self._may_be_dropped(use)
+            if may_be_dropped and self.ready and use.loop:
+                series.recovery.find_weights(use, saved)
+            suspects, updates = series.recovery.judge(
+                saved, suspects, use if may_be_dropped else None
+            )
+        return suspects, [findings.GOOD, *updates] if can_lose_an_update else updates
 
     def _takes_a_nan(self) -> bool:
         """As data with missing values does."""

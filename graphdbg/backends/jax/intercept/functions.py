@@ -35,7 +35,7 @@ class JittedFunction:
         if jax.config.jax_disable_jit:
             return EagerCall(observer, definition.function, args, kwargs).observed()
         try:
-            signature, leaves = definition.signature(args, kwargs)
+            signature, leaves = definition.signature(args, kwargs, self._last[0])
         except Exception:
             signature = None
         if signature is None:  # if JAX refuses an argument too, it says so in its own words

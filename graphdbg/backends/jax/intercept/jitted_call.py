@@ -151,7 +151,7 @@ class JittedCall(JaxCall):
 
     def finish(self, result: Any) -> None:
         program, saved, series = self.program, self.saved, self.series
-        results = saved.results = jax.tree.leaves(result)
+        results = saved.results = program.traced.out_tree.flatten_up_to(result)
         results += [saved.given[k][...] for k in program.references]
         with private.apart_from_options(program.has_x64):
             checked = list(map(results.__getitem__, program.results_to_check))

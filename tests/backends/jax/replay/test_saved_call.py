@@ -9,7 +9,7 @@ from jax import numpy as jnp
 
 import graphdbg
 from graphdbg.backends.jax import arrays, private
-from graphdbg.backends.jax.intercept import call
+from graphdbg.backends.jax.intercept import call, jitted_call
 from graphdbg.backends.jax.replay import room, saved_call
 from tests.backends.jax.support import blamed
 
@@ -36,9 +36,9 @@ def test_no_weights_are_held_for_each_shape_of_batch():
 @pytest.mark.parametrize(("donated", "bare"), [((), 2), (0, 1)])
 def test_a_large_call_is_read_before_the_next_is_made(donated, bare, monkeypatch):
     monkeypatch.setattr(saved_call, "LARGE_BYTES", SIZE)
-    counts, leaves = [], jax.tree.leaves
+    counts, check = [], jitted_call.are_finite
     monkeypatch.setattr(
-        jax.tree, "leaves", lambda x: counts.append(copies_of_the_weights()) or leaves(x)
+        jitted_call, "are_finite", lambda x: counts.append(copies_of_the_weights()) or check(x)
     )
     guarded, weights = graphdbg.guard(jax.jit(step, donate_argnums=donated)), jnp.zeros(SIZE)
     with pytest.raises(graphdbg.NumericsError, match=r"run #5\b"):
