@@ -15,6 +15,7 @@ from graphdbg.backends.jax.graph.instructions import Value, holds_floats
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.graph.tracebacks import frames_on_the_way
 from graphdbg.backends.jax.integrations import keras, wrappers
+from graphdbg.backends.jax.replay.room import Room, bytes_on_a_device
 from graphdbg.backends.jax.replay.saved_call import SavingPlan
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.shared.arguments import variables_in_reach
@@ -35,13 +36,13 @@ class Program:
         equations = list(private.equations_in(traced.jaxpr))
         self.has_x64 = private.needs_x64(equations)
         self._uses_references = any(map(private.uses_references, equations))
-        self._has_effects = self._uses_references or private.has_effects(traced.jaxpr)
         self._closed_over = list(traced.jaxpr.consts) if self._uses_references else []
         types = [*map(private.type_of, self._closed_over), *traced.jaxpr.in_avals]
         self.references = [k for k, each in enumerate(types) if private.is_reference(each)]
         self.donated = [
             k + len(self._closed_over) for k in private.donated_places(traced.parameters)
         ]
+        self._sizes, self.room = list(map(bytes_on_a_device, self.given(leaves))), Room()
         self._taps: dict[Hashable, Taps | None] = {}
 
     def given(self, leaves: list[Any]) -> list[Any]:
@@ -97,7 +98,7 @@ class Program:
 
     @cached_property
     def saving(self) -> SavingPlan:
-        return SavingPlan(self.outline, self.traced, self.donated, self._has_effects)
+        return SavingPlan(self.outline, self.traced, self.donated, self._sizes)
 
     @cached_property
     def scalars(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ import jax
 import pytest
 from flax import nnx
 from jax import numpy as jnp
+from jax.experimental import sparse
 
 from graphdbg.backends.jax import private
 
@@ -30,13 +31,8 @@ def test_a_signature_tells_apart_what_jax_does(statics):
 
     with jax.default_matmul_precision("highest"):
         precise = signature(ONES, 0)
-    others = [
-        signature(ONES, 0.5),
-        signature(None, 0),
-        signature(ONES[:1], 0),
-        signature([ONES], 0),
-        precise,
-    ]
+    unlike = (None, ONES[:1], [ONES], sparse.BCOO.fromdense(ONES))
+    others = [precise, signature(ONES, 0.5), *(signature(each, 0) for each in unlike)]
     assert signature(ONES * 2, 0) == signature(ONES, 0) not in others
 
 

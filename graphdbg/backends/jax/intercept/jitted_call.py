@@ -18,7 +18,7 @@ from graphdbg.backends.jax.integrations import keras
 from graphdbg.backends.jax.intercept import callbacks
 from graphdbg.backends.jax.intercept.call import JaxCall
 from graphdbg.backends.jax.program import Program
-from graphdbg.backends.jax.replay.room import Room
+from graphdbg.backends.jax.replay import saved_call
 from graphdbg.backends.jax.replay.saved_call import SavedCall
 from graphdbg.backends.needs import Level
 from graphdbg.backends.outcome import Reading, Role, Suspect
@@ -77,8 +77,9 @@ class JittedCall(JaxCall):
 
     def _can_overlap(self, held_bytes: int) -> bool:
         with Trouble():  # the same failure is reported where the plan is needed
-            plan = self.program.saving
-            return not plan.can_repeat and plan.has_room_for(held_bytes, self.saved)
+            if not self.program.saving.can_repeat:
+                is_small = held_bytes <= saved_call.LARGE_BYTES
+                return is_small or self.program.room.fits(held_bytes, self.saved.spread)
         return False
 
     def fetch_names(self) -> Sequence[str]:
@@ -137,7 +138,7 @@ class JittedCall(JaxCall):
             self.saved.link_to(plan, self.last_donor)
             self.order.last_donor = {series: self.saved}
         elif program.donated or program.references:
-            self.saved.copy_donated(plan, program.references)
+            self.saved.copy_donated(program.donated, program.references)
             for each in self.unread:
                 each.saved.borrow_copies(self.saved)
         self.ready = not is_late
@@ -165,10 +166,9 @@ class JittedCall(JaxCall):
                 saved.copy_refillable(program.saving)
         self._note_results()
         if self.is_unread:
-            plan = program.saving
-            plan.room = plan.room or Room(saved.devices)
-            self.held_bytes = plan.bytes_held_by(saved)
-            if plan.room.is_lacking:
+            self.held_bytes = program.saving.held_bytes
+            program.room.devices = program.room.devices or saved.devices
+            if program.room.is_lacking:
                 self.observer.say_once("room", _NO_ROOM)
             if self._are_finite is not None and self._may_be_mended():
                 self.loop.keep(series.recovery, saved, self._are_finite)

@@ -5,8 +5,10 @@ the host must wait before each call, and the device idles meanwhile.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from graphdbg.backends.jax.processes import SpreadCall
 
@@ -14,13 +16,10 @@ _FULL = 0.9
 """The share of a device's memory beyond which its allocator may not find a piece that fits."""
 
 
-def bytes_on_a_device(values: Iterable[Any]) -> int:
-    arrays = (each for each in values if hasattr(each, "dtype"))
-    return sum(math.prod(_shard_shape(each)) * each.dtype.itemsize for each in arrays)
-
-
-def _shard_shape(array: Any) -> Any:
-    return array.sharding.shard_shape(array.shape) if hasattr(array, "sharding") else array.shape
+def bytes_on_a_device(value: Any) -> int:
+    if isinstance(value, jax.Array):
+        return int(math.prod(value.sharding.shard_shape(value.shape)) * value.dtype.itemsize)
+    return getattr(value, "nbytes", 0)
 
 
 def spare_bytes(device: Any) -> float | None:
@@ -31,24 +30,25 @@ def spare_bytes(device: Any) -> float | None:
 
 
 class Room:
-    """For the calls of one program. Its own needs are in the allocator's peak by now."""
+    """For the calls of one program."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self._devices, self._fits, self._calls = devices, False, 0
-        self._most_held = 0
-        """So much has been held during a call, and is in the peak too."""
+    def __init__(self) -> None:
+        self.devices: Sequence[Any] = ()
+        """Empty until a call has put the program's own needs into the allocator's peak."""
         self.is_lacking = False
+        self._asked = self._most_held = 0
+        """So much has been held during a call, and is in the peak too."""
 
     def fits(self, held_bytes: int, spread: SpreadCall | None) -> bool:
-        self._calls += 1
-        if spread and self._calls.bit_count() > 1:  # to ask the other processes takes time
-            return self._fits and held_bytes <= self._most_held
-        spare = list(map(spare_bytes, self._devices))
+        self._asked += 1
         more = max(held_bytes - self._most_held, 0)
-        fits = all(each is not None and each >= more for each in spare)
+        if spread and self._asked.bit_count() > 1:  # to ask the other processes takes time
+            return not (more or self.is_lacking)
+        spare = list(map(spare_bytes, self.devices))
+        if not spare or None in spare:
+            return False
+        fits = all((each or 0) >= more for each in spare)
         # All processes must read their checks at the same points.
-        self._fits = spread.holds_for_all("room", fits) if spread else fits
-        self.is_lacking = not self._fits and None not in spare
-        if self._fits:
-            self._most_held += more
-        return self._fits
+        self.is_lacking = not (spread.holds_for_all("room", fits) if spread else fits)
+        self._most_held += 0 if self.is_lacking else more
+        return not self.is_lacking

@@ -17,7 +17,6 @@ from graphdbg.backends.jax import arrays, private, processes
 from graphdbg.backends.jax.graph.instructions import Instruction
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.jax.intercept.callbacks import Answer
-from graphdbg.backends.jax.replay.room import Room, bytes_on_a_device
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Kind
 
@@ -34,41 +33,24 @@ class SavingPlan:
     """Which of a program's arguments may not last, and so must be copied."""
 
     def __init__(
-        self,
-        outline: Outline,
-        traced: private.TracedFunction,
-        donated: Sequence[int],
-        has_effects: bool,
+        self, outline: Outline, traced: private.TracedFunction, donated: list[int], sizes: list[int]
     ) -> None:
-        self.traced, self.donated = traced, donated
-        arguments, written = outline.arguments, set(outline.writes.values())
-        batch = [k for k, x in enumerate(arguments) if x not in written and _may_be_a_batch(x)]
-        self._batch = [k for k in batch if k not in donated]
-        self.borrowed = self._batch if jax.default_backend() == "cpu" else []
+        """`sizes` are the arguments' bytes on each device."""
+        self.traced, self.donated, self.sizes = traced, donated, sizes
+        written, arguments = set(outline.writes.values()), list(enumerate(outline.arguments))
+        old = {*self.donated, *(k for k, x in arguments if x in written)}
+        batch = [k for k, x in arguments if k not in old and _may_be_a_batch(x)]
+        made = (each.avals[0] for each in outline.results if each not in outline.writes)
+        self.held_bytes = sum(sizes[k] for k in (*old, *batch)) + sum(map(_bytes_of, made))
+        """What an unread call keeps alive that the program has no more use for."""
+        self.borrowed = batch if jax.default_backend() == "cpu" else []
         """On a CPU, `device_put` may share the memory of a buffer that a loader then refills."""
-        self.sizes = list(map(_bytes_of, arguments))
-        self.borrows_much = sum(self.sizes[k] for k in self.borrowed) > LARGE_BYTES
+        self.borrows_much = sum(sizes[k] for k in self.borrowed) > LARGE_BYTES
         self.scalars = [k for k, x in enumerate(outline.results) if private.is_one_number(*x.avals)]
         is_alone_on_a_cpu = jax.default_backend() == "cpu" and jax.process_count() == 1
-        is_small = sum(self.sizes[k] for k in (*self._batch, *donated)) <= LARGE_BYTES // 2
-        self.can_repeat = bool(donated) and is_alone_on_a_cpu and is_small and not has_effects
-        self._held_bytes: int | None = None
-        self.room: Room | None = None
-        """None until a call has shown the allocator how much the program needs."""
-
-    def bytes_held_by(self, call: "SavedCall") -> int:
-        """On each device: the batch, and the old weights, which are as large as the new ones."""
-        if self._held_bytes is None:
-            batch, donated = ([call.given[k] for k in x] for x in (self._batch, self.donated))
-            weights = max(bytes_on_a_device(donated), bytes_on_a_device(call.results))
-            self._held_bytes = bytes_on_a_device(batch) + weights
-        return self._held_bytes
-
-    def has_room_for(self, held_bytes: int, call: "SavedCall") -> bool:
-        """During this call, beside what it needs itself."""
-        if held_bytes <= LARGE_BYTES:
-            return True
-        return self.room is not None and self.room.fits(held_bytes, call.spread)
+        is_pure = not (private.has_effects(traced.jaxpr) or outline.left_behind)
+        is_small = self.held_bytes <= LARGE_BYTES
+        self.can_repeat = bool(self.donated) and is_alone_on_a_cpu and is_pure and is_small
 
 
 def _may_be_a_batch(argument: Instruction) -> bool:
@@ -77,8 +59,7 @@ def _may_be_a_batch(argument: Instruction) -> bool:
     return not is_a_weight and isinstance(argument.avals[0].dtype, np.dtype)
 
 
-def _bytes_of(instruction: Instruction) -> int:
-    aval = instruction.avals[0]
+def _bytes_of(aval: Any) -> int:
     return int(aval.size * aval.dtype.itemsize) if hasattr(aval, "dtype") else 0
 
 
@@ -154,9 +135,9 @@ class SavedCall:
         own = next((each.sharding.addressable_devices for each in placed), None)
         return sorted(own or jax.local_devices()[:1], key=lambda each: each.id)
 
-    def copy_donated(self, plan: SavingPlan, references: Sequence[int]) -> None:
+    def copy_donated(self, donated: Sequence[int], references: Sequence[int]) -> None:
         """Before the call. It does not wait for the device."""
-        self._kept = arrays.with_copies(self.given, plan.donated)
+        self._kept = arrays.with_copies(self.given, donated)
         for k in references:
             self._kept[k] = self.given[k][...]
 
@@ -191,11 +172,13 @@ class SavedCall:
 
     def copy_refillable(self, plan: SavingPlan) -> None:
         """Before the program goes on, and may refill the memory behind a batch."""
-        if not {private.Array}.issuperset(map(type, self.given)):
-            self._kept = [x.copy() if isinstance(x, np.ndarray) else x for x in self._kept]
+        kept = self._kept
+        for k in self._links.others if self._links else range(len(kept)):
+            if type(kept[k]) is not private.Array and isinstance(kept[k], np.ndarray):
+                kept[k] = kept[k].copy()
         for k in plan.borrowed:
             if _may_share(self.given[k]):
-                self._kept[k] = np.array(self.given[k])
+                kept[k] = np.array(self.given[k])
 
     def arguments(self) -> Sequence[Any]:
         """As they were before the call."""

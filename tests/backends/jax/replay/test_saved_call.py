@@ -66,7 +66,9 @@ def test_on_a_device_with_room_a_large_call_is_read_after_the_next(
 
 def test_the_room_that_a_held_call_has_taken_is_not_asked_for_twice():
     stats = {"bytes_limit": 1000, "peak_bytes_in_use": 500}
-    device = room.Room([SimpleNamespace(memory_stats=lambda: stats)])
+    device = room.Room()
+    assert not device.fits(1, None)
+    device.devices = [SimpleNamespace(memory_stats=lambda: stats)]
     assert not device.fits(401, None) and device.fits(300, None)
     stats["peak_bytes_in_use"] += 300
     assert device.fits(300, None) and not device.fits(500, None)
