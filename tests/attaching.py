@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from graphdbg.system import mailbox
+from graphdbg.cli.attach import job_of
+from graphdbg.session.process.handover import Request
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="attach needs Linux")
 
 
-class Asked(mailbox.Request):
+class Asked(Request):
     @property
     def problem(self):
         """Empty if the step was handed over, and None while the job has not answered."""
@@ -25,7 +26,7 @@ def asking(times=1):
     request = Asked(tempfile.mkdtemp(), 1, times)
     request.ticket.touch()
     Path(request.folder, "kept").hardlink_to(request.ticket)
-    mailbox.job_of(os.getpid()).send(request)
+    job_of(os.getpid()).send(request)
     try:
         yield request
     finally:

@@ -1,23 +1,28 @@
 """Open the prompt on the next step of a running job."""
 
 import argparse
+import json
+import mmap
 import os
+import re
+import shlex
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from graphdbg.cli.prompting import add_prompt_arguments, serve
 from graphdbg.commands.state.display import Progress
-from graphdbg.commands.state.run_source import RunningJob
+from graphdbg.commands.state.run_source import DumpFolder
 from graphdbg.commands.state.stop import Reason, Stop
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run
+from graphdbg.session.process.handover import MAILBOX, Request
 from graphdbg.store import layout
 from graphdbg.store.dump import open_dump
 from graphdbg.store.writer import explaining_failures
 from graphdbg.system import termination
-from graphdbg.system.mailbox import Job, Request, job_of
 from graphdbg.system.notices import ticking
 from graphdbg.temporary import remove_temporary_folders, temporary_folder
 from graphdbg.text.page import Page, line
@@ -25,6 +30,7 @@ from graphdbg.text.table import Column, table
 from graphdbg.ui.plain import show
 
 _POLL_SECONDS = 0.05
+_LINK = re.compile(rf"/memfd:{MAILBOX}(\d*) \(deleted\)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +68,43 @@ def _listing() -> Page:
     return Page(rows, [heading if jobs else line("No job of yours runs under graphdbg here.")])
 
 
-class _AttachedJob(RunningJob):
+class Job(NamedTuple):
+    pid: int
+    rank: str
+    command: str
+    mailbox: Path
+
+    @property
+    def is_watched(self) -> bool:
+        return _rank_in(self.mailbox) is not None
+
+    def send(self, request: Request) -> None:
+        # Opened before the test, so that nothing is written to a file that has taken its number.
+        with suppress(FileNotFoundError, ProcessLookupError), open(self.mailbox, "a+b", 0) as file:
+            if _rank_in(Path(f"/proc/self/fd/{file.fileno()}")) is not None:
+                file.write(f"{json.dumps(request)}\n".encode())
+                mmap.mmap(file.fileno(), 1)[0] = 1
+
+
+def _rank_in(link: Path) -> str | None:
+    """None unless the descriptor is a mailbox."""
+    with suppress(OSError):
+        return (found := _LINK.fullmatch(os.readlink(link))) and found[1]
+    return None
+
+
+def job_of(pid: int) -> Job | None:
+    """None unless the process is this user's, and runs under graphdbg. It is only looked at."""
+    process = Path("/proc", str(pid))
+    with suppress(OSError):
+        for link in (process / "fd").iterdir():
+            if (rank := _rank_in(link)) is not None and process.stat().st_uid == os.geteuid():
+                words = os.fsdecode((process / "cmdline").read_bytes()).rstrip("\0").split("\0")
+                return Job(pid, rank, shlex.join([Path(words[0]).name, *words[1:]]), link)
+    return None
+
+
+class _AttachedJob(DumpFolder):
     """The steps go to a folder of this process's, so they can be read after the job has ended."""
 
     def __init__(self, job: Job, leaving: ExitStack) -> None:

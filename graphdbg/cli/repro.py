@@ -8,17 +8,14 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from graphdbg.analysis.dumps import open_at_a_run
-from graphdbg.commands.handlers.explaining import report_on
-from graphdbg.commands.state.context import Context
-from graphdbg.commands.state.run_source import DumpFolder
-from graphdbg.commands.state.stop import Reason, Stop
-from graphdbg.model.errors import GraphdbgError, describe
+from graphdbg.cli.why import diagnosed
+from graphdbg.model.errors import GraphdbgError
 from graphdbg.repro.program import INPUTS, SCRIPT
 from graphdbg.repro.trial import Trial, reproduce
-from graphdbg.repro.writers.onnx import MODEL
+from graphdbg.repro.writers import MODEL
 from graphdbg.store.authorship import is_own
-from graphdbg.system.notices import first_problems, notify, ticking
+from graphdbg.store.writer import explaining_failures
+from graphdbg.system.notices import notify, ticking
 from graphdbg.system.terminal import is_terminal
 from graphdbg.text.page import escaped
 from graphdbg.ui.plain import write
@@ -28,21 +25,14 @@ _FOREIGN = "Nothing shows that you made this dump on this machine"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", metavar="DIR", help="a dump root, or one run in it")
-    parser.add_argument(
-        "-o", "--output", metavar="FOLDER", type=Path, default=Path("repro"),
-        help="where to write the program and its inputs (default: repro)",
-    )  # fmt: skip
-    parser.add_argument(
-        "--trust", action="store_true", help="run the program even if someone else made the dump"
-    )
+    add, folder = parser.add_argument, "where to write the program and its inputs (default: repro)"
+    add("dir", metavar="DIR", help="a dump root, or one run in it")
+    add("-o", "--output", metavar="FOLDER", type=Path, default=Path("repro"), help=folder)
+    add("--trust", action="store_true", help="run the program even if someone else made the dump")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    opened = open_at_a_run(arguments.dir, at_fault=True)
-    for problem in first_problems(opened.problems):
-        notify(problem)
-    report = report_on(Context(Stop(Reason.DUMP, opened.run), DumpFolder(opened.dump)))
+    report, _ = diagnosed(arguments.dir)
     # The diagnosis has read any earlier run that it blames, and those have the same session.
     may_run = arguments.trust or is_own(report.diagnosis.run.session) or _is_allowed()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -67,24 +57,19 @@ def _is_allowed() -> bool:
 
 
 def _save(files: Mapping[str, bytes], folder: Path) -> None:
-    try:
+    with explaining_failures(folder):
         for path in (folder / name for name in (SCRIPT, INPUTS, MODEL)):
             if path.exists() and path.read_bytes() != files.get(path.name):
-                raise GraphdbgError(
-                    f"{path} is there already, and may hold your edits. "
-                    "Delete it, or name another folder with -o."
-                )
+                raise GraphdbgError(f"{path} may hold your edits. Delete it, or use -o FOLDER.")
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             (folder / name).write_bytes(content)
-    except OSError as error:
-        raise GraphdbgError(f"Cannot write to {folder}. {describe(error)}") from None
 
 
 def _summary(trial: Trial, script: Path) -> Iterator[str]:
     program, command = trial.program, f"`python {shlex.quote(str(script))}`"
     yield f"Wrote {script} ({len(program.files[SCRIPT].splitlines())} lines). The folder holds:"
-    yield from (f"  {each}" for each in program.inventory())
+    yield from (f"  {each}" for each in program.inventory)
     quoted = f", and the source text of {', '.join(program.quoted)}" if program.quoted else ""
     yield f"  in comments: the report's cause, the names of ops{quoted}"
     if trial.output:

@@ -23,18 +23,15 @@ from graphdbg.repro.excerpts import Excerpt, operation_of
 class Depth(Enum):
     """How far to cut, the boldest first."""
 
-    ELEMENTS = auto()
-    """Of an axis that an op sums or mixes, only the extremes stay."""
-    SAMPLE = auto()
-    """Such axes stay whole. An op of unknown flow is taken to keep its samples apart."""
-    CERTAIN = auto()
-    """Only what is known not to reach the guilty element goes."""
+    ELEMENTS = auto()  # of an axis that an op sums or mixes, only the extremes stay
+    SAMPLE = auto()  # such axes stay whole; an op of unknown flow is taken to keep samples apart
+    CERTAIN = auto()  # only what is known not to reach the guilty element goes
     NOTHING = auto()
 
 
 class Cut:
     def __init__(self, excerpt: Excerpt, depth: Depth) -> None:
-        self._run, self._depth = excerpt.run, depth
+        self._run, self.depth = excerpt.run, depth
         self._kept = {
             record: [np.full(n, n == 1 or depth is Depth.NOTHING) for n in record.shape or ()]
             for record in (*excerpt.inputs, *excerpt.operands)
@@ -56,8 +53,8 @@ class Cut:
                 if not kept.any():
                     self._widen(record, axis, least=1)
 
-    def places(self, record: TensorRecord) -> list[Array]:
-        return [np.flatnonzero(each) for each in self._kept[record]]
+    def places(self, record: TensorRecord) -> list[list[int]]:
+        return [np.flatnonzero(each).tolist() for each in self._kept[record]]
 
     def shape(self, record: TensorRecord) -> Shape:
         return tuple(map(len, self.places(record)))
@@ -96,6 +93,7 @@ class Cut:
     ) -> Iterator[tuple[Sequence[int], Sequence[int]]]:
         """Axes of an input, each with those that they become in the result, or none if mixed."""
         shape, made, flow = given.shape or (), operation.record.shape or (), operation.flow
+        nodes = self._run.graph.nodes
         is_a_setting = operation.roles[k : k + 1] == (OTHER,) and not holds_floats(given)
         if flow not in (Flow.ANY, *MOVES):
             kept = None if is_a_setting else operation.kept_axes(k)
@@ -105,7 +103,7 @@ class Cut:
         elif flow is Flow.TRANSPOSE:
             order = operation.setting("permutation") or range(len(shape))[::-1]
             yield from (([a % len(shape)], [b]) for b, a in enumerate(order) if shape[a] == made[b])
-        elif self._depth is Depth.CERTAIN:
+        elif self.depth is Depth.CERTAIN:
             return
         elif operation.record.shape is None and len(operation.setting("index", ())) == 1:
             # A lookup that failed needs all of its table's rows, and nothing else whole.
@@ -113,13 +111,10 @@ class Cut:
         elif flow in MOVES:  # an axis that keeps its size is most likely left alone
             for a, b, count in SequenceMatcher(None, shape, made).get_matching_blocks():
                 yield from (([a + n], [b + n]) for n in range(count))
-        elif not self._is_a_weight(given):
-            batch = made or next(x for x in operation.given if not self._is_a_weight(x)).shape
+        elif given in (data := [x for x in operation.given if not nodes[x.node_name].may_learn]):
+            batch = made or data[0].shape
             if batch and batch[0] in shape:
                 yield [shape.index(batch[0])], [0] if made else []
-
-    def _is_a_weight(self, record: TensorRecord) -> bool:
-        return self._run.graph.nodes[record.node_name].may_learn
 
     def _keep_whole(self, record: TensorRecord, but: set[int]) -> None:
         for axis, kept in enumerate(self._kept[record]):
@@ -128,9 +123,9 @@ class Cut:
     def _widen(self, record: TensorRecord, axis: int, least: int) -> None:
         """Adds the places of the least and the greatest element, or all."""
         kept = self._kept[record]
-        value = value_if_kept(self._run, record) if self._depth is Depth.ELEMENTS else None
+        value = value_if_kept(self._run, record) if self.depth is Depth.ELEMENTS else None
         if value is None or not value.size:
-            kept[axis][: least if self._depth is Depth.ELEMENTS else None] = True
+            kept[axis][: least if self.depth is Depth.ELEMENTS else None] = True
         else:
             box = [np.flatnonzero(x | (k == axis or not x.any())) for k, x in enumerate(kept)]
             part = widened(value[np.ix_(*box)])

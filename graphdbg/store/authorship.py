@@ -6,7 +6,6 @@ A file's owner does not tell, since whoever unpacks a dump owns the copy.
 import hmac
 import os
 import platform
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,7 @@ _foreign_sessions = {""}  # tfdbg's runs have none
 
 @cache
 def _key() -> bytes:
-    machine = b""
-    with suppress(OSError):
-        machine = _MACHINE_ID.read_bytes()
+    machine = _MACHINE_ID.read_bytes() if os.access(_MACHINE_ID, os.R_OK) else b""
     return machine + os.fsencode(f"{platform.node()} {_USER}")
 
 

@@ -10,8 +10,7 @@ import re
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
 from types import FrameType
@@ -137,7 +136,16 @@ def _break(
     start = partial(results.extend, map(operator.call, calls))
     code = compile("__graphdbg__()", place.file, "eval")
     code = code.replace(co_name=place.function, co_firstlineno=max(place.line, 1))
-    with _leaving_no_trace(), suppress(bdb.BdbQuit):
+    with ExitStack() as leaving, suppress(bdb.BdbQuit):
+        # Debuggers leave their hooks behind, and the program may go on.
+        with suppress(ValueError, TypeError):  # off the main thread, or a handler that C installed
+            signal.signal(signal.SIGINT, on_ctrl_c := signal.getsignal(signal.SIGINT))
+            leaving.callback(signal.signal, signal.SIGINT, on_ctrl_c)
+        leaving.callback(setattr, sys, "excepthook", sys.excepthook)
+        leaving.callback(sys.settrace, sys.gettrace())
+        for each, _ in traceback.walk_stack(sys._getframe()):
+            leaving.callback(setattr, each, "f_trace", each.f_trace)
+        sys.settrace(None)
         eval(code, {**names, "__graphdbg__": start}, variables)
 
 
@@ -145,35 +153,14 @@ def _hook() -> object:
     """From Python 3.14 on, pdb's own hook installs no tracer, and leaving it kills the process."""
     import pdb
 
-    is_unchanged = (
-        sys.breakpointhook is sys.__breakpointhook__ and pdb.set_trace.__module__ == "pdb"
-    )
+    is_pdbs = sys.breakpointhook is sys.__breakpointhook__ and pdb.set_trace.__module__ == "pdb"
     is_unnamed = os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace")
-    return pdb.Pdb().set_trace if is_unchanged and is_unnamed else sys.breakpointhook
+    return pdb.Pdb().set_trace if is_pdbs and is_unnamed else sys.breakpointhook
 
 
 def _asks_for_a_step(debugger: Any) -> bool:
     # pudb returns in the same way when its input has run out. A line debugger quits then.
-    if not isinstance(debugger, cmd.Cmd) and not is_terminal(sys.stdin):
+    can_ask = isinstance(debugger, cmd.Cmd) or is_terminal(sys.stdin)
+    if not (can_ask and isinstance(debugger, bdb.Bdb)):
         return False
-    is_to_stop = getattr(debugger, "stoplineno", -1) != -1
-    return isinstance(debugger, bdb.Bdb) and (
-        is_to_stop or debugger.stopframe is not debugger.botframe
-    )
-
-
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Debuggers leave their hooks behind, and the program may go on."""
-    tracer, excepthook, on_ctrl_c = sys.gettrace(), sys.excepthook, signal.getsignal(signal.SIGINT)
-    traced = [(each, each.f_trace) for each, _ in traceback.walk_stack(sys._getframe())]
-    sys.settrace(None)
-    try:
-        yield
-    finally:
-        for each, function in traced:
-            each.f_trace = function
-        sys.settrace(tracer)
-        sys.excepthook = excepthook
-        with suppress(ValueError, TypeError):  # off the main thread, or a handler that C installed
-            signal.signal(signal.SIGINT, on_ctrl_c)
+    return getattr(debugger, "stoplineno", -1) != -1 or debugger.stopframe is not debugger.botframe

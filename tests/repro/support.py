@@ -68,19 +68,19 @@ def untried_ops(writer, run):
     for record in run.with_values():
         operation = operation_of(run, record)
 
-        def name_of(given, operation=operation):
+        def name_of(given):
             names["value"] = widened(np.array(run.value(given)))
             tensor = writer.tensor.format("value", dtype_named(given.dtype).name, "")
             exec(f"x{given.order} = {tensor}", names)
-            return writer.number(operation, given) or f"x{given.order}"
+            return f"x{given.order}"
 
         if operation.node.kind is not Kind.OP or (record.output_slot and not is_used(record)):
             continue
         try:
-            call = writer.call(Call(operation, name_of, lambda each: each.shape))
+            call = Call(writer, operation, name_of).text()
         except MISFITS:
             continue
         found = eval(call, names)
         np.testing.assert_allclose(found, run.value(record), 1e-4, 1e-5, err_msg=call, strict=True)
-        tried |= {writer.name_of(operation.node), f"@{operation.op}"}
+        tried |= {writer.name_of(operation.node.op_type), f"@{operation.op}"}
     return {each.split(":")[0] for _, ops in writer.rows for each in ops.split()} - tried

@@ -135,7 +135,7 @@ ASKED = """
     import contextlib, os, torch, torch.distributed as distributed, graphdbg
     from torch.distributed.fsdp import fully_shard
     from torch.nn.parallel import DistributedDataParallel
-    from graphdbg.system.mailbox import job_of
+    from graphdbg.cli.attach import job_of
     from tests.attaching import asking
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()

@@ -17,7 +17,6 @@ from graphdbg.commands.shell.command import (
 from graphdbg.commands.state.condition import Condition, is_a_condition
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Advance, Exit
-from graphdbg.commands.state.run_source import RunningJob
 from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Selection
@@ -26,19 +25,13 @@ from graphdbg.text.page import Line, Page, Span, headed, joined, labelled, line,
 from graphdbg.text.words import node_link
 
 
-def _fetch(context: Context, job: RunningJob, arguments: Arguments) -> Page:
-    if RUN.words(arguments, times=None)[1:]:
-        raise GraphdbgError("An attached job does not stop or search, so `run` takes only -t.")
-    context.focus.run = job.fetch(arguments.times or 1, context.display.progress)
-    listing = list_tensors(context, LIST_TENSORS.parse([]))
-    return headed(warning_lines(context.run.notes), listing)
-
-
 def _run(context: Context, arguments: Arguments) -> Advance | Page:
-    if isinstance(context.source, RunningJob):
-        return _fetch(context, context.source, arguments)
+    if context.stop.reason is Reason.ATTACHED and RUN.words(arguments, times=None)[1:]:
+        raise GraphdbgError("An attached job does not stop or search, so `run` takes only -t.")
     if not context.stop.is_live:
-        raise GraphdbgError("This is a dump, with no program to run.")
+        context.focus.run = context.source.fetch(arguments.times or 1, context.display.progress)
+        listing = list_tensors(context, LIST_TENSORS.parse([]))
+        return headed(warning_lines(context.run.notes), listing)
     if context.stop.reason is Reason.FAULT and RUN.words(arguments)[1:]:
         raise GraphdbgError("Under guard, `run` takes no flags: it goes on until the next fault.")
     filter_name = arguments.till_filter_pass

@@ -33,6 +33,10 @@ class RunSource(ABC):
     def open_dump(self) -> Dump:
         raise GraphdbgError("No run has been written to a dump yet.")
 
+    def fetch(self, times: int, progress: Progress) -> Run:
+        """Waits for the step that an attached job makes so many calls from now."""
+        raise GraphdbgError("This is a dump, with no program to run.")
+
     def refresh(self, progress: Progress) -> bool:
         """Takes in what is new, and says whether there was any."""
         return False
@@ -77,14 +81,6 @@ class DumpFolder(RunSource):
 
     def open_dump(self) -> Dump:
         return self._dump
-
-
-class RunningJob(DumpFolder):
-    """The steps that another process has handed over."""
-
-    @abstractmethod
-    def fetch(self, times: int, progress: Progress) -> Run:
-        """Waits for the step that comes so many calls from now."""
 
 
 class EventFiles(RunSource):

@@ -1,11 +1,21 @@
-"""Hands a step of this process over to each `graphdbg attach` that has asked for one."""
+"""Hands a step of this process over to each `graphdbg attach` that has asked for one.
 
+That takes no thread, signal or socket. The job holds a mailbox, a file that lies only in memory.
+Another process can open it only through /proc, which Linux allows to the same user alone. `attach`
+appends a request to it and sets the first byte, which the job looks at before each call.
+"""
+
+import ctypes
+import json
+import mmap
 import os
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from weakref import WeakValueDictionary
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary, finalize
 
 from graphdbg.backends.needs import Needs
 from graphdbg.backends.registry import current_rank
@@ -13,13 +23,31 @@ from graphdbg.model.errors import describe
 from graphdbg.model.history import History
 from graphdbg.model.run import Run
 from graphdbg.store.writer import DumpWriter
-from graphdbg.system.mailbox import Mailbox, Request
 
 # A replay after the call, since keeping the tensors as they are made could change the results.
 REPLAYABLE = Needs(replayable=True, exact=True, gradient_norms=True)
+MAILBOX = "graphdbg-mailbox-"  # and the rank
+_CLOSE_ON_EXEC = 1
 _MOST_REPLAYS = 16
 _SEARCH_SECONDS = 5.0
 _by_process: WeakValueDictionary[int, "Handover"] = WeakValueDictionary()
+
+
+class Request(NamedTuple):
+    folder: str
+    """A path through the descriptor that `attach` holds, so it leads nowhere once that has left."""
+    serial: int
+    times: int
+    """How many calls from now."""
+
+    @property
+    def dump_root(self) -> Path:
+        return Path(self.folder, "dump")
+
+    @property
+    def ticket(self) -> Path:
+        """It is there while `attach` waits. The job writes any problem in it, and removes it."""
+        return Path(self.folder, f"request-{self.serial:d}")
 
 
 @dataclass
@@ -61,7 +89,16 @@ class Handover:
     """A process is listed as a job for as long as one of its observers holds this."""
 
     def __init__(self) -> None:
-        self._mailbox, self._searches = Mailbox(current_rank()), dict[Request, Search]()
+        self._searches: dict[Request, Search] = {}
+        self._bell: mmap.mmap | bytearray = bytearray(1)  # with no mailbox, it never rings
+        name = f"{MAILBOX}{'' if (rank := current_rank()) is None else rank}".encode()
+        with suppress(OSError, AttributeError, TypeError):
+            # Some builds of Python have no os.memfd_create.
+            self._mailbox = ctypes.CDLL(None).memfd_create(name, _CLOSE_ON_EXEC)
+            os.fchmod(self._mailbox, 0o600)
+            finalize(self, os.close, self._mailbox).atexit = False
+            os.write(self._mailbox, b"\0")
+            self._bell = mmap.mmap(self._mailbox, 1)
 
     @classmethod
     def of_this_process(cls) -> "Handover":
@@ -69,12 +106,16 @@ class Handover:
 
     @property
     def is_asked(self) -> bool:
-        return bool(self._searches or self._mailbox.bell[0])
+        return bool(self._searches or self._bell[0])
 
     def due_for(self, session: str, number: int) -> list[Search]:
         """The searches that want this run."""
-        self._searches.update({each: Search(each) for each in self._mailbox.collect()})
-        due = []
+        self._bell[0], due = 0, []
+        for text in os.read(self._mailbox, os.fstat(self._mailbox).st_size).splitlines():
+            with suppress(ValueError, TypeError, OverflowError):  # anything else is passed over
+                folder, serial, times = json.loads(text)
+                request = Request(str(folder), int(serial), int(times))
+                self._searches[request] = Search(request)
         for request, search in list(self._searches.items()):
             if not os.path.exists(request.ticket):
                 self._searches.pop(request, None)

@@ -7,7 +7,7 @@ from jax import lax
 from jax import numpy as jnp
 
 import graphdbg
-from graphdbg.repro.writers.jax import WRITER
+from graphdbg.repro.writers import JAX
 from tests.repro.support import dump_of, repro_of, untried_ops
 from tests.support import shell
 
@@ -37,7 +37,7 @@ def every_op(x, y):
 def test_each_call_gives_what_its_op_gave(tmp_path):
     x, y = np.random.default_rng(0).uniform(0.3, 0.9, (2, 2, 2)).astype(np.float32)
     graphdbg.record(jax.jit(every_op), tmp_path)(x, y)
-    assert not untried_ops(WRITER, graphdbg.open_dump(tmp_path).latest)
+    assert not untried_ops(JAX, graphdbg.open_dump(tmp_path).latest)
 
 
 def test_a_gradient_inside_one_of_its_own_functions():
@@ -52,6 +52,27 @@ def test_a_gradient_in_one_iteration_of_a_scan():
 
     repro = repro_of(jax.jit(jax.value_and_grad(loss)), 2.0)
     assert "jax.vjp(" in repro.code and repro.is_mended_by("jnp.sqrt(", "jnp.sqrt(1e-6 + ")
+
+
+def test_a_second_derivative_is_shown_by_two_backward_passes():
+    slope = jax.grad(lambda x: (x**1.5).sum())
+    repro = repro_of(jax.jit(jax.grad(lambda x: slope(x).sum())), np.array([1.0, 0.0]))
+    assert repro.code.count("jax.vjp(") == 2
+    assert repro.is_mended_by("jnp.power(", "jnp.power(1e-6 + ")
+
+
+def test_a_hand_written_gradient_is_called_by_the_backward_pass():
+    same = jax.custom_vjp(lambda x: x)
+    same.defvjp(lambda x: (x, x), lambda x, upstream: (upstream / x,))
+    repro = repro_of(jax.jit(jax.grad(lambda x: same(x).sum())), np.array([1.0, 0.0]))
+    assert "jax.custom_vjp(" in repro.code and "jax.vjp(" in repro.code
+    assert repro.is_mended_by("upstream / x", "upstream / (x + 1e-6)")
+
+
+def test_the_gradient_of_a_decomposition_is_shown_by_the_backward_pass():
+    repro = repro_of(jax.jit(jax.grad(lambda x: jnp.linalg.eigh(x)[1].sum())), np.eye(2))
+    assert "jax.vjp(" in repro.code
+    assert repro.is_mended_by("linalg.eigh(", "linalg.eigh(np.diag([0, 0.1]) + ")
 
 
 def test_a_fault_in_the_update():

@@ -1,10 +1,11 @@
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from tensorflow.compat import v1
 
 import graphdbg
-from graphdbg.repro.writers.tensorflow import WRITER
+from graphdbg.repro.writers import TENSORFLOW
 from tests.repro.support import Repro, dump_of, repro_of, untried_ops
 from tests.support import started
 
@@ -42,7 +43,7 @@ def test_each_call_gives_what_its_op_gave(tmp_path):
             tf.concat([x, y], 1), tf.stack([x, y], 1), tf.add_n([x, y]), tf.transpose(x),
         ]  # fmt: skip
         graphdbg.record(v1.Session(), tmp_path).run(made)
-    untried = untried_ops(WRITER, graphdbg.open_dump(tmp_path).latest)
+    untried = untried_ops(TENSORFLOW, graphdbg.open_dump(tmp_path).latest)
     assert {x for x in untried if not x.startswith("Assign")} == {"@update", "ResourceGather"}
 
 
@@ -58,6 +59,42 @@ def test_a_gradient_is_shown_by_a_tape(compiled):
     repro = repro_of(compiled(step))
     assert "tape.gradient(acos" in repro.code
     assert repro.is_mended_by("tf.acos(", "tf.acos(0.99 * ")
+
+
+def gradient_of(function, x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(function(x))
+    return tape.gradient(loss, x)
+
+
+def test_a_second_derivative_is_shown_by_two_tapes():
+    weights = tf.Variable([1.0, 0.0])
+    repro = repro_of(lambda: gradient_of(lambda x: gradient_of(lambda y: y**1.5, x), weights))
+    assert repro.code.count("tf.GradientTape()") == 2
+    assert repro.is_mended_by("tf.pow(", "tf.pow(1e-6 + ")
+
+
+@pytest.mark.parametrize("compiled", [tf.function, lambda step: step], ids=["function", "eager"])
+def test_a_hand_written_gradient_is_called_by_a_tape(compiled):
+    weights = tf.Variable([1.0, 0.0])
+    same = tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: upstream / x))
+    repro = repro_of(compiled(lambda: gradient_of(lambda x: same(x * 2), weights)))
+    assert "tf.custom_gradient(" in repro.code and "tape.gradient(" in repro.code
+    assert repro.is_mended_by(" / ", " * ")
+
+
+def test_keras_is_written_in_its_back_ends_calls():
+    class Length(keras.layers.Layer):
+        def call(self, x):
+            return keras.ops.sqrt(keras.ops.sum(x * x, -1))
+
+    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2), Length()])
+    model.compile("sgd", "mae")
+    with pytest.raises(graphdbg.NumericsError) as raised, graphdbg.guard():
+        model.fit(np.eye(3, 2), np.ones(3), verbose=0)
+    repro = Repro(raised.value.dump_path)
+    assert "keras" not in repro.code and "tape.gradient(sqrt" in repro.code
+    assert repro.is_mended_by("tf.sqrt(", "tf.sqrt(1e-6 + ")
 
 
 def repro_of_training(loss_of, optimizer):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphdbg
-from graphdbg.repro.writers.torch import WRITER
+from graphdbg.repro.writers import TORCH
 from tests.repro.support import Repro, dump_of, repro_of, untried_ops
 
 UNARY = (
@@ -61,7 +61,7 @@ def every_op(x, y):
 def test_each_call_gives_what_its_op_gave(tmp_path):
     torch.manual_seed(0)
     graphdbg.record(every_op, tmp_path)(*torch.rand(2, 3, 3) * 0.8 + 0.1)
-    untried = untried_ops(WRITER, graphdbg.open_dump(tmp_path).latest)
+    untried = untried_ops(TORCH, graphdbg.open_dump(tmp_path).latest)
     is_for_a_gpu = {x for x in untried if "cudnn" in x or x.endswith("attention")}
     assert {x for x in untried - is_for_a_gpu if x.islower()} == {"multinomial"}
 
@@ -118,6 +118,35 @@ def test_an_input_that_got_no_gradient_gets_none_in_the_program():
     weight = nn.Parameter(torch.tensor([1.0, 0.0]))
     repro = repro_of(step_of(weight, lambda power: weight.pow(power).sum()), torch.full([2], 0.5))
     assert repro.code.count("requires_grad") == 1
+
+
+def test_a_second_derivative_is_shown_by_two_backward_passes():
+    weight = nn.Parameter(torch.tensor([1.0, 0.0]))
+
+    def penalty():
+        (slope,) = torch.autograd.grad(weight.pow(1.5).sum(), weight, create_graph=True)
+        return (slope - 1).square().sum()
+
+    repro = repro_of(step_of(weight, penalty))
+    assert "create_graph=True" in repro.code and "output.backward(" in repro.code
+    assert repro.is_mended_by("torch.pow(", "torch.pow(1e-6 + ")
+
+
+def test_a_hand_written_gradient_is_called_by_the_backward_pass():
+    class Root(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(root := x.sqrt())
+            return root
+
+        @staticmethod
+        def backward(context, upstream):
+            return upstream / (2 * context.saved_tensors[0])
+
+    weight = nn.Parameter(torch.tensor([1.0, 0.0]))
+    repro = repro_of(step_of(weight, lambda: Root.apply(weight).mean()))
+    assert "def gradient(upstream)" in repro.code and "output.backward(upstream)" in repro.code
+    assert repro.is_mended_by("upstream / mul", "upstream / (mul + 1e-6)")
 
 
 def test_a_fed_nan_comes_with_the_op_that_takes_it():

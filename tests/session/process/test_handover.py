@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import graphdbg
+from graphdbg.cli.attach import job_of
 from graphdbg.session.process import handover
-from graphdbg.system import mailbox
 from tests.attaching import asking, on_linux
 from tests.support import started
 
@@ -59,9 +59,9 @@ def test_a_request_that_nobody_waits_for_is_dropped(job):
 
 
 def test_another_user_finds_no_job_and_could_not_open_its_mailbox(job, monkeypatch):
-    assert mailbox.job_of(os.getpid()).mailbox.stat().st_mode & 0o777 == 0o600
+    assert job_of(os.getpid()).mailbox.stat().st_mode & 0o777 == 0o600
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    assert mailbox.job_of(os.getpid()) is None
+    assert job_of(os.getpid()) is None
 
 
 def test_a_step_that_cannot_be_written_is_told_to_attach_alone(job, capsys):
@@ -72,7 +72,7 @@ def test_a_step_that_cannot_be_written_is_told_to_attach_alone(job, capsys):
 
 
 def test_anything_but_a_request_is_passed_over(job):
-    with mailbox.job_of(os.getpid()).mailbox.open("ab") as file:
+    with job_of(os.getpid()).mailbox.open("ab") as file:
         file.write(b'open("ran", "w")\n\xff\n7\n["a", [], 1]\n["\\u0000", 1, 1]\n["a", 1e999, 1]\n')
     with asking() as request:
         job()
@@ -82,7 +82,7 @@ def test_anything_but_a_request_is_passed_over(job):
 def test_until_it_is_asked_a_job_does_not_look_in_its_mailbox(job, monkeypatch):
     threads = set(threading.enumerate())
     job()  # which drops what earlier tests have asked
-    monkeypatch.delattr(mailbox.Mailbox, "collect")
+    monkeypatch.delattr(handover.Handover, "due_for")
     assert job()[0] < 2.5 and set(threading.enumerate()) <= threads
 
 

@@ -1,6 +1,6 @@
 """A non-finite feed that the forward pass masks out is intended. Its gradient may still leak."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -59,16 +59,17 @@ def _is_masked(operation: Operation, gradients: Sequence[int], feed: TensorRecor
 
 def _is_dropped(run: Run, feed: TensorRecord) -> bool:
     """Whether some forward op takes what the feed has spoilt, and leaves the faults out."""
-    spoilt, backward = {feed.order}, run.graph.backward
-    for record in (x for x in run.records[feed.order + 1 :] if x.node_name not in backward):
+    return any(x.has(Trait.MASKS) and not is_bad for x, is_bad in forward_takers(run, feed))
+
+
+def forward_takers(run: Run, origin: TensorRecord) -> Iterator[tuple[Operation, bool]]:
+    """The forward ops that take what the origin has spoilt, and whether each is spoilt in turn."""
+    spoilt = {origin}
+    for record in filter(holds_floats, run.records[origin.order + 1 :]):
         operation = Operation(run, record)
-        if all(each.order not in spoilt for each in operation.given):
-            continue
-        if record.order in run.non_finite:
-            spoilt.add(record.order)
-        elif operation.has(Trait.MASKS) and holds_floats(record):
-            return True
-    return False
+        if record.node_name not in run.graph.backward and spoilt.intersection(operation.given):
+            spoilt.update([record] if record.order in run.non_finite else [])
+            yield operation, record in spoilt
 
 
 def _comes_through_a_mask(run: Run, gradient: TensorRecord | None) -> bool:
