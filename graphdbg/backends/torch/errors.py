@@ -2,6 +2,8 @@
 
 import torch
 
+from graphdbg.backends.torch import private, tensors
+
 _DISTRIBUTED = getattr(torch.distributed, "DistError", ())
 
 
@@ -14,7 +16,15 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def is_a_device_assert(error: BaseException | None) -> bool:
-    return isinstance(error, RuntimeError) and "device-side assert" in str(error)
+    """cuBLAS or cuDNN may be the first to notice one, and their errors do not name it."""
+    if not isinstance(error, RuntimeError):
+        return False
+    try:
+        if not private.is_capturing():
+            tensors.synchronize()
+    except RuntimeError as later:
+        error = later
+    return "device-side assert" in str(error)
 
 
 def can_replay(error: BaseException) -> bool:

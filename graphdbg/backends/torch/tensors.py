@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -85,13 +87,18 @@ def alias(tensor: Any) -> Any:
         return tensor.data
 
 
+def _launch_group(tensor: Any) -> Hashable:
+    """One tensor with gaps, such as an expanded one, costs its whole list a launch for each."""
+    return tensor.device, tensor.dtype, tensor.is_contiguous()
+
+
 def _in_few_launches(tensors: Sequence[Any], on_the_cpu: Any, on_a_device: Any) -> list[Any]:
     """`on_the_cpu` takes one tensor, and `on_a_device` all those of one device and dtype."""
     made = [on_the_cpu(each) if each.is_cpu else None for each in tensors]
     groups: dict[Any, list[int]] = {}
     for place, tensor in enumerate(tensors):
         if made[place] is None:
-            groups.setdefault((tensor.device, tensor.dtype), []).append(place)
+            groups.setdefault(_launch_group(tensor), []).append(place)
     for places in groups.values():
         for place, each in zip(places, on_a_device([tensors[k] for k in places]), strict=True):
             made[place] = each
@@ -195,10 +202,17 @@ def read(scalars: Sequence[Any]) -> list[float]:
         else:
             queued.setdefault(scalar.device, []).append(place)
     for places in queued.values():
-        stacked = torch.stack([scalars[place] for place in places])
-        for place, number in zip(places, stacked.tolist(), strict=True):
+        places.sort(key=lambda place: id(scalars[place].dtype))
+        values = stacked([scalars[place] for place in places]).tolist()
+        for place, number in zip(places, values, strict=True):
             numbers[place] = number
     return numbers
+
+
+def stacked(scalars: Sequence[Any]) -> Any:
+    """With a launch for each run of one dtype. On a mixture, CUDA takes one for each scalar."""
+    runs = [torch.stack(list(each)) for _, each in groupby(scalars, attrgetter("dtype"))]
+    return torch.cat(runs) if len(runs) > 1 else runs[0]
 
 
 def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
@@ -214,7 +228,7 @@ def _sizes(tensors: Sequence[Any]) -> tuple[list[Any], list[int]]:
         if size == 1:
             found[place] = tensor.view(()) if dtype in _READ_AS_THEY_ARE else probe(tensor)
         elif not tensor.is_cpu or (size <= _SMALL and dtype is torch.float32):
-            groups.setdefault((tensor.device, dtype), []).append(place)
+            groups.setdefault(_launch_group(tensor), []).append(place)
         elif dtype is torch.float32 and tensor.is_contiguous():
             flat = tensor.view(-1)
             found[place], powers[place] = flat.dot(flat), 1
@@ -289,14 +303,15 @@ def squares_of(tensors: Sequence[Any]) -> list[float]:
 
 def _is_finite(tensor: Any) -> bool:
     """Another stream, or a copy that does not block, may not have filled it at the first look."""
-    synchronize()
+    synchronize(tensor.device)
     return math.isfinite(_magnitude(_checkable(tensor)).item())
 
 
-def synchronize() -> None:
+def synchronize(device: Any = None) -> None:
     """Waits for every stream of the accelerator, without starting one that is not in use."""
     if private.DEVICE_MODULE is not torch.cpu and private.is_device_in_use():
-        private.DEVICE_MODULE.synchronize()
+        # With no argument it takes the current device, and MPS accepts none.
+        private.DEVICE_MODULE.synchronize(*([device] if device and device.index else []))
 
 
 def _checkable(tensor: Any) -> Any:

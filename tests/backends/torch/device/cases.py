@@ -133,6 +133,17 @@ def test_a_device_side_assert_gets_the_calls_that_can_assert(simulated):
     assert "Embedding, at a token" in note and "getitem" not in note
 
 
+def test_a_device_side_assert_is_known_behind_a_librarys_error(simulated):
+    simulated.asserts_late = True
+
+    def step(chances):
+        return nn.functional.binary_cross_entropy(chances, chances), chances.dot(chances)
+
+    with pytest.raises(RuntimeError, match="CUBLAS") as raised:
+        graphdbg.guard(step)(torch.full((2,), 2.0))
+    assert "a chance outside 0 to 1" in raised.value.__notes__[0]
+
+
 def test_a_recorded_step_equals_the_cpus_and_takes_an_injection(tmp_path, capsys):
     def step(x):
         return (x * 2).log().sum()
