@@ -63,6 +63,7 @@ _WRAPPING_MODULES = ("jax.tree_util", "jax._src.api", "jax._src.checkify", "jax.
 is_top_level: Callable[[], bool] = core.trace_state_clean
 untraced = partial(core.set_current_trace, core.eval_trace)
 type_of = core.shaped_abstractify
+flatten = tree_util.tracing_registry.flatten
 
 
 def has_x64() -> bool:
@@ -179,7 +180,7 @@ class Definition:
         if last:  # to follow its structure takes half as long as to make and compare a new one
             with suppress(TypeError, ValueError):
                 return _signed(last[0], last[0].flatten_up_to((args, kwargs)))
-        leaves, structure = tree_util.tracing_registry.flatten((args, kwargs))
+        leaves, structure = flatten((args, kwargs))
         return _signed(structure, leaves)
 
     def trace(self, args: Any, kwargs: Any) -> TracedFunction:
@@ -517,8 +518,8 @@ def is_transforming_eagerly() -> bool:
     return trace is core.eval_trace
 
 
-def after_each_call(undoing: ExitStack, hear: Callable[[Any, Any], None]) -> None:
-    """Shows it the arguments and results of each jitted function, and so of each eager op.
+def after_each_call(undoing: ExitStack, hear: Callable[..., None]) -> None:
+    """Shows it each jitted function, and so each eager op: with arguments, keywords and results.
 
     It takes the hook of `debug_nans` while that is off. Only Python 3.11 needs this.
     """
@@ -526,14 +527,11 @@ def after_each_call(undoing: ExitStack, hear: Callable[[Any, Any], None]) -> Non
 
     def run(found: Any, given: Any, *rest: Any) -> Any:
         made = first_call(found, given, *rest)
-        hear(given, made[0])
+        hear(None, given, {}, made[0])
         return made
 
-    def ours(_: Any, args: Any, kwargs: Any, made: Any) -> None:
-        hear((args, kwargs), made)
-
     shared = SimpleNamespace(
-        set_global=lambda theirs: hook.set_global(theirs or ours),
+        set_global=lambda theirs: hook.set_global(theirs or hear),
         set_local=lambda theirs: hook.set_local(theirs or unset),
     )
     undoing.callback(api._update_debug_special_global, None)

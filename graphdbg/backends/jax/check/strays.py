@@ -4,15 +4,16 @@ To log those ops would slow each of them, and most that make a NaN mask it next.
 at what the program reads into Python, and at what it still holds in the end.
 """
 
+import math
 import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-import jax
 import numpy as np
 
 from graphdbg.backends.execution import Trouble
@@ -25,7 +26,10 @@ from graphdbg.model.graph import Frame, Owner
 from graphdbg.model.values import Array, count_non_finite
 
 _READERS = ("__array__", "__float__", "__format__", "__reduce__", "__repr__", "__str__", "tolist")
-_MOST_HELD, _MOST_HELD_BYTES = 16, 1 << 21
+_MOST_HELD, _MOST_HELD_ELEMENTS = 16, 1 << 18
+_ADAPTER = str(Path(private.__file__).parent)
+_ON_THE_WAY = ("private.py", "strays.py", "patches.py")
+_listeners: weakref.WeakSet["_Untaken"] = weakref.WeakSet()
 _STRAY = (
     "{} a NaN that no checked call made. It comes from the data, or from eager ops outside any "
     "jitted function or derivative. To find its line, put those ops in a function, and pass that "
@@ -74,8 +78,15 @@ def look_for_strays(
         patch(undoing, private.Array, "__buffer__", __buffer__)
     else:
         untaken = _Untaken(say)
+        _listeners.add(untaken)
         undoing.callback(untaken.close)
         private.after_each_call(undoing, untaken.hear)
+
+
+def note_loose_results(made: Any) -> None:
+    """Of a logged call that has turned out to be no step."""
+    for each in list(_listeners):
+        each.hear(None, (), {}, private.flatten(made)[0])
 
 
 class _Untaken:
@@ -90,44 +101,53 @@ class _Untaken:
         """Most of these are about to be taken, and so are not looked at yet."""
         self._bad: dict[int, weakref.ref[Any]] = {}
 
-    def hear(self, given: Any, made: Any) -> None:
-        with Trouble():
-            if self._latest or self._bad:
-                for each in map(id, jax.tree_util.tree_leaves(given)):
-                    self._latest.pop(each, None)
-                    self._bad.pop(each, None)
-            if (frame := _programs_frame(sys._getframe(2))) is None:
-                return
-            for each in made if isinstance(made, list | tuple) else [made]:
-                if type(each) is private.Array and each.platform() == "cpu":
-                    self._latest[id(each)] = each, frame.f_code, frame.f_lasti
-                    if each.on_device_size_in_bytes() > _MOST_HELD_BYTES:
-                        self._look_at(id(each))
-            while len(self._latest) > _MOST_HELD:
-                self._look_at(next(iter(self._latest)))
+    def hear(self, _: Any, args: Any, kwargs: Any, made: Any) -> None:
+        """It runs after each eager op, so it calls as few functions as it can."""
+        latest, bad = self._latest, self._bad
+        if latest or bad:
+            try:
+                taken = private.flatten((args, kwargs))[0]
+            except Exception:  # a static argument need not be a valid pytree
+                taken = args
+            for identity in {*latest, *bad}.intersection(map(id, taken)):
+                latest.pop(identity, None)
+                bad.pop(identity, None)
+        frame: FrameType | None = sys._getframe(1)
+        while frame and (is_the_programs := _is_the_programs(frame.f_code.co_filename)) is None:
+            frame = frame.f_back
+        if not (frame and is_the_programs):  # so that the next step need not be gone through
+            return self._look_at([k for k, (x, _, _) in list(latest.items()) if _is_done(x)])
+        for each in made if type(made) in (list, tuple) else (made,):
+            if type(each) is private.Array and each.platform() == "cpu":
+                latest[id(each)] = each, frame.f_code, frame.f_lasti
+                if math.prod(each.aval.shape) > _MOST_HELD_ELEMENTS:
+                    self._look_at([id(each)])
+        return self._look_at(list(latest)[:-_MOST_HELD]) if len(latest) > _MOST_HELD else None
 
-    def _look_at(self, identity: int) -> None:
-        array, code, offset = self._latest.pop(identity)
-        if array.is_deleted() or not arrays.holds_floats(array):
-            return
-        if _has_a_nan(arrays.own_part(array)):
-            what = f"{_at(frame_at(code, offset))} computed"
-            self._bad[identity] = weakref.ref(array, lambda _: self._say(what))
+    def _look_at(self, identities: list[int]) -> None:
+        for identity in identities:
+            with Trouble():
+                array, code, offset = self._latest.pop(identity)
+                if array.dtype.kind in "fc" and _has_a_nan(np.asarray(array)):
+                    say = partial(self._say, f"{_at(frame_at(code, offset))} computed")
+                    self._bad[identity] = weakref.ref(array, lambda _, say=say: say())
 
     def close(self) -> None:
-        with Trouble():
-            for each in list(self._latest):
-                self._look_at(each)
+        self._look_at(list(self._latest))
         self._bad.clear()
+        _listeners.discard(self)
 
 
-def _programs_frame(frame: FrameType) -> FrameType | None:
-    """None for an op that comes by way of graphdbg, as those of runs and checks do."""
-    while owner_of(frame.f_code.co_filename) is Owner.FRAMEWORK:
-        if frame.f_back is None or is_our_own(frame):
-            return None
-        frame = frame.f_back
-    return frame
+def _is_done(array: Any) -> bool:
+    return bool(array.is_deleted() or array.is_ready())
+
+
+@cache
+def _is_the_programs(file: str) -> bool | None:
+    """None if the caller must tell. The ops of runs and checks come by way of graphdbg's files."""
+    if owner_of(file) is not Owner.FRAMEWORK:
+        return True
+    return False if file.startswith(_ADAPTER) and not file.endswith(_ON_THE_WAY) else None
 
 
 def _at(line: Frame) -> str:
@@ -135,5 +155,8 @@ def _at(line: Frame) -> str:
 
 
 def _has_a_nan(value: Array) -> bool:
+    """Most are healthy, which a sum of squares tells soonest."""
+    if value.dtype.char in "fd":
+        return math.isnan(np.vdot(value, value))
     counts = count_non_finite(value)
     return bool(counts and counts.nan)

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from graphdbg.backends.jax import private
-from graphdbg.backends.jax.check.strays import look_for_strays
+from graphdbg.backends.jax.check.strays import look_for_strays, note_loose_results
 from graphdbg.backends.jax.intercept.call import everywhere, has_met_a_fault, name_of
 from graphdbg.backends.jax.intercept.eager_call import EagerCall, LinearizingCall
 from graphdbg.backends.jax.intercept.equation_log import EquationLog
@@ -167,7 +167,10 @@ def _as_a_run_if_it_holds_a_step(function: Any, signed: Any) -> Any:
                 return function(*args, **kwargs)
             mapped = EagerCall(observer, function, args, kwargs, signed)
             mapped.is_a_step = lambda: _thread.nested_steps > before
-            return mapped.observed()
+            made = mapped.observed()
+            if not mapped.is_a_step():
+                note_loose_results(made)
+            return made
         finally:
             (loose.discard if _thread.nested_steps > before else loose.add)(place)
 
@@ -226,8 +229,8 @@ def _patch_eager_steps(undoing: ExitStack) -> None:
     patch(undoing, jax, "jvp", _as_a_run(jax.jvp))
     for owner, name in ((jax, "linearize"), (jax, "vjp"), private.VJP):
         patch(undoing, owner, name, _linearizing(getattr(owner, name)))
-    patch(undoing, jax, "vmap", _mapping(jax.vmap, is_public=True))
-    patch(undoing, *private.VMAP, _mapping(getattr(*private.VMAP), is_public=False))
+    for owner, name in ((jax, "vmap"), (jax.numpy, "vectorize"), private.VMAP):
+        patch(undoing, owner, name, _mapping(getattr(owner, name), (owner, name) != private.VMAP))
     for name in ("fori_loop", "map", "scan", "while_loop"):
         patch(undoing, jax.lax, name, _as_a_run(getattr(jax.lax, name)))
 

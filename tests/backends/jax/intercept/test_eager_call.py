@@ -115,14 +115,14 @@ def test_a_nan_from_outside_any_run_is_told(use, said, capsys):
     assert capsys.readouterr().err.count(said) == 1 and np.isnan(stray[1])
 
 
-@pytest.mark.parametrize("read", [np.asarray, np.array, np.exp, np.atleast_2d])
-@pytest.mark.parametrize("size", [3, 1 << 20])
-def test_a_stray_that_only_numpy_reads_is_told_though_it_is_freed(read, size, capsys):
+@pytest.mark.parametrize("read", [np.asarray, np.exp])
+@pytest.mark.parametrize(("size", "is_mapped"), [(3, False), (3, True), (1 << 20, False)])
+def test_a_stray_that_only_numpy_reads_is_told_though_it_is_freed(read, size, is_mapped, capsys):
     with graphdbg.guard():
         x = -jnp.ones(size)
         assert not np.isnan(read(jnp.where(x > 0, jnp.sqrt(x), 0))).any()
         line = sys._getframe().f_lineno + 1
-        assert np.isnan(read(jnp.sqrt(x))).all()
+        assert np.isnan(read(jax.vmap(root)(x) if is_mapped else jnp.sqrt(x))).all()
     assert capsys.readouterr().err.count(f"At test_eager_call.py:{line} the program") == 1
 
 

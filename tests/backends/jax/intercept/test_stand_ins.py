@@ -118,6 +118,7 @@ FOUND = {
     "vmap of a gradient": lambda _, x: jax.vmap(jax.grad(lambda y: jnp.log(y) ** 2))(x),
     "vmap around a gradient": lambda _, x: jax.vmap(lambda y: jax.jvp(jnp.log, [y], [y]))(x),
     "vmaps around a jit": lambda earlier, x: jax.vmap(jax.vmap(lambda y: earlier(y) + 1))(x[None]),
+    "vectorize": lambda earlier, x: jnp.vectorize(earlier)(x),
     "hessian without jit": lambda _, x: jax.hessian(lambda y: jnp.log(y) ** 2)(x),
     "gradient without jit": lambda _, x: jax.value_and_grad(lambda y: jnp.log(y).sum())(x),
 }
