@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.values import count_non_finite, is_finite
 
 _MOST_NOTED = 4096

@@ -14,15 +14,16 @@ from graphdbg.backends.outcome import Reading, Role, Suspect, Update, suspects_f
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.outline import VariableNames
 from graphdbg.backends.tensorflow.graph.training import is_a_scale
-from graphdbg.backends.tensorflow.intercept.eager.step import EagerStep, arrays_of, tensors_in
-from graphdbg.backends.tensorflow.replay.kernels import (
+from graphdbg.backends.tensorflow.intercept.eager.step import EagerStep, tensors_in
+from graphdbg.backends.tensorflow.tensors import (
+    are_finite,
+    arrays_of,
     faults_among,
-    is_readable,
-    to_array,
+    scalars_among,
     value_of,
 )
 from graphdbg.model.history import GRADIENT_NORM, LOSS
-from graphdbg.model.values import Array, all_finite, is_finite, widened
+from graphdbg.model.values import Array, is_finite, widened
 
 
 class AcrossSteps:
@@ -51,14 +52,12 @@ class EagerCheck:
         updates = list(self._updates()) if not step.trouble.error else []
         is_lost = any(each.is_lost for each in updates)
         if is_lost:
-            gradients = [x for x in self._gradients if not all_finite(arrays_of([x]))]
+            gradients = [x for x in self._gradients if not are_finite([x])]
             self.dead_ends = gradients or step.rejected
-        numbers = ((k, x) for k, x in step.results.items() if x.shape.num_elements() == 1)
-        values = {name: to_array(each) for name, each in numbers if is_readable(each)}
         return Reading(
             suspects=list(self._suspects(is_lost)) if needs.check else (),
             all_finite=needs.check is Level.ALL and self._is_all_finite(),
-            values=values | self._loss_and_norm(is_lost),
+            values=scalars_among(step.results.items()) | self._loss_and_norm(is_lost),
             lacks_watched=bool(needs.watch),
             updates=updates,
             model=step.first_source,
@@ -105,7 +104,7 @@ class EagerCheck:
             for serial, handle in scales.items():
                 yield from self._of_a_scaler(serial, handle)
         elif step.first_scale:
-            yield Update(not all_finite(arrays_of(self._gradients)), step.first_scale)
+            yield Update(not are_finite(self._gradients), step.first_scale)
         elif step.has_differentiated and step.first_source is None and not step.log.written:
             yield from self._of_a_trial()
         elif step.has_differentiated:
@@ -126,21 +125,21 @@ class EagerCheck:
         scale = self.scale = float(before)
         is_decided = serial in log.written or log.has_updated or bool(step.rejected)
         if not is_decided:  # a later step adds these gradients to others, and tests them
-            is_lost = not all_finite(arrays_of(self._gradients))
+            is_lost = not are_finite(self._gradients)
         elif now == scale <= 1 and serial in log.written:
-            is_lost = bool(step.rejected) or not all_finite(arrays_of(self._gradients))
+            is_lost = bool(step.rejected) or not are_finite(self._gradients)
         else:
             is_lost = bool(now < scale)
         yield Update(is_lost, scale, (serial, is_decided))
 
     def _of_the_program(self) -> Update:
-        """It may test with TensorFlow's ops, or where we cannot see it, as in NumPy."""
+        """The update that the program itself made or skipped. Its test may be unseen, in NumPy."""
         step, across = self._step, self._across
         is_lost = bool(step.rejected)
         if step.log.has_updated:
             across.always_updates = across.always_updates is not False
         elif not is_lost:
-            is_bad = not all_finite(arrays_of([*step.losses, *self._gradients]))
+            is_bad = not are_finite([*step.losses, *self._gradients])
             is_lost = is_bad and bool(across.always_updates)
             if not is_bad:
                 across.always_updates = False
@@ -152,13 +151,13 @@ class EagerCheck:
         A test may come only some steps later, as at the end of a Hamiltonian trajectory.
         """
         step, across = self._step, self._across
-        if not step.rejected and all_finite(arrays_of([*step.losses, *self._gradients])):
+        if not step.rejected and are_finite([*step.losses, *self._gradients]):
             across.tests_its_trials, across.has_a_bad_trial = across.has_rejected, False
             across.has_had_a_good_trial = True
             if not across.has_fed_on_a_fault:
                 yield Update(False)
             return
-        is_fed_on = across.has_a_bad_trial and not all_finite(arrays_of(step.sources))
+        is_fed_on = across.has_a_bad_trial and not are_finite(step.sources)
         is_tested = bool(step.rejected or step.hiding)
         across.has_fed_on_a_fault = (across.has_fed_on_a_fault or is_fed_on) and not is_tested
         across.has_a_bad_trial, across.has_rejected = True, across.has_rejected or is_tested

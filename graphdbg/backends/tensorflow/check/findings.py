@@ -29,7 +29,8 @@ class Checklist:
         self.verdicts = {name: good for x in self.tests for name, good in x.verdicts.items()}
         self.limits: dict[str, str] = {}
         """What a guard has to tell the user, by kind."""
-        for node in self.places.unseen[:1]:
+        if self.places.unseen:
+            node = self.places.unseen[0]
             self.limits["unseen decision"] = _UNSEEN.format(node, "A NaN that only this op takes")
         for test in (each for each in self.tests if each.is_blind):
             what = f"The program's test of {test.tested[0]}"
@@ -48,7 +49,7 @@ class Findings:
         """Scaled gradients may be added up in variables, for a later call to test."""
 
     def add_updates(self, checklist: Checklist, call: "GraphCall") -> None:
-        """Once the results and the state have been looked at."""
+        """Notes which updates were made or skipped. The results must have been looked at."""
         for test in (x for x in checklist.tests if not (x.is_a_search and self.results)):
             passes = test.passes(call.values_of) if test.tested else [not self.shows_a_fault]
             updates = list(test.updates(passes, call.earlier, call.variables))

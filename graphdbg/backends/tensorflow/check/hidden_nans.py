@@ -11,7 +11,8 @@ from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.graph.variables import FULL_CHECK_EVERY
-from graphdbg.backends.tensorflow.replay.kernels import Kernels, to_array
+from graphdbg.backends.tensorflow.replay.kernels import Kernels
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.ops import Flow
 from graphdbg.model.ordering import reachable
 from graphdbg.model.values import count_non_finite
@@ -57,10 +58,10 @@ class HidingPlaces:
         self.unseen: list[str] = []
         """The ops that could hide a fault unnoticed."""
         self._weights: dict[str, Lookout] = {}
-        """Those of fused kernels, by variable."""
+        """The lookouts of fused kernels, by variable."""
         self._calls = count()
         results = [name for name in fetch_names if ":" in name]
-        results += [name for each in program if each.role is OpRole.WRITE for name in each.inputs]
+        results += [name for each in program if each.writes for name in each.inputs]
         floats = program.float_tensors.intersection(results)
         self._shown = reachable(floats, lambda name: _float_sources(program, name))
         """The tensors whose faults would reach a result or a variable."""
@@ -76,7 +77,7 @@ class HidingPlaces:
             self._weights |= dict.fromkeys(weights, each)
 
     def _add(self, lookout: Lookout) -> bool:
-        """Of the tensor, or else of those that it is copied from. False if none can be seen."""
+        """Looks at the tensor, or else at those it is copied from. False if none can be seen."""
         program = self._program
         assert lookout.tensor is not None
         if program.by_name[lookout.node].meaning.op.name == "argmax":
@@ -102,7 +103,7 @@ class HidingPlaces:
         values_of: Callable[[str], Sequence[Any]],
         read: Callable[[tuple[str, ...]], Mapping[str, Any]],
     ) -> list[Lookout]:
-        """After one call. Weights are large and seldom change here, so they are read seldom."""
+        """The lookouts that find a fault after a call. Large weights are read only now and then."""
         found = [
             x for x in self.lookouts if not x.tensor or x.finds_a_fault_in(values_of(x.tensor))
         ]
@@ -129,7 +130,7 @@ def _for_the_rule(each: Instruction) -> rule.GraphOp[str]:
 
     The rule then expects that they may hold a fault.
     """
-    sources = [name for body in each.bodies.values() for name in body.results]
+    sources = each.body_results
     takes_a_handle = any(tensor.dtype.name in _HANDLES for tensor in each.op.inputs)
     opens_a_handle = takes_a_handle and each.role is not OpRole.CARRIED
     if (each.role is OpRole.EXTERNAL or opens_a_handle) and not each.meaning.op.decides:

@@ -14,7 +14,7 @@ from graphdbg.backends.tensorflow.check.hidden_nans import IsVisible
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, written_by
 from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.backends.tensorflow.graph.program import Program
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.ordering import reachable
 
 _KEEP_ALL_TRUE = ("All", "Cast", "Identity", "LogicalAnd", "Pack", "Squeeze")
@@ -61,7 +61,7 @@ class UpdateTest:
         earlier: Callable[[], Mapping[str, Any]],
         read: ReadVariables,
     ) -> Iterator[Update]:
-        """Without `passes` the variables must tell."""
+        """The updates behind this test. Without `passes`, the variables show what it decided."""
         owner = self.scale or next(iter(self.witnesses), None)
         if passes is not None and all(passes):
             yield Update(False, owner=owner)

@@ -9,7 +9,7 @@ import numpy as np
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.backends.tensorflow.graph.variables import FULL_CHECK_EVERY, MANY_VARIABLES
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.values import Array, is_finite
 
 _MOST_PACKED_BYTES = 1 << 25

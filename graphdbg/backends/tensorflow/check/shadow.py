@@ -53,8 +53,7 @@ def _part_to_run(program: Program, known: Set[str]) -> list[Instruction]:
             is_overridden = not program.fed.isdisjoint(each.outputs)
             if each.is_compiled or is_late or is_overridden or (has_effects and not _draws(each)):
                 return []
-        if outer.role is OpRole.WRITE:
-            written.update(outer.variables.values())
+        written.update(outer.writes.values())
     return [each for each in program if each in part]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from graphdbg.backends.tensorflow import private
+from graphdbg.model.ordering import grouped
 
 _POOLS = re.compile(r"Collective(Reduce|Gather)(V2)?$")
 
@@ -20,10 +21,7 @@ def from_peers(ops: Sequence[Any]) -> dict[Any, list[Any]]:
     """
     if not any(map(is_collective, ops)):
         return {}
-    by_device: dict[str, list[Any]] = {}
-    for op in ops:
-        if is_collective(op) or _gathers_in_a_branch(op):
-            by_device.setdefault(op.device, []).append(op)
+    by_device = grouped((x.device, x) for x in ops if is_collective(x) or _gathers_in_a_branch(x))
     if len({len(each) for each in by_device.values()}) != 1:
         return {}
     return {

@@ -57,7 +57,6 @@ def describe(program: Program, given_stacks: Mapping[Any, Stack] | None = None) 
             name, op = instruction.forward
             forward = Forward(name, op.type, stack(op))
         carried = instruction.role in (OpRole.CARRIED, OpRole.ELEMENT)
-        is_a_write = instruction.role is OpRole.WRITE
         nodes.append(
             Node(
                 name=instruction.name,
@@ -69,7 +68,7 @@ def describe(program: Program, given_stacks: Mapping[Any, Stack] | None = None) 
                 attrs={} if carried else _attrs(instruction, stack(instruction.op)),
                 stack=stack(instruction.op),
                 forward=forward,
-                writes=tuple(instruction.variables.values()) if is_a_write else (),
+                writes=tuple(instruction.writes.values()),
             )
         )
     return graph_with_sources(nodes, TRANSLATION)
@@ -97,8 +96,7 @@ def _is_own_gradient(stack: Stack) -> bool:
 def _inputs(instruction: Instruction) -> tuple[str, ...]:
     """A handle is named as its variable, whatever ops have passed it on."""
     # A dataset's values are those that its function has made.
-    is_a_scan = instruction.bodies and instruction.type == "ScanDataset"
-    made = instruction.bodies["body"].results if is_a_scan else []
+    made = instruction.body_results if instruction.type == "ScanDataset" else []
     return tuple(
         f"{instruction.variables[position]}:0" if position in instruction.variables else name
         for position, name in enumerate([*instruction.inputs, *made, *instruction.from_peers])

@@ -71,11 +71,8 @@ def _taped_forward(op: Any) -> Any:
     in_scope = [each for each in near if scope in (each.name, each.name.rpartition("/")[0])]
     candidates = [each for each in in_scope if each.inputs]
     # Several ops may take one tensor, but the stack tells whose gradient function made this op.
-    if candidates:
-        callers = {(each.filename, each.name) for each in op.traceback or ()}
-        candidates = [
-            x for x in candidates if private.gradient_function(x) in callers
-        ] or candidates
+    callers = {(each.filename, each.name) for each in op.traceback or ()} if candidates else ()
+    candidates = [x for x in candidates if private.gradient_function(x) in callers] or candidates
     by_name = (each for each in candidates if op.type.startswith(each.type) or each.name == scope)
     uses_result = op.type.endswith("Grad")
     takes_input = (
@@ -100,6 +97,6 @@ def forward_body(name: str, op: Any, key: str) -> tuple[str, Any] | None:
     """The name of a forward loop, branch or call, and the graph of one of its bodies."""
     if (function := op_types.functions_of(op.node_def).get(key)) is None:
         return None
-    count = len(op.inputs) - (op.type in op_types.BRANCHES)
-    graph = private.function_graph(op.graph, function.name, count)
+    arguments = op.inputs[1:] if op.type in op_types.BRANCHES else op.inputs
+    graph = private.function_graph(op.graph, function.name, len(arguments))
     return None if graph is None else (name, graph)

@@ -9,7 +9,7 @@ from typing import Any
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.model.graph import Node, node_of
 from graphdbg.model.ops import Meaning
-from graphdbg.model.ordering import in_dependency_order
+from graphdbg.model.ordering import grouped, in_dependency_order
 
 _LOWERED_BODY = re.compile(r"/(body|cond|then|else|branch\d+)/_\d+(?=/)")
 
@@ -69,16 +69,25 @@ class Instruction:
 
     @property
     def meaning(self) -> Meaning:
-        """Without its attributes, on which only the flow of single elements depends."""
+        """What the op means. Attributes are left out: only single elements' flow needs them."""
         return meaning_of(Node(self.name, self.type, tuple(self.inputs)))
 
     @property
     def is_a_loop(self) -> bool:
         return self.role in (OpRole.LOOP, OpRole.FOLD)
 
+    @property
+    def body_results(self) -> list[str]:
+        return [name for body in self.bodies.values() for name in body.results]
+
+    @property
+    def writes(self) -> dict[int, str]:
+        """The variables that it updates, by input position."""
+        return self.variables if self.role is OpRole.WRITE else {}
+
     def inside(self) -> list["Instruction"]:
         """All that its bodies hold."""
-        return [each for body in self.bodies.values() for each in instructions_in(body.schedule)]
+        return [each for body in self.bodies.values() for each in body.instructions()]
 
 
 @dataclass(eq=False)
@@ -94,13 +103,14 @@ class Body:
     schedule: Schedule
     results: list[str]
 
+    def instructions(self) -> Iterator[Instruction]:
+        """Its instructions, with those of the bodies inside it."""
+        return instructions_in(self.schedule)
+
 
 def grouped_by_loop(instructions: Sequence[Instruction], depth: int) -> Schedule:
     """Gathers each v1 loop's instructions into one item of the schedule."""
-    members: dict[str, list[Instruction]] = {}
-    for instruction in instructions:
-        if len(instruction.frame) > depth:
-            members.setdefault(instruction.frame[depth], []).append(instruction)
+    members = grouped((x.frame[depth], x) for x in instructions if len(x.frame) > depth)
     loops = {frame: V1Loop(grouped_by_loop(each, depth + 1)) for frame, each in members.items()}
     item_of: dict[str, Instruction | V1Loop] = {
         x.name: loops[x.frame[depth]] if len(x.frame) > depth else x for x in instructions
@@ -133,6 +143,5 @@ def instructions_in(schedule: Iterable[Instruction | V1Loop]) -> Iterator[Instru
 
 
 def written_by(schedule: Iterable[Instruction | V1Loop]) -> set[str]:
-    """The variables."""
-    writes = (each for each in instructions_in(schedule) if each.role is OpRole.WRITE)
-    return {name for each in writes for name in each.variables.values()}
+    """The variables that a schedule updates, in its bodies too."""
+    return {name for each in instructions_in(schedule) for name in each.writes.values()}

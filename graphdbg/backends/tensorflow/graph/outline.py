@@ -34,7 +34,7 @@ def named_leaves(name: str, structure: Any) -> list[tuple[str, Any]]:
 
 
 def variable_names(handles: Iterable[Any], known: Iterable[Any]) -> dict[int, str]:
-    """By the id of each handle."""
+    """The variables' names, by the id of each handle."""
     by_id = {id(each): each for each in handles}
     wanted = set(by_id)
     names = _names_among(wanted, known)

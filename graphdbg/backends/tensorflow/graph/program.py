@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, Schedule
 from graphdbg.model.graph import node_of
-from graphdbg.model.ordering import reachable
+from graphdbg.model.ordering import grouped, reachable
 
 
 class Program:
@@ -64,12 +64,7 @@ class Program:
     @cached_property
     def consumers(self) -> dict[str, list[Instruction]]:
         """By tensor. A loop, branch or call consumes the results of its bodies."""
-        found: dict[str, list[Instruction]] = {}
-        for each in self:
-            results = [name for body in each.bodies.values() for name in body.results]
-            for name in [*each.inputs, *results]:
-                found.setdefault(name, []).append(each)
-        return found
+        return grouped((name, x) for x in self for name in (*x.inputs, *x.body_results))
 
     @cached_property
     def float_tensors(self) -> set[str]:
@@ -84,14 +79,14 @@ class Program:
         return [each for name in tensors for each in self.consumers.get(name, ())]
 
     def leading_to(self, ends: Iterable[Instruction]) -> set[Instruction]:
-        """With the ends themselves."""
+        """The ends, and every op that they depend on."""
         return reachable(ends, lambda each: map(self.producer, each.inputs))
 
     def following(self, starts: Iterable[Instruction]) -> set[Instruction]:
-        """With the starts themselves."""
+        """The starts, and every op that depends on them."""
         return reachable(starts, lambda each: self.users_of(each.outputs))
 
     @cached_property
     def in_loops(self) -> set[Instruction]:
-        """Of loops that have bodies, unlike TensorFlow 1's."""
+        """The ops in the bodies of loops. TensorFlow 1's loops have no bodies."""
         return {inner for each in self if each.is_a_loop for inner in each.inside()}

@@ -187,7 +187,7 @@ class _Reader:
             instruction.conditions = frozenset().union(*paths)
         if instruction.type == "Enter":
             instruction.frame += (instruction.op.get_attr("frame_name").decode(),)
-        in_loop = len(instruction.frame) > (instruction.type == "Exit")
+        in_loop = bool(instruction.frame[:-1] if instruction.type == "Exit" else instruction.frame)
         instruction.inner |= in_loop or bool(instruction.conditions) or instruction.type == "Switch"
         instruction.inner |= not instruction.op.graph.is_fetchable(instruction.op)
 

@@ -18,7 +18,7 @@ from graphdbg.backends.tensorflow.graph.plan import Plan
 from graphdbg.model.graph import Frame
 
 
-class Event(NamedTuple):
+class LoggedOp(NamedTuple):
     op: Any
     """Its type, or the function that was called."""
     inputs: Sequence[int]
@@ -53,7 +53,7 @@ def may_write(name: str) -> bool:
 class StepPlan(Plan):
     def __init__(
         self,
-        events: Sequence[Event],
+        events: Sequence[LoggedOp],
         values: Mapping[int, Any],
         arguments: Mapping[str, Any],
         results: Mapping[str, Any],
@@ -103,7 +103,7 @@ class StepPlan(Plan):
         original = self._original_lines.get((place.file, place.line))
         return stacks.frame(*original) if original else place
 
-    def _op(self, event: Event, forward: Any, after: Sequence[Any]) -> Any:
+    def _op(self, event: LoggedOp, forward: Any, after: Sequence[Any]) -> Any:
         outline = self._outline
         stack = tuple(self._original(x) for x in event.stack.stack() if x.function != DISGUISED)
         count = len(outline.fed)

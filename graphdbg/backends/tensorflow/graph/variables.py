@@ -28,8 +28,7 @@ class Variables:
         self.declarations = {each.name: each for each in program if each.role is OpRole.VARIABLE}
         self._dtypes = {name: x.op.get_attr("dtype") for name, x in self.declarations.items()}
         self.has_references = any(each.type != "VarHandleOp" for each in self.declarations.values())
-        writers = (each for each in program if each.role is OpRole.WRITE)
-        self._write_counts = Counter(name for each in writers for name in each.variables.values())
+        self._write_counts = Counter(name for each in program for name in each.writes.values())
         self.written = tuple(self._write_counts)
         self.written_once = {name for name, count in self._write_counts.items() if count == 1}
         self.any_written_twice = len(self.written_once) < len(self.written)
@@ -76,7 +75,7 @@ class Variables:
 
     @cached_property
     def used(self) -> set[str]:
-        """Those whose value from before the call matters to it."""
+        """The variables whose value from before the call matters to it."""
         checks = op_types.INITIALIZED_CHECKS
         return self._fetched | {name for user, _, name in self._uses() if user.type not in checks}
 
@@ -113,7 +112,7 @@ class Variables:
             return set()
 
         def sources(each: Instruction) -> list[Instruction]:
-            names = [*each.inputs, *(x for body in each.bodies.values() for x in body.results)]
+            names = [*each.inputs, *each.body_results]
             return [program.producer(x) for x in names if x not in program.variable_of]
 
         gradients = [each for each in program if each.forward]

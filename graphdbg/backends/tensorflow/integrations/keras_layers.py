@@ -29,7 +29,7 @@ def tracing(graph: Any, layer: keras.Layer) -> Iterator[None]:
 
 
 def layers_of(graph: Any) -> dict[Any, keras.Layer]:
-    """By op."""
+    """The layer that made each op."""
     changes, ops = _changes.get(graph, []), graph.get_operations()
     stretches = pairwise([*changes, (len(ops), None)])
     return {op: layer for (start, layer), (end, _) in stretches if layer for op in ops[start:end]}

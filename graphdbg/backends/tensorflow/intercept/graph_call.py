@@ -12,8 +12,8 @@ from graphdbg.backends.needs import Needs
 from graphdbg.backends.rules.disk_copy import DiskCopy
 from graphdbg.backends.tensorflow.check.findings import Findings
 from graphdbg.backends.tensorflow.replay.kept import KeptValues
-from graphdbg.backends.tensorflow.replay.kernels import is_on_the_host, view_of
 from graphdbg.backends.tensorflow.replay.recipe import TensorFlowRecipe
+from graphdbg.backends.tensorflow.tensors import is_on_the_host, view_of
 from graphdbg.model.values import Array
 
 SayOnce = Callable[[str, str], None]
@@ -46,7 +46,7 @@ class GraphCall(Execution):
         return self
 
     def _set_aside(self, disk: DiskCopy, values: Iterable[tuple[str, Any]]) -> None:
-        """Large weights. The runtime copies any whose value is still held as it is updated."""
+        """Lets go of large weights: the runtime copies any that is held when it is updated."""
         self._disk, self._on_a_device = disk, {}
         for name, value in (each for each in values if each[1] is not None):
             if is_on_the_host(value):
@@ -76,7 +76,7 @@ class GraphCall(Execution):
 
     @abstractmethod
     def values_of(self, name: str) -> Sequence[Any]:
-        """Of a tensor on the checklist: each execution, or one number that is as bad as they."""
+        """Each execution of a tensor on the checklist, or one number that has the same faults."""
 
     @abstractmethod
     def gather(self, has_failed: bool) -> KeptValues: ...

@@ -50,7 +50,7 @@ _adopted: WeakKeyDictionary[Any, StepFinder] = WeakKeyDictionary()
 
 
 def listener(last_resort: StepFinder | None = None) -> StepFinder | None:
-    """The innermost one, if this thread is running the program's own eager code."""
+    """The innermost listener, if this thread is running the program's own eager code."""
     is_heard = thread.listeners or everywhere or last_resort
     if thread.is_busy or not is_heard or not tf.executing_eagerly():
         return None
@@ -85,7 +85,7 @@ def unheard(work: Callable[[], _Result]) -> _Result:
 
 
 def busy(work: Callable[..., _Result], *arguments: Any) -> _Result:
-    """For the debugger's own ops, and a call that is watched as a whole. No tape hears of them."""
+    """Hides ops from the listeners and tapes: our own, and those of a call watched as a whole."""
     was_busy, were_paused = thread.is_busy, private.are_tapes_paused()
     try:
         thread.is_busy = True

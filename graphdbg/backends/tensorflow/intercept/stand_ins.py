@@ -49,7 +49,7 @@ def stand_in_for(target: Any, observer: Observer) -> StandIn:
 
 
 def find_runs(observer: Observer) -> Callable[[], None]:
-    """On every thread, until the function that it returns is called."""
+    """Finds the steps of every thread, until the function that it returns is called."""
     finder, undoing = StepFinder(observer), ExitStack()
     undoing.callback(patches.install())
     undoing.callback(threads.install())
@@ -109,9 +109,10 @@ class _Function(StandIn):
         target = self._graphdbg_target
         if instance is None or not hasattr(type(target), "__get__"):
             return self
-        return _Function(
-            target.__get__(instance, owner), self._graphdbg_observer, self._graphdbg_finder
-        )
+        return self._graphdbg_part(target.__get__(instance, owner))
+
+    def _graphdbg_part(self, function: Any) -> Any:
+        return _Function(function, self._graphdbg_observer, self._graphdbg_finder)
 
 
 class _Model(_Function):
@@ -123,14 +124,8 @@ class _Model(_Function):
             return {key: self._graphdbg_part(each) for key, each in found.items()}
         is_a_run = name in keras.RUNNING_METHODS and isinstance(found, MethodType)
         is_public = not name.startswith("_") and not name.endswith("_function")
-        return (
-            self._graphdbg_part(found)
-            if is_a_run or (is_public and private.is_traced(found))
-            else found
-        )
-
-    def _graphdbg_part(self, function: Any) -> Any:
-        return _Function(function, self._graphdbg_observer, self._graphdbg_finder)
+        is_watched = is_a_run or (is_public and private.is_traced(found))
+        return self._graphdbg_part(found) if is_watched else found
 
     @private.not_converted
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -68,7 +68,7 @@ class StepFinder:
 
     @property
     def step(self) -> EagerStep | None:
-        """This thread's."""
+        """The step that is open on this thread."""
         return self._state.step
 
     def on_function(self, function: Any, arguments: Any, call: Callable[..., Any]) -> Any:
@@ -119,7 +119,7 @@ class StepFinder:
         return self.as_step(name, given, proceed)
 
     def _note_output(self, result: Any) -> None:
-        """Of a call that would be a run of its own, if no step had been left open."""
+        """Gives the open step the result of a call that would otherwise be a run of its own."""
         step, is_a_part = self._found_step, patches.thread.layers or _is_under_a_tape()
         if step is not None and not is_a_part:
             step.outputs.append(result)
@@ -154,7 +154,7 @@ class StepFinder:
             self._abandon(step.call)
 
     def before_gradient(self) -> None:
-        """The tape's own step may have been ended early."""
+        """The step that recorded the tape may have been ended early."""
         self._begin_a_found_step(None)
 
     def on_gradient(self, target: Any, sources: Any, gradients: Any) -> None:
@@ -280,7 +280,7 @@ class StepFinder:
             self._end(None, error)
 
     def say_if_unchecked(self) -> None:
-        """When the watching ends. Only its own thread can end a step."""
+        """Tells of the steps left open when the watching ends. Only its own thread can end one."""
         for thread in self._with_a_step - {threading.current_thread()}:
             self.observer.say_once("left open", _LEFT_OPEN.format(thread.name))
 

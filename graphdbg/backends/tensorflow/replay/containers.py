@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.values import Array
 
 Source = tuple[str, int] | None

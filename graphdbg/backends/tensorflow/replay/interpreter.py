@@ -23,7 +23,7 @@ from graphdbg.backends.tensorflow.graph.instructions import (
 )
 from graphdbg.backends.tensorflow.replay.containers import Source, is_container_op, run_container_op
 from graphdbg.backends.tensorflow.replay.kept import KeptValues
-from graphdbg.backends.tensorflow.replay.kernels import Kernels, to_array
+from graphdbg.backends.tensorflow.replay.kernels import Kernels
 from graphdbg.backends.tensorflow.replay.ledger import (
     DEAD,
     FAILED,
@@ -33,6 +33,7 @@ from graphdbg.backends.tensorflow.replay.ledger import (
     Absent,
     Ledger,
 )
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.run import Missing, RunBuilder
 from graphdbg.model.values import Array
 
@@ -285,7 +286,7 @@ class Replay:
 
     def _goes_on(self, loop: Instruction, number: int) -> bool | None:
         if loop.role is OpRole.FOLD:
-            parts = next(instructions_in(loop.bodies["body"].schedule)).outputs
+            parts = next(loop.bodies["body"].instructions()).outputs
             elements = self._kept.executions.get(parts[0]) if parts else None
             return None if elements is None else number < len(elements)
         self._schedule(loop.bodies["cond"].schedule)
@@ -302,5 +303,5 @@ def _any_absent(values: Sequence[Any]) -> bool:
 
 
 def _truth(condition: Array) -> bool:
-    """As TensorFlow has it: a scalar by its value, anything else by having elements."""
+    """TensorFlow's rule: a scalar is true by its value, anything else by having elements."""
     return bool(condition.size if condition.ndim else condition[()])

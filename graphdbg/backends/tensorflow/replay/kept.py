@@ -53,7 +53,7 @@ class KeptValues:
     """By node, the input pipeline that a feed or an iterator comes from."""
 
     def start_from_updated(self, variables: Iterable[str]) -> None:
-        """For those whose earlier values were let go, since their updates were finite."""
+        """Takes the new values of variables whose old ones were let go after a finite update."""
         updated = {name: self.after[name] for name in variables if name in self.after}
         self.before |= updated
         self.only_after |= updated.keys() & self.plan.variables.written_once

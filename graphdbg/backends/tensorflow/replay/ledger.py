@@ -12,7 +12,7 @@ from graphdbg.backends.rules.reconcile import Agreement, verdict
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole
 from graphdbg.backends.tensorflow.replay.containers import Source
 from graphdbg.backends.tensorflow.replay.kept import KeptValues
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.run import Missing, RunBuilder, TensorRecord
 from graphdbg.model.values import Array, count_non_finite
 
@@ -137,7 +137,7 @@ class Ledger:
         self.builder.note_op(given, range(first, len(self.builder.records)))
 
     def forget_inputs_of(self, instruction: Instruction) -> None:
-        """Those that no later op takes, so that only the builder's budget holds them."""
+        """Drops the inputs that no later op takes, so that only the builder's budget holds them."""
         for name in self._program.last_uses.get(instruction, ()):
             self.values.pop(name, None)
 
@@ -183,14 +183,5 @@ class Ledger:
             dtype, missing = instruction.dtypes[slot], value.reason
         is_wanted_and_held = self._keeps_all and name in self._kept.known
         is_new = not (source or instruction.role in _HELD_ANYWAY or is_wanted_and_held)
-        record = self.builder.add(
-            instruction.name,
-            slot,
-            array,
-            dtype=dtype,
-            is_new=is_new,
-            missing=missing,
-            source=source,
-            variable=variable,
-        )
-        self._latest[name] = record
+        about = {"dtype": dtype, "missing": missing, "source": source, "variable": variable}
+        self._latest[name] = self.builder.add(instruction.name, slot, array, is_new=is_new, **about)

@@ -7,11 +7,11 @@ import tensorflow as tf
 
 import graphdbg
 from graphdbg.backends.rules import disk_copy
+from graphdbg.backends.tensorflow import tensors
 from graphdbg.backends.tensorflow.graph import variables
 from graphdbg.backends.tensorflow.intercept import graph_call
 from graphdbg.backends.tensorflow.intercept.session import fetch_plan
 from graphdbg.backends.tensorflow.intercept.session.runner import Runner
-from graphdbg.backends.tensorflow.replay import kernels
 from tests.backends.tensorflow.support import code, raised
 from tests.support import started
 
@@ -70,14 +70,15 @@ def test_rows_of_a_table_in_keras():
 
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_on_a_gpu_a_healthy_step_fetches_no_weight(is_compiled, monkeypatch, capsys):
-    fetched, to_array = [], kernels.to_array
-    for module in (kernels, graph_call):
+    fetched, to_array = [], tensors.to_array
+    for module in (tensors, graph_call):
         monkeypatch.setattr(module, "is_on_the_host", lambda value: False)
-    monkeypatch.setattr(kernels, "to_array", lambda x: fetched.append(x) or to_array(x))
+    monkeypatch.setattr(tensors, "to_array", lambda x: fetched.append(x) or to_array(x))
     step, _ = training()
     guarded = graphdbg.guard(tf.function(step, jit_compile=True) if is_compiled else step)
     guarded(tf.ones(()))
-    assert not fetched and ("on the GPU" in capsys.readouterr().err) == is_compiled
+    assert all(each.shape == () for each in fetched)
+    assert ("on the GPU" in capsys.readouterr().err) == is_compiled
     assert "tf.sqrt" in code(raised(lambda: guarded(tf.constant(0.0))).details["origin"])
 
 

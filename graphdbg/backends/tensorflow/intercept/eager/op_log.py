@@ -16,10 +16,10 @@ import tensorflow as tf
 from graphdbg.backends.shared.stacks import NotedStack
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph import op_types, variables
-from graphdbg.backends.tensorflow.graph.step_plan import Event, may_write
+from graphdbg.backends.tensorflow.graph.step_plan import LoggedOp, may_write
 from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.private import serial_of
-from graphdbg.backends.tensorflow.replay.kernels import value_of
+from graphdbg.backends.tensorflow.tensors import value_of
 
 SPARE_BYTES = 1 << 25
 """Of tensors that a replay could compute, and that are held to save it the work."""
@@ -36,7 +36,7 @@ class OpLog:
     """Tensors go by their serial numbers."""
 
     def __init__(self, given: Iterable[Any], keeps_all: bool) -> None:
-        self.events: list[Event] = []
+        self.events: list[LoggedOp] = []
         self.values: dict[int, Any] = {serial_of(each): each for each in given}
         self.before: dict[int, Any] = {}
         """The variables' values from before the step, by handle."""
@@ -87,7 +87,7 @@ class OpLog:
             scope = f"gradient_tape/{self.events[forward].name}/"
         title = scope + (name or (op if is_an_op else "call")).rpartition("/")[2]
         stack, layer, replica = NotedStack(frame), patches.thread.layer, private.replica_number()
-        event = Event(op, given, attrs, made, title, stack, layer, forward, replica)
+        event = LoggedOp(op, given, attrs, made, title, stack, layer, forward, replica)
         self.events.append(event)
         if is_an_op and (forward is None or private.is_taping()):
             self._undifferentiated.setdefault(op, []).append(len(self.events) - 1)
@@ -139,7 +139,7 @@ class OpLog:
         return sum(map(private.bytes_of, held)) > variables.MOST_COPIED_BYTES
 
     def spare_the_weights(self) -> None:
-        """Once the gradients are known to be finite."""
+        """Lets go of the weights' earlier values, once the gradients are known to be finite."""
         self._gradient = (None, None)  # its key holds the tensors of its op
         self.spared |= self.before.keys() - self.written.keys()
         self.before = {key: x for key, x in self.before.items() if key not in self.spared}
@@ -151,11 +151,11 @@ class OpLog:
         return not self._made.isdisjoint(map(serial_of, tensors))
 
     def goes_on_with(self, tensors: Iterable[Any]) -> bool:
-        """Whether what is given these belongs to the step, as its update does."""
+        """Whether a call with these inputs belongs to the step, as its update does."""
         return not self.of_the_tape.isdisjoint(map(serial_of, tensors))
 
     def before_function(self, function: Any, arguments: Sequence[Any]) -> None:
-        """What it does to its variables goes unseen, so each may be read and written."""
+        """Takes each of a function's variables as read and written, since its ops go unseen."""
         is_a_writer = may_write(function.name.decode())
         for handle in arguments:
             if kind := private.variable_type(handle):
@@ -185,7 +185,7 @@ class OpLog:
                 return number
         return None
 
-    def tail(self) -> tuple[list[Event], dict[int, Any]]:
+    def tail(self) -> tuple[list[LoggedOp], dict[int, Any]]:
         """The ops after the last update or gradient that use no state, with their values."""
         last = takewhile(
             lambda x: isinstance(x.op, str) and x.forward is None and not x.may_write,
@@ -200,8 +200,8 @@ class OpLog:
         used = {serial for each in events for serial in (*each.inputs, *each.outputs)}
         return events, {serial: self.values[serial] for serial in used & self.values.keys()}
 
-    def put_first(self, events: Sequence[Event], values: dict[int, Any]) -> None:
-        """Once the step is over."""
+    def put_first(self, events: Sequence[LoggedOp], values: dict[int, Any]) -> None:
+        """Puts earlier ops at the start of the log. The step must be over."""
         shift = len(events)
         moved = (
             x if x.forward is None else x._replace(forward=x.forward + shift) for x in self.events

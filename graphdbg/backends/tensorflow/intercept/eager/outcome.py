@@ -9,8 +9,8 @@ from graphdbg.backends.tensorflow.intercept.eager.step import EagerStep, as_feed
 from graphdbg.backends.tensorflow.intercept.graph_call import ENDS_THE_DATA, NOT_ABOUT_VALUES
 from graphdbg.backends.tensorflow.private import handle_of, is_eager_tensor, serial_of
 from graphdbg.backends.tensorflow.replay.kept import KeptValues
-from graphdbg.backends.tensorflow.replay.kernels import to_array
 from graphdbg.backends.tensorflow.replay.recipe import TensorFlowRecipe
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.values import faults_in
 
 _MOST_NAMES = 3

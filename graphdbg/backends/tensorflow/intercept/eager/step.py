@@ -16,13 +16,15 @@ from graphdbg.backends.shared import keras, stacks
 from graphdbg.backends.shared.result_use import result_use
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph.outline import VariableNames, named_leaves, op_name
-from graphdbg.backends.tensorflow.graph.step_plan import Event, StepPlan
+from graphdbg.backends.tensorflow.graph.step_plan import LoggedOp, StepPlan
 from graphdbg.backends.tensorflow.integrations import tf_data
 from graphdbg.backends.tensorflow.intercept import patches
 from graphdbg.backends.tensorflow.intercept.eager.op_log import OpLog
 from graphdbg.backends.tensorflow.ops import meaning_of
 from graphdbg.backends.tensorflow.private import serial_of
-from graphdbg.backends.tensorflow.replay.kernels import (
+from graphdbg.backends.tensorflow.tensors import (
+    are_finite,
+    arrays_of,
     faults_among,
     is_readable,
     to_array,
@@ -31,7 +33,7 @@ from graphdbg.backends.tensorflow.replay.kernels import (
 )
 from graphdbg.model.graph import Node, Owner
 from graphdbg.model.ops import Op
-from graphdbg.model.values import Array, all_finite
+from graphdbg.model.values import Array
 
 _MOST_KEYS = 64
 
@@ -50,16 +52,12 @@ def tensors_in(name: str, structure: Any) -> dict[str, Any]:
     return {name: each for name, each in leaves if private.is_eager_tensor(each)}
 
 
-def arrays_of(tensors: Iterable[Any]) -> Iterable[Array]:
-    return (to_array(x) for x in tensors if private.is_eager_tensor(x) and is_readable(x))
-
-
 def as_feeds(tensors: Mapping[str, Any]) -> dict[str, Array]:
     return {f"{op_name(name)}:0": to_array(x) for name, x in tensors.items() if is_readable(x)}
 
 
 def _is_in_a_loop() -> bool:
-    """Python's own, or a `tf.while_loop`, which runs eagerly as one."""
+    """Whether a Python loop is running, or a `tf.while_loop`, which runs eagerly as one."""
     functions = (each.f_code.co_name for each, _ in traceback.walk_stack(None))
     return result_use().loop is not None or "while_loop" in functions
 
@@ -119,7 +117,7 @@ class EagerStep:
         """The serial number of the first weight that it differentiated by."""
         self.outputs: list[Any] = []
         """Of the functions and layers that were called outside any tape."""
-        self.lead_in: tuple[list[Event], dict[int, Any]] = ([], {})
+        self.lead_in: tuple[list[LoggedOp], dict[int, Any]] = ([], {})
         """What ran just before the step, and may have prepared its data."""
         self.first_scale: float | None = None
         """Of a loss scaler that has no variables yet."""
@@ -197,7 +195,7 @@ class EagerStep:
     def dropped_loss(self) -> Any:
         """The last scalar of a tape that was never differentiated, if it is not finite."""
         scalar = None if self.has_differentiated else self._last_scalar
-        return None if all_finite(arrays_of([scalar])) else scalar
+        return None if are_finite([scalar]) else scalar
 
     def finish(self, result: Any, has_failed: bool) -> None:
         self._take_in_the_lead()
@@ -214,7 +212,7 @@ class EagerStep:
         (events, values), self.lead_in = self.lead_in, ([], {})
         held = self.log.values
         handed = (serial for each in events for serial in each.outputs if serial in held)
-        wanted = {serial for serial in handed if not all_finite(arrays_of([held[serial]]))}
+        wanted = {serial for serial in handed if not are_finite([held[serial]])}
         taken = []
         for each in reversed(events):
             if not wanted.isdisjoint(each.outputs):
@@ -239,7 +237,7 @@ class EagerStep:
 
     @cached_property
     def handles(self) -> dict[int, Any]:
-        """Of the variables, by serial number, in the order of their first use."""
+        """The variables' handles, by serial number, in the order of their first use."""
         held = self.log.values.items()
         return {key: x for key, x in held if x.dtype == tf.resource and private.variable_type(x)}
 
@@ -254,7 +252,7 @@ class EagerStep:
         return ((serial, view_of(each)) for serial, each in self.tensors_of(variables))
 
     def tensors_of(self, variables: Iterable[int]) -> Iterable[tuple[int, Any]]:
-        """By handle, one at a time, since each may be a copy."""
+        """Each variable's value with its handle's number. One at a time, as each may be a copy."""
         for serial in variables:
             handle = self.log.written.get(serial, self.log.values.get(serial))
             kind = private.variable_type(handle)
@@ -263,7 +261,7 @@ class EagerStep:
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
-        """With the batch that the step has used, though it was not passed."""
+        """The call's tensors, and the batch that the step has used without being passed it."""
         used = self.log.values.keys() - map(serial_of, self.call.tensors.values())
         batch = tensors_in("batch", self.batch.tensors)
         return {name: x for name, x in batch.items() if serial_of(x) in used} | self.call.tensors

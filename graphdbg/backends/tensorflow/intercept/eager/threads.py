@@ -21,7 +21,7 @@ _thread = _Thread()
 
 
 def when_done(settle: Callable[[Exception | None], None]) -> None:
-    """It is called on this thread, with the work's error if there is one."""
+    """Has `settle` called when this thread's work ends, with its error if there is one."""
     _thread.settle = settle
 
 

@@ -27,13 +27,15 @@ from graphdbg.backends.tensorflow.intercept.function.instrumented import (
 from graphdbg.backends.tensorflow.intercept.function.plan import FunctionPlan
 from graphdbg.backends.tensorflow.intercept.graph_call import GraphCall, SayOnce
 from graphdbg.backends.tensorflow.replay.kept import READ_AFTER_A_FAILURE, KeptValues
-from graphdbg.backends.tensorflow.replay.kernels import (
+from graphdbg.backends.tensorflow.tensors import (
+    are_finite,
     faults_among,
     is_readable,
+    scalars_among,
     to_array,
     value_of,
 )
-from graphdbg.model.values import Array, all_finite
+from graphdbg.model.values import Array
 
 _CUT_SHORT = (
     "A loop in {} takes more batches or random numbers than the {} MiB that are kept. A fault "
@@ -137,7 +139,6 @@ class FunctionCall(GraphCall):
     def read(self, is_last: bool) -> Reading:
         plan, needs, findings = self._plan, self.needs, self.findings
         results = list(zip(plan.result_names, self._outputs or (), strict=False))
-        numbers = ((k, x) for k, x in results if is_readable(x) and x.shape.num_elements() == 1)
         if needs.check:
             findings.results = faults_among(results)
             if not self._is_state_finite:
@@ -152,7 +153,7 @@ class FunctionCall(GraphCall):
         return Reading(
             suspects=findings.suspects(),
             all_finite=needs.check is Level.ALL and self._is_all_finite(),
-            values={name: to_array(each) for name, each in numbers},
+            values=scalars_among(results),
             lacks_watched=bool(needs.watch),
             updates=findings.updates,
             model=None if weight is None else private.serial_of(weight),
@@ -165,14 +166,14 @@ class FunctionCall(GraphCall):
 
     @property
     def _is_state_finite(self) -> bool:
-        """False may be a false alarm."""
+        """True is certain, but False may be a false alarm."""
         has_probed_all = self._copy and len(self._copy.written) == len(self._plan.written)
         return bool(has_probed_all) and math.isfinite(self._sums[STATE])
 
     def _is_all_finite(self) -> bool:
         if not (self._is_state_finite and math.isfinite(self._sums.get(ALL, math.nan))):
             return False
-        return all_finite(to_array(x) for x in self._inputs().values() if is_readable(x))
+        return are_finite(self._inputs().values())
 
     def gather(self, has_failed: bool) -> KeptValues:
         plan, copy = self._plan, self._copy

@@ -37,7 +37,7 @@ class Editor:
 
     @classmethod
     def taking(cls, dtypes: Sequence[Any], made: list[str]) -> Self:
-        """Of a new function with arguments of these types."""
+        """An editor of a new function with arguments of these types."""
         definition = private.FunctionDef()
         for dtype in map(tf.as_dtype, dtypes):
             definition.signature.input_arg.add(name=unique_name(), type=dtype.as_datatype_enum)
@@ -45,7 +45,7 @@ class Editor:
 
     @classmethod
     def of_ops(cls, ops: Sequence[Any], inputs: Sequence[Any], made: list[str]) -> Self:
-        """Of a new function with some ops of a graph. It leaves out their control inputs."""
+        """An editor of a new function with some ops of a graph, without their control inputs."""
         editor = cls.taking([each.dtype.base_dtype for each in inputs], made)
         names = {each.name: editor.argument(place) for place, each in enumerate(inputs)}
         for op in ops:
@@ -58,7 +58,7 @@ class Editor:
 
     @classmethod
     def compiling(cls, definition: Any, made: list[str]) -> Self:
-        """Of a new function that only calls this one, and has XLA compile it."""
+        """An editor of a new function that only calls this one, and has XLA compile it."""
         signature = definition.signature
         given, results = (
             [x.type for x in xs] for xs in (signature.input_arg, signature.output_arg)
@@ -140,14 +140,14 @@ class Editor:
             self.definition.control_ret[f"graphdbg_{name}"] = name
 
     def delay_results(self) -> None:
-        """Until all that is required has run."""
+        """Makes the results wait for every op that the function must run."""
         waits = list(map(after, self.definition.control_ret.values()))
         for each in self.definition.signature.output_arg:
             result = self.definition.ret[each.name]
             self.definition.ret[each.name] = self.add("Identity", result, *waits, T=each.type)
 
     def give(self, reference: str, dtype: Any) -> None:
-        """As a further result."""
+        """Adds a tensor to the function's results."""
         name = unique_name()
         self.definition.signature.output_arg.add(name=name, type=dtype.as_datatype_enum)
         self.definition.ret[name] = reference

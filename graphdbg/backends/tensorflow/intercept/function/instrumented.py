@@ -47,9 +47,8 @@ def copy_for(plan: FunctionPlan, needs: Needs, arguments: Sequence[Any]) -> "Ins
     if (copy := plan.copies.get(key)) is None:
         program, is_exact = plan.program, needs.exact
         is_plain = not (is_exact or any(each.is_compiled for each in program))
-        screens = (
-            is_plain and plan.constants_are_finite and (needs.check is Level.ALL or is_the_only)
-        )
+        is_screen_wanted = needs.check is Level.ALL or is_the_only
+        screens = is_plain and is_screen_wanted and plan.constants_are_finite
         may_collect = is_plain and needs.keep and not (needs.thorough or is_the_only)
         variant = Variant(
             screens,
@@ -64,7 +63,7 @@ def copy_for(plan: FunctionPlan, needs: Needs, arguments: Sequence[Any]) -> "Ins
         plan.copies[key] = plan.copies[alike] = copy
         if is_the_only and copy.name:
             weakref.finalize(copy, patches.install_for_functions())
-            plan.state.diversion = copy.call_for_results
+            plan.state.copy = copy
     return copy
 
 
@@ -87,10 +86,8 @@ class Instrumented:
         if not plan.can_be_copied:
             self.written, self.spared, self.snapshot, self.kept, sums = [], [], [], [], {}
         verdicts = plan.checklist.verdicts
-        held = in_differentiated_loops(plan.program)
-        capped = {
-            x for each in plan.program.in_loops - held for x in each.outputs
-        } - verdicts.keys()
+        unbounded = plan.program.in_loops - in_differentiated_loops(plan.program)
+        capped = {name for each in unbounded for name in each.outputs} - verdicts.keys()
         self.taps = CappedTaps(
             plan.program,
             [*self.kept, *(f"{name}:0" for name in self.spared)],
@@ -109,9 +106,8 @@ class Instrumented:
         writers: dict[str, list[Any]] = {name: [] for name in self.written}
         for each in (x for x in schedule if isinstance(x, Instruction)):
             for name in written_by([each]) & writers.keys():
-                writers[name].append(
-                    editor.definition.node_def[0] if is_compiled else editor.node_of(each)
-                )
+                node = editor.definition.node_def[0] if is_compiled else editor.node_of(each)
+                writers[name].append(node)
         sums = self.taps.add_to(editor, schedule)
         new_values = {}
         for name, nodes in writers.items():
@@ -125,9 +121,8 @@ class Instrumented:
             is_lazy = any("Dataset" in node.op for node in nodes)
             waits = editor.definition.control_ret.values() if is_lazy else [x.name for x in nodes]
             if not (name in self.spared and _is_by_row(plan, name)):  # its read would be a copy
-                new_values[
-                    editor.add("ReadVariableOp", handle, *map(after, waits), dtype=dtype)
-                ] = dtype
+                read = editor.add("ReadVariableOp", handle, *map(after, waits), dtype=dtype)
+                new_values[read] = dtype
         editor.give(editor.probe_floats(new_values), tf.float32)
         if self.taps.sums:
             editor.give(sums, tf.float32)
@@ -136,10 +131,10 @@ class Instrumented:
     def call(
         self, function: Any, call: Callable[[Any], Sequence[Any]]
     ) -> tuple[Any, Sequence[Any], dict[str, float]]:
-        """Its own results, the snapshot, and the sums. `call` takes what is to be called."""
+        """Gives the function's own results, the snapshot and the sums. `call` calls a function."""
         if not self.name:
             return call(function), (), {STATE: 0.0}
-        count = len(self.snapshot) + 1 + bool(self.taps.sums)
+        count = len(self.snapshot) + (2 if self.taps.sums else 1)
         self._copy = self._copy or private.renamed(function, self.name, count)
         outputs = call(self._copy)
         further = outputs[-count:]
@@ -147,9 +142,6 @@ class Instrumented:
         found = dict(zip(self.taps.sums, sums, strict=True))
         found[STATE] = float(further[len(self.snapshot)]) + found.get(UPDATES, 0)
         return outputs[:-count] or None, further, found
-
-    def call_for_results(self, function: Any, call: Callable[[Any], Sequence[Any]]) -> Any:
-        return self.call(function, call)[0]
 
 
 def _kept(plan: FunctionPlan, variant: Variant) -> list[str]:
@@ -166,13 +158,9 @@ def _kept(plan: FunctionPlan, variant: Variant) -> list[str]:
     sizes = ((name, program.tensor(name).shape.num_elements()) for name in checklist.verdicts)
     small = (name for name, size in sizes if size and size <= _LARGEST_VERDICT)
     in_loops = [name for name in small if program.producer(name) in program.in_loops]
-    names = [
-        *external,
-        *looked_at,
-        *in_loops,
-        *(computed_inside(program) if variant.collects else ()),
-    ]
-    return [name for name in dict.fromkeys(names) if name not in program.fed]
+    collected = computed_inside(program) if variant.collects else []
+    names = dict.fromkeys([*external, *looked_at, *in_loops, *collected])
+    return [name for name in names if name not in program.fed]
 
 
 def _sums(plan: FunctionPlan, variant: Variant, spared: list[str]) -> dict[str, Collection[str]]:
@@ -189,8 +177,8 @@ def _sums(plan: FunctionPlan, variant: Variant, spared: list[str]) -> dict[str, 
 
 def _spared(plan: FunctionPlan, used: Sequence[str]) -> list[str]:
     """The largest weights whose one update can be tapped, until the copies of the rest fit."""
-    writes = (x for x in plan.program if x.role is OpRole.WRITE and x not in plan.program.in_loops)
-    written = {name for each in writes if can_be_tapped(each) for name in each.variables.values()}
+    tappable = (x for x in plan.program if can_be_tapped(x) and x not in plan.program.in_loops)
+    written = {name for each in tappable for name in each.writes.values()}
     return plan.variables.too_large(used, written & plan.variables.written_once)
 
 

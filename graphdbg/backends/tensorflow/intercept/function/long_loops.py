@@ -11,16 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphdbg.backends.tensorflow.graph.instructions import (
-    Instruction,
-    OpRole,
-    instructions_in,
-    written_by,
-)
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, written_by
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.intercept.function.editing import HOST, Editor, after
 from graphdbg.backends.tensorflow.intercept.function.taps import Taps
-from graphdbg.backends.tensorflow.replay.kernels import is_readable, to_array
+from graphdbg.backends.tensorflow.tensors import is_readable, to_array
 
 MOST_KEPT_BYTES = 1 << 26
 """Of the batches and random numbers of one loop in one call."""
@@ -82,13 +77,12 @@ class CappedTaps(Taps):
             probes = [due.on_cell("Read", cell, tf.float32) for cell in self._probed]
             is_finite = due.add("IsFinite", due.probe_floats(values, *probes), T=tf.float32)
             with due.when(is_finite, values) as anew:
-                noted = [
-                    *map(anew.argument, range(len(values))),
-                    anew.on_cell("Read", count, tf.float32),
-                ]
-                start = anew.add(
-                    "OptionalFromValue", *noted, Toutput_types=[*values.values(), tf.float32]
+                noted, dtypes = (
+                    map(anew.argument, range(len(values))),
+                    [*values.values(), tf.float32],
                 )
+                iteration = anew.on_cell("Read", count, tf.float32)
+                start = anew.add("OptionalFromValue", *noted, iteration, Toutput_types=dtypes)
                 anew.on_cell("Assign", self._starts[owner], tf.variant, start)
                 anew.on_cell("Assign", spent, tf.float32, anew.constant(0))
                 self._clear(anew, self._lists.keys() & self._tapped(owner.inside()))
@@ -113,7 +107,7 @@ class CappedTaps(Taps):
         return found
 
     def _trimmed(self, editor: Editor, items: str, value: str, name: str) -> str:
-        """Once the room is full the new item is dropped. So no list ever has a gap."""
+        """Drops each new item once the room is full, so that no list has a gap."""
         if name not in self._spent:
             return items
         dtype, spent = self._dtype_of(name), self.sums[self._spent[name]]
@@ -134,10 +128,10 @@ class CappedTaps(Taps):
 
 
 def _can_restart(program: Program, loop: Instruction) -> bool:
-    """Not if a fault could lie unseen in a carried list, or the condition itself takes values."""
+    """False if a fault could lie unseen in a carried list, or the condition takes values."""
     first = (x.inputs[0] for x in loop.carried.values() if x.dtypes == ["variant"])
     has_lists = any("Optional" not in program.producer(name).type for name in first)
-    asking = instructions_in(loop.bodies["cond"].schedule if "cond" in loop.bodies else ())
+    asking = loop.bodies["cond"].instructions() if "cond" in loop.bodies else ()
     return not has_lists and all(x.role not in (OpRole.EXTERNAL, OpRole.WRITE) for x in asking)
 
 

@@ -20,8 +20,8 @@ class FunctionState:
     is_planned: bool = False
     plan: Any = None
     """None for a function that goes unchecked."""
-    diversion: Callable[[Any, Callable[[Any], Sequence[Any]]], Any] | None = None
-    """Makes an unwatched call through the copy. It takes the function, and a way to call one."""
+    copy: Any = None
+    """The instrumented copy, if that has to make the unwatched calls too."""
 
 
 def state_of(function: Any) -> FunctionState:
@@ -41,11 +41,11 @@ def note_made(function: Any) -> None:
 
 
 def call_unwatched(function: Any, call: Callable[[Any], Sequence[Any]]) -> Any:
-    """From eager code. `call` takes the function or its copy."""
+    """Makes an eager call that is no run. `call` is given the function, or else its copy."""
     if private.traced_graph(function) is None:
         return call(function)
     state = state_of(function)
-    if state.diversion:
-        return state.diversion(function, call)
+    if state.copy:
+        return state.copy.call(function, call)[0]
     state.has_never_run = False
     return call(function)

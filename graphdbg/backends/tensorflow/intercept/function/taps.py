@@ -12,12 +12,7 @@ import tensorflow as tf
 
 from graphdbg.backends.tensorflow import private
 from graphdbg.backends.tensorflow.graph import op_types
-from graphdbg.backends.tensorflow.graph.instructions import (
-    Instruction,
-    OpRole,
-    Schedule,
-    instructions_in,
-)
+from graphdbg.backends.tensorflow.graph.instructions import Instruction, OpRole, Schedule
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.intercept.function.editing import (
     HOST,
@@ -26,7 +21,8 @@ from graphdbg.backends.tensorflow.intercept.function.editing import (
     after,
     unique_name,
 )
-from graphdbg.backends.tensorflow.replay.kernels import to_array, view_of
+from graphdbg.backends.tensorflow.tensors import to_array, view_of
+from graphdbg.model.ordering import grouped
 from graphdbg.model.values import Array
 
 _COMPUTED = (OpRole.PURE, OpRole.READ, OpRole.EXTERNAL, OpRole.ELEMENT)
@@ -55,11 +51,12 @@ class Taps:
         inverted: Set[str] = frozenset(),
         given: Sequence[str] = (),
     ) -> None:
-        """Each names tensors in bodies.
+        """All these arguments name tensors inside bodies.
 
-        Each of `sums` is a group of tensors whose squares are added up; of the `inverted` ones,
-        the false elements are counted. Random numbers that are `given` are not drawn. A variable
-        stands for what is written to it, and is kept only if that is not finite.
+        Each execution of the `kept` ones is stored. Each of `sums` is a group whose squares are
+        added up; of the `inverted` ones, the false elements are counted. Random numbers that are
+        `given` are not drawn. For a variable, what is written to it is summed, and its earlier
+        value is kept only if that is not finite.
         """
         self._program, self._inverted, self._given = program, inverted, given
         self.made: list[str] = []
@@ -67,10 +64,7 @@ class Taps:
         weakref.finalize(self, private.release, self.made, self._handles.values())
         self._lists = {name: self._new_cell(tf.variant) for name in [*kept, *given]}
         self.sums = {key: self._new_cell(tf.float32) for key in sums}
-        self._sums_of: dict[str, list[str]] = {}
-        for key, group in sums.items():
-            for name in group:
-                self._sums_of.setdefault(name, []).append(self.sums[key])
+        self._sums_of = grouped((name, self.sums[key]) for key in sums for name in sums[key])
 
     def _new_cell(self, dtype: Any) -> str:
         cell = unique_name()
@@ -83,15 +77,12 @@ class Taps:
 
     def _dtype_of(self, name: str) -> Any:
         maker = self._program.producer(name)
-        is_a_variable = maker.role is OpRole.VARIABLE
-        return (
-            maker.op.get_attr("dtype")
-            if is_a_variable
-            else tf.as_dtype(self._program.dtype_of(name))
-        )
+        if maker.role is OpRole.VARIABLE:
+            return maker.op.get_attr("dtype")
+        return tf.as_dtype(self._program.dtype_of(name))
 
     def give(self, name: str, values: Sequence[Array]) -> None:
-        """For the next call, which takes them from the end."""
+        """Stores values for the next call, which takes them from the end of the list."""
         stacked = tf.stack(values[::-1]) if values else tf.zeros([0], self._dtype_of(name))
         items = tf.raw_ops.TensorListFromTensor(tensor=stacked, element_shape=-1)
         tf.raw_ops.AssignVariableOp(resource=self._handles[self._lists[name]], value=items)
@@ -139,25 +130,24 @@ class Taps:
 
     def _tap(self, editor: Editor, schedule: Schedule, first: Sequence[str]) -> list[str]:
         """The taps wait for `first`. Returns the nodes that add to the sums."""
-        probes: dict[str, list[str]] = {}
+        probes: list[tuple[str, str]] = []
         last = []
         for each in (x for x in schedule if isinstance(x, Instruction)):
             for name in self._tapped([each]):
                 if name in self._given:
                     self._substitute(editor, each, name)
                 elif name not in each.outputs:
-                    probes.setdefault(self._sums_of[name][0], []).append(
-                        self._keep_if_spoilt(editor, each, name, first)
-                    )
+                    probe = self._keep_if_spoilt(editor, each, name, first)
+                    probes.append((self._sums_of[name][0], probe))
                 else:
                     value = editor.reference(each, each.outputs.index(name))
                     if name in self._lists:
                         self._keep(editor, value, name, first)
                     for cell in self._sums_of.get(name, ()):
-                        probes.setdefault(cell, []).append(self._probe(editor, value, name))
+                        probes.append((cell, self._probe(editor, value, name)))
             if self._tapped(each.inside()):
                 last.append(self._redirect(editor, each, first))
-        for cell, terms in probes.items():
+        for cell, terms in grouped(probes).items():
             total = editor.probe_floats({}, *terms)
             last.append(editor.on_cell("AssignAdd", cell, tf.float32, total, *first))
         return last
@@ -172,7 +162,7 @@ class Taps:
     def _redirect(self, editor: Editor, owner: Instruction, first: Sequence[str]) -> str:
         node = editor.node_of(owner)
         for key, body in owner.bodies.items():
-            if self._tapped(instructions_in(body.schedule)):
+            if self._tapped(body.instructions()):
                 # With no such attribute the op is named as the function, as in the CTC loss.
                 function = op_types.functions_of(node).get(key)
                 holder, field = (node, "op") if function is None else (function, "name")
@@ -189,10 +179,8 @@ class Taps:
         editor.require(node.name)
         # A dataset's function runs only when that dataset is read.
         while "Dataset" in owner.type and owner.dtypes[:1] == ["variant"]:
-            users = (
-                x for x in self._program.users_of(owner.outputs) if x.role is not OpRole.ELEMENT
-            )
-            if (reader := next(users, None)) is None:
+            users = self._program.users_of(owner.outputs)
+            if (reader := next((x for x in users if x.role is not OpRole.ELEMENT), None)) is None:
                 break
             owner, node = reader, editor.node_of(reader)
             editor.require(node.name)
@@ -206,9 +194,8 @@ class Taps:
         cell, dtype = self._lists[name], self._dtype_of(name)
         so_far = editor.on_cell("Read", cell, tf.variant, after(value), *first)
         # A list that the cell still held would be copied whole.
-        editor.on_cell(
-            "Assign", cell, tf.variant, editor.add("OptionalNone", device=HOST), after(so_far)
-        )
+        nothing = editor.add("OptionalNone", device=HOST)
+        editor.on_cell("Assign", cell, tf.variant, nothing, after(so_far))
         given = (so_far, value, editor.last())
         longer = editor.add("TensorListPushBack", *given, device=HOST, element_dtype=dtype)
         editor.on_cell("Assign", cell, tf.variant, self._trimmed(editor, longer, value, name))
@@ -243,6 +230,5 @@ class Taps:
 
 
 def _written(instruction: Instruction) -> dict[int, str]:
-    """The variables' tensors, by input position."""
-    is_a_write = instruction.role is OpRole.WRITE
-    return {k: f"{name}:0" for k, name in instruction.variables.items()} if is_a_write else {}
+    """The tensors that stand for the variables which it updates, by input position."""
+    return {k: f"{name}:0" for k, name in instruction.writes.items()}

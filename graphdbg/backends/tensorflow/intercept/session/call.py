@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from graphdbg.backends.tensorflow.intercept.session.fetch_plan import FetchPlan,
 from graphdbg.backends.tensorflow.intercept.session.runner import FlatCall, Prepared, Runner
 from graphdbg.backends.tensorflow.replay.interpreter import Replay
 from graphdbg.backends.tensorflow.replay.kept import READ_AFTER_A_FAILURE, KeptValues
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.graph import node_of
 from graphdbg.model.values import Array, NonFinite, all_finite, faults_in
 
@@ -46,7 +47,7 @@ class SessionCall(GraphCall):
     _snapshot: Snapshot | None = None
     _snapshot_for: FetchPlan | None = None
     _trace: Any = None
-    _results: Sequence[Any] = ()
+    results: Mapping[str, Array] = MappingProxyType({})
     _further: Sequence[Any] = ()
     """The values of `FetchPlan.fetched`."""
     _unchecked: tuple[str, ...] = ()
@@ -124,7 +125,8 @@ class SessionCall(GraphCall):
 
     def finish(self, result: Any) -> None:
         needs, fetching, findings = self.needs, self._fetching, self.findings
-        self._results = result
+        pairs = zip(self._flat.fetches, result, strict=True)
+        self.results = {tensor.name: to_array(value) for tensor, value in pairs}
         if needs.check:
             findings.results = faults_in(self.results)
         if fetching is None or not needs.may_ask_for_the_run:
@@ -151,7 +153,7 @@ class SessionCall(GraphCall):
         if may_wait and not findings.state and (self._unchecked or schedule.leaves_some):
             # The program may refill its arrays, or change those that it got, before the reading.
             self._flat.values = list(map(np.array, self._flat.values))
-            self._results = [x.copy() if isinstance(x, np.ndarray) else x for x in self._results]
+            self.results = {name: value.copy() for name, value in self.results.items()}
             vars(self).pop("_known", None)
             self._runner.waiting[threading.get_ident()], self.ready = self, False
 
@@ -177,8 +179,7 @@ class SessionCall(GraphCall):
             schedule = fetching.plan.schedule
             findings.state = self._faults_of(schedule.written if is_last else self._unchecked)
         self.ready = True
-        pairs = zip(self._flat.fetches, self._results, strict=True)
-        values = {tensor.name: to_array(x) for tensor, x in pairs if getattr(x, "size", 0) == 1}
+        values = {name: value for name, value in self.results.items() if value.size == 1}
         return Reading(
             suspects=findings.suspects(),
             all_finite=self.needs.check is Level.ALL and self._is_all_finite,
@@ -216,25 +217,20 @@ class SessionCall(GraphCall):
     def values_of(self, name: str) -> Sequence[Any]:
         return [self._known[name]]
 
-    @property
-    def results(self) -> dict[str, Array]:
-        pairs = zip(self._flat.fetches, self._results, strict=False)
-        return {tensor.name: to_array(value) for tensor, value in pairs}
-
     @cached_property
     def _known(self) -> dict[str, Array]:
         """The fetched and the fed tensors."""
         names = self._fetching.fetched if self._fetching else ()
         further = dict(zip(names, map(to_array, self._further), strict=False))
-        return self.results | further | dict(self.feeds())
+        return {**self.results, **further, **self.feeds()}
 
     def _faults_of(self, variables: tuple[str, ...]) -> dict[str, NonFinite]:
         values = self._runner.read(self._plan, variables)
-        return faults_in({name: x for name, x in values.items() if x is not None})
+        return faults_in({name: x for name, x in values.items() if x is not None}) if values else {}
 
     @cached_property
     def _row_faults(self) -> dict[str, NonFinite]:
-        """Of the rows that the call updated in large tables."""
+        """The faults in the rows that the call updated in large tables."""
         fetching, found = self._fetching, dict[str, NonFinite]()
         if fetching and not fetching.shows_tensors:
             for each in fetching.plan.schedule.lookups:

@@ -3,6 +3,7 @@
 Such tensors cannot be fetched, but TensorFlow's debug watches write them to files.
 """
 
+import copy
 import itertools
 import os
 import re
@@ -19,7 +20,7 @@ from graphdbg.backends.tensorflow.graph import op_types
 from graphdbg.backends.tensorflow.graph.instructions import Instruction, instruction_for
 from graphdbg.backends.tensorflow.graph.program import Program
 from graphdbg.backends.tensorflow.graph.training import in_differentiated_loops
-from graphdbg.backends.tensorflow.replay.kernels import to_array
+from graphdbg.backends.tensorflow.tensors import to_array
 from graphdbg.model.values import Array
 from graphdbg.temporary import temporary_folder
 
@@ -56,13 +57,14 @@ class MemoryFolder:
         weakref.finalize(self, _remove, self.path, self.depths).atexit = False
 
     def files(self) -> list[str]:
-        """With some folders among them."""
+        """The paths of what the watches have written, some of which are folders."""
         return _entries(self.path, self.depths | _NOTES)
 
     def make_room(self) -> bool:
         """TensorFlow's notes are removed only now and then, since each search takes time."""
         is_a_sweep = next(self._clearings) % _RUNS_PER_SWEEP == 0
-        for path in self.files() if is_a_sweep else _entries(self.path, self.depths):
+        paths = self.files() if is_a_sweep else _entries(self.path, self.depths)
+        for path in paths:
             tf.io.gfile.remove(path)
         # A watch crashes the process if it finds no folder at all above its file.
         tf.io.gfile.makedirs(self.path)
@@ -70,7 +72,7 @@ class MemoryFolder:
 
 
 def _entries(folder: str, depths: Iterable[int]) -> list[str]:
-    """By pattern, since this file system loses `while` from a listing that has `while_1`."""
+    """Lists by pattern, since this file system loses `while` from a listing with `while_1`."""
     return [path for depth in depths for path in tf.io.gfile.glob(folder + "/*" * depth)]
 
 
@@ -99,7 +101,7 @@ class DebugWatches:
         except OSError:
             return
         # Bodies get their runtime names only when lowered. A watch makes the runtime list them.
-        prepare(self._watching(tf.compat.v1.RunOptions(), [("", 0)]))
+        prepare(self._watching(None, [("", 0)]))
         graphs = (x for x in self._folder.files() if "_tfdbg_graph_" in os.path.basename(x))
         nodes = (tf.compat.v1.GraphDef.FromString(_event(x).graph_def).node for x in graphs)
         by_runtime_name = {instruction.runtime_name: instruction for instruction in logged}
@@ -120,12 +122,10 @@ class DebugWatches:
             return False
 
     def added_to(self, options: Any) -> Any:
-        merged = tf.compat.v1.RunOptions()
-        if options is not None:
-            merged.CopyFrom(options)
-        return self._watching(merged, self._names)
+        return self._watching(options, self._names)
 
     def _watching(self, options: Any, outputs: Iterable[tuple[str, int]]) -> Any:
+        options = copy.deepcopy(options) or tf.compat.v1.RunOptions()
         # Or TensorFlow would fail the run in which the process's watches have written 100 GB.
         options.debug_options.reset_disk_byte_usage = True
         for node_name, slot in outputs:

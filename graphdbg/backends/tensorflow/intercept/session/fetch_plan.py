@@ -54,10 +54,10 @@ class FetchPlan:
         keeps_all = is_thorough or variables.are_all_small
         kept = variables.used if keeps_all else variables.needed_to_replay
         kept = kept if is_replayable else set()
-        self.read_before = tuple(x for x in variables.written if x in kept | self.watched_variables)
-        self.read_later = tuple(
-            x for x in variables.declarations if x in kept - {*self.read_before}
-        )
+        wanted_before = kept | self.watched_variables
+        self.read_before = tuple(x for x in variables.written if x in wanted_before)
+        unread = kept.difference(self.read_before)
+        self.read_later = tuple(x for x in variables.declarations if x in unread)
         """Those that the call leaves as they are."""
         self.packed = () if self.shows_tensors else plan.schedule.packed
         self.logged = _logged(program, is_thorough) if is_replayable else []

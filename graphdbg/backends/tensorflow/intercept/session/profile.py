@@ -1,5 +1,6 @@
 """The time of each op, from the runtime's own trace."""
 
+import copy
 import re
 from typing import Any
 
@@ -14,9 +15,7 @@ _PLUMBING = ("_SOURCE", "_SINK", "_arg_", "_retval_")
 
 
 def tracing(options: Any) -> Any:
-    merged = tf.compat.v1.RunOptions()
-    if options is not None:
-        merged.CopyFrom(options)
+    merged = copy.deepcopy(options) or tf.compat.v1.RunOptions()
     merged.trace_level = merged.FULL_TRACE
     return merged
 

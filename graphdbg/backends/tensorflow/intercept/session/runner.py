@@ -82,9 +82,10 @@ class Runner:
 
         def through_run(values: Sequence[Any], run_metadata: Any = None) -> list[Any]:
             feeds = dict(zip(fed, values, strict=True))
-            return [
-                *private.run_public(session, (fetched, targets), feeds, options, run_metadata)[0]
-            ]
+            values, _ = private.run_public(
+                session, (fetched, targets), feeds, options, run_metadata
+            )
+            return list(values)
 
         return through_run  # slower; it also raises in the bare session's words
 
