@@ -20,7 +20,7 @@ from graphdbg.backends.onnx.graph.source import ModelSource
 from graphdbg.backends.onnx.replay.interpreter import Interpreter, Visitor
 from graphdbg.backends.onnx.replay.options import CallOptions
 from graphdbg.backends.onnx.replay.overrides import Overrides
-from graphdbg.backends.onnx.replay.segment import Plan
+from graphdbg.backends.onnx.replay.segment import Query
 from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.backends.outcome import Role, Suspect
 from graphdbg.backends.rules.disk_copy import DiskCopy
@@ -63,8 +63,8 @@ class Lookouts:
         }
         self._portions = portions_of(model, mapped)
         cuts = self._portions.keys()
-        plan = Plan(tensors, summed=tensors, replaced=mapped, cuts=cuts, settings=settings)
-        self._interpreter = Interpreter(session, model, plan)
+        query = Query(tensors, summed=tensors, replaced=mapped, cuts=cuts, settings=settings)
+        self._interpreter = Interpreter(session, model, query)
         self._in_weights = _Faults({})
         for tensor in tensors & outline.initializers.keys():
             weight = mapped[tensor] if tensor in mapped else self._interpreter.weight(tensor, None)
@@ -105,17 +105,15 @@ def lookouts_in(model: Model, results: Sequence[str]) -> list[Lookout[str]]:
     found = lookouts(list(_ops_of(model)), tensors, element_of, lambda tensor: False)
     # With no float result any op may hide a NaN, and a look at the feeds costs little.
     if all(element_of(each) != "float" for each in tensors):
-        feeds = model.outline.top.inputs.values()
-        found += [
-            Lookout(x, f"{x}:0", Hidden.NAN) for x in feeds if element_of(f"{x}:0") == "float"
-        ]
+        feeds = (x for x in model.outline.top.inputs.values() if element_of(f"{x}:0") == "float")
+        found += [Lookout(each, f"{each}:0", Hidden.NAN) for each in feeds]
     return found
 
 
 def _ops_of(model: Model) -> Iterator[GraphOp[str]]:
-    graph, blocks = model.outline.graph, list(model.outline.top.blocks())
-    instructions = {each.name: each for block in blocks for each in block.instructions}
-    literals = {name for block in blocks for name in _finite_literals(block)}
+    graph, top = model.outline.graph, model.outline.top
+    instructions = {each.name: each for each in top.all_instructions()}
+    literals = {name for block in top.blocks() for name in _finite_literals(block)}
     carried: dict[str, str] = {}
     for each in instructions.values():
         if len(each.bodies) == 1:
@@ -124,12 +122,11 @@ def _ops_of(model: Model) -> Iterator[GraphOp[str]]:
             # A Loop's body is given its iteration first, and a Scan's its slices last.
             carried |= zip(inputs[:-scanned] if scanned else inputs[1:], outputs, strict=False)
     for name, node in graph.nodes.items():
-        made = instructions[name].outputs if name in instructions else [(f"{name}:0", "")]
         yield GraphOp(
             name,
             graph.meaning(name),
             node.inputs,
-            [tensor for tensor, _ in made],
+            list(instructions[name].outputs) if name in instructions else [f"{name}:0"],
             is_always_finite=name in literals or node.op_type.startswith("Random"),
             also_reads=[carried[name]] if name in carried else [],
         )
@@ -146,11 +143,8 @@ def _finite_literals(block: Block) -> Iterator[str]:
             yield name
         elif tensor.data_location != TensorProto.EXTERNAL:
             is_small = math.prod(tensor.dims) <= _LARGEST_LITERAL
-            if (
-                is_small
-                and tensor.data_type != TensorProto.STRING
-                and is_finite(numpy_helper.to_array(tensor))
-            ):
+            is_numeric = tensor.data_type != TensorProto.STRING
+            if is_small and is_numeric and is_finite(numpy_helper.to_array(tensor)):
                 yield name
 
 

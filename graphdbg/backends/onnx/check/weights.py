@@ -30,9 +30,9 @@ def mapped_weights(
 
     `shared` has the values that the program's options put in place of the model's, by ONNX name.
     """
-    mapped, blocks = {}, model.outline.top.blocks()
-    for node, weight in (item for block in blocks for item in block.weights.items()):
-        if not weight or math.prod(weight.dims) <= _LARGEST_INITIALIZER:
+    mapped = {}
+    for node, weight in model.outline.top.all_weights().items():
+        if math.prod(weight.dims) <= _LARGEST_INITIALIZER:
             continue
         tensor, element = f"{node}:0", element_name(weight.data_type)
         if weight.name in shared:
@@ -54,8 +54,7 @@ def portions_of(model: Model, mapped: Mapping[str, Any]) -> dict[str, list[Array
     arrays = {tensor: each for tensor, each in mapped.items() if isinstance(each, np.ndarray)}
     limit = max(_MAPPED_BYTES, sum(each.nbytes for each in arrays.values()) // _MOST_PORTIONS)
     portions, read = {}, []
-    blocks = model.outline.top.blocks()
-    for instruction in (x for block in blocks for x in block.instructions if not x.bodies):
+    for instruction in (x for x in model.outline.top.all_instructions() if not x.bodies):
         read += [arrays[tensor] for tensor in instruction.reads if tensor in arrays]
         if sum(each.nbytes for each in read) > limit:
             portions[instruction.name], read = read, []

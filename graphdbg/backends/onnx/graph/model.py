@@ -41,10 +41,8 @@ class Model:
 
     @cached_property
     def weights(self) -> dict[str, Array]:
-        """By node. Large external ones are left out, unless they may be to blame."""
-        blocks = self.outline.top.blocks()
-        tensors = [item for block in blocks for item in block.weights.items() if item[1]]
-        kept, room = {}, _KEPT_EXTERNAL_BYTES
+        """The weights by node, without large external ones unless they may be to blame."""
+        tensors, kept, room = self.outline.top.all_weights().items(), {}, _KEPT_EXTERNAL_BYTES
         for name, tensor in sorted(tensors, key=lambda item: math.prod(item[1].dims)):
             if not _is_external(tensor):
                 kept[name] = onnx.numpy_helper.to_array(tensor)

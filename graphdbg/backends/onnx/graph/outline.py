@@ -32,15 +32,15 @@ class Instruction:
     bodies: list["Block"] = field(default_factory=list)
 
     @cached_property
-    def outputs(self) -> list[tuple[str, str]]:
-        """Each tensor's name, with its ONNX name."""
-        return [(f"{self.name}:{k}", each) for k, each in enumerate(self.proto.output) if each]
+    def outputs(self) -> dict[str, str]:
+        """The ONNX name of each tensor that it makes."""
+        return {f"{self.name}:{k}": each for k, each in enumerate(self.proto.output) if each}
 
     def inner_tensors(self) -> Iterator[str]:
         """The inputs, the weights and the results of the nodes in its bodies."""
         for block in (each for body in self.bodies for each in body.blocks()):
             yield from (f"{name}:0" for name in (*block.inputs.values(), *block.weights))
-            yield from (tensor for each in block.instructions for tensor, _ in each.outputs)
+            yield from (tensor for each in block.instructions for tensor in each.outputs)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = (each for each in self.proto.attribute if each.name == name)
@@ -56,6 +56,14 @@ class Block:
     """Initializers, by node name."""
     instructions: list[Instruction] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+
+    def all_instructions(self) -> Iterator[Instruction]:
+        """Its instructions, and those in their bodies."""
+        return (each for block in self.blocks() for each in block.instructions)
+
+    def all_weights(self) -> dict[str, Any]:
+        """Its dense weights, and those in its instructions' bodies."""
+        return {k: x for block in self.blocks() for k, x in block.weights.items() if x}
 
     def blocks(self) -> Iterator["Block"]:
         yield self
@@ -148,12 +156,12 @@ class Outline:
             operands.append(operands.pop(0))
         reads = [visible[each] for each in _read_by(node) if each in visible]
         instruction = Instruction(name, node, operands, reads, is_batched)
-        for key in _BODIES.get(node.op_type, ()) if not domain else ():
+        body_keys = () if domain else _BODIES.get(node.op_type, ())
+        for key in body_keys:
             inner = f"{name}/" if key == "body" else f"{name}/{key.removesuffix('_branch')}/"
-            instruction.bodies.append(
-                self._block(instruction.attribute(key), inner, visible, node, instruction.inputs)
-            )
-        visible.update({value: tensor for tensor, value in instruction.outputs})
+            body = self._block(instruction.attribute(key), inner, visible, node, instruction.inputs)
+            instruction.bodies.append(body)
+        visible.update({value: tensor for tensor, value in instruction.outputs.items()})
         self.names.update(instruction.outputs)
         metadata = {each.key: each.value for each in getattr(node, "metadata_props", ())}
         given = {each.name: _attribute(each) for each in node.attribute}

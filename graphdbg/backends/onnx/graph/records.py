@@ -49,13 +49,12 @@ class Records(Visitor):
         self._finished[instruction.name] = instruction
         places = (self.latest[each].order for each in instruction.inputs if each in self.latest)
         given = {order: self.builder.values[order] for order in places}
-        self.builder.note_op(given, [self.latest[x].order for x, _ in instruction.outputs])
+        self.builder.note_op(given, [self.latest[x].order for x in instruction.outputs])
 
     def mark_what_did_not_run(self) -> None:
         bodies = (body for each in self._finished.values() for body in each.bodies)
-        blocks = (block for body in bodies for block in body.blocks())
-        for instruction in (each for block in blocks for each in block.instructions):
-            for tensor, _ in instruction.outputs:
+        for instruction in (each for body in bodies for each in body.all_instructions()):
+            for tensor in instruction.outputs:
                 if tensor not in self.latest:
                     self._record(tensor, None, missing=Missing.UNTAKEN)
 

@@ -18,14 +18,25 @@ from graphdbg.backends.onnx.replay.options import CallOptions
 from graphdbg.backends.onnx.replay.recipe import OnnxRecipe
 from graphdbg.backends.onnx.values import arrays_in, joined, readable
 from graphdbg.backends.outcome import Reading, Role, Suspect, suspects_from
-from graphdbg.model.run import Failure
 from graphdbg.model.values import Array, faults_in
 
 _NOT_ABOUT_VALUES = ("Failed to allocate memory", "bad_alloc", "out of memory")
 _UNREADABLE = "The output {} is not checked, since Python cannot read a {} where it lies."
 
 
-class SessionCall:
+@cache
+def _threads_of(process: int) -> ThreadPoolExecutor:
+    """A forked process has lost its parent's."""
+    return ThreadPoolExecutor(thread_name_prefix="graphdbg-screen")
+
+
+class SessionCall(Execution):
+    """A model has no state, so the feeds are all that a replay needs."""
+
+    _screening: Future[bool] | None = None
+    _all_finite = False
+    _suspects: Sequence[Suspect] = ()
+
     def __init__(
         self,
         watched: WatchedSession,
@@ -34,15 +45,14 @@ class SessionCall:
         feeds: Any,
         options: CallOptions,
     ) -> None:
-        self.watched, self.options = watched, options
+        self.watched, self.run_bare, self.options = watched, run_bare, options
         self.arguments = (names, feeds)
-        self._run_bare = run_bare
-
-    def run_bare(self) -> Any:
-        return self._run_bare()
+        self.results: dict[str, Any] = {}
+        """The program's own, by ONNX name."""
 
     def execution(self, needs: Needs) -> Execution:
-        return _Execution(self, needs)
+        self.needs = needs
+        return self
 
     def fetch_names(self) -> Sequence[str]:
         names = self.arguments[0]
@@ -75,11 +85,45 @@ class SessionCall:
             return {f"{name}:0": each for name, each in inputs if isinstance(each, np.ndarray)}
         return {}
 
-    def outputs(self, result: Any) -> Sequence[Any]:
-        return list(result)
+    def prepare(self) -> None:
+        if self.needs.check is Level.ALL:
+            # Beside the program's run, whose idle threads spin and would slow a later one.
+            screen = self.watched.twin.is_all_finite
+            self._screening = _threads_of(os.getpid()).submit(screen, self.arrays(), self.options)
 
-    def keep_inputs(self) -> None:
-        """Copies those that the call would overwrite."""
+    def run(self) -> Any:
+        return self.run_bare()
+
+    def finish(self, result: Any) -> None:
+        watched, pairs = self.watched, zip(self.fetch_names(), result, strict=True)
+        results = self.results = {k: readable(x, watched.output_types[k]) for k, x in pairs}
+        if not self.needs.check:
+            return
+        for name, kind in watched.output_types.items():
+            if results.get(name, ()) is None and kind.startswith("tensor") and "float" in kind:
+                watched.say_once("unreadable", _UNREADABLE.format(name, kind))
+        arrays = {name: joined(arrays_in(x)) for name, x in results.items() if arrays_in(x)}
+        self._suspects = suspects_from(faults_in(arrays), Role.RESULT)
+        self._all_finite = bool(self._screening and self._screening.result() and not self._suspects)
+        if self._suspects or self._all_finite:
+            return
+        if lookouts := watched.lookouts(tuple(results)):
+            self._suspects = lookouts.suspects(self.arrays(), self.options)
+
+    def read(self, is_last: bool) -> Reading:
+        values = {name: x for name, x in self.results.items() if getattr(x, "size", 0) == 1}
+        return Reading(
+            self._suspects, self._all_finite, values, lacks_watched=bool(self.needs.watch)
+        )
+
+    def recipe(self, error: Exception | None) -> OnnxRecipe:
+        if error is not None and self._screening:  # it reads the program's buffers until it ends
+            self._screening.exception()
+        return OnnxRecipe(self, error)
+
+    def can_replay(self, error: Exception) -> bool:
+        is_short_of_memory = any(sign in str(error) for sign in _NOT_ABOUT_VALUES)
+        return super().can_replay(error) and not is_short_of_memory
 
 
 class BoundCall(SessionCall):
@@ -96,76 +140,11 @@ class BoundCall(SessionCall):
     def given(self) -> Mapping[str, Any]:
         return self._kept or binding.bound_feeds(self._bound, self.watched.input_types)
 
-    def outputs(self, result: Any) -> Sequence[Any]:
-        self._bound.synchronize_outputs()  # the call's options may have left a device at work
-        return list(self._bound.get_outputs())
-
-    def keep_inputs(self) -> None:
+    def prepare(self) -> None:
         if binding.overwrites_an_input(self._bound):
             self._kept = self.inputs
-
-
-@cache
-def _threads_of(process: int) -> ThreadPoolExecutor:
-    """A forked process has lost its parent's."""
-    return ThreadPoolExecutor(thread_name_prefix="graphdbg-screen")
-
-
-class _Execution(Execution):
-    """A model has no state, so the feeds are all that a replay needs."""
-
-    def __init__(self, call: SessionCall, needs: Needs) -> None:
-        self._call, self._needs = call, needs
-        self._recipe = OnnxRecipe(call, needs)
-        self._screening: Future[bool] | None = None
-        self._all_finite = False
-        self._suspects: list[Suspect] = []
-
-    def prepare(self) -> None:
-        call = self._call
-        call.keep_inputs()
-        if self._needs.check is Level.ALL:
-            # Beside the program's run, whose idle threads spin and would slow a later one.
-            screen = call.watched.twin.is_all_finite
-            self._screening = _threads_of(os.getpid()).submit(screen, call.arrays(), call.options)
-
-    def run(self) -> Any:
-        return self._call.run_bare()
+        super().prepare()
 
     def finish(self, result: Any) -> None:
-        call, needs = self._call, self._needs
-        pairs = zip(call.fetch_names(), call.outputs(result), strict=True)
-        results = {name: readable(value, call.watched.output_types[name]) for name, value in pairs}
-        self._recipe.results = results
-        if not needs.check:
-            return
-        for name, kind in call.watched.output_types.items():
-            if results.get(name, ()) is None and kind.startswith("tensor") and "float" in kind:
-                call.watched.say_once("unreadable", _UNREADABLE.format(name, kind))
-        arrays = {name: joined(arrays_in(x)) for name, x in results.items() if arrays_in(x)}
-        self._suspects = suspects_from(faults_in(arrays), Role.RESULT)
-        self._all_finite = bool(self._screening and self._screening.result() and not self._suspects)
-        if self._suspects or self._all_finite:
-            return
-        if lookouts := call.watched.lookouts(tuple(results)):
-            self._suspects = lookouts.suspects(call.arrays(), call.options)
-
-    def read(self, is_last: bool) -> Reading:
-        results = self._recipe.results.items()
-        return Reading(
-            self._suspects,
-            self._all_finite,
-            {name: each for name, each in results if getattr(each, "size", 0) == 1},
-            lacks_watched=bool(self._needs.watch),
-        )
-
-    def recipe(self, error: Exception | None) -> OnnxRecipe:
-        if error is not None:
-            self._recipe.failure = Failure(type(error).__name__, str(error).strip(), None)
-            if self._screening:  # it reads the program's buffers until it ends
-                self._screening.exception()
-        return self._recipe
-
-    def can_replay(self, error: Exception) -> bool:
-        is_short_of_memory = any(sign in str(error) for sign in _NOT_ABOUT_VALUES)
-        return super().can_replay(error) and not is_short_of_memory
+        self._bound.synchronize_outputs()  # the call's options may have left a device at work
+        super().finish(self._bound.get_outputs())

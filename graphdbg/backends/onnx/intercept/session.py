@@ -4,14 +4,13 @@ import os
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from graphdbg.backends.onnx import private
 from graphdbg.backends.onnx.graph.source import ModelSource
-from graphdbg.backends.onnx.replay.options import CPU, WEIGHTS_FOLDER
+from graphdbg.backends.onnx.replay.options import CPU, WEIGHTS_FOLDER, entry_of
 from graphdbg.model.errors import GraphdbgError
 
 if TYPE_CHECKING:  # these need the onnx package, which a program need not have
@@ -111,6 +110,4 @@ class WatchedSession:
     def _weights_folder(self) -> str:
         if self._source.path:
             return os.path.dirname(self._source.path)
-        with suppress(RuntimeError):  # raised if the entry is not set
-            return str(self.session.get_session_options().get_session_config_entry(WEIGHTS_FOLDER))
-        return ""
+        return entry_of(self.session.get_session_options(), WEIGHTS_FOLDER)

@@ -15,7 +15,7 @@ import numpy as np
 
 from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.graph.outline import Block, Instruction
-from graphdbg.backends.onnx.replay.segment import Plan, Segment, UnloadableError
+from graphdbg.backends.onnx.replay.segment import Query, Segment, UnloadableError
 from graphdbg.backends.onnx.values import readable
 
 _NODE_IN_ERROR = re.compile(r"Name:'(.*?)' Status Message")
@@ -59,8 +59,8 @@ class _Part(NamedTuple):
 
 
 class Interpreter:
-    def __init__(self, original: Any, model: Model, plan: Plan) -> None:
-        self.original, self.model, self.plan = original, model, plan
+    def __init__(self, original: Any, model: Model, query: Query) -> None:
+        self.original, self.model, self.query = original, model, query
         self.parts: dict[Block, list[_Part]] = {}
         self._weights: dict[str, Segment] = {}
         self._split(model.outline.top, set())
@@ -70,27 +70,27 @@ class Interpreter:
         _Pass(self, options, visitor).run(feeds)
 
     def segment(self, instructions: Sequence[Instruction], live: Set[str]) -> Segment:
-        made = {tensor for each in instructions for tensor, _ in each.outputs}
-        return Segment(self.original, self.model, self.plan, instructions, made & live)
+        made = {tensor for each in instructions for tensor in each.outputs}
+        return Segment(self.original, self.model, self.query, instructions, made & live)
 
     def weight(self, tensor: str, options: Any) -> Any:
-        """From the runtime, since the program's options may override it."""
+        """A weight as the runtime has it, since the program's options may override the file's."""
         if tensor not in self._weights:
-            self._weights[tensor] = Segment(self.original, self.model, self.plan, [], {tensor})
+            self._weights[tensor] = Segment(self.original, self.model, self.query, [], {tensor})
         return self._weights[tensor].run({}, options)[0][tensor]
 
     def _split(self, block: Block, live: set[str]) -> None:
         """Goes backwards, to learn which values are needed and for how long."""
-        plan = self.plan
+        query = self.query
         groups: list[tuple[list[Instruction], bool, Set[str]]] = []
         for each in reversed(block.instructions):
-            made = [tensor for tensor, _ in each.outputs]
+            made = list(each.outputs)
             inner = list(each.inner_tensors())
-            if not any(x in live or plan.wants(x) for x in (*made, *inner)):
+            if not any(x in live or query.wants(x) for x in (*made, *inner)):
                 continue
-            is_replaced = any(x in plan.replaced for x in (*inner, *each.reads))
-            is_opened = any(map(plan.wants, inner)) or (is_replaced and bool(each.bodies))
-            is_last = each.name in plan.cuts or any(x in plan.replaced for x in made)
+            is_replaced = any(x in query.replaced for x in (*inner, *each.reads))
+            is_opened = any(map(query.wants, inner)) or (is_replaced and bool(each.bodies))
+            is_last = each.name in query.cuts or any(x in query.replaced for x in made)
             if is_opened or is_last or not groups or groups[-1][1]:
                 groups.append(([], is_opened, frozenset(live)))
             groups[-1][0].append(each)
@@ -107,18 +107,18 @@ class Interpreter:
 class _Pass:
     def __init__(self, interpreter: Interpreter, options: Any, visitor: Visitor) -> None:
         self._interpreter, self._options, self._visitor = interpreter, options, visitor
-        self._plan, self._outline = interpreter.plan, interpreter.model.outline
+        self._query, self._outline = interpreter.query, interpreter.model.outline
         self._values: dict[str, Any] = {}
 
     def run(self, feeds: Mapping[str, Any]) -> None:
         fed = {self._outline.graph.aliases[name]: each for name, each in feeds.items()}
-        self._values = {**self._plan.replaced, **fed}
+        self._values = {**self._query.replaced, **fed}
         for name in self._outline.top.inputs.values():
             self._visitor.add(f"{name}:0", self._values.get(f"{name}:0"))
         self._visitor.enter(self._outline.top)
         for part in self._interpreter.parts[self._outline.top]:
             self._part(part)
-            for tensor in self._values.keys() - part.live - self._plan.replaced.keys():
+            for tensor in self._values.keys() - part.live - self._query.replaced.keys():
                 del self._values[tensor]
 
     def _part(self, part: _Part) -> None:
@@ -144,7 +144,7 @@ class _Pass:
             self._show_what_ran(segment.instructions, error)
             raise
         for instruction in segment.instructions:
-            for tensor, _ in instruction.outputs:
+            for tensor in instruction.outputs:
                 if tensor in whole:
                     self._set(tensor, _Passed(whole[tensor]))
                 elif tensor in reduced:
@@ -162,9 +162,9 @@ class _Pass:
         self._visitor.failed_node = names[-1] if names else None
 
     def _set(self, tensor: str, passed: _Passed) -> None:
-        value = self._values[tensor] = self._plan.replaced.get(tensor, passed.value)
-        if self._plan.wants(tensor):
-            shown = np.int64(np.size(value)) if tensor in self._plan.sized else value
+        value = self._values[tensor] = self._query.replaced.get(tensor, passed.value)
+        if self._query.wants(tensor):
+            shown = np.int64(np.size(value)) if tensor in self._query.sized else value
             self._visitor.add(tensor, shown, passed.sources)
 
     def _get(self, tensor: str) -> _Passed:

@@ -90,10 +90,14 @@ def session_like(
 
 def configure(options: Any, key: str, value: str) -> None:
     """An entry cannot be removed, but these are read only as a session is made."""
+    if entry_of(options, key) != value:  # setting it twice logs a warning
+        options.add_session_config_entry(key, value)
+
+
+def entry_of(options: Any, key: str) -> str:
     with suppress(RuntimeError):  # raised if the entry is not set
-        if options.get_session_config_entry(key) == value:
-            return  # setting it twice logs a warning
-    options.add_session_config_entry(key, value)
+        return str(options.get_session_config_entry(key))
+    return ""
 
 
 def providers_like(
@@ -103,9 +107,8 @@ def providers_like(
 
     The CPU is always listed, but must not be asked for where falling back on it is forbidden.
     """
-    with suppress(RuntimeError):  # raised if the entry is not set
-        if options.get_session_config_entry("session.disable_cpu_ep_fallback") == "1":
-            names = [each for each in names if each != "CPUExecutionProvider"] or names
+    if entry_of(options, "session.disable_cpu_ep_fallback") == "1":
+        names = [each for each in names if each not in CPU] or names
     return {
         name: {key: x for key, x in given.get(name, {}).items() if not _LEFT_OUT.match(key)}
         for name in names
@@ -116,7 +119,9 @@ def entries_only(given: Any) -> Any:
     """New RunOptions, with no adapters. Entries cannot be listed, so the known ones are copied."""
     options = onnxruntime.RunOptions()
     options.log_severity_level = _FATAL_ONLY
-    for key in _RUN_ENTRIES if given else ():
+    if given is None:
+        return options
+    for key in _RUN_ENTRIES:
         with suppress(RuntimeError):  # raised if the entry is not set
             options.add_run_config_entry(key, given.get_run_config_entry(key))
     return options

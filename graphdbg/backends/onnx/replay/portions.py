@@ -11,7 +11,7 @@ from typing import Any
 
 from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.replay.interpreter import Interpreter, Visitor
-from graphdbg.backends.onnx.replay.segment import Plan
+from graphdbg.backends.onnx.replay.segment import Query
 from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.backends.rules import budget
 
@@ -36,15 +36,14 @@ class Portions:
             return frozenset()
         top, sizes = self._model.outline.top.instructions, _Sizes()
         plain = (x for x in top if not x.bodies and "Sequence" not in x.proto.op_type)
-        tensors = frozenset(tensor for each in plain for tensor, _ in each.outputs)
+        tensors = frozenset(tensor for each in plain for tensor in each.outputs)
+        query = Query(wanted=tensors, sized=tensors)
         with suppress(Exception):  # the capture will tell of it
-            Interpreter(self._original, self._model, Plan(tensors, tensors)).run(
-                feeds, options, sizes
-            )
+            Interpreter(self._original, self._model, query).run(feeds, options, sizes)
         limit = budget.room(keeps_all=True) / 2  # the run keeps values too
         cuts, filled = set(), 0
         for each in top:
-            made = (int(sizes.latest.get(tensor, 0)) for tensor, _ in each.outputs)
+            made = (int(sizes.latest.get(tensor, 0)) for tensor in each.outputs)
             filled += _BYTES_PER_ELEMENT * sum(made)
             if filled >= limit:
                 cuts.add(each.name)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from graphdbg.backends.execution import Trouble
-from graphdbg.backends.needs import Needs
 from graphdbg.backends.onnx.replay.passes import advice_on_passes
 from graphdbg.backends.onnx.values import arrays_in, difference
 from graphdbg.backends.outcome import Replaced, one_value_each
@@ -21,16 +20,14 @@ _TIMED = "The times are from a second session, with graph optimization off."
 
 
 class OnnxRecipe:
-    def __init__(self, call: "SessionCall", needs: Needs) -> None:
-        self._call, self._needs = call, needs
-        self.results: dict[str, Any] = {}
-        """The program's own, by ONNX name."""
-        self.failure: Failure | None = None
+    def __init__(self, call: "SessionCall", error: Exception | None) -> None:
+        self._call, self._needs, self._results = call, call.needs, call.results
+        self._failure = Failure(type(error).__name__, str(error).strip(), None) if error else None
         self._run: Run | None = None
 
     def run(self, thorough: bool) -> Run:
         if self._run is None:
-            is_timed = self._needs.timings and self.failure is None
+            is_timed = self._needs.timings and self._failure is None
             self._run = self._timed() if is_timed else self._captured({})
         return self._run
 
@@ -50,14 +47,14 @@ class OnnxRecipe:
         records = twin.capture(call.inputs, call.options, replaced, keeps_all)
         if replaced:
             return build_run(twin.model, records, call.fetch_names(), {})
-        made = {x: records.results.get(twin.model.outline.graph.aliases[x]) for x in self.results}
-        parted = {name: x for name, x in made.items() if difference(self.results[name], x)}
-        if twin.is_untried and self.results:
+        made = {x: records.results.get(twin.model.outline.graph.aliases[x]) for x in self._results}
+        parted = {name: x for name, x in made.items() if difference(self._results[name], x)}
+        if twin.is_untried and self._results:
             twin.is_untried = False
             if parted:  # wrong weights could hide a fault, and then no run would be shown
                 warnings.warn(f"graphdbg: {DOUBTFUL}", RuntimeWarning, stacklevel=1)
-        run = build_run(twin.model, records, call.fetch_names(), self.results)
-        run = with_failure(run, self.failure)
+        run = build_run(twin.model, records, call.fetch_names(), self._results)
+        run = with_failure(run, self._failure)
         advice = self._advice_on_passes(parted) if parted and not twin.model.random else ""
         return replace(run, notes=tuple(filter(None, [*run.notes, advice, *watched.notes])))
 
@@ -72,7 +69,7 @@ class OnnxRecipe:
             made = watched.twin.results(list(plain), call.given(), call.options, level, disabled)
             return any(map(difference, made, plain.values()))
 
-        are_finite = all_finite(x for each in self.results.values() for x in arrays_in(each))
+        are_finite = all_finite(x for each in self._results.values() for x in arrays_in(each))
         key = (tuple(plain), are_finite)
         if key not in watched.advice:
             watched.advice[key] = ""

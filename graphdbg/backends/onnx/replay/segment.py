@@ -20,7 +20,7 @@ _FEW_NODES = 16
 
 
 @dataclass(frozen=True)
-class Plan:
+class Query:
     """What is asked of the model."""
 
     wanted: Set[str] | None = None
@@ -50,19 +50,19 @@ class Segment:
         self,
         original: Any,
         model: Model,
-        plan: Plan,
+        query: Query,
         instructions: Sequence[Instruction],
         passed_on: Set[str],
     ) -> None:
         """`passed_on` has the tensors that must come out whole. One may be a weight."""
         self.instructions = instructions
-        self._original, self._model, self._plan = original, model, plan
+        self._original, self._model, self._query = original, model, query
         names = model.outline.names
-        made = {tensor for each in instructions for tensor, _ in each.outputs}
+        made = {tensor for each in instructions for tensor in each.outputs}
         read = {tensor for each in instructions for tensor in each.reads} | passed_on
         self._inputs = {names[tensor]: tensor for tensor in sorted(read - made)}
-        wanted = set(filter(plan.wants, made))
-        self._reduced = {x: f"graphdbg.{x}" for x in wanted & (plan.sized | plan.summed)}
+        wanted = set(filter(query.wants, made))
+        self._reduced = {x: f"graphdbg.{x}" for x in wanted & (query.sized | query.summed)}
         self._whole = {x: names[x] for x in (wanted - self._reduced.keys()) | passed_on}
         self._session: Any = None
 
@@ -87,7 +87,7 @@ class Segment:
         )
 
     def _open(self, feeds: Mapping[str, Any]) -> None:
-        model, settings = self._model, dict(self._plan.settings)
+        model, settings = self._model, dict(self._query.settings)
         if model.has_bodies and len(self.instructions) < _FEW_NODES:
             settings["intra_op_num_threads"] = 1  # there may be hundreds, each with its threads
         proto = onnx.ModelProto(
@@ -111,14 +111,14 @@ class Segment:
     def _add_inputs(self, graph: Any, feeds: Mapping[str, Any]) -> None:
         outline = self._model.outline
         for name, tensor in self._inputs.items():
-            weight = None if tensor in self._plan.replaced else outline.initializers.get(tensor)
+            weight = None if tensor in self._query.replaced else outline.initializers.get(tensor)
             if isinstance(weight, TensorProto):
                 graph.initializer.append(weight)
             elif weight is not None:
                 graph.sparse_initializer.append(weight)
             stated = outline.types.get(tensor)
             is_no_tensor = stated is not None and not stated.HasField("tensor_type")
-            if is_no_tensor or (tensor in outline.feeds and tensor not in self._plan.replaced):
+            if is_no_tensor or (tensor in outline.feeds and tensor not in self._query.replaced):
                 graph.input.add(name=name, type=stated)
             elif weight is None:  # a loop may change the shape that was stated
                 graph.input.add(name=name, type=_type_of(feeds[name]))
@@ -126,7 +126,7 @@ class Segment:
     def _add_nodes(self, graph: Any) -> None:
         for instruction in self.instructions:
             graph.node.append(instruction.proto)
-            for tensor, name in instruction.outputs:
+            for tensor, name in instruction.outputs.items():
                 if tensor in self._reduced:
                     graph.node.extend(self._reduction(tensor, name))
         for name in (*self._whole.values(), *self._reduced.values()):
@@ -134,14 +134,14 @@ class Segment:
 
     def _reduction(self, tensor: str, name: str) -> list[Any]:
         result = self._reduced[tensor]
-        if tensor in self._plan.sized:
+        if tensor in self._query.sized:
             return [helper.make_node("Size", [name], [result])]
         cast = helper.make_node("Cast", [name], [f"{result}.float"], to=TensorProto.FLOAT)
         return [cast, helper.make_node("ReduceL1", cast.output, [result], keepdims=0)]
 
 
 def _type_of(value: Any) -> Any:
-    """Of a tensor or a sequence, with no shape."""
+    """The ONNX type of a tensor or a sequence, with no shape."""
     if isinstance(value, list):
         return helper.make_sequence_type_proto(_type_of(value[0]))
     if isinstance(value, np.ndarray):

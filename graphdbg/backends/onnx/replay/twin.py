@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphdbg.backends.onnx.check.screening import Screen
+from graphdbg.backends.onnx.check.screening import Screener
 from graphdbg.backends.onnx.graph.model import Model
 from graphdbg.backends.onnx.graph.records import Records
 from graphdbg.backends.onnx.replay.buffers import LOST
@@ -17,7 +17,7 @@ from graphdbg.backends.onnx.replay.interpreter import Interpreter
 from graphdbg.backends.onnx.replay.options import CallOptions, run_with, session_like
 from graphdbg.backends.onnx.replay.overrides import Overrides
 from graphdbg.backends.onnx.replay.portions import Portions
-from graphdbg.backends.onnx.replay.segment import Plan, UnloadableError, feedable
+from graphdbg.backends.onnx.replay.segment import Query, UnloadableError, feedable
 from graphdbg.backends.onnx.values import arrays_in, readable
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import node_of
@@ -29,7 +29,7 @@ class Twin:
     def __init__(self, session: Any, model: Model) -> None:
         self.model = model
         self._original = session
-        self._whole = Interpreter(session, model, Plan())
+        self._whole = Interpreter(session, model, Query())
         self._overrides = Overrides(session, model)
         self._portions = Portions(session, model)
         self._is_lost = bool(model.copies and model.copies.are_lost)
@@ -37,8 +37,8 @@ class Twin:
         """Its weights are copies of buffers that may have been freed, and no run has told yet."""
 
     @cached_property
-    def _screen(self) -> Screen:
-        return Screen(self._original, self.model)
+    def _screen(self) -> Screener:
+        return Screener(self._original, self.model)
 
     def is_all_finite(self, feeds: Mapping[str, Any], call: CallOptions) -> bool:
         """Quicker than a capture, but False may be a false alarm."""
@@ -90,13 +90,13 @@ class Twin:
         self, feeds: Mapping[str, Any], options: Any, replaced: Mapping[str, Array]
     ) -> Interpreter:
         if self._is_lost:
-            return Interpreter(self._original, self.model, Plan(wanted=frozenset()))
+            return Interpreter(self._original, self.model, Query(wanted=frozenset()))
         cuts = self._portions.cuts(feeds, options)
         if not (cuts or replaced):
             return self._whole
         # An arena would keep each portion's memory.
-        plan = Plan(replaced=replaced, cuts=cuts, settings={"enable_cpu_mem_arena": False})
-        return Interpreter(self._original, self.model, plan)
+        query = Query(replaced=replaced, cuts=cuts, settings={"enable_cpu_mem_arena": False})
+        return Interpreter(self._original, self.model, query)
 
     def _kept(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Copies, by tensor. As with a file's, large external ones are kept only if to blame."""
