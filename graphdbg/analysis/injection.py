@@ -45,18 +45,10 @@ class Injection:
 
 
 def inject(
-    run: Run,
-    replay: Replay,
-    name: str,
-    new_value: Callable[[TensorRecord], object],
-    before: Run | None = None,
+    run: Run, replay: Replay, name: str, new_value: Callable[[TensorRecord], object]
 ) -> Injection:
-    """`new_value` is asked for each execution of the tensor, and is broadcast and cast to fit.
-
-    A series of experiments on one run can pass each the `before` of the first, to save a replay.
-    """
-    records = run.executions(name)
-    first = records[0]
+    """`new_value` is asked for each execution of the tensor, and is broadcast and cast to fit."""
+    first = run.executions(name)[0]
     if first.variable:
         raise GraphdbgError(
             f"{first.tensor_name} is an update's result. Inject one of its inputs, or "
@@ -64,8 +56,7 @@ def inject(
         )
     run.value(first)  # raises if there is none
     values = [_fitted(new_value(each), each) for each in run.executions(first.tensor_name)]
-    before = before or replay({})
-    after = replay({first.tensor_name: values})
+    before, after = replay({}), replay({first.tensor_name: values})
     after.number = run.number
     return Injection(run, first.tensor_name, before, after)
 

@@ -16,7 +16,7 @@ from graphdbg.model.values import Magnitude
 
 
 @dataclass
-class Module:
+class ModuleHealth:
     """Its weights and flags include those of the modules in it."""
 
     scope: str
@@ -28,7 +28,7 @@ class Module:
     """The largest element in its output, or in that of a module inside it."""
     weights: list[Weight] = field(default_factory=list)
     flags: list[HealthFlag] = field(default_factory=list)
-    children: list["Module"] = field(default_factory=list)
+    children: list["ModuleHealth"] = field(default_factory=list)
 
     @property
     def weight_norm(self) -> float | None:
@@ -51,7 +51,7 @@ class Health:
         findings = Report(diagnose(run)).findings if findings is None else findings
         forward = forward_pass(run.graph)
         self._order = {name: k for k, name in enumerate(run.graph.nodes)}
-        self.modules = {"": Module("", 0)}
+        self.modules = {"": ModuleHealth("", 0)}
         """By scope. The empty one is the whole run."""
         weights = weights_of(run, set(forward))
         outputs = {scope: run.by_name[name][-1] for scope, name in run.module_outputs.items()}
@@ -90,12 +90,12 @@ class Health:
         for module in self.modules.values():
             module.children.sort(key=lambda each: each.place)
 
-    def _around(self, scope: str, node: str, moves: bool = True) -> Iterator[Module]:
+    def _around(self, scope: str, node: str, moves: bool = True) -> Iterator[ModuleHealth]:
         """The module of that scope, and then each around it. They are made if need be."""
         place, inner = self._order[node], None
         for each in (*enclosing(scope), ""):
             is_new = each not in self.modules
-            module = self.modules.setdefault(each, Module(each, place))
+            module = self.modules.setdefault(each, ModuleHealth(each, place))
             module.place = min(module.place, place) if moves else module.place
             module.children += [inner] if inner else []
             inner = module if is_new else None

@@ -4,9 +4,9 @@ from graphdbg.analysis.dumps import writers_in
 from graphdbg.analysis.nan.caught import Cost, caught_fault
 from graphdbg.analysis.nan.diagnosis import diagnose
 from graphdbg.analysis.nan.report import Report
-from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
-from graphdbg.commands.state.context import Context, tensor_names
+from graphdbg.commands.shell.command import Arguments, Command
+from graphdbg.commands.shell.flags import number_flag, tensor_operand
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import DumpError
 from graphdbg.model.history import History
 from graphdbg.model.run import TensorRecord
@@ -53,18 +53,7 @@ WHY = Command(
     "why",
     "Name the node that made the run's NaN or infinity, and the cause; or explain a spike.",
     _why,
-    [
-        Operand(
-            "tensor", "Start from this tensor, not from the results.", "?", candidates=tensor_names
-        )
-    ],
-    [
-        Flag(
-            "-n --number",
-            "Which execution; by default the first bad one.",
-            "K",
-            syntax.whole_number,
-        )
-    ],
+    [tensor_operand("Start from this tensor, not from the results.", "?")],
+    [number_flag("-n --number", "Which execution; by default the first bad one.", "K")],
     ["why", "why g_loss/Neg"],
 )

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from graphdbg.analysis.health.flags import HealthFlag
-from graphdbg.analysis.health.tree import Health, Module
+from graphdbg.analysis.health.tree import Health, ModuleHealth
 from graphdbg.commands.handlers.explaining import report_on
 from graphdbg.commands.shell.command import Arguments, Command, Operand
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.model.modules import dotted, enclosing
 from graphdbg.model.notes import ONE_MICRO_BATCH
+from graphdbg.model.ordering import grouped
 from graphdbg.model.run import Run
 from graphdbg.model.values import largest_finite
 from graphdbg.text.page import Line, Page, Span, fitting, joined, line, warning_lines
@@ -56,7 +57,9 @@ def _room(largest: float | None) -> Cell:
     return f"{room:.2g}x" if room < 10 else f"{room:.0f}x" if room < 1000 else ">999x"
 
 
-def _rows(module: Module, depth: int, indent: int = 0) -> Iterator[tuple[Module, int, bool]]:
+def _rows(
+    module: ModuleHealth, depth: int, indent: int = 0
+) -> Iterator[tuple[ModuleHealth, int, bool]]:
     """The modules down to a depth, each with its indent and whether it is folded."""
     for child in module.children:
         yield child, indent, bool(child.children) and depth == 1
@@ -64,7 +67,7 @@ def _rows(module: Module, depth: int, indent: int = 0) -> Iterator[tuple[Module,
             yield from _rows(child, depth - 1, indent + 1)
 
 
-def _shown(top: Module) -> list[tuple[Module, int, bool]]:
+def _shown(top: ModuleHealth) -> list[tuple[ModuleHealth, int, bool]]:
     """The rows to show: as deep as fits, and always below the outermost wrappers."""
     depth, rows = 1, list(_rows(top, 1))
     while len(deeper := list(_rows(top, depth + 1))) > len(rows):
@@ -74,7 +77,7 @@ def _shown(top: Module) -> list[tuple[Module, int, bool]]:
     return rows
 
 
-def _cells(module: Module, indent: int, is_folded: bool) -> list[Cell]:
+def _cells(module: ModuleHealth, indent: int, is_folded: bool) -> list[Cell]:
     label, found = module.scope.rpartition("/")[2], module.activation
     if module.children:
         name = _opening(module.scope, f"{label} +" if is_folded else label)
@@ -96,9 +99,7 @@ def _cells(module: Module, indent: int, is_folded: bool) -> list[Cell]:
 
 def _flag_lines(flags: Sequence[HealthFlag]) -> list[Line]:
     """One cause often shows in many modules, so each kind gets its share of the lines."""
-    by_word: dict[str, list[HealthFlag]] = {}
-    for each in flags:
-        by_word.setdefault(each.code.value, []).append(each)
+    by_word = grouped((each.code.value, each) for each in flags)
     lines: list[Line] = []
     for word, alike in by_word.items():
         shown = alike[: max(_MOST_FLAGS // len(by_word), 1)]
@@ -148,18 +149,15 @@ def _has_text(cell: Cell) -> bool:
     return bool(cell.text if isinstance(cell, Span) else cell)
 
 
+def _module_names(context: Context) -> list[str]:
+    return list(map(dotted, context.run.module_outputs))
+
+
 HEALTH = Command(
     "health",
     "Show how each module is doing, and flag the dead, the saturated and the stuck.",
     _health,
-    [
-        Operand(
-            "module",
-            "The module to open.",
-            "?",
-            candidates=lambda context: list(map(dotted, context.run.module_outputs)),
-        )
-    ],
+    [Operand("module", "The module to open.", "?", candidates=_module_names)],
     examples=["health", "health model.layers.7"],
     details="RMS and Zeros are of a module's output. Weight and Gradient are 2-norms. Update "
     "is the norm of the change over that of the weights. The room is how many times the largest "

@@ -7,8 +7,9 @@ from graphdbg.analysis.injection import Injection, inject
 from graphdbg.analysis.nan.report import Report
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Operand
+from graphdbg.commands.shell.flags import tensor_operand
 from graphdbg.commands.shell.references import evaluate
-from graphdbg.commands.state.context import Context, tensor_names
+from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.stop import Reason
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.run import Run, TensorRecord
@@ -99,7 +100,7 @@ INJECT = Command(
     "Replay the run with one tensor replaced, and show what changes.",
     _inject,
     [
-        Operand("tensor", "The tensor to replace.", candidates=tensor_names),
+        tensor_operand("The tensor to replace."),
         Operand("expression", "Its new value, written as for eval.", free_text=True),
     ],
     examples=["inject Discrim/add_2 1 / (1 + np.exp(-`Discrim/add_2`))"],

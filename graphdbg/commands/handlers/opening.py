@@ -55,9 +55,8 @@ def _error_page(run: Run, error: Failure, is_live: bool, fit: int | None) -> Pag
     if node:
         lines += [[], *labelled("Node", [line(node_link(node.name), f" ({node.op_type})")])]
         lines += labelled("Line", [quoted_line(run.graph, node)])
-        for each in small_table(
-            INPUT_COLUMNS, input_rows(run, node), fit and fit - len("Input   ")
-        ):
+        room = fit and fit - len("Input   ")
+        for each in small_table(INPUT_COLUMNS, input_rows(run, node), room):
             lines += labelled("Input", [each])
     lines += [[], line(command("why"), " looks for the cause in the values.")]
     lines.append(line(command("lt"), " lists what was computed before the error."))

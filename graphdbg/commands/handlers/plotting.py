@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.flags import choice_flag, number_flag, tensor_operand
 from graphdbg.commands.shell.references import sliced_tensor
 from graphdbg.commands.shell.series import loop_records, over_iterations, series_for, spans_runs
 from graphdbg.commands.state.context import Context, tensor_names
@@ -143,32 +144,20 @@ def _size(text: str) -> int:
 
 
 _HEIGHT = Flag("--height", "In rows.", "N", _size, 13)
-_NUMBER = Flag("-n --number", "Which execution of a tensor in a loop.", "K", syntax.whole_number)
+_NUMBER = number_flag("-n --number", "Which execution of a tensor in a loop.", "K")
+_TAGS = "A tag, a pattern of tags, or a tensor of the dump's runs."
 _SLICED = "A tensor, then a slice if you like."
 
 PLOT = Command(
     "plot",
     "Draw values over runs, or over a loop's iterations.",
     _plot,
-    [
-        Operand(
-            "tag",
-            "A tag, a pattern of tags, or a tensor of the dump's runs.",
-            "+",
-            candidates=tag_names,
-        )
-    ],
+    [Operand("tag", _TAGS, "+", candidates=tag_names)],
     [
         Flag("-s --smoothing", "The weight of a moving average, below 1.", "X", _smoothing, 0),
         Flag("-l --log", "Use a logarithmic scale."),
         Flag("-i --iterations", "Over the iterations of a loop in this run."),
-        Flag(
-            "--statistic",
-            "What to draw of a larger tensor.",
-            "NAME",
-            default="mean",
-            choices=_STATISTICS,
-        ),
+        choice_flag("--statistic", "What to draw of a larger tensor.", "NAME", _STATISTICS, "mean"),
         _HEIGHT,
     ],
     ["plot d_loss/Neg -s 0.9", "plot Discrim/add_2 --statistic min"],
@@ -182,7 +171,7 @@ HIST = Command(
     [Operand("tensor", f"{_SLICED} Or a tag.", candidates=tag_names)],
     [
         Flag("-r --runs", "Over runs, as a heat map. On event files this is the default."),
-        Flag("--step", "From the history, at the nearest step to this.", "N", syntax.whole_number),
+        number_flag("--step", "From the history, at the nearest step to this."),
         Flag("-b --bins", "The number of bins, for this run.", "N", _size, 30),
         _NUMBER,
         _HEIGHT,
@@ -193,7 +182,7 @@ HEAT = Command(
     "heat",
     "Draw a heat map of a matrix, with its bad elements marked.",
     _heat,
-    [Operand("tensor", _SLICED, candidates=tensor_names)],
+    [tensor_operand(_SLICED)],
     [_NUMBER, Flag("--height", "At most, in rows.", "N", _size, 32)],
     ["heat Discrim/w_1"],
 )

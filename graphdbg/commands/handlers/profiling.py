@@ -5,19 +5,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import (
+from graphdbg.commands.shell.command import Arguments, Command, Flag
+from graphdbg.commands.shell.flags import (
     NODE_NAME,
     OP_TYPE,
-    Arguments,
-    Command,
-    Flag,
+    choice_flag,
+    number_flag,
     pattern_flag,
     sorting_flags,
 )
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.model.graph import Frame
+from graphdbg.model.ordering import grouped
 from graphdbg.model.run import Run, Selection, Timing
 from graphdbg.text.page import Lazy, Line, Page, Span, chained, headed, line
 from graphdbg.text.source import numbered_line, place_link
@@ -143,10 +143,8 @@ def _device_table(
 def source_with_costs(
     run: Run, source: Sequence[str], by_line: Mapping[int, Sequence[str]], arguments: Arguments
 ) -> Page:
-    times: dict[str, list[float]] = {}
-    for timing in run.timings:
-        if _passes(arguments.device_name_filter, timing.device):
-            times.setdefault(timing.node, []).append(getattr(timing, arguments.cost_type))
+    chosen = (each for each in run.timings if _passes(arguments.device_name_filter, each.device))
+    times = grouped((each.node, getattr(each, arguments.cost_type)) for each in chosen)
     timed = {n: [times[name] for name in names if name in times] for n, names in by_line.items()}
     costs = {number: sum(map(sum, nodes)) for number, nodes in timed.items() if nodes}
     highest = max(costs.values(), default=0) or 1
@@ -169,9 +167,7 @@ def source_with_costs(
 
 
 DEVICE = pattern_flag("-d --device_name_filter", "Only devices that match.")
-TIME_UNIT = Flag(
-    "--time_unit", "The unit of times.", "UNIT", default="us", choices=list(_MICROSECONDS)
-)
+TIME_UNIT = choice_flag("--time_unit", "The unit of times.", "UNIT", _MICROSECONDS, "us")
 
 LIST_PROFILE = Command(
     "list_profile lp",
@@ -182,8 +178,8 @@ LIST_PROFILE = Command(
         NODE_NAME,
         OP_TYPE,
         pattern_flag("-f --file_path_filter", "Only ops from files that match."),
-        Flag("--min_lineno", "Only ops from this line on.", "N", syntax.whole_number, -1),
-        Flag("--max_lineno", "Only ops from before this line.", "N", syntax.whole_number, -1),
+        number_flag("--min_lineno", "Only ops from this line on.", default=-1),
+        number_flag("--max_lineno", "Only ops from before this line.", default=-1),
         Flag("-e --execution_time", "Only ops whose exec time is in it.", "INTERVAL", Interval),
         Flag("-o --op_time", "Only ops whose op time is in it.", "INTERVAL", Interval),
         *sorting_flags(_SORT_KEYS, default="start_time"),

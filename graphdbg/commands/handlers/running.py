@@ -4,16 +4,8 @@ from collections.abc import Sequence
 
 from graphdbg.commands.handlers.tensors.listing import LIST_TENSORS, list_tensors
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import (
-    EXCLUDE,
-    Arguments,
-    Command,
-    Flag,
-    Operand,
-    check_exclusion,
-    filter_flag,
-    pattern_flag,
-)
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.flags import EXCLUDE, check_exclusion, filter_flag, pattern_flag
 from graphdbg.commands.state.condition import Condition, is_a_condition
 from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Advance, Exit

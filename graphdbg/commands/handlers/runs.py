@@ -9,15 +9,8 @@ from graphdbg.analysis.dumps import open_dump
 from graphdbg.analysis.filters import matches
 from graphdbg.commands.handlers.running import run_info
 from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import (
-    EXCLUDE,
-    Arguments,
-    Command,
-    Flag,
-    Operand,
-    check_exclusion,
-    filter_flag,
-)
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.flags import EXCLUDE, check_exclusion, filter_flag
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import DumpError
 from graphdbg.model.run import Run
@@ -32,7 +25,7 @@ _WRITTEN = re.compile(r"run_(\d{16})_")
 
 
 def _find_run(dump: Dump, name: str) -> Run:
-    """By its number, or by its folder where several programs used that number."""
+    """Finds a run by its number, or by its folder where several programs used that number."""
     if name.removeprefix("#").isdecimal() and len(name) < 20:
         return dump.run(int(name.removeprefix("#")))
     for entry in dump.entries:

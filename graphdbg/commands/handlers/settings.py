@@ -11,6 +11,8 @@ from graphdbg.commands.state.settings import DEFAULTS, parse_switch
 from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.text.page import Line, Page, Span, line
 
+_SWITCH = ("on", "off")
+
 
 def _config(context: Context, arguments: Arguments) -> Page:
     settings = context.settings
@@ -68,13 +70,5 @@ MOUSE = Command(
     "mouse m",
     "Full screen: take the mouse, or leave it to the terminal for selecting text.",
     _mouse,
-    [
-        Operand(
-            "state",
-            "on or off; without it, shows which.",
-            "?",
-            parse_switch,
-            lambda _: ["on", "off"],
-        )
-    ],
+    [Operand("state", "on or off; without it, shows which.", "?", parse_switch, lambda _: _SWITCH)],
 )

@@ -2,12 +2,11 @@
 
 import argparse
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
 
-from graphdbg.commands.shell import syntax
-from graphdbg.commands.state.context import Context, filter_names
+from graphdbg.commands.state.context import Context
 from graphdbg.commands.state.resume import Resume
 from graphdbg.model.errors import GraphdbgError, unknown_name
 from graphdbg.text.page import Link, Page
@@ -43,31 +42,6 @@ class Flag:
         return self.spellings[-1].lstrip("-")
 
 
-def pattern_flag(names: str, help: str) -> Flag:
-    return Flag(names, help, "REGEX", syntax.pattern)
-
-
-def filter_flag(names: str, help: str) -> Flag:
-    return Flag(names, help, "FILTER", candidates=filter_names)
-
-
-def sorting_flags(keys: Iterable[str], default: str) -> list[Flag]:
-    return [
-        Flag("-s --sort_by", "The column to sort by.", "KEY", default=default, choices=list(keys)),
-        Flag("-r --reverse", "Sort the other way round."),
-    ]
-
-
-NODE_NAME = pattern_flag("-n --node_name_filter", "Only nodes whose name matches.")
-OP_TYPE = pattern_flag("-t --op_type_filter", "Only ops whose type matches.")
-EXCLUDE = pattern_flag("-fenn --filter_exclude_node_names", "Nodes that the filter passes over.")
-
-
-def check_exclusion(filter_name: str | None, arguments: Arguments) -> None:
-    if arguments.filter_exclude_node_names and not filter_name:
-        raise GraphdbgError("-fenn narrows a filter, so it needs -f FILTER as well.")
-
-
 @dataclass(frozen=True)
 class Operand:
     name: str
@@ -100,8 +74,8 @@ class Command:
     flags: Sequence[Flag] = ()
     examples: Sequence[str] = ()
     details: str = ""
-    respell: Callable[[Context], Mapping[str, str]] = lambda context: {}
-    """For a short flag that tfdbg gives another meaning at another prompt."""
+    after_a_profile: Mapping[str, str] = field(default_factory=dict)
+    """The short flags that stand for other ones on a timed run, as they do in tfdbg."""
 
     @property
     def name(self) -> str:

@@ -60,7 +60,7 @@ class Console:
         return f"{text}: {', '.join(names)}{more}"
 
     def opening_with(self, page: Page) -> "Console":
-        """For coming back to the same stop."""
+        """A console that opens on this page, for coming back to the same stop."""
         return Console(self.context, self._commands, lambda context: ([], page))
 
     def menu(self, subject: str | None) -> list[tuple[str, Link | None]]:
@@ -124,7 +124,7 @@ class Console:
         command = find_command(self._commands, words[0])
         if list(words[1:]) in (["-h"], ["--help"]):
             return command_help(command, context.display.width)
-        respelled = command.respell(context)
+        respelled = command.after_a_profile if context.current and context.current.timings else {}
         arguments = command.parse([respelled.get(word, word) for word in words[1:]])
         return command.handler(context, arguments)
 

@@ -90,10 +90,8 @@ def _from_runs(context: Context, name: str) -> Series | None:
     for run in context.source.open_dump().readable_runs(lambda problem: None):
         context.display.progress(f"Reading run #{run.number:,}")
         records = run.by_name.get(tensor_name, ()) if run.session == current.session else ()
-        if (
-            records
-            and not records[-1].missing
-            and (point := point_of(run.number, run.value(records[-1])))
-        ):
+        if not records or records[-1].missing:
+            continue
+        if point := point_of(run.number, run.value(records[-1])):
             series.add(point)
     return series if series.points else None

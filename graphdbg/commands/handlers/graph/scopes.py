@@ -72,17 +72,14 @@ def _graph(context: Context, arguments: Arguments) -> Page:
     return Page(Lazy(len(rows), make), [line(joined(trail, " > "), f"  {total}")])
 
 
+def _scopes(context: Context) -> list[str]:
+    return Folding(context.run_or_graph.graph).scopes
+
+
 GRAPH = Command(
     "graph",
     "Show the graph folded by name scope.",
     _graph,
-    [
-        Operand(
-            "scope",
-            "The scope to open.",
-            "?",
-            candidates=lambda context: Folding(context.run_or_graph.graph).scopes,
-        )
-    ],
+    [Operand("scope", "The scope to open.", "?", candidates=_scopes)],
     examples=["graph", "graph Discrim"],
 )

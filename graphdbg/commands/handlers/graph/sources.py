@@ -5,18 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from graphdbg.commands.handlers import profiling
-from graphdbg.commands.shell import syntax
-from graphdbg.commands.shell.command import (
-    NODE_NAME,
-    Arguments,
-    Command,
-    Flag,
-    Operand,
-    pattern_flag,
-)
+from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.flags import NODE_NAME, choice_flag, number_flag, pattern_flag
 from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, unknown_name
-from graphdbg.model.graph import Graph, Node, Owner
+from graphdbg.model.graph import Graph, Owner
+from graphdbg.model.ordering import grouped
 from graphdbg.model.run import Run, Selection
 from graphdbg.store.graphs import UnreadableSource
 from graphdbg.text.page import Lazy, Line, Page, Span, line
@@ -29,10 +23,9 @@ def _list_source(context: Context, arguments: Arguments) -> Page:
     run = context.run
     dumps = Counter(record.node_name for record in run.records)
     tensors = Counter(records[0].node_name for records in run.by_name.values())
-    by_stack: dict[int, list[Node]] = {}
-    for node in run.graph.nodes.values():
-        if not arguments.node_name_filter or arguments.node_name_filter.match(node.name):
-            by_stack.setdefault(id(node.stack), []).append(node)
+    selection = Selection(arguments.node_name_filter)
+    chosen = (x for x in run.graph.nodes.values() if selection.keeps(x.name, x.op_type, ""))
+    by_stack = grouped((id(node.stack), node) for node in chosen)
     names: dict[tuple[Owner, str], list[str]] = {}
     for nodes in by_stack.values():
         for owner, file in {(frame.owner, frame.file) for frame in nodes[0].stack}:
@@ -58,14 +51,14 @@ def _list_source(context: Context, arguments: Arguments) -> Page:
     return table_page(columns, len(rows), rows.__getitem__, context.display.fit)
 
 
-def _files(graph: Graph) -> list[str]:
+def _files(context: Context) -> list[str]:
+    graph = context.run.graph
     stacks = {id(node.stack): node.stack for node in graph.nodes.values()}
     return sorted({*graph.sources, *(frame.file for stack in stacks.values() for frame in stack)})
 
 
-def _find_file(graph: Graph, name: str) -> str:
+def _find_file(files: Sequence[str], name: str) -> str:
     """By its path, or by as much of the end of its path as tells it from the others."""
-    files = _files(graph)
     for path in (name, os.path.abspath(os.path.expanduser(name))):
         if path in files:
             return path
@@ -80,17 +73,14 @@ def _find_file(graph: Graph, name: str) -> str:
 
 
 def _nodes_by_line(graph: Graph, file: str, selection: Selection) -> dict[int, list[str]]:
-    by_line: dict[int, list[str]] = {}
-    for node in graph.nodes.values():
-        if selection.keeps(node.name, node.op_type, ""):
-            for number in {frame.line for frame in node.stack if frame.file == file}:
-                by_line.setdefault(number, []).append(node.name)
-    return by_line
+    nodes = (x for x in graph.nodes.values() if selection.keeps(x.name, x.op_type, ""))
+    lines = ((node, {each.line for each in node.stack if each.file == file}) for node in nodes)
+    return grouped((number, node.name) for node, numbers in lines for number in numbers)
 
 
 def _print_source(context: Context, arguments: Arguments) -> Page:
     run = context.run
-    file = _find_file(run.graph, arguments.file)
+    file = _find_file(_files(context), arguments.file)
     source = run.graph.sources.get(file, ())
     if isinstance(source, UnreadableSource):
         raise GraphdbgError(source.reason)
@@ -117,9 +107,7 @@ def _source_with_nodes(
     first: int,
 ) -> Page:
     faults = {run.records[order].tensor_name: counts for order, counts in run.non_finite.items()}
-    outputs: dict[str, list[str]] = {}
-    for name, records in run.by_name.items():
-        outputs.setdefault(records[0].node_name, []).append(name)
+    outputs = grouped((records[0].node_name, name) for name, records in run.by_name.items())
 
     def entry(name: str, tensors: Sequence[str]) -> Line:
         link = Span(name, "name", ("pt", "--", name)) if arguments.tensors else node_link(name)
@@ -159,38 +147,22 @@ PRINT_SOURCE = Command(
     "print_source ps",
     "Show a file with the nodes that each line built; after run -p, with each line's cost.",
     _print_source,
-    [
-        Operand(
-            "file", "Its path, or the end of its path.", candidates=lambda c: _files(c.run.graph)
-        )
-    ],
+    [Operand("file", "Its path, or the end of its path.", candidates=_files)],
     [
         Flag(
             "-t --tensors", "Show tensors in place of nodes. After run -p, -t is --op_type_filter."
         ),
-        Flag("-b --line_begin", "Full screen: the line to scroll to.", "N", syntax.whole_number),
-        Flag("--init_line", "The same as -b.", "N", syntax.whole_number),
-        Flag(
-            "-m --max_elements_per_line",
-            "The most names under one line.",
-            "N",
-            syntax.whole_number,
-            10,
-        ),
+        number_flag("-b --line_begin", "Full screen: the line to scroll to."),
+        number_flag("--init_line", "The same as -b."),
+        number_flag("-m --max_elements_per_line", "The most names under one line.", default=10),
         NODE_NAME,
         pattern_flag("--op_type_filter", "Only ops whose type matches."),
         profiling.DEVICE,
         profiling.TIME_UNIT,
-        Flag(
-            "--cost_type",
-            "The time to add up.",
-            "COST",
-            default="exec_time",
-            choices=["exec_time", "op_time"],
+        choice_flag(
+            "--cost_type", "The time to add up.", "COST", ["exec_time", "op_time"], "exec_time"
         ),
     ],
     ["ps gan_demo.py -t"],
-    respell=lambda context: (
-        {"-t": "--op_type_filter"} if context.current and context.current.timings else {}
-    ),
+    after_a_profile={"-t": "--op_type_filter"},
 )

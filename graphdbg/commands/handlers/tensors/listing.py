@@ -9,13 +9,11 @@ from graphdbg.analysis.filters import matches
 from graphdbg.commands.handlers.tensors import folding
 from graphdbg.commands.handlers.tensors.magnitudes import magnitudes
 from graphdbg.commands.handlers.tensors.preview import preview
-from graphdbg.commands.shell.command import (
+from graphdbg.commands.shell.command import Arguments, Command, Flag
+from graphdbg.commands.shell.flags import (
     EXCLUDE,
     NODE_NAME,
     OP_TYPE,
-    Arguments,
-    Command,
-    Flag,
     check_exclusion,
     filter_flag,
     sorting_flags,
@@ -192,9 +190,8 @@ def tensor_table(
 
     def page(room: int | None) -> Page:
         roomy = (room or display.width) >= _ROOMY
-        heading, rows = table(
-            columns, len(records), lambda row: cells(records[row], roomy), 1 + roomy, room
-        )
+        gap = 2 if roomy else 1
+        heading, rows = table(columns, len(records), lambda k: cells(records[k], roomy), gap, room)
         return Page(rows, [heading], details=details)
 
     return fitting(page, display.fit)

@@ -8,8 +8,9 @@ import numpy as np
 from graphdbg.commands.handlers.tensors.listing import tensor_table
 from graphdbg.commands.shell import syntax
 from graphdbg.commands.shell.command import Arguments, Command, Flag, Operand
+from graphdbg.commands.shell.flags import number_flag, tensor_operand
 from graphdbg.commands.shell.references import evaluate, in_the_history, name_and_slice, sliced
-from graphdbg.commands.state.context import Context, tensor_names
+from graphdbg.commands.state.context import Context
 from graphdbg.model.errors import GraphdbgError, UnknownNameError, unknown_name
 from graphdbg.model.graph import node_of
 from graphdbg.model.notes import ONE_MICRO_BATCH
@@ -24,9 +25,7 @@ _ALL = Flag("-a --all", "Show every element. Otherwise more than 2,000 are elide
 _WRITE = Flag("-w --write_path", "Also store the value as a NumPy .npy file.", "FILE")
 _VALUE_FLAGS = [
     _ALL,
-    Flag(
-        "-n --number", "Which execution, from 0, of a tensor in a loop.", "K", syntax.whole_number
-    ),
+    number_flag("-n --number", "Which execution, from 0, of a tensor in a loop.", "K"),
     Flag(
         "-r --ranges", "Mark and count the elements in these ranges.", "RANGES", syntax.parse_ranges
     ),
@@ -135,11 +134,7 @@ PRINT_TENSOR = Command(
     "print_tensor pt",
     "Show a tensor's values.",
     _print_tensor,
-    [
-        Operand(
-            "tensor", "NODE or NODE:SLOT, then a NumPy slice if you like.", candidates=tensor_names
-        )
-    ],
+    [tensor_operand("NODE or NODE:SLOT, then a NumPy slice if you like.")],
     _VALUE_FLAGS,
     ["pt d_loss/Log:0 -a", "pt Discrim/add_2[-5:, ...] -s", "pt Discrim/add_2 -r [-inf,0]"],
 )
