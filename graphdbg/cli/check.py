@@ -10,7 +10,7 @@ from graphdbg.backends.registry import current_rank
 from graphdbg.cli.script import add_script_arguments, run_script, script_of
 from graphdbg.model.errors import GraphdbgError
 from graphdbg.session.check.api import sum_up
-from graphdbg.session.check.observer import Checker
+from graphdbg.session.check.observer import CheckingGuard
 from graphdbg.session.options import Options
 from graphdbg.system.notices import notify
 
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
     if path and not current_rank():
         _write(path, Result())  # so that a bad path shows now, and an old result does not stay
     checker, process = (
-        Checker(Options(guard=True, from_shell=True), ignores, arguments.steps),
+        CheckingGuard(Options(guard=True, from_shell=True), ignores, arguments.steps),
         os.getpid(),
     )
     try:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from graphdbg.analysis.checks.inspection import Ignore, Result
-from graphdbg.session.check.observer import Checker
+from graphdbg.session.check.observer import CheckingGuard
 from graphdbg.session.options import Options
 from graphdbg.session.process.attachment import Attachment
 from graphdbg.system.notices import notify
@@ -20,7 +20,7 @@ def check(*, ignore: Iterable[str] = ()) -> Iterator[Result]:
     `KIND:REGEX`, and accepts such findings. A NaN raises NumericsError, as under `guard`.
     """
     ignores = list(map(Ignore.parse, [ignore] if isinstance(ignore, str) else ignore))
-    checker = Checker(Options(guard=True), ignores)
+    checker = CheckingGuard(Options(guard=True), ignores)
     with Attachment(checker):
         yield checker.result
     sum_up(checker.result)

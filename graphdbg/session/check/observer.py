@@ -41,7 +41,7 @@ def _run_of(recipe: Recipe) -> Run:
     return trainers.with_declarations(recipe.run(thorough=True))
 
 
-class Checker(Guard):
+class CheckingGuard(Guard):
     follows_weights = True
 
     def __init__(
@@ -70,7 +70,7 @@ class Checker(Guard):
 
     def for_a_child(self) -> Callable[[], BaseObserver]:
         self._exchange.expect_children()
-        return partial(Checker, self.options.for_a_child(), self._ignores, self._most_updates)
+        return partial(CheckingGuard, self.options.for_a_child(), self._ignores, self._most_updates)
 
     def after_fork(self) -> None:
         super().after_fork()
