@@ -18,6 +18,7 @@ from graphdbg.formats.protos import split_name
 from graphdbg.formats.tfdbg.files import VALUE
 from graphdbg.model.errors import unknown_name
 from graphdbg.model.graph import Node
+from graphdbg.model.ordering import grouped
 from graphdbg.model.values import Array
 
 
@@ -49,12 +50,10 @@ class DebugDumpDir:
         self.run_fetches_info = _one_or_all(contents.fetches)
         self.run_feed_keys_info = _one_or_all(contents.feed_keys)
         self.python_graph: Any = None
-        self._by_key: dict[str, list[DebugTensorDatum]] = {}
-        self._by_node: dict[str, list[DebugTensorDatum]] = {}
-        for datum in self._contents.data:
-            self._by_key.setdefault(datum.watch_key, []).append(datum)
-            self._by_node.setdefault(datum.node_name, []).append(datum)
-            partition = self._contents.partitions.get(datum.device_name)
+        self._by_key = grouped((datum.watch_key, datum) for datum in contents.data)
+        self._by_node = grouped((datum.node_name, datum) for datum in contents.data)
+        for datum in contents.data:
+            partition = contents.partitions.get(datum.device_name)
             if validate and partition and datum.node_name not in partition.names:
                 raise ValueError(
                     f"{datum.file_path} belongs to no node in the graph of {datum.device_name}. "

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from graphdbg.formats.protos import message_class, split_name
 from graphdbg.formats.tfdbg.plumbing import COPY, DEBUG
 from graphdbg.model.graph import Node
+from graphdbg.model.ordering import grouped
 
 
 class Wiring:
@@ -13,13 +14,9 @@ class Wiring:
 
     def __init__(self, nodes: Iterable[Node]) -> None:
         self.nodes = {node.name: node for node in nodes}
-        self.recipients: dict[str, list[str]] = {}
-        self.control_recipients: dict[str, list[str]] = {}
-        for name, node in self.nodes.items():
-            for each in node.inputs:
-                self.recipients.setdefault(split_name(each)[0], []).append(name)
-            for each in node.control_inputs:
-                self.control_recipients.setdefault(each, []).append(name)
+        known = self.nodes.values()
+        self.recipients = grouped((split_name(x)[0], y.name) for y in known for x in y.inputs)
+        self.control_recipients = grouped((x, y.name) for y in known for x in y.control_inputs)
 
     def walk(self, start: str, control: bool, reverse: bool) -> Iterator[list[str]]:
         """Depth first, the trail to each input. It changes as the walk goes on.
@@ -35,8 +32,10 @@ class Wiring:
             visited.add(name)
             if node:
                 yield from node.inputs
-                yield from node.control_inputs if control else ()
-                yield from self.recipients.get(name, ()) if reverse else ()
+            if node and control:
+                yield from node.control_inputs
+            if node and reverse:
+                yield from self.recipients.get(name, ())
 
         trail, stack = [start], [onward(split_name(start)[0])]
         while stack:
@@ -79,7 +78,7 @@ class Partition(NamedTuple):
     """As it ran. graphdbg's own format has none."""
 
     def plain_graph_def(self) -> Any:
-        """Without debug ops."""
+        """The GraphDef without its debug ops."""
         originals = {node.name: node for node in self.graph_def.node} if self.graph_def else {}
         plain = type(self.graph_def)() if self.graph_def else message_class("GraphDef")()
         for name in self.names:

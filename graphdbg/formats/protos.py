@@ -198,7 +198,7 @@ def split_name(name: str) -> tuple[str, int]:
 
 
 def nodes_of(graph_def: Any, device: str = "") -> list[Node]:
-    """In the file's order. `device` is for the nodes that name none."""
+    """The nodes in the file's order. `device` is for those that name none."""
     return [_node_from(node_def, device) for node_def in graph_def.node]
 
 

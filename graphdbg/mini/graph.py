@@ -12,6 +12,7 @@ from traceback import walk_stack
 from typing import Any
 
 from graphdbg.mini.tensor import Tensor, flatten
+from graphdbg.model.ordering import reachable
 
 
 class Operation:
@@ -188,11 +189,9 @@ def control_dependencies(items: Iterable[Any] | None) -> AbstractContextManager[
 
 def ancestors(targets: Iterable[Operation], cut: Container[Operation] = ()) -> list[Operation]:
     """`targets` and all that they need, short of `cut`, in an order in which they can run."""
-    needed: set[Operation] = set()
-    pending = list(targets)
-    while pending:
-        op = pending.pop()
-        if op not in needed and op not in cut:
-            needed.add(op)
-            pending += [tensor.op for tensor in op.reads] + op.control_inputs
+
+    def needs(op: Operation) -> list[Operation]:
+        return [] if op in cut else [tensor.op for tensor in op.reads] + op.control_inputs
+
+    needed = (op for op in reachable(targets, needs) if op not in cut)
     return sorted(needed, key=lambda op: op.position)

@@ -16,8 +16,6 @@ from graphdbg.mini.graph import Graph, Operation
 from graphdbg.mini.op_type import KERNEL_ERRORS
 from graphdbg.mini.tensor import Array, Tensor, flatten, to_array
 
-flatten_fetches = flatten
-
 
 @dataclass
 class RunOptions:

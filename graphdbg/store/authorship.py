@@ -34,5 +34,5 @@ def note_read(path: Path, index: Any, session: str) -> None:
 
 
 def is_own(session: str) -> bool:
-    """Of a program whose run this process has made or read."""
+    """Whether the session is that of a program whose run this process has made or read."""
     return session not in _foreign_sessions

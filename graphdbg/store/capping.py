@@ -77,7 +77,7 @@ def _by_worth(run: Run) -> list[TensorRecord]:
 
 
 def _bytes_of(path: Path) -> int:
-    """Of a file, or of the files in a folder."""
+    """The size of a file, or of the files in a folder."""
     try:
         if not path.is_dir():
             return path.lstat().st_size
@@ -158,7 +158,7 @@ class DiskUsage:
         return fault and not (last and last.fault and last.number < number)
 
     def room(self, begins_a_fault: bool) -> int:
-        """For the next run, once every ordinary run has gone."""
+        """The bytes that the next run may take, once every ordinary run has gone."""
         left = self._left_by_lasting_runs()
         if not begins_a_fault:
             return left
@@ -194,7 +194,7 @@ class DiskUsage:
         self.lasting.update(self.shared.used_by(item.name))
 
     def make_room(self, size: int, needed: Collection[str], spare_newest: bool) -> None:
-        """For that many more bytes. The shared files that are `needed` stay."""
+        """Removes runs until `size` more bytes fit. The shared files that are `needed` stay."""
         spared = self._last.name if spare_newest and self._last else None
         while self._excess(size) > 0:
             while self._excess(size) > self.shared.size_of(self.shared.unused(needed)):

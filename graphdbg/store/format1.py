@@ -17,7 +17,7 @@ def upgraded_graph(content: Any) -> Any:
 
 
 def _framework(columns: Any) -> str:
-    """Of the four that wrote format 1, by the marks that each left on its nodes."""
+    """Which of the four frameworks of format 1 wrote a graph, by the marks on its nodes."""
     pairs = zip(columns["attrs"], columns["aliases"], strict=True)
     if any("T" in attrs and not aliases for attrs, aliases in pairs):
         return "tensorflow"

@@ -45,18 +45,19 @@ def read_history(root: Path, session: str | None) -> History:
             paths = sorted((root / layout.HISTORY).glob("*.json"), key=lambda p: p.lstat().st_mtime)
         else:
             paths = list(root.glob(layout.history_name(session)))
-    for path in paths[-1:]:
-        with careful.reading(path):
-            tags = layout.read_json(root, path)
-            is_incomplete = bool(tags.pop(_INCOMPLETE, False))
-            for tag, stored in tags.items():
-                points = careful.checked(list[Point], stored["points"])
-                spreads = [point.spread for point in points if point.spread]
-                if not all(math.isfinite(n) and min(x.counts) >= 0 for x in spreads for n in x[:3]):
-                    raise ValueError("a histogram is out of range")
-                series = history.series(tag, has_spread=bool(spreads))
-                for point in points:
-                    series.add(point)
-                series.count = int(stored["count"])
-            history.is_full |= is_incomplete
+    if not paths:
+        return history
+    with careful.reading(paths[-1]):
+        tags = layout.read_json(root, paths[-1])
+        is_incomplete = bool(tags.pop(_INCOMPLETE, False))
+        for tag, stored in tags.items():
+            points = careful.checked(list[Point], stored["points"])
+            spreads = [point.spread for point in points if point.spread]
+            if not all(math.isfinite(n) and min(x.counts) >= 0 for x in spreads for n in x[:3]):
+                raise ValueError("a histogram is out of range")
+            series = history.series(tag, has_spread=bool(spreads))
+            for point in points:
+                series.add(point)
+            series.count = int(stored["count"])
+        history.is_full |= is_incomplete
     return history

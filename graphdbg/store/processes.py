@@ -47,7 +47,7 @@ def _of_the_latest_job(dumps: list[ProcessDump]) -> list[ProcessDump]:
 
 
 def _last_written(dump: ProcessDump) -> float:
-    """By the names of its runs, since a copy may not keep the times of files."""
+    """The time in the name of its last run, since a copy may not keep the times of files."""
     with careful.reading(dump.folder):
         runs = layout.run_folders(dump.folder)
     return runs[-1].microseconds / 1e6 if runs else _job_started(dump)

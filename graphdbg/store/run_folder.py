@@ -50,7 +50,7 @@ class RunEncoder:
         self._size = 0
 
     def size_of(self, run: Run, weights: Mapping[int, StoredWeight]) -> int:
-        """Of the values in its own folder, at most."""
+        """An upper bound on the bytes of the values in the run's own folder."""
         if run.records is not self._measured or weights.keys() != self._left_out:
             self._left_out = set(weights)
             records = [record for record in run.with_values() if record.order not in weights]

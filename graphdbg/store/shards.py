@@ -77,7 +77,7 @@ def _digest(hasher: Any, parts: Iterable[bytes | memoryview]) -> str:
 
 
 def header_for(size: int, entry: str = _SHARED_ENTRY) -> bytes:
-    """It names no dtype or shape, since views differ in those."""
+    """A safetensors header for plain bytes, since views differ in dtype and shape."""
     fields = {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}
     text = layout.encode_json({entry: fields}).ljust(_HEADER_BYTES - 8)
     return len(text).to_bytes(8, "little") + text

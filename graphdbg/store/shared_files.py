@@ -80,7 +80,7 @@ class SharedFiles:
         self._inherited = set(self._sizes)
 
     def size_of(self, files: Iterable[str] | None = None) -> int:
-        """By default, of all."""
+        """The bytes of these files, or of all."""
         return sum(
             self._sizes.values() if files is None else (self._sizes.get(x, 0) for x in files)
         )

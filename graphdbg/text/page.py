@@ -62,7 +62,7 @@ def escaped(text: str) -> str:
 
 
 def width_of(text: str) -> int:
-    """In terminal cells, once escaped."""
+    """The width in terminal cells of the escaped text."""
     if text.isascii() and text.isprintable():
         return len(text)
     return max(int(wcswidth(escaped(text))), 0)

@@ -35,7 +35,7 @@ _WIDEST_STRING_CELL = 24
 
 
 def element_text(element: Any) -> str:
-    """As short as it can be while it still tells the value from its neighbours."""
+    """The shortest text that tells the value from its neighbours."""
     if isinstance(element, bytes):
         try:
             text = element.decode()

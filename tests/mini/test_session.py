@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import graphdbg.mini as tf
-from graphdbg.mini.session import flatten_fetches
+from graphdbg.mini.tensor import flatten
 
 
 def watched(sess, fetches, feed_dict=None):
@@ -26,8 +26,8 @@ def test_results_are_nested_like_the_fetches(sess):
 
 
 def test_fetches_flatten_in_order():
-    assert flatten_fetches({"b": ["x", ("y", [])], "a": {"c": "z"}}) == ["x", "y", "z"]
-    assert flatten_fetches("x:0") == ["x:0"]
+    assert flatten({"b": ["x", ("y", [])], "a": {"c": "z"}}) == ["x", "y", "z"]
+    assert flatten("x:0") == ["x:0"]
 
 
 def test_a_string_comes_back_as_bytes(sess):

@@ -30,7 +30,7 @@ class Stuck(Enum):
 def why_stuck(
     unchanged: Sequence[WeightFacts], every: Sequence[WeightFacts]
 ) -> dict[Hashable, Stuck]:
-    """By key. There is no reason for a weight whose gradient is negligible."""
+    """Why each weight is unchanged, by key. One whose gradient is negligible is left out."""
     largest: dict[str, float] = {}
     for each in every:
         largest[_module_of(each)] = max(largest.get(_module_of(each), 0), each.gradient or 0)
@@ -61,7 +61,7 @@ def _reason(weight: WeightFacts, negligible: float) -> Stuck | None:
 
 
 def facts_of(run: Run, weight: Weight) -> WeightFacts:
-    """As far as one run shows them. They have no fingerprint."""
+    """The facts that one run shows of a weight, which include no fingerprint."""
     write = run.writes[weight.name][-1] if weight.is_written else None
     is_sparse = weight.is_reached and not weight.has_gradient and weight.is_written
     return WeightFacts(

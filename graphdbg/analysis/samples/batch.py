@@ -49,7 +49,7 @@ class Batch:
         ]
 
     def axes(self, record: TensorRecord) -> list[int]:
-        """Those that may count the samples, in a tensor of the batch."""
+        """The axes that may count the samples, in a tensor of the batch."""
         shape, reported = record.shape or (), self._fed.get(record)
         if reported is not None:
             return [reported % len(shape)]
@@ -136,6 +136,6 @@ def sample_text(run: Run, record: TensorRecord, index: tuple[int, ...]) -> str:
 
 
 def sample_at(run: Run, record: TensorRecord, index: tuple[int, ...]) -> int | None:
-    """For a tensor that has come from outside the graph."""
+    """The sample that an element belongs to, in a tensor from outside the graph."""
     axes = Batch(run).axes(record) if index else []
     return index[axes[0]] if len(axes) == 1 else None

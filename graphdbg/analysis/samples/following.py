@@ -37,7 +37,7 @@ class Spans(NamedTuple):
 
 
 def followed_back(run: Run, start: Spans, targets: Container[TensorRecord]) -> Spans | None:
-    """To the nearest of the targets that all the elements lead to."""
+    """Follows the elements back to the nearest of the targets that all of them lead to."""
     closed: set[_Edge] = set()
     for _ in range(_MOST_WAYS):
         way = _shortest_way(run, start.record, targets, closed)

@@ -25,7 +25,7 @@ from graphdbg.backends.outcome import (
     suspects_from,
 )
 from graphdbg.backends.rules.hidden_nans import element_of_dtype, may_hide_a_fault
-from graphdbg.mini.session import flatten_fetches
+from graphdbg.mini.tensor import flatten
 from graphdbg.model.graph import Node
 from graphdbg.model.ops import Op
 from graphdbg.model.run import Failure, Run, RunBuilder, Timing
@@ -42,7 +42,7 @@ class SessionCall:
         self.options = options
         self._metadata = metadata
         find = self.session.graph.as_graph_element
-        self.elements = tuple(map(find, flatten_fetches(fetches)))
+        self.elements = tuple(map(find, flatten(fetches)))
         self.fed = {find(key): value for key, value in (feed_dict or {}).items()}
         self.fed_ops = frozenset(tensor.op for tensor in self.fed)
 

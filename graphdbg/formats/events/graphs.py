@@ -17,7 +17,7 @@ _RESERVED = re.compile(
 
 
 def _completed(nodes: Iterable[Node]) -> dict[str, Node]:
-    """With a stand-in for each input that is not among them."""
+    """The nodes by name, with a placeholder for each input that is not among them."""
     known = {node.name: node for node in nodes}
     absent = {
         name: Node(name, "Placeholder", kind=Kind.FEED)

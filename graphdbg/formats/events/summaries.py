@@ -139,7 +139,7 @@ def _from_buckets(step: int, buckets: Array) -> Point:
 
 @np.errstate(all="ignore")
 def _rebinned(step: int, edges: Array, counts: Array) -> Point:
-    """In equal bins, with the mean and deviation that the buckets' centres give."""
+    """A histogram in equal bins, with the mean and deviation that its buckets' centres give."""
     total = float(counts.sum())
     if not 0 <= total < 2**62 or (counts < 0).any():
         raise ValueError("a histogram's counts are out of range")

@@ -27,7 +27,7 @@ def histogram_bars(counts: Sequence[float], low: float, high: float, height: int
 
 
 def sparkline(values: Sequence[float], *plotted: str) -> Span:
-    """It is a link to `plot` with those arguments."""
+    """A chart of one line, which is a link to `plot` with those arguments."""
     count = min(_SPARKLINE_WIDTH, len(values))
     chosen = [values[round(k * (len(values) - 1) / max(count - 1, 1))] / 2 for k in range(count)]
     low, high = min(chosen), max(chosen)

@@ -40,9 +40,8 @@ def _rebinned(spread: Spread, edges: Array) -> Array:
     """Each bin's count is taken as spread evenly over its width. `edges` are halved values."""
     total = np.concatenate([[0], np.cumsum(spread.counts, dtype=float)])
     own = _spaced(spread.min / 2, spread.max / 2, len(total))
-    below = (
-        np.interp(edges, own, total) if spread.min < spread.max else (edges > own[0]) * total[-1]
-    )
+    is_constant = not spread.min < spread.max
+    below = np.where(edges > own[0], total[-1], 0) if is_constant else np.interp(edges, own, total)
     below[0], below[-1] = 0, total[-1]
     return np.asarray(np.diff(below))
 
@@ -62,9 +61,9 @@ def distribution_over_steps(points: Sequence[Point], width: int, height: int) ->
     density = np.zeros((height, columns))
     steps = np.array([step for step, _ in spreads], float)
     centres, reach = np.linspace(first, last, columns), (last - first) / columns / 2
-    for column, centre in enumerate(centres if spreads else ()):
+    for column, centre in enumerate(centres):
         distances = np.abs(steps - centre)
-        for k in np.flatnonzero(distances <= max(reach, distances.min())):
+        for k in np.flatnonzero(distances <= max(reach, distances.min(initial=np.inf))):
             density[:, column] += _rebinned(spreads[k][1], edges)
     shades = np.ceil(np.sqrt(density.clip(0) / density.max(0).clip(1e-9)) * 4 - 1e-6).astype(int)
     lines = fault_marks([p.step for p in points if not p.is_finite], first, last, indent, columns)

@@ -58,7 +58,7 @@ class View:
         self._top = max(min(self._top, self._last_top()), (self._fixed, 0))
 
     def redraw(self) -> None:
-        """After the data behind the page has grown."""
+        """Makes the page again, after the data behind it has grown."""
         if self.page.redo and not self.page.grid:
             position = self.cursor, self._top
             self._show(self.page.redo(self._width, False))

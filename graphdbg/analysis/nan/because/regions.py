@@ -52,7 +52,7 @@ class Region:
 
     @property
     def index(self) -> tuple[int, ...]:
-        """Of the first of them."""
+        """The index of the region's first element."""
         return index_of(int(self.mask.argmax()), self.mask.shape) if self.mask.size else ()
 
     @property

@@ -23,7 +23,7 @@ _Elements = Array | None
 
 
 def wrong_answers(run: Run, results: Sequence[TensorRecord]) -> Iterator[Symptom]:
-    """In the order of execution, and each only when it is asked for."""
+    """Finds each answer that a bad value decided, lazily and in the order of execution."""
     search = _Search(run, results)
     for given in (run.records[order] for order in run.non_finite):
         decisions = (each for each in search.users(given) if search.decides(each, given))
