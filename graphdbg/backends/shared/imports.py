@@ -1,4 +1,4 @@
-"""Acts on a module right after the program has imported it."""
+"""Acts on a module right after the program has imported it. wrapt's hooks cannot be undone."""
 
 import importlib.util
 import sys

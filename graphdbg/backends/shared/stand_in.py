@@ -13,6 +13,8 @@ class Proxy:
     """Passes every attribute on to its target, and passes for it in `isinstance`.
 
     It is no subclass of the target's type, so dropping it never runs the target's finalizer.
+    wrapt's `ObjectProxy` has `__iter__`, `__len__` and `__enter__` whatever it wraps, so a session
+    would pass for a collection. Its leaner proxy needs wrapt 2, which TensorFlow 2.15 excludes.
     """
 
     _graphdbg_target: Any
