@@ -18,6 +18,8 @@ ATOMS = frozenset(
 )  # fmt: skip
 _WITHOUT_TENSORS = ATOMS | {torch.Generator, torch.ScriptObject}
 _Tensor = torch.Tensor
+_FEW = 32
+"""Python tests so many numbers sooner than NumPy starts."""
 _LEAVES = (_Tensor, float, complex, np.ndarray, np.inexact)
 _DATA_SOURCES = (torch.utils.data.Dataset, torch.utils.data.DataLoader)
 
@@ -112,7 +114,9 @@ def is_bad(numbers: Any) -> bool:
     if type(numbers) is float or type(numbers) is int:
         return not math.isfinite(numbers)
     array = np.asarray(numbers)
-    return array.dtype.kind in "fc" and int(np.count_nonzero(np.isfinite(array))) < array.size
+    if array.dtype.kind == "f" and array.size <= _FEW:
+        return not all(map(math.isfinite, array.ravel().tolist()))
+    return array.dtype.kind in "fc" and not np.isfinite(array).all()
 
 
 def has_bad_number(result: Any) -> bool:

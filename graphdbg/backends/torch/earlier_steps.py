@@ -49,8 +49,10 @@ class EarlierSteps:
     """The compiled modules that have been called."""
     streams: set[Any] = field(default_factory=set)
     """Those that calls have run on since the last wait."""
-    looked_into: dict[bool, set[type]] = field(default_factory=lambda: {True: set(), False: set()})
-    """In training mode and out of it, the classes of modules whose code made no decision."""
+    looked_into: dict[bool, set[Any]] = field(default_factory=lambda: {True: set(), False: set()})
+    """In training mode and out of it, the classes and functions that have been searched."""
+    heard_kinds: set[type] = field(default_factory=set)
+    """The classes of modules whose decisions only a function mode can hear."""
     tested: WeakSet[object] = field(default_factory=WeakSet)
     """The modules whose evaluations the program itself tests for NaNs."""
     trained: WeakSet[object] = field(default_factory=WeakSet)

@@ -8,10 +8,9 @@ import torch
 
 from graphdbg.backends.shared.stacks import locals_of, owner_of
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.check.decisions import Decisions
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.integrations import trainers
-from graphdbg.backends.torch.intercept.call_log.entries import GRADIENTS, Entry, External
+from graphdbg.backends.torch.intercept.call_log.entries import Entry, External
 from graphdbg.backends.torch.intercept.function_traits import Traits
 from graphdbg.backends.torch.replay.trace.sites import CallStack
 from graphdbg.backends.torch.step import Step
@@ -43,30 +42,17 @@ def before(
 
 
 def after(
-    step: Step,
-    traits: Traits,
-    entry: Entry,
-    args: Any,
-    result: Any,
-    is_a_float: bool,
-    frame: FrameType,
+    step: Step, traits: Traits, entry: Entry, args: Any, result: Any, frame: FrameType
 ) -> None:
+    """After a torch function that `is_followed`, or that takes gradients or old tensors."""
     if entry.callee is torch.autograd.grad:
         with private.Quiet():
             _after_differentiation(step, entry, args, result)
-    elif entry.lineage & GRADIENTS:
-        if is_a_float and result.numel() == 1 and result is not next(iter(args), None):
-            with private.Quiet():
+    elif entry.from_gradients and type(result) is torch.Tensor and result.numel() == 1:
+        with private.Quiet():
+            if result.is_floating_point() and result is not next(iter(args), None):
                 step.checker.note_norm(traits.name, result, entry.stack)
-    elif traits.may_decide and not is_a_float:
-        # After a backward pass come the metrics, whose NaNs the loss has shown already.
-        is_a_target = entry.from_weights and not entry.environment.has_grad
-        if is_a_target or not step.is_past_backward:
-            with private.Quiet():
-                if (decisions := Decisions(step.record.earlier)).note(traits, args, result, frame):
-                    step.checker.note_decisions(decisions.probe())
-    if entry.held or traits.name in ("mul", "clone"):
-        _after_helpers_call(step, entry, args, result, frame)
+    _after_helpers_call(step, entry, args, result, frame)
 
 
 def _after_differentiation(step: Step, entry: Entry, args: Any, gradients: Any) -> None:

@@ -10,8 +10,8 @@ class Internal(private.Quiet):
     __slots__ = ("_trouble",)
 
     def __init__(self, trouble: Trouble | None = None) -> None:
-        self._trouble = trouble or Trouble()
+        self._trouble = trouble
 
     def __exit__(self, kind: object, error: object, traceback: object) -> bool:  # type: ignore[override]
-        super().__exit__()
-        return error is not None and self._trouble.__exit__(kind, error, None)
+        private.Quiet.__exit__(self)
+        return error is not None and (self._trouble or Trouble()).__exit__(kind, error, None)

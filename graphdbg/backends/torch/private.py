@@ -14,7 +14,7 @@ import torch
 import torch.utils.checkpoint
 from torch._C._dynamo import eval_frame
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack as outside_transforms
-from torch._guards import TracingContext
+from torch._guards import _TLS
 from torch.autograd import forward_ad
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_optimizer_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_optimizer_step
@@ -26,6 +26,7 @@ __all__ = ["after_optimizer_step", "before_optimizer_step", "outside_transforms"
 _C = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 OPTIMIZER_FILE = sys.modules["torch.optim.optimizer"].__file__
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
@@ -69,6 +70,8 @@ next_sequence_number = torch.autograd._get_sequence_nr
 running_backward_node = _C._current_autograd_node
 any_autocast_enabled = _C._is_any_autocast_enabled
 has_function_mode = _C._is_torch_function_mode_enabled
+Unheard = _C.DisableTorchFunction
+"""A block that is cheaper than `Quiet`, for work that asks about tensors and runs no op."""
 has_storage = _C._has_storage
 accelerator = _C._get_accelerator
 """The CPU if there is none. The public function may start the driver, which breaks `fork`."""
@@ -124,17 +127,17 @@ class Quiet:
 
     def __enter__(self) -> None:
         if _open.block is None:
-            guards = [_C.DisableTorchFunction()]
+            self._guards = guards = [_C.DisableTorchFunction()]
+            self._had_grad = _C.is_grad_enabled()
+            _open.block = self
+            guards[0].__enter__()
             if _C._len_torch_dispatch_stack():
                 guards.append(_C._DisableTorchDispatch())
-            self._guards, self._had_grad = guards, torch.is_grad_enabled()
-            _open.block = self
-            for each in guards:
-                each.__enter__()
+                guards[1].__enter__()
             if self._had_grad:
                 _C._set_grad_enabled(False)
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         # Each of these steps may be made twice, or without its counterpart.
         if _open.block is self:
             if self._had_grad:
@@ -142,6 +145,14 @@ class Quiet:
             for each in self._guards:
                 each.__exit__(None, None, None)
             _open.block = None
+
+
+def quiet_clone(tensor: Any) -> Any:
+    """Of a plain tensor, where no function mode hears it. Most need no `Quiet`."""
+    if not (tensor.requires_grad or _C._len_torch_dispatch_stack()):
+        return tensor.clone()
+    with Quiet():
+        return tensor.clone()
 
 
 def is_quiet() -> bool:
@@ -182,6 +193,9 @@ class ModeStack:
         return self._at(size - 1) if (size := self._size()) else None
 
     def add(self, mode: Any) -> None:
+        if not self._size():
+            self.push(mode)
+            return
         above: list[Any] = []
         # The default device's mode insists on the very bottom.
         while self._size() and not isinstance(self.top(), DeviceContext):
@@ -245,7 +259,7 @@ def is_fake() -> bool:
 def is_building_a_graph() -> bool:
     """Whether ops are being exported, compiled or traced, and not run for their values."""
     is_faked = _C._len_torch_dispatch_stack() and is_fake()
-    return bool(is_faked or _C._is_tracing() or TracingContext.try_get() is not None)
+    return bool(is_faked or _C._is_tracing() or _TLS.__dict__.get("tracing_context"))
 
 
 def is_capturing() -> bool:
@@ -286,7 +300,7 @@ def is_plain_eager() -> bool:
         or _C._current_graph_task_id() != -1
         or _C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or TracingContext.try_get() is not None
+        or _TLS.__dict__.get("tracing_context")
         or (_CAN_CAPTURE and is_capturing())
     )
 

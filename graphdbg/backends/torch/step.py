@@ -52,8 +52,8 @@ class Step:
         self.raised: Exception | None = None
         """By the observer, which has thereby had its say on this step."""
         self._observer, self._log, self._earlier = observer, log, earlier
-        self._trouble = Trouble()
-        self.internal = partial(Internal, self._trouble)
+        self.trouble = Trouble()
+        self.internal = partial(Internal, self.trouble)
         self._shows_each_update = needs.gradient_norms and needs.check and needs.exact
         self._first_node = private.next_sequence_number()
         self.is_past_backward = self.is_in_a_bad_trial = False
@@ -61,7 +61,7 @@ class Step:
         """From `autograd.grad`. Those of other tensors may be a sampler's."""
         self._steps_in_backward: list[OptimizerStep] = []
         self._every_op: EveryOpCheck | None = None
-        self._modes = ExitStack()
+        self._modes: ExitStack | None = None
 
     def start(self, is_past: bool) -> None:
         """If the step `is_past`, its calls have been made and logged already."""
@@ -85,10 +85,12 @@ class Step:
                 self._every_op = EveryOpCheck()
                 self._push(self._every_op)
 
-    def _push(self, mode: Any) -> None:
-        self._modes.callback(private.DISPATCH_MODES.remove, mode)
-        self._modes.enter_context(EAGER)
+    def _push(self, mode: Any) -> ExitStack:
+        modes = self._modes = self._modes or ExitStack()
+        modes.callback(private.DISPATCH_MODES.remove, mode)
+        modes.enter_context(EAGER)
         private.DISPATCH_MODES.add(mode)
+        return modes
 
     def _trace(self) -> None:
         tracer = Tracer(keeps_all=self.needs.keep and not self.needs.timings)
@@ -96,8 +98,7 @@ class Step:
         site = tracer.sites.latest = self.record.stack.site()
         for held in self.record.feeds:
             live.trace.memory.read(held.tensor, site)
-        self._modes.callback(tracer.sites.forget)
-        self._push(tracer)
+        self._push(tracer).callback(tracer.sites.forget)
 
     def trace_from_now(self, reason: str, is_late: bool) -> None:
         """For a step that a replay could not repeat. `is_late` if that part has already run."""
@@ -313,7 +314,7 @@ class Step:
             record.restart()
             record.position = trainers.position_at(sys._getframe())
             if ends_the_trace:
-                self._modes.close()
+                self.stop_tracing()
                 self._trace()
             if is_forced:
                 record.call.forget_arguments()
@@ -350,7 +351,8 @@ class Step:
     # The end.
 
     def stop_tracing(self) -> None:
-        self._modes.close()
+        if self._modes:
+            self._modes.close()
 
     def finish(self, result: Any, error: Exception | None) -> None:
         """Ends the step, and lets the observer act on it."""
@@ -362,8 +364,8 @@ class Step:
                 self._earlier.count += 1
         if self.record.live and self.record.live.tracer.has_other_rounding:
             self._observer.say_once("rounding", _OTHER_ROUNDING)
-        if errors.is_a_device_assert(error or self._trouble.error):
-            advice, self._trouble.error = advice_after_an_assert(self._log.entries), None
+        if errors.is_a_device_assert(error or self.trouble.error):
+            advice, self.trouble.error = advice_after_an_assert(self._log.entries), None
             if error:
                 error.add_note(f"graphdbg: {advice}")
             else:
@@ -380,7 +382,7 @@ class Step:
             StepRecipe(self.record, checker, self.needs, follows_losses, error),
             result=result,
             error=error,
-            trouble=self._trouble.error or (live.tracer.trouble if live else None),
+            trouble=self.trouble.error or (live.tracer.trouble if live else None),
             ready=checker.put_off is None,
             is_routine=isinstance(error, StopIteration),
             can_replay=error is None or errors.can_replay(error),

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import filterfalse, groupby
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from graphdbg.backends.torch import private
 from graphdbg.model.values import Array, NonFinite, Summary, dtype_named
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_Tensor = torch.Tensor
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _BITS = {1: torch.uint8, 2: torch.int16}
 _PACKED_DTYPES = frozenset(
@@ -27,6 +28,9 @@ _READ_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
 _PIECE_ON_A_DEVICE = 1 << 23  # each piece costs a few waits
 _MODERATE = 1e15
+_form_of = attrgetter("dtype", "is_cpu", "is_nested")
+_USUAL_FORM = (torch.float32, True, False)
+_TINY = 16  # elements; Python adds them sooner than an op starts
 _SMALL = 4096  # elements; the call costs more than the reading
 
 
@@ -37,6 +41,18 @@ def dtype_of(tensor: Any) -> str:
 def wraps_others(tensor_type: Any) -> bool:
     """Whether it is a subclass, such as DTensor, whose values lie in other tensors."""
     return tensor_type not in PLAIN_TYPES and tensor_type.__torch_dispatch__ is not _NO_DISPATCH
+
+
+def is_usual(tensor: Any) -> bool:
+    """Whether it has float32 values on the CPU that can be read. It spares all other tests."""
+    return (
+        type(tensor) in PLAIN_TYPES
+        and private.has_storage(tensor)
+        and _form_of(tensor) == _USUAL_FORM
+        and tensor.data_ptr() > 0
+        and tensor.numel() > 0
+        and not tensor.storage_offset()
+    )
 
 
 def is_readable(tensor: Any) -> bool:
@@ -119,7 +135,7 @@ def identity(tensor: Any) -> Hashable:
 
 def need_a_wait(tensors: Iterable[Any]) -> bool:
     """Whether any has floats on a device."""
-    return any(not each.is_cpu and float_parts(each) for each in tensors)
+    return any(map(float_parts, filterfalse(attrgetter("is_cpu"), tensors)))
 
 
 def free_on_device() -> float:
@@ -153,6 +169,8 @@ def from_host(array: Array, like: Any) -> Any:
 
 def float_parts(tensor: Any) -> list[Any]:
     """The plain tensors that hold its floats: itself, a shard, or a sparse tensor's values."""
+    if is_usual(tensor):
+        return [tensor]
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return []
     if is_readable(tensor):
@@ -260,6 +278,8 @@ class Measurement(NamedTuple):
 def measure(tensors: Sequence[Any], masks: Container[int] = ()) -> Measurement:
     """At the places in `masks` infinities are expected, and only a NaN is bad."""
     with private.Quiet():
+        if all(map(is_usual, tensors)) and (found := _measure_small(tensors)):
+            return found
         parts = [(k, part) for k, each in enumerate(tensors) for part in float_parts(each)]
         probes, powers = _sizes([part for _, part in parts])
         are_moderate, squares = all(powers), [0.0] * len(tensors)
@@ -277,18 +297,36 @@ def measure(tensors: Sequence[Any], masks: Container[int] = ()) -> Measurement:
         return Measurement(numbers, list(bad), are_moderate, squares)
 
 
+def _measure_small(tensors: Sequence[Any]) -> Measurement | None:
+    """Of tensors that are usual. None unless they are also small, and all is well."""
+    sizes = list(map(_Tensor.numel, tensors))
+    if not (sizes and max(sizes) <= _SMALL):
+        return None
+    norms = list(map(_Tensor.item, private.norms(list(tensors))))
+    if not sum(norms) < _MODERATE:
+        return None
+    numbers = [x.item() if size == 1 else None for x, size in zip(tensors, sizes, strict=True)]
+    return Measurement(numbers, [], True, [each * each for each in norms])
+
+
 def are_finite(tensors: Sequence[Any]) -> bool:
     """Inside `Quiet`. For a few small tensors it takes a fraction of the time of `measure`."""
     others = []
     for each in tensors:
-        is_plain = type(each) is torch.Tensor and private.has_storage(each) and not each.is_nested
-        if not (is_plain and each.is_cpu and each.data_ptr()):
-            others.append(each)
-        elif each.dtype is torch.float32:
-            others += () if math.isfinite(each.sum().item()) else (each,)
+        if is_usual(each):
+            if not math.isfinite(_total(each)):
+                others.append(each)
         elif each.dtype is not torch.int64:
             others.append(each)
     return not (others and measure(others).bad)
+
+
+def _total(tensor: Any) -> Any:
+    if (size := tensor.numel()) == 1:
+        return tensor.item()
+    if size > _TINY or (rank := tensor.ndim) > 2:
+        return tensor.sum().item()
+    return sum(tensor.tolist() if rank == 1 else map(sum, tensor.tolist()))
 
 
 def squares_of(tensors: Sequence[Any]) -> list[float]:

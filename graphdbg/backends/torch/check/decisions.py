@@ -1,13 +1,15 @@
 """Ops that make integers or truth values of floats, where a NaN would leave no trace."""
 
 import dis
-import inspect
-from collections.abc import Iterator
-from itertools import pairwise
-from types import CodeType, FrameType, FunctionType
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import islice, pairwise
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
+import torch
 from torch.distributions import constraints, distribution
 
 from graphdbg.backends.rules.hidden_nans import Hidden, element_of_dtype, hidden_by
@@ -15,34 +17,37 @@ from graphdbg.backends.shared.callers import programs_frame
 from graphdbg.backends.shared.stacks import owner_of
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate, Purpose
-from graphdbg.backends.torch.containers import tensors_in
+from graphdbg.backends.torch.containers import ATOMS, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.function_traits import Traits
 from graphdbg.model.graph import Owner
 from graphdbg.model.ops import OPS
 
-COMPARISON = "<"
-DECISIONS = frozenset(
-    [
-        "argmax",
-        "argmin",
-        "argsort",
-        "bucketize",
-        "searchsorted",
-        "sort",
-        "topk",
-        "ge",
-        "gt",
-        "le",
-        "lt",
-    ]
+SURE_DECISIONS = frozenset(
+    "argmax argmin argsort bucketize searchsorted sort topk ge gt le lt".split()  # noqa: SIM905
 )
-_POSSIBLE_DECISIONS = frozenset(["eq", "ne", "max", "min", "long", "int", "int32", "int64"])
-"""Libraries use them mostly on integers, so they count only in the user's own code."""
+DECISIONS = SURE_DECISIONS | frozenset(
+    """
+    eq ne greater greater_equal less less_equal not_equal max min kthvalue median mode cummax cummin
+    argwhere nonzero count_nonzero signbit logical_and logical_not logical_or logical_xor
+    """.split()  # noqa: SIM905
+)
+"""Functions of `torch`. The further ones are mostly given integers, or give floats."""
+_INTEGERS = frozenset(["long", "int", "int32", "int64"])
+_FUNCTION_IDS = {
+    id(getattr(owner, name))
+    for owner in (torch, torch.Tensor)
+    for name in DECISIONS | _INTEGERS
+    if callable(getattr(owner, name, None))
+}
+_ENTRANCES = ("forward", "call", "__call__", "__wrapped__", *private.FORWARD_HOOKS)
+_DEAD_ENDS = (*ATOMS, torch.Tensor, torch.nn.Module)
+_TENSOR_CLASSES = torch.Tensor.__mro__[:-1]
+_HOLDERS = (partial, MethodType, CellType, staticmethod, classmethod, property)
+_LONGEST_TABLE = 256
+"""A longer container holds data, whose first items stand for the rest."""
 DISTRIBUTIONS = (constraints.__file__, distribution.__file__)
 _MOST_BYTES_WAITING = 1 << 24
-_named: WeakKeyDictionary[type, set[str]] = WeakKeyDictionary()
 
 
 class Decisions:
@@ -61,10 +66,12 @@ class Decisions:
         """
         if frame.f_code.co_filename.startswith(DISTRIBUTIONS):
             return False
-        parts = [part for each in tensors_in(args) for part in tensors.float_parts(each)]
-        results = tensors_in(result) if parts else []
+        results = tensors_in(args[0] if traits.name == "setitem" else result)
         if not results or results[-1].is_floating_point() or results[-1].is_complex():
             return False
+        parts = [part for each in tensors_in(args) for part in tensors.float_parts(each)]
+        if all(map(tensors.is_usual, parts)) and tensors.are_finite(parts):
+            return bool(parts)
         op = OPS["cast" if traits.is_a_cast else "compare"]
         hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
         frame = programs_frame(frame)
@@ -92,38 +99,79 @@ class Decisions:
         return self.found
 
 
-def decisions_named_by(kind: type) -> set[str]:
-    """By a module's `forward` and the functions that it names, perhaps in a branch that is rare."""
-    if kind not in _named:
-        _named[kind] = set(_search(kind))
-    return _named[kind]
+class Reach:
+    """The code that some modules or functions may run, perhaps in a branch that is rare.
+
+    It has all that they lead to by the names in their code, through variables, tables and other
+    objects. Submodules are left out.
+    """
+
+    def __init__(self, roots: Sequence[Any]) -> None:
+        self._names = set(_ENTRANCES)
+        self._names_a_dtype = False
+        self._found = {id(each): each for each in roots}
+        self._attributes: dict[int, Any] = {}
+        """Of the objects and classes so far, where a later name may lead on."""
+        new = list(roots)
+        while new:
+            parts = [part for each in new for part in self._parts_of(each)]
+            parts += (own[x] for own in self._attributes.values() for x in own.keys() & self._names)
+            unseen = {id(each): each for each in parts if id(each) not in self._found}
+            self._found |= unseen
+            new = [each for each in unseen.values() if not issubclass(type(each), _DEAD_ENDS)]
+
+    @property
+    def needs_a_mode(self) -> bool:
+        """Whether it may decide otherwise than by a tensor's method, which is always heard."""
+        return self._names_a_dtype or not _FUNCTION_IDS.isdisjoint(self._found)
+
+    @property
+    def may_decide(self) -> bool:
+        return self.needs_a_mode or not SURE_DECISIONS.isdisjoint(self._names)
+
+    def _parts_of(self, item: Any) -> Iterator[Any]:
+        """It runs none of the object's own code."""
+        kind = type(item)
+        if kind is FunctionType:
+            yield from self._used_by(item)
+        elif kind in _HOLDERS:
+            yield from gc.get_referents(item)
+        for container in filter(partial(issubclass, kind), (dict, list, tuple)):
+            items = dict.values(item) if container is dict else container.__iter__(item)
+            yield from islice(items, _LONGEST_TABLE)
+        for owner in (item if issubclass(kind, type) else kind).__mro__[:-1]:
+            if not issubclass(owner, _TENSOR_CLASSES):
+                self._attributes[id(owner)] = vars(owner)
+        with suppress(AttributeError):
+            if not issubclass(kind, type):
+                self._attributes[id(item)] = object.__getattribute__(item, "__dict__")
+
+    def _used_by(self, function: Any) -> Iterator[Any]:
+        if (owner := owner_of(function.__code__.co_filename)) is Owner.FRAMEWORK:
+            return
+        yield from (function.__defaults__, function.__kwdefaults__, function.__closure__)
+        for variable, attribute in _words_in(function.__code__):
+            value = function.__globals__.get(variable)
+            if variable == "Tensor":
+                yield getattr(torch.Tensor, attribute, None)
+            else:
+                yield (
+                    vars(value).get(attribute) if attribute and type(value) is ModuleType else value
+                )
+            if attribute and variable not in ("np", "numpy"):
+                self._names.add(attribute)
+            if owner is Owner.USER and variable == "torch" and attribute in _INTEGERS:
+                self._names_a_dtype = True  # a float may be assigned to a part of such a tensor
 
 
-def _search(kind: type) -> Iterator[str]:
-    pending, seen = [layers.forward_of_class(kind)], set()
-    while pending:
-        function = pending.pop()
-        function = inspect.unwrap(function) if type(function) is FunctionType else None
-        code = getattr(function, "__code__", None)
-        if code is None or code in seen or owner_of(code.co_filename) is Owner.FRAMEWORK:
-            continue
-        seen.add(code)
-        names, attributes = _words_in(code)
-        yield from attributes & (DECISIONS | {COMPARISON})
-        if owner_of(code.co_filename) is Owner.USER:
-            yield from attributes & _POSSIBLE_DECISIONS
-        pending += map(function.__globals__.get, names)  # type: ignore[union-attr]
-        pending += (vars(x)[name] for x in kind.__mro__ for name in attributes & vars(x).keys())
-
-
-def _words_in(code: CodeType) -> tuple[set[str], set[str]]:
-    """The names of its globals; and of its attributes, with COMPARISON for such an operator."""
-    found = list(dis.get_instructions(code))
-    names = {each.argval for each in found if each.opname == "LOAD_GLOBAL"}
-    attributes = {COMPARISON for each in found if each.opname == "COMPARE_OP"} | (names & DECISIONS)
-    for owner, each in pairwise(found):
-        if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and owner.argval not in ("np", "numpy"):
-            attributes.add(each.argval)
-    for inner in (_words_in(x) for x in code.co_consts if isinstance(x, CodeType)):
-        names, attributes = names | inner[0], attributes | inner[1]
-    return names, attributes
+@lru_cache(4096)
+def _words_in(code: CodeType) -> set[tuple[str, str]]:
+    """Its globals, and its attributes with the variables that they follow. `<` counts as `lt`."""
+    found = set()
+    for first, second in pairwise(dis.get_instructions(code)):
+        variable = first.argval if first.opname == "LOAD_GLOBAL" or first.argval == "Tensor" else ""
+        if second.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            found.add((variable, second.argval))
+        else:
+            found.add((variable, "lt" if second.opname == "COMPARE_OP" else ""))
+    return found.union(*(_words_in(x) for x in code.co_consts if isinstance(x, CodeType)))

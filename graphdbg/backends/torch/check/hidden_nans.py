@@ -1,7 +1,14 @@
-"""Notices a NaN that an op turns into an integer or a truth value, where no result shows it."""
+"""Notices a NaN that an op turns into an integer or a truth value, where no result shows it.
+
+Inside a module no function mode is on. But a tensor's methods and operators that may decide are
+always heard. So only a class whose code leads to such a function of `torch` needs a mode.
+"""
 
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import filterfalse
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -13,26 +20,34 @@ from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.check.decisions import (
-    COMPARISON,
     DECISIONS,
     DISTRIBUTIONS,
-    decisions_named_by,
+    SURE_DECISIONS,
+    Reach,
 )
 from graphdbg.backends.torch.containers import leaves, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers
-from graphdbg.backends.torch.intercept.call_log.entries import Entry, is_compiled
+from graphdbg.backends.torch.intercept.call_log.entries import Entry
+from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
 from graphdbg.backends.torch.intercept.function_mode import Heard, OwnMode, thread
-from graphdbg.backends.torch.intercept.function_traits import traits_of
+from graphdbg.backends.torch.intercept.function_traits import CASTS, traits_of
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.versions import Value, values_in
 from graphdbg.model.graph import Owner
+from graphdbg.model.ordering import grouped
 
 _STEPS_BETWEEN_LOOKS = 256
+_OPERATORS = {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_METHODS = {
+    name: getattr(torch.Tensor, name)
+    for name in {*DECISIONS, *CASTS, *_OPERATORS, "bool"}.intersection(dir(torch.Tensor))
+}
 _WITH_FAST_PATHS = (
     torch.nn.MultiheadAttention, torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer
 )  # fmt: skip
+"""They take another path under a mode."""
 
 
 def holds_no_float(result: Any) -> bool:
@@ -57,52 +72,46 @@ def _is_an_answer(item: Any) -> bool:
 
 
 class ModuleProber(OwnMode):
-    """Hears the code of some classes of modules, for one outermost call.
+    """Hears the code of the `wanted` classes of modules, for one outermost call.
 
-    Each class is heard the first time that it runs. Those that then make a decision of floats are
-    heard from then on, and the others run with no mode.
+    Those that turn out to need it are added to `heard_kinds`.
     """
 
-    def __init__(self, wanted: set[type], known: set[type]) -> None:
-        """The `wanted` classes that decide nothing are added to `known`."""
+    def __init__(self, wanted: set[type], heard_kinds: set[type]) -> None:
         super().__init__()
-        self._wanted, self._known = wanted, known
-        self._deciding: set[type | None] = set()
-        self._current: type | None = None
+        self.wanted, self._heard_kinds = wanted, heard_kinds
+        self.current: type | None = None
 
     def run(self, root: Any, heard: Heard) -> Any:
         try:
             thread.prober = self
-            result = self.call(root, heard.proceed, heard.args, heard.kwargs)
+            return self.call(root, heard.proceed, heard.args, heard.kwargs)
         finally:
             thread.prober = None
-        quiet = self._wanted - self._deciding
-        self._known.update(x for x in quiet if decisions_named_by(x) <= {COMPARISON})
-        return result
 
     @private.not_compiled
     def call(self, module: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        outer, kind = self._current, type(module)
-        if outer is None and kind not in self._wanted:
-            return function(*args, **kwargs)
+        outer, kind = self.current, type(module)
         callback = private.set_compiler_callback(None)
-        was_on = private.FUNCTION_MODES.remove(self)
+        was_on = outer and private.FUNCTION_MODES.remove(self)
         try:
-            self._current = kind if kind in self._wanted else None
-            if self._current:
+            self.current = kind if kind in self.wanted else None
+            if self.current:
                 private.FUNCTION_MODES.add(self)
             private.set_compiler_callback(callback)
             return function(*args, **kwargs)
         finally:
             private.set_compiler_callback(None)
-            self._current = outer
-            private.FUNCTION_MODES.remove(self)
+            self.current = outer
+            if kind in self.wanted:
+                private.FUNCTION_MODES.remove(self)
             if was_on:
                 private.FUNCTION_MODES.add(self)
             private.set_compiler_callback(callback)
 
     def stay_in_this_module(self) -> None:
-        self._deciding.add(self._current)
+        if self.current:
+            self._heard_kinds.add(self.current)
 
     @private.not_compiled
     def __torch_function__(
@@ -112,100 +121,119 @@ class ModuleProber(OwnMode):
             return function(*args, **(kwargs or {}))
         callback = private.set_compiler_callback(None)
         try:
-            traits, frame = traits_of(function), sys._getframe(1)
+            traits, frame, decisions = traits_of(function), sys._getframe(1), thread.decisions
             if traits.job == "describes":
                 return function(*args, **(kwargs or {}))
             result = call_from(frame, function, *args, **(kwargs or {}))
             is_a_float = type(result) is torch.Tensor and result.is_floating_point()
             if traits.may_decide and not (is_a_float or private.is_building_a_graph()):
                 with Internal():
-                    if thread.decisions and thread.decisions.note(traits, args, result, frame):
+                    decides = decisions and decisions.note(traits, args, result, frame)
+                    if decides and function not in _METHODS.values():
                         self.stay_in_this_module()
             return result
         finally:
             private.set_compiler_callback(callback)
 
 
-def patch_comparisons(undoing: ExitStack) -> None:
-    """No search of a module's code can tell which of its operators will be given tensors."""
-    for name in ("lt", "le", "gt", "ge"):
-        patch(undoing, torch.Tensor, f"__{name}__", _heard_in_modules(name))
+def patch_deciding_methods(undoing: ExitStack) -> None:
+    for name in _METHODS:
+        patch(undoing, torch.Tensor, name, _HeardInModules(getattr(torch.Tensor, name)))
 
 
-def _heard_in_modules(name: str) -> Any:
-    original, traits = getattr(torch.Tensor, f"__{name}__"), traits_of(getattr(torch.Tensor, name))
+class _HeardInModules:
+    """Stands for a method of Tensor, and gives that very method but for a tensor in a module.
+
+    Subclasses and modes know a method by its identity, and dynamo by comparing it.
+    """
+
+    def __init__(self, original: Any) -> None:
+        self._original, self._heard = original, _heard(original)
 
     @private.not_compiled
-    def compare(self: Any, other: Any, /) -> Any:
-        if is_dynamo_compiling():
-            return original(self, other)
-        frame = sys._getframe(1)
-        is_of_interest = thread.decisions and frame.f_code.co_filename not in DISTRIBUTIONS
-        if not (is_of_interest or private.has_function_mode()):
-            return original(self, other)
+    def __get__(self, tensor: Any, kind: Any = None) -> Any:
+        if tensor is None or thread.decisions is None:
+            return self._original.__get__(tensor, kind)
+        return MethodType(self._heard, tensor)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+def _heard(original: Any) -> Callable[..., Any]:
+    @private.not_compiled
+    def method(*args: Any, **kwargs: Any) -> Any:
+        frame, decisions, prober = sys._getframe(1), thread.decisions, thread.prober
+        if frame.f_code.co_filename in DISTRIBUTIONS:
+            return original(*args, **kwargs)
         callback = private.set_compiler_callback(None)
         try:
-            result = call_from(frame, original, self, other)
-            is_unheard = thread.decisions and thread.prober not in private.FUNCTION_MODES.modes()
-            if is_unheard and not (
-                thread.is_silenced or private.is_quiet() or private.is_building_a_graph()
+            result = call_from(frame, original, *args, **kwargs)
+            with private.Unheard():
+                is_a_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+            is_heard_twice = prober and prober in private.FUNCTION_MODES.modes()
+            is_ours = thread.is_silenced or private.is_quiet()
+            if decisions and not (
+                is_a_float or is_heard_twice or is_ours or private.is_building_a_graph()
             ):
                 with Internal():
-                    thread.decisions.note(traits, (self, other), result, frame)
+                    decisions.note(traits_of(original), args, result, frame)
             return result
         finally:
             private.set_compiler_callback(callback)
 
-    return compare
-
-
-def _may_decide(kind: type) -> bool:
-    """Built-in layers make no decisions, and some take another path under a mode."""
-    has_a_fast_path = issubclass(kind, _WITH_FAST_PATHS)
-    return not (has_a_fast_path or layers.is_built_in_module(kind))
-
-
-def _is_time_to_look(earlier: EarlierSteps) -> bool:
-    return earlier.count % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1
-
-
-def needs_no_probes(entry: Entry, earlier: EarlierSteps) -> bool:
-    root, snapshot = entry.callee, entry.snapshot
-    is_known = snapshot is None or snapshot.kinds <= earlier.looked_into[root.training]
-    return is_known and not (snapshot and (root in earlier.deciding or _is_time_to_look(earlier)))
+    return method
 
 
 def probed(
     entry: Entry, heard: Heard, earlier: EarlierSteps, observer: Observer
 ) -> tuple[Heard, bool]:
     """The call, noting its decisions in `thread.decisions`; and whether those are all of them."""
-    if entry.snapshot is None or thread.prober is not None:
-        return heard, False
-    kinds, root = entry.snapshot.kinds, entry.callee
-    if is_compiled(entry):
-        if root not in earlier.compiled:
-            earlier.compiled.add(root)
-            heard = heard.through(_first_compiled_call, (kinds, observer))
+    root, snapshot = entry.callee, entry.snapshot
+    if snapshot is None or thread.prober is not None:
         return heard, False
     known = earlier.looked_into[root.training]
-    if _is_time_to_look(earlier):
-        known.clear()  # other branches may be running by now
-    new = kinds if root in earlier.deciding else kinds - known
-    wanted = set(filter(_may_decide, new))
-    known.update(each for each in new if each not in wanted)
+    if earlier.count % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1:
+        known.clear()  # a custom op may decide too, and other branches may be running by now
+    functions = [*filter(callable, (*heard.args, *heard.kwargs.values()))]
+    is_new = not snapshot.code <= known
+    hears_all = is_new or root in earlier.deciding or (functions and Reach(functions).needs_a_mode)
+    if not hears_all and earlier.heard_kinds.isdisjoint(snapshot.kinds):
+        return heard, False
+    if snapshot.is_compiled:
+        if root not in earlier.compiled:
+            earlier.compiled.add(root)
+            heard = heard.through(_first_compiled_call, (list(snapshot.modules()), observer))
+        return heard, False
+    if is_new:
+        known |= snapshot.code
+        earlier.heard_kinds |= _kinds_that_need_a_mode(snapshot, earlier.heard_kinds)
+    wanted, scripted = earlier.heard_kinds & snapshot.kinds, []
+    if hears_all:
+        own = filterfalse(layers.is_built_in_module, snapshot.kinds)
+        wanted |= {kind for kind in own if not issubclass(kind, _WITH_FAST_PATHS)}
+        scripted = [x for x in snapshot.modules() if isinstance(x, torch.jit.ScriptModule)]
+        code = " ".join(str(getattr(each, "code", "")) for each in scripted)
+        if root not in earlier.deciding and any(f".{name}(" in code for name in SURE_DECISIONS):
+            say_of_compiled_decision(observer)
     if wanted:
-        heard = heard.through(ModuleProber(wanted, known).run, root)
-    scripted = [x for x in entry.snapshot.modules() if isinstance(x, torch.jit.ScriptModule)]
-    code = " ".join(str(getattr(each, "code", "")) for each in scripted)
-    if root not in earlier.deciding and any(f".{name}(" in code for name in DECISIONS):
-        say_of_compiled_decision(observer)
-    return heard, not scripted
+        heard = heard.through(ModuleProber(wanted, earlier.heard_kinds).run, root)
+    return heard, bool(hears_all and not scripted)
 
 
-def _first_compiled_call(about: tuple[set[type], Observer], heard: Heard) -> Any:
+def _kinds_that_need_a_mode(snapshot: ModuleSnapshot, known: set[type]) -> set[type]:
+    by_kind = grouped((type(each), each) for each in snapshot.modules())
+    kinds = (x for x in by_kind.keys() - known if not issubclass(x, _WITH_FAST_PATHS))
+    return {kind for kind in kinds if Reach(by_kind[kind]).needs_a_mode}
+
+
+def _first_compiled_call(about: tuple[list[Any], Observer], heard: Heard) -> Any:
     """If it compiles nothing, its graphs are older than the watching. Its code may still tell."""
-    (kinds, observer), graphs, result = about, thread.graphs_compiled, heard.make()
-    if graphs == thread.graphs_compiled and any(map(decisions_named_by, kinds)):
+    (modules, observer), graphs, result = about, thread.graphs_compiled, heard.make()
+    if graphs == thread.graphs_compiled and Reach(modules).may_decide:
         observer.say_once(
             "compiled decision",
             "A model was compiled before the watching began, and its code may compare floats or "

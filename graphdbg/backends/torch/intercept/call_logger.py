@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.decisions import Decisions
-from graphdbg.backends.torch.check.hidden_nans import holds_no_float, needs_no_probes, probed
+from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probed
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import trainers
 from graphdbg.backends.torch.intercept import patches
@@ -78,7 +79,7 @@ class CallLogger(InlineLogger):
         if self._call is not None:
             self.observer.abandon(self._call)
         self.step = self._call = self.glanced = None
-        with Internal():
+        with private.Unheard(), Trouble():
             self.restart_log(next_module)
 
     def restart_log(self, next_module: Any) -> None:
@@ -133,7 +134,8 @@ class CallLogger(InlineLogger):
     # What the patches tell.
 
     def on_module(self, module: Any, heard: Heard) -> Any:
-        self._bound_the_log()
+        if self.log.may_be_full:
+            self._bound_the_log()
         if private.in_function_transform():
             return self._in_a_transform(module, heard, begins=True)
         self.before_forward(module, heard)
@@ -192,7 +194,7 @@ class CallLogger(InlineLogger):
         return batch
 
     def on_backward(self, _: None, heard: Heard) -> Any:
-        step, entry, looking = self.step_for_backward(), None, ExitStack()
+        step, entry, undoing = self.step_for_backward(), None, []
         if step is None:
             return self.paused(heard)
         with step.internal():
@@ -201,41 +203,44 @@ class CallLogger(InlineLogger):
             step.before_backward(entry, heard.args[0])
             reached = self.log.finish_backward(entry)
             self.earlier.trained.update({x.callee for x in reached if x.kind in _MODELS})
-            if any(step.made_unheard(held) for each in reached for held in each.held):
+            strays = [x for each in reached for x in each.held if x.requires_grad]
+            if any(map(step.made_unheard, strays)):
                 step.trace_from_now(_STRAY, is_late=True)
-            looking = looking_before_hooks(self.log.weights(), step.note_hooked_gradient)
+            undoing = looking_before_hooks(self.log.weights(), step.note_hooked_gradient)
         try:
-            with looking:
-                steps_going_backward.append(step)
-                looking.callback(steps_going_backward.remove, step)
-                result = self._run(entry, heard)
+            steps_going_backward.append(step)
+            result = self._run(entry, heard)
         finally:
+            steps_going_backward.remove(step)
             thread.backward_passes += self.is_outermost
+            for undo in undoing:
+                undo()
         step.after_backward()
         return result
 
     def _run_programs_code(self, step: Step, kind: CallKind, callee: Any, heard: Heard) -> Any:
         entry, has_grad = None, torch.is_grad_enabled()
-        with step.internal():
+        with private.Unheard(), step.trouble:
             around = environment(has_grad, RandomState(with_others=True))
             entry = self.log.add_code(kind, callee, heard, around)
             if kind is CallKind.GRAPH and has_grad and step.record.call.is_a_trainers:
                 # The update may be compiled too, so there is no later moment for this.
-                self.log.keep_values(held.tensor for held in entry.held if held.is_weight)
+                with private.Quiet():
+                    self.log.keep_values(held.tensor for held in entry.held if held.is_weight)
         return self.paused(heard) if entry is None else self._run_entry(step, entry, heard)
 
     def _run_entry(self, step: Step, entry: Entry, heard: Heard) -> Any:
         in_a_job = private.is_in_a_job()
-        modules = entry.snapshot.modules() if entry.snapshot else ()
-        if in_a_job and any(map(trainers.needs_other_processes, modules)):
+        modules = entry.snapshot.modules() if in_a_job and entry.snapshot else ()
+        if any(map(trainers.needs_other_processes, modules)):
             step.trace_from_now(_TALKS, is_late=False)
         collectives = private.collectives_made() if in_a_job else 0
         is_probed = False
-        if step.needs.may_ask_for_the_run and not needs_no_probes(entry, self.earlier):
-            with step.internal():
+        if step.needs.may_ask_for_the_run:
+            with step.trouble:
                 heard, is_probed = probed(entry, heard, self.earlier, self.observer)
         result = self._run(entry, heard)
-        with step.internal():
+        with private.Unheard(), step.trouble:
             self.log.finish(entry, result)
             self._note_integers(step, entry, result, is_probed)
         if in_a_job and private.collectives_made() != collectives:
@@ -260,7 +265,8 @@ class CallLogger(InlineLogger):
     def _run(self, entry: Entry | None, heard: Heard) -> Any:
         is_a_module = entry is not None and entry.kind is CallKind.MODULE
         outer = thread.decisions
-        decisions = outer or (Decisions(self.earlier) if is_a_module else None)
+        is_forward = entry is not None and entry.callee is not private.BACKWARD
+        decisions = outer or (Decisions(self.earlier) if is_forward else None)
         if (stream := private.current_stream()) is not None:
             self.earlier.streams.add(stream)
         try:

@@ -12,7 +12,7 @@ from torch.distributions import Bernoulli, Categorical, Normal
 
 from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.intercept.function_mode import OwnMode
+from graphdbg.backends.torch.intercept.function_mode import OwnMode, thread
 
 _KINDS = (Bernoulli, Categorical, Normal)
 """Their attributes are all tensors and numbers."""
@@ -43,16 +43,23 @@ def _as_one_call(kind: type, original: Any) -> Any:
 
     @private.not_compiled
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        mode = None if is_dynamo_compiling() else private.only_function_mode()
-        if type(self) is not kind or not isinstance(mode, OwnMode):
+        if is_dynamo_compiling() or type(self) is not kind:
             return original(self, *args, **kwargs)
-        attributes = vars(self)
-        private.FUNCTION_MODES.pop()
+        mode, decisions = private.only_function_mode(), thread.decisions
+        is_ours = isinstance(mode, OwnMode)
         try:
+            thread.decisions = None  # theirs only test arguments, and raise at a NaN
+            if is_ours:
+                private.FUNCTION_MODES.pop()
+            if not is_ours or mode is thread.prober:
+                return original(self, *args, **kwargs)
+            attributes = vars(self)
             items = (" ".join(attributes), *attributes.values(), *args)
             result, *values, names = mode.__torch_function__(function, (), items, kwargs)
         finally:
-            private.FUNCTION_MODES.push(mode)
+            thread.decisions = decisions
+            if is_ours:
+                private.FUNCTION_MODES.push(mode)
         attributes.update(zip(names.split(), values, strict=True))
         return result
 

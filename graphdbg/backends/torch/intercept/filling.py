@@ -76,11 +76,12 @@ class FillingLoop:
 
     def _can_pause(self) -> bool:
         written = self._written.values()
-        is_plain = all(type(each) is torch.Tensor and tensors.is_readable(each) for each in written)
-        is_small = is_plain and 0 < sum(each.nbytes for each in written) <= _MOST_BYTES
-        is_alone = private.only_function_mode() is self._owner
+        if private.only_function_mode() is not self._owner:
+            return False
         with private.Quiet():
-            return is_small and is_alone and tensors.are_finite(list(self._taken.values()))
+            is_plain = all(type(x) is torch.Tensor and tensors.is_readable(x) for x in written)
+            is_small = is_plain and 0 < sum(each.nbytes for each in written) <= _MOST_BYTES
+            return is_small and tensors.are_finite(list(self._taken.values()))
 
     def _at_a_call(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._is_paused:

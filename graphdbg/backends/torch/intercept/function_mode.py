@@ -4,9 +4,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from operator import attrgetter
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -44,7 +45,8 @@ steps_going_backward: list[Any] = []
 """Of all threads, since a backward pass on a device runs on a thread of autograd's."""
 
 
-class Heard(NamedTuple):
+@dataclass(slots=True)
+class Heard:
     """A call of the program's that has not been made yet."""
 
     proceed: Callable[..., Any]
@@ -58,7 +60,7 @@ class Heard(NamedTuple):
 
     def through(self, handler: Callable[[Any, "Heard"], Any], subject: Any) -> "Heard":
         """The same call, for `handler` to make."""
-        return Heard(lambda *args, **kwargs: handler(subject, self), *self[1:])
+        return Heard(lambda *a, **k: handler(subject, self), self.args, self.kwargs, self.frame)
 
 
 class OwnMode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -104,7 +106,7 @@ class PausableMode(OwnMode):
         was_paused, was_busy = self.is_paused, thread.is_busy
         was_on = private.FUNCTION_MODES.remove(self)
         self.is_paused = True
-        thread.note_busy()
+        thread.is_busy = len(self._listeners) == 1 or all(map(_IS_PAUSED, self._listeners))
         try:
             return heard.proceed(*heard.args, **heard.kwargs)
         finally:
@@ -118,11 +120,12 @@ class PausableMode(OwnMode):
         self.switch(is_on=True)
 
 
+_OUR_MODES = ((private.FUNCTION_MODES, OwnMode), (private.DISPATCH_MODES, private.DispatchMode))
+
+
 def silently(work: Callable[..., Any], *args: Any) -> Any:
     """Does work of the debugger's own, of which no step must hear."""
-    stacks = (private.FUNCTION_MODES, private.DISPATCH_MODES)
-    kinds = (OwnMode, private.DispatchMode)
-    ours = [(stack, x) for stack in stacks for x in stack.modes() if isinstance(x, kinds)]
+    ours = [(stack, x) for stack, kind in _OUR_MODES for x in stack.modes() if isinstance(x, kind)]
     before = thread.is_silenced, thread.is_busy
     try:
         for stack, mode in ours:

@@ -1,5 +1,6 @@
 """What can be told of a torch function or tensor method before it runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from graphdbg.backends.torch import private
+from graphdbg.backends.torch.containers import ATOMS
 
 _QUESTIONS = frozenset(
     """
@@ -19,7 +21,7 @@ _QUESTIONS = frozenset(
 _VIEW_PROPERTIES = frozenset(["data", "T", "mT", "H", "mH", "real", "imag"])
 _TAKERS = frozenset(["item", "tolist", "numpy", "__float__", "__array__", "__format__"])
 _ASKERS = frozenset(["__bool__", "__int__", "allclose", "equal"])
-_CASTS = frozenset(["byte", "char", "int", "long", "short", "to", "type", "type_as"])
+CASTS = frozenset(["byte", "char", "copy_", "int", "long", "short", "to", "type", "type_as"])
 _TESTS = frozenset(["isfinite", "isinf", "isnan"])
 _WRITERS = frozenset(
     ["__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__",
@@ -33,6 +35,13 @@ _FILLERS = frozenset(
     ["__getitem__", "__setitem__", "__iadd__", "add_", "copy_", "index_add_", "index_copy_",
      "index_put_", "scatter_", "scatter_add_"]
 )  # fmt: skip
+_CHANGES_NOTHING: dict[Any, Callable[..., bool]] = {
+    torch.Tensor.cpu: lambda tensor: tensor.is_cpu,
+    torch.Tensor.float: lambda tensor: tensor.dtype is torch.float32,
+    torch.Tensor.to: lambda tensor, *to: (
+        len(to) == 1 and type(to[0]) in ATOMS and to[0] in (tensor.device, tensor.dtype)
+    ),
+}
 _DISTRIBUTIONS = "torch.distributions"
 _MOST_KNOWN = 10_000
 
@@ -68,6 +77,12 @@ class Traits:
     """For a NaN or an infinity."""
     cleans: bool
     """It replaces those with numbers."""
+    is_pure: bool
+    """It computes, and neither writes, draws, tests nor cleans."""
+    is_followed: bool
+    """It differentiates, or it is what a loss scaler or a trainer's logging calls."""
+    changes_nothing: Callable[..., bool] | None
+    """Tells by the arguments that the result would be the first of them."""
 
 
 known: dict[Any, Traits] = {}
@@ -88,22 +103,28 @@ def _traits(function: Any) -> Traits:
     schema = private.schema_of(function)
     is_in_place = name.endswith("_") and not name.endswith("__")
     job = _job(function, name, schema)
-    keeps_floats = name.startswith(("is", "new_", "__get")) or name.endswith("_like")
+    keeps_floats = name.startswith(("is", "new_", "__get", "__set__")) or name.endswith("_like")
     keeps_floats = keeps_floats or name in ("clone", "contiguous", "cpu", "detach")
     is_of_a_distribution = str(getattr(function, "__module__", "")).startswith(_DISTRIBUTIONS)
     raises_at_a_nan = is_of_a_distribution or name == "multinomial"
+    writes = name in _WRITERS or is_in_place or bool(schema and schema.is_mutable)
+    may_draw = "sample" in name if is_of_a_distribution else _may_draw(function, name)
+    tests, cleans = name in _TESTS, name.startswith("nan_to_num")
     return Traits(
         job,
         name=name.strip("_"),
         is_python=isinstance(function, FunctionType),
-        writes=name in _WRITERS or is_in_place or bool(schema and schema.is_mutable),
-        may_draw="sample" in name if is_of_a_distribution else _may_draw(function, name),
+        writes=writes,
+        may_draw=may_draw,
         is_conversion=name in _CONVERSIONS or is_in_place,
         may_decide=job == "computes" and not (keeps_floats or raises_at_a_nan),
         fills=name in _FILLERS,
-        is_a_cast=name in _CASTS,
-        tests=name in _TESTS,
-        cleans=name.startswith("nan_to_num"),
+        is_a_cast=name in CASTS or name in ("__setitem__", "as_tensor"),
+        tests=tests,
+        cleans=cleans,
+        is_pure=not (writes or may_draw or tests or cleans),
+        is_followed=name in ("grad", "mul", "clone"),
+        changes_nothing=_CHANGES_NOTHING.get(function),
     )
 
 
@@ -124,7 +145,7 @@ def _job(function: Any, name: str, schema: Any) -> Job:
 
 
 def _may_draw(function: Any, name: str) -> bool:
-    if name.startswith("__"):
+    if name.startswith("__") or name in _CONVERSIONS | CASTS or name.endswith("cross_entropy"):
         return False
     if not isinstance(function, FunctionType):
         return _draws(name) is not False

@@ -13,10 +13,11 @@ from weakref import WeakSet
 
 import torch
 
+from graphdbg.backends.execution import Trouble
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.check.hidden_nans import needs_no_probes
+from graphdbg.backends.torch.check.hidden_nans import probed
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers, trainers
@@ -27,7 +28,6 @@ from graphdbg.backends.torch.intercept.call_logger import start_watching
 from graphdbg.backends.torch.intercept.calls import FoundCall
 from graphdbg.backends.torch.intercept.function_mode import Heard, thread
 from graphdbg.backends.torch.intercept.step_finder import StepFinder
-from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.step import Step
 
 
@@ -49,31 +49,33 @@ class GlancingFinder(StepFinder):
 
     def _glance(self, module: Any, heard: Heard) -> Any:
         entry = None
-        with Internal():
+        with private.Unheard(), Trouble():
             around = environment(False, RandomState(with_others=True))
             entry = self.log.add_code(CallKind.MODULE, module, heard, around)
         if entry is None or entry.snapshot is None:
             return super().on_module(module, heard)
         self.glanced = (module, heard.args, heard.kwargs)
-        is_simple = not (entry.snapshot.held or self.log.awaits_backward)
+        is_probed = False
         try:
-            if not (is_simple and needs_no_probes(entry, self.earlier)):
+            if entry.snapshot.held or self.log.awaits_backward:
                 step, self._is_evaluation = self.late_step(), False
                 return self._run_entry(step, entry, heard) if step else self.paused(heard)
+            with Trouble():
+                heard, is_probed = probed(entry, heard, self.earlier, self.observer)
             result = self._run(entry, heard)
         except Exception as error:
             if entry.has_raised:
                 self.end(error=error)
             raise
         is_healthy = False
-        with Internal():
+        with private.Unheard(), Trouble():
             self.log.finish(entry, result)
             results = tensors_in(result, is_a_result=True)
             has_floats = any(map(torch.Tensor.is_floating_point, results))
             is_healthy = has_floats and tensors.are_finite(results)
         if not is_healthy and (step := self.late_step()):
             with step.internal():
-                self._note_integers(step, entry, result, is_probed=False)
+                self._note_integers(step, entry, result, is_probed)
             self.after_forward(entry, result)
         return result
 
@@ -93,7 +95,7 @@ class GlancingFinder(StepFinder):
         if glanced:
             self._calls_between_steps = 0
             self._keep_what_made_a_fault(has_trained=False)
-            with Internal():
+            with private.Unheard(), Trouble():
                 self.restart_log(next_module)
 
     def _open(self, given: dict[str, Any], module: Any = None) -> None:

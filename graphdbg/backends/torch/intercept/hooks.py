@@ -1,7 +1,6 @@
 """Hooks on tensors, which run inside the backward pass where no mode hears them."""
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -27,18 +26,20 @@ class LoggedHook:
             tensor.register_hook(self._hook)
 
 
-def looking_before_hooks(weights: Iterable[Any], look: Callable[[Any], None]) -> ExitStack:
-    """Until the result closes, `look` is given each gradient before a hook can clean it."""
+def looking_before_hooks(
+    weights: Iterable[Any], look: Callable[[Any], None]
+) -> list[Callable[[], None]]:
+    """Until the results are called, `look` is given each gradient before a hook can clean it."""
 
     def look_and_call(hook: Any, gradient: Any) -> Any:
         look(gradient)
         return hook(gradient)
 
-    undoing = ExitStack()
+    undoing: list[Callable[[], None]] = []
     for hooks in filter(None, map(private.hooks_of, weights)):
         key, first = next(iter(hooks.items()))
         hooks[key] = partial(look_and_call, first)
-        undoing.callback(_put_back, hooks, key, first)
+        undoing.append(partial(_put_back, hooks, key, first))
     return undoing
 
 

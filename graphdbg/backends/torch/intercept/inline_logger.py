@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer
@@ -18,6 +20,7 @@ from graphdbg.backends.shared.callers import (
 )
 from graphdbg.backends.torch import errors, inline_calls, private
 from graphdbg.backends.torch.check.candidates import Candidate
+from graphdbg.backends.torch.check.decisions import Decisions
 from graphdbg.backends.torch.containers import is_bad, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable
@@ -40,7 +43,6 @@ if TYPE_CHECKING:
 
 IN_A_DEVICE_GRAPH = "What runs in a CUDA graph is not checked."
 _TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
-_TO_CPU = torch.Tensor.cpu
 
 
 class InlineLogger(PausableMode):
@@ -101,10 +103,11 @@ class InlineLogger(PausableMode):
         if is_dynamo_compiling() or self.is_paused:
             return function(*args, **(kwargs or {}))
         traits = known.get(function)
-        if traits is not None and traits.job == "describes":
-            return function(*args, **kwargs) if kwargs else function(*args)
-        if function is _TO_CPU and not (types or kwargs) and args[0].is_cpu:
-            return args[0]
+        if traits is not None:
+            if traits.job == "describes":
+                return function(*args, **kwargs) if kwargs else function(*args)
+            if traits.changes_nothing and not (types or kwargs) and traits.changes_nothing(*args):
+                return args[0]
         callback = private.set_compiler_callback(None)
         try:
             traits, frame = traits or traits_of(function), sys._getframe(1)
@@ -123,28 +126,21 @@ class InlineLogger(PausableMode):
         self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
     ) -> Any:
         """This runs for each small op, where a few microseconds double the program's time."""
-        log, has_grad = self.log, torch.is_grad_enabled()
+        log, has_grad = self.log, is_grad_enabled()
         if log.may_be_full:
             self._bound_the_log()
         if has_grad and not traits.is_conversion and takes_a_weight(args):
             self.before_forward(None, Heard(function, args, kwargs, frame))
-        step, entry = self.late_step() if traits.tests else self.step, None
+        entry = None
         written: Sequence[External] = ()
-        given = args or tuple(kwargs.values())  # `nn.init` passes its tensor by keyword
-        try:
-            if step or self.glanced or self.logs_between_steps(traits, given):
-                drawn = RandomState(with_others=False) if traits.may_draw else None
-                entry = log.add(function, args, kwargs, frame, environment(has_grad, drawn))
-                if traits.writes or (kwargs and ("out" in kwargs or kwargs.get("inplace"))):
-                    written = self._before_write(entry, traits, given, kwargs)
-        except Exception as trouble:
-            self._note_trouble(trouble)
-        if (
-            step
-            and entry
-            and (written or traits.tests or traits.cleans or entry.lineage & GRADIENTS)
-        ):
-            inline_calls.before(step, traits, entry, args, written, frame)
+        if traits.is_pure and not kwargs and (self.step or self.glanced):
+            try:
+                entry = log.add(function, args, kwargs, frame, environment(has_grad, None))
+            except Exception as trouble:
+                self._note_trouble(trouble)
+        else:
+            entry, written = self._add_with_care(function, traits, args, kwargs, frame)
+        step = self.step
         self.is_paused = True
         try:
             result = caller_like(frame)(function, args, kwargs)
@@ -157,20 +153,55 @@ class InlineLogger(PausableMode):
         try:
             if entry:
                 log.finish(entry, result, written)
-                is_a_float = type(result) is torch.Tensor and result.is_floating_point()
-                if traits.may_decide and not is_a_float and (entry.sources or entry.held):
-                    step = self.late_step()
-                if step:
-                    inline_calls.after(step, traits, entry, args, result, is_a_float, frame)
-            if not (step or self.earlier.count):
+                if traits.may_decide and not (
+                    type(result) is Tensor and result.is_floating_point()
+                ):
+                    step = self._after_possible_decision(traits, entry, args, result, frame)
+                if step and (entry.held or traits.is_followed or entry.lineage & GRADIENTS):
+                    inline_calls.after(step, traits, entry, args, result, frame)
+            if step is None and not self.earlier.count:
                 self.after_call_before_steps(traits, args, result)
-            if entry and traits.fills and not (has_grad or kwargs):
+            if traits.fills and entry and not (has_grad or kwargs):
                 self.filling.note(traits, args, frame)
             elif self.filling.calls:
                 self.filling.end()
         except Exception as trouble:
             self._note_trouble(trouble)
         return result
+
+    def _add_with_care(
+        self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
+    ) -> tuple[Entry | None, Sequence[External]]:
+        """Gives the entry if the call is logged, and the old tensors that it will write to."""
+        step, entry = self.late_step() if traits.tests else self.step, None
+        written: Sequence[External] = ()
+        given = args or tuple(kwargs.values())  # `nn.init` passes its tensor by keyword
+        try:
+            if step or self.glanced or self.logs_between_steps(traits, given):
+                drawn = RandomState(with_others=False) if traits.may_draw else None
+                around = environment(is_grad_enabled(), drawn)
+                entry = self.log.add(function, args, kwargs, frame, around)
+                if traits.writes or "out" in kwargs or kwargs.get("inplace"):
+                    written = self._before_write(entry, traits, given, kwargs)
+        except Exception as trouble:
+            self._note_trouble(trouble)
+        if step and entry and (written or not traits.is_pure):
+            inline_calls.before(step, traits, entry, args, written, frame)
+        return entry, written
+
+    def _after_possible_decision(
+        self, traits: Traits, entry: Entry, args: Any, result: Any, frame: FrameType
+    ) -> Step | None:
+        # After a backward pass come the metrics, whose NaNs the loss has shown already.
+        is_a_target = entry.from_weights and not entry.environment.has_grad
+        is_a_metric = self.step and self.step.is_past_backward and not is_a_target
+        if (entry.sources or entry.held) and not (is_a_metric or entry.from_gradients):
+            with private.Quiet():
+                decisions = Decisions(self.earlier)
+                probes = decisions.probe() if decisions.note(traits, args, result, frame) else []
+            if probes and (step := self.late_step()):
+                step.checker.note_decisions(probes)
+        return self.step
 
     def _before_write(self, entry: Entry, traits: Traits, args: Any, kwargs: Any) -> list[External]:
         targets = tensors_in(args[0] if args and kwargs.get("out") is None else kwargs.get("out"))
@@ -194,28 +225,28 @@ class InlineLogger(PausableMode):
             return call_from(frame, function, *args, **kwargs)
         if self.filling.calls:
             self.filling.end()
-        if job in ("asks", "takes", "uses grad", "points"):
+        if after := _AFTER.get(job):
             result = call_from(frame, function, *args, **kwargs)
-            self._after_look(traits, args, result, frame)
+            after(self, traits, args, result, frame)
             return result
         self.late_step()
         heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
         if private.is_building_a_graph() or private.in_backward() or private.is_capturing():
-            return self.on_unwatched(None, heard._replace(proceed=function))
+            return self.on_unwatched(None, replace(heard, proceed=function))
         was_in_a_transform, self._is_in_a_transform = (
             self._is_in_a_transform,
             private.in_function_transform(),
         )
         if self._is_in_a_transform:
             goes_on = bool(self.step) and not was_in_a_transform
-            begins = goes_on or (torch.is_grad_enabled() and takes_a_weight(args))
+            begins = goes_on or (is_grad_enabled() and takes_a_weight(args))
             return self._in_a_transform(function, heard, begins)
         if job == "computes":
             return self._compute(function, traits, args, kwargs, frame)
         step = self.step
         if step and job == "hooks" and self.log.made(args[0]):
             hook = LoggedHook(args[1])
-            heard = heard._replace(args=(args[0], hook))
+            heard = replace(heard, args=(args[0], hook))
             with step.internal():
                 self.log.add(hook.register_again, args[:1], None, frame, environment(True, None))
         result = self.paused(heard)
@@ -243,20 +274,20 @@ class InlineLogger(PausableMode):
                 )
         return result
 
+    def _after_address(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
+        made = self.log.made(args[0])
+        if made and "empty" in getattr(made.entry.callee, "__name__", ""):
+            with Internal():
+                self.log.add(_unseen_kernel, args, None, frame, made.entry.environment)
+
+    def _after_gradient(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
+        if self.step and result is not None:
+            self.log.note_gradient(result, args[0])
+        elif self.step and traits.writes and args[1] is None:
+            self.step.note_dropped_gradients()
+
     def _after_look(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
         step = self.step
-        if traits.job == "points":
-            made = self.log.made(args[0])
-            if made and "empty" in getattr(made.entry.callee, "__name__", ""):
-                with Internal():
-                    self.log.add(_unseen_kernel, args, None, frame, made.entry.environment)
-            return
-        if traits.job == "uses grad":
-            if step and traits.writes and args[1] is None:
-                step.note_dropped_gradients()
-            elif step and result is not None:
-                self.log.note_gradient(result, args[0])
-            return
         if not (step or self.glanced):
             return
         is_taken = traits.job == "takes" and not self.optimizers.in_progress
@@ -298,6 +329,14 @@ class InlineLogger(PausableMode):
         self.on_error(error)
 
 
+_AFTER = {
+    "asks": InlineLogger._after_look,
+    "takes": InlineLogger._after_look,
+    "uses grad": InlineLogger._after_gradient,
+    "points": InlineLogger._after_address,
+}
+
+
 def _unseen_kernel(tensor: Any) -> None:
     """Going on, a replay would blame the memory that the kernel has filled for being unset."""
     raise Unrepeatable("a kernel outside any module or autograd function wrote to a tensor")
@@ -305,7 +344,7 @@ def _unseen_kernel(tensor: Any) -> None:
 
 def takes_a_weight(args: Any) -> bool:
     """One that is being trained."""
-    for each in args:
-        if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf:
+    for each in args:  # noqa: SIM110
+        if isinstance(each, Tensor) and each.requires_grad and each.is_leaf:
             return True
     return False

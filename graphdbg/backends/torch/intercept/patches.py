@@ -24,7 +24,7 @@ from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.check.hidden_nans import (
     has_a_decision,
-    patch_comparisons,
+    patch_deciding_methods,
     say_of_compiled_decision,
 )
 from graphdbg.backends.torch.integrations import layers, trainers
@@ -88,14 +88,19 @@ def _join() -> None:
 
 
 def _listeners(frame: FrameType) -> list["Listener"]:
+    found: list[Listener] = []
     if thread.is_silenced or private.in_backward():
-        return []
+        return found
     if _joiners:
         _join()
     for each in thread.listeners:
-        each.optimizers.recover(frame)
-        each.filling.end()
-    return [each for each in thread.listeners if not each.is_paused]
+        if each.optimizers.in_progress:
+            each.optimizers.recover(frame)
+        if each.filling.calls:
+            each.filling.end()
+        if not each.is_paused:
+            found.append(each)
+    return found
 
 
 @private.not_compiled
@@ -132,12 +137,14 @@ def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any
     try:
         frame = sys._getframe(2)
         heard = Heard(partial(call_from, frame, resuming(callback, function)), args, kwargs, frame)
-        if listeners := _listeners(frame):
-            is_real = not (private.is_building_a_graph() or private.is_capturing())
-            event = event if is_real else "on_unwatched"
-        for listener in reversed(listeners):
-            heard = heard.through(getattr(listener, event), subject)
-        return heard.make()
+        listeners = _listeners(frame)
+        if not listeners:
+            return heard.make()
+        if private.is_building_a_graph() or private.is_capturing():
+            event = "on_unwatched"
+        while len(listeners) > 1:
+            heard = heard.through(getattr(listeners.pop(), event), subject)
+        return getattr(listeners[0], event)(subject, heard)
     except KeyboardInterrupt:
         repair_after_interrupt()
         raise
@@ -153,9 +160,10 @@ def _patch_modules(undoing: ExitStack) -> None:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
         if thread.is_busy:
-            if thread.prober is None:
+            prober = thread.prober
+            if prober is None or not (prober.current or type(self) in prober.wanted):
                 return original(self, *args, **kwargs)
-            return thread.prober.call(self, original, (self, *args), kwargs)
+            return prober.call(self, original, (self, *args), kwargs)
         if thread.is_silenced:  # a replay, which must not talk to other processes
             while trainers.is_data_parallel(self):
                 self = self.module
@@ -325,7 +333,7 @@ def _patch_all(undoing: ExitStack) -> None:
     _patch_modules(undoing)
     _patch_functions(undoing)
     patch_distributions(undoing)
-    patch_comparisons(undoing)
+    patch_deciding_methods(undoing)
     _patch_collectives(undoing)
     for kind in private.DEVICE_GRAPHS:
         patch_plainly(undoing, (kind, "replay"), "on_device_graph")

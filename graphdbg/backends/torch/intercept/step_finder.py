@@ -98,10 +98,10 @@ class StepFinder(CallLogger):
         # Generation masks with infinities, and should not wait for a device once more.
         is_thorough = torch.is_grad_enabled() and not has_trained
         with Internal():
-            made = [each for each in made if is_thorough or each.is_cpu]
+            made = made if is_thorough else [each for each in made if each.is_cpu]
             masks = () if is_thorough else range(len(made))
             # Before training, an evaluation's calls on a device are kept without a look.
-            is_unknown = self._is_evaluation and tensors.need_a_wait(made)
+            is_unknown = is_thorough and self._is_evaluation and tensors.need_a_wait(made)
             if is_unknown or (not tensors.are_finite(made) and tensors.measure(made, masks).bad):
                 self._lost_at_the_end = lost
 
@@ -130,7 +130,7 @@ class StepFinder(CallLogger):
             self._open(given, callee)
             return
         self.step.before_forward()
-        with self.step.internal():
+        with private.Unheard(), self.step.trouble:
             for name, item in given.items():
                 self.log.name_feeds(name, item)
 

@@ -59,7 +59,7 @@ def test_a_branch_that_did_not_run_the_first_time(kind, calls, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("make", [scripted, lambda x: torch.compile(x, backend="eager")])
+@pytest.mark.parametrize("make", [scripted, lambda x: torch.compile(x, backend="aot_eager")])
 def test_a_decision_in_compiled_code_is_said_to_be_unseen(make, capsys):
     with graphdbg.guard():
         make(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))(torch.ones(2))

@@ -91,8 +91,8 @@ class Freezer:
             return self.freeze(tensor, depth)
         if kind is torch.Generator:
             return _GeneratorState(item.device, item.get_state())
-        if kind is np.ndarray and item.nbytes <= _LARGEST_COPIED_ARRAY:
-            return item.copy()
+        if kind is np.ndarray:
+            return frozen_array(item)
         return self._copy(item, depth) if self._can_copy(item) else item
 
     def _can_copy(self, item: Any) -> bool:
@@ -124,6 +124,10 @@ class Freezer:
             attributes[name] = self.freeze(each, depth + 1)
         slots = self.freeze(slot_values(item), depth)
         return _Copy(type(item), self.freeze(plain, depth), attributes, slots)
+
+
+def frozen_array(array: Any) -> Any:
+    return array.copy() if array.nbytes <= _LARGEST_COPIED_ARRAY else array
 
 
 def remaking(tensor: Any) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:

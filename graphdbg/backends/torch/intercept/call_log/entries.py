@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from torch import Tensor
 from torch.nn.parameter import Parameter
 
 from graphdbg.backends.torch import private, tensors
@@ -65,7 +66,7 @@ class External:
         tensor = self.tensor
         if tensor.requires_grad and tensor.is_leaf:
             return True
-        return isinstance(tensor, Parameter) and not layers.are_in_use()
+        return is_a_parameter(tensor) and not layers.are_in_use()
 
 
 @dataclass(eq=False, slots=True)
@@ -80,28 +81,27 @@ class Produced:
     """Its name, if it is then given to a step as a part of its batch."""
 
 
+@dataclass(eq=False, slots=True)
 class Entry:
-    """There is one for each small op, so making it sets as little as it can."""
-
-    args: list[Any]
-    """With a Produced or an External in place of each tensor."""
-    kwargs: dict[str, Any] = {}  # noqa: RUF012
-    sources: list[Produced]
+    callee: Any
+    number: int
     stack: CallStack
     environment: Environment
-    number: int
-    lineage = 0
+    sources: list[Produced]
+    kwargs: dict[str, Any]
+    args: Sequence[Any] = ()
+    """With a Produced or an External in place of each tensor."""
+    lineage: int = 0
     """What it comes from, as a sum of the flags above."""
-    kind = CallKind.FUNCTION
-    callee: Any
-    size = _ENTRY_BYTES
+    kind: CallKind = CallKind.FUNCTION
+    size: int = _ENTRY_BYTES
     """Roughly, in bytes, without the tensors that it holds."""
-    held: list[External] = []  # noqa: RUF012
+    held: Sequence[External] = ()
     losses: Sequence[Produced | External | None] = ()
     """Of a backward pass, as they were before any scaling."""
     snapshot: ModuleSnapshot | None = None
-    has_raised = False
-    awaits_backward = False
+    has_raised: bool = False
+    awaits_backward: bool = False
 
     @property
     def from_weights(self) -> bool:
@@ -117,9 +117,13 @@ class Entry:
         return bool(self.lineage & UPDATED_WEIGHTS)
 
 
+def is_a_parameter(tensor: Any) -> bool:
+    """`isinstance` alone would run Python code of PyTorch's for each plain tensor."""
+    return type(tensor) is not Tensor and isinstance(tensor, Parameter)
+
+
 def is_compiled(entry: Entry) -> bool:
-    modules = entry.snapshot.modules() if entry.snapshot else ()
-    return entry.kind is CallKind.GRAPH or any(map(private.is_compiled, modules))
+    return entry.snapshot.is_compiled if entry.snapshot else entry.kind is CallKind.GRAPH
 
 
 def results_of(entry: Entry, result: Any) -> list[Any]:

@@ -5,12 +5,14 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from torch import is_inference_mode_enabled
 
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.replay.trace.kernels import patch_addresses
@@ -37,19 +39,19 @@ def saved_state(generator: Any) -> Callable[[], None]:
     return partial(private.set_state, generator, generator.get_state())
 
 
-def _memory_at(address: int, size: int) -> Any:
-    return (ctypes.c_char * size).from_address(address)
+@cache
+def _memory_of(size: int) -> Callable[[int], Any]:
+    """It takes an address."""
+    return (ctypes.c_char * size).from_address
 
 
 def _state_of(generator: Any) -> bytes:
     """Not as a tensor: small tensors that outlive large ones break up the C library's heap."""
     state = generator.get_state()
-    return _memory_at(state.data_ptr(), state.nbytes).raw  # type: ignore[no-any-return]
+    return _memory_of(state.nbytes)(state.data_ptr()).raw  # type: ignore[no-any-return]
 
 
 def _generators_of(device_type: str) -> Any:
-    if device_type == "cpu":
-        return ()
     module = torch.get_device_module(device_type)
     if hasattr(module, "default_generators") or not hasattr(module, "get_rng_state"):
         return getattr(module, "default_generators", ())  # there are none before its first use
@@ -69,15 +71,19 @@ class _Others:
         # The C class comes just before `object`, and its fields follow those of `object`.
         generator, header = random.getstate.__self__, object.__basicsize__  # type: ignore[attr-defined]
         size = type(generator).__mro__[-2].__basicsize__ - header
-        self._python_memory = _memory_at(id(generator) + header, size)
+        self._python_memory = _memory_of(size)(id(generator) + header)
+        self._bits = self._numpy_memory = None
 
     def refresh(self) -> int:
         """Returns the bytes that are new."""
         size, bits = 0, np.random.get_bit_generator()  # type: ignore[attr-defined]
         if (raw := self._python_memory.raw) != self._python_bytes:
             self.python, self._python_bytes, size = random.getstate(), raw, _PYTHON_STATE_BYTES
-        is_usual = type(bits) is np.random.MT19937
-        raw = _memory_at(bits.ctypes.state_address, _MT19937_BYTES).raw if is_usual else b""
+        if bits is not self._bits:
+            self._bits, self._numpy_memory = bits, None
+            if type(bits) is np.random.MT19937:
+                self._numpy_memory = _memory_of(_MT19937_BYTES)(bits.ctypes.state_address)
+        raw = b"" if self._numpy_memory is None else self._numpy_memory.raw
         if not raw or raw != self._numpy_bytes:
             self.numpy, self._numpy_bytes = np.random.get_state(legacy=False), raw
             size += _NUMPY_STATE_BYTES
@@ -85,39 +91,45 @@ class _Others:
 
 
 _others = _Others()
+_CPU_GENERATORS = (torch.default_generator,)
 
 
 class RandomState:
     """Of every device's default generator. Reading them waits for no device."""
 
-    __slots__ = ("_generators", "_others", "size")
+    __slots__ = ("_generators", "_others", "_states", "size")
 
     def __init__(self, with_others: bool) -> None:
         """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
-        generators = (torch.default_generator, *_generators_of(_DEVICE_TYPE))
-        self._generators = [(each, _state_of(each)) for each in generators]
+        self._generators = _CPU_GENERATORS
+        if _DEVICE_TYPE != "cpu":
+            self._generators += tuple(_generators_of(_DEVICE_TYPE))
+        self._states = list(map(_state_of, self._generators))
         self.size = _TORCH_STATE_BYTES + (_others.refresh() if with_others else 0)
         self._others = (_others.python, _others.numpy) if with_others else None
 
     def has_moved(self) -> bool:
         with private.Quiet():
-            return any(_state_of(each) != state for each, state in self._generators)
+            return self._states != list(map(_state_of, self._generators))
 
     def restore(self) -> None:
         with private.Quiet():
-            for generator, state in self._generators:
+            for generator, state in zip(self._generators, self._states, strict=True):
                 private.set_state(generator, torch.frombuffer(bytearray(state), dtype=torch.uint8))
         if self._others:
             random.setstate(self._others[0])
             np.random.set_state(self._others[1])
 
 
-class Environment(NamedTuple):
+@dataclass(slots=True)
+class Environment:
     has_grad: bool
     is_inference: bool
     autocast: tuple[tuple[str, Any], ...]
     """The dtype for each kind of device on which it is on."""
     random: RandomState | None
+    size: int = 0
+    """Roughly, in bytes."""
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -147,14 +159,18 @@ _PLAIN = {each: Environment(each, False, (), None) for each in (False, True)}
 
 
 def environment(has_grad: bool, random_state: RandomState | None) -> Environment:
-    is_inference, is_casting = torch.is_inference_mode_enabled(), private.any_autocast_enabled()
+    is_inference, is_casting = is_inference_mode_enabled(), private.any_autocast_enabled()
     if _DEVICE_TYPE != "cpu":  # MPS, for one, is not among "any"
         is_casting = is_casting or torch.is_autocast_enabled(_DEVICE_TYPE)
     if not (is_inference or is_casting or random_state):
         return _PLAIN[has_grad]
-    casting = filter(torch.is_autocast_enabled, {"cpu", _DEVICE_TYPE} if is_casting else ())
-    autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
-    return Environment(has_grad, is_inference, autocast, random_state)
+    around = Environment(has_grad, is_inference, (), random_state)
+    if random_state:
+        around.size = random_state.size
+    if is_casting:
+        casting = filter(torch.is_autocast_enabled, {"cpu", _DEVICE_TYPE})
+        around.autocast = tuple((each, torch.get_autocast_dtype(each)) for each in casting)
+    return around
 
 
 class _EagerStance:

@@ -4,11 +4,12 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from torch.nn.parameter import Parameter, is_lazy
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.intercept.call_log.entries import External
+from graphdbg.backends.torch.intercept.call_log.entries import External, is_a_parameter
 
 ALWAYS_COPIED_BYTES = 1 << 16
 _COPY_ROOM_BYTES = 1 << 24
@@ -38,8 +39,8 @@ class Externals:
         self._gradients: dict[int, tuple[weakref.ref[Any], Any]] = {}
 
     def feed_name(self, tensor: Any) -> str:
-        reference, name = self._feeds.get(id(tensor), (None, ""))
-        return name if reference and reference() is tensor else ""
+        feed = self._feeds.get(id(tensor))
+        return feed[1] if feed and feed[0]() is tensor else ""
 
     def is_scratch(self, tensor: Any) -> bool:
         """Whether it is no state, although it outlasts the step."""
@@ -52,63 +53,63 @@ class Externals:
         self._gradients[id(gradient)] = (weakref.ref(gradient), weight)
 
     def hold(self, tensor: Any) -> External:
-        held = self._hold(tensor)
-        self._make_copies()
+        with private.Quiet():
+            held = self._hold(tensor)
+            self._make_copies()
         return held
 
     def _hold(self, tensor: Any) -> External:
-        """Its copy is left to `_make_copies`."""
-        held, version = self._current.get(id(tensor)), private.version_of(tensor)
+        """A copy on a device is left to `_make_copies`."""
+        key, version = id(tensor), private.version_of(tensor)
+        held = self._current.get(key)
         if held is not None and held.version == version:
             return held
-        held = External(
-            tensor, tensor.requires_grad, version, is_lazy(tensor), self.feed_name(tensor)
-        )
-        self._current[id(tensor)] = held
+        was_lazy = type(tensor) is not Tensor and is_lazy(tensor)
+        feed = self.feed_name(tensor) if key in self._feeds else ""
+        held = self._current[key] = External(tensor, tensor.requires_grad, version, was_lazy, feed)
         self.held.append(held)
-        reference, weight = self._gradients.get(id(tensor), (None, None))
-        if reference and reference() is tensor:
-            held.gradient_of = weight
-        elif tensors.is_readable(tensor):
+        if key in self._gradients and self._gradients[key][0]() is tensor:
+            held.gradient_of = self._gradients[key][1]
+        elif tensors.is_usual(tensor) or tensors.is_readable(tensor):
             self._by_storage.setdefault(private.storage_key(tensor), []).append(held)
-            if not isinstance(tensor, Parameter):
-                self._bytes_held += tensor.nbytes
-            if not held.is_weight:
-                # A module may write to it unannounced. The first step shows whether one does.
-                is_cautious = self._earlier.write_to_inputs or not self._earlier.count
-                if is_cautious or tensor.nbytes <= ALWAYS_COPIED_BYTES:
-                    self._copy(held)
+            size = tensor.nbytes
+            if not is_a_parameter(tensor):
+                self._bytes_held += size
+            # A module may write to it unannounced. The first step shows whether one does.
+            is_cautious = self._earlier.write_to_inputs or not self._earlier.count
+            if (is_cautious or size <= ALWAYS_COPIED_BYTES) and not held.is_weight:
+                self._copy(held)
         return held
 
     def _copy(self, held: External) -> None:
-        tensor = held.tensor
-        is_free = tensor.nbytes <= ALWAYS_COPIED_BYTES
-        if (
-            held.copy is None
-            and (is_free or tensor.nbytes <= self.copy_room)
-            and tensors.has_memory(tensor)
-        ):
-            if self._has_written and not tensor.is_cpu:
-                self._earlier.overwritten.append(weakref.ref(tensor))
-                held.copy = self._early_copies.pop(tensors.identity(tensor), None)
-            if held.copy is None:
-                held.copy = tensor
-                self._uncopied.append(held)
-            if is_free:
-                self._own_bytes += tensor.nbytes
-            else:
-                self.copy_room -= tensor.nbytes
+        tensor, size = held.tensor, held.tensor.nbytes
+        is_free = size <= ALWAYS_COPIED_BYTES
+        has_room = is_free or size <= self.copy_room
+        if held.copy is not None or not (has_room and tensors.has_memory(tensor)):
+            return
+        if is_free:
+            self._own_bytes += size
+        else:
+            self.copy_room -= size
+        if tensor.is_cpu:
+            held.copy = private.quiet_clone(tensor)
+            return
+        if self._has_written:
+            self._earlier.overwritten.append(weakref.ref(tensor))
+            held.copy = self._early_copies.pop(tensors.identity(tensor), None)
+        if held.copy is None:
+            held.copy = tensor
+            self._uncopied.append(held)
 
     def _make_copies(self) -> None:
-        """Together, since a model may have hundreds of small buffers."""
+        """Those on a device, together, since a model may have hundreds of small buffers."""
         if not self._uncopied:
             return
         uncopied, self._uncopied = self._uncopied, []
         with private.Quiet():
-            for held, copy in zip(
-                uncopied, tensors.copies([x.copy for x in uncopied]), strict=True
-            ):
-                held.copy = copy
+            copies = tensors.copies([each.copy for each in uncopied])
+        for held, copy in zip(uncopied, copies, strict=True):
+            held.copy = copy
 
     def held_under(self, tensor: Any) -> list[External]:
         """The tensors from outside that share its memory."""
@@ -123,7 +124,7 @@ class Externals:
                 with private.Quiet():
                     self._copy_early(held)
                     self._copy(held)
-                self._make_copies()
+                    self._make_copies()
                 held.is_written, held.is_stale = True, held.copy is None
             if held.is_weight and held.copy is not None:
                 self.values_before.setdefault(id(held.tensor), held.copy)

@@ -8,13 +8,14 @@ from itertools import chain
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.parameter import Parameter
 
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.containers import ATOMS, named_tensors, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
-from graphdbg.backends.torch.intercept.call_log.arguments import Freezer, remaking
+from graphdbg.backends.torch.intercept.call_log.arguments import Freezer, frozen_array, remaking
 from graphdbg.backends.torch.intercept.call_log.entries import (
     GRADIENTS,
     UPDATED_WEIGHTS,
@@ -23,6 +24,7 @@ from graphdbg.backends.torch.intercept.call_log.entries import (
     Entry,
     External,
     Produced,
+    is_a_parameter,
     orphaned_bytes,
     reached_by_gradients,
     results_of,
@@ -40,6 +42,7 @@ _FULL_BYTES = 3 << 23
 """Of memory that the program would not use without the log."""
 _MOST_BYTES_KEPT = 1 << 26
 _MOST_FEEDS = 10_000
+_MOST_SHARED_SNAPSHOTS = 16
 _Tensor = torch.Tensor
 COLLECTIVE = Operator("collective", "c10d", arguments=("tensors",))
 
@@ -72,14 +75,21 @@ class CallLog(Externals):
         self.has_used_updated_weights = False
         self._first_number = self._count + 1
         self._next_look = _FULL_BYTES
+        self.may_be_full = False
         super()._clear()
 
     def restart(self, next_module: Any = None) -> None:
         """Forgets all but what a later backward pass may go through, such as a GAN's generator."""
-        shared = self._latest.get(id(next_module))
-        self._latest = {id(next_module): shared} if shared else {}
-        waiting = (pair for pair in self._made.items() if pair[1].entry.awaits_backward)
-        self._made = {key: made for key, made in waiting if made.tensor() is not None}
+        if len(self._latest) > _MOST_SHARED_SNAPSHOTS:
+            self._latest.clear()
+        self._latest = {
+            k: x for k, x in self._latest.items() if x.is_small or x.root is next_module
+        }
+        self._made = {
+            key: made
+            for key, made in self._made.items()
+            if made.entry.awaits_backward and made.tensor() is not None
+        }
         if self._feeds:
             self._feeds = {key: feed for key, feed in self._feeds.items() if feed[0]() is not None}
         self._clear()
@@ -124,19 +134,15 @@ class CallLog(Externals):
         """Whether it holds large batches."""
         return self._bytes_held > _HEAVY_BYTES
 
-    @property
-    def may_be_full(self) -> bool:
-        return self._own_bytes + self._bytes_held > self._next_look
-
     def is_full(self) -> bool:
         """Whether it takes too much memory. What the program holds anyway does not count."""
-        is_forced = self._next_look < 0
+        is_forced, self.may_be_full = self._next_look < 0, False
         self._next_look = self._own_bytes + self._bytes_held + _FULL_BYTES // 3
         return is_forced or self._own_bytes + sum(orphaned_bytes(self.held)) > _FULL_BYTES
 
     def make_full(self) -> None:
         """So that it lets go of what it can before the next call, as when memory has run out."""
-        self._next_look = -1
+        self._next_look, self.may_be_full = -1, True
 
     def live_tensors(self) -> list[Any]:
         return [x for made in self._made.values() if (x := made.tensor()) is not None]
@@ -194,22 +200,18 @@ class CallLog(Externals):
         self, callee: Any, args: Any, kwargs: Any, frame: FrameType | None, around: Environment
     ) -> Entry:
         """A torch function, unless its `kind` is changed."""
-        entry = Entry()
-        entry.callee, entry.stack, entry.environment = callee, CallStack(frame), around
-        entry.sources = []
+        self._count += 1
+        entry = Entry(callee, self._count, CallStack(frame), around, [], {})
         entry.args = self._frozen(entry, args, frame)
         if kwargs:
-            entry.kwargs = dict(
-                zip(kwargs, self._frozen(entry, kwargs.values(), frame), strict=True)
-            )
+            values = self._frozen(entry, kwargs.values(), frame)
+            entry.kwargs = dict(zip(kwargs, values, strict=True))
         if self._uncopied:
             self._make_copies()
-        if around.random:
-            entry.size += around.random.size
         if entry.lineage & UPDATED_WEIGHTS:
             self.has_used_updated_weights = True
-        self._own_bytes += entry.size
-        self._count = entry.number = self._count + 1
+        self._own_bytes += entry.size + around.size
+        self.may_be_full = self._own_bytes + self._bytes_held > self._next_look
         self.entries.append(entry)
         return entry
 
@@ -220,14 +222,15 @@ class CallLog(Externals):
         try:
             entry = self.add(callee, heard.args, heard.kwargs, heard.frame, around)
             if kind is CallKind.MODULE:
-                keep = partial(self._keep_if_known, entry, heard.frame)
-                latest = self._latest.get(id(callee))
-                snapshot = latest and latest.again(self._hold, keep)
-                if not snapshot:
-                    snapshot = self._latest[id(callee)] = ModuleSnapshot(callee, self._hold, keep)
+                snapshot = self._latest.get(id(callee))
+                if not (snapshot and snapshot.is_current()):
+                    snapshot = self._latest[id(callee)] = ModuleSnapshot(callee)
                     entry.size += snapshot.size
                     self._own_bytes += snapshot.size
-                self._make_copies()
+                if snapshot.has_state:
+                    keep = partial(self._keep_if_known, entry, heard.frame)
+                    snapshot = snapshot.with_state(self._hold, keep)
+                    self._make_copies()
                 entry.snapshot = snapshot
                 self.snapshots.append(snapshot)
                 if snapshot.has_weights:
@@ -246,6 +249,8 @@ class CallLog(Externals):
             kind = type(item)
             if kind is _Tensor or kind is Parameter:
                 item = self._keep(entry, frame, item)
+            elif kind is np.ndarray:
+                item = frozen_array(item)
             elif kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, item))):
                 with private.Quiet():
                     item = Freezer(partial(self._keep, entry, frame)).freeze(item, depth=2)
@@ -257,13 +262,13 @@ class CallLog(Externals):
         made = self._made.get(id(tensor))
         requires_grad = tensor.requires_grad
         if made is None or made.tensor() is not tensor:
+            if type(tensor) in tensors.PLAIN_TYPES:
+                return self._keep_external(entry, tensor)
             with private.Quiet():
-                is_plain = type(tensor) in tensors.PLAIN_TYPES
-                if is_plain or (made := self._made_unheard(tensor, frame)) is None:
+                if (made := self._made_unheard(tensor, frame)) is None:
                     return self._keep_external(entry, tensor)
         elif requires_grad and not made.requires_grad and _is_of_a_custom_function(tensor):
-            with private.Quiet():  # its `apply` was not heard, so no entry has its gradient
-                return self._keep_external(entry, tensor)
+            return self._keep_external(entry, tensor)  # no entry has the gradient of its `apply`
         entry.sources.append(made)
         entry.lineage |= made.entry.lineage
         if requires_grad:
@@ -280,9 +285,10 @@ class CallLog(Externals):
 
     def _keep_external(self, entry: Entry, tensor: Any) -> External:
         held = self._hold(tensor)
-        if not entry.held:
-            entry.held = []
-        entry.held.append(held)
+        if isinstance(entry.held, list):
+            entry.held.append(held)
+        else:
+            entry.held = [held]
         held.is_inline |= self._is_inline
         if held.is_weight:
             _note_weights(entry)
@@ -303,18 +309,23 @@ class CallLog(Externals):
 
     def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> None:
         """Notes the entry's results."""
-        is_single = type(result) is _Tensor and entry.snapshot is None
-        has_gradient = False
-        for index, tensor in enumerate((result,) if is_single else results_of(entry, result)):
-            requires_grad = tensor.requires_grad
-            has_gradient = has_gradient or requires_grad
-            is_a_weight = type(tensor) is not _Tensor and isinstance(tensor, Parameter)
-            if not (is_a_weight or id(tensor) in self._current):
-                self._made[id(tensor)] = Produced(entry, index, weakref.ref(tensor), requires_grad)
+        if type(result) is _Tensor and not (entry.snapshot and entry.snapshot.variables):
+            requires_grad = has_gradient = result.requires_grad
+            if id(result) not in self._current:
+                self._made[id(result)] = Produced(entry, 0, weakref.ref(result), requires_grad)
+        else:
+            has_gradient = False
+            for index, tensor in enumerate(results_of(entry, result)):
+                has_gradient |= (requires_grad := tensor.requires_grad)
+                if not (id(tensor) in self._current or is_a_parameter(tensor)):
+                    made = Produced(entry, index, weakref.ref(tensor), requires_grad)
+                    self._made[id(tensor)] = made
         if not has_gradient:
             entry.awaits_backward = False
-        if not (entry.held or entry.snapshot or written):
-            return
+        if entry.held or written or (entry.snapshot and entry.snapshot.held):
+            self._note_writes(entry, written)
+
+    def _note_writes(self, entry: Entry, written: Iterable[External]) -> None:
         state = entry.snapshot.held if entry.snapshot else ()
         for held in (*entry.held, *state, *written):
             if held.version != (version := private.version_of(held.tensor)):
@@ -356,13 +367,12 @@ class CallLog(Externals):
         self._current = {
             key: held
             for key, held in self._current.items()
-            if held.is_weight or (held.is_inline and isinstance(held.tensor, Parameter))
+            if held.is_weight or (held.is_inline and is_a_parameter(held.tensor))
         }
         # A leaf that was made in this step and gets a gradient is a weight from now on.
-        used = set(chain.from_iterable(each.sources for each in reached))
-        for made in list(self._made.values()):
+        for made in [made for each in reached for made in each.sources]:
             leaf = made.tensor()
-            if leaf is not None and leaf.is_leaf and leaf.requires_grad and made in used:
+            if leaf is not None and leaf.is_leaf and leaf.requires_grad and self.made(leaf) is made:
                 del self._made[id(leaf)]
                 self.hold(leaf)
         return list(reached)
@@ -380,7 +390,7 @@ class CallLog(Externals):
 
 def _is_too_much_to_carry(entries: list[Entry]) -> bool:
     """One batch is allowed, however large."""
-    own = sum(each.size for each in entries)
+    own = sum(each.size + each.environment.size for each in entries)
     held = [x for each in entries for x in each.held]
     own += sum(each.copy.nbytes for each in held if each.copy is not None)
     if own + sum(x.tensor.nbytes for x in held if tensors.is_readable(x.tensor)) <= _FULL_BYTES:

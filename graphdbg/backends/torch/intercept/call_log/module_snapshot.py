@@ -1,25 +1,28 @@
 """A module and all its submodules as they were at the start of a call."""
 
-import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, compress
 from operator import is_
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple, Self
 
 import torch
 
-from graphdbg.backends.torch import private
+from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.call_log.arguments import thaw
 from graphdbg.backends.torch.intercept.call_log.environment import GENERATOR_TYPES, saved_state
 
 _Tensor = torch.Tensor
 _CHANGING_TYPES = GENERATOR_TYPES | {_Tensor, list}
+_FUNCTION_TYPES = {FunctionType, BuiltinFunctionType, MethodDescriptorType, MethodType, partial}
+_SPECIAL_TYPES = _CHANGING_TYPES | _FUNCTION_TYPES
 _LONGEST_LIST = 64
 _BYTES_PER_MODULE = 800
+_SMALL_MODEL_BYTES = 1 << 22
 _CONTAINERS = (list, dict, set)
 
 
@@ -36,70 +39,95 @@ _NONE_HELD = _OwnTensors({}, {})
 class ModuleSnapshot:
     """It is needed for each generated token, so calls share all of it that has not changed."""
 
-    def __init__(self, root: Any, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> None:
-        """`hold` is given its lasting tensors, and `keep` those that may stand in for weights.
-
-        What `keep` does not know, it gives back.
-        """
+    def __init__(self, root: Any) -> None:
         self.root = root
         self._modules = modules = _with_descendants(root)
         self.kinds = set(map(type, modules))
+        self.code: set[Any] = set(self.kinds)
+        """With the code of the functions that are attributes."""
         self.size = _BYTES_PER_MODULE * len(modules)
         parameters, self._all_buffers = zip(*map(private.weights_of, modules), strict=True)
         self._attributes: list[dict[str, Any]] = [vars(each).copy() for each in modules]
+        self._lists: list[list[Any]] = []
+        """Short ones of settings, such as the sizes of layers."""
         self._with_state = [
             (module, buffers, own)
             for module, buffers, own in zip(
                 modules, self._all_buffers, self._attributes, strict=True
             )
-            if len(buffers) or not _CHANGING_TYPES.isdisjoint(map(type, own.values()))
+            if self._has_changing_parts(own) or len(buffers)
         ]
-        self._hold_state(hold, keep)
         # `functional_call` puts other tensors in place of the parameters, for this call only.
         self._weights = [each.copy() if type(each) is dict else {} for each in parameters]
-        is_functional = _Tensor in map(type, chain.from_iterable(map(dict.values, self._weights)))
-        if is_functional:
-            for own_weights in self._weights:
-                computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
-                own_weights.update({name: keep(each) for name, each in computed})
-        self.variables = layers.variables_of(modules, hold)
-        self.held += self.variables.held if self.variables else ()
+        weights = chain.from_iterable(map(dict.values, self._weights))
+        self._is_functional = _Tensor in map(type, weights)
         self.has_buffers = any(map(len, self._all_buffers))
-        self.has_weights = any(map(len, parameters)) or any(
-            x.buffers for x in self._held_by.values()
-        )
-        dicts: list[Any] = [*map(vars, modules), *parameters, *self._all_buffers]
-        dicts += map(private.submodules_of, modules)
-        are_plain = {dict, OrderedDict}.issuperset(map(type, dicts))
-        self._dicts = dicts if are_plain and not (self.variables or is_functional) else []
-        self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
-
-    def _hold_state(self, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> None:
+        self.has_weights = any(map(len, parameters))
+        has_layers = layers.are_in_use() and any(map(layers.is_layer, modules))
+        self.has_state = bool(self._with_state or self._is_functional or has_layers)
+        """Then each call needs `with_state`."""
         self._generators: list[Callable[[], None]] = []
         self.held: list[Any] = []
         self._held_by: dict[int, _OwnTensors] = {}
+        self.variables: Any = None
+        dicts: list[Any] = [*map(vars, modules), *parameters, *self._all_buffers]
+        dicts += map(private.submodules_of, modules)
+        are_plain = {dict, OrderedDict}.issuperset(map(type, dicts))
+        is_shared = are_plain and not (self._is_functional or has_layers)
+        self._views = [*map(dict.values, dicts), *self._lists] if is_shared else []
+        self._values = self._values_now()
+
+    def _has_changing_parts(self, attributes: dict[str, Any]) -> bool:
+        """It notes the functions too, and copies the lists of settings."""
+        if _SPECIAL_TYPES.isdisjoint(map(type, attributes.values())):
+            return False
+        found = False
+        for name, each in attributes.items():
+            if type(each) is list and _are_settings(each):
+                self._lists.append(each)
+                attributes[name] = each.copy()
+            elif type(each) in _CHANGING_TYPES:
+                found = True
+            elif type(each) in _FUNCTION_TYPES:
+                function = getattr(each, "func", each)
+                self.code.add(getattr(function, "__code__", getattr(function, "__name__", None)))
+        return found
+
+    def _values_now(self) -> list[Any]:
+        return [*chain.from_iterable(self._views), *map(len, self._lists)]
+
+    def is_current(self) -> bool:
+        """False if any attribute of any module is another object by now."""
+        now = self._values_now()
+        is_as_long = bool(self._views) and len(now) == len(self._values)
+        return is_as_long and all(map(is_, now, self._values))
+
+    def with_state(self, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> Self:
+        """A copy for one call.
+
+        `hold` is given its lasting tensors, and `keep` those that may stand in for weights. What
+        `keep` does not know, it gives back.
+        """
+        made = object.__new__(type(self))
+        vars(made).update(vars(self), _generators=[], held=[], _held_by={})
         for module, buffers, attributes in self._with_state:
-            own = self._held_by[id(module)] = _OwnTensors(
+            own = made._held_by[id(module)] = _OwnTensors(
                 {n: hold(each) for n, each in buffers.items() if each is not None},
                 {n: hold(x) for n, x in attributes.items() if type(x) is _Tensor},
             )
-            self.held += [*own.buffers.values(), *own.tensors.values()]
+            made.held += [*own.buffers.values(), *own.tensors.values()]
+            made.has_weights |= bool(own.buffers)
             for name, each in attributes.items():
                 if type(each) is list and len(each) <= _LONGEST_LIST:
                     own.tensors[name] = _copied(each, keep)
                 elif type(each) in GENERATOR_TYPES:
-                    self._generators.append(saved_state(each))
-
-    def again(self, hold: Callable[[Any], Any], keep: Callable[[Any], Any]) -> Self | None:
-        """For a later call. None if any attribute of any module is another object by now."""
-        now = list(chain.from_iterable(map(dict.values, self._dicts)))
-        if not now or len(now) != len(self._values) or not all(map(is_, now, self._values)):
-            return None
-        if not self._with_state:
-            return self
-        other = copy.copy(self)
-        other._hold_state(hold, keep)
-        return other
+                    made._generators.append(saved_state(each))
+        for own_weights in self._weights if self._is_functional else ():
+            computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
+            own_weights.update({name: keep(each) for name, each in computed})
+        made.variables = layers.variables_of(self._modules, hold)
+        made.held += made.variables.held if made.variables else ()
+        return made
 
     def modules(self) -> Iterator[Any]:
         return iter(self._modules)
@@ -109,11 +137,21 @@ class ModuleSnapshot:
         """For each module, whether it was in training mode."""
         return tuple(each.get("training", True) for each in self._attributes)
 
-    def parameters(self) -> Iterator[Any]:
-        for module in self.modules():
-            yield from (
-                each for _, each in private.weights_of(module)[0].items() if each is not None
-            )
+    @cached_property
+    def is_compiled(self) -> bool:
+        return any(map(private.is_compiled, self._modules))
+
+    @cached_property
+    def is_small(self) -> bool:
+        """Then it may outlast its step, though the program may have dropped the model."""
+        weights = self.parameters()
+        if self.has_state or not (self._views and all(map(tensors.is_readable, weights))):
+            return False
+        return sum(each.nbytes for each in weights) <= _SMALL_MODEL_BYTES
+
+    def parameters(self) -> list[Any]:
+        parts = map(private.weights_of, self._modules)
+        return [each for own, _ in parts for each in own.values() if each is not None]
 
     def buffers(self) -> Iterator[tuple[Any, str, Any, Any]]:
         """Each one's module and name, what `hold` gave for it if any, and its tensor now."""
@@ -148,6 +186,10 @@ class ModuleSnapshot:
             }
             state = {n: resolve(buffers[n]) if n in buffers else None for n in all_buffers}
             _set_attributes(module, private.with_parts(own, weights, state))
+
+
+def _are_settings(items: list[Any]) -> bool:
+    return len(items) <= _LONGEST_LIST and not any(isinstance(x, list | _Tensor) for x in items)
 
 
 def _copied(item: Any, keep: Callable[[Any], Any], depth: int = 2) -> Any:
