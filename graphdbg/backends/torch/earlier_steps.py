@@ -12,6 +12,8 @@ from graphdbg.backends.rules.hidden_nans import Hidden
 from graphdbg.backends.torch.check.grad_norms import RecentNorms
 
 _MOST_UNREAD = 16
+_RUNS_IN_A_STEP = 4
+"""At most, as with a teacher or a GAN."""
 _model_numbers = WeakIdKeyDictionary()
 _next_model_number = itertools.count()
 
@@ -36,6 +38,8 @@ class EarlierSteps:
     """The checks that have been launched on a device, and are read with its next wait."""
     overwritten: list[ref[Any]] = field(default_factory=list)
     """The tensors on a device that the last update by hand needed copies of."""
+    state_dict_calls: dict[object, int] = field(default_factory=dict)
+    """By the code that made it, the step of the latest call of `state_dict`."""
     infinite_weights: dict[int, int] = field(default_factory=dict)
     """By id, how many infinities an optimizer's tensor had before its first step."""
     norms: RecentNorms = field(default_factory=RecentNorms)
@@ -65,6 +69,12 @@ class EarlierSteps:
     @property
     def can_leave_unread(self) -> bool:
         return len(self.unread) < _MOST_UNREAD
+
+    def is_a_habit(self, state_dict_caller: object) -> bool:
+        """A moving average may ask for the state dict in each step, and a checkpoint seldom."""
+        calls = self.state_dict_calls
+        last, calls[state_dict_caller] = calls.get(state_dict_caller), self.count
+        return last is not None and self.count - last <= _RUNS_IN_A_STEP
 
     def note_updated(self, weights: Iterable[Any]) -> None:
         self.updated_weights.update((id(each), each) for each in weights)

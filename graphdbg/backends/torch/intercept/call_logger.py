@@ -293,9 +293,9 @@ def start_watching(observer: Observer, earlier: EarlierSteps) -> Callable[[], No
     return undoing.close
 
 
-def _catch_up(observer: Observer, earlier: EarlierSteps) -> None:
+def _catch_up(observer: Observer, earlier: EarlierSteps, caller: object = None) -> None:
     """Reads the checks that were left to a next step. A bad update makes a step of its own."""
-    if not earlier.unread:
+    if (caller and earlier.is_a_habit(caller)) or not earlier.unread:
         return
     own = (each for each in thread.listeners if each.earlier is earlier and not each.is_paused)
     logger = next(own, None) or CallLogger(observer, earlier)

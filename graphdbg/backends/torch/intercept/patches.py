@@ -53,8 +53,11 @@ _joiners: list[Callable[[], "Listener"]] = []
 """Each gives a listener for a thread that turns out to use PyTorch."""
 unheard_update_checks: dict[object, Callable[[Any], None]] = {}
 """Each is given an optimizer that is about to step outside any run."""
-before_saving: list[Callable[[], None]] = []
-"""Each reads the checks that are still on a device, so that no spoilt weights are saved."""
+before_saving: list[Callable[[object], None]] = []
+"""Each reads the checks that are still on a device, so that no spoilt weights are saved.
+
+It is given the line that asks for a state dict, or None if a file is about to be written.
+"""
 
 
 def listen_on_every_thread(join: Callable[[], "Listener"]) -> Callable[[], None]:
@@ -212,8 +215,9 @@ def _patch_saving(undoing: ExitStack, owner: Any, name: str) -> None:
     @private.not_compiled
     def patched(*args: Any, **kwargs: Any) -> Any:
         if not (is_dynamo_compiling() or thread.is_busy or thread.is_silenced):
+            frame = sys._getframe(1)
             for catch_up in list(before_saving):
-                catch_up()
+                catch_up(None if owner is torch else (frame.f_code, frame.f_lineno))
         return original(*args, **kwargs)
 
     patch(undoing, owner, name, wraps(original)(patched))

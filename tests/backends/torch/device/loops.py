@@ -82,6 +82,19 @@ def moving_average(layers):
     return training(model, after=follow)
 
 
+def average_of_state_dicts(layers):
+    model, average = network(layers), network(layers)
+
+    @torch.no_grad()
+    def follow(_):
+        slow = average.state_dict()
+        for name, fast in model.state_dict().items():
+            if "weight" in name or "running" in name:
+                slow[name].mul_(0.9).add_(fast, alpha=0.1)
+
+    return training(model, after=follow)
+
+
 def update_by_hand(layers):
     model = network(layers)
 
@@ -121,5 +134,6 @@ def inference(layers):
 
 LOOPS = [
     plain, clipping, cleaning, metric_after_the_update, two_optimizers, own_optimizer,
-    moving_average, update_by_hand, loss_scaler, fused_loss_scaler, inference,
+    moving_average, average_of_state_dicts, update_by_hand, loss_scaler, fused_loss_scaler,
+    inference,
 ]  # fmt: skip

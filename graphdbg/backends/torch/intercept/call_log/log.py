@@ -206,7 +206,8 @@ class CallLog(Externals):
         if kwargs:
             values = self._frozen(entry, kwargs.values(), frame)
             entry.kwargs = dict(zip(kwargs, values, strict=True))
-        if self._uncopied:
+        # `state_dict` detaches each buffer in turn, and one launch can then copy them all.
+        if self._uncopied and callee is not _Tensor.detach:
             self._make_copies()
         if entry.lineage & UPDATED_WEIGHTS:
             self.has_used_updated_weights = True
