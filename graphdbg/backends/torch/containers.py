@@ -121,5 +121,5 @@ def is_bad(numbers: Any) -> bool:
 
 def has_bad_number(result: Any) -> bool:
     """Among the floats and arrays, which are already on the host."""
-    numbers = (x for _, x in leaves("", result, is_a_result=True) if not isinstance(x, _Tensor))
-    return result is not None and any(map(is_bad, numbers))
+    found = () if result is None else leaves("", result, is_a_result=True)
+    return any(is_bad(each) for _, each in found if not isinstance(each, _Tensor))

@@ -366,6 +366,10 @@ def norms(tensors: list[Any], order: float = 2) -> list[Any]:
     return list(torch._foreach_norm(tensors, order, dtype=torch.float32 if is_narrow else None))
 
 
+flattened = _C._nn.flatten_dense_tensors
+"""Joins tensors of one dtype and device in a vector."""
+
+
 def copies(tensors: list[Any]) -> list[Any]:
     """Of tensors of one dtype and device, in a few kernel launches."""
     made = list(map(torch.empty_like, tensors))

@@ -30,6 +30,7 @@ _PIECE_ON_A_DEVICE = 1 << 23  # each piece costs a few waits
 _MODERATE = 1e15
 _form_of = attrgetter("dtype", "is_cpu", "is_nested")
 _USUAL_FORM = (torch.float32, True, False)
+_MOST_JOINED = 1 << 15  # elements; copying them costs less than an op for each
 _TINY = 16  # elements; Python adds them sooner than an op starts
 _SMALL = 4096  # elements; the call costs more than the reading
 
@@ -311,13 +312,16 @@ def _measure_small(tensors: Sequence[Any]) -> Measurement | None:
 
 def are_finite(tensors: Sequence[Any]) -> bool:
     """Inside `Quiet`. For a few small tensors it takes a fraction of the time of `measure`."""
-    others = []
+    usual, others = [], []
     for each in tensors:
         if is_usual(each):
-            if not math.isfinite(_total(each)):
-                others.append(each)
+            usual.append(each)
         elif each.dtype is not torch.int64:
             others.append(each)
+    if len(usual) > 3 and sum(map(_Tensor.numel, usual)) <= _MOST_JOINED:
+        usual = [private.flattened(usual)]
+    if not math.isfinite(sum(map(_total, usual))):
+        others += usual
     return not (others and measure(others).bad)
 
 

@@ -87,9 +87,10 @@ def weights_of(optimizer: Any) -> list[Any]:
 
 
 def gradients_of(weights: Iterable[Any]) -> list[Candidate]:
-    pairs = ((each, each.grad) for each in weights if each.is_leaf)
     return [
-        Candidate(Purpose.GRADIENT, grad, weight=each) for each, grad in pairs if grad is not None
+        Candidate(Purpose.GRADIENT, grad, weight=each)
+        for each in weights
+        if each.is_leaf and (grad := each.grad) is not None
     ]
 
 
@@ -104,6 +105,13 @@ def tensors_of_optimizer(update: OptimizerStep, purpose: Purpose) -> Iterator[Ca
         for key, each in own.items() if isinstance(own, dict) and not is_told else ():
             if isinstance(each, torch.Tensor) and key != "step":
                 yield Candidate(purpose, each, weight=weight, optimizer_step=update)
+
+
+def is_plainly_harmless(update: OptimizerStep) -> bool:
+    """On the CPU, a quick look at the weights mostly spares the optimizer's tensors a check."""
+    weights = weights_of(update.optimizer)
+    are_usual = all(map(tensors.is_usual, weights))
+    return are_usual and _weights_tell(update) and tensors.are_finite(weights)
 
 
 def _weights_tell(update: OptimizerStep) -> bool:
@@ -149,7 +157,8 @@ def suspects_among(
 ) -> tuple[list[Candidate], bool]:
     """Like `measure_all`, less the faults that do no harm."""
     # Counting a mask's infinities anew would wait for its device several times.
-    masks = {place for place, each in enumerate(candidates) if is_a_mask(each, earlier)}
+    on_a_device = (pair for pair in enumerate(candidates) if not pair[1].tensor.is_cpu)
+    masks = {place for place, each in on_a_device if is_a_mask(each, earlier)}
     bad, are_moderate = measure_all(candidates, masks)
     return [x for x in bad if x.faults and _is_new(x, x.faults, earlier)], are_moderate
 

@@ -15,6 +15,7 @@ from graphdbg.backends.torch.check.candidates import (
     OptimizerStep,
     Purpose,
     gradients_of,
+    is_plainly_harmless,
     measure_all,
     suspects_among,
 )
@@ -76,7 +77,9 @@ class Collector:
         return Candidate(purpose, kept, name, slot, stack=stack, value=value, identity=identity)
 
     def results(self, result: Any, stack: CallStack) -> list[Candidate]:
-        named = () if result is None else named_tensors("result", result, is_a_result=True)
+        if result is None:
+            return []
+        named = named_tensors("result", result, is_a_result=True)
         return [self.candidate(Purpose.RESULT, name, tensor, stack) for name, tensor in named]
 
     def note_backward(self, roots: list[Any], stack: CallStack, is_trial: bool) -> list[Candidate]:
@@ -197,6 +200,8 @@ class Collector:
         return self._taken[-1]
 
     def note_optimizer_step(self, step: OptimizerStep, may_wait: bool) -> None:
+        if is_plainly_harmless(step):
+            return
         if may_wait and can_be_read_late(step):
             self._earlier.unread.append(unread_update(step))
         else:

@@ -7,6 +7,7 @@ always heard. So only a class whose code leads to such a function of `torch` nee
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
 from itertools import filterfalse
 from types import MethodType
 from typing import Any
@@ -138,7 +139,7 @@ class ModuleProber(OwnMode):
 
 def patch_deciding_methods(undoing: ExitStack) -> None:
     for name in _METHODS:
-        patch(undoing, torch.Tensor, name, _HeardInModules(getattr(torch.Tensor, name)))
+        patch(undoing, torch.Tensor, name, _heard_in_modules(getattr(torch.Tensor, name)))
 
 
 class _HeardInModules:
@@ -161,6 +162,9 @@ class _HeardInModules:
 
     def __hash__(self) -> int:
         return hash(self._original)
+
+
+_heard_in_modules = cache(_HeardInModules)
 
 
 def _heard(original: Any) -> Callable[..., Any]:

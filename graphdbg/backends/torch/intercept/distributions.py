@@ -27,19 +27,18 @@ def patch_distributions(undoing: ExitStack) -> None:
 
 @cache
 def _as_one_call(kind: type, original: Any) -> Any:
+    is_first = original.__name__ == "__init__"
+
     @wraps(original)
     def function(spelt: str, /, *items: Any, **kwargs: Any) -> Any:
         """Takes the attributes and gives the new ones, so that a replay needs no object."""
         distribution: Any = object.__new__(kind)
-        attributes, given = vars(distribution), dict(zip(spelt.split(), items, strict=False))
-        attributes.update(given)
-        result = original(distribution, *items[len(given) :], **kwargs)
-        new = [
-            name
-            for name, each in attributes.items()
-            if name not in given or given[name] is not each
-        ]
-        return result, *map(attributes.get, new), " ".join(new)
+        attributes, names = vars(distribution), spelt.split()
+        attributes.update(zip(names, items, strict=False))
+        result = original(distribution, *items[len(names) :], **kwargs)
+        # The other methods only add attributes.
+        new = list(attributes)[0 if is_first else len(names) :]
+        return (result, *map(attributes.get, new), " ".join(new)) if new else result
 
     @private.not_compiled
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,12 +54,14 @@ def _as_one_call(kind: type, original: Any) -> Any:
                 return original(self, *args, **kwargs)
             attributes = vars(self)
             items = (" ".join(attributes), *attributes.values(), *args)
-            result, *values, names = mode.__torch_function__(function, (), items, kwargs)
+            result = mode.__torch_function__(function, (), items, kwargs)
         finally:
             thread.decisions = decisions
             if is_ours:
                 private.FUNCTION_MODES.push(mode)
-        attributes.update(zip(names.split(), values, strict=True))
+        if type(result) is tuple:
+            result, *values, names = result
+            attributes.update(zip(names.split(), values, strict=True))
         return result
 
     return wraps(original)(method)

@@ -44,6 +44,7 @@ _MOST_BYTES_KEPT = 1 << 26
 _MOST_FEEDS = 10_000
 _MOST_SHARED_SNAPSHOTS = 16
 _Tensor = torch.Tensor
+_SIMPLE_TYPES = ATOMS.union(tensors.PLAIN_TYPES)
 COLLECTIVE = Operator("collective", "c10d", arguments=("tensors",))
 
 _INLINE = (CallKind.FUNCTION, CallKind.GRAPH)
@@ -250,9 +251,13 @@ class CallLog(Externals):
             kind = type(item)
             if kind is _Tensor or kind is Parameter:
                 item = self._keep(entry, frame, item)
+            elif kind in ATOMS:
+                pass
             elif kind is np.ndarray:
                 item = frozen_array(item)
-            elif kind not in ATOMS and not (kind is tuple and ATOMS.issuperset(map(type, item))):
+            elif (kind is tuple or kind is list) and _SIMPLE_TYPES.issuperset(map(type, item)):
+                item = kind(self._frozen(entry, item, frame))
+            else:
                 with private.Quiet():
                     item = Freezer(partial(self._keep, entry, frame)).freeze(item, depth=2)
             frozen.append(item)

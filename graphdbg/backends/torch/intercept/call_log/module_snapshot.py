@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch.containers import ATOMS
 from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.call_log.arguments import thaw
 from graphdbg.backends.torch.intercept.call_log.environment import GENERATOR_TYPES, saved_state
@@ -22,7 +23,9 @@ _FUNCTION_TYPES = {FunctionType, BuiltinFunctionType, MethodDescriptorType, Meth
 _SPECIAL_TYPES = _CHANGING_TYPES | _FUNCTION_TYPES
 _LONGEST_LIST = 64
 _BYTES_PER_MODULE = 800
-_SMALL_MODEL_BYTES = 1 << 22
+_SMALL_MODEL_BYTES = 1 << 20
+_MOST_VIEWS_KEPT = 256
+_IN_EVERY_MODULE = vars(torch.nn.Module()).keys()
 _CONTAINERS = (list, dict, set)
 
 
@@ -143,11 +146,14 @@ class ModuleSnapshot:
 
     @cached_property
     def is_small(self) -> bool:
-        """Then it may outlast its step, though the program may have dropped the model."""
-        weights = self.parameters()
-        if self.has_state or not (self._views and all(map(tensors.is_readable, weights))):
+        """Then it may outlast its step, since it holds little if the program drops the model."""
+        if self.has_state or not 0 < len(self._views) <= _MOST_VIEWS_KEPT:
             return False
-        return sum(each.nbytes for each in weights) <= _SMALL_MODEL_BYTES
+        own = [each[name] for each in self._attributes for name in each.keys() - _IN_EVERY_MODULE]
+        settings = chain.from_iterable(x if type(x) in (tuple, list) else [x] for x in own)
+        weights = self.parameters()
+        is_plain = ATOMS.issuperset(map(type, settings)) and all(map(tensors.is_usual, weights))
+        return is_plain and sum(each.nbytes for each in weights) <= _SMALL_MODEL_BYTES
 
     def parameters(self) -> list[Any]:
         parts = map(private.weights_of, self._modules)
