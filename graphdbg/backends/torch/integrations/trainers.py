@@ -1,7 +1,6 @@
 """What graphdbg knows of the libraries that people train with. It imports none of them."""
 
 import sys
-from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -70,13 +69,11 @@ def is_data_parallel(module: Any) -> bool:
 
 def is_driver(module: Any) -> bool:
     """Whether calling it does more than compute, so that only its parts can be replayed."""
-    return _is_of_drivers(type(module))
-
-
-@lru_cache(256)
-def _is_of_drivers(kind: Any) -> bool:
-    lightnings = (_class(each, "LightningModule") for each in _LIGHTNING_MODULES)
-    return issubclass(kind, (torch.nn.parallel.DistributedDataParallel, *lightnings))
+    has_lightning = not sys.modules.keys().isdisjoint(_LIGHTNING_MODULES)
+    is_lightnings = has_lightning and isinstance(
+        module, tuple(_class(each, "LightningModule") for each in _LIGHTNING_MODULES)
+    )
+    return is_lightnings or is_data_parallel(module)
 
 
 def is_logging(function: Any, frame: FrameType) -> bool:

@@ -173,7 +173,7 @@ def _patch_modules(undoing: ExitStack) -> None:
             return original(self, *args, **kwargs)
         # The step of a compiled stand-in must begin outside the compiled code.
         inner = private.compiled_from(self)
-        if as_step := getattr(type(inner), "_graphdbg_as_step", None):
+        if inner is not None and (as_step := getattr(type(inner), "_graphdbg_as_step", None)):
             call = partial(tell, "on_module", self, partial(original, self))
             return as_step(inner, inner.forward, lambda *a, **k: call(a, k), args, kwargs)
         if not (thread.listeners or _joiners):
