@@ -60,6 +60,7 @@ class InlineLogger(PausableMode):
 
     def stop_listening(self) -> None:
         self.filling.end()
+        self.log.stop_sharing()
         super().stop_listening()
 
     def after_interrupt(self) -> None:

@@ -82,7 +82,7 @@ class CallLog(Externals):
     def restart(self, next_module: Any = None) -> None:
         """Forgets all but what a later backward pass may go through, such as a GAN's generator."""
         if len(self._latest) > _MOST_SHARED_SNAPSHOTS:
-            self._latest.clear()
+            self.stop_sharing()
         self._latest = {
             k: x for k, x in self._latest.items() if x.is_small or x.root is next_module
         }
@@ -98,6 +98,9 @@ class CallLog(Externals):
             with_ancestors(x.entry for x in self._made.values())
         ):
             self._made = {}
+
+    def stop_sharing(self) -> None:
+        self._latest = {}
 
     def drop(self, lineage: int) -> None:
         """Between steps, forgets the calls that come from that. Those that made a batch stay."""
