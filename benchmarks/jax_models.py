@@ -31,7 +31,11 @@ def _deep(params, x):
     return _dense(params[-1], x)
 
 
-MODELS = {"mlp": (_mlp, [784, 512, 256, 10], 128), "deep": (_deep, [64] * 51 + [10], 32)}
+MODELS = {
+    "mlp": (_mlp, [784, 512, 256, 10], 128),
+    "deep": (_deep, [64] * 51 + [10], 32),
+    "large": (_deep, [4096] * 7 + [10], 8192),
+}
 
 
 def training(name, clips=False):

@@ -2,12 +2,14 @@
 
 python benchmarks/jax_steps.py [--run-ahead] [--rounds N] [--models MODEL...] [--rows ROW...]
 
-The loop waits for each step's loss, or with --run-ahead only at the end of a stretch.
+The loop waits for each step's loss, or with --run-ahead only at the end of a stretch. The model
+`large` is left out on a CPU unless it is named.
 """
 
 import argparse
 import contextlib
 import io
+import time
 
 import jax
 from jax.experimental import checkify
@@ -18,8 +20,8 @@ import graphdbg
 
 STEPS = 64
 """In each timed stretch. A guard copies donated arrays once in as many."""
-WARM_UP = 200
-"""Steps that are not timed. A guard waits for the checks of its first calls."""
+WARM_UP_SECONDS = 1.5
+"""Not timed, nor is the compiling. A guard waits for its first checks, for 0.1 s in all."""
 
 
 def stretch_of(step, arguments, runs_ahead, around=contextlib.nullcontext):
@@ -30,10 +32,13 @@ def stretch_of(step, arguments, runs_ahead, around=contextlib.nullcontext):
             *state[:2], loss = step(*state)
             if not runs_ahead:
                 loss.block_until_ready()
-        jax.block_until_ready(loss)
+        jax.block_until_ready((state, loss))
 
     with around():
-        stretch(WARM_UP)
+        stretch(3)
+        end = time.perf_counter() + WARM_UP_SECONDS
+        while time.perf_counter() < end:
+            stretch(8)
     stretch.around = around
     return stretch
 
@@ -78,10 +83,12 @@ def measure(model, row, options):
 
 
 def main():
+    device = jax.devices()[0]
+    models = [each for each in MODELS if each != "large" or device.platform != "cpu"]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--run-ahead", action="store_true")
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=models)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     options, columns, added = parser.parse_args(), {}, []
     for model in options.models:
@@ -90,6 +97,7 @@ def main():
         first_bare = next(iter(found.values()))[0]
         columns[model] = first_bare, {title: ratio for title, (_, ratio) in found.items()}
         added += [(model, title, bare, bare * (x - 1)) for title, (bare, x) in found.items()]
+    print(f"JAX {jax.__version__} on {device.device_kind}")
     print_table(columns)
     for model, title, bare, seconds in added:
         print(f"{model}, {title}: {seconds * 1e3:.2f} ms added to {bare * 1e3:.2f} ms")

@@ -388,10 +388,11 @@ def name_stack(equation: Any) -> tuple[list[str], list[str]]:
 
 def keep_lines_of_backward_rules(undoing: ExitStack) -> None:
     """JAX would give the ops of a `custom_vjp`'s backward function the line of the forward call."""
-    original = ad.primitive_transposes.get(ad.custom_lin_p)
-    state = source_info_util._source_info_context
-    if original is None:  # a later JAX, which keeps them itself
+    tables = (ad.primitive_transposes, ad.fancy_transposes)  # JAX 0.11 has moved it
+    table = next((each for each in tables if ad.custom_lin_p in each), None)
+    if table is None:  # a later JAX, which keeps them itself
         return
+    original, state = table[ad.custom_lin_p], source_info_util._source_info_context
 
     def transpose(*args: Any, **parameters: Any) -> Any:
         outer, state.context = (
@@ -403,8 +404,8 @@ def keep_lines_of_backward_rules(undoing: ExitStack) -> None:
         finally:
             state.context = outer
 
-    ad.primitive_transposes[ad.custom_lin_p] = transpose
-    undoing.callback(ad.primitive_transposes.__setitem__, ad.custom_lin_p, original)
+    table[ad.custom_lin_p] = transpose
+    undoing.callback(table.__setitem__, ad.custom_lin_p, original)
 
 
 def places_in(traceback: Any) -> list[tuple[CodeType, int]]:

@@ -18,8 +18,9 @@ def variables_in_reach(step: Any, depth: int = 2) -> Iterator[tuple[str, Any]]:
                 found[name] = cell.cell_contents
         yield from found.items()
         yield from getattr(getattr(step, "__self__", None), "__dict__", {}).items()
-        for each in found.values() if depth else ():
-            yield from variables_in_reach(each, depth - 1)
+        if depth:
+            for each in found.values():
+                yield from variables_in_reach(each, depth - 1)
 
 
 def by_name(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -288,4 +288,4 @@ def _step_of(optimizer: Any, is_finished: bool) -> int | None:
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     batches = getattr(inner, "gradient_accumulation_steps", None)
     count = int((inner._iterations if batches else optimizer.iterations).numpy())
-    return math.ceil((count + (not is_finished)) / (batches or 1)) or None
+    return math.ceil((count if is_finished else count + 1) / (batches or 1)) or None

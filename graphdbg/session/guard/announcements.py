@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphdbg.backends.outcome import Role, Suspect
@@ -31,7 +31,8 @@ class Announcements:
         if certain:
             self._say(names, message)
         else:
-            timer.start()
+            with suppress(RuntimeError):  # some Pythons start no thread at exit
+                timer.start()
         try:
             yield
         finally:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check.hiding_places import Handling, HidingPlace
 from graphdbg.backends.jax.check.lookouts import Sighting
@@ -73,7 +75,8 @@ class Rejections:
         """Takes each call in turn."""
         earlier, before = self.in_a_row, self._longest()
         self.in_a_row = {
-            x.place: x.in_a_row + x.is_unbroken * earlier.get(x.place, 0) for x in trials
+            x.place: x.in_a_row + np.where(x.is_unbroken, earlier.get(x.place, 0), 0)
+            for x in trials
         }
         now = self._longest()
         if now > before and any(each.is_unbroken.any() for each in trials):

@@ -9,7 +9,7 @@ from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays
 from graphdbg.backends.jax.check.hiding_places import Handling, HidingPlace, hiding_places
-from graphdbg.backends.jax.check.slices import Probe, Slice, compiled
+from graphdbg.backends.jax.check.slices import Slice, Tallier, compiled
 from graphdbg.backends.jax.check.witnesses import Witnesses
 from graphdbg.backends.jax.graph.instructions import Instruction, Value, While, all_in
 from graphdbg.backends.jax.graph.outline import Outline
@@ -95,8 +95,8 @@ class _Look:
     def _tallies(self, arguments: Sequence[Any]) -> Any:
         """They are joined, since each result of a compiled function costs time."""
         first = [_FIRST_TALLY.repeat(_chains(each), 1) for each in self.places.values()]
-        probe = Probe(self.places, first, self._add, sees_each_condition=False)
-        seen = self._slice.evaluate(arguments, probe).seen
+        tallier = Tallier(self.places, first, self._add, sees_each_condition=False)
+        seen = self._slice.evaluate(arguments, tallier).seen
         return jnp.where(seen.is_blind, -1, jnp.concatenate(seen.tally, 1))
 
     def _add(self, tallies: Sequence[Any], values: Mapping[Value, Any]) -> list[Any]:

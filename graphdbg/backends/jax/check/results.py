@@ -10,7 +10,7 @@ from jax import lax
 from jax import numpy as jnp
 
 from graphdbg.backends.jax import arrays, private
-from graphdbg.backends.jax.check.slices import Probe, Slice, compiled
+from graphdbg.backends.jax.check.slices import Slice, Tallier, compiled
 from graphdbg.backends.jax.graph.instructions import Instruction, Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.backends.rules.screening import screening
@@ -34,8 +34,9 @@ def _total(values: Iterable[Any]) -> Any:
 def _total_of_alike(group: list[Any]) -> Any:
     first = group[0]
     is_whole = not jax.typeof(first).sharding.mesh.explicit_axes
-    if first.size >= _MANY_ELEMENTS and first.ndim > 1 and first.dtype == jnp.float32 and is_whole:
-        # On a CPU, a product with a vector takes half the time of a sum.
+    is_a_large_matrix = first.size >= _MANY_ELEMENTS and first.ndim > 1 and is_whole
+    if is_a_large_matrix and first.dtype == jnp.float32 and jax.default_backend() == "cpu":
+        # There a product with a vector takes half the time of a sum.
         return (first @ jnp.full(first.shape[-1], _TINY, first.dtype)).sum()
     return reduce(lax.add, (each * 0 for each in group)).sum().real.astype(jnp.float32)
 
@@ -79,11 +80,11 @@ def screen_of(outline: Outline) -> Callable[[Sequence[Any], Sequence[Any]], Any]
     returned = (each.inputs[0] for each in outline.results)
     places = {value: k for k, value in enumerate(returned) if value.instruction.apply}
     part = Slice(outline, telling, places.__contains__)
-    probe = Probe(telling, np.float32(0), lambda total, values: total + _total(values.values()))
+    tallier = Tallier(telling, np.float32(0), lambda total, values: total + _total(values.values()))
 
     @compiled
     def screen(arguments: Sequence[Any], results: Sequence[Any]) -> Any:
-        seen = part.evaluate(arguments, probe, dict(zip(part.given, results, strict=True))).seen
+        seen = part.evaluate(arguments, tallier, dict(zip(part.given, results, strict=True))).seen
         return jnp.isfinite(seen.tally) & ~seen.is_blind
 
     return lambda x, y: screen(part.arguments_among(x), [y[places[each]] for each in part.given])

@@ -21,7 +21,7 @@ from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.model.ordering import reachable
 
 
-class Probe(NamedTuple):
+class Tallier(NamedTuple):
     """Looks at some values each time that they are computed, and keeps a tally of what it sees."""
 
     values: Collection[Value] = ()
@@ -59,7 +59,7 @@ class Slice:
     def evaluate(
         self,
         arguments: Sequence[Any],
-        probe: Probe | None = None,
+        tallier: Tallier | None = None,
         given: Mapping[Value, Any] | None = None,
     ) -> "Evaluation":
         """Under a trace."""
@@ -69,7 +69,7 @@ class Slice:
         values = {
             x: y if arrays.is_key(y) else jnp.asarray(y, x.aval.dtype) for x, y in outer.items()
         }
-        evaluation = Evaluation(values, given or {}, probe or Probe(), self.needed)
+        evaluation = Evaluation(values, given or {}, tallier or Tallier(), self.needed)
         evaluation.run(self.body)
         return evaluation
 
@@ -102,10 +102,14 @@ class _Seen(NamedTuple):
 
 class Evaluation:
     def __init__(
-        self, values: dict[Value, Any], given: Mapping[Value, Any], probe: Probe, needed: set[Value]
+        self,
+        values: dict[Value, Any],
+        given: Mapping[Value, Any],
+        tallier: Tallier,
+        needed: set[Value],
     ) -> None:
-        self._values, self._given, self._probe, self._needed = values, given, probe, needed
-        self.seen = _Seen(probe.first, jnp.array(False))
+        self._values, self._given, self._tallier, self._needed = values, given, tallier, needed
+        self.seen = _Seen(tallier.first, jnp.array(False))
         self._look([*values, *given])
 
     def get(self, names: Iterable[Value]) -> list[Any]:
@@ -115,12 +119,12 @@ class Evaluation:
         self._values.update(zip(names, values, strict=True))
 
     def _look(self, names: Iterable[Value]) -> None:
-        if probed := [each for each in names if each in self._probe.values]:
-            values = dict(zip(probed, self.get(probed), strict=True))
-            self.seen = self.seen._replace(tally=self._probe.add(self.seen.tally, values))
+        if tallied := [each for each in names if each in self._tallier.values]:
+            values = dict(zip(tallied, self.get(tallied), strict=True))
+            self.seen = self.seen._replace(tally=self._tallier.add(self.seen.tally, values))
 
     def run(self, instructions: Sequence[Instruction], made: Sequence[Value] = ()) -> None:
-        """The probe is shown a body's values together, with those that were `made` for it."""
+        """The tallier is shown a body's values together, with those that were `made` for it."""
         made = list(made)
         for each in instructions:
             if isinstance(each, Scan):
@@ -169,7 +173,7 @@ class Evaluation:
 
         def body(state: Any) -> Any:
             self._resume(loop, state, loop.test)
-            if not self._probe.sees_each_condition:
+            if not self._tallier.sees_each_condition:
                 self.seen = state[1]
             self.run(loop.body)
             return self._state(loop, 1)

@@ -129,8 +129,11 @@ class _Untaken:
             with Trouble():
                 array, code, offset = self._latest.pop(identity)
                 if array.dtype.kind in "fc" and _has_a_nan(np.asarray(array)):
-                    say = partial(self._say, f"{_at(frame_at(code, offset))} computed")
-                    self._bad[identity] = weakref.ref(array, lambda _, say=say: say())
+                    tell = partial(self._tell, frame_at(code, offset))
+                    self._bad[identity] = weakref.ref(array, tell)
+
+    def _tell(self, line: Frame, freed: object) -> None:
+        self._say(f"{_at(line)} computed")
 
     def close(self) -> None:
         self._look_at(list(self._latest))

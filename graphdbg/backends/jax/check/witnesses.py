@@ -19,7 +19,7 @@ from jax import lax
 from jax import numpy as jnp
 
 from graphdbg.backends.jax.check.hiding_places import Sign
-from graphdbg.backends.jax.check.slices import Probe, Slice, compiled
+from graphdbg.backends.jax.check.slices import Slice, Tallier, compiled
 from graphdbg.backends.jax.graph.instructions import Cond, Instruction, Loop, Value
 from graphdbg.backends.jax.graph.outline import Outline
 from graphdbg.model.graph import Kind
@@ -139,7 +139,7 @@ class _Prediction:
         """
         # A flag says only that some gradient is bad, so the others may or may not be.
         placeholders = (100.0, math.nan) if self._is_a_flag else (100.0, 0.0)
-        gate = Probe(self._gates, np.True_, lambda _, seen: seen[self._gates[0]])
+        gate = Tallier(self._gates, np.True_, lambda _, seen: seen[self._gates[0]])
         both = [self.slice.evaluate(arguments, gate, self._given(each)) for each in placeholders]
         x, y = (jnp.concatenate(list(map(_corner, z.get(self.results.values())))) for z in both)
         is_harmless = ~both[0].seen.tally

@@ -43,8 +43,8 @@ def link_gradients(instructions: Sequence[Instruction], tracebacks: Tracebacks) 
         elif is_forward and each.op_type not in _PLUMBING and (is_the_op or not factorization):
             for key in keys:
                 within.setdefault(key, []).append(each)
-            for key in keys[:1]:
-                written_at.setdefault(key, []).append(each)
+            if keys:
+                written_at.setdefault(keys[0], []).append(each)
 
 
 def _are_unlike(*ops: Instruction) -> bool:

@@ -47,6 +47,8 @@ def _in_a_scope(original: Any) -> Any:
 
 def scope_modules(undoing: ExitStack) -> None:
     base = getattr(sys.modules.get("flax.nnx"), "Module", None)
-    for each in reachable([base] if base else [], type.__subclasses__):
+    if base is None:
+        return
+    for each in reachable([base], type.__subclasses__):
         if inspect.isfunction(vars(each).get("__call__")):
             patch(undoing, each, "__call__", _in_a_scope(each.__call__))

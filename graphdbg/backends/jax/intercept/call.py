@@ -36,7 +36,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-class Series:
+class CallSeries:
     """What is known of one function from its calls so far."""
 
     def __init__(self) -> None:
@@ -71,10 +71,10 @@ class CallOrder(threading.local):
     """Of one observer's calls on one thread."""
 
     def __init__(self) -> None:
-        self.series: weakref.WeakKeyDictionary[Any, Series] = weakref.WeakKeyDictionary()
+        self.series: weakref.WeakKeyDictionary[Any, CallSeries] = weakref.WeakKeyDictionary()
         self.late: list[weakref.ref[JaxCall]] = []
         """The calls that were not ready. The observer holds them until it has read them."""
-        self.last_donor: dict[Series, SavedCall] = {}
+        self.last_donor: dict[CallSeries, SavedCall] = {}
         """The last call that donated, if the next one may build on its copies."""
         self.on_trial: Callable[[], None] | None = None
         """Holds the arrays of one of a function's first calls, to see whether they last."""
@@ -115,7 +115,7 @@ class JaxCall(Execution, DirectCall):
 
     def __init__(self, observer: Observer, function: Any) -> None:
         order = _orders.get(observer) or _orders.setdefault(observer, CallOrder())
-        self.series = order.series.get(function) or order.series.setdefault(function, Series())
+        self.series = order.series.get(function) or order.series.setdefault(function, CallSeries())
         self.observer, self.order = observer, order
         self.last_donor: SavedCall | None = None
         self.unread: list[JaxCall] = []

@@ -141,12 +141,13 @@ class Replay:
             self._values[Value(instruction)] = made[0]
             return
         is_bad = not all(is_finite(each) for each in made if isinstance(each, np.ndarray))
-        for each in self._taken(instruction) if is_bad else ():
-            self._reveal(each)
+        taken = self._taken(instruction) if is_bad else instruction.inputs
+        if is_bad:
+            for each in taken:
+                self._reveal(each)
         records = list(map(self._note, instruction.outputs, made))
         if not is_bad and not self._replaced and self._is_invariant(instruction):
             self._invariants[instruction] = made
-        taken = self._taken(instruction) if is_bad else instruction.inputs
         given = {
             self._latest[x].order: arrays.shown(self._values[x]) for x in taken if x in self._latest
         }
@@ -202,8 +203,9 @@ class Replay:
         self._carry(scan, 0)
         for position in positions:
             self._note(Value(scan), np.array(position, np.int32))
-            for each in lists if position == positions[0] else ():  # which empties it
-                self._note(Value(each), None, source=self._source(Value(scan)))
+            if position == positions[0]:
+                for each in lists:  # which empties it
+                    self._note(Value(each), None, source=self._source(Value(scan)))
             for each in scan.slices:
                 self._reveal(each.inputs[0])
                 self._note(Value(each), self._values[each.inputs[0]][position, ...], is_new=False)
