@@ -105,7 +105,8 @@ class Experiment:
             if size > _WINDOW_BYTES:
                 yield from self.moved(changes, window)
                 window, size = [], 0
-        yield from self.moved(changes, window) if window else ()
+        if window:
+            yield from self.moved(changes, window)
 
     def first_spread(self, change: Values, share: float, length: int) -> Operation | None:
         """The first op at which more has moved than the `share` of positions that were changed."""

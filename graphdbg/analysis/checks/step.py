@@ -145,16 +145,17 @@ class Step:
         batch, found = batch_of(self.run), dict[TensorRecord, Input]()
         unfed: list[Input] = []
         for layer in self.operations:
+            if layer.node.name not in self.of_weights or layer.record.output_slot:
+                continue
             is_a_lookup = layer.op in _LOOKUPS
             data = [x for x in layer.given if x.shape and x.node_name not in self.of_weights]
-            is_first = layer.node.name in self.of_weights and layer.record.output_slot == 0
-            for given in data if is_first else ():
+            for given in data:
                 earlier = reachable([given], lambda each: self.operation(each).given)
                 source = max(earlier.intersection(batch), default=None)
                 if source and source not in found:
                     own = self._own_part(source, earlier)
-                    made = self._input(own, given, layer.record, is_a_lookup, batch[source])
-                    found.update({source: made} if made else {})
+                    if made := self._input(own, given, layer.record, is_a_lookup, batch[source]):
+                        found[source] = made
                 elif not (source or unfed) and self._applies_a_matrix(layer):
                     made = self._input(self.unviewed(given), given, layer.record, is_a_lookup, None)
                     unfed += filter(None, [made])

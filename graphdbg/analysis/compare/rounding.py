@@ -158,7 +158,7 @@ def _ends_of_detours(pairing: Pairing) -> set[Tensor]:
     """The most layers between each tensor and the pairs before it. A fused op may hide many."""
     for tensor in (*pairing.a.all, *pairing.b.all):
         before = max((layers[x] for x in tensor.inputs if x not in pairs), default=0)
-        layers[tensor] = math.inf if tensor.may_hide_layers else before + tensor.is_a_layer
+        layers[tensor] = math.inf if tensor.may_hide_layers else before + int(tensor.is_a_layer)
     ends = (end for x in pairs.values() for end in ((x.a, x.b), (x.b, x.a)))
     return {ours for ours, theirs in ends if layers[theirs] < layers[ours] < math.inf}
 

@@ -319,7 +319,8 @@ def in_backward() -> bool:
 
 def forward_sequence_number(backward_node: Any) -> int:
     # A write to a view wraps the op's own node in another, made just after it.
-    return int(backward_node._sequence_nr() - (type(backward_node) is _COPY_SLICES))
+    number = int(backward_node._sequence_nr())
+    return number - 1 if type(backward_node) is _COPY_SLICES else number
 
 
 def hooks_of(weight: Any) -> dict[int, Any]:

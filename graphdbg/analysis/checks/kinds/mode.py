@@ -51,7 +51,8 @@ class Mode(Check):
             yield from self._of_an_evaluation(step)
 
     def finish(self) -> Iterator[Verdict]:
-        yield from [self._pending.finding] if self._pending else ()
+        if self._pending:
+            yield self._pending.finding
 
     def _of_training(self, step: Step) -> Iterator[Verdict]:
         models = step.probe.models()

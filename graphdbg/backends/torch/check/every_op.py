@@ -41,9 +41,8 @@ def _plan(op: Any) -> _Plan:
         or operator.name.startswith("_foreach_")
         or "rounding_mode" in operator.arguments
     )
-    plan = _plans[id(op)] = _Plan(
-        operator, private.callable_of(op), makes_faults, meaning.shown * is_plain
-    )
+    shown = meaning.shown if is_plain else ()
+    plan = _plans[id(op)] = _Plan(operator, private.callable_of(op), makes_faults, shown)
     return plan
 
 

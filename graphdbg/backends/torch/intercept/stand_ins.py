@@ -87,8 +87,8 @@ def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> Non
 
 
 def _say_which(observer: Observer, names: list[str], probes: list[Any]) -> list[Candidate]:
-    for place in tensors.measure(probes).bad[:1]:
-        observer.say_once("gradient", _BAD_GRADIENT.format(names[place]))
+    if bad := tensors.measure(probes).bad:
+        observer.say_once("gradient", _BAD_GRADIENT.format(names[bad[0]]))
     return []
 
 

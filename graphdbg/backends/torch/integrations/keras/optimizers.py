@@ -54,7 +54,7 @@ class KerasOptimizer:
             return
         self._variables, self.state = [*variables, *own], {}
         served = {x.path.replace("/", "_"): private.tensor_of(x) for x in variables}
-        for each in own if served else ():
+        for each in own:
             name = each.name
             while name and name not in served:
                 name = name.rpartition("_")[0]

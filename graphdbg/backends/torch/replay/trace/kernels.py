@@ -24,9 +24,10 @@ def patch_addresses(undoing: ExitStack) -> None:
     def data_ptr(tensor: Any) -> Any:
         frame = sys._getframe(1)
         is_ours = private.is_quiet() or frame.f_globals.get("__name__", "").startswith("graphdbg.")
-        for mode in () if is_ours else private.DISPATCH_MODES.modes():
-            if hasattr(mode, "note_address"):
-                mode.note_address(tensor, frame)
+        if not is_ours:
+            for mode in private.DISPATCH_MODES.modes():
+                if hasattr(mode, "note_address"):
+                    mode.note_address(tensor, frame)
         return original(tensor)
 
     patch(undoing, torch.Tensor, "data_ptr", data_ptr)
