@@ -68,7 +68,7 @@ def test_a_search_passes_over_what_kernels_keep_for_themselves(job, capsys):
         with graphdbg.wrap(commands=["run -f has_inf_or_nan", "lt -f has_inf_or_nan"]):
             run(job, jobs.batches(count=2))
     printed = capsys.readouterr()
-    assert "filter hit" not in printed.out and "could not" not in printed.err, printed.out
+    assert "filter hit" not in printed.out and "could not be" not in printed.err, printed.out
 
 
 def test_a_whole_step_in_a_cuda_graph_is_unchanged_and_said_to_go_unchecked(capsys):

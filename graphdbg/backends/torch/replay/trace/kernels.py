@@ -1,4 +1,4 @@
-"""Notices the writes of a kernel that is no op of PyTorch's, such as one of Triton's.
+"""Notices changes to memory that no op makes: a kernel such as Triton's, or FSDP's freeing.
 
 Python gives such a kernel the addresses of its tensors. So each tensor whose address is asked for
 is copied, and held against that copy before the next op.
@@ -19,18 +19,27 @@ KERNEL = Operator("kernel", UNTRACED, arguments=("inputs", "outputs"), written=(
 
 
 def patch_addresses(undoing: ExitStack) -> None:
-    original = torch.Tensor.data_ptr
+    original, resize = torch.Tensor.data_ptr, torch.UntypedStorage.resize_
 
     def data_ptr(tensor: Any) -> Any:
         frame = sys._getframe(1)
         is_ours = private.is_quiet() or frame.f_globals.get("__name__", "").startswith("graphdbg.")
         if not is_ours:
-            for mode in private.DISPATCH_MODES.modes():
-                if hasattr(mode, "note_address"):
-                    mode.note_address(tensor, frame)
+            for tracer in _tracers():
+                tracer.note_address(tensor, frame)
         return original(tensor)
 
+    def resize_(storage: Any, size: int) -> Any:
+        for tracer in _tracers():
+            tracer.note_resize(storage, size)
+        return resize(storage, size)
+
     patch(undoing, torch.Tensor, "data_ptr", data_ptr)
+    patch(undoing, torch.UntypedStorage, "resize_", resize_)
+
+
+def _tracers() -> list[Any]:
+    return [each for each in private.DISPATCH_MODES.modes() if hasattr(each, "note_address")]
 
 
 def has_changed(tensor: Any, copy: Any) -> bool:

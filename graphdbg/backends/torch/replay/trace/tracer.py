@@ -87,6 +87,10 @@ class Tracer(private.DispatchMode):
                 self._addressed[id(tensor)] = (tensor, tensor.clone())
                 self._kernel_site = self.sites.at(frame)
 
+    def note_resize(self, storage: Any, size: int) -> None:
+        with self._lock, private.Quiet(), Trouble():
+            self.trace.memory.before_resize(storage, size)
+
     def note_kernel(self, is_over: bool = True) -> None:
         """Unless it `is_over`, the program may still be collecting the addresses for one."""
         with self._lock, private.Quiet(), Trouble():

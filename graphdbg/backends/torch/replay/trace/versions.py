@@ -220,9 +220,17 @@ class Versions:
         return self._new(copy, None)
 
     def before_write(self, tensor: Any, is_partial: bool = False) -> None:
-        storage = self.storage_of(_plain(tensor))
-        if storage is None:
-            return
+        if storage := self.storage_of(_plain(tensor)):
+            self._set_aside(storage, is_partial)
+
+    def before_resize(self, memory: Any, size: int) -> None:
+        """Memory that is freed and allocated again no longer holds what the ops saw."""
+        if size < memory.nbytes() or not memory.nbytes():
+            storage = self._storages.setdefault(id(memory), Storage(memory))
+            self._set_aside(storage, is_partial=False)
+            storage.uninitialized |= not (size and memory.nbytes())
+
+    def _set_aside(self, storage: Storage, is_partial: bool) -> None:
         for geometry, value in storage.current.items():
             # Of a run of partial writes, each with the whole as its result, the last one serves.
             is_passing = is_partial and not value.is_read and value in storage.writes[-1:]

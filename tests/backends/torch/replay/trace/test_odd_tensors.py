@@ -1,5 +1,6 @@
 """Tensors that are not plain, and results that are not tensors, under each way of watching."""
 
+import ctypes
 from collections import defaultdict, deque, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -474,3 +475,20 @@ def test_the_infinities_in_a_kernels_workspace_are_no_faults(trace, tmp_path, ca
     else:
         graphdbg.wrap(step, commands=["run -f has_inf_or_nan"])(scores)
         assert "filter hit" not in capsys.readouterr().out
+
+
+def test_a_weight_that_is_freed_and_gathered_again_keeps_the_values_that_ops_saw(tmp_path):
+    weight = torch.ones(64)
+
+    def step(x):
+        product = weight * x
+        weight.untyped_storage().resize_(0)
+        weight.untyped_storage().resize_(weight.nbytes)
+        ctypes.memset(
+            weight.untyped_storage().data_ptr(), 255, weight.nbytes
+        )  # as leftovers may be
+        return product + weight.copy_(x)
+
+    graphdbg.record(step, tmp_path)(torch.full((64,), 2.0))
+    run = graphdbg.open_dump(tmp_path).latest
+    assert not run.non_finite and run.tensor("weight").tolist() == [1] * 64
