@@ -99,7 +99,7 @@ class Cut:
             kept = None if is_a_setting else operation.kept_axes(k)
             yield from (([a], [] if b is None else [b]) for a, b in enumerate(kept or ()))
         elif flow is Flow.RESHAPE:
-            yield from () if is_a_setting else _blocks(shape, made)
+            yield from _blocks(() if is_a_setting else shape, made)
         elif flow is Flow.TRANSPOSE:
             order = operation.setting("permutation") or range(len(shape))[::-1]
             yield from (([a % len(shape)], [b]) for b, a in enumerate(order) if shape[a] == made[b])
