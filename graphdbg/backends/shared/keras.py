@@ -205,12 +205,12 @@ def keras_frames(
     frame: FrameType | None, only: Sequence[str] = ()
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """The name and the variables of each of Keras's own functions on the stack, innermost first."""
-    for each in _frames(frame):
-        name = each.f_code.co_name
-        if only and name not in only:
-            continue
-        if str(each.f_globals.get("__name__")).partition(".")[0] in PACKAGES:
-            yield name, locals_of(each)
+    while frame is not None:
+        name = frame.f_code.co_name
+        is_wanted = not only or name in only
+        if is_wanted and str(frame.f_globals.get("__name__")).partition(".")[0] in PACKAGES:
+            yield name, locals_of(frame)
+        frame = frame.f_back
 
 
 def position_at(frame: FrameType | None, is_finished: bool | None = None) -> Position:

@@ -8,8 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
-from functools import cache
-from itertools import compress
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -154,8 +153,6 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
 
 
 _sources: dict[str, Sequence[str]] = {}
-_is_users: dict[str, bool] = {}
-"""By the name of each module."""
 
 
 def source_of(file: str) -> Sequence[str]:
@@ -168,17 +165,17 @@ def source_of(file: str) -> Sequence[str]:
 
 def users_namespaces() -> list[dict[str, Any]]:
     """The globals of the user's own modules, and of the user's code that is running."""
-    if len(sys.modules) != len(_is_users):  # there may be thousands to go through
-        _is_users.clear()
-        _is_users.update({name: _is_users_module(x) for name, x in list(sys.modules.items())})
-    modules = (sys.modules.get(name) for name in compress(_is_users, _is_users.values()))
+    modules = map(sys.modules.get, _users_modules(len(sys.modules)))
     frames = (each for each, _ in traceback.walk_stack(sys._getframe()))
     running = [each.f_globals for each in frames if _is_users_file(each.f_code.co_filename)]
     return [*(vars(each) for each in modules if each), *running]
 
 
-def _is_users_module(module: object) -> bool:
-    return _is_users_file(getattr(module, "__dict__", {}).get("__file__"))
+@lru_cache(1)
+def _users_modules(modules_loaded: int) -> list[str]:
+    """There may be thousands to go through."""
+    names = ((name, getattr(each, "__dict__", {})) for name, each in list(sys.modules.items()))
+    return [name for name, known in names if _is_users_file(known.get("__file__"))]
 
 
 def _is_users_file(file: object) -> bool:

@@ -98,11 +98,9 @@ def _patch_jit(undoing: ExitStack) -> None:
     diverted = weakref.WeakSet[Any]()
 
     def divert(jitted: Any) -> None:
-        if private.is_from_jit(jitted):
-            function = JittedFunction(private.Definition(jitted))
-            if private.is_the_programs(function.definition.function):
-                private.divert(jitted, partial(_on_call, function))
-                diverted.add(jitted)
+        if private.is_the_programs(jitted) and private.is_from_jit(jitted):
+            private.divert(jitted, partial(_on_call, JittedFunction(private.Definition(jitted))))
+            diverted.add(jitted)
 
     def restore_all() -> None:
         for each in list(diverted):
