@@ -126,8 +126,7 @@ def _like(run: Run, like: TensorRecord, among: Iterable[TensorRecord]) -> Tensor
 
 
 def _by_the_forward_op(plain: Excerpt, forward: Forward) -> Iterator[Excerpt]:
-    run, origin, nodes = plain.run, plain.origin, plain.run.graph.nodes
-    backward, line = run.graph.backward, nodes[origin.node_name].location
+    run, origin, backward = plain.run, plain.origin, plain.run.graph.backward
     of_others = backward - (own := set(run.graph.gradient_nodes[forward.name]))
 
     def given_to(records: Iterable[TensorRecord]) -> list[TensorRecord]:
@@ -144,11 +143,8 @@ def _by_the_forward_op(plain: Excerpt, forward: Forward) -> Iterator[Excerpt]:
         seen = contents(x for x in taken if x.node_name not in of_others)
         outputs = [max(outputs, key=lambda x: len(seen & contents([x, *Operation(run, x).given])))]
     else:
-        # JAX takes a decomposition's gradient apart, so an op beside it may get the blame.
-        several = (x for x in run.records if f"{x.node_name}:1" in run.by_name and holds_floats(x))
-        outputs += [x for x in several if nodes[x.node_name].location == line]
         taken.update(given_to(run.records))
-    if forward.name not in nodes and len(before) == 1:
+    if forward.name not in run.graph.nodes and len(before) == 1:
         # A session that only trains leaves out the last forward ops. A unary one can be put back.
         node = Node(forward.name, forward.op_type, (before[0].tensor_name,), stack=forward.stack)
         made = (before[0].dtype, before[0].shape, Missing.UNUSED)

@@ -101,9 +101,11 @@ def ticking(message: str) -> Iterator[Callable[[str], None]]:
         latest[0] = news
 
     ticker = threading.Thread(target=tick, name="graphdbg-progress", daemon=True)
-    ticker.start()
+    with suppress(RuntimeError):  # some Pythons start no thread at exit
+        ticker.start()
     try:
         yield say
     finally:
         finished.set()
-        ticker.join()
+        if ticker.is_alive():
+            ticker.join()

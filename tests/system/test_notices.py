@@ -1,3 +1,8 @@
+import threading
+
+import pytest
+
+from graphdbg.system.notices import ticking
 from tests.support import Terminal, script
 
 
@@ -26,3 +31,12 @@ def test_long_work_shows_that_it_goes_on(tmp_path):
     """
     with Terminal(script(tmp_path, source), preload="graphdbg") as terminal:
         terminal.wait_until(lambda: "graphdbg: Half way (" in terminal.text)
+
+
+def test_work_goes_on_where_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(ZeroDivisionError), ticking("Working"):  # the work's own error
+        raise ZeroDivisionError
