@@ -9,6 +9,7 @@ from graphdbg.repro.calls import Call, Row, Writer, literal
 
 _F = "torch.nn.functional."
 _CAUSAL = "is_causal={is_causal=False}, scale={scale=None})"
+_CTC = "_ctc_loss _cudnn_ctc_loss"
 _OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _SETTINGS = "lr weight_decay momentum alpha rho lr_decay amsgrad centered nesterov maximize"
 _OPTIMIZER_STEP = """\
@@ -81,6 +82,7 @@ _TORCH_ROWS: list[Row] = [
     (_F + "embedding({1}, {0})", "embedding"),
     (_F + "layer_norm({0}, [{0}.shape[k] for k in {@axes}], {2=None}, {3=None}, {eps})",
      "native_layer_norm"),
+    (_F + "rms_norm({0}, {normalized_shape}, {2=None}, {eps=None})", "_fused_rms_norm"),
     (_F + "group_norm({0}, {group}, {1=None}, {2=None}, {eps})", "native_group_norm"),
     (_F + "batch_norm({0}, {3=None}, {4=None}, {1=None}, {2=None}, {training}, eps={eps=1e-5})",
      "native_batch_norm cudnn_batch_norm"),
@@ -89,8 +91,8 @@ _TORCH_ROWS: list[Row] = [
      "_scaled_dot_product_efficient_attention:3 _scaled_dot_product_cudnn_attention:3"),
     (_loss, "nll_loss_forward:nll_loss nll_loss2d_forward:nll_loss mse_loss binary_cross_entropy "
             "binary_cross_entropy_with_logits"),
-    (_F + 'ctc_loss({0}, {1}, {2}, {3}, {blank=0}, "none")', "_ctc_loss"),
-    (_F + 'ctc_loss({0}, {1}, {input_lengths}, {target_lengths}, {blank=0}, "none")', "_ctc_loss"),
+    (_F + 'ctc_loss({0}, {1}, {2}, {3}, {blank=0}, "none")', _CTC),
+    (_F + 'ctc_loss({0}, {1}, {input_lengths}, {target_lengths}, {blank=0}, "none")', _CTC),
     (_convolution, "convolution"),
     (_index, "index"),
     (_optimizer_step, _OPTIMIZERS),

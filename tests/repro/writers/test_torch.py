@@ -62,7 +62,7 @@ def test_each_call_gives_what_its_op_gave(tmp_path):
     torch.manual_seed(0)
     graphdbg.record(every_op, tmp_path)(*torch.rand(2, 3, 3) * 0.8 + 0.1)
     untried = untried_ops(TORCH, graphdbg.open_dump(tmp_path).latest)
-    is_for_a_gpu = {x for x in untried if "cudnn" in x or x.endswith("attention")}
+    is_for_a_gpu = {x for x in untried if "cudnn" in x or x.endswith(("attention", "rms_norm"))}
     assert {x for x in untried - is_for_a_gpu if x.islower()} == {"multinomial"}
 
 
