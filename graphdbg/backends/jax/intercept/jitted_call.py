@@ -77,8 +77,8 @@ class JittedCall(JaxCall):
 
     def _can_overlap(self, held_bytes: int) -> bool:
         with Trouble():  # the same failure is reported where the plan is needed
-            if not self.program.saving.can_repeat:
-                is_small = held_bytes <= saved_call.LARGE_BYTES
+            if not (plan := self.program.saving).can_repeat:
+                is_small = plan.is_light or held_bytes <= saved_call.LARGE_BYTES
                 return is_small or self.program.room.fits(held_bytes, self.saved.spread)
         return False
 

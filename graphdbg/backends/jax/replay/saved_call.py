@@ -43,6 +43,9 @@ class SavingPlan:
         made = (each.avals[0] for each in outline.results if each not in outline.writes)
         self.held_bytes = sum(sizes[k] for k in (*old, *batch)) + sum(map(_bytes_of, made))
         """What an unread call keeps alive that the program has no more use for."""
+        inner = (aval for each in outline.inner for aval in each.avals)
+        self.is_light = self.held_bytes + sum(map(_bytes_of, inner)) <= LARGE_BYTES
+        """A call needs next to no memory, as one that adds up metrics."""
         self.borrowed = batch if jax.default_backend() == "cpu" else []
         """On a CPU, `device_put` may share the memory of a buffer that a loader then refills."""
         self.borrows_much = sum(sizes[k] for k in self.borrowed) > LARGE_BYTES

@@ -34,7 +34,8 @@ def test_no_weights_are_held_for_each_shape_of_batch():
 
 
 @pytest.mark.parametrize(("donated", "bare"), [((), 2), (0, 1)])
-def test_a_large_call_is_read_before_the_next_is_made(donated, bare, monkeypatch):
+def test_on_a_cpu_a_large_call_is_read_before_the_next_is_made(donated, bare, monkeypatch):
+    monkeypatch.setattr(room, "spare_bytes", lambda device: None)
     monkeypatch.setattr(saved_call, "LARGE_BYTES", SIZE)
     counts, check = [], jitted_call.are_finite
     monkeypatch.setattr(
@@ -79,7 +80,8 @@ def test_the_room_that_a_held_call_has_taken_is_not_asked_for_twice():
 @pytest.mark.parametrize("donated", [(), 0])
 def test_small_calls_after_a_step_do_not_wait_for_it(donated, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    jitted, weights, done = jax.jit(step, donate_argnums=donated), jnp.zeros(2), []
+    monkeypatch.setattr(saved_call, "LARGE_BYTES", SIZE)
+    jitted, weights, done = jax.jit(step, donate_argnums=donated), jnp.zeros(SIZE), []
     count, total = jax.jit(lambda x: x + 1, donate_argnums=donated), jnp.int32(0)
     with pytest.raises(graphdbg.NumericsError, match=r"run #10\b") as raised, graphdbg.guard():
         for x in np.float32([1, 1, 1, -1, 1]):
