@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from graphdbg._version import __version__
 from graphdbg.cli import attach, board, check, demo, diff, export, opening, repro, run, why
-from graphdbg.model.errors import GraphdbgError
+from graphdbg.model.errors import GraphdbgError, describe
 from graphdbg.system.notices import notify
 
 _SUBCOMMANDS = {
@@ -49,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     try:
         return int(arguments.subcommand(arguments))
-    except GraphdbgError as error:
-        notify(str(error))
+    except (GraphdbgError, OSError) as error:
+        notify(describe(error))
         return _TROUBLE
     except KeyboardInterrupt:
         if arguments.subcommand is run.run:  # the script ends as it would under Python

@@ -177,6 +177,12 @@ def test_bad_arguments(words, message, capsys):
     assert main(["attach", *words]) == 2 and message in capsys.readouterr().err
 
 
+def test_with_no_temporary_folder_it_says_so(job, monkeypatch, capsys):
+    monkeypatch.setattr(tempfile, "tempdir", "missing")
+    assert main(["attach", str(job.pid)]) == 2
+    assert "No such file or directory" in capsys.readouterr().err and job.ends_well()
+
+
 def test_a_child_is_a_job_of_its_own(start):
     source = JOB.replace(
         "print(os", "if os.fork(): os._exit(os.wait()[1])\n    session.run(loss); print(os"
