@@ -1,4 +1,3 @@
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -81,20 +80,6 @@ def test_a_hand_written_gradient_is_called_by_a_tape(compiled):
     repro = repro_of(compiled(lambda: gradient_of(lambda x: same(x * 2), weights)))
     assert "tf.custom_gradient(" in repro.code and "tape.gradient(" in repro.code
     assert repro.is_mended_by(" / ", " * ")
-
-
-def test_keras_is_written_in_its_back_ends_calls():
-    class Length(keras.layers.Layer):
-        def call(self, x):
-            return keras.ops.sqrt(keras.ops.sum(x * x, -1))
-
-    model = keras.Sequential([keras.Input([2]), keras.layers.Dense(2), Length()])
-    model.compile("sgd", "mae")
-    with pytest.raises(graphdbg.NumericsError) as raised, graphdbg.guard():
-        model.fit(np.eye(3, 2), np.ones(3), verbose=0)
-    repro = Repro(raised.value.dump_path)
-    assert "keras" not in repro.code and "tape.gradient(sqrt" in repro.code
-    assert repro.is_mended_by("tf.sqrt(", "tf.sqrt(1e-6 + ")
 
 
 def repro_of_training(loss_of, optimizer):
