@@ -12,9 +12,9 @@ With no target, `intercept/` diverts each of the program's jitted functions in p
 of them exist before the watching begins. A plain function runs under a JAX trace that makes no
 tracers and logs each primitive as an equation, so that the same replay serves it.
 
-A call is read once the next has been dispatched, so that the host does not wait for the device.
+A call is read once its function's next call has been dispatched, so that the device never idles.
 A replay is always held against real results. So if the next call donates them and keeps no copy, or
-two calls would hold too much, it is read just before. `processes.py` serves a job of several.
+there is no room for both calls, it is read just before. `processes.py` serves a job of several.
 """
 
 import sys

@@ -9,6 +9,7 @@ variables show it.
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from types import CodeType
@@ -144,7 +145,8 @@ class LateLoop:
         if use.loop and use.loop.f_code is not recovery.loop_code:
             recovery.find_weights(use, call)
         if use.loop:
-            _watcher.submit(self._let_go_if, are_finite)
+            with suppress(RuntimeError):  # Python is shutting down
+                _watcher.submit(self._let_go_if, are_finite)
 
     def _let_go_if(self, are_finite: Any) -> None:
         if arrays.own_part(are_finite):

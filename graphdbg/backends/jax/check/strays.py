@@ -16,20 +16,19 @@ from typing import Any
 
 import numpy as np
 
+import graphdbg
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.protocol import Observer
-from graphdbg.backends.shared.callers import is_our_own
-from graphdbg.backends.shared.patches import patch
+from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.shared.stacks import frame_at, owner_of, users_line
 from graphdbg.model.graph import Frame, Owner
 from graphdbg.model.values import Array, count_non_finite
 
 _READERS = ("__array__", "__float__", "__format__", "__reduce__", "__repr__", "__str__", "tolist")
 _MOST_HELD, _MOST_HELD_ELEMENTS = 16, 1 << 18
-_ADAPTER = str(Path(private.__file__).parent)
+_PACKAGE = str(Path(graphdbg.__file__).parent)
 _ON_THE_WAY = ("private.py", "strays.py", "patches.py")
-_listeners: weakref.WeakSet["_Untaken"] = weakref.WeakSet()
 _STRAY = (
     "{} a NaN that no checked call made. It comes from the data, or from eager ops outside any "
     "jitted function or derivative. To find its line, put those ops in a function, and pass that "
@@ -50,13 +49,13 @@ def look_for_strays(
 
     def look_at(value: Any, reader: FrameType) -> None:
         with Trouble():
-            if not is_our_own(reader) and _has_a_nan(np.asarray(value)) and (line := users_line()):
+            if _programs_frame(reader) and _has_a_nan(np.asarray(value)) and (line := users_line()):
                 say(f"{_at(line)} read")
 
     def read(array: Any) -> Any:
         value, caller = to_host(array), sys._getframe(1)
-        if caller.f_code.co_name in _READERS and caller.f_back:
-            look_at(value, caller.f_back)
+        if caller.f_code.co_name in _READERS:
+            look_at(value, caller)
         return value
 
     def __buffer__(array: Any, flags: int) -> Any:
@@ -77,16 +76,15 @@ def look_for_strays(
     if export:
         patch(undoing, private.Array, "__buffer__", __buffer__)
     else:
-        untaken = _Untaken(say)
-        _listeners.add(untaken)
-        undoing.callback(untaken.close)
-        private.after_each_call(undoing, untaken.hear)
+        undoing.callback(_listening.acquire())
+        _untaken.listeners.append(say)
+        undoing.callback(_untaken.leave, say)
 
 
 def note_loose_results(made: Any) -> None:
     """Of a logged call that has turned out to be no step."""
-    for each in list(_listeners):
-        each.hear(None, (), {}, private.flatten(made)[0])
+    if _untaken.listeners:
+        _untaken.hear(None, (), {}, private.flatten(made)[0])
 
 
 class _Untaken:
@@ -95,8 +93,8 @@ class _Untaken:
     Python 3.11 cannot hear NumPy read one. But if one is freed untaken, that was its only use.
     """
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say = say
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[str], None]] = []
         self._latest: dict[int, tuple[Any, CodeType, int]] = {}
         """Most of these are about to be taken, and so are not looked at yet."""
         self._bad: dict[int, weakref.ref[Any]] = {}
@@ -112,10 +110,8 @@ class _Untaken:
             for identity in {*latest, *bad}.intersection(map(id, taken)):
                 latest.pop(identity, None)
                 bad.pop(identity, None)
-        frame: FrameType | None = sys._getframe(1)
-        while frame and (is_the_programs := _is_the_programs(frame.f_code.co_filename)) is None:
-            frame = frame.f_back
-        if not (frame and is_the_programs):  # so that the next step need not be gone through
+        if not (frame := _programs_frame(sys._getframe(1))):
+            # Emptied, it spares the next steps the search of their arguments.
             return self._look_at([k for k, (x, _, _) in list(latest.items()) if _is_done(x)])
         for each in made if type(made) in (list, tuple) else (made,):
             if type(each) is private.Array and each.platform() == "cpu":
@@ -133,24 +129,36 @@ class _Untaken:
                     self._bad[identity] = weakref.ref(array, tell)
 
     def _tell(self, line: Frame, freed: object) -> None:
-        self._say(f"{_at(line)} computed")
+        for say in self.listeners:
+            say(f"{_at(line)} computed")
 
-    def close(self) -> None:
+    def leave(self, listener: Callable[[str], None]) -> None:
         self._look_at(list(self._latest))
         self._bad.clear()
-        _listeners.discard(self)
+        self.listeners.remove(listener)
+
+
+_untaken = _Untaken()
+_listening = Installation(lambda undoing: private.after_each_call(undoing, _untaken.hear))
 
 
 def _is_done(array: Any) -> bool:
     return bool(array.is_deleted() or array.is_ready())
 
 
+def _programs_frame(frame: FrameType | None) -> FrameType | None:
+    """None for what comes by way of graphdbg, as the ops and reads of runs and checks do."""
+    while frame and (is_the_programs := _is_the_programs(frame.f_code.co_filename)) is None:
+        frame = frame.f_back
+    return frame if frame and is_the_programs else None
+
+
 @cache
 def _is_the_programs(file: str) -> bool | None:
-    """None if the caller must tell. The ops of runs and checks come by way of graphdbg's files."""
+    """None if the caller must tell."""
     if owner_of(file) is not Owner.FRAMEWORK:
         return True
-    return False if file.startswith(_ADAPTER) and not file.endswith(_ON_THE_WAY) else None
+    return False if file.startswith(_PACKAGE) and not file.endswith(_ON_THE_WAY) else None
 
 
 def _at(line: Frame) -> str:

@@ -64,7 +64,8 @@ class CallSeries:
         if took_its_own and not self.takes_its_own:
             self.model = object()
         some = call.results[:: len(call.results) // _FOLLOWED_RESULTS + 1]
-        self._results = [weakref.ref(x) for x in some if type(x) is private.Array and x.aval.shape]
+        made = (x for x in some if type(x) is private.Array and x.aval.shape)
+        self._results = [weakref.ref(x) for x in made if x.aval.dtype.kind not in "iu"]
 
 
 class CallOrder(threading.local):

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 import pytest
 from jax import numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import graphdbg
 from graphdbg.backends.jax.intercept import eager_call
-from tests.backends.jax.support import blamed, fault_of
+from tests.backends.jax.support import blamed, fault_of, two_devices
 
 BAD = np.float32([1, -1])
 
@@ -126,15 +127,28 @@ def test_a_stray_that_only_numpy_reads_is_told_though_it_is_freed(read, size, is
     assert capsys.readouterr().err.count(f"At test_eager_call.py:{line} the program") == 1
 
 
+def test_a_stray_is_told_on_several_devices_and_not_after_the_guards_have_ended(capsys):
+    rows = NamedSharding(Mesh(two_devices(), "rows"), PartitionSpec("rows"))
+    with graphdbg.guard():
+        graphdbg.guard().__exit__(None, None, None)
+    with graphdbg.guard():
+        np.asarray(jnp.log(jax.device_put(BAD, rows)))
+    assert "the program" in capsys.readouterr().err.partition("At test_eager_call")[2]
+    np.asarray(jnp.log(np.tile(BAD, 1 << 19)))
+    assert not capsys.readouterr().err
+
+
 def test_debug_nans_still_works_under_a_guard():
     with graphdbg.guard(), jax.debug_nans(True), pytest.raises(FloatingPointError):
         jnp.log(jnp.ones(2)), jnp.log(-jnp.ones(2))
 
 
-def test_data_with_missing_values_is_no_stray(capsys):
+@pytest.mark.parametrize("is_a_constant", [False, True])
+def test_data_with_missing_values_is_no_stray(is_a_constant, capsys):
     with graphdbg.guard():
         data = jnp.array([1, np.nan])
-        jax.jit(lambda x: jnp.where(jnp.arange(2) < 1, x, 0))(data)
+        masked = jax.jit(lambda x=None: jnp.where(jnp.arange(2) < 1, data if x is None else x, 0))
+        masked() if is_a_constant else masked(data)
         assert "nan" in str(data)
     assert not capsys.readouterr().err
 
