@@ -323,9 +323,8 @@ def forward_sequence_number(backward_node: Any) -> int:
     return number - 1 if type(backward_node) is _COPY_SLICES else number
 
 
-def hooks_of(weight: Any) -> dict[int, Any]:
-    """Those that are given its gradient, in their order. Autograd reads this very dict."""
-    return weight._backward_hooks or {}
+hooks_of: Callable[[Any], dict[int, Any]] = attrgetter("_backward_hooks")
+"""Those that are given a weight's gradient, in order, or None. Autograd reads this very dict."""
 
 
 def overflow_flags(scaler: Any, but_for: Container[int]) -> list[Any]:

@@ -220,7 +220,7 @@ class Step:
                 partial(checker.check_before_update, weights, step), self._shows_each_update
             )
         self.has_updated = True
-        with self.internal():
+        with private.Unheard(), self.trouble:
             if self.went_backward and step and _is_idle(step, weights):
                 self._note(IDLE_OPTIMIZER)
             if record.live or checker.scaling.has_skipped:  # a skip leaves the weights as they are

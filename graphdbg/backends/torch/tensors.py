@@ -27,7 +27,7 @@ _PACKED_DTYPES = frozenset(
 _READ_AS_THEY_ARE = (torch.float32, torch.bfloat16, torch.float16)
 _PIECE = 1 << 19  # elements; a piece stays in the cache for all the passes over it
 _PIECE_ON_A_DEVICE = 1 << 23  # each piece costs a few waits
-_MODERATE = 1e15
+MODERATE = 1e15
 _form_of = attrgetter("dtype", "is_cpu", "is_nested")
 _USUAL_FORM = (torch.float32, True, False)
 _MOST_JOINED = 1 << 15  # elements; copying them costs less than an op for each
@@ -279,8 +279,6 @@ class Measurement(NamedTuple):
 def measure(tensors: Sequence[Any], masks: Container[int] = ()) -> Measurement:
     """At the places in `masks` infinities are expected, and only a NaN is bad."""
     with private.Quiet():
-        if all(map(is_usual, tensors)) and (found := _measure_small(tensors)):
-            return found
         parts = [(k, part) for k, each in enumerate(tensors) for part in float_parts(each)]
         probes, powers = _sizes([part for _, part in parts])
         are_moderate, squares = all(powers), [0.0] * len(tensors)
@@ -290,7 +288,7 @@ def measure(tensors: Sequence[Any], masks: Container[int] = ()) -> Measurement:
             squares[place] += number * number if power == 2 else number if power else math.nan
             if part.numel() == 1 and not part.is_complex():
                 numbers[place] = number
-            if not abs(number) < _MODERATE:
+            if not abs(number) < MODERATE:
                 are_moderate = False
                 is_expected = math.isinf(number) and place in masks
                 if not (math.isfinite(number) or is_expected or _is_finite(part)):
@@ -298,30 +296,21 @@ def measure(tensors: Sequence[Any], masks: Container[int] = ()) -> Measurement:
         return Measurement(numbers, list(bad), are_moderate, squares)
 
 
-def _measure_small(tensors: Sequence[Any]) -> Measurement | None:
-    """Of tensors that are usual. None unless they are also small, and all is well."""
-    sizes = list(map(_Tensor.numel, tensors))
-    if not (sizes and max(sizes) <= _SMALL):
-        return None
-    norms = list(map(_Tensor.item, private.norms(list(tensors))))
-    if not sum(norms) < _MODERATE:
-        return None
-    numbers = [x.item() if size == 1 else None for x, size in zip(tensors, sizes, strict=True)]
-    return Measurement(numbers, [], True, [each * each for each in norms])
+def sum_of_squares(tensors: Sequence[Any]) -> float:
+    """Inside `Quiet`, in few ops. NaN unless there are some, and each `is_usual`."""
+    if not (tensors and all(map(is_usual, tensors))):
+        return math.nan
+    if sum(map(_Tensor.numel, tensors)) <= _MOST_JOINED:
+        tensors = [private.flattened(tensors)]
+    return sum([x.dot(x).item() for x in map(_Tensor.flatten, tensors)])  # type: ignore[no-any-return]
 
 
 def are_finite(tensors: Sequence[Any]) -> bool:
     """Inside `Quiet`. For a few small tensors it takes a fraction of the time of `measure`."""
-    usual, others = [], []
+    others = []
     for each in tensors:
-        if is_usual(each):
-            usual.append(each)
-        elif each.dtype is not torch.int64:
+        if each.dtype is not torch.int64 and not (is_usual(each) and math.isfinite(_total(each))):
             others.append(each)
-    if len(usual) > 3 and sum(map(_Tensor.numel, usual)) <= _MOST_JOINED:
-        usual = [private.flattened(usual)]
-    if not math.isfinite(sum(map(_total, usual))):
-        others += usual
     return not (others and measure(others).bad)
 
 

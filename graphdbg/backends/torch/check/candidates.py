@@ -1,5 +1,6 @@
 """The tensors of a step that must be finite, and the look at them."""
 
+import math
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -109,9 +110,7 @@ def tensors_of_optimizer(update: OptimizerStep, purpose: Purpose) -> Iterator[Ca
 
 def is_plainly_harmless(update: OptimizerStep) -> bool:
     """On the CPU, a quick look at the weights mostly spares the optimizer's tensors a check."""
-    weights = weights_of(update.optimizer)
-    are_usual = all(map(tensors.is_usual, weights))
-    return are_usual and _weights_tell(update) and tensors.are_finite(weights)
+    return _weights_tell(update) and tensors.sum_of_squares(weights_of(update.optimizer)) < math.inf
 
 
 def _weights_tell(update: OptimizerStep) -> bool:

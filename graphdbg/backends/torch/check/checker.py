@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -108,6 +109,8 @@ class Checker(Collector):
         return True
 
     def check_before_update(self, weights: Sequence[Any], step: OptimizerStep | None) -> bool:
+        if step and self._is_plainly_healthy(weights, step):
+            return False
         scaling, norms = self.scaling, self._norms
         gradients = [] if scaling.is_on else gradients_of(weights)
         more = [*gradients, *self._take_decisions(), *self._buffers()]
@@ -146,6 +149,30 @@ class Checker(Collector):
                     self.candidate(Purpose.RESULT, "grad", each, step.stack)
                 )
         return bool(suspects)
+
+    def _is_plainly_healthy(self, weights: Sequence[Any], step: OptimizerStep) -> bool:
+        """The whole check of most small steps on the CPU. Unless all is well, it changes nothing."""
+        waiting = self._decisions or self._tested_gradients or self._optimizer_steps
+        if waiting or self.scaling.is_on or self.norms.is_detailed or self.findings.tested:
+            return False
+        if step.optimizer not in self._earlier.optimizers or hasattr(step.optimizer, "found_inf"):
+            return False
+        if any(map(attrgetter("has_state"), self._log.snapshots)) or self._earlier.unread:
+            return False
+        scalars = [loss for each in self._passes for loss in each.losses] + self._norms
+        for each in scalars:
+            is_a_number = tensors.is_usual(each.tensor) and each.tensor.numel() == 1
+            each.number = each.tensor.item() if is_a_number else None
+            if each.number is None or not math.isfinite(each.number):
+                return False
+        gradients = [x for each in weights if each.is_leaf and (x := each.grad) is not None]
+        squares = tensors.sum_of_squares(gradients)
+        if not squares < tensors.MODERATE**2:
+            return False
+        self.norms.note([(None, squares)], _norms_among(self._norms))
+        self._passes, self._norms, step.has_moderate_gradients = [], [], True
+        self.updates.append(lost_updates.GOOD)
+        return True
 
     def _gradients_for_later(self, own: list[Candidate]) -> list[Candidate]:
         """One wait serves all the optimizers that step after the same backward pass."""
@@ -194,6 +221,8 @@ class Checker(Collector):
         if may_wait and self._put_off(more):
             return False
         suspects = self._check(more)[0]
+        if not (passes or suspects):
+            return False
         if passes and all(each.is_trial for each in passes):
             self._judge_trials(passes, is_the_end)
         elif any(x.purpose in (Purpose.LOSS, Purpose.GRADIENT) for x in suspects):
@@ -381,12 +410,15 @@ class Checker(Collector):
             current.wait_stream(each)
 
     def _note_gradient_norm(self, gradients: list[Candidate], norms: list[Candidate]) -> None:
-        taken = [x.number for x in norms if "norm" in x.name and x.number is not None]
-        self.norms.note([(each.weight, each.squares) for each in gradients], taken)
+        self.norms.note([(each.weight, each.squares) for each in gradients], _norms_among(norms))
         if gradients and not any(each.squares for each in gradients):
             # The program may have divided them by an infinite norm in Python.
             infinite = [replace(x, purpose=Purpose.RESULT) for x in norms if x.faults]
             self.findings.results += infinite[-1:]
+
+
+def _norms_among(scalars: list[Candidate]) -> list[float]:
+    return [each.number for each in scalars if "norm" in each.name and each.number is not None]
 
 
 def _measured(weights: Sequence[Any], step: OptimizerStep | None) -> list[Candidate]:

@@ -267,7 +267,8 @@ def has_a_decision(graph: Any) -> bool:
         and any(map(is_float, node.all_input_nodes))
         and not str(getattr(node.target, "__name__", node.target)).startswith(("is", "new_", "get"))
         for part in graph.modules()  # with the branches of a `cond`
-        for node in (part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ())
+        if isinstance(part, torch.fx.GraphModule)
+        for node in part.graph.nodes
     )
 
 

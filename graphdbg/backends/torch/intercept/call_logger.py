@@ -197,10 +197,11 @@ class CallLogger(InlineLogger):
         step, entry, undoing = self.step_for_backward(), None, []
         if step is None:
             return self.paused(heard)
-        with step.internal():
+        with private.Unheard(), step.trouble:
             around = environment(True, RandomState(with_others=False))
             entry = self.log.add_code(CallKind.BACKWARD, private.BACKWARD, heard, around)
-            step.before_backward(entry, heard.args[0])
+            with private.Quiet():
+                step.before_backward(entry, heard.args[0])
             reached = self.log.finish_backward(entry)
             self.earlier.trained.update({x.callee for x in reached if x.kind in _MODELS})
             strays = [x for each in reached for x in each.held if x.requires_grad]
@@ -225,8 +226,7 @@ class CallLogger(InlineLogger):
             entry = self.log.add_code(kind, callee, heard, around)
             if kind is CallKind.GRAPH and has_grad and step.record.call.is_a_trainers:
                 # The update may be compiled too, so there is no later moment for this.
-                with private.Quiet():
-                    self.log.keep_values(held.tensor for held in entry.held if held.is_weight)
+                self.log.keep_values(held.tensor for held in entry.held if held.is_weight)
         return self.paused(heard) if entry is None else self._run_entry(step, entry, heard)
 
     def _run_entry(self, step: Step, entry: Entry, heard: Heard) -> Any:

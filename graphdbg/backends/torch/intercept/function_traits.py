@@ -31,6 +31,12 @@ _CONVERSIONS = frozenset(
     ["bfloat16", "clone", "cpu", "cuda", "detach", "double", "float", "half", "to", "zeros_like",
      "__get__", "__set__"]
 )  # fmt: skip
+_KEEP_FLOATS = frozenset(
+    """
+    add cat clamp clone contiguous cpu detach div exp expand flatten gather log mul neg permute pow
+    reshape rsub squeeze stack sub transpose unsqueeze view where
+    """.split()  # noqa: SIM905
+)
 _FILLERS = frozenset(
     ["__getitem__", "__setitem__", "__iadd__", "add_", "copy_", "index_add_", "index_copy_",
      "index_put_", "scatter_", "scatter_add_"]
@@ -47,14 +53,14 @@ _MOST_KNOWN = 10_000
 
 
 Job = Literal[
-    "computes", "describes", "takes", "asks", "uses grad", "points", "hooks", "talks", "passes"
+    "computes", "describes", "takes", "asks", "grad", "points", "hooks", "talks", "passes"
 ]
 """What a function does, where only "computes" goes in the call log as it is.
 
 It "describes" if it gives a shape or the like, "takes" if it brings values to the host, and "asks"
 if it gives Python a value to act on, as an `assert` needs. It "points" if it gives an address, as
-for a kernel, and "talks" to other processes. One that "passes" is of no interest, or a patch takes
-it from there.
+for a kernel, and "talks" to other processes. "grad" is the use of that attribute. One that "passes"
+is of no interest, or a patch takes it from there.
 """
 
 
@@ -104,7 +110,7 @@ def _traits(function: Any) -> Traits:
     is_in_place = name.endswith("_") and not name.endswith("__")
     job = _job(function, name, schema)
     keeps_floats = name.startswith(("is", "new_", "__get", "__set__")) or name.endswith("_like")
-    keeps_floats = keeps_floats or name in ("clone", "contiguous", "cpu", "detach")
+    keeps_floats = keeps_floats or name.strip("_") in _KEEP_FLOATS
     is_of_a_distribution = str(getattr(function, "__module__", "")).startswith(_DISTRIBUTIONS)
     raises_at_a_nan = is_of_a_distribution or name == "multinomial"
     writes = name in _WRITERS or is_in_place or bool(schema and schema.is_mutable)
@@ -132,7 +138,7 @@ def _job(function: Any, name: str, schema: Any) -> Job:
     home = str(getattr(function, "__module__", ""))
     attribute = getattr(getattr(function, "__self__", None), "__name__", "")
     if attribute == "grad" and name in ("__get__", "__set__", "__delete__"):
-        return "uses grad"
+        return "grad"
     if name in _QUESTIONS and attribute not in _VIEW_PROPERTIES:
         return "describes"
     if name in _TAKERS or name in _ASKERS:

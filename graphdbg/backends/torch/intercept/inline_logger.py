@@ -111,7 +111,12 @@ class InlineLogger(PausableMode):
                 return args[0]
         callback = private.set_compiler_callback(None)
         try:
-            traits, frame = traits or traits_of(function), sys._getframe(1)
+            traits = traits or traits_of(function)
+            if traits.job == "grad" and traits.name == "get" and not types and args[0].is_leaf:
+                result = function(*args)  # clipping asks for each weight's several times
+                self._after_gradient(traits, args, result, None)
+                return result
+            frame = sys._getframe(1)
             if traits.is_python:
                 frame = programs_frame(frame)
             if traits.job == "computes" and private.is_plain_eager():
@@ -281,7 +286,7 @@ class InlineLogger(PausableMode):
             with Internal():
                 self.log.add(_unseen_kernel, args, None, frame, made.entry.environment)
 
-    def _after_gradient(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
+    def _after_gradient(self, traits: Traits, args: Any, result: Any, frame: object) -> None:
         if self.step and result is not None:
             self.log.note_gradient(result, args[0])
         elif self.step and traits.writes and args[1] is None:
@@ -333,7 +338,7 @@ class InlineLogger(PausableMode):
 _AFTER = {
     "asks": InlineLogger._after_look,
     "takes": InlineLogger._after_look,
-    "uses grad": InlineLogger._after_gradient,
+    "grad": InlineLogger._after_gradient,
     "points": InlineLogger._after_address,
 }
 

@@ -305,8 +305,8 @@ class StepFinder(CallLogger):
             return [Candidate(Purpose.STATE, each.tensor, slot=each) for each in written]
         # A new tensor may be an average or a mere statistic, so it stops nothing.
         mixtures = _mixtures_in(log)
-        for place in tensors.measure(list(mixtures)).bad[:1]:
-            stack = list(mixtures.values())[place].stack.stack()
+        if bad := tensors.measure(list(mixtures)).bad:
+            stack = list(mixtures.values())[bad[0]].stack.stack()
             frame = next((x for x in reversed(stack) if x.owner is not Owner.FRAMEWORK), stack[-1])
             self.observer.say_once("mixture", _BAD_MIXTURE.format(file=frame.file, line=frame.line))
         return []

@@ -53,7 +53,7 @@ class Externals:
         self._gradients[id(gradient)] = (weakref.ref(gradient), weight)
 
     def hold(self, tensor: Any) -> External:
-        with private.Quiet():
+        with private.Unheard():
             held = self._hold(tensor)
             self._make_copies()
         return held
@@ -121,10 +121,9 @@ class Externals:
         written = [held for tensor in targets for held in self.held_under(tensor)]
         for held in written:
             if not held.is_written:
-                with private.Quiet():
-                    self._copy_early(held)
-                    self._copy(held)
-                    self._make_copies()
+                self._copy_early(held)
+                self._copy(held)
+                self._make_copies()
                 held.is_written, held.is_stale = True, held.copy is None
             if held.is_weight and held.copy is not None:
                 self.values_before.setdefault(id(held.tensor), held.copy)
@@ -137,7 +136,9 @@ class Externals:
             expected, self._earlier.overwritten = self._earlier.overwritten, []
             alive = (x for each in expected if (x := each()) is not None and tensors.has_memory(x))
             found = {key: each for each in alive if (key := tensors.identity(each))}
-            self._early_copies = dict(zip(found, tensors.copies([*found.values()]), strict=True))
+            with private.Quiet():
+                copies = tensors.copies([*found.values()])
+            self._early_copies = dict(zip(found, copies, strict=True))
 
     def note_following_weights(self, targets: list[Any], is_partial: bool) -> None:
         """They are written from the weights. A single number or a row is only a statistic."""
@@ -149,5 +150,6 @@ class Externals:
         """On the host, if the update that comes next might need their room on the device."""
         new = [x for x in weights if id(x) not in self.values_before and tensors.can_be_copied(x)]
         has_room = _ROOM_FOR_AN_UPDATE * sum(x.nbytes for x in new) < tensors.free_on_device()
-        copies = [x.detach().to(x.device if has_room else "cpu", copy=True) for x in new]
+        with private.Quiet():
+            copies = [x.detach().to(x.device if has_room else "cpu", copy=True) for x in new]
         self.values_before.update(zip(map(id, new), copies, strict=True))

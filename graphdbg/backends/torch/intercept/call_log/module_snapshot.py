@@ -125,9 +125,10 @@ class ModuleSnapshot:
                     own.tensors[name] = _copied(each, keep)
                 elif type(each) in GENERATOR_TYPES:
                     made._generators.append(saved_state(each))
-        for own_weights in self._weights if self._is_functional else ():
-            computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
-            own_weights.update({name: keep(each) for name, each in computed})
+        if self._is_functional:
+            for own_weights in self._weights:
+                computed = (x for x in own_weights.items() if x[1] is not None and x[1].grad_fn)
+                own_weights.update({name: keep(each) for name, each in computed})
         made.variables = layers.variables_of(self._modules, hold)
         made.held += made.variables.held if made.variables else ()
         return made
