@@ -122,12 +122,16 @@ class ModuleProber(OwnMode):
             return function(*args, **(kwargs or {}))
         callback = private.set_compiler_callback(None)
         try:
-            traits, frame, decisions = traits_of(function), sys._getframe(1), thread.decisions
+            traits = traits_of(function)
             if traits.job == "describes":
                 return function(*args, **(kwargs or {}))
+            frame, decisions = sys._getframe(1), thread.decisions
             result = call_from(frame, function, *args, **(kwargs or {}))
-            is_a_float = type(result) is torch.Tensor and result.is_floating_point()
-            if traits.may_decide and not (is_a_float or private.is_building_a_graph()):
+            if not traits.may_decide or (
+                type(result) is torch.Tensor and result.is_floating_point()
+            ):
+                return result
+            if not private.is_building_a_graph():
                 with Internal():
                     decides = decisions and decisions.note(traits, args, result, frame)
                     if decides and function not in _METHODS.values():
@@ -202,7 +206,7 @@ def probed(
     known = earlier.looked_into[root.training]
     if earlier.count % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1:
         known.clear()  # a custom op may decide too, and other branches may be running by now
-    functions = [*filter(callable, (*heard.args, *heard.kwargs.values()))]
+    functions = [*filter(callable, heard.args), *filter(callable, heard.kwargs.values())]
     is_new = not snapshot.code <= known
     hears_all = is_new or root in earlier.deciding or (functions and Reach(functions).needs_a_mode)
     if not hears_all and earlier.heard_kinds.isdisjoint(snapshot.kinds):

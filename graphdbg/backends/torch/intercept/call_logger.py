@@ -224,15 +224,15 @@ class CallLogger(InlineLogger):
         with private.Unheard(), step.trouble:
             around = environment(has_grad, RandomState(with_others=True))
             entry = self.log.add_code(kind, callee, heard, around)
-            if kind is CallKind.GRAPH and has_grad and step.record.call.is_a_trainers:
+            if step.record.call.is_a_trainers and has_grad and kind is CallKind.GRAPH:
                 # The update may be compiled too, so there is no later moment for this.
                 self.log.keep_values(held.tensor for held in entry.held if held.is_weight)
         return self.paused(heard) if entry is None else self._run_entry(step, entry, heard)
 
     def _run_entry(self, step: Step, entry: Entry, heard: Heard) -> Any:
         in_a_job = private.is_in_a_job()
-        modules = entry.snapshot.modules() if in_a_job and entry.snapshot else ()
-        if any(map(trainers.needs_other_processes, modules)):
+        modules = entry.snapshot.modules() if in_a_job and entry.snapshot else None
+        if modules and any(map(trainers.needs_other_processes, modules)):
             step.trace_from_now(_TALKS, is_late=False)
         collectives = private.collectives_made() if in_a_job else 0
         is_probed = False
@@ -242,17 +242,18 @@ class CallLogger(InlineLogger):
         result = self._run(entry, heard)
         with private.Unheard(), step.trouble:
             self.log.finish(entry, result)
-            self._note_integers(step, entry, result, is_probed)
+            if holds_no_float(result):
+                self._note_integers(step, entry, is_probed)
         if in_a_job and private.collectives_made() != collectives:
             step.note_exchange()
             step.trace_from_now(_TALKS, is_late=True)
-        if entry.kind is not CallKind.FUNCTION:
+        if entry.snapshot or entry.kind is CallKind.GRAPH:
             self.after_forward(entry, result)
         return result
 
-    def _note_integers(self, step: Step, entry: Entry, result: Any, is_probed: bool) -> None:
+    def _note_integers(self, step: Step, entry: Entry, is_probed: bool) -> None:
         """If nothing has looked inside a call that gives no float, it takes a replay to tell."""
-        if entry.kind is CallKind.FUNCTION or step.went_backward or not holds_no_float(result):
+        if entry.kind is CallKind.FUNCTION or step.went_backward:
             return
         if step.record.call.trains_for_a_trainer:
             return  # there it is a compiled scaler's test, say, and no answer
@@ -263,7 +264,7 @@ class CallLogger(InlineLogger):
                 step.checker.note_undecided()
 
     def _run(self, entry: Entry | None, heard: Heard) -> Any:
-        is_a_module = entry is not None and entry.kind is CallKind.MODULE
+        is_a_module = entry is not None and entry.snapshot is not None
         outer = thread.decisions
         is_forward = entry is not None and entry.callee is not private.BACKWARD
         decisions = outer or (Decisions(self.earlier) if is_forward else None)

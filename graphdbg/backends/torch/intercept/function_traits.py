@@ -83,8 +83,8 @@ class Traits:
     """For a NaN or an infinity."""
     cleans: bool
     """It replaces those with numbers."""
-    is_pure: bool
-    """It computes, and neither writes, draws, tests nor cleans."""
+    is_usual: bool
+    """It computes, and neither writes, tests nor cleans."""
     is_followed: bool
     """It differentiates, or it is what a loss scaler or a trainer's logging calls."""
     changes_nothing: Callable[..., bool] | None
@@ -114,21 +114,20 @@ def _traits(function: Any) -> Traits:
     is_of_a_distribution = str(getattr(function, "__module__", "")).startswith(_DISTRIBUTIONS)
     raises_at_a_nan = is_of_a_distribution or name == "multinomial"
     writes = name in _WRITERS or is_in_place or bool(schema and schema.is_mutable)
-    may_draw = "sample" in name if is_of_a_distribution else _may_draw(function, name)
     tests, cleans = name in _TESTS, name.startswith("nan_to_num")
     return Traits(
         job,
         name=name.strip("_"),
         is_python=isinstance(function, FunctionType),
         writes=writes,
-        may_draw=may_draw,
+        may_draw="sample" in name if is_of_a_distribution else _may_draw(function, name),
         is_conversion=name in _CONVERSIONS or is_in_place,
         may_decide=job == "computes" and not (keeps_floats or raises_at_a_nan),
         fills=name in _FILLERS,
         is_a_cast=name in CASTS or name in ("__setitem__", "as_tensor"),
         tests=tests,
         cleans=cleans,
-        is_pure=not (writes or may_draw or tests or cleans),
+        is_usual=job == "computes" and not (writes or tests or cleans),
         is_followed=name in ("grad", "mul", "clone"),
         changes_nothing=_CHANGES_NOTHING.get(function),
     )

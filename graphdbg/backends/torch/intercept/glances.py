@@ -17,7 +17,7 @@ from graphdbg.backends.execution import Trouble
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name
 from graphdbg.backends.torch import private, tensors
-from graphdbg.backends.torch.check.hidden_nans import probed
+from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probed
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers, trainers
@@ -75,7 +75,8 @@ class GlancingFinder(StepFinder):
             is_healthy = has_floats and tensors.are_finite(results)
         if not is_healthy and (step := self.late_step()):
             with step.internal():
-                self._note_integers(step, entry, result, is_probed)
+                if holds_no_float(result):
+                    self._note_integers(step, entry, is_probed)
             self.after_forward(entry, result)
         return result
 
@@ -94,7 +95,7 @@ class GlancingFinder(StepFinder):
         self.check_between_steps()
         if glanced:
             self._calls_between_steps = 0
-            self._keep_what_made_a_fault(has_trained=False)
+            self._keep_what_made_a_fault(next_module, has_trained=False)
             with private.Unheard(), Trouble():
                 self.restart_log(next_module)
 

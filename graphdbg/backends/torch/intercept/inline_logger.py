@@ -111,17 +111,20 @@ class InlineLogger(PausableMode):
                 return args[0]
         callback = private.set_compiler_callback(None)
         try:
-            traits = traits or traits_of(function)
+            traits, kwargs = traits or traits_of(function), kwargs or {}
             if traits.job == "grad" and traits.name == "get" and not types and args[0].is_leaf:
                 result = function(*args)  # clipping asks for each weight's several times
                 self._after_gradient(traits, args, result, None)
                 return result
-            frame = sys._getframe(1)
-            if traits.is_python:
-                frame = programs_frame(frame)
-            if traits.job == "computes" and private.is_plain_eager():
-                return self._compute(function, traits, args, kwargs or {}, frame)
-            return self._do_other_job(function, traits, args, kwargs or {}, frame)
+            frame = programs_frame(sys._getframe(1)) if traits.is_python else sys._getframe(1)
+            if traits.job != "computes" or not private.is_plain_eager():
+                return self._do_other_job(function, traits, args, kwargs, frame)
+            entry = None
+            if traits.is_usual and (self.step or self.glanced):
+                drawn = RandomState(with_others=False) if traits.may_draw else None
+                around = environment(is_grad_enabled(), drawn)
+                entry = self.log.add_usual(function, args, kwargs, frame, around)
+            return self._compute(function, traits, args, kwargs, frame, entry)
         except KeyboardInterrupt:
             repair_after_interrupt()
             raise
@@ -129,24 +132,18 @@ class InlineLogger(PausableMode):
             private.set_compiler_callback(callback)
 
     def _compute(
-        self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
+        self,
+        function: Any,
+        traits: Traits,
+        args: Any,
+        kwargs: Any,
+        frame: FrameType,
+        entry: Entry | None = None,
     ) -> Any:
         """This runs for each small op, where a few microseconds double the program's time."""
-        log, has_grad = self.log, is_grad_enabled()
-        if log.may_be_full:
-            self._bound_the_log()
-        if has_grad and not traits.is_conversion and takes_a_weight(args):
-            self.before_forward(None, Heard(function, args, kwargs, frame))
-        entry = None
         written: Sequence[External] = ()
-        if traits.is_pure and not kwargs and (self.step or self.glanced):
-            try:
-                entry = log.add(function, args, kwargs, frame, environment(has_grad, None))
-            except Exception as trouble:
-                self._note_trouble(trouble)
-        else:
+        if entry is None:
             entry, written = self._add_with_care(function, traits, args, kwargs, frame)
-        step = self.step
         self.is_paused = True
         try:
             result = caller_like(frame)(function, args, kwargs)
@@ -158,16 +155,16 @@ class InlineLogger(PausableMode):
             self.is_paused = self not in self._listeners
         try:
             if entry:
-                log.finish(entry, result, written)
+                self.log.finish(entry, result, written)
                 if traits.may_decide and not (
                     type(result) is Tensor and result.is_floating_point()
                 ):
-                    step = self._after_possible_decision(traits, entry, args, result, frame)
-                if step and (entry.held or traits.is_followed or entry.lineage & GRADIENTS):
-                    inline_calls.after(step, traits, entry, args, result, frame)
-            if step is None and not self.earlier.count:
+                    self._after_possible_decision(traits, entry, args, result, frame)
+                if (entry.held or traits.is_followed or entry.lineage & GRADIENTS) and self.step:
+                    inline_calls.after(self.step, traits, entry, args, result, frame)
+            if not (self.earlier.count or self.step):
                 self.after_call_before_steps(traits, args, result)
-            if traits.fills and entry and not (has_grad or kwargs):
+            if traits.fills and entry and not (entry.environment.has_grad or kwargs):
                 self.filling.note(traits, args, frame)
             elif self.filling.calls:
                 self.filling.end()
@@ -179,25 +176,28 @@ class InlineLogger(PausableMode):
         self, function: Any, traits: Traits, args: Any, kwargs: Any, frame: FrameType
     ) -> tuple[Entry | None, Sequence[External]]:
         """Gives the entry if the call is logged, and the old tensors that it will write to."""
+        self._bound_the_log()
+        has_grad = is_grad_enabled()
+        if has_grad and not traits.is_conversion and takes_a_weight(args):
+            self.before_forward(None, Heard(function, args, kwargs, frame))
         step, entry = self.late_step() if traits.tests else self.step, None
         written: Sequence[External] = ()
         given = args or tuple(kwargs.values())  # `nn.init` passes its tensor by keyword
         try:
             if step or self.glanced or self.logs_between_steps(traits, given):
                 drawn = RandomState(with_others=False) if traits.may_draw else None
-                around = environment(is_grad_enabled(), drawn)
-                entry = self.log.add(function, args, kwargs, frame, around)
+                entry = self.log.add(function, args, kwargs, frame, environment(has_grad, drawn))
                 if traits.writes or "out" in kwargs or kwargs.get("inplace"):
                     written = self._before_write(entry, traits, given, kwargs)
         except Exception as trouble:
             self._note_trouble(trouble)
-        if step and entry and (written or not traits.is_pure):
+        if step and entry and (written or not traits.is_usual):
             inline_calls.before(step, traits, entry, args, written, frame)
         return entry, written
 
     def _after_possible_decision(
         self, traits: Traits, entry: Entry, args: Any, result: Any, frame: FrameType
-    ) -> Step | None:
+    ) -> None:
         # After a backward pass come the metrics, whose NaNs the loss has shown already.
         is_a_target = entry.from_weights and not entry.environment.has_grad
         is_a_metric = self.step and self.step.is_past_backward and not is_a_target
@@ -207,7 +207,6 @@ class InlineLogger(PausableMode):
                 probes = decisions.probe() if decisions.note(traits, args, result, frame) else []
             if probes and (step := self.late_step()):
                 step.checker.note_decisions(probes)
-        return self.step
 
     def _before_write(self, entry: Entry, traits: Traits, args: Any, kwargs: Any) -> list[External]:
         targets = tensors_in(args[0] if args and kwargs.get("out") is None else kwargs.get("out"))

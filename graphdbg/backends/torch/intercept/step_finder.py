@@ -43,6 +43,7 @@ _MOST_CALLS_CHECKED = 2000
 """Before the first step, for a NaN that is fed later."""
 _UNSET_OR_THE_SAME = ("empty", "empty_like", "empty_strided", "new_empty", "resize", "get")
 _MOST_STEPS_KEPT = 3
+_MOST_MODELS_KEPT = 32
 _BAD_MIXTURE = (
     "Between two steps, {file}:{line} made a NaN in a new tensor that comes from the weights. If "
     "that is their moving average, it is spoilt. To stop there, update the average in place."
@@ -83,24 +84,34 @@ class StepFinder(CallLogger):
         step = self.step
         if step is not None and self._is_over(step):
             if not step.raised:
-                self._keep_what_made_a_fault(has_trained=step.has_updated or step.went_backward)
+                self._keep_what_made_a_fault(next_module, step.has_updated or step.went_backward)
             self.end(next_module=next_module)
 
-    def _keep_what_made_a_fault(self, has_trained: bool) -> None:
+    def _keep_what_made_a_fault(self, next_module: Any, has_trained: bool) -> None:
         """Inline calls may have left a bad tensor, such as a target or the next batch.
 
         The next step may use it, and then its replay needs those calls.
         """
         lost = WEIGHTS | GRADIENTS if has_trained else 0
         made = self.log.live_inline_results(but_from=lost)
-        if not made or self._steps_in_the_log >= _MOST_STEPS_KEPT:
+        if not made:
             return
-        # Generation masks with infinities, and should not wait for a device once more.
-        is_thorough = torch.is_grad_enabled() and not has_trained
+        # A target may go through several networks in turn. Generation calls the same one again,
+        # masks with infinities, and should not wait for a device once more.
+        goes_on = next_module is not None and all(
+            x.root is not next_module for x in self.log.snapshots
+        )
+        if self._steps_in_the_log >= (_MOST_MODELS_KEPT if goes_on else _MOST_STEPS_KEPT):
+            return
+        is_thorough = (goes_on or torch.is_grad_enabled()) and not has_trained
+        is_cheap = (x.is_small and x.root.training for x in self.log.snapshots)
+        if is_thorough and self._is_evaluation and all(is_cheap):
+            self._lost_at_the_end = lost  # a look would cost more than keeping them
+            return
         with Internal():
             made = made if is_thorough else [each for each in made if each.is_cpu]
             masks = () if is_thorough else range(len(made))
-            # Before training, an evaluation's calls on a device are kept without a look.
+            # There, an evaluation's calls on a device are kept without a look.
             is_unknown = is_thorough and self._is_evaluation and tensors.need_a_wait(made)
             if is_unknown or (not tensors.are_finite(made) and tensors.measure(made, masks).bad):
                 self._lost_at_the_end = lost

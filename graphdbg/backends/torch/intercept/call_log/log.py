@@ -55,6 +55,10 @@ def _note_weights(entry: Entry) -> None:
     entry.awaits_backward = entry.environment.has_grad
 
 
+def _are_atoms(items: Iterable[Any]) -> bool:
+    return ATOMS.issuperset(map(type, items))
+
+
 def _is_of_a_custom_function(tensor: Any) -> bool:
     return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
 
@@ -213,12 +217,47 @@ class CallLog(Externals):
         # `state_dict` detaches each buffer in turn, and one launch can then copy them all.
         if self._uncopied and callee is not _Tensor.detach:
             self._make_copies()
+        self._append(entry)
+        return entry
+
+    def add_usual(
+        self, callee: Any, args: Any, kwargs: Any, frame: FrameType, around: Environment
+    ) -> Entry | None:
+        """As `add`, in half the time, for a call that takes only numbers and logged activations.
+
+        For any other it gives None, and has changed nothing.
+        """
+        frozen, sources, lineage, awaits_backward = [], [], 0, False
+        for item in args:
+            if type(item) is _Tensor:
+                made = self._made.get(id(item))
+                if made is None or made.tensor() is not item:
+                    return None
+                if item.requires_grad:
+                    if item.is_leaf or not made.requires_grad:
+                        return None
+                    awaits_backward = made.entry.awaits_backward or awaits_backward
+                lineage |= made.entry.lineage
+                sources.append(item := made)
+            elif type(item) not in ATOMS and not (type(item) is tuple and _are_atoms(item)):
+                return None
+            frozen.append(item)
+        if self.may_be_full or (
+            kwargs and (kwargs.get("inplace") or not _are_atoms(kwargs.values()))
+        ):
+            return None
+        self._count = number = self._count + 1
+        entry = Entry(callee, number, CallStack(frame), around, sources, kwargs, frozen, lineage)
+        entry.awaits_backward = awaits_backward and around.has_grad
+        self._append(entry)
+        return entry
+
+    def _append(self, entry: Entry) -> None:
         if entry.lineage & UPDATED_WEIGHTS:
             self.has_used_updated_weights = True
-        self._own_bytes += entry.size + around.size
+        self._own_bytes += entry.size + entry.environment.size
         self.may_be_full = self._own_bytes + self._bytes_held > self._next_look
         self.entries.append(entry)
-        return entry
 
     def add_code(self, kind: CallKind, callee: Any, heard: Heard, around: Environment) -> Entry:
         """A call that runs more than one op."""
@@ -294,10 +333,8 @@ class CallLog(Externals):
 
     def _keep_external(self, entry: Entry, tensor: Any) -> External:
         held = self._hold(tensor)
-        if isinstance(entry.held, list):
-            entry.held.append(held)
-        else:
-            entry.held = [held]
+        entry.held = entry.held or []
+        entry.held.append(held)  # type: ignore[attr-defined]
         held.is_inline |= self._is_inline
         if held.is_weight:
             _note_weights(entry)
