@@ -41,18 +41,15 @@ def before(
         step.note_dropped_gradients()
 
 
-def after(
-    step: Step, traits: Traits, entry: Entry, args: Any, result: Any, frame: FrameType
-) -> None:
-    """After a torch function that `is_followed`, or that takes gradients or old tensors."""
+def after_gradients(step: Step, traits: Traits, entry: Entry, args: Any, result: Any) -> None:
+    """After a torch function that makes or takes them."""
     if entry.callee is torch.autograd.grad:
         with private.Quiet():
             _after_differentiation(step, entry, args, result)
-    elif entry.from_gradients and type(result) is torch.Tensor and result.numel() == 1:
+    elif type(result) is torch.Tensor and result.numel() == 1:
         with private.Quiet():
             if result.is_floating_point() and result is not next(iter(args), None):
                 step.checker.note_norm(traits.name, result, entry.stack)
-    _after_helpers_call(step, entry, args, result, frame)
 
 
 def _after_differentiation(step: Step, entry: Entry, args: Any, gradients: Any) -> None:
@@ -79,7 +76,7 @@ def after_gradients_in_a_transform(
         step.checker.note_differentiated(*plain, CallStack(frame))
 
 
-def _after_helpers_call(step: Step, entry: Entry, args: Any, result: Any, frame: FrameType) -> None:
+def after_helpers_call(step: Step, entry: Entry, args: Any, result: Any, frame: FrameType) -> None:
     """Of a GradScaler, or of a trainer that logs a value."""
     if frame.f_code.co_filename.endswith(private.SCALER_FILES):
         for held in entry.held:
@@ -88,6 +85,6 @@ def _after_helpers_call(step: Step, entry: Entry, args: Any, result: Any, frame:
             with private.Quiet():
                 step.checker.scaling.note_scale(args[1], id(locals_of(frame).get("self")))
             step.checker.scaling.note_scaled(result, args[0])
-    elif trainers.is_logging(entry.callee, frame) and not torch.is_grad_enabled():
+    elif not entry.environment.has_grad and trainers.is_logging(entry.callee, frame):
         with private.Quiet():  # an evaluation often returns nothing, and only logs its loss
             step.checker.note_unjudged(step.checker.results(args[0], entry.stack))

@@ -413,6 +413,12 @@ def is_compiled(module: Any) -> bool:
     return compiled_from(module) is not None or bool(vars(module).get("_compiled_call_impl"))
 
 
+PLAIN_CALL = torch.nn.Module._wrapped_call_impl
+call_of: Callable[[Any], Any] = attrgetter("_call_impl")
+compiled_call_of: Callable[[Any], Any] = attrgetter("_compiled_call_impl")
+"""All that `PLAIN_CALL` does is call the second, or if that is None the first."""
+
+
 def is_replica(module: Any) -> bool:
     """One of the copies that DataParallel runs on threads of its own."""
     return "_is_replica" in vars(module)

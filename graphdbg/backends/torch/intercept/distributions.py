@@ -26,18 +26,27 @@ def patch_distributions(undoing: ExitStack) -> None:
 
 
 @cache
+def _names_in(spelt: str) -> list[list[str]]:
+    return [each.split() for each in spelt.split(",")]
+
+
+@cache
 def _as_one_call(kind: type, original: Any) -> Any:
     is_first = original.__name__ == "__init__"
 
     @wraps(original)
-    def function(spelt: str, /, *items: Any, **kwargs: Any) -> Any:
-        """Takes the attributes and gives the new ones, so that a replay needs no object."""
+    def function(spelt: str, /, *items: Any) -> Any:
+        """Takes the attributes and gives the new ones, so that a replay needs no object.
+
+        `spelt` has their names, and after a comma those of the last items, which are keywords.
+        """
         distribution: Any = object.__new__(kind)
-        attributes, names = vars(distribution), spelt.split()
+        attributes, (names, keywords) = vars(distribution), _names_in(spelt)
         attributes.update(zip(names, items, strict=False))
-        result = original(distribution, *items[len(names) :], **kwargs)
-        # The other methods only add attributes.
-        new = list(attributes)[0 if is_first else len(names) :]
+        first, last = len(names), len(items) - len(keywords)
+        kwargs = dict(zip(keywords, items[last:], strict=True)) if keywords else {}
+        result = original(distribution, *items[first:last], **kwargs)
+        new = [*attributes][0 if is_first else first :]  # the other methods only add attributes
         return (result, *map(attributes.get, new), " ".join(new)) if new else result
 
     @private.not_compiled
@@ -53,8 +62,9 @@ def _as_one_call(kind: type, original: Any) -> Any:
             if not is_ours or mode is thread.prober:
                 return original(self, *args, **kwargs)
             attributes = vars(self)
-            items = (" ".join(attributes), *attributes.values(), *args)
-            result = mode.__torch_function__(function, (), items, kwargs)
+            spelt = f"{' '.join(attributes)},{' '.join(kwargs)}"
+            items = (spelt, *attributes.values(), *args, *kwargs.values())
+            result = mode.__torch_function__(function, (), items)
         finally:
             thread.decisions = decisions
             if is_ours:

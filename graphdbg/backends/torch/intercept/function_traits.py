@@ -85,8 +85,8 @@ class Traits:
     """It replaces those with numbers."""
     is_usual: bool
     """It computes, and neither writes, tests nor cleans."""
-    is_followed: bool
-    """It differentiates, or it is what a loss scaler or a trainer's logging calls."""
+    may_be_a_helpers: bool
+    """It is what a loss scaler or a trainer's logging calls."""
     changes_nothing: Callable[..., bool] | None
     """Tells by the arguments that the result would be the first of them."""
 
@@ -128,7 +128,7 @@ def _traits(function: Any) -> Traits:
         tests=tests,
         cleans=cleans,
         is_usual=job == "computes" and not (writes or tests or cleans),
-        is_followed=name in ("grad", "mul", "clone"),
+        may_be_a_helpers=name in ("mul", "clone"),
         changes_nothing=_CHANGES_NOTHING.get(function),
     )
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, is_grad_enabled
+from torch.autograd import grad
 from torch.compiler import is_dynamo_compiling
 
 from graphdbg.backends.protocol import Observer
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from graphdbg.backends.torch.intercept.optimizers import OptimizerFollower
 
 IN_A_DEVICE_GRAPH = "What runs in a CUDA graph is not checked."
+_NO_KEYWORDS: dict[str, Any] = {}
 _TRANSFORMS = "they use torch.func or forward-mode gradients outside any module"
 
 
@@ -111,7 +113,7 @@ class InlineLogger(PausableMode):
                 return args[0]
         callback = private.set_compiler_callback(None)
         try:
-            traits, kwargs = traits or traits_of(function), kwargs or {}
+            traits, kwargs = traits or traits_of(function), kwargs or _NO_KEYWORDS
             if traits.job == "grad" and traits.name == "get" and not types and args[0].is_leaf:
                 result = function(*args)  # clipping asks for each weight's several times
                 self._after_gradient(traits, args, result, None)
@@ -160,8 +162,10 @@ class InlineLogger(PausableMode):
                     type(result) is Tensor and result.is_floating_point()
                 ):
                     self._after_possible_decision(traits, entry, args, result, frame)
-                if (entry.held or traits.is_followed or entry.lineage & GRADIENTS) and self.step:
-                    inline_calls.after(self.step, traits, entry, args, result, frame)
+                if (entry.lineage & GRADIENTS or function is grad) and self.step:
+                    inline_calls.after_gradients(self.step, traits, entry, args, result)
+                if (entry.held or traits.may_be_a_helpers) and self.step:
+                    inline_calls.after_helpers_call(self.step, entry, args, result, frame)
             if not (self.earlier.count or self.step):
                 self.after_call_before_steps(traits, args, result)
             if traits.fills and entry and not (entry.environment.has_grad or kwargs):

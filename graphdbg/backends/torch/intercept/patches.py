@@ -139,7 +139,9 @@ def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any
     callback = private.set_compiler_callback(None)
     try:
         frame = sys._getframe(2)
-        heard = Heard(partial(call_from, frame, resuming(callback, function)), args, kwargs, frame)
+        if callback is not None:
+            function = resuming(callback, function)
+        heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
         listeners = _listeners(frame)
         if not listeners:
             return heard.make()
@@ -157,6 +159,11 @@ def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any
 
 def _patch_modules(undoing: ExitStack) -> None:
     original = torch.nn.Module.__call__
+    is_plain, call_of, compiled_call_of = (
+        original is private.PLAIN_CALL,
+        private.call_of,
+        private.compiled_call_of,
+    )
 
     @private.not_compiled
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -164,9 +171,11 @@ def _patch_modules(undoing: ExitStack) -> None:
             return original(self, *args, **kwargs)
         if thread.is_busy:
             prober = thread.prober
-            if prober is None or not (prober.current or type(self) in prober.wanted):
-                return original(self, *args, **kwargs)
-            return prober.call(self, original, (self, *args), kwargs)
+            if prober is not None and (prober.current or type(self) in prober.wanted):
+                return prober.call(self, original, (self, *args), kwargs)
+            if is_plain:  # this frame takes the place of PyTorch's own
+                return (compiled_call_of(self) or call_of(self))(*args, **kwargs)
+            return original(self, *args, **kwargs)
         if thread.is_silenced:  # a replay, which must not talk to other processes
             while trainers.is_data_parallel(self):
                 self = self.module

@@ -69,15 +69,16 @@ class External:
         return is_a_parameter(tensor) and not layers.are_in_use()
 
 
-@dataclass(eq=False, slots=True)
-class Produced:
-    """One result of an entry."""
+class Produced(weakref.ref[Any]):
+    """One result of an entry. It is itself the weak reference, which saves each op an object."""
 
+    __slots__ = ("entry", "feed", "index", "requires_grad")
+    __hash__, __eq__, __ne__ = object.__hash__, object.__eq__, object.__ne__
+    tensor = weakref.ref.__call__
     entry: "Entry"
     index: int
-    tensor: weakref.ref[Any]
     requires_grad: bool
-    feed: str = ""
+    feed: str
     """Its name, if it is then given to a step as a part of its batch."""
 
 
@@ -101,6 +102,8 @@ class Entry:
     """Of a backward pass, as they were before any scaling."""
     snapshot: ModuleSnapshot | None = None
     has_raised: bool = False
+    takes_a_leaf: bool = False
+    """One that a logged call has made, and that requires a gradient."""
     awaits_backward: bool = False
 
     @property

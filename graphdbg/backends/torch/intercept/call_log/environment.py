@@ -3,7 +3,7 @@
 import ctypes
 import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import is_inference_mode_enabled
+from torch import default_generator, is_inference_mode_enabled
 
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.replay.trace.kernels import patch_addresses
 
 _DEVICE_TYPE = private.accelerator().type
-_TORCH_STATE_BYTES, _NUMPY_STATE_BYTES, _PYTHON_STATE_BYTES = 6_000, 3_000, 25_000
+_TORCH_STATE_BYTES, _NUMPY_STATE_BYTES, _PYTHON_STATE_BYTES = 3_000, 3_000, 25_000
 _MT19937_BYTES = 625 * 4
 """Its words, and the position among them."""
 
@@ -91,30 +91,32 @@ class _Others:
 
 
 _others = _Others()
-_CPU_GENERATORS = (torch.default_generator,)
 
 
 class RandomState:
     """Of every device's default generator. Reading them waits for no device."""
 
-    __slots__ = ("_generators", "_others", "_states", "size")
+    __slots__ = ("_cpu", "_devices", "_others", "size")
 
     def __init__(self, with_others: bool) -> None:
         """`with_others` takes in Python's and NumPy's, which a module may draw from too."""
-        self._generators = _CPU_GENERATORS
+        self._cpu = default_generator.clone_state()
+        self._devices: Sequence[tuple[Any, bytes]] = ()
         if _DEVICE_TYPE != "cpu":
-            self._generators += tuple(_generators_of(_DEVICE_TYPE))
-        self._states = list(map(_state_of, self._generators))
+            self._devices = [(each, _state_of(each)) for each in _generators_of(_DEVICE_TYPE)]
         self.size = _TORCH_STATE_BYTES + (_others.refresh() if with_others else 0)
         self._others = (_others.python, _others.numpy) if with_others else None
 
+    def _states(self) -> list[tuple[Any, bytes]]:
+        return [(default_generator, _state_of(self._cpu)), *self._devices]
+
     def has_moved(self) -> bool:
         with private.Quiet():
-            return self._states != list(map(_state_of, self._generators))
+            return any(_state_of(each) != state for each, state in self._states())
 
     def restore(self) -> None:
         with private.Quiet():
-            for generator, state in zip(self._generators, self._states, strict=True):
+            for generator, state in self._states():
                 private.set_state(generator, torch.frombuffer(bytearray(state), dtype=torch.uint8))
         if self._others:
             random.setstate(self._others[0])

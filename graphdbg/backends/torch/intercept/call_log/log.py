@@ -231,7 +231,7 @@ class CallLog(Externals):
         for item in args:
             if type(item) is _Tensor:
                 made = self._made.get(id(item))
-                if made is None or made.tensor() is not item:
+                if made is None or made() is not item:
                     return None
                 if item.requires_grad:
                     if item.is_leaf or not made.requires_grad:
@@ -247,6 +247,7 @@ class CallLog(Externals):
         ):
             return None
         self._count = number = self._count + 1
+        sources = frozen if len(sources) == len(frozen) else sources  # one object less to collect
         entry = Entry(callee, number, CallStack(frame), around, sources, kwargs, frozen, lineage)
         entry.awaits_backward = awaits_backward and around.has_grad
         self._append(entry)
@@ -321,6 +322,7 @@ class CallLog(Externals):
         entry.lineage |= made.entry.lineage
         if requires_grad:
             if tensor.is_leaf:
+                entry.takes_a_leaf = True
                 _note_weights(entry)
             elif made.entry.awaits_backward:
                 entry.awaits_backward = entry.environment.has_grad
@@ -355,17 +357,20 @@ class CallLog(Externals):
 
     def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> None:
         """Notes the entry's results."""
-        if type(result) is _Tensor and not (entry.snapshot and entry.snapshot.variables):
-            requires_grad = has_gradient = result.requires_grad
-            if id(result) not in self._current:
-                self._made[id(result)] = Produced(entry, 0, weakref.ref(result), requires_grad)
-        else:
-            has_gradient = False
-            for index, tensor in enumerate(results_of(entry, result)):
-                has_gradient |= (requires_grad := tensor.requires_grad)
-                if not (id(tensor) in self._current or is_a_parameter(tensor)):
-                    made = Produced(entry, index, weakref.ref(tensor), requires_grad)
-                    self._made[id(tensor)] = made
+        has_gradient, index = False, 0
+        is_single = type(result) is _Tensor and entry.snapshot is None
+        for tensor in (result,) if is_single else results_of(entry, result):
+            requires_grad = tensor.requires_grad
+            has_gradient = has_gradient or requires_grad
+            if id(tensor) not in self._current and (is_single or not is_a_parameter(tensor)):
+                made = self._made[id(tensor)] = Produced(tensor)
+                made.entry, made.index, made.requires_grad, made.feed = (
+                    entry,
+                    index,
+                    requires_grad,
+                    "",
+                )
+            index += 1  # noqa: SIM113
         if not has_gradient:
             entry.awaits_backward = False
         if entry.held or written or (entry.snapshot and entry.snapshot.held):
@@ -397,7 +402,8 @@ class CallLog(Externals):
         heard = Heard(list, taken, {}, frame)
         entry = self.add_code(CallKind.UNREPEATABLE, (op, real), heard, environment(False, None))
         for index, tensor in enumerate(given):
-            self._made[id(tensor)] = Produced(entry, index, weakref.ref(tensor), False)
+            made = self._made[id(tensor)] = Produced(tensor)
+            made.entry, made.index, made.requires_grad, made.feed = entry, index, False, ""
         return entry
 
     def finish_backward(self, entry: Entry) -> list[Entry]:
@@ -416,7 +422,7 @@ class CallLog(Externals):
             if held.is_weight or (held.is_inline and is_a_parameter(held.tensor))
         }
         # A leaf that was made in this step and gets a gradient is a weight from now on.
-        for made in [made for each in reached for made in each.sources]:
+        for made in [x for each in reached if each.takes_a_leaf for x in each.sources]:
             leaf = made.tensor()
             if leaf is not None and leaf.is_leaf and leaf.requires_grad and self.made(leaf) is made:
                 del self._made[id(leaf)]
