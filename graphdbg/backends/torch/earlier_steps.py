@@ -53,8 +53,8 @@ class EarlierSteps:
     """The compiled modules that have been called."""
     streams: set[Any] = field(default_factory=set)
     """Those that calls have run on since the last wait."""
-    looked_into: dict[bool, set[Any]] = field(default_factory=lambda: {True: set(), False: set()})
-    """In training mode and out of it, the classes and functions that have been searched."""
+    looked_into: dict[object, set[Any]] = field(default_factory=dict)
+    """For training mode and for the other, the classes and functions that have been searched."""
     heard_kinds: set[type] = field(default_factory=set)
     """The classes of modules whose decisions only a function mode can hear."""
     tested: WeakSet[object] = field(default_factory=WeakSet)

@@ -446,6 +446,12 @@ def lightnings_logged_step(trainer: Any) -> int:
     return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
+def dynamos_tensor_methods() -> dict[str, Any]:
+    """Its copy of Tensor's attributes, made when it was imported. Older releases have none."""
+    module = sys.modules.get("torch._dynamo.variables.tensor")
+    return getattr(module, "all_tensor_attrs", {})
+
+
 def may_compile() -> bool:
     return COMPILER in sys.modules
 

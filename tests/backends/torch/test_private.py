@@ -168,3 +168,17 @@ def test_copies_and_the_only_function_mode():
     with torch.device("cpu"):
         assert private.only_function_mode() is private.FUNCTION_MODES.top() is not None
     assert private.accelerator().type != "cpu" or not torch.accelerator.is_available()
+
+
+def test_dynamos_copy_of_the_tensor_methods():
+    torch.compile(abs)
+    assert torch.__version__ < "2.7" or private.dynamos_tensor_methods()["to"] is torch.Tensor.to
+
+
+def test_what_small_steps_rely_on():
+    module, x = torch.nn.Tanh(), torch.ones(2, requires_grad=True)
+    assert private.compiled_call_of(module) is None and private.call_of(module)(x).equal(x.tanh())
+    assert private.flattened([x, torch.zeros(1, 1)]).tolist() == [1, 1, 0]
+    assert not private.quiet_clone(x).requires_grad
+    with torch.device("meta"), private.Unheard():
+        assert torch.ones(1).is_cpu

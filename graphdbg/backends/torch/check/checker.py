@@ -151,7 +151,7 @@ class Checker(Collector):
         return bool(suspects)
 
     def _is_plainly_healthy(self, weights: Sequence[Any], step: OptimizerStep) -> bool:
-        """The whole check of most small steps on the CPU. Unless all is well, it changes nothing."""
+        """The whole check of most steps on the CPU. Unless all is well, it changes nothing."""
         waiting = self._decisions or self._tested_gradients or self._optimizer_steps
         if waiting or self.scaling.is_on or self.norms.is_detailed or self.findings.tested:
             return False

@@ -33,6 +33,7 @@ DECISIONS = SURE_DECISIONS | frozenset(
     """.split()  # noqa: SIM905
 )
 """Functions of `torch`. The further ones are mostly given integers, or give floats."""
+_COMPARISON = "<"
 _INTEGERS = frozenset(["long", "int", "int32", "int64"])
 _FUNCTION_IDS = {
     id(getattr(owner, name))
@@ -46,7 +47,7 @@ _TENSOR_CLASSES = torch.Tensor.__mro__[:-1]
 _HOLDERS = (partial, MethodType, CellType, staticmethod, classmethod, property)
 _LONGEST_TABLE = 256
 """A longer container holds data, whose first items stand for the rest."""
-DISTRIBUTIONS = (constraints.__file__, distribution.__file__)
+_DISTRIBUTIONS = (constraints.__file__, distribution.__file__)
 _MOST_BYTES_WAITING = 1 << 24
 
 
@@ -64,7 +65,7 @@ class Decisions:
 
         Those of `torch.distributions` are left out: they test its arguments, and raise at a NaN.
         """
-        if frame.f_code.co_filename.startswith(DISTRIBUTIONS):
+        if frame.f_code.co_filename.startswith(_DISTRIBUTIONS):
             return False
         results = tensors_in(args[0] if traits.name == "setitem" else result)
         if not results or results[-1].is_floating_point() or results[-1].is_complex():
@@ -121,13 +122,17 @@ class Reach:
             new = [each for each in unseen.values() if not issubclass(type(each), _DEAD_ENDS)]
 
     @property
-    def needs_a_mode(self) -> bool:
-        """Whether it may decide otherwise than by a tensor's method, which is always heard."""
+    def has_a_function(self) -> bool:
+        """Whether it may decide otherwise than by a tensor's method or operator."""
         return self._names_a_dtype or not _FUNCTION_IDS.isdisjoint(self._found)
 
     @property
+    def has_a_method(self) -> bool:
+        return not self._names.isdisjoint(DECISIONS | _INTEGERS)
+
+    @property
     def may_decide(self) -> bool:
-        return self.needs_a_mode or not SURE_DECISIONS.isdisjoint(self._names)
+        return self.has_a_function or not self._names.isdisjoint({*SURE_DECISIONS, _COMPARISON})
 
     def _parts_of(self, item: Any) -> Iterator[Any]:
         """It runs none of the object's own code."""
@@ -166,12 +171,12 @@ class Reach:
 
 @lru_cache(4096)
 def _words_in(code: CodeType) -> set[tuple[str, str]]:
-    """Its globals, and its attributes with the variables that they follow. `<` counts as `lt`."""
+    """Its globals, and its attributes with the variables that they follow."""
     found = set()
     for first, second in pairwise(dis.get_instructions(code)):
         variable = first.argval if first.opname == "LOAD_GLOBAL" or first.argval == "Tensor" else ""
         if second.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             found.add((variable, second.argval))
         else:
-            found.add((variable, "lt" if second.opname == "COMPARE_OP" else ""))
+            found.add((variable, _COMPARISON if second.opname == "COMPARE_OP" else ""))
     return found.union(*(_words_in(x) for x in code.co_consts if isinstance(x, CodeType)))

@@ -22,7 +22,6 @@ from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.check.decisions import (
     DECISIONS,
-    DISTRIBUTIONS,
     SURE_DECISIONS,
     Reach,
 )
@@ -40,11 +39,11 @@ from graphdbg.model.graph import Owner
 from graphdbg.model.ordering import grouped
 
 _STEPS_BETWEEN_LOOKS = 256
-_OPERATORS = {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _METHODS = {
     name: getattr(torch.Tensor, name)
-    for name in {*DECISIONS, *CASTS, *_OPERATORS, "bool"}.intersection(dir(torch.Tensor))
+    for name in {*DECISIONS, *CASTS, "bool", "__eq__", "__ne__"}.intersection(dir(torch.Tensor))
 }
+_method_patches = ExitStack()
 _WITH_FAST_PATHS = (
     torch.nn.MultiheadAttention, torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer
 )  # fmt: skip
@@ -134,7 +133,7 @@ class ModuleProber(OwnMode):
             if not private.is_building_a_graph():
                 with Internal():
                     decides = decisions and decisions.note(traits, args, result, frame)
-                    if decides and function not in _METHODS.values():
+                    if decides and not _is_always_heard(function):
                         self.stay_in_this_module()
             return result
         finally:
@@ -142,18 +141,30 @@ class ModuleProber(OwnMode):
 
 
 def patch_deciding_methods(undoing: ExitStack) -> None:
+    for name in ("lt", "le", "gt", "ge"):
+        operator = f"__{name}__"
+        patch(undoing, torch.Tensor, operator, _heard(getattr(torch.Tensor, operator), name))
+    undoing.enter_context(_method_patches)
     for name in _METHODS:
-        patch(undoing, torch.Tensor, name, _heard_in_modules(getattr(torch.Tensor, name)))
+        # Dynamo looks up no operator.
+        ending = undoing if name.startswith("__") else _method_patches
+        patch(ending, torch.Tensor, name, _HeardInModules(name))
+
+
+def hide_from_dynamo(is_compiling: bool) -> None:
+    """It could not trace the patched methods. Without them, more classes need a mode."""
+    table = private.dynamos_tensor_methods()
+    table.update((name, each) for name, each in _METHODS.items() if name in table)
+    if is_compiling:
+        _method_patches.close()
 
 
 class _HeardInModules:
-    """Stands for a method of Tensor, and gives that very method but for a tensor in a module.
+    """Gives Tensor's own method but for a tensor in a module: subclasses go by its identity."""
 
-    Subclasses and modes know a method by its identity, and dynamo by comparing it.
-    """
-
-    def __init__(self, original: Any) -> None:
-        self._original, self._heard = original, _heard(original)
+    def __init__(self, name: str) -> None:
+        self._original = getattr(torch.Tensor, name)
+        self._heard = _heard(self._original, name)
 
     @private.not_compiled
     def __get__(self, tensor: Any, kind: Any = None) -> Any:
@@ -161,39 +172,42 @@ class _HeardInModules:
             return self._original.__get__(tensor, kind)
         return MethodType(self._heard, tensor)
 
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self._original
 
-    def __hash__(self) -> int:
-        return hash(self._original)
-
-
-_heard_in_modules = cache(_HeardInModules)
-
-
-def _heard(original: Any) -> Callable[..., Any]:
+@cache
+def _heard(original: Any, name: str) -> Callable[..., Any]:
     @private.not_compiled
     def method(*args: Any, **kwargs: Any) -> Any:
-        frame, decisions, prober = sys._getframe(1), thread.decisions, thread.prober
-        if frame.f_code.co_filename in DISTRIBUTIONS:
+        if is_dynamo_compiling() or not (thread.decisions or private.has_function_mode()):
             return original(*args, **kwargs)
+        frame, decisions, prober = sys._getframe(1), thread.decisions, thread.prober
         callback = private.set_compiler_callback(None)
         try:
             result = call_from(frame, original, *args, **kwargs)
             with private.Unheard():
                 is_a_float = isinstance(result, torch.Tensor) and result.is_floating_point()
-            is_heard_twice = prober and prober in private.FUNCTION_MODES.modes()
-            is_ours = thread.is_silenced or private.is_quiet()
-            if decisions and not (
-                is_a_float or is_heard_twice or is_ours or private.is_building_a_graph()
-            ):
+            if is_a_float or not decisions or (prober and prober in private.FUNCTION_MODES.modes()):
+                return result
+            if not (thread.is_silenced or private.is_quiet() or private.is_building_a_graph()):
                 with Internal():
-                    decisions.note(traits_of(original), args, result, frame)
+                    decisions.note(traits_of(_METHODS[name]), args, result, frame)
             return result
         finally:
             private.set_compiler_callback(callback)
 
     return method
+
+
+def _needs_a_mode(roots: list[Any]) -> bool:
+    reach = Reach(roots)
+    return reach.has_a_function or (reach.has_a_method and not _are_methods_heard())
+
+
+def _is_always_heard(function: Any) -> bool:
+    return _are_methods_heard() and function in _METHODS.values()
+
+
+def _are_methods_heard() -> bool:
+    return type(vars(torch.Tensor).get("to")) is _HeardInModules
 
 
 def probed(
@@ -203,12 +217,12 @@ def probed(
     root, snapshot = entry.callee, entry.snapshot
     if snapshot is None or thread.prober is not None:
         return heard, False
-    known = earlier.looked_into[root.training]
+    known = earlier.looked_into.setdefault((root.training, _are_methods_heard()), set())
     if earlier.count % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1:
         known.clear()  # a custom op may decide too, and other branches may be running by now
     functions = [*filter(callable, heard.args), *filter(callable, heard.kwargs.values())]
     is_new = not snapshot.code <= known
-    hears_all = is_new or root in earlier.deciding or (functions and Reach(functions).needs_a_mode)
+    hears_all = is_new or root in earlier.deciding or (functions and _needs_a_mode(functions))
     if not hears_all and earlier.heard_kinds.isdisjoint(snapshot.kinds):
         return heard, False
     if snapshot.is_compiled:
@@ -235,7 +249,7 @@ def probed(
 def _kinds_that_need_a_mode(snapshot: ModuleSnapshot, known: set[type]) -> set[type]:
     by_kind = grouped((type(each), each) for each in snapshot.modules())
     kinds = (x for x in by_kind.keys() - known if not issubclass(x, _WITH_FAST_PATHS))
-    return {kind for kind in kinds if Reach(by_kind[kind]).needs_a_mode}
+    return {kind for kind in kinds if _needs_a_mode(by_kind[kind])}
 
 
 def _first_compiled_call(about: tuple[list[Any], Observer], heard: Heard) -> Any:

@@ -37,7 +37,11 @@ class GlancingFinder(StepFinder):
             self._end_if_over(module)
             if self.step is None and self._can_glance_at(module):
                 self._is_evaluation = True
+                # Kept in the log, the next observation needs neither a look nor a copy.
+                batch = self.glanced and heard.args and self.log.take_batch(heard.args[0])
                 self._count_the_glance(module)
+                if batch:
+                    self.log.put_back(batch)
                 return self._glance(module, heard)
         return super().on_module(module, heard)
 

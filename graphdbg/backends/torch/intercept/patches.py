@@ -24,6 +24,7 @@ from graphdbg.backends.shared.patches import Installation, patch
 from graphdbg.backends.torch import private
 from graphdbg.backends.torch.check.hidden_nans import (
     has_a_decision,
+    hide_from_dynamo,
     patch_deciding_methods,
     say_of_compiled_decision,
 )
@@ -235,7 +236,13 @@ def _patch_saving(undoing: ExitStack, owner: Any, name: str) -> None:
 def _patch_compiler(undoing: ExitStack) -> None:
     module, class_name, name = private.GRAPH_COMPILER
     owner = getattr(sys.modules[module], class_name)
-    original = getattr(owner, name)
+    original, initialize = getattr(owner, name), owner.__init__
+    hide_from_dynamo(is_compiling=False)
+
+    @wraps(initialize)
+    def begin_graph(*args: Any, **kwargs: Any) -> None:
+        hide_from_dynamo(is_compiling=True)
+        initialize(*args, **kwargs)
 
     @wraps(original)
     def compile_graph(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -253,6 +260,7 @@ def _patch_compiler(undoing: ExitStack) -> None:
         return lambda *inputs: tell("on_graph", both, compiled, inputs, {})
 
     patch(undoing, owner, name, compile_graph)
+    patch(undoing, owner, "__init__", begin_graph)
     # Told that ours is the plain call, dynamo traces and guards a module as it would alone.
     module, name = private.PLAIN_MODULE_CALL
     if hasattr(sys.modules.get(module), name):

@@ -1,11 +1,12 @@
 """Decisions in places where no mode is listening at first."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 import graphdbg
-from graphdbg.backends.torch.check import hidden_nans
 from tests.backends.torch.support import assert_blames_the_mark, fault_of, scripted
 
 
@@ -36,30 +37,134 @@ class Rounder(nn.Linear):
         return y + levels(y)
 
 
-class Hidden(nn.Linear):
-    """No name in its code leads to its decision."""
-
-    ways = (abs, levels)
+class Rare(nn.Linear):
+    """It hides a NaN in the way that it is given, and no name in its code leads there."""
 
     def forward(self, x, routes):
-        return x + self.ways[routes](x)
+        scores = (-super().forward(x).abs()).log()  # origin
+        return x + self.ways[0](scores) if routes else x
 
 
-@pytest.mark.parametrize(("kind", "calls"), [(Router, 1), (Gate, 1), (Rounder, 1), (Hidden, 8)])
-def test_a_branch_that_did_not_run_the_first_time(kind, calls, monkeypatch):
-    monkeypatch.setattr(hidden_nans, "_STEPS_BETWEEN_LOOKS", 8)
+def library(source):
+    names = {"torch": torch}
+    exec(compile(f"hide = lambda y: {source}", "/site-packages/other/code.py", "exec"), names)
+    return names["hide"]
 
+
+class Helper:
+    def __call__(self, y):
+        return self.best(y)
+
+    def best(self, y):
+        return torch.max(y, 0)[1]
+
+
+def assigned(y):
+    indices = torch.zeros(2, dtype=torch.long)
+    indices[:] = y
+    return indices
+
+
+WAYS = {
+    "equal": library("y == 0"),
+    "unequal": lambda y: y != 0,
+    "a library's cast": library("y.to(torch.int32)"),
+    "a library's copy": library("torch.zeros(2, dtype=torch.long).copy_(y)"),
+    "a library's function": library("torch.bucketize(y, torch.ones(1))"),
+    "a cast to another tensor's dtype": library("y.type_as(torch.arange(1))"),
+    "a truth value": lambda y: y.bool(),
+    "a built-in function": torch.argmax,
+    "an unbound method": torch.Tensor.long,
+    "a partial": partial(torch.gt, other=0),
+    "a closure": (lambda pick: lambda y: pick(y))(torch.argmin),
+    "an object": Helper(),
+    "an assignment": assigned,
+}
+
+
+def rarely(model, *more):
+    with torch.no_grad():
+        for routes in (False, False, False, True):
+            model(torch.ones(2), routes, *more)
+
+
+@pytest.mark.parametrize("kind", [Router, Gate, Rounder])
+def test_a_branch_that_did_not_run_the_first_time(kind):
+    assert_blames_the_mark(fault_of(lambda: rarely(kind(2, 2))))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_however_that_branch_comes_to_its_decision(way):
+    model = Rare(2, 2)
+    model.ways = [WAYS[way]]
+    assert_blames_the_mark(fault_of(lambda: rarely(model)))
+
+
+@pytest.mark.parametrize("way", ["equal", "a library's cast", "a closure"])
+def test_also_after_something_has_been_compiled(way):
+    def program():
+        torch.compiler.reset()
+        torch.compile(lambda x: x + 1, backend="eager")(torch.ones(2))
+        rarely(model)
+
+    model = Rare(2, 2)
+    model.ways = [WAYS[way]]
+    assert_blames_the_mark(fault_of(program))
+
+
+class Told(nn.Linear):
+    pick = abs
+
+    def forward(self, x, pick=None):
+        scores = (-x).log()  # origin
+        return x + (pick or self.pick)(scores).nan_to_num()
+
+
+@pytest.mark.parametrize("is_an_argument", [True, False])
+def test_a_function_that_comes_later(is_an_argument):
     @torch.no_grad()
     def program():
-        model = kind(2, 2)
-        for routes in [False] * 2 + [True] * calls:
-            model(torch.ones(2), routes)
+        model = Told(2, 2)
+        for _ in range(3):
+            model(-torch.ones(2))
+        if not is_an_argument:
+            model.pick = torch.argmax
+        model(torch.ones(2), torch.argmax if is_an_argument else None)
 
     assert_blames_the_mark(fault_of(program))
 
 
+def test_a_decision_in_an_autograd_function():
+    class Spike(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return (x > 0).float()
+
+    @torch.no_grad()
+    def program():
+        Spike.apply((nn.Linear(2, 2)(torch.ones(2)) - 9).log()).sum().item()  # origin
+
+    assert_blames_the_mark(fault_of(program))
+
+
+def test_the_heard_methods_break_no_graph():
+    class Plain(torch.Tensor):
+        pass
+
+    def decides(y):
+        return y * y.argmax() + (y == 0).to(torch.float32) + torch.Tensor.long(y)
+
+    graphs, model = [], Rare(2, 2)
+    compiled = torch.compile(decides, backend=lambda x, _: graphs.append(x) or x, fullgraph=True)
+    model.forward = compiled
+    with graphdbg.guard():
+        for x in (torch.ones(2), torch.ones(2).as_subclass(Plain)) * 2:
+            assert model(x).equal(decides(x))
+    assert len(graphs) == 2
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("make", [scripted, lambda x: torch.compile(x, backend="aot_eager")])
+@pytest.mark.parametrize("make", [scripted, lambda x: torch.compile(x, backend="eager")])
 def test_a_decision_in_compiled_code_is_said_to_be_unseen(make, capsys):
     with graphdbg.guard():
         make(nn.Sequential(nn.Linear(2, 2), nn.ReLU()))(torch.ones(2))
@@ -79,7 +184,7 @@ def test_so_is_one_that_was_compiled_before_the_watching(kind, is_said, capsys):
     assert ("compiled before the watching" in capsys.readouterr().err) == is_said
 
 
-def test_a_comparison_is_the_same_function_for_a_subclass():
+def test_a_deciding_method_is_the_same_function_for_a_subclass():
     class Noting(torch.Tensor):
         @classmethod
         def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -87,12 +192,16 @@ def test_a_comparison_is_the_same_function_for_a_subclass():
             return super().__torch_function__(function, types, args, kwargs)
 
     x, seen = torch.ones(2).as_subclass(Noting), []
-    bare = x > 0
+    bare, to = x > 0, torch.Tensor.to
+    _ = x == 0, x.long()
+    expected = list(seen)
     with graphdbg.guard():
         watched = x > 0
+        _ = x == 0, x.long()
+        assert torch.Tensor.to is to
         assert torch.ones(2).__gt__("text") is NotImplemented
         nn.Linear(2, 2)(torch.ones(2))
-    assert seen.count(torch.Tensor.gt) == 2 and bare.equal(watched)
+    assert all(seen.count(each) >= 2 for each in expected) and bare.equal(watched)
 
 
 class Buckets(nn.Linear):

@@ -1,5 +1,6 @@
 """Later calls of an evaluation get no step unless they need one, and miss nothing for that."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -70,3 +71,40 @@ def test_a_buffer_that_is_added_later_is_checked():
         policy.register_forward_hook(count)
 
     assert_blames_the_mark(fault_of(lambda: rollout(change=spoil)))
+
+
+def test_an_observation_is_replayed_as_it_was_and_keeps_its_name():
+    class Root(nn.Linear):
+        def forward(self, x):
+            result = super().forward(x.sqrt())  # origin
+            x.fill_(1)
+            return result
+
+    @torch.no_grad()
+    def program():
+        policy, observation = Root(2, 2), np.ones(2, "float32")
+        for move in range(8):
+            observation[1] = 5 - move
+            policy(torch.as_tensor(observation))
+
+    error = fault_of(program)
+    assert_blames_the_mark(error)
+    assert graphdbg.open_dump(error.dump_path).latest.tensor("x").tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("is_small", [True, False])
+def test_an_infinity_in_a_target_that_goes_through_several_networks(is_small):
+    def program():
+        actor, critic, *targets = (nn.Linear(2, 2) for _ in range(7))
+        for each in targets:
+            each.train(is_small)
+        optimizer = torch.optim.SGD(critic.parameters())
+        for spoils in (False, False, True):
+            x = torch.rand(4, 2)
+            with torch.no_grad():
+                entropy = (actor(x).sigmoid() * (not spoils)).log()  # origin
+                target = sum(each(x) for each in targets) - entropy
+            (critic(x) - target).square().mean().backward()
+            optimizer.step()
+
+    assert_blames_the_mark(fault_of(program))

@@ -103,6 +103,21 @@ class CallLog(Externals):
         ):
             self._made = {}
 
+    def take_batch(self, given: Any) -> Produced | None:
+        """Takes out the last call, if that has only made this tensor of an array."""
+        made = self._made.get(id(given))
+        if made is None or made() is not given or made.entry not in self.entries[-1:]:
+            return None
+        entry = made.entry
+        if entry.sources or entry.held or np.ndarray not in map(type, entry.args):
+            return None
+        del self._made[id(given)], self.entries[-1]
+        return made
+
+    def put_back(self, batch: Produced) -> None:
+        self._made[id(batch())] = batch
+        self._append(batch.entry)
+
     def stop_sharing(self) -> None:
         self._latest = {}
 
@@ -223,7 +238,7 @@ class CallLog(Externals):
     def add_usual(
         self, callee: Any, args: Any, kwargs: Any, frame: FrameType, around: Environment
     ) -> Entry | None:
-        """As `add`, in half the time, for a call that takes only numbers and logged activations.
+        """As `add`, but sooner, for a call that takes only numbers, arrays and logged activations.
 
         For any other it gives None, and has changed nothing.
         """
@@ -239,7 +254,11 @@ class CallLog(Externals):
                     awaits_backward = made.entry.awaits_backward or awaits_backward
                 lineage |= made.entry.lineage
                 sources.append(item := made)
-            elif type(item) not in ATOMS and not (type(item) is tuple and _are_atoms(item)):
+            elif type(item) in ATOMS or (type(item) is tuple and _are_atoms(item)):
+                pass
+            elif type(item) is np.ndarray:
+                item = frozen_array(item)
+            else:
                 return None
             frozen.append(item)
         if self.may_be_full or (
@@ -296,8 +315,6 @@ class CallLog(Externals):
                 item = self._keep(entry, frame, item)
             elif kind in ATOMS:
                 pass
-            elif kind is np.ndarray:
-                item = frozen_array(item)
             elif (kind is tuple or kind is list) and _SIMPLE_TYPES.issuperset(map(type, item)):
                 item = kind(self._frozen(entry, item, frame))
             else:
