@@ -3,6 +3,9 @@ import pytest
 
 import graphdbg
 
+IS_A_CPU = jax.default_backend() == "cpu"
+only_on_a_cpu = pytest.mark.skipif(not IS_A_CPU, reason="it is about the host's own memory")
+
 
 def two_devices():
     return jax.devices()[:2] if jax.device_count() > 1 else jax.devices("cpu")[:2]

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-import graphdbg
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.protocol import Observer
@@ -27,7 +26,7 @@ from graphdbg.model.values import Array, count_non_finite
 
 _READERS = ("__array__", "__float__", "__format__", "__reduce__", "__repr__", "__str__", "tolist")
 _MOST_HELD, _MOST_HELD_ELEMENTS = 16, 1 << 18
-_PACKAGE = str(Path(graphdbg.__file__).parent)
+_PACKAGE = str(Path(__file__).parents[3])
 _ON_THE_WAY = ("private.py", "strays.py", "patches.py")
 _STRAY = (
     "{} a NaN that no checked call made. It comes from the data, or from eager ops outside any "

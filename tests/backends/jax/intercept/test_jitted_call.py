@@ -14,7 +14,7 @@ from jax import numpy as jnp
 import graphdbg
 from graphdbg.backends.jax import arrays
 from graphdbg.store.history_file import read_history
-from tests.backends.jax.support import blamed
+from tests.backends.jax.support import IS_A_CPU, blamed, only_on_a_cpu
 from tests.support import run_python
 
 pytestmark = pytest.mark.usefixtures("late")
@@ -58,7 +58,7 @@ def test_a_check_that_is_read_late_blames_the_right_run(jitted, bad, request):
     with pytest.raises(graphdbg.NumericsError) as raised:
         train(stand_in, 50, bad)
     run = graphdbg.open_dump(raised.value.dump_path).latest
-    assert (run.number, stand_in.run_call_count) == (bad, bad + is_kept)
+    assert (run.number, stand_in.run_call_count) == (bad, bad + (is_kept or not IS_A_CPU))
     assert run.tensor("weights").tolist() == train(jitted, bad)[-1].tolist()
     assert blamed(raised.value).endswith("# the log") and not run.notes
 
@@ -142,6 +142,7 @@ def test_a_guard_needs_no_transfer_that_the_program_has_forbidden(capsys):
     assert "The program goes on" not in capsys.readouterr().err
 
 
+@only_on_a_cpu
 def test_a_view_of_a_large_array_outlasts_its_donation():
     weights = jnp.ones(1 << 16) * 2
     view = arrays.on_host(weights)

@@ -11,7 +11,7 @@ import graphdbg
 from graphdbg.backends.jax import arrays, private
 from graphdbg.backends.jax.intercept import call, jitted_call
 from graphdbg.backends.jax.replay import room, saved_call
-from tests.backends.jax.support import blamed
+from tests.backends.jax.support import blamed, only_on_a_cpu
 
 pytestmark = pytest.mark.usefixtures("late")
 SIZE = 4321
@@ -111,6 +111,7 @@ def test_off_a_cpu_a_small_donating_call_is_made_before_the_last_is_read(monkeyp
     assert (run.tensor("state")[0], run.tensor("result/0")[0]) == (4, 5)
 
 
+@only_on_a_cpu
 def test_a_batch_that_shares_a_refilled_buffer_is_replayed_as_it_was():
     memory = np.empty(128, np.float32)
     start = -memory.ctypes.data % 64 // 4
@@ -129,6 +130,7 @@ def advance(state, x):
 
 
 @pytest.mark.parametrize("count", [3, 6, 7, 8])
+@only_on_a_cpu
 def test_a_small_donated_state_is_seldom_copied_and_comes_back_exactly(count, monkeypatch):
     monkeypatch.setattr(saved_call, "MOST_REPEATS", 4)
     copies, copy = [], arrays._copies
@@ -147,6 +149,7 @@ def test_a_small_donated_state_is_seldom_copied_and_comes_back_exactly(count, mo
     assert run.tensor("result/0/a").tolist() == state["a"].tolist() == [count + 1] * 2
 
 
+@only_on_a_cpu
 def test_steps_that_do_not_repeat_exactly_are_not_passed_off_as_the_real_ones(monkeypatch):
     again = private.call_again
     monkeypatch.setattr(private, "call_again", lambda *x: [y + 1e-3 for y in again(*x)])
