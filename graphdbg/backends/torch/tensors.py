@@ -302,7 +302,7 @@ def sum_of_squares(tensors: Sequence[Any]) -> float:
         return math.nan
     if sum(map(_Tensor.numel, tensors)) <= _MOST_JOINED:
         tensors = [private.flattened(tensors)]
-    return sum([x.dot(x).item() for x in map(_Tensor.flatten, tensors)])  # type: ignore[no-any-return]
+    return sum([x.dot(x).item() for x in map(_Tensor.flatten, tensors)])
 
 
 def are_finite(tensors: Sequence[Any]) -> bool:

@@ -41,9 +41,10 @@ _FUNCTION_IDS = {
     for name in DECISIONS | _INTEGERS
     if callable(getattr(owner, name, None))
 }
-_ENTRANCES = ("forward", "call", "__call__", "__wrapped__", *private.FORWARD_HOOKS)
-_DEAD_ENDS = (*ATOMS, torch.Tensor, torch.nn.Module)
+_ENTRANCES = ("forward", "call", "__call__", "__wrapped__", "original", *private.FORWARD_HOOKS)
+_DEAD_ENDS: Any = (*ATOMS, torch.Tensor, torch.nn.Module)
 _TENSOR_CLASSES = torch.Tensor.__mro__[:-1]
+_CONTAINERS: Any = (dict, list, tuple)
 _HOLDERS = (partial, MethodType, CellType, staticmethod, classmethod, property)
 _LONGEST_TABLE = 256
 """A longer container holds data, whose first items stand for the rest."""
@@ -108,6 +109,8 @@ class Reach:
     """
 
     def __init__(self, roots: Sequence[Any]) -> None:
+        self.helpers: set[tuple[type, str]] = set()
+        """The methods of a library's plain classes that name a function which may decide."""
         self._names = set(_ENTRANCES)
         self._names_a_dtype = False
         self._found = {id(each): each for each in roots}
@@ -132,7 +135,8 @@ class Reach:
 
     @property
     def may_decide(self) -> bool:
-        return self.has_a_function or not self._names.isdisjoint({*SURE_DECISIONS, _COMPARISON})
+        names_one = not self._names.isdisjoint({*SURE_DECISIONS, _COMPARISON})
+        return names_one or self.has_a_function or bool(self.helpers)
 
     def _parts_of(self, item: Any) -> Iterator[Any]:
         """It runs none of the object's own code."""
@@ -141,7 +145,7 @@ class Reach:
             yield from self._used_by(item)
         elif kind in _HOLDERS:
             yield from gc.get_referents(item)
-        for container in filter(partial(issubclass, kind), (dict, list, tuple)):
+        for container in filter(partial(issubclass, kind), _CONTAINERS):
             items = dict.values(item) if container is dict else container.__iter__(item)
             yield from islice(items, _LONGEST_TABLE)
         for owner in (item if issubclass(kind, type) else kind).__mro__[:-1]:
@@ -158,15 +162,32 @@ class Reach:
         for variable, attribute in _words_in(function.__code__):
             value = function.__globals__.get(variable)
             if variable == "Tensor":
-                yield getattr(torch.Tensor, attribute, None)
+                value = getattr(torch.Tensor, attribute, None)
+            elif attribute and type(value) is ModuleType:
+                value = vars(value).get(attribute)
+            if (
+                id(value) in _FUNCTION_IDS
+                and owner is Owner.LIBRARY
+                and (at := _place_of(function))
+            ):
+                self.helpers.add(at)
             else:
-                yield (
-                    vars(value).get(attribute) if attribute and type(value) is ModuleType else value
-                )
+                yield value
             if attribute and variable not in ("np", "numpy"):
                 self._names.add(attribute)
             if owner is Owner.USER and variable == "torch" and attribute in _INTEGERS:
                 self._names_a_dtype = True  # a float may be assigned to a part of such a tensor
+
+
+def _place_of(function: Any) -> tuple[type, str] | None:
+    """Its class and name, if it is an ordinary method of a class that is no module's."""
+    home, _, name = function.__qualname__.partition(".")
+    kind = function.__globals__.get(home)
+    if not isinstance(kind, type) or issubclass(kind, torch.nn.Module):
+        return None
+    found = vars(kind).get(name)
+    is_ordinary = found is function or getattr(found, "__dict__", {}).get("original") is function
+    return (kind, name) if is_ordinary else None
 
 
 @lru_cache(4096)

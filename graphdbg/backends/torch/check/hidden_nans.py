@@ -7,7 +7,7 @@ always heard. So only a class whose code leads to such a function of `torch` nee
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from itertools import filterfalse
 from types import MethodType
 from typing import Any
@@ -39,6 +39,7 @@ from graphdbg.model.graph import Owner
 from graphdbg.model.ordering import grouped
 
 _STEPS_BETWEEN_LOOKS = 256
+_STEPS_BETWEEN_SEARCHES = 16 * _STEPS_BETWEEN_LOOKS
 _METHODS = {
     name: getattr(torch.Tensor, name)
     for name in {*DECISIONS, *CASTS, "bool", "__eq__", "__ne__"}.intersection(dir(torch.Tensor))
@@ -148,7 +149,8 @@ def patch_deciding_methods(undoing: ExitStack) -> None:
     for name in _METHODS:
         # Dynamo looks up no operator.
         ending = undoing if name.startswith("__") else _method_patches
-        patch(ending, torch.Tensor, name, _HeardInModules(name))
+        original = getattr(torch.Tensor, name)
+        patch(ending, torch.Tensor, name, _HeardInModules(original, _heard(original, name)))
 
 
 def hide_from_dynamo(is_compiling: bool) -> None:
@@ -160,17 +162,25 @@ def hide_from_dynamo(is_compiling: bool) -> None:
 
 
 class _HeardInModules:
-    """Gives Tensor's own method but for a tensor in a module: subclasses go by its identity."""
+    """Stands for a method. Outside a module it gives that very one, which subclasses know."""
 
-    def __init__(self, name: str) -> None:
-        self._original = getattr(torch.Tensor, name)
-        self._heard = _heard(self._original, name)
+    def __init__(self, original: Any, heard: Callable[..., Any]) -> None:
+        self.original, self._heard = original, heard
 
     @private.not_compiled
-    def __get__(self, tensor: Any, kind: Any = None) -> Any:
-        if tensor is None or thread.decisions is None:
-            return self._original.__get__(tensor, kind)
-        return MethodType(self._heard, tensor)
+    def __get__(self, instance: Any, kind: Any = None) -> Any:
+        if instance is None or thread.decisions is None:
+            return self.original.__get__(instance, kind)
+        return MethodType(self._heard, instance)
+
+
+@private.not_compiled
+def _with_a_mode(original: Any, helper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    heard = Heard(partial(original, helper), args, kwargs, sys._getframe(1))
+    if (prober := thread.prober) is None:
+        return ModuleProber({type(helper)}, set()).run(helper, heard)
+    prober.wanted.add(type(helper))
+    return prober.call(helper, heard.proceed, args, kwargs)
 
 
 @cache
@@ -199,7 +209,14 @@ def _heard(original: Any, name: str) -> Callable[..., Any]:
 
 def _needs_a_mode(roots: list[Any]) -> bool:
     reach = Reach(roots)
-    return reach.has_a_function or (reach.has_a_method and not _are_methods_heard())
+    if not _are_methods_heard():
+        return reach.has_a_function or reach.has_a_method or bool(reach.helpers)
+    # A mode for all of a policy's code would slow each move, for a method that seldom runs.
+    for kind, name in reach.helpers:
+        if type(original := vars(kind)[name]) is not _HeardInModules:
+            heard = partial(_with_a_mode, original)
+            patch(_method_patches, kind, name, _HeardInModules(original, heard))
+    return reach.has_a_function
 
 
 def _is_always_heard(function: Any) -> bool:
@@ -218,11 +235,14 @@ def probed(
     if snapshot is None or thread.prober is not None:
         return heard, False
     known = earlier.looked_into.setdefault((root.training, _are_methods_heard()), set())
-    if earlier.count % _STEPS_BETWEEN_LOOKS == _STEPS_BETWEEN_LOOKS - 1:
-        known.clear()  # a custom op may decide too, and other branches may be running by now
+    # A custom op may decide too, and a table of functions may have changed.
+    is_a_look = (earlier.count + 1) % _STEPS_BETWEEN_LOOKS == 0
+    if is_a_look and (earlier.count + 1) % _STEPS_BETWEEN_SEARCHES == 0:
+        known.clear()
     functions = [*filter(callable, heard.args), *filter(callable, heard.kwargs.values())]
     is_new = not snapshot.code <= known
-    hears_all = is_new or root in earlier.deciding or (functions and _needs_a_mode(functions))
+    hears_all = is_new or is_a_look or root in earlier.deciding
+    hears_all = hears_all or bool(functions and _needs_a_mode(functions))
     if not hears_all and earlier.heard_kinds.isdisjoint(snapshot.kinds):
         return heard, False
     if snapshot.is_compiled:
@@ -243,11 +263,11 @@ def probed(
             say_of_compiled_decision(observer)
     if wanted:
         heard = heard.through(ModuleProber(wanted, earlier.heard_kinds).run, root)
-    return heard, bool(hears_all and not scripted)
+    return heard, hears_all and not scripted
 
 
 def _kinds_that_need_a_mode(snapshot: ModuleSnapshot, known: set[type]) -> set[type]:
-    by_kind = grouped((type(each), each) for each in snapshot.modules())
+    by_kind: dict[Any, list[Any]] = grouped((type(each), each) for each in snapshot.modules())
     kinds = (x for x in by_kind.keys() - known if not issubclass(x, _WITH_FAST_PATHS))
     return {kind for kind in kinds if _needs_a_mode(by_kind[kind])}
 

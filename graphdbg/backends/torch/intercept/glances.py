@@ -92,7 +92,7 @@ class GlancingFinder(StepFinder):
         return self.step
 
     def _count_the_glance(self, next_module: Any = None) -> None:
-        glanced, self.glanced = self.glanced, None
+        glanced, self.glanced = self.glanced is not None, None
         if glanced:
             self.observer.count_call()
             self.earlier.count += 1

@@ -45,9 +45,19 @@ class Rare(nn.Linear):
         return x + self.ways[0](scores) if routes else x
 
 
-def library(source):
+LIBRARY = """
+class Choices:
+    def best(self, y):
+        return torch.argmax(y)
+
+choices = Choices()
+hide = lambda y: {}
+"""
+
+
+def library(expression):
     names = {"torch": torch}
-    exec(compile(f"hide = lambda y: {source}", "/site-packages/other/code.py", "exec"), names)
+    exec(compile(LIBRARY.format(expression), "/site-packages/other/code.py", "exec"), names)
     return names["hide"]
 
 
@@ -72,6 +82,7 @@ WAYS = {
     "a library's copy": library("torch.zeros(2, dtype=torch.long).copy_(y)"),
     "a library's function": library("torch.bucketize(y, torch.ones(1))"),
     "a cast to another tensor's dtype": library("y.type_as(torch.arange(1))"),
+    "a library's object": library("choices.best(y)"),
     "a truth value": lambda y: y.bool(),
     "a built-in function": torch.argmax,
     "an unbound method": torch.Tensor.long,
@@ -100,7 +111,7 @@ def test_however_that_branch_comes_to_its_decision(way):
     assert_blames_the_mark(fault_of(lambda: rarely(model)))
 
 
-@pytest.mark.parametrize("way", ["equal", "a library's cast", "a closure"])
+@pytest.mark.parametrize("way", ["equal", "a library's cast", "a library's object"])
 def test_also_after_something_has_been_compiled(way):
     def program():
         torch.compiler.reset()

@@ -72,7 +72,8 @@ class _Others:
         generator, header = random.getstate.__self__, object.__basicsize__  # type: ignore[attr-defined]
         size = type(generator).__mro__[-2].__basicsize__ - header
         self._python_memory = _memory_of(size)(id(generator) + header)
-        self._bits = self._numpy_memory = None
+        self._bits: Any = None
+        self._numpy_memory: Any = None
 
     def refresh(self) -> int:
         """Returns the bytes that are new."""

@@ -246,7 +246,7 @@ class CallLog(Externals):
         for item in args:
             if type(item) is _Tensor:
                 made = self._made.get(id(item))
-                if made is None or made() is not item:
+                if made is None or item is not made():
                     return None
                 if item.requires_grad:
                     if item.is_leaf or not made.requires_grad:
