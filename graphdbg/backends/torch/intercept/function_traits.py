@@ -85,6 +85,7 @@ class Traits:
     """It replaces those with numbers."""
     is_usual: bool
     """It computes, and neither writes, tests nor cleans."""
+    gives_a_gradient: bool
     may_be_a_helpers: bool
     """It is what a loss scaler or a trainer's logging calls."""
     changes_nothing: Callable[..., bool] | None
@@ -128,6 +129,7 @@ def _traits(function: Any) -> Traits:
         tests=tests,
         cleans=cleans,
         is_usual=job == "computes" and not (writes or tests or cleans),
+        gives_a_gradient=job == "grad" and name == "__get__",
         may_be_a_helpers=name in ("mul", "clone"),
         changes_nothing=_CHANGES_NOTHING.get(function),
     )

@@ -114,19 +114,20 @@ class InlineLogger(PausableMode):
         callback = private.set_compiler_callback(None)
         try:
             traits, kwargs = traits or traits_of(function), kwargs or _NO_KEYWORDS
-            if traits.job == "grad" and traits.name == "get" and not types and args[0].is_leaf:
+            if traits.gives_a_gradient and not types and args[0].is_leaf:
                 result = function(*args)  # clipping asks for each weight's several times
-                self._after_gradient(traits, args, result, None)
+                if self.step and result is not None:
+                    self.log.note_gradient(result, args[0])
                 return result
             frame = programs_frame(sys._getframe(1)) if traits.is_python else sys._getframe(1)
-            if traits.job != "computes" or not private.is_plain_eager():
-                return self._do_other_job(function, traits, args, kwargs, frame)
-            entry = None
-            if traits.is_usual and (self.step or self.glanced):
+            if traits.is_usual and (self.step or self.glanced) and private.is_plain_eager():
                 drawn = RandomState(with_others=False) if traits.may_draw else None
                 around = environment(is_grad_enabled(), drawn)
                 entry = self.log.add_usual(function, args, kwargs, frame, around)
-            return self._compute(function, traits, args, kwargs, frame, entry)
+                return self._compute(function, traits, args, kwargs, frame, entry)
+            if traits.job == "computes" and private.is_plain_eager():
+                return self._compute(function, traits, args, kwargs, frame)
+            return self._do_other_job(function, traits, args, kwargs, frame)
         except KeyboardInterrupt:
             repair_after_interrupt()
             raise
@@ -234,9 +235,12 @@ class InlineLogger(PausableMode):
             return call_from(frame, function, *args, **kwargs)
         if self.filling.calls:
             self.filling.end()
-        if after := _AFTER.get(job):
+        if job in ("takes", "asks", "grad", "points"):
             result = call_from(frame, function, *args, **kwargs)
-            after(self, traits, args, result, frame)
+            if job in ("grad", "points"):
+                self._after_other_look(traits, args, result, frame)
+            elif self.step or (self.glanced and (job == "asks" or is_bad(result))):
+                self._after_look(traits, args, result, frame)
             return result
         self.late_step()
         heard = Heard(partial(call_from, frame, function), args, kwargs, frame)
@@ -283,30 +287,24 @@ class InlineLogger(PausableMode):
                 )
         return result
 
-    def _after_address(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
-        made = self.log.made(args[0])
-        if made and "empty" in getattr(made.entry.callee, "__name__", ""):
-            with Internal():
-                self.log.add(_unseen_kernel, args, None, frame, made.entry.environment)
-
-    def _after_gradient(self, traits: Traits, args: Any, result: Any, frame: object) -> None:
-        if self.step and result is not None:
+    def _after_other_look(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
+        if traits.job == "points":
+            made = self.log.made(args[0])
+            if made and "empty" in getattr(made.entry.callee, "__name__", ""):
+                with Internal():
+                    self.log.add(_unseen_kernel, args, None, frame, made.entry.environment)
+        elif self.step and result is not None:
             self.log.note_gradient(result, args[0])
         elif self.step and traits.writes and args[1] is None:
             self.step.note_dropped_gradients()
 
     def _after_look(self, traits: Traits, args: Any, result: Any, frame: FrameType) -> None:
-        step = self.step
-        if not (step or self.glanced):
+        if (step := self.late_step()) is None:
             return
         is_taken = traits.job == "takes" and not self.optimizers.in_progress
-        is_a_fault = is_taken and is_bad(result)
-        step = self.late_step() if is_a_fault or not is_taken else step
-        if step is None:
-            return
         step.checker.note_question(args, frame, is_a_branch=traits.name == "bool")
         bad = None
-        if is_a_fault or (is_taken and step.record.live):
+        if is_taken and (step.record.live or is_bad(result)):
             with step.internal():
                 bad = step.checker.note_taken(args[0], result, frame)
         if bad:
@@ -336,14 +334,6 @@ class InlineLogger(PausableMode):
         if errors.is_out_of_memory(error):
             self.log.make_full()
         self.on_error(error)
-
-
-_AFTER = {
-    "asks": InlineLogger._after_look,
-    "takes": InlineLogger._after_look,
-    "grad": InlineLogger._after_gradient,
-    "points": InlineLogger._after_address,
-}
 
 
 def _unseen_kernel(tensor: Any) -> None:

@@ -160,11 +160,7 @@ def tell(event: str, subject: Any, function: Any, args: Any, kwargs: Any) -> Any
 
 def _patch_modules(undoing: ExitStack) -> None:
     original = torch.nn.Module.__call__
-    is_plain, call_of, compiled_call_of = (
-        original is private.PLAIN_CALL,
-        private.call_of,
-        private.compiled_call_of,
-    )
+    is_plain = original is private.PLAIN_CALL
 
     @private.not_compiled
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +171,7 @@ def _patch_modules(undoing: ExitStack) -> None:
             if prober is not None and (prober.current or type(self) in prober.wanted):
                 return prober.call(self, original, (self, *args), kwargs)
             if is_plain:  # this frame takes the place of PyTorch's own
-                return (compiled_call_of(self) or call_of(self))(*args, **kwargs)
+                return (private.compiled_call_of(self) or private.call_of(self))(*args, **kwargs)
             return original(self, *args, **kwargs)
         if thread.is_silenced:  # a replay, which must not talk to other processes
             while trainers.is_data_parallel(self):

@@ -87,9 +87,9 @@ class CallLog(Externals):
         """Forgets all but what a later backward pass may go through, such as a GAN's generator."""
         if len(self._latest) > _MOST_SHARED_SNAPSHOTS:
             self.stop_sharing()
-        self._latest = {
-            k: x for k, x in self._latest.items() if x.is_small or x.root is next_module
-        }
+        for key, snapshot in list(self._latest.items()):
+            if not (snapshot.root is next_module or snapshot.is_small):
+                del self._latest[key]
         self._made = {
             key: made
             for key, made in self._made.items()
@@ -374,24 +374,25 @@ class CallLog(Externals):
 
     def finish(self, entry: Entry, result: Any, written: Iterable[External] = ()) -> None:
         """Notes the entry's results."""
-        has_gradient, index = False, 0
-        is_single = type(result) is _Tensor and entry.snapshot is None
-        for tensor in (result,) if is_single else results_of(entry, result):
-            requires_grad = tensor.requires_grad
-            has_gradient = has_gradient or requires_grad
-            if id(tensor) not in self._current and (is_single or not is_a_parameter(tensor)):
-                made = self._made[id(tensor)] = Produced(tensor)
-                made.entry, made.index, made.requires_grad, made.feed = (
-                    entry,
-                    index,
-                    requires_grad,
-                    "",
-                )
-            index += 1  # noqa: SIM113
+        if type(result) is _Tensor and entry.snapshot is None:
+            has_gradient = result.requires_grad
+            if id(result) not in self._current:
+                self._note_made(result, entry, 0, has_gradient)
+        else:
+            has_gradient = False
+            for index, tensor in enumerate(results_of(entry, result)):
+                has_gradient |= (requires_grad := tensor.requires_grad)
+                if not (id(tensor) in self._current or is_a_parameter(tensor)):
+                    self._note_made(tensor, entry, index, requires_grad)
         if not has_gradient:
             entry.awaits_backward = False
         if entry.held or written or (entry.snapshot and entry.snapshot.held):
             self._note_writes(entry, written)
+
+    def _note_made(self, tensor: Any, entry: Entry, index: int, requires_grad: bool) -> None:
+        made = self._made[id(tensor)] = Produced(tensor)
+        made.entry, made.index, made.requires_grad = entry, index, requires_grad
+        made.feed = ""
 
     def _note_writes(self, entry: Entry, written: Iterable[External]) -> None:
         state = entry.snapshot.held if entry.snapshot else ()
@@ -419,8 +420,7 @@ class CallLog(Externals):
         heard = Heard(list, taken, {}, frame)
         entry = self.add_code(CallKind.UNREPEATABLE, (op, real), heard, environment(False, None))
         for index, tensor in enumerate(given):
-            made = self._made[id(tensor)] = Produced(tensor)
-            made.entry, made.index, made.requires_grad, made.feed = entry, index, False, ""
+            self._note_made(tensor, entry, index, requires_grad=False)
         return entry
 
     def finish_backward(self, entry: Entry) -> list[Entry]:
