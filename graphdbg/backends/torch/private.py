@@ -127,13 +127,14 @@ class Quiet:
 
     def __enter__(self) -> None:
         if _open.block is None:
-            self._guards = guards = [_C.DisableTorchFunction()]
-            self._had_grad = _C.is_grad_enabled()
-            _open.block = self
-            guards[0].__enter__()
+            # Inside `Unheard`, a block that is left late would switch the modes off for good.
+            guards = [] if _C._is_torch_function_all_disabled() else [_C.DisableTorchFunction()]
             if _C._len_torch_dispatch_stack():
                 guards.append(_C._DisableTorchDispatch())
-                guards[1].__enter__()
+            self._guards, self._had_grad = guards, _C.is_grad_enabled()
+            _open.block = self
+            for each in guards:
+                each.__enter__()
             if self._had_grad:
                 _C._set_grad_enabled(False)
 

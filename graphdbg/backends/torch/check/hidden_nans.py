@@ -20,18 +20,14 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.patches import patch
 from graphdbg.backends.torch import private
-from graphdbg.backends.torch.check.decisions import (
-    DECISIONS,
-    SURE_DECISIONS,
-    Reach,
-)
+from graphdbg.backends.torch.check.deciding_code import METHODS, SURE_DECISIONS, Reach
 from graphdbg.backends.torch.containers import leaves, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import layers
 from graphdbg.backends.torch.intercept.call_log.entries import Entry
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
 from graphdbg.backends.torch.intercept.function_mode import Heard, OwnMode, thread
-from graphdbg.backends.torch.intercept.function_traits import CASTS, traits_of
+from graphdbg.backends.torch.intercept.function_traits import traits_of
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.versions import Value, values_in
@@ -40,10 +36,7 @@ from graphdbg.model.ordering import grouped
 
 _STEPS_BETWEEN_LOOKS = 256
 _STEPS_BETWEEN_SEARCHES = 16 * _STEPS_BETWEEN_LOOKS
-_METHODS = {
-    name: getattr(torch.Tensor, name)
-    for name in {*DECISIONS, *CASTS, "bool", "__eq__", "__ne__"}.intersection(dir(torch.Tensor))
-}
+_METHODS = {name: getattr(torch.Tensor, name) for name in (*METHODS, "__eq__", "__ne__")}
 _method_patches = ExitStack()
 _WITH_FAST_PATHS = (
     torch.nn.MultiheadAttention, torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer
@@ -127,14 +120,11 @@ class ModuleProber(OwnMode):
                 return function(*args, **(kwargs or {}))
             frame, decisions = sys._getframe(1), thread.decisions
             result = call_from(frame, function, *args, **(kwargs or {}))
-            if not traits.may_decide or (
-                type(result) is torch.Tensor and result.is_floating_point()
-            ):
-                return result
-            if not private.is_building_a_graph():
+            is_a_float = type(result) is torch.Tensor and result.is_floating_point()
+            if traits.may_decide and not (is_a_float or private.is_building_a_graph()):
                 with Internal():
                     decides = decisions and decisions.note(traits, args, result, frame)
-                    if decides and not _is_always_heard(function):
+                    if decides and function not in _METHODS.values():
                         self.stay_in_this_module()
             return result
         finally:
@@ -217,10 +207,6 @@ def _needs_a_mode(roots: list[Any]) -> bool:
             heard = partial(_with_a_mode, original)
             patch(_method_patches, kind, name, _HeardInModules(original, heard))
     return reach.has_a_function
-
-
-def _is_always_heard(function: Any) -> bool:
-    return _are_methods_heard() and function in _METHODS.values()
 
 
 def _are_methods_heard() -> bool:

@@ -24,6 +24,7 @@ from graphdbg.backends.torch.check.candidates import Candidate
 from graphdbg.backends.torch.check.decisions import Decisions
 from graphdbg.backends.torch.containers import is_bad, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
+from graphdbg.backends.torch.integrations import trainers
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable
 from graphdbg.backends.torch.intercept.call_log.entries import GRADIENTS, Entry, External
 from graphdbg.backends.torch.intercept.call_log.environment import RandomState, environment
@@ -165,6 +166,8 @@ class InlineLogger(PausableMode):
                     self._after_possible_decision(traits, entry, args, result, frame)
                 if (entry.lineage & GRADIENTS or function is grad) and self.step:
                     inline_calls.after_gradients(self.step, traits, entry, args, result)
+                if traits.name == "clone" and self.glanced and trainers.is_logging(function, frame):
+                    self.late_step()
                 if (entry.held or traits.may_be_a_helpers) and self.step:
                     inline_calls.after_helpers_call(self.step, entry, args, result, frame)
             if not (self.earlier.count or self.step):

@@ -83,6 +83,7 @@ WAYS = {
     "a library's function": library("torch.bucketize(y, torch.ones(1))"),
     "a cast to another tensor's dtype": library("y.type_as(torch.arange(1))"),
     "a library's object": library("choices.best(y)"),
+    "a function by its name": lambda y: getattr(torch, "ARGMAX".lower())(y),
     "a truth value": lambda y: y.bool(),
     "a built-in function": torch.argmax,
     "an unbound method": torch.Tensor.long,
@@ -111,7 +112,7 @@ def test_however_that_branch_comes_to_its_decision(way):
     assert_blames_the_mark(fault_of(lambda: rarely(model)))
 
 
-@pytest.mark.parametrize("way", ["equal", "a library's cast", "a library's object"])
+@pytest.mark.parametrize("way", ["equal", "a cast to another tensor's dtype", "a library's object"])
 def test_also_after_something_has_been_compiled(way):
     def program():
         torch.compiler.reset()
