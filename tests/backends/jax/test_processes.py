@@ -10,6 +10,7 @@ import graphdbg, jax, numpy as np
 from jax import numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from graphdbg.backends.jax import processes
+from graphdbg.backends.jax.replay import room, saved_call
 
 reserved = socket.socket()
 reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -45,6 +46,10 @@ ones = np.ones((4, 4), "f")
 choose = jax.jit(lambda params, x: (params, jnp.log(x @ params).argmax(1)))
 donating = jax.jit(train, donate_argnums=0)
 found = [report(donating, spread(ones, "rows")), report(choose, spread(ones))]
+saved_call.LARGE_BYTES = 40  # more than a batch, and less than a step holds
+for room.spare_bytes in (lambda device: 1e9, lambda device: 1e9 if rank else 0):
+    assert report(donating, spread(ones, "rows")) == found[0]
+saved_call.LARGE_BYTES = 1 << 25
 if rank:  # the other process has lost its guard
     processes.WAIT_SECONDS, processes.are_all_guarded = 0, lambda group: False
     found.append(report(jax.jit(lambda params, x: (params, jnp.log(x))), spread(ones)))
@@ -65,4 +70,5 @@ def test_each_process_replays_the_whole_step_and_all_stop_together(tmp_path):
         assert f"Origin  {origin}" in report and "in sample 6 of x" in report
         assert "process 1 held rows 4 to 7" in report and report.endswith("raised in 4")
     assert "Origin  log" in alone and "did not give their rows" in alone
+    assert done.stderr.count("no room for another copy") == 2
     assert "Not every process of this job is guarded" in done.stderr
