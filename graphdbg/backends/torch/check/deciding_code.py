@@ -23,16 +23,16 @@ SURE_DECISIONS = frozenset(
 DECISIONS = SURE_DECISIONS | frozenset(
     """
     eq ne greater greater_equal less less_equal not_equal max min kthvalue median mode cummax cummin
-    argwhere nonzero count_nonzero signbit logical_and logical_not logical_or logical_xor
+    all any argwhere nonzero count_nonzero signbit logical_and logical_not logical_or logical_xor
     """.split()  # noqa: SIM905
 )
 """Functions of `torch`. The further ones are mostly given integers, or give floats."""
 METHODS = frozenset({*DECISIONS, *CASTS, "bool"}.intersection(dir(torch.Tensor)))
 _COMPARISON = "<"
-_INTEGERS = frozenset(["long", "int", "int32", "int64"])
 _FUNCTIONS = [
     *(getattr(torch, name) for name in DECISIONS),
     *(getattr(torch.Tensor, name) for name in METHODS),
+    *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),  # a float may be assigned
     torch,  # as in `getattr(torch, name)`
 ]
 _FUNCTION_IDS = frozenset(map(id, _FUNCTIONS))
@@ -56,7 +56,6 @@ class Reach:
         self.helpers: set[tuple[type, str]] = set()
         """The methods of a library's plain classes that name a function which may decide."""
         self._names = set(_ENTRANCES)
-        self._names_a_dtype = False
         self._found = {id(each): each for each in roots}
         self._attributes: dict[int, Any] = {}
         """Of the objects and classes so far, where a later name may lead on."""
@@ -71,7 +70,7 @@ class Reach:
     @property
     def has_a_function(self) -> bool:
         """Whether it may decide otherwise than by a tensor's method or operator."""
-        return self._names_a_dtype or not _FUNCTION_IDS.isdisjoint(self._found)
+        return not _FUNCTION_IDS.isdisjoint(self._found)
 
     @property
     def has_a_method(self) -> bool:
@@ -116,8 +115,6 @@ class Reach:
                 yield value
             if attribute and variable not in ("np", "numpy"):
                 self._names.add(attribute)
-            if owner is Owner.USER and variable == "torch" and attribute in _INTEGERS:
-                self._names_a_dtype = True  # a float may be assigned to a part of such a tensor
 
 
 def _place_of(function: Any) -> tuple[type, str] | None:

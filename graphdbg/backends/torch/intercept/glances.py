@@ -6,10 +6,11 @@ look. The step is begun late at a bad value, a decision, an error or the like. I
 the next forward pass, the observer just counts the call.
 """
 
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -116,19 +117,21 @@ class GlancingFinder(StepFinder):
 
 def find_steps(observer: Observer) -> Callable[[], None]:
     """On every thread, until the function that it returns is called."""
-    finders: WeakSet[GlancingFinder] = WeakSet()
+    finders: WeakKeyDictionary[GlancingFinder, threading.Thread] = WeakKeyDictionary()
     earlier = EarlierSteps()
 
     def join() -> GlancingFinder:
         finder = GlancingFinder(observer, earlier)
         finder.listen()
-        finders.add(finder)
+        finders[finder] = threading.current_thread()
         return finder
 
     def stop() -> None:
         own = thread.joined.pop(join, None)
         for finder in list(finders):
             finder.stop_listening()
+            if finder.step and not finders[finder].is_alive():
+                finder.step.stop_tracing()  # or compiled code would stay eager for good
         if own is not None:
             own.check_between_steps(may_wait=False)
 

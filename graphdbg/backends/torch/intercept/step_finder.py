@@ -111,8 +111,9 @@ class StepFinder(CallLogger):
         with Internal():
             made = made if is_thorough else [each for each in made if each.is_cpu]
             masks = () if is_thorough else range(len(made))
-            # There, an evaluation's calls on a device are kept without a look.
-            is_unknown = is_thorough and self._is_evaluation and tensors.need_a_wait(made)
+            # In training, an evaluation's calls on a device are kept without a look.
+            trains = torch.is_grad_enabled() or self.earlier.updated_weights
+            is_unknown = trains and self._is_evaluation and tensors.need_a_wait(made)
             if is_unknown or (not tensors.are_finite(made) and tensors.measure(made, masks).bad):
                 self._lost_at_the_end = lost
 

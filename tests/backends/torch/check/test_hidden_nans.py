@@ -146,6 +146,21 @@ def test_a_function_that_comes_later(is_an_argument):
     assert_blames_the_mark(fault_of(program))
 
 
+def test_a_hook_that_comes_later():
+    def hook(module, given, y):
+        return y + torch.argmax((y - 9).log()) if given[0][0] else y  # origin
+
+    @torch.no_grad()
+    def program():
+        model = nn.Linear(2, 2)
+        for call in range(6):
+            if call == 2:
+                model.register_forward_hook(hook)
+            model(torch.ones(2) * (call == 5))
+
+    assert_blames_the_mark(fault_of(program))
+
+
 def test_a_decision_in_an_autograd_function():
     class Spike(torch.autograd.Function):
         @staticmethod

@@ -150,3 +150,13 @@ def test_overlapping_threads_leave_no_stance_behind():
     first.join()
     torch.compile(lambda x: x + 1, backend=(backend := Counting()))(torch.ones(1))
     assert backend.calls == 1
+
+
+def test_a_traced_step_that_a_thread_left_open_keeps_nothing_eager():
+    graphs = []
+    compiled = torch.compile(lambda x: x + 2, backend=lambda x, _: graphs.append(x) or x)
+    with graphdbg.guard(trace=True):
+        thread = threading.Thread(target=nn.Linear(2, 2), args=(torch.ones(2),))
+        thread.start()
+        thread.join()
+    assert compiled(torch.ones(())) == 3 and graphs

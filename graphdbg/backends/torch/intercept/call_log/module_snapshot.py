@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import chain, compress
-from operator import is_
+from operator import attrgetter, is_
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.containers import ATOMS
@@ -26,6 +27,7 @@ _BYTES_PER_MODULE = 800
 _SMALL_MODEL_BYTES = 1 << 20
 _MOST_VIEWS_KEPT = 256
 _IN_EVERY_MODULE = vars(torch.nn.Module()).keys()
+_hooks_of = attrgetter(*private.FORWARD_HOOKS)
 _CONTAINERS = (list, dict, set)
 
 
@@ -47,7 +49,9 @@ class ModuleSnapshot:
         self._modules = modules = _with_descendants(root)
         self.kinds = set(map(type, modules))
         self.code: set[Any] = set(self.kinds)
-        """With the code of the functions that are attributes."""
+        """With the code of the functions that are attributes or hooks."""
+        hooks = chain.from_iterable(map(_hooks_of, modules))
+        self.code.update(map(_code_of, chain.from_iterable(map(dict.values, hooks))))
         self.size = _BYTES_PER_MODULE * len(modules)
         parameters, self._all_buffers = zip(*map(private.weights_of, modules), strict=True)
         self._attributes: list[dict[str, Any]] = [vars(each).copy() for each in modules]
@@ -92,15 +96,14 @@ class ModuleSnapshot:
             elif type(each) in _CHANGING_TYPES:
                 found = True
             elif type(each) in _FUNCTION_TYPES:
-                function = getattr(each, "func", each)
-                self.code.add(getattr(function, "__code__", getattr(function, "__name__", None)))
+                self.code.add(_code_of(each))
         return found
 
     def _values_now(self) -> list[Any]:
-        return [*chain.from_iterable(self._views), *map(len, self._lists)]
+        return [*chain.from_iterable(self._views), *map(len, self._lists), RemovableHandle.next_id]
 
     def is_current(self) -> bool:
-        """False if any attribute of any module is another object by now."""
+        """False if any attribute of any module is another object by now, or if a hook is new."""
         now = self._values_now()
         is_as_long = bool(self._views) and len(now) == len(self._values)
         return is_as_long and all(map(is_, now, self._values))
@@ -193,6 +196,12 @@ class ModuleSnapshot:
             }
             state = {n: resolve(buffers[n]) if n in buffers else None for n in all_buffers}
             _set_attributes(module, private.with_parts(own, weights, state))
+
+
+def _code_of(function: Any) -> Any:
+    """What tells it from other functions, and holds none of its tensors."""
+    function = getattr(function, "func", function)
+    return getattr(function, "__code__", getattr(function, "__name__", type(function)))
 
 
 def _are_settings(items: list[Any]) -> bool:
