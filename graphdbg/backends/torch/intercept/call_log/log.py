@@ -246,10 +246,11 @@ class CallLog(Externals):
         for item in args:
             if type(item) is _Tensor:
                 made = self._made.get(id(item))
-                if made is None or item is not made():
+                requires_grad = item.requires_grad
+                if made is None or (requires_grad and item.is_leaf) or made() is not item:
                     return None
-                if item.requires_grad:
-                    if item.is_leaf or not made.requires_grad:
+                if requires_grad:
+                    if not made.requires_grad:
                         return None
                     awaits_backward = made.entry.awaits_backward or awaits_backward
                 lineage |= made.entry.lineage
