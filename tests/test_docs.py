@@ -88,7 +88,7 @@ def test_the_tutorials_small_copy_on_tensorflow(tmp_path):
     *_, guarded, _, copying, running, _ = transcripts(TUTORIAL)
     check(guarded, folder, "graphdbg")
     check(copying, folder, "tensorflow")
-    old, new = re.search(r"replace `(.*?)` with\s+`(.*?)`", prose(TUTORIAL)).groups()
+    old, new = re.search(r"replace\s+`(.*?)`\s+with\s+`(.*?)`", prose(TUTORIAL)).groups()
     copy = folder / "repro/repro.py"
     copy.write_text(copy.read_text("utf-8").replace(old, new), "utf-8")
     done = python(copy, preload="tensorflow")

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -6,7 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import graphdbg
+from graphdbg.model.graph import Graph
 from graphdbg.repro.writers import TORCH
+from graphdbg.store.writer import DumpWriter
 from tests.repro.support import Repro, dump_of, repro_of, untried_ops
 
 UNARY = (
@@ -218,6 +221,19 @@ def test_a_zero_that_a_distribution_refuses():
     assert repro.is_mended_by(
         "= torch.nn.functional.softplus", "= 1 + torch.nn.functional.softplus"
     )
+
+
+def test_a_gpus_dump_runs_on_whatever_device_there_is(tmp_path):
+    run = graphdbg.open_dump(dump_of(torch.log, torch.zeros(2).half())).latest
+    nodes = [each._replace(device="cuda:1") for each in run.graph.nodes.values()]
+    graph = Graph(nodes, run.graph.sources, run.graph.translation)
+    DumpWriter(tmp_path / "moved").write(replace(run, graph=graph), fault=True)
+    try:
+        repro = Repro(tmp_path / "moved")
+        assert "torch.cuda.is_available()" in repro.code
+        assert repro.is_mended_by("torch.log(", "torch.log1p(")
+    finally:
+        torch.set_default_device(None)
 
 
 def test_bfloat16_needs_no_other_package():
