@@ -104,8 +104,9 @@ class StepFinder(CallLogger):
         if self._steps_in_the_log >= (_MOST_MODELS_KEPT if goes_on else _MOST_STEPS_KEPT):
             return
         is_thorough = (goes_on or torch.is_grad_enabled()) and not has_trained
-        is_cheap = (x.is_small and x.root.training for x in self.log.snapshots)
-        if is_thorough and self._is_evaluation and all(is_cheap):
+        models = self.log.snapshots
+        is_a_target = is_thorough and self._is_evaluation and models
+        if is_a_target and all(each.is_small and each.root.training for each in models):
             self._lost_at_the_end = lost  # a look would cost more than keeping them
             return
         with Internal():

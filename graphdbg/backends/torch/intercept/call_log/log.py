@@ -223,8 +223,7 @@ class CallLog(Externals):
         self, callee: Any, args: Any, kwargs: Any, frame: FrameType | None, around: Environment
     ) -> Entry:
         """A torch function, unless its `kind` is changed."""
-        self._count += 1
-        entry = Entry(callee, self._count, CallStack(frame), around, [], {})
+        entry = Entry(callee, 0, CallStack(frame), around, [], {})
         entry.args = self._frozen(entry, args, frame)
         if kwargs:
             values = self._frozen(entry, kwargs.values(), frame)
@@ -232,6 +231,7 @@ class CallLog(Externals):
         # `state_dict` detaches each buffer in turn, and one launch can then copy them all.
         if self._uncopied and callee is not _Tensor.detach:
             self._make_copies()
+        self._count = entry.number = self._count + 1  # an argument may have added an entry too
         self._append(entry)
         return entry
 
