@@ -189,6 +189,7 @@ _TABLE = (
     Op("sort", "x", Flow.ALONG, all_outputs=True, decides=True, traits=Trait.ORDERS),
     Op("choose", "x*", decides=True),
     _elementwise("compare", "x y", decides=True, traits=Trait.ORDERS),
+    _elementwise("truth", "x*", decides=True),
     _elementwise("both", "x y", traits=Trait.MULTIPLIES),
     _elementwise("is_bad", traits=Trait.HANDLES_FAULTS),
     _elementwise("replace_bad", traits=Trait.HANDLES_FAULTS | Trait.MASKS),

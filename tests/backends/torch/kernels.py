@@ -11,11 +11,11 @@ UNARY = """
     abs acos alias asin atanh ceil clone cos cosh detach digamma elu erf erfinv exp exp2 expm1 floor
     gelu leaky_relu lgamma log log10 log1p log2 logit neg ones_like reciprocal relu round rsqrt
     sigmoid silu sin sinh softplus special_ndtri sqrt t tan tanh tril triu zeros_like zero_ max min
-    log_ sign sum isinf isnan isneginf isposinf nan_to_num
+    log_ sign sum isinf isnan isneginf isposinf nan_to_num logical_not signbit
 """
 BROADCASTING = """
     add atan2 clamp_max clamp_min div floor_divide fmod maximum minimum mul pow remainder rsub
-    sub xlogy eq ge gt le lt ne logical_and
+    sub xlogy eq ge gt le lt ne logical_and logical_or logical_xor
 """
 OF_EQUAL_SHAPES = """
     gelu_backward sigmoid_backward silu_backward tanh_backward copy copy_ mul_ div_ mm

@@ -252,3 +252,13 @@ def test_a_harmless_decision_of_constants_is_replayed_only_once(is_fixed, capsys
             optimizer.step()
     assert len(calls) == 6 + (1 if is_fixed else 6)
     assert ("being replayed" in capsys.readouterr().err) != is_fixed
+
+
+@pytest.mark.parametrize("name", ["any", "all", "count_nonzero", "logical_not", "signbit"])
+def test_the_truth_of_a_nan_is_no_answer(name):
+    @torch.no_grad()
+    def program():
+        logs = (-nn.Linear(2, 2)(torch.ones(2)).abs()).log()  # origin
+        getattr(logs, name)().tolist()
+
+    assert_blames_the_mark(fault_of(program))
