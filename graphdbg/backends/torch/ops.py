@@ -230,7 +230,7 @@ ROWS: dict[str, Entry] = {
     **rows("argmax argmin", _reduction("argmax")),
     **rows("argsort sort topk", Row("sort", axes=attribute("dim", -1))),
     **rows("bucketize histc kthvalue multinomial nonzero searchsorted", Row("choose")),
-    **rows("all any count_nonzero", Row("choose")),
+    **rows("all any count_nonzero cummax cummin median mode", Row("choose")),
     **rows("logical_not logical_or logical_xor signbit", Row("truth")),
     **rows("eq ge gt le lt ne", Row("compare")),
     **rows("bitwise_and logical_and", Row("both")),

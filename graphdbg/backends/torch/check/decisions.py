@@ -24,6 +24,8 @@ class Decisions:
     def __init__(self, earlier: EarlierSteps) -> None:
         self._earlier = earlier
         self.found: list[Candidate] = []
+        self.nan_taken_at = ""
+        """The line at which a NaN became a Python number, whose use nothing can follow."""
         self._waiting: list[tuple[Candidate, int]] = []
         """Each still holds the input itself, of which this is the version."""
 

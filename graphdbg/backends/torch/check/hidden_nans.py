@@ -4,6 +4,7 @@ Inside a module no function mode is on. But a tensor's methods and operators tha
 always heard. So only a class whose code leads to such a function of `torch` needs a mode.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -36,7 +37,10 @@ from graphdbg.model.ordering import grouped
 
 _STEPS_BETWEEN_LOOKS = 256
 _STEPS_BETWEEN_SEARCHES = 16 * _STEPS_BETWEEN_LOOKS
-_METHODS = {name: getattr(torch.Tensor, name) for name in (*METHODS, "__eq__", "__ne__")}
+_METHODS = {
+    name: getattr(torch.Tensor, name)
+    for name in (*METHODS, "__eq__", "__ne__", "item", "__float__")
+}
 _method_patches = ExitStack()
 _WITH_FAST_PATHS = (
     torch.nn.MultiheadAttention, torch.nn.TransformerEncoder, torch.nn.TransformerEncoderLayer
@@ -183,11 +187,14 @@ def _heard(original: Any, name: str) -> Callable[..., Any]:
         callback = private.set_compiler_callback(None)
         try:
             result = call_from(frame, original, *args, **kwargs)
+            is_ours = thread.is_silenced or private.is_quiet()
+            if decisions and type(result) is float and math.isnan(result) and not is_ours:
+                decisions.nan_taken_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
             with private.Unheard():
                 is_a_float = isinstance(result, torch.Tensor) and result.is_floating_point()
             if is_a_float or not decisions or (prober and prober in private.FUNCTION_MODES.modes()):
                 return result
-            if not (thread.is_silenced or private.is_quiet() or private.is_building_a_graph()):
+            if not (is_ours or private.is_building_a_graph()):
                 with Internal():
                     decisions.note(traits_of(_METHODS[name]), args, result, frame)
             return result

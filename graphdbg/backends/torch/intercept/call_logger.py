@@ -12,6 +12,7 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.torch import private, tensors
 from graphdbg.backends.torch.check.decisions import Decisions
 from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probed
+from graphdbg.backends.torch.containers import has_bad_number, tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.integrations import trainers
 from graphdbg.backends.torch.intercept import patches
@@ -33,6 +34,10 @@ from graphdbg.backends.torch.step import Step
 _NO_OPS = (
     "{} ran no PyTorch op on its own thread, so nothing in it was checked. Give graphdbg the "
     "function that runs the model, or call graphdbg.guard() with no target."
+)
+_TAKEN = (
+    "At {}, a module took a NaN as a Python number, and then gave finite results. What it did with "
+    "that number is not checked."
 )
 _TALKS = "a module in them talks to other processes"
 _MODELS = (CallKind.MODULE, CallKind.GRAPH)
@@ -281,6 +286,10 @@ class CallLogger(InlineLogger):
         if decisions and decisions.found and (step := self.late_step()):
             with step.internal():
                 step.checker.note_decisions(decisions.probe())
+        if decisions and decisions.nan_taken_at:
+            with Internal():
+                if tensors.are_finite(tensors_in(result)) and not has_bad_number(result):
+                    self.observer.say_once("taken", _TAKEN.format(decisions.nan_taken_at))
         return result
 
 

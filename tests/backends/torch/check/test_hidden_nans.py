@@ -262,3 +262,17 @@ def test_the_truth_of_a_nan_is_no_answer(name):
         getattr(logs, name)().tolist()
 
     assert_blames_the_mark(fault_of(program))
+
+
+@pytest.mark.parametrize("take", [float, lambda x: x.item()])
+def test_a_nan_that_a_module_compares_in_python_is_said(take, capsys):
+    class Choosing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if take(x.log().sum()) > 0 else x
+
+    with graphdbg.guard(), torch.no_grad():
+        model = Choosing(2, 2)
+        model(torch.ones(2))
+        assert not capsys.readouterr().err
+        model(-torch.ones(2))
+    assert f"At {__file__}:" in capsys.readouterr().err
