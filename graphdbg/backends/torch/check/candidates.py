@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from graphdbg.backends.rules.hidden_nans import Hidden
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
 from graphdbg.backends.torch.intercept.call_log.entries import External, Produced
 from graphdbg.backends.torch.intercept.call_log.module_snapshot import ModuleSnapshot
@@ -110,7 +110,9 @@ def tensors_of_optimizer(update: OptimizerStep, purpose: Purpose) -> Iterator[Ca
 
 def is_plainly_harmless(update: OptimizerStep) -> bool:
     """On the CPU, a quick look at the weights mostly spares the optimizer's tensors a check."""
-    return _weights_tell(update) and tensors.sum_of_squares(weights_of(update.optimizer)) < math.inf
+    return (
+        _weights_tell(update) and measuring.sum_of_squares(weights_of(update.optimizer)) < math.inf
+    )
 
 
 def _weights_tell(update: OptimizerStep) -> bool:
@@ -142,12 +144,14 @@ def measure_all(
 
     Each scalar gets its `number`. It reads from each device once, if all are finite.
     """
-    numbers, places, are_moderate, squares = tensors.measure([x.tensor for x in candidates], masks)
+    numbers, places, are_moderate, squares = measuring.measure(
+        [x.tensor for x in candidates], masks
+    )
     for candidate, number, total in zip(candidates, numbers, squares, strict=True):
         candidate.number, candidate.squares = number, total
     bad = [candidates[place] for place in places]
     for candidate in bad:
-        candidate.faults = tensors.faults_in([candidate.tensor])[0]
+        candidate.faults = measuring.faults_in([candidate.tensor])[0]
     return bad, are_moderate
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.check import lost_updates
 from graphdbg.backends.torch.check.candidates import (
     STATE_PURPOSES,
@@ -166,8 +166,8 @@ class Checker(Collector):
             if each.number is None or not math.isfinite(each.number):
                 return False
         gradients = [x for each in weights if each.is_leaf and (x := each.grad) is not None]
-        squares = tensors.sum_of_squares(gradients)
-        if not squares < tensors.MODERATE**2:
+        squares = measuring.sum_of_squares(gradients)
+        if not squares < measuring.MODERATE**2:
             return False
         self.norms.note([(None, squares)], _norms_among(self._norms))
         self._passes, self._norms, step.has_moderate_gradients = [], [], True
@@ -426,7 +426,7 @@ def _measured(weights: Sequence[Any], step: OptimizerStep | None) -> list[Candid
     # A fused optimizer is given gradients that are still scaled.
     scale = getattr(step.optimizer, "grad_scale", None) if step else None
     divisor = (scale.item() ** 2 if isinstance(scale, torch.Tensor) else 0) or 1
-    all_squares = tensors.squares_of([each.tensor for each in gradients])
+    all_squares = measuring.squares_of([each.tensor for each in gradients])
     for each, squares in zip(gradients, all_squares, strict=True):
         each.squares = squares / divisor
     return gradients

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphdbg.backends.outcome import Update
 from graphdbg.backends.rules.hidden_nans import Hidden
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.check.candidates import (
     UNCERTAIN_PURPOSES,
     Candidate,
@@ -164,7 +164,7 @@ class Collector:
 
     def probe_gradients(self, gradients: Sequence[Any], value: Value | None = None) -> None:
         """Before the program may clean them."""
-        probes = tensors.magnitudes([x for each in gradients for x in tensors.float_parts(each)])
+        probes = measuring.magnitudes([x for each in gradients for x in tensors.float_parts(each)])
         self._tested_gradients += [Candidate(Purpose.SIGN, each, value=value) for each in probes]
 
     def note_question(self, args: Any, frame: FrameType, is_a_branch: bool) -> None:

@@ -7,7 +7,7 @@ from torch.distributions import constraints, distribution
 
 from graphdbg.backends.rules.hidden_nans import Hidden, element_of_dtype, hidden_by
 from graphdbg.backends.shared.callers import programs_frame
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate, Purpose
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
@@ -40,7 +40,7 @@ class Decisions:
         if not results or results[-1].is_floating_point() or results[-1].is_complex():
             return False
         parts = [part for each in tensors_in(args) for part in tensors.float_parts(each)]
-        if all(map(tensors.is_usual, parts)) and tensors.are_finite(parts):
+        if all(map(tensors.is_usual, parts)) and measuring.are_finite(parts):
             return bool(parts)
         op = OPS["cast" if traits.is_a_cast else "compare"]
         hidden = hidden_by(op, element_of_dtype(str(results[-1].dtype)))
@@ -61,7 +61,7 @@ class Decisions:
         """Inside `Quiet`. Gives them all, each with a scalar that shows what it hid."""
         waiting, self._waiting = self._waiting, []
         with_infinities = any(Hidden.INFINITY in each.hidden for each, _ in waiting)
-        probes = tensors.magnitudes([each.tensor for each, _ in waiting], with_infinities)
+        probes = measuring.magnitudes([each.tensor for each, _ in waiting], with_infinities)
         for (each, version), probe in zip(waiting, probes, strict=True):
             if version != private.version_of(each.tensor):  # only a replay can tell now
                 self._earlier.overwrite_decided, probe = True, probe * float("nan")

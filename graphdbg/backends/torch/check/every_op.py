@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.replay.trace.events import given_to
 from graphdbg.backends.torch.replay.trace.schemas import Operator, meaning_of_operator, operator_of
@@ -70,7 +70,7 @@ class EveryOpCheck(private.DispatchMode):
         return self._is_dirty
 
     def _read(self) -> None:
-        self._is_dirty = self._is_dirty or not all(map(math.isfinite, tensors.read(self._probes)))
+        self._is_dirty = self._is_dirty or not all(map(math.isfinite, measuring.read(self._probes)))
         self._probes.clear()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -180,7 +180,7 @@ class EveryOpCheck(private.DispatchMode):
         return tensor.dtype is _FLOAT32 and _is_whole(tensor)
 
     def _look_at(self, tensor: Any) -> None:
-        self._probes += map(tensors.probe, tensors.float_parts(tensor))
+        self._probes += map(measuring.probe, tensors.float_parts(tensor))
         if len(self._probes) > _LONGEST_QUEUE:
             self._read()
 

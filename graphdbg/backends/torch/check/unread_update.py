@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import measuring, tensors
 from graphdbg.backends.torch.check.candidates import (
     Candidate,
     OptimizerStep,
@@ -40,9 +40,9 @@ class Unread(NamedTuple):
 def signs_of(checked: Sequence[Any]) -> list[Candidate]:
     """One for each device."""
     by_device: dict[Any, list[Any]] = {}
-    for each in sorted(tensors.probes_of(checked), key=lambda each: id(each.dtype)):
+    for each in sorted(measuring.probes_of(checked), key=lambda each: id(each.dtype)):
         by_device.setdefault(each.device, []).append(each)
-    return [Candidate(Purpose.SIGN, tensors.stacked(each).sum()) for each in by_device.values()]
+    return [Candidate(Purpose.SIGN, measuring.stacked(each).sum()) for each in by_device.values()]
 
 
 def can_be_read_late(update: OptimizerStep) -> bool:

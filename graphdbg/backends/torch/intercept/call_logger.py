@@ -9,7 +9,7 @@ import torch
 
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.protocol import Observer
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private
 from graphdbg.backends.torch.check.decisions import Decisions
 from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probed
 from graphdbg.backends.torch.containers import has_bad_number, tensors_in
@@ -288,7 +288,7 @@ class CallLogger(InlineLogger):
                 step.checker.note_decisions(decisions.probe())
         if decisions and decisions.nan_taken_at:
             with Internal():
-                if tensors.are_finite(tensors_in(result)) and not has_bad_number(result):
+                if measuring.are_finite(tensors_in(result)) and not has_bad_number(result):
                     self.observer.say_once("taken", _TAKEN.format(decisions.nan_taken_at))
         return result
 
@@ -315,7 +315,7 @@ def _catch_up(observer: Observer, earlier: EarlierSteps, caller: object = None) 
     silently(observer.settle)
     is_spoilt = False
     with Internal():
-        is_spoilt = not tensors.are_finite(
+        is_spoilt = not measuring.are_finite(
             [x.tensor for each in earlier.unread for x in each.signs]
         )
     if is_spoilt and (step := logger.begin(StepCall("step", {}), is_past=True)):

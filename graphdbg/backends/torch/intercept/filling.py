@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.intercept.function_traits import Traits
 from graphdbg.backends.torch.internal import Internal
@@ -81,7 +81,7 @@ class FillingLoop:
         with private.Quiet():
             is_plain = all(type(x) is torch.Tensor and tensors.is_readable(x) for x in written)
             is_small = is_plain and 0 < sum(each.nbytes for each in written) <= _MOST_BYTES
-            return is_small and tensors.are_finite(list(self._taken.values()))
+            return is_small and measuring.are_finite(list(self._taken.values()))
 
     def _at_a_call(self, frame: FrameType, event: str, argument: Any) -> None:
         if self._is_paused:

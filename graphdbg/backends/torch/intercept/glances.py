@@ -17,7 +17,7 @@ import torch
 from graphdbg.backends.execution import Trouble
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private
 from graphdbg.backends.torch.check.hidden_nans import holds_no_float, probed
 from graphdbg.backends.torch.containers import tensors_in
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
@@ -77,7 +77,7 @@ class GlancingFinder(StepFinder):
             self.log.finish(entry, result)
             results = tensors_in(result, is_a_result=True)
             has_floats = any(map(torch.Tensor.is_floating_point, results))
-            is_healthy = has_floats and tensors.are_finite(results)
+            is_healthy = has_floats and measuring.are_finite(results)
         if not is_healthy and (step := self.late_step()):
             with step.internal():
                 if holds_no_float(result):

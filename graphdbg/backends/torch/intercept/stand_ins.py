@@ -17,7 +17,7 @@ from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name, variables_in_reach
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.stand_in import Observed, StandIn
-from graphdbg.backends.torch import errors, private, tensors
+from graphdbg.backends.torch import errors, measuring, private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate, gradients_of, weights_of
 from graphdbg.backends.torch.check.unread_update import Unread, signs_of
 from graphdbg.backends.torch.earlier_steps import EarlierSteps
@@ -78,7 +78,7 @@ def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> Non
         parts = [
             (names[id(x.weight)], part) for x in gradients for part in tensors.float_parts(x.tensor)
         ]
-        probes = tensors.magnitudes([part for _, part in parts])
+        probes = measuring.magnitudes([part for _, part in parts])
         say = partial(_say_which, model._graphdbg_observer, [name for name, _ in parts], probes)
         if model._graphdbg_earlier.can_leave_unread and tensors.need_a_wait(probes):
             model._graphdbg_earlier.unread.append(Unread(signs_of(probes), say))
@@ -87,7 +87,7 @@ def _say_if_gradient_is_bad(reference: Callable[[], Any], optimizer: Any) -> Non
 
 
 def _say_which(observer: Observer, names: list[str], probes: list[Any]) -> list[Candidate]:
-    if bad := tensors.measure(probes).bad:
+    if bad := measuring.measure(probes).bad:
         observer.say_once("gradient", _BAD_GRADIENT.format(names[bad[0]]))
     return []
 

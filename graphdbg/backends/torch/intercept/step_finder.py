@@ -14,7 +14,7 @@ import torch
 
 from graphdbg.backends.protocol import Observer
 from graphdbg.backends.shared.arguments import by_name
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.check.candidates import Candidate, Purpose
 from graphdbg.backends.torch.check.preparation import note_lead
 from graphdbg.backends.torch.check.unread_update import Unread, signs_of
@@ -115,7 +115,9 @@ class StepFinder(CallLogger):
             # In training, an evaluation's calls on a device are kept without a look.
             trains = torch.is_grad_enabled() or self.earlier.updated_weights
             is_unknown = trains and self._is_evaluation and tensors.need_a_wait(made)
-            if is_unknown or (not tensors.are_finite(made) and tensors.measure(made, masks).bad):
+            if is_unknown or (
+                not measuring.are_finite(made) and measuring.measure(made, masks).bad
+            ):
                 self._lost_at_the_end = lost
 
     def _give_way(self, error: Exception | None) -> None:
@@ -313,12 +315,12 @@ class StepFinder(CallLogger):
     def _spoilt_in(self, log: CallLog) -> list[Candidate]:
         """If any average is, the calls that wrote it take the place of the present ones."""
         written = [each for each in log.held if each.follows_weights]
-        if tensors.measure([each.tensor for each in written]).bad:
+        if measuring.measure([each.tensor for each in written]).bad:
             self.log.entries, self.log.held = log.entries, log.held
             return [Candidate(Purpose.STATE, each.tensor, slot=each) for each in written]
         # A new tensor may be an average or a mere statistic, so it stops nothing.
         mixtures = _mixtures_in(log)
-        if bad := tensors.measure(list(mixtures)).bad:
+        if bad := measuring.measure(list(mixtures)).bad:
             stack = list(mixtures.values())[bad[0]].stack.stack()
             frame = next((x for x in reversed(stack) if x.owner is not Owner.FRAMEWORK), stack[-1])
             self.observer.say_once("mixture", _BAD_MIXTURE.format(file=frame.file, line=frame.line))

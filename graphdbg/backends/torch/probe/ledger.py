@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from graphdbg.backends.shared.callers import call_from
 from graphdbg.backends.shared.patches import Installation, census, patch
-from graphdbg.backends.torch import private, tensors
+from graphdbg.backends.torch import measuring, private, tensors
 from graphdbg.backends.torch.check.candidates import weights_of
 from graphdbg.backends.torch.internal import Internal
 from graphdbg.backends.torch.replay.trace.sites import CallStack
@@ -70,7 +70,7 @@ def account_of(weight: Any) -> Account:
 
 def gradient_norms(weights: Iterable[Any]) -> list[float | None]:
     gradients = [each.grad for each in weights]
-    squares = iter(tensors.squares_of([each for each in gradients if each is not None]))
+    squares = iter(measuring.squares_of([each for each in gradients if each is not None]))
     return [None if each is None else next(squares) ** 0.5 for each in gradients]
 
 

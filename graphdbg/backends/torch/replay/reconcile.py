@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from graphdbg.backends.rules.reconcile import Agreement, verdict
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import measuring, tensors
 from graphdbg.backends.torch.check.candidates import (
     UNCERTAIN_PURPOSES,
     Candidate,
@@ -182,7 +182,7 @@ class Symptoms:
 
     def _add_real(self, missed: Candidate) -> None:
         parts = tensors.float_parts(missed.tensor)
-        bad = [parts[k] for k in tensors.measure(parts).bad]
+        bad = [parts[k] for k in measuring.measure(parts).bad]
         if not bad:  # the program has cleared it since
             bad = [missed.tensor.new_full((), float("nan"))]
         site = (missed.stack or next(reversed(self._record.passes), self._record).stack).site()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from graphdbg.backends.torch import errors, private, tensors
+from graphdbg.backends.torch import errors, measuring, private, tensors
 from graphdbg.backends.torch.check.findings import Question
 from graphdbg.backends.torch.intercept.call_log.arguments import Unrepeatable, thaw
 from graphdbg.backends.torch.intercept.call_log.entries import (
@@ -332,7 +332,7 @@ class Replay:
             "The step overwrote a tensor that was too large to keep, so the replay began from its "
             "new value."
         )
-        if not tensors.measure([held.tensor]).bad:
+        if not measuring.measure([held.tensor]).bad:
             return held.tensor
         if not (held.is_weight or held.follows_weights):
             raise Unrepeatable("that value is not finite")

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import measuring
 from graphdbg.backends.torch.integrations.keras import private
 
 _SETTINGS = ("beta_1", "beta_2", "epsilon", "momentum", "rho", "weight_decay")
@@ -43,7 +43,7 @@ class KerasOptimizer:
         ) and all(x.grad is each for x, each in zip(weights, gradients, strict=False))
         if is_scaler:
             given = [each for each in gradients if isinstance(each, torch.Tensor)]
-            self.bad_gradients = [given[place] for place in tensors.measure(given).bad]
+            self.bad_gradients = [given[place] for place in measuring.measure(given).bad]
             self.found_inf = torch.tensor(float(bool(self.bad_gradients)))
         self.note_state(optimizer, variables)
 

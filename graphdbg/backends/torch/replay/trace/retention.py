@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from graphdbg.backends.rules import budget
-from graphdbg.backends.torch import tensors
+from graphdbg.backends.torch import measuring, tensors
 from graphdbg.backends.torch.replay.trace.events import Trace
 from graphdbg.backends.torch.replay.trace.versions import FREED, Event, Value, values_in
 from graphdbg.model.ordering import reachable
@@ -21,8 +21,8 @@ def check(values: list[Value]) -> list[Value]:
         if not tensors.has_memory(value.tensor):
             value.drop(FREED)
     new = [value for value in new if value.tensor is not None and not value.is_checked]
-    for place in tensors.measure([value.tensor for value in new]).bad:
-        new[place].faults = tensors.count_faults(new[place].tensor)
+    for place in measuring.measure([value.tensor for value in new]).bad:
+        new[place].faults = measuring.count_faults(new[place].tensor)
     for value in new:
         value.is_checked = True
     return [value for value in values if value.faults]
@@ -144,7 +144,7 @@ class Retention:
                 value.tensor = tensor.clone()
             return
         if value.summary is None and (self._keeps_statistics or is_final):
-            value.summary = tensors.summarize(tensor, value.faults)
+            value.summary = measuring.summarize(tensor, value.faults)
         value.drop(Missing.NOT_KEPT)
         if self._capacity is not None:
             self.notes = [budget.SHORT_OF_MEMORY]

@@ -228,7 +228,7 @@ def main(names, root):
     base.remember_sources = base.leads.note_earlier_warnings = lambda: None
     atexit.register = lambda function: function
     # Each of 10,000 observers would start a thread to show progress, and store the sources anew.
-    idle = SimpleNamespace(start=lambda: None, join=lambda: None)
+    idle = SimpleNamespace(start=lambda: None, is_alive=lambda: False)
     notices.threading = SimpleNamespace(Event=threading.Event, Thread=lambda **_: idle)
     new_writer, writers = dumping.DumpWriter, []
     dumping.DumpWriter = lambda *_, **__: writers[-1]
