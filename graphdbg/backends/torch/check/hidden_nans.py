@@ -183,6 +183,8 @@ def _heard(original: Any, name: str) -> Callable[..., Any]:
     def method(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not (thread.decisions or private.has_function_mode()):
             return original(*args, **kwargs)
+        if name == "to" and _casts_between_floats(*args):  # as each norm of a language model does
+            return original(*args, **kwargs)
         frame, decisions, prober = sys._getframe(1), thread.decisions, thread.prober
         callback = private.set_compiler_callback(None)
         try:
@@ -202,6 +204,13 @@ def _heard(original: Any, name: str) -> Callable[..., Any]:
             private.set_compiler_callback(callback)
 
     return method
+
+
+def _casts_between_floats(tensor: Any, *to: Any) -> bool:
+    """Such a cast hides nothing, and gives no warning that would need its caller's line."""
+    is_plain = type(tensor) is torch.Tensor and not private.has_function_mode()
+    is_to_floats = len(to) == 1 and type(to[0]) is torch.dtype and to[0].is_floating_point
+    return is_plain and is_to_floats and tensor.is_floating_point()
 
 
 def _needs_a_mode(roots: list[Any]) -> bool:

@@ -116,6 +116,7 @@ class ModuleSnapshot:
         """
         made = object.__new__(type(self))
         vars(made).update(vars(self), _generators=[], held=[], _held_by={})
+        made.is_compiled = self.is_compiled  # or each copy would go through the modules again
         for module, buffers, attributes in self._with_state:
             own = made._held_by[id(module)] = _OwnTensors(
                 {n: hold(each) for n, each in buffers.items() if each is not None},
