@@ -174,6 +174,7 @@ def test_a_decision_in_an_autograd_function():
     assert_blames_the_mark(fault_of(program))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it compiles no subclass")
 def test_the_heard_methods_break_no_graph():
     class Plain(torch.Tensor):
         pass
