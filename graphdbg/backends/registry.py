@@ -110,8 +110,12 @@ def attach(observer: Observer) -> Callable[[], None]:
         else:
             undoing.callback(adapter.attach(observer))
 
-    for adapter in adapters():
-        undoing.callback(when_imported(adapter.module, partial(attach_to, adapter)))
+    try:
+        for adapter in adapters():
+            undoing.callback(when_imported(adapter.module, partial(attach_to, adapter)))
+    except BaseException:
+        undoing.close()
+        raise
     return undoing.close
 
 

@@ -420,13 +420,11 @@ class EagerInterceptor(core.Trace):  # type: ignore[misc]
     """Has each primitive run eagerly, as it would, by way of `on_primitive`. It has no tracers."""
 
     on_primitive: Callable[[Any, Sequence[Any], Any], Any]
+    stage_value = getattr(core.eval_trace, "stage_value", None)  # JAX 0.10.0 has none
 
     def __init__(self) -> None:
         super().__init__()
         self.requires_low = True
-
-    def stage_value(self, value: Any) -> Any:
-        return core.eval_trace.stage_value(value)
 
     def cur_qdd(self, value: Any) -> Any:
         return value.cur_qdd()
