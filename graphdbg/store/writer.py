@@ -61,7 +61,7 @@ class DumpWriter:
         self._ledger: DiskUsage | None = None
         # Absolute, so that the program's later chdir does not move the dump.
         self.root = Path(root).expanduser().absolute()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # from Python 3.14 on, a Ctrl-C can leave a lock held
         self._graphs = GraphFiles(max_bytes // SHARE)
         self._weights = Weights()
         self._last_files: frozenset[str] = frozenset()

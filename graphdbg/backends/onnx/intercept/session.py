@@ -45,7 +45,7 @@ class WatchedSession:
         self.advice: dict[object, str] = {}
         """On the optimizer's passes, by the results that they change."""
         self._lookouts: dict[tuple[str, ...], Lookouts | None] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._copies = self._copied_buffers()
 
     def lookouts(self, results: tuple[str, ...]) -> "Lookouts | None":

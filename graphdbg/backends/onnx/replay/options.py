@@ -28,7 +28,7 @@ _RUN_ENTRIES = (
 )
 _LEFT_OUT = re.compile(r"enable_(cuda|hip)_graph|trt_(cuda_graph|dump|engine_cache|profile)_")
 """A captured device graph needs fixed outputs. TensorRT's files and shapes are the program's."""
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class CallOptions(NamedTuple):

@@ -60,7 +60,7 @@ def _part_to_run(program: Program, known: Set[str]) -> list[Instruction]:
 class Shadow:
     def __init__(self, program: Program, known: Set[str], screens: bool) -> None:
         """One that `screens` gives only a sum, which is finite if all values in the bodies are."""
-        self._program, self._lock, self._name = program, threading.Lock(), ""
+        self._program, self._lock, self._name = program, threading.RLock(), ""
         self._variables: dict[str, Any] = {}
         if not (part := _part_to_run(program, known)):
             return
